@@ -1,0 +1,3 @@
+from truetune.cli.app import main
+
+main()

@@ -1,0 +1,90 @@
+"""A run's events on stderr: one progress bar on a terminal, a few plain lines on a pipe."""
+
+import sys
+from datetime import timedelta
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from truetune.cli.reports import parameters
+from truetune.signals.event import Event
+
+PIPE_LINES = 10  # of steps, and as many of validations
+
+
+class RunDisplay:
+    def __init__(self) -> None:
+        self._terminal = sys.stderr.isatty()
+        self._console = Console(stderr=True, force_terminal=self._terminal, soft_wrap=True)
+        figures = TextColumn("{task.description}", markup=False)
+        # Redrawn only when a step ends, to leave the cores to the workers.
+        self._bar = Progress(
+            BarColumn(bar_width=24), MofNCompleteColumn(), figures, console=self._console, auto_refresh=False
+        )
+        self._task = self._bar.add_task("")
+        self._total_steps = 1
+        self._step_seconds: float | None = None
+        self._shown: dict[str, int] = {}
+        self._said: set[str] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop_bar()
+
+    def show(self, event: Event) -> None:
+        data = event.data
+        match event.event_type:
+            case "config":
+                self._total_steps = data["total_steps"]
+                self._say(
+                    f"{parameters(data['total_parameters'], data['trainable_parameters'])}; "
+                    f"{data['examples']} examples in {data['total_steps']} steps, "
+                    f"{data['tokens_per_step']:.0f} tokens per step"
+                )
+            case "init":
+                device = data["device"]
+                self._say(
+                    f"Workers: {data['workers']}; device {device['type']} ({device['name']}), "
+                    f"precision {device['precision']}, {device['path']} path"
+                )
+            case "training_step":
+                self._step(data)
+            case "validation" if self._due("validation", data["step"]):
+                self._say(
+                    f"step {data['step']}: val_loss {data['val_loss']:.4f}, accuracy {data['val_accuracy']:.1%}"
+                )
+            case "warning" if "message" in data:
+                self._say(f"Warning: {data['message']}")
+            case "state_change" if "message" in data:
+                self._stop_bar()
+                self._say(data["message"])
+
+    def _step(self, data: dict[str, Any]) -> None:
+        step, seconds = data["step"], data["time_ms"] / 1000
+        self._step_seconds = 0.8 * (self._step_seconds or seconds) + 0.2 * seconds
+        left = timedelta(seconds=round(self._step_seconds * (self._total_steps - step)))
+        figures = f"loss {data['loss']:.4f}, {data['tokens_per_sec']:.0f} tokens/s, {left} left"
+        if self._terminal:
+            self._bar.update(self._task, total=self._total_steps, completed=step, description=figures)
+            self._bar.start()
+            self._bar.refresh()
+        elif self._due("step", step):
+            self._say(f"step {step}/{self._total_steps}: {figures}")
+
+    def _due(self, kind: str, step: int) -> bool:
+        """True once in each tenth of the run."""
+        part = step * PIPE_LINES // self._total_steps
+        due, self._shown[kind] = part != self._shown.get(kind), part
+        return due
+
+    def _say(self, line: str) -> None:
+        if line not in self._said:  # each worker logs the same start and the same warnings
+            self._said.add(line)
+            self._console.print(line, markup=False, highlight=False, emoji=False)
+
+    def _stop_bar(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()

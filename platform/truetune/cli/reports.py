@@ -1,0 +1,65 @@
+"""The results that `check` and `train` print."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from truetune.job.schema import Job
+from truetune.runs.checks import Examined, Inputs
+from truetune.runs.outline import Outline
+
+PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+
+
+def parameters(total: int, trainable: int) -> str:
+    return f"{_count(total)} parameters, {_count(trainable)} trainable"
+
+
+def _count(number: int) -> str:
+    unit, size = ("B", 1e9) if number >= 1e9 else ("M", 1e6) if number >= 1e6 else ("K", 1e3)
+    return f"{number / size:.2f}{unit}"
+
+
+def describe_plan(inputs: Inputs, outline: Outline, data: Examined) -> str:
+    base, plan = inputs.base, data.training
+    lines = [
+        f"model: {base.name}" + (f" at {base.revision}" if base.revision else ""),
+        f"  {parameters(outline.total_parameters, outline.trainable_parameters)}",
+    ]
+    for split, index in data.indexes.items():
+        examples = index.examples
+        lengths = np.percentile(examples.lengths, list(PERCENTILES.values()), method="inverted_cdf")
+        lines += [
+            f"{split}: {index.manifest.path}",
+            f"  examples           {len(examples)}",
+            f"  tokens             {examples.lengths.sum()}",
+            f"  supervised tokens  {examples.supervised.sum()}",
+            "  length             "
+            + ", ".join(f"{n} {v}" for n, v in zip(PERCENTILES, lengths, strict=True)),
+            f"  rejections         {len(index.rejections)}",
+        ]
+    if "val" not in data.indexes:
+        lines.append(f"val: none, so a sample of {len(data.validation.examples)} train rows stands in")
+    lines += [
+        "plan:",
+        f"  steps              {plan.total_steps}",
+        f"  epochs             {plan.total_steps / plan.steps_per_epoch:.3g}",
+        f"  batch size         {plan.batch_size}",
+        f"  packs per step     {plan.packs_per_step}",
+        f"  tokens per step    {plan.tokens_per_step:.0f}",
+    ]
+    return "\n".join(lines)
+
+
+def describe_run(job: Job, summary: dict[str, Any]) -> str:
+    before, after = summary["initial_val"], summary["final_val"]
+    lines = [
+        f"{job.name}: {summary['total_steps']} steps in {summary['total_training_time_s']:.0f} s, "
+        f"validated on {summary['validated_on']}",
+        *(f"  {name:<11} {before[name]:.4f} -> {after[name]:.4f}" for name in before),
+        f"  model       {Path(str(job.output), 'model')}",
+    ]
+    if summary["mlflow_run_id"]:
+        lines.append(f"  MLflow run  {summary['mlflow_run_id']}")
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""From a pinned manifest to the packs of each step."""

@@ -1,0 +1,100 @@
+"""The checks that span rows and manifests. They need only each row's lengths and hashes."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from truetune.data.manifest import Manifest
+from truetune.data.rows import parse_row
+from truetune.data.tokens import INDEX_SCHEMA
+from truetune.errors import ManifestError, quote
+from truetune.job.schema import Data
+
+
+@dataclass(frozen=True)
+class Examples:
+    """The accepted examples of one manifest, as parallel arrays in file order."""
+
+    rows: np.ndarray  # line number - 1
+    lengths: np.ndarray
+    supervised: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, places: np.ndarray) -> "Examples":
+        return Examples(self.rows[places], self.lengths[places], self.supervised[places])
+
+
+@dataclass(frozen=True)
+class Index:
+    manifest: Manifest
+    examples: Examples
+    rejections: list[str]
+    id_hashes: np.ndarray
+    prompt_hashes: np.ndarray
+    example_hashes: np.ndarray
+
+    def id_at(self, row: int) -> str:
+        return parse_row(self.manifest.line(row + 1), self.manifest.split).id
+
+
+def build_index(manifest: Manifest, tables: Iterable[pa.Table], data: Data) -> Index:
+    """Joins the tables of a manifest's chunks, given in file order."""
+    table = pa.concat_tables(table.select(INDEX_SCHEMA.names) for table in tables)
+    lengths = table["length"].to_numpy().astype(np.int64)
+    every = Examples(np.arange(len(table)), lengths, table["supervised_count"].to_numpy().astype(np.int64))
+    index = Index(
+        manifest,
+        every.take(lengths <= data.max_seq_len),
+        table["rejection"].drop_null().to_pylist(),
+        *(_hashes(table[name]) for name in ("id_hash", "prompt_hash", "example_hash")),
+    )
+    _refuse_repeated_ids(index)
+    if index.rejections and (data.overlength == "error" or not index.examples):
+        row = int(np.argmax(lengths > data.max_seq_len))
+        other_fix = ", or set data.overlength to exclude" if index.examples else ""
+        raise ManifestError(
+            f"{manifest.path} line {row + 1}: the row is {lengths[row]:,} tokens, over data.max_seq_len "
+            f"({data.max_seq_len}); {len(index.rejections):,} of {len(table):,} rows are overlength. "
+            f"Raise data.max_seq_len to {lengths.max()}{other_fix}."
+        )
+    return index
+
+
+def refuse_leaks(train: Index, val: Index) -> None:
+    for what, ours, theirs in (
+        ("id", train.id_hashes, val.id_hashes),
+        ("example", train.example_hashes, val.example_hashes),
+    ):
+        leaked = np.flatnonzero(np.isin(theirs, ours))
+        if len(leaked):
+            row = int(leaked[0])
+            other = int(np.argmax(ours == theirs[row]))
+            thing = f"id {quote(val.id_at(row))} is" if what == "id" else "the prompt and target are"
+            raise ManifestError(
+                f"{val.manifest.path} line {row + 1}: {thing} also in {train.manifest.path} line {other + 1} "
+                f"({len(leaked):,} such in all). Keep each {what} in one manifest only."
+            )
+
+
+def shared_prompts(train: Index, val: Index) -> int:
+    return len(np.intersect1d(train.prompt_hashes, val.prompt_hashes))
+
+
+def _hashes(column: pa.ChunkedArray) -> np.ndarray:
+    array = column.combine_chunks()
+    return np.frombuffer(array.buffers()[1], "S16", len(array), 16 * array.offset)
+
+
+def _refuse_repeated_ids(index: Index) -> None:
+    _, firsts, groups = np.unique(index.id_hashes, return_index=True, return_inverse=True)
+    repeats = np.flatnonzero(firsts[groups] != np.arange(len(groups)))
+    if len(repeats):
+        row = int(repeats[0])
+        raise ManifestError(
+            f"{index.manifest.path} line {row + 1}: id {quote(index.id_at(row))} is already on "
+            f"line {firsts[groups[row]] + 1}. Give each row its own id."
+        )

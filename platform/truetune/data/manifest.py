@@ -1,0 +1,106 @@
+"""Checks a manifest against its pin, and cuts it into chunks that can be read apart."""
+
+import codecs
+import hashlib
+import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from truetune.errors import ManifestError, quote
+from truetune.job.pins import unreadable
+from truetune.job.schema import ManifestPin, Split
+
+MAX_ROW_BYTES = 16 * 2**20
+CHUNK_BYTES = 2**19
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Whole lines of a manifest. Its hash was taken in the same reading as the file's."""
+
+    split: Split
+    path: str  # as the job names it, for messages
+    file: Path  # absolute, because tasks run in other directories
+    start: int
+    size: int
+    first_line: int
+    sha256: bytes
+
+    def lines(self) -> list[bytes]:
+        """The very bytes that the pin covers, or an error."""
+        try:
+            with self.file.open("rb") as file:
+                file.seek(self.start)
+                content = file.read(self.size)
+        except OSError as error:
+            raise unreadable(f"data.{self.split}.path", self.path, error) from None
+        if hashlib.sha256(content).digest() != self.sha256:
+            raise ManifestError(
+                f"{self.path}: changed after its pin was checked. Let whatever writes it finish, and run again."
+            )
+        if self.start == 0:
+            content = content.removeprefix(codecs.BOM_UTF8)
+        return content.removesuffix(b"\n").split(b"\n")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    split: Split
+    path: str
+    sha256: str
+    chunks: tuple[Chunk, ...]
+
+    def line(self, number: int) -> bytes:
+        chunk = next(chunk for chunk in reversed(self.chunks) if chunk.first_line <= number)
+        return chunk.lines()[number - chunk.first_line]
+
+
+def open_manifest(split: Split, pin: ManifestPin, job_path: Path) -> Manifest:
+    location = Path(pin.path).resolve()
+    digest = hashlib.sha256()
+    chunks = []
+    start, line = 0, 1
+    try:
+        with location.open("rb") as file:
+            for content in _cut(file):
+                last_line_start = content.rfind(b"\n", 0, len(content) - 1) + 1
+                if len(content[last_line_start:].rstrip(b"\r\n")) > MAX_ROW_BYTES:
+                    line += content.count(b"\n", 0, last_line_start)
+                    raise ManifestError(
+                        f"{pin.path} line {line}: the row is over {MAX_ROW_BYTES // 2**20} MiB, the limit. "
+                        "Shorten it, and check that each row has its own line."
+                    )
+                digest.update(content)
+                sha256 = hashlib.sha256(content).digest()
+                chunks.append(Chunk(split, pin.path, location, start, len(content), line, sha256))
+                start += len(content)
+                line += content.count(b"\n")
+    except OSError as error:
+        raise unreadable(f"data.{split}.path", pin.path, error) from None
+    if not chunks:
+        raise ManifestError(f"{pin.path}: the file is empty. A manifest needs at least one row.")
+    _check_pin(split, pin, digest.hexdigest(), job_path)
+    return Manifest(split, pin.path, digest.hexdigest(), tuple(chunks))
+
+
+def _cut(file: BinaryIO) -> Iterator[bytes]:
+    """Pieces that end with a line. Only a piece's last line can be longer than a chunk."""
+    while content := file.read(CHUNK_BYTES):
+        yield content if content.endswith(b"\n") else content + file.readline(MAX_ROW_BYTES + 2)
+
+
+def _check_pin(split: Split, pin: ManifestPin, actual: str, job_path: Path) -> None:
+    key = f"data.{split}.sha256"
+    command = f"`truetune pin {shlex.quote(str(job_path))}`, or pass {key}={actual}"
+    if not pin.sha256:
+        raise ManifestError(f"{pin.path}: has no pin ({key}). Run {command}.")
+    if not re.fullmatch("[0-9a-f]{64}", pin.sha256):
+        raise ManifestError(f"{pin.path}: its pin {quote(pin.sha256)} isn't 64 hex digits. Run {command}.")
+    if pin.sha256 != actual:
+        raise ManifestError(
+            f"{pin.path}: its SHA-256 isn't the pinned {pin.sha256}, so this is not the data that the job "
+            f"names. If the change is meant, run {command}."
+        )

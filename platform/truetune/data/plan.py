@@ -1,0 +1,124 @@
+"""Which examples make each step and each pack: a pure function of lengths and settings."""
+
+import hashlib
+import heapq
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from truetune.data.index import Examples
+from truetune.job.schema import Train
+
+TRAIN_SAMPLE = 64
+
+
+@dataclass(frozen=True)
+class PlannedStep:
+    number: int  # from 1
+    epoch: int  # from 1
+    ends_epoch: bool  # also true of a last step in mid-epoch
+    packs: tuple[Examples, ...]
+
+    def packs_of(self, rank: int, workers: int) -> list[int]:
+        """The places of one worker's packs. Who computes a pack never changes its result."""
+        shares = _deal([int(_costs(pack).sum()) for pack in self.packs], workers)
+        return shares[rank]
+
+
+@dataclass(frozen=True)
+class Plan:
+    examples: Examples
+    batch_size: int
+    packs_per_step: int
+    total_steps: int
+    seed: int | None  # None keeps file order
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(len(self.examples) / self.batch_size)
+
+    @property
+    def epochs(self) -> int:
+        return math.ceil(self.total_steps / self.steps_per_epoch)
+
+    @property
+    def tokens_per_step(self) -> float:
+        return int(self.examples.lengths.sum()) / self.steps_per_epoch
+
+    def order(self, epoch: int) -> np.ndarray:
+        positions = np.arange(len(self.examples), dtype=np.uint64)
+        if self.seed is None:
+            return positions
+        return np.argsort(_mix(positions, key("order", self.seed, epoch)), kind="stable")
+
+    def steps(self, first: int = 1, last: int | None = None) -> Iterator[PlannedStep]:
+        """Steps `first` to `last`, both included, with no work for those before."""
+        order = None
+        for number in range(first, min(last or self.total_steps, self.total_steps) + 1):
+            epochs_done, place = divmod(number - 1, self.steps_per_epoch)
+            if order is None or place == 0:
+                order = self.order(epochs_done + 1)
+            batch = self.examples.take(order[place * self.batch_size : (place + 1) * self.batch_size])
+            packs = _deal(_costs(batch).tolist(), min(self.packs_per_step, len(batch)))
+            ends_epoch = place + 1 == self.steps_per_epoch or number == self.total_steps
+            yield PlannedStep(
+                number, epochs_done + 1, ends_epoch, tuple(batch.take(np.array(pack)) for pack in packs)
+            )
+
+
+def training_plan(examples: Examples, train: Train) -> Plan:
+    steps = train.max_steps or train.epochs * math.ceil(len(examples) / train.batch_size)
+    batch_size = min(train.batch_size, len(examples))
+    packs = train.packs_per_step or _default_packs(int(examples.lengths.sum()) * batch_size // len(examples))
+    return Plan(
+        examples, train.batch_size, min(packs, batch_size), steps, train.seed if train.shuffle else None
+    )
+
+
+def validation_plan(examples: Examples | None, training: Plan) -> Plan:
+    """One pass in file order. With no val manifest, over evenly spaced train examples."""
+    if examples is None:
+        count = min(TRAIN_SAMPLE, len(training.examples))
+        examples = training.examples.take(np.arange(count) * len(training.examples) // count)
+    steps = math.ceil(len(examples) / training.batch_size)
+    return Plan(examples, training.batch_size, training.packs_per_step, steps, None)
+
+
+def key(*parts: object) -> int:
+    """64 bits that depend on the parts alone: the source of all of a run's randomness."""
+    return int.from_bytes(hashlib.sha256("/".join(map(str, parts)).encode()).digest()[:8], "big")
+
+
+def _mix(positions: np.ndarray, start: int) -> np.ndarray:
+    """SplitMix64 at each position. It is one-to-one, so no two positions tie."""
+    x = positions * np.uint64(0x9E3779B97F4A7C15) + np.uint64(start)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+def _default_packs(step_tokens: int) -> int:
+    """A power of two, which common worker counts divide: up to 8 packs while each keeps 256 tokens
+    (smaller ones waste time in the gradient sum), and more once they would pass 4,096."""
+    packs = 2
+    while (packs < 8 and step_tokens >= 2 * packs * 256) or step_tokens > packs * 4096:
+        packs *= 2
+    return packs
+
+
+def _costs(examples: Examples) -> np.ndarray:
+    """Work in quarter tokens: the layers for each token, the head for supervised ones, attention."""
+    return 4 * examples.lengths + examples.supervised + examples.lengths**2 // 1024
+
+
+def _deal(costs: Sequence[int], hands: int) -> list[list[int]]:
+    """Splits places into hands of near-equal cost: the dearest first, each to the lightest hand."""
+    dealt: list[list[int]] = [[] for _ in range(hands)]
+    loads = [(0, hand) for hand in range(hands)]
+    for place in sorted(range(len(costs)), key=lambda place: -costs[place]):
+        load, hand = loads[0]
+        heapq.heapreplace(loads, (load + costs[place], hand))
+        dealt[hand].append(place)
+    return [sorted(hand) for hand in dealt]

@@ -1,0 +1,95 @@
+"""One line of JSON, without the leniencies that would let two readers see different data."""
+
+import json
+import math
+from collections import Counter
+from typing import Any, NoReturn
+
+from truetune.errors import quote
+
+MAX_DEPTH = 64
+
+
+class RowError(Exception):
+    """The cause and the fix for one row. The caller adds the file and the line."""
+
+
+def parse_object(line: bytes) -> dict[str, Any]:
+    try:
+        text = line.decode()
+    except UnicodeDecodeError as error:
+        raise RowError(
+            f"byte {error.start + 1} (0x{line[error.start]:02x}) isn't UTF-8. Save the file as UTF-8."
+        ) from None
+    if not text.strip():
+        raise RowError("the row is blank. Delete the line.")
+    try:
+        value = _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        raise RowError(
+            f"invalid JSON at character {error.pos + 1}, {quote(text[error.pos :], 24)} "
+            f"({error.msg.removesuffix(' at')}). Write one JSON object a line, in UTF-8, with LF or CRLF."
+        ) from None
+    except RecursionError:
+        _too_deep()
+    if not isinstance(value, dict):
+        raise RowError(f"the row is {kind(value)}, not an object. Write one JSON object a line.")
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH):
+        children = (
+            item for parent in level for item in (parent.values() if type(parent) is dict else parent)
+        )
+        if not (level := [child for child in children if isinstance(child, dict | list)]):
+            return value
+    _too_deep()
+
+
+def canonical(value: dict[str, Any]) -> bytes:
+    """UTF-8 JSON with sorted keys, no spaces and no ASCII escaping."""
+    text = _ENCODER.encode(value)
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise RowError(
+            f"\\u{ord(text[error.start]):04x} is a lone surrogate, half of a character. "
+            "Restore the character or delete the escape."
+        ) from None
+
+
+def kind(value: Any) -> str:
+    names = {dict: "an object", list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
+    return names.get(type(value), "a number")
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise RowError(f"the key {quote(key)} is repeated. Keep one of them.")
+    return value
+
+
+def _float(text: str) -> float:
+    value = float(text)
+    if math.isinf(value):
+        raise RowError(f"the number {text[:24]} overflows. Write it as a string.")
+    return value
+
+
+def _int(text: str) -> int:
+    _float(text)
+    return int(text)
+
+
+def _constant(name: str) -> NoReturn:
+    raise RowError(f"{name} isn't a JSON number. Write null or a string.")
+
+
+def _too_deep() -> NoReturn:
+    raise RowError(f"the row is nested over {MAX_DEPTH} deep, the limit. Flatten it.") from None
+
+
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_object, parse_float=_float, parse_int=_int, parse_constant=_constant
+)
+_ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False)

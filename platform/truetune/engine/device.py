@@ -1,0 +1,70 @@
+"""The device, the precision and the kernels that a worker computes with."""
+
+import os
+import platform
+from dataclasses import dataclass
+
+import torch
+
+from truetune.engine.matmul import Kernel, best_kernel
+from truetune.errors import InputError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Device:
+    place: torch.device
+    precision: str = "fp32"
+    kernel: Kernel = "torch"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+    @property
+    def name(self) -> str:
+        if self.place.type == "cuda":
+            return torch.cuda.get_device_name(self.place)
+        return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.place.type, self.dtype, enabled=self.precision != "fp32")
+
+
+def count_gpus() -> int:
+    return torch.cuda.device_count() or int(torch.backends.mps.is_available())
+
+
+def choose_device(use_gpu: bool, precision: str) -> tuple[Device, str | None]:
+    """The device, and a warning if it can't give the precision that was asked for."""
+    if use_gpu and torch.cuda.is_available():
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        if precision == "bf16" and not has_bf16:
+            raise InputError(
+                f"train.precision is bf16, which {torch.cuda.get_device_name()} lacks. Use fp16 or fp32."
+            )
+        if precision == "auto":
+            precision = "bf16" if has_bf16 else "fp32"
+        return Device(torch.device("cuda", torch.cuda.current_device()), precision), None
+    if use_gpu and not torch.backends.mps.is_available():
+        raise InputError(
+            "cluster.gpus_per_worker is 1, but torch finds no GPU. Install a CUDA build of torch, or set it to 0."
+        )
+    device = Device(torch.device("mps")) if use_gpu else Device(torch.device("cpu"), kernel=best_kernel())
+    if precision in ("auto", "fp32"):
+        return device, None
+    return device, f"train.precision is {precision}, which needs CUDA. Training in fp32."
+
+
+def configure_torch(device: Device, threads: int, exact: bool) -> None:
+    """Sets torch's process-wide switches. The number of threads is part of what makes the bytes."""
+    torch.set_num_threads(threads)
+    if device.place.type == "cuda":
+        torch.set_float32_matmul_precision("high")  # TF32
+        if exact:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    # On several CPU threads too, some backward passes add with atomics unless told not to.
+    if exact and (device.place.type == "cuda" or threads > 1):
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

@@ -1,0 +1,116 @@
+"""One optimizer step, and one pass over the validation examples."""
+
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass
+
+import torch
+
+from truetune.data.packs import Pack, Step
+from truetune.data.plan import Plan, key
+from truetune.engine.device import Device
+from truetune.engine.forward import Path
+from truetune.engine.model import Network
+from truetune.engine.objective import Objective, cross_entropy
+from truetune.engine.schedule import learning_rate
+from truetune.engine.sums import GradientSum, Tally, gather_from_workers, sum_over_workers
+from truetune.errors import TruetuneError, quote
+from truetune.job.schema import Train
+
+FIRST_LOSS_SCALE = 2.0**16
+LOSS_SCALE_PATIENCE = 2000  # steps without an overflow before the scale doubles
+
+
+@dataclass(frozen=True)
+class Update:
+    tally: Tally  # taken before the update
+    lr: float
+    grad_norm: float | None  # before clipping; None if an fp16 overflow skipped the update
+
+
+class Learner:
+    """The state that training changes. Every worker holds the same one after every step."""
+
+    def __init__(
+        self, network: Network, path: Path, objective: Objective, device: Device, train: Train, plan: Plan
+    ) -> None:
+        self.network, self._path, self._objective = network, path, objective
+        self._train, self._total_steps = train, plan.total_steps
+        self._weights = list(network.trained.values())
+        self._gradient = GradientSum(self._weights, plan.packs_per_step, train.exact)
+        self.optimizer = torch.optim.AdamW(
+            self._weights, train.learning_rate, (0.9, 0.999), 1e-8, train.weight_decay, fused=True
+        )
+        self._scales_loss = device.precision == "fp16"
+        self.loss_scale = FIRST_LOSS_SCALE if self._scales_loss else 1.0
+        self.steps_at_scale = 0
+
+    def update(self, step: Step) -> Update:
+        self.network.model.train()
+        tally, bad_losses, bad_gradients = Tally(), [], []
+        for pack in step.packs:
+            torch.manual_seed(key("dropout", self._train.seed, step.number, pack.place))
+            scores = self._path.run(pack.examples, self._objective, self.loss_scale / step.supervised)
+            if not self._gradient.add_pack(self.loss_scale):
+                bad_gradients.append(pack)
+            if part := Tally.of(scores):
+                tally += part
+            else:
+                bad_losses.append(pack)
+        tally = _total(tally, step.supervised, bad_losses, f"Step {step.number}")
+        rate = learning_rate(self._train, step.number, self._total_steps)
+
+        if any(sum_over_workers([len(bad_gradients)])):
+            if self.loss_scale <= 1:
+                cause = f"a gradient is NaN or over {self._gradient.limit:,.0f}"
+                raise _bad_numbers(f"Step {step.number}", cause, bad_gradients)
+            self._gradient.discard()
+            self.loss_scale, self.steps_at_scale = self.loss_scale / 2, 0
+            return Update(tally, rate, None)
+        return Update(tally, rate, self._apply(rate))
+
+    def evaluate(self, steps: Iterable[Step], after_step: int) -> Tally:
+        self.network.model.eval()
+        tally, supervised, bad = Tally(), 0, []
+        for step in steps:
+            supervised += step.supervised
+            for pack in step.packs:
+                if part := Tally.of(self._path.run(pack.examples, cross_entropy, None)):
+                    tally += part
+                else:
+                    bad.append(pack)
+        return _total(tally, supervised, bad, f"Validation after step {after_step}")
+
+    def _apply(self, rate: float) -> float:
+        self._gradient.finish()
+        norm = torch.nn.utils.get_total_norm([w.grad for w in self._weights if w.grad is not None])
+        if self._train.max_grad_norm:
+            torch.nn.utils.clip_grads_with_norm_(self._weights, self._train.max_grad_norm, norm)
+        self.optimizer.param_groups[0]["lr"] = rate
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.steps_at_scale += 1
+        if self._scales_loss and self.steps_at_scale == LOSS_SCALE_PATIENCE:
+            self.loss_scale, self.steps_at_scale = self.loss_scale * 2, 0
+        return float(norm)
+
+
+def _total(own: Tally, planned: int, bad: list[Pack], when: str) -> Tally:
+    """The tally of all workers. They all reach the same verdict, so none is left waiting for another."""
+    bad_count, *counts = sum_over_workers([len(bad), *astuple(own)])
+    if bad_count:
+        raise _bad_numbers(when, "a loss is NaN or far too large", bad)
+    total = Tally(*counts)
+    if total.supervised != planned:
+        raise RuntimeError(
+            f"{when}: the workers saw {total.supervised} supervised tokens of {planned} planned"
+        )
+    return total
+
+
+def _bad_numbers(when: str, cause: str, packs: list[Pack]) -> TruetuneError:
+    ids = sorted(gather_from_workers([example.id for pack in packs for example in pack.examples]))
+    shown = ", ".join(map(quote, ids[:32])) + (f" and {len(ids) - 32} more" if len(ids) > 32 else "")
+    return TruetuneError(
+        f"{when}: {cause}, on the examples {shown}. The run stopped before it reached the weights. "
+        "Lower train.learning_rate, or check those examples and the base model."
+    )

@@ -1,0 +1,109 @@
+"""Linear layers as one autograd function each, with LoRA's matmuls folded into the base's."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from truetune.engine.device import Device
+from truetune.engine.matmul import Kernel, linear
+
+
+def fuse_linears(model: nn.Module, device: Device) -> Callable[[], None]:
+    """Gives each linear layer the fused forward pass. Returns the function that undoes it."""
+    fused = []
+    for module in model.modules():
+        base = module.base_layer if type(module) is lora.Linear else module
+        if type(base) in (nn.Linear, Conv1D):
+            module.forward = partial(_forward, module, base, device)
+            fused.append(module)
+
+    def undo() -> None:
+        for module in fused:
+            del module.forward
+
+    return undo
+
+
+def _forward(module: Any, base: Any, device: Device, x: Tensor) -> Tensor:
+    weight = (base.weight.T if isinstance(base, Conv1D) else base.weight).to(device.dtype)
+    bias = None if base.bias is None else base.bias.to(device.dtype)
+    rows = x.reshape(-1, x.shape[-1]).to(device.dtype)
+    a = b = keep = None
+    scale = 1.0
+    if module is not base:
+        a, b = (matrix["default"].weight.to(device.dtype) for matrix in (module.lora_A, module.lora_B))
+        scale = module.scaling["default"]
+        if module.training and (dropout := getattr(module.lora_dropout["default"], "p", 0)):
+            keep, share = keep_mask(rows, dropout)
+            scale /= share
+    out = _Linear.apply(rows, weight, bias, a, b, keep, scale, device.kernel)
+    return out.view(*x.shape[:-1], weight.shape[0])
+
+
+def keep_mask(x: Tensor, dropout: float) -> tuple[Tensor, float]:
+    """Dropout's mask, as uint8 and drawn from torch's seeded generator, and the share it keeps.
+
+    On a CPU, torch's own draw costs as much as the layer's matmul. NumPy's raw bits, sixteen for
+    each element, cost a tenth of that.
+    """
+    if x.device.type != "cpu":
+        return torch.empty_like(x, dtype=torch.uint8).bernoulli_(1 - dropout), 1 - dropout
+    threshold = round(dropout * 2**16)
+    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-x.numel() // 4))
+    keep = bits.view(np.uint16)[: x.numel()] >= threshold
+    return torch.from_numpy(keep.view(np.uint8)).view(x.shape), 1 - threshold / 2**16
+
+
+class _Linear(torch.autograd.Function):
+    """`x[T, I] @ weight[O, I].T + bias + scale * (x * keep) @ a[R, I].T @ b[O, R].T`
+
+    It keeps only `x`, which sibling layers share, the mask and a [T, R] product for the backward pass.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        a: Tensor | None,
+        b: Tensor | None,
+        keep: Tensor | None,
+        scale: float,
+        kernel: Kernel,
+    ) -> Tensor:
+        out = linear(kernel, x, weight, bias)
+        low = None
+        if a is not None and b is not None:
+            low = ((x if keep is None else x * keep) @ a.T).mul_(scale)
+            out.addmm_(low, b.T)
+        ctx.save_for_backward(
+            x if a is not None or ctx.needs_input_grad[1] else None, weight, a, b, keep, low
+        )
+        ctx.scale, ctx.kernel = scale, kernel
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, a, b, keep, low = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        grad_x = linear(ctx.kernel, grad, weight.T) if needs_x else None
+        grad_weight = linear(ctx.kernel, grad.T, x.T) if needs_weight else None
+        grad_bias = grad.sum(0) if needs_bias else None
+        grad_a = grad_b = None
+        if a is not None:
+            keep = None if keep is None else keep.to(x.dtype)
+            grad_low = (grad @ b).mul_(ctx.scale)
+            grad_a = grad_low.T @ (x if keep is None else x * keep)
+            grad_b = grad.T @ low
+            if grad_x is not None and keep is None:
+                grad_x.addmm_(grad_low, a)
+            elif grad_x is not None:
+                grad_x.addcmul_(grad_low @ a, keep)
+        return grad_x, grad_weight, grad_bias, grad_a, grad_b, None, None, None

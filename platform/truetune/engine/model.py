@@ -1,0 +1,144 @@
+"""The base model as transformers builds it, with LoRA from PEFT, and its saved forms."""
+
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+
+from truetune.data.plan import key
+from truetune.engine.device import Device
+from truetune.errors import InputError, first_line, nearest, quote
+from truetune.job.base_model import WEIGHT_FILES, BaseModel
+from truetune.job.schema import Lora
+
+
+@dataclass(frozen=True)
+class Network:
+    model: PreTrainedModel  # with the LoRA layers in place, if any
+    adapter: PeftModel | None = None
+
+    @property
+    def trained(self) -> dict[str, torch.nn.Parameter]:
+        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+    @property
+    def total_parameters(self) -> int:
+        return sum(weight.numel() for weight in self.model.parameters())
+
+    @property
+    def trainable_parameters(self) -> int:
+        return sum(weight.numel() for weight in self.trained.values())
+
+
+def load_network(base: BaseModel, lora: Lora | None, seed: int, device: Device) -> Network:
+    """Trained weights are fp32. Frozen ones are in the device's precision."""
+    model = load_weights(base, device.dtype if lora else torch.float32)
+    # LoRA's start is drawn on the CPU, so it is the same whatever the device.
+    torch.manual_seed(key("start", seed))
+    network = _with_lora(model, lora, base)
+    torch.nn.Module.to(model, device.place)
+    return network
+
+
+def outline_network(base: BaseModel, config: Any, lora: Lora | None) -> Network:
+    """The modules and shapes with no weights, to check the job against."""
+    try:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config, trust_remote_code=base.trust_remote_code)
+    except ValueError as error:
+        raise InputError(
+            f"model.name: {base.name} can't be built as a causal language model ({first_line(error)}). "
+            "Name another model."
+        ) from None
+    with torch.device("meta"):
+        return _with_lora(model, lora, base)
+
+
+def load_weights(base: BaseModel, dtype: torch.dtype) -> PreTrainedModel:
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            base.folder,
+            dtype=dtype,
+            attn_implementation="eager",
+            use_safetensors=True,
+            trust_remote_code=base.trust_remote_code,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"model.name: the weights of {base.name} can't be read ({first_line(error)}). Fetch them again."
+        ) from None
+    # transformers fills these with random numbers and carries on.
+    if unfilled := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
+        raise InputError(
+            f"model.name: {base.name} has no weights of the right shape for {len(unfilled)} tensors, such as "
+            f"{unfilled[0]}. Name a whole causal language model whose config.json fits its weights."
+        )
+    return model
+
+
+def save_adapter(adapter: PeftModel, base: BaseModel, folder: Path) -> None:
+    config = adapter.peft_config["default"]
+    config.base_model_name_or_path, config.revision = base.name, base.revision
+    config.target_modules = sorted(config.target_modules)  # type: ignore[attr-defined]
+    adapter.save_pretrained(str(folder), save_embedding_layers=False)
+
+
+def save_model(model: PreTrainedModel, base: BaseModel, folder: Path) -> None:
+    """A standalone model in the base's dtype, with its tokenizer. It casts `model` in place."""
+    tokenizer = AutoTokenizer.from_pretrained(base.folder, trust_remote_code=base.trust_remote_code)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    tokenizer.save_pretrained(folder)
+    # Training taught the model to end on the tokenizer's EOS, so generation has to stop there.
+    if (generation := model.generation_config) is not None:
+        stops = generation.eos_token_id
+        stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
+        if tokenizer.eos_token_id not in stops:
+            generation.eos_token_id = [*stops, tokenizer.eos_token_id]
+    torch.nn.Module.to(model, _base_dtype(base))
+    model.save_pretrained(folder)
+
+
+def _base_dtype(base: BaseModel) -> torch.dtype:
+    config = AutoConfig.from_pretrained(base.folder, trust_remote_code=base.trust_remote_code)
+    if config.dtype is not None:
+        return config.dtype
+    with safe_open(min(base.folder.glob(WEIGHT_FILES[0])), "pt") as file:
+        tensors = map(file.get_tensor, file.keys())
+        return next(tensor.dtype for tensor in tensors if tensor.is_floating_point())
+
+
+def _with_lora(model: PreTrainedModel, lora: Lora | None, base: BaseModel) -> Network:
+    if lora is None:
+        return Network(model)
+    names = [name for name, _ in model.named_modules()]
+    # PEFT ignores a name that matches nothing as long as another matches.
+    for target in lora.target_modules if isinstance(lora.target_modules, list) else ():
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            match = nearest(target, {name.rpartition(".")[2] for name in names})
+            fix = f"Did you mean {match}?" if match else "Use all-linear."
+            raise InputError(f"lora.target_modules: {base.name} has no module {quote(target)}. {fix}")
+    config = LoraConfig(
+        r=lora.r,
+        lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,  # type: ignore[arg-type]
+        lora_dropout=lora.dropout,
+        target_modules=lora.target_modules,
+        task_type="CAUSAL_LM",
+    )
+    try:
+        # PEFT warns of transposed and tied layers, which the fast path and the merge both handle.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            adapter = get_peft_model(model, config)
+    except ValueError as error:
+        raise InputError(
+            f"lora: PEFT can't adapt {base.name} ({first_line(error)}). "
+            "Name linear or embedding layers in lora.target_modules."
+        ) from None
+    assert isinstance(adapter, PeftModel)
+    return Network(model, adapter)

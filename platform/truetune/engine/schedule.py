@@ -1,0 +1,19 @@
+"""The learning rate of each step."""
+
+import math
+
+from truetune.job.schema import Train
+
+
+def learning_rate(train: Train, step: int, total_steps: int) -> float:
+    """`step` counts from 1. The warm-up takes at most a fifth of the run."""
+    done = step - 1
+    warmup = min(train.warmup_steps, max(1, total_steps // 5))
+    if done < warmup:
+        return train.learning_rate * step / warmup
+    if train.lr_scheduler == "constant":
+        return train.learning_rate
+    progress = (done - warmup) / max(1, total_steps - warmup)
+    left = 1 - progress if train.lr_scheduler == "linear" else (1 + math.cos(math.pi * progress)) / 2
+    floor = train.learning_rate * train.lr_min_factor
+    return floor + (train.learning_rate - floor) * left

@@ -1,0 +1,115 @@
+"""Sums over packs and workers whose result doesn't depend on the order of their terms.
+
+Each term is rounded to 64-bit fixed point, and integer addition is associative.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from truetune.engine.objective import Scores
+
+GRADIENT_UNIT = 2.0**-44  # far below Adam's epsilon
+LOSS_UNIT = 2.0**-28
+MAX_TOKEN_LOSS = 1e4
+SLICE = 2**18  # elements rounded at a time, few enough to stay in a CPU's cache
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Totals over some supervised tokens."""
+
+    loss_units: int = 0
+    correct: int = 0
+    supervised: int = 0
+
+    @staticmethod
+    def of(scores: Scores) -> "Tally | None":
+        """None if a loss is NaN, infinite or absurdly large."""
+        loss = float(scores.losses.cpu().double().sum())
+        if not abs(loss) <= MAX_TOKEN_LOSS * len(scores.losses):
+            return None
+        return Tally(round(loss / LOSS_UNIT), int(scores.correct.sum()), len(scores.losses))
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+    @property
+    def loss(self) -> float:
+        return self.loss_units * LOSS_UNIT / self.supervised
+
+    @property
+    def perplexity(self) -> float:
+        return math.exp(min(self.loss, 700))  # JSON has no infinity
+
+    @property
+    def accuracy(self) -> float:
+        return self.correct / self.supervised
+
+
+def sum_over_workers(counts: Sequence[int]) -> list[int]:
+    total = torch.tensor(counts, dtype=torch.int64)
+    _all_reduce(total)
+    return total.tolist()
+
+
+def gather_from_workers(texts: list[str]) -> list[str]:
+    if not dist.is_initialized():
+        return texts
+    gathered: list[list[str]] = [[] for _ in range(dist.get_world_size())]
+    dist.all_gather_object(gathered, texts)
+    return [text for some in gathered for text in some]
+
+
+class GradientSum:
+    """Adds up a step's gradient, pack by pack and then across workers. Without `exact`, as floats."""
+
+    def __init__(self, weights: Sequence[Tensor], packs_per_step: int, exact: bool) -> None:
+        self._weights, self._exact = weights, exact
+        # No sum of a step's packs can wrap around while each stays below this.
+        self.limit = 2.0**62 * GRADIENT_UNIT / packs_per_step
+        place = weights[0].device if weights[0].is_cuda else torch.device("cpu")  # gloo can't reach MPS
+        sizes = [weight.numel() for weight in weights]
+        self._total = torch.zeros(sum(sizes), dtype=torch.int64 if exact else torch.float32, device=place)
+        self._parts = self._total.split(sizes)
+        self._slice = SLICE * 64 if place.type == "cuda" else SLICE
+
+    def add_pack(self, loss_scale: float = 1.0) -> bool:
+        """Moves the weights' `.grad` into the sum. False, with nothing added, on NaN or overflow."""
+        grads = [
+            (w.grad, part) for w, part in zip(self._weights, self._parts, strict=True) if w.grad is not None
+        ]
+        for weight in self._weights:
+            weight.grad = None
+        extremes = torch.stack([extreme for grad, _ in grads for extreme in grad.aminmax()])
+        if not float(extremes.abs().max()) < self.limit * loss_scale:
+            return False
+        for grad, part in grads:
+            flat = grad.reshape(-1).to(part.device)
+            if not self._exact:
+                part.add_(flat, alpha=1 / loss_scale)
+                continue
+            for values, total in zip(flat.split(self._slice), part.split(self._slice), strict=True):
+                # Both factors are powers of two, so the only rounding is to the unit.
+                total.add_(values.mul_(1 / (GRADIENT_UNIT * loss_scale)).round_().long())
+        return True
+
+    def finish(self) -> None:
+        """Leaves the sum over all workers in the weights' `.grad`, and starts again from zero."""
+        _all_reduce(self._total)
+        for weight, part in zip(self._weights, self._parts, strict=True):
+            grad = part.to(torch.float32, copy=True).view(weight.shape).to(weight.device)
+            weight.grad = grad.mul_(GRADIENT_UNIT) if self._exact else grad
+        self.discard()
+
+    def discard(self) -> None:
+        self._total.zero_()
+
+
+def _all_reduce(values: Tensor) -> None:
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        dist.all_reduce(values)

@@ -1,0 +1,35 @@
+"""The errors that reach users as one message, with no traceback."""
+
+import difflib
+import json
+from collections.abc import Iterable
+
+
+class TruetuneError(Exception):
+    """A failure whose message says all that a user needs. Exit status 1."""
+
+
+class InputError(TruetuneError):
+    """The input is wrong. The message names the place, the cause and the fix. Exit status 2."""
+
+
+class ManifestError(InputError):
+    """A manifest, or its pin, is wrong."""
+
+
+def quote(value: object, limit: int = 60) -> str:
+    """A user's value as it reads in a message: JSON, short, on one line, with no control codes."""
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    if len(text) > limit:
+        text = text[: limit - 3] + "..."
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    """The known word that a user most likely meant, if any is close."""
+    return next(iter(difflib.get_close_matches(word[:100].lower(), list(known), n=1)), None)
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut down to fit inside one of our messages."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:300].rstrip(". ")

@@ -1,0 +1,1 @@
+"""The job file: its schema, overrides and pins."""

@@ -1,0 +1,100 @@
+"""Finds the base model, in a folder or on the hub, and says exactly which one it is."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from truetune.errors import InputError, first_line, quote
+from truetune.job.schema import Model
+
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
+WEIGHT_FILES = ["model*.safetensors"]
+
+
+@dataclass(frozen=True)
+class BaseModel:
+    name: str  # a hub id, or a folder's absolute path
+    revision: str | None  # the hub's commit; None for a folder
+    folder: Path  # holds the config and the tokenizer, and the weights after `fetch_weights`
+    trust_remote_code: bool = False
+
+
+def find_model(model: Model) -> BaseModel:
+    """Resolves the revision and fetches everything but the weights."""
+    folder = Path(model.name)
+    if folder.is_dir():
+        if not (folder / "config.json").is_file():
+            raise InputError(
+                f"model.name: the folder {folder} has no config.json. Name a folder that transformers' "
+                "save_pretrained wrote, such as a run's model/."
+            )
+        _require_weights(model.name, folder)
+        return BaseModel(str(folder.resolve()), None, folder.resolve(), model.trust_remote_code)
+    from huggingface_hub import hf_hub_download
+
+    with _hub_errors(model.name, model.revision):
+        revision = Path(hf_hub_download(model.name, "config.json", revision=model.revision)).parent.name
+    return BaseModel(model.name, revision, _fetch(model.name, revision, SMALL_FILES), model.trust_remote_code)
+
+
+def fetch_weights(base: BaseModel) -> None:
+    if base.revision:
+        _require_weights(base.name, _fetch(base.name, base.revision, WEIGHT_FILES))
+
+
+def model_pin(base: BaseModel) -> str:
+    """What names the model's bytes: the hub's commit, or one SHA-256 over a folder's files."""
+    if base.revision:
+        return base.revision
+    digest = hashlib.sha256()
+    for path in sorted(path for pattern in SMALL_FILES + WEIGHT_FILES for path in base.folder.glob(pattern)):
+        with path.open("rb") as file:
+            digest.update(f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {path.name}\n".encode())
+    return digest.hexdigest()
+
+
+def _fetch(name: str, revision: str, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    with _hub_errors(name, revision):
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
+        )
+
+
+def _require_weights(name: str, folder: Path) -> None:
+    if not any(folder.glob(WEIGHT_FILES[0])):
+        raise InputError(
+            f"model.name: {name} has no model.safetensors, and pickled weights aren't loaded. "
+            "Save it again with transformers' save_pretrained and name that folder."
+        )
+
+
+@contextmanager
+def _hub_errors(name: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    place = f"model.name: {quote(name, 300)}"
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise InputError(f"{place} is gated. Accept its terms on the hub, and set HF_TOKEN.") from None
+    except errors.RevisionNotFoundError:
+        raise InputError(
+            f"model.revision: {name} has no revision {quote(revision)}. Correct it or leave it out."
+        ) from None
+    except (errors.HFValidationError, errors.RepositoryNotFoundError):
+        raise InputError(
+            f"{place} is neither a folder nor a model on the hub. "
+            "Check the spelling; for a private model, set HF_TOKEN."
+        ) from None
+    except errors.LocalEntryNotFoundError:
+        at = f" at revision {quote(revision)}" if revision else ""
+        raise InputError(
+            f"{place} is not a folder, is not in the cache{at}, and the hub didn't supply it. "
+            "Check the spelling and the network, and that HF_HUB_OFFLINE is unset."
+        ) from None
+    except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
+        raise InputError(f"{place}: the hub answered: {first_line(error)}. Check the name.") from None

@@ -1,0 +1,90 @@
+"""YAML text into plain values, remembering where each key stands.
+
+Every scalar but null stays the text that was typed. The schema knows each key's type, so it does
+the converting: a name of 007 or a pin made of digits is never taken for a number.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+
+from truetune.errors import InputError, first_line, quote
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 16
+MAX_VALUES = 10_000
+
+Key = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Document:
+    values: Any
+    nodes: dict[Key, tuple[Node, Node]]  # each key's own node and its value's
+
+    def line(self, key: Key) -> int | None:
+        """The line of the key or, if it isn't there, of the nearest section around it."""
+        while key and key not in self.nodes:
+            key = key[:-1]
+        return self.nodes[key][0].start_mark.line + 1 if key else None
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: can't read the job file ({error.strerror}). Check the path.") from None
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path}: over {MAX_BYTES // 1024} KiB, the limit for a job file. Check the path.")
+    try:
+        return content.decode()
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path} line {line}: the bytes aren't UTF-8. Save the file as UTF-8.") from None
+
+
+def parse(text: str, source: str) -> Document:
+    nodes: dict[Key, tuple[Node, Node]] = {}
+    count = 0
+    too_large = InputError(
+        f"{source}: nested over {MAX_DEPTH} deep or over {MAX_VALUES:,} values. Write it out as plain keys."
+    )
+
+    def convert(node: Node, key: Key) -> Any:
+        nonlocal count
+        count += 1
+        if count > MAX_VALUES or len(key) > MAX_DEPTH:
+            raise too_large
+        if isinstance(node, SequenceNode):
+            return [convert(item, (*key, str(place))) for place, item in enumerate(node.value)]
+        if not isinstance(node, MappingNode):
+            return None if str(node.tag).endswith(":null") else node.value
+        values = {}
+        for name_node, value_node in node.value:
+            name = name_node.value if isinstance(name_node.value, str) else "?"
+            if name in values:
+                raise InputError(
+                    f"{source} line {name_node.start_mark.line + 1}: the key {quote(name)} is already on "
+                    f"line {nodes[*key, name][0].start_mark.line + 1}. Keep one of them."
+                )
+            nodes[*key, name] = name_node, value_node
+            values[name] = convert(value_node, (*key, name))
+        return values
+
+    try:
+        root = YAML(typ="safe", pure=True).compose(text)
+    except RecursionError:
+        raise too_large from None
+    except MarkedYAMLError as error:
+        raise InputError(
+            f"{source} line {error.problem_mark.line + 1}: not valid YAML ({error.problem}). "
+            "Indent with spaces, and put quotes around a value that holds a colon or a bracket."
+        ) from None
+    except YAMLError as error:
+        raise InputError(f"{source}: not valid YAML ({first_line(error)}). Save it as UTF-8 text.") from None
+    return Document(None if root is None else convert(root, ()), nodes)

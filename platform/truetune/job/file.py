@@ -1,0 +1,87 @@
+"""A job file and its overrides into a checked job."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from truetune.errors import InputError, nearest, quote
+from truetune.job.document import Key, parse, read_text
+from truetune.job.schema import Job, Section
+
+
+def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
+    """Reads a job file and applies overrides such as `cluster.workers=3`."""
+    document = parse(read_text(path), str(path))
+    if not isinstance(document.values, dict):
+        raise InputError(f"{path}: holds no keys. A job file needs name, model.name and data.train.")
+    values = document.values
+    overridden = {_override(values, text): text for text in overrides}
+    try:
+        return Job.model_validate(values)
+    except ValidationError as errors:
+        # A mistyped key also leaves the right one missing, and the typo is what to report.
+        error = min(errors.errors(), key=lambda error: error["type"] != "extra_forbidden")
+    key = tuple(map(str, error["loc"]))
+    place = f"{path} line {line}" if (line := document.line(key)) else str(path)
+    for other, text in overridden.items():
+        if key[: len(other)] == other or (other[: len(key)] == key and key not in document.nodes):
+            place = f"{path}, override {quote(text)}"
+    raise InputError(f"{place}: {_explain(key, error)}")
+
+
+def _override(values: dict[str, Any], text: str) -> Key:
+    dotted, equals, value = text.partition("=")
+    key = tuple(dotted.strip().split("."))
+    if not equals or not all(key):
+        raise InputError(f"The override {quote(text)} isn't key=value. Write it like train.epochs=3.")
+    for name in key[:-1]:
+        section = values.get(name)
+        if name in ("train", "val") and key[0] == "data" and isinstance(section, str):
+            section = {"path": section}
+        values[name] = section if isinstance(section, dict) else {}
+        values = values[name]
+    is_yaml = value in ("", "null", "~") or value[0] in "[{\"'"
+    values[key[-1]] = parse(value, f"The override {quote(text)}").values if is_yaml else value
+    return key
+
+
+def _explain(key: Key, error: ErrorDetails) -> str:
+    dotted = ".".join(key)
+    if error["type"] == "extra_forbidden":
+        return f"unknown key {quote(dotted)}. {_suggest(key)}"
+    if error["type"] == "missing":
+        return f"{dotted} is missing. Add it."
+    if error["type"] == "model_type":
+        rule = f"it must be a section with keys such as {next(iter(_keys_beside((*key, ''))))}"
+    else:
+        rule = error["msg"].removeprefix("Value error, ").split(", unable to")[0]
+        rule = rule.replace("Input should", "it must").replace("String should", "it must")
+    return f"{dotted} is {quote(error['input'])}, but {rule}. Change the value."
+
+
+def _suggest(key: Key) -> str:
+    beside = _keys_beside(key)
+    name = key[-1].rpartition(".")[2]
+    elsewhere = {known[-1]: ".".join(known) for known in known_keys()}
+    if name not in elsewhere and (match := nearest(name, beside)):
+        return f"Did you mean {'.'.join((*key[:-1], match))}?"
+    if match := nearest(name, elsewhere):
+        return f"Did you mean {elsewhere[match]}?"
+    if name == "lr":
+        return "Did you mean train.learning_rate?"
+    return f"The keys here are {', '.join(beside)}."
+
+
+def _keys_beside(key: Key) -> list[str]:
+    return [known[-1] for known in known_keys() if known[:-1] == key[:-1]]
+
+
+def known_keys(section: type[Section] = Job, prefix: Key = ()) -> Iterator[Key]:
+    for name, field in section.model_fields.items():
+        yield (*prefix, name)
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                yield from known_keys(kind, (*prefix, name))

@@ -1,0 +1,84 @@
+"""Writes pins into a job file. It edits the text in place, so everything else keeps its bytes."""
+
+import hashlib
+import json
+from pathlib import Path
+
+from truetune import atomic
+from truetune.errors import InputError, ManifestError
+from truetune.job.base_model import find_model
+from truetune.job.document import Key, parse, read_text
+from truetune.job.file import load_job
+from truetune.job.schema import flatten
+
+
+def pin_job(path: Path) -> dict[str, tuple[str | None, str]]:
+    """Pins every manifest and the hub model. Returns each pin's key with its old and new value."""
+    job = load_job(path)
+    pins: dict[Key, str] = {
+        ("data", split, "sha256"): _sha256(f"data.{split}.path", pin.path)
+        for split, pin in job.data.pins.items()
+    }
+    if revision := find_model(job.model).revision:
+        pins["model", "revision"] = revision
+
+    old = flatten(job.model_dump())
+    original = text = read_text(path)
+    for key, value in pins.items():
+        if old[".".join(key)] != value:
+            text = _set(text, key, value, path)
+    if text != original:
+        try:
+            atomic.write_file(path.resolve(), text.encode())
+        except OSError as error:
+            raise InputError(f"{path}: can't be written ({error.strerror}). Pin a copy of it.") from None
+    return {".".join(key): (old[".".join(key)], value) for key, value in pins.items()}
+
+
+def _sha256(key: str, path: str) -> str:
+    try:
+        with Path(path).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise unreadable(key, path, error) from None
+
+
+def unreadable(key: str, path: str, error: OSError) -> ManifestError:
+    return ManifestError(
+        f"{path}: can't read the manifest ({error.strerror}). "
+        f"Check {key}; a relative path starts at the current directory."
+    )
+
+
+def _set(text: str, key: Key, value: str, path: Path) -> str:
+    before = parse(text, str(path))
+    section = before.nodes[key[:-1]][1]
+    entry = f'{key[-1]}: "{value}"'
+    expected = flatten(before.values) | {".".join(key): value}
+    if key in before.nodes:
+        name, old = before.nodes[key]
+        start = name.start_mark.index
+        end = old.end_mark.index if old.value or old.style else text.index(":", name.end_mark.index) + 1
+    elif isinstance(section.value, str):  # a manifest given as a bare path
+        start, end = section.start_mark.index, section.end_mark.index
+        entry = f"{{path: {json.dumps(section.value, ensure_ascii=False)}, {entry}}}"
+        expected[".".join((*key[:-1], "path"))] = expected.pop(".".join(key[:-1]))
+    else:
+        name, last = before.nodes[*key[:-1], "name" if key[0] == "model" else "path"]
+        start = end = last.end_mark.index
+        if section.flow_style:
+            entry = f", {entry}"
+        else:
+            start = end = start + len(text[start:].partition("\n")[0].removesuffix("\r"))
+            entry = ("\r\n" if "\r\n" in text else "\n") + " " * name.start_mark.column + entry
+    edited = text[:start] + entry + text[end:]
+    try:
+        intact = flatten(parse(edited, str(path)).values) == expected
+    except InputError:
+        intact = False
+    if not intact:
+        raise InputError(
+            f"{path} line {before.line(key)}: can't be edited without changing other keys. "
+            f"Set {'.'.join(key)} to {value} by hand."
+        )
+    return edited

@@ -1,0 +1,44 @@
+"""The workers' torch.distributed group, listening on the node's Ray address alone.
+
+Ray Train's own set-up has torch's store listen on every interface, even on a loopback-only Ray.
+"""
+
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+
+import ray
+import ray.train
+import torch.distributed as dist
+from ray.train.backend import Backend
+from ray.train.collective import broadcast_from_rank_zero
+from ray.train.torch import TorchConfig
+
+TIMEOUT = timedelta(minutes=30)
+
+
+class _Deferred(Backend):
+    share_cuda_visible_devices = True
+
+
+@dataclass
+class OwnProcessGroup(TorchConfig):
+    """Tells TorchTrainer to leave the group to `join_group`."""
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _Deferred
+
+
+def join_group(cuda: bool) -> None:
+    context = ray.train.get_context()
+    rank, workers = context.get_world_rank(), context.get_world_size()
+    address = descriptor = None
+    if rank == 0:
+        host = ray.util.get_node_ip_address()
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        address, descriptor = listener.getsockname()[:2], listener.detach()
+    host, port = broadcast_from_rank_zero(address)
+    store = dist.TCPStore(host, port, workers, rank == 0, TIMEOUT, master_listen_fd=descriptor)
+    backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=workers, timeout=TIMEOUT)

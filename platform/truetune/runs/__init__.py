@@ -1,0 +1,1 @@
+"""A run's checks, its folder and its records."""

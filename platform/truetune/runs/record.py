@@ -1,0 +1,93 @@
+"""run.json: which job a run folder holds, and what it was computed with."""
+
+import platform
+import time
+import uuid
+from importlib.metadata import version
+from typing import Any
+
+from truetune import __version__
+from truetune.errors import InputError, quote
+from truetune.job.schema import Job, flatten
+from truetune.runs.folder import FORMAT_VERSION, RunFolder, read_json, write_json
+
+Record = dict[str, Any]
+
+LIBRARIES = ("torch", "transformers", "peft", "tokenizers", "numpy", "safetensors", "ray", "mlflow")
+# Settings that can't affect the weights, or for which a pin stands in.
+FREE_SETTINGS = (
+    "name",
+    "output",
+    "cluster.",
+    "mlflow.",
+    "model.",
+    "data.train.path",
+    "data.val.path",
+    "train.eval_every",
+    "train.checkpoint_every",
+)
+
+
+def read_record(folder: RunFolder) -> Record:
+    if not folder.record.is_file():
+        raise InputError(f"{folder.path}: not a run folder, since it has no run.json. Name a job's output.")
+    record = read_json(folder.record)
+    if record.get("format_version") != FORMAT_VERSION:
+        raise InputError(
+            f"{folder.record}: format_version is {quote(record.get('format_version'))}, but this release "
+            f"reads {FORMAT_VERSION}. Upgrade Truetune, or set another output."
+        )
+    return record
+
+
+def earlier_record(folder: RunFolder) -> Record | None:
+    """The record of the run that the folder holds, or None if a run can start there."""
+    if folder.record.exists():
+        return read_record(folder)
+    ours = (folder.summary, folder.failure, folder.rejections, folder.logs, folder.checkpoints)
+    for path in (*ours, folder.adapter, folder.model):
+        if path.exists():
+            raise InputError(
+                f"{folder.path}: is not a run folder, but holds {path.name}, which a run would overwrite. "
+                "Set another output."
+            )
+    return None
+
+
+def identity(job: Job, model_pin: str) -> dict[str, Any]:
+    """What names the model that a job trains."""
+    settings = {key: value for key, value in flatten(job.model_dump()).items() if value is not None}
+    return {"model": model_pin} | {
+        key: value for key, value in settings.items() if not key.startswith(FREE_SETTINGS)
+    }
+
+
+def refuse_another_job(folder: RunFolder, record: Record, now: dict[str, Any]) -> None:
+    then, resolved = record["identity"], flatten(record["job"])
+    changes = [
+        f"{key} was {quote(then.get(key), 70)} and is now {quote(now.get(key), 70)}"
+        for key in sorted(then.keys() | now.keys())
+        # Writing out a value that the run chose by itself is no change.
+        if now.get(key) != then.get(key) and (key not in now or now[key] != resolved.get(key))
+    ]
+    if changes:
+        raise InputError(
+            f"{folder.path}: holds a run of another job: {'; '.join(changes)}. "
+            "Undo the change to carry on with that run, or set another output."
+        )
+
+
+def write_record(folder: RunFolder, earlier: Record | None, **entries: Any) -> None:
+    start = {
+        "format_version": FORMAT_VERSION,
+        "run_id": uuid.uuid4().hex,
+        "started": time.time(),
+        "device": None,
+    }
+    write_json(folder.record, (earlier or start) | entries)
+
+
+def library_versions() -> dict[str, str]:
+    return {"truetune": __version__, "python": platform.python_version()} | {
+        name: version(name) for name in LIBRARIES
+    }

@@ -1,0 +1,29 @@
+"""A worker's two logs: its events as JSON lines, and whatever else its process prints.
+
+They are separate files so that a library's half-drawn progress bar can't break an event's line.
+"""
+
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from truetune.signals.event import Event
+
+
+class WorkerLog:
+    def __init__(self, folder: Path, rank: int) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._printed = folder / f"worker-{rank}.log"
+        self._events = (folder / f"worker-{rank}.jsonl").open("ab", buffering=0)
+
+    def capture_output(self) -> None:
+        """Sends the process's stdout and stderr, from native code too, into the log."""
+        with self._printed.open("ab") as file:
+            for stream, descriptor in ((sys.stdout, 1), (sys.stderr, 2)):
+                stream.flush()
+                os.dup2(file.fileno(), descriptor)
+
+    def write(self, component: str, event_type: str, **data: Any) -> None:
+        self._events.write(Event(time.time(), component, event_type, data).to_json().encode() + b"\n")

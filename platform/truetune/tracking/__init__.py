@@ -1,0 +1,1 @@
+"""Events and artifacts into MLflow."""

@@ -1,0 +1,112 @@
+"""A run folder's one run in MLflow. Each method sends only what is missing, so any can be repeated."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from truetune.job.schema import flatten
+from truetune.runs.folder import RunFolder
+from truetune.runs.record import read_record
+from truetune.signals.event import Event
+from truetune.tracking.store import connect
+
+RUN_TAG = "truetune.run_id"
+MAX_PARAM_LENGTH = 6000
+DIGEST_LENGTH = 32  # MLflow allows 36 characters
+
+
+class MlflowRun:
+    def __init__(self, folder: RunFolder, uri: str) -> None:
+        self.folder, self.record = folder, read_record(folder)
+        self.client, self.experiment_id = connect(uri, self.record["job"]["mlflow"]["experiment"])
+        run = self._find_or_create()
+        self.id: str = run.info.run_id
+        self._status: str = run.info.status
+        self._sent = {
+            (name, point.step)
+            for name in run.data.metrics
+            for point in self.client.get_metric_history(self.id, name)
+        }
+        self._describe(has_params=bool(run.data.params))
+
+    def send_metrics(self, events: Iterable[Event]) -> None:
+        """One point for each metric and step: the first that was logged, with its own timestamp."""
+        from mlflow.entities import Metric
+
+        points: dict[tuple[str, int], Metric] = {}
+        for event in events:
+            for name, value in event.metrics.items():
+                if (place := (name, event.data["step"])) not in self._sent:
+                    points.setdefault(
+                        place, Metric(name, value, round(event.timestamp * 1000), event.data["step"])
+                    )
+        if points:
+            self.client.log_batch(self.id, metrics=list(points.values()), synchronous=True)
+            self._sent.update(points)
+
+    def send_files(self) -> None:
+        folder = self.folder
+        for path in (folder.record, folder.summary, folder.failure, folder.rejections):
+            if path.exists():
+                self.client.log_artifact(self.id, str(path))
+        if folder.logs.exists():
+            self.client.log_artifacts(self.id, str(folder.logs), "logs")
+        self._tag(flatten({"device": read_record(folder)["device"] or {}}))
+
+    def set_status(self, status: str) -> None:
+        if status == "RUNNING":
+            self.client.update_run(self.id, status)
+        elif status != self._status:
+            self.client.set_terminated(self.id, status)
+        self._status = status
+
+    def _find_or_create(self) -> Any:
+        query = f"tags.`{RUN_TAG}` = '{int(self.record['run_id'], 16):032x}'"
+        runs = self.client.search_runs([self.experiment_id], query, order_by=["attributes.run_id"])
+        if runs:
+            return runs[0]
+        started = round(self.record["started"] * 1000)
+        tags = {RUN_TAG: self.record["run_id"], "mlflow.source.name": "truetune train"}
+        return self.client.create_run(self.experiment_id, started, tags, self.record["job"]["name"])
+
+    def _describe(self, has_params: bool) -> None:
+        from mlflow.entities import Dataset, DatasetInput, InputTag, Param
+
+        settings = flatten(self.record["job"])
+        # A param can never change, so what may differ between attempts goes into tags.
+        movable = {
+            key: settings.pop(key)
+            for key in list(settings)
+            if key.startswith(("cluster.", "mlflow.", "output"))
+        }
+        self._tag(
+            movable | flatten({"versions": self.record["versions"]}) | {"mlflow.runName": settings["name"]}
+        )
+        if has_params:
+            return
+        inputs = [
+            DatasetInput(
+                Dataset(
+                    name=pin["path"].rpartition("/")[2],
+                    digest=pin["sha256"][:DIGEST_LENGTH],
+                    source_type="local",
+                    source=json.dumps({"uri": pin["path"]}),
+                    profile=json.dumps({"num_rows": pin["examples"], "sha256": pin["sha256"]}),
+                ),
+                [InputTag("mlflow.data.context", context), InputTag("sha256", pin["sha256"])],
+            )
+            for split, context in (("train", "training"), ("val", "validation"))
+            if (pin := self.record["pins"].get(split))
+        ]
+        self.client.log_inputs(self.id, inputs)
+        params = [
+            Param(key, str(value)[:MAX_PARAM_LENGTH]) for key, value in settings.items() if value is not None
+        ]
+        self.client.log_batch(self.id, params=params, synchronous=True)
+
+    def _tag(self, values: dict[str, Any]) -> None:
+        from mlflow.entities import RunTag
+
+        names = {key: key if key == "mlflow.runName" else f"truetune.{key}" for key in values}
+        tags = [RunTag(names[key], str(value)) for key, value in values.items() if value is not None]
+        self.client.log_batch(self.id, tags=tags, synchronous=True)

@@ -1,0 +1,69 @@
+"""Where MLflow keeps a run, and the connection to it."""
+
+import logging
+import os
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from filelock import FileLock
+
+from truetune.errors import InputError
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+SQLITE = "sqlite:///"
+LOCAL_STORE = f"{SQLITE}runs/mlflow.db"
+
+# Telemetry would leave the machine. By default, each call to a dead server blocks for four minutes.
+ENVIRONMENT = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
+
+
+def resolve_uri(configured: str | None) -> str:
+    """The tracking URI in a form that means the same from any directory."""
+    uri = configured or os.environ.get("MLFLOW_TRACKING_URI") or LOCAL_STORE
+    if uri.startswith(SQLITE):
+        return SQLITE + str(Path(uri.removeprefix(SQLITE)).absolute())
+    if uri.startswith("file:") or not ("://" in uri or uri == "databricks"):
+        key = "mlflow.tracking_uri" if configured else "MLFLOW_TRACKING_URI"
+        raise InputError(
+            f"{key}: {uri} names a folder, and MLflow has dropped its file store. "
+            f"Use a URI like {LOCAL_STORE} or http://127.0.0.1:5000."
+        )
+    return uri
+
+
+def without_credentials(uri: str) -> str:
+    user, at, _ = urlsplit(uri).netloc.rpartition("@")
+    return uri.replace(user + at, "", 1)
+
+
+def connect(uri: str, experiment: str) -> tuple["MlflowClient", str]:
+    """A client and the experiment's id. Makes the store and the experiment if they aren't there."""
+    for name, value in ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    from mlflow import MlflowClient, MlflowException
+
+    logging.getLogger("mlflow").setLevel(logging.ERROR)
+    database = Path(uri.removeprefix(SQLITE)) if uri.startswith(SQLITE) else None
+    if database:
+        database.parent.mkdir(parents=True, exist_ok=True)
+    # Two processes that create one SQLite store at once corrupt its schema.
+    with FileLock(f"{database}.lock") if database else nullcontext():
+        client = MlflowClient(uri, registry_uri=uri)
+        if not (found := client.get_experiment_by_name(experiment)):
+            artifacts = database.with_name("mlartifacts").as_uri() if database else None
+            try:
+                return client, client.create_experiment(experiment, artifacts)
+            except MlflowException:  # another run may have just made it
+                if not (found := client.get_experiment_by_name(experiment)):
+                    raise
+    return client, found.experiment_id

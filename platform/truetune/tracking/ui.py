@@ -1,0 +1,25 @@
+"""MLflow's UI on the local store."""
+
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from truetune.errors import InputError
+from truetune.tracking.store import LOCAL_STORE, SQLITE, resolve_uri
+
+
+def serve_ui(port: int) -> NoReturn:
+    """Becomes MLflow's server."""
+    uri = resolve_uri(None)
+    if not uri.startswith(SQLITE):
+        uri = resolve_uri(LOCAL_STORE)
+    database = Path(uri.removeprefix(SQLITE))
+    if not database.is_file():
+        raise InputError(
+            f"{database}: no such store. Run this in the directory where you ran `truetune train`."
+        )
+    print(f"MLflow is starting at http://127.0.0.1:{port}. Ctrl-C ends it.", flush=True)
+    options = ["--backend-store-uri", uri, "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    quiet = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    os.execve(sys.executable, [sys.executable, "-m", "mlflow", "server", *options], quiet | dict(os.environ))

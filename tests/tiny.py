@@ -10,7 +10,26 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 EOS = "<|end|>"
 VOCABULARY = 320
-WORDS = "the a red blue cat dog sees likes runs sleeps over under near river hill house and then".split()
+WORDS = [
+    "the",
+    "a",
+    "red",
+    "blue",
+    "cat",
+    "dog",
+    "sees",
+    "likes",
+    "runs",
+    "sleeps",
+    "over",
+    "under",
+    "near",
+    "river",
+    "hill",
+    "house",
+    "and",
+    "then",
+]
 
 SIZE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 GROUPED = SIZE | {"num_key_value_heads": 2, "head_dim": 8}

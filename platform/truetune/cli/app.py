@@ -75,9 +75,7 @@ def pin(job: JobFile) -> None:
 
 @app.command()
 def logs(
-    paths: Annotated[
-        list[Path], typer.Argument(metavar="PATH...", help="Run folders, log files, or - for stdin.")
-    ],
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Run folders, log files, or - for stdin.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print each event as one line of JSON.")] = False,
 ) -> None:
     """Print the events in a run's logs."""

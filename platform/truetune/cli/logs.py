@@ -23,9 +23,7 @@ def events_in(path: Path) -> Iterator[Event]:
     try:
         yield from LogReader().new_events(files)
     except OSError as error:
-        raise InputError(
-            f"{path}: can't be read ({error.strerror}). Name a run folder or a log file."
-        ) from None
+        raise InputError(f"{path}: can't be read ({error.strerror}). Name a run folder or a log file.") from None
 
 
 def describe_event(event: Event) -> str:

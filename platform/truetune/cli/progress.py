@@ -53,9 +53,7 @@ class RunDisplay:
             case "training_step":
                 self._step(data)
             case "validation" if self._due("validation", data["step"]):
-                self._say(
-                    f"step {data['step']}: val_loss {data['val_loss']:.4f}, accuracy {data['val_accuracy']:.1%}"
-                )
+                self._say(f"step {data['step']}: val_loss {data['val_loss']:.4f}, accuracy {data['val_accuracy']:.1%}")
             case "warning" if "message" in data:
                 self._say(f"Warning: {data['message']}")
             case "state_change" if "message" in data:

@@ -35,8 +35,7 @@ def describe_plan(inputs: Inputs, outline: Outline, data: Examined) -> str:
             f"  examples           {len(examples)}",
             f"  tokens             {examples.lengths.sum()}",
             f"  supervised tokens  {examples.supervised.sum()}",
-            "  length             "
-            + ", ".join(f"{n} {v}" for n, v in zip(PERCENTILES, lengths, strict=True)),
+            "  length             " + ", ".join(f"{n} {v}" for n, v in zip(PERCENTILES, lengths, strict=True)),
             f"  rejections         {len(index.rejections)}",
         ]
     if "val" not in data.indexes:

@@ -86,10 +86,7 @@ def read_steps(shares: pa.Table) -> Iterator[Step]:
         packs = [
             Pack(
                 pack["place"],
-                [
-                    Example(e["id"], np.array(e["tokens"]), np.array(e["supervised"]))
-                    for e in pack["examples"]
-                ],
+                [Example(e["id"], np.array(e["tokens"]), np.array(e["supervised"])) for e in pack["examples"]],
             )
             for pack in share.pop("packs")
         ]

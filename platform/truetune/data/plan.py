@@ -63,18 +63,14 @@ class Plan:
             batch = self.examples.take(order[place * self.batch_size : (place + 1) * self.batch_size])
             packs = _deal(_costs(batch).tolist(), min(self.packs_per_step, len(batch)))
             ends_epoch = place + 1 == self.steps_per_epoch or number == self.total_steps
-            yield PlannedStep(
-                number, epochs_done + 1, ends_epoch, tuple(batch.take(np.array(pack)) for pack in packs)
-            )
+            yield PlannedStep(number, epochs_done + 1, ends_epoch, tuple(batch.take(np.array(pack)) for pack in packs))
 
 
 def training_plan(examples: Examples, train: Train) -> Plan:
     steps = train.max_steps or train.epochs * math.ceil(len(examples) / train.batch_size)
     batch_size = min(train.batch_size, len(examples))
     packs = train.packs_per_step or _default_packs(int(examples.lengths.sum()) * batch_size // len(examples))
-    return Plan(
-        examples, train.batch_size, min(packs, batch_size), steps, train.seed if train.shuffle else None
-    )
+    return Plan(examples, train.batch_size, min(packs, batch_size), steps, train.seed if train.shuffle else None)
 
 
 def validation_plan(examples: Examples | None, training: Plan) -> Plan:

@@ -26,9 +26,7 @@ def parse_row(line: bytes, split: Split) -> Row:
     row = parse_object(line)
     content = canonical(row)
     if (version := _string(row, "schema_version")) != SCHEMA_VERSION:
-        raise RowError(
-            f'schema_version is {quote(version)}. This release reads "{SCHEMA_VERSION}" rows only.'
-        )
+        raise RowError(f'schema_version is {quote(version)}. This release reads "{SCHEMA_VERSION}" rows only.')
     for name in row:
         if name not in FIELDS:
             fix = f'Did you mean "{match}"?' if (match := nearest(name, FIELDS)) else "Move it into metadata."

@@ -36,9 +36,7 @@ def parse_object(line: bytes) -> dict[str, Any]:
         raise RowError(f"the row is {kind(value)}, not an object. Write one JSON object a line.")
     level: list[Any] = [value]
     for _ in range(MAX_DEPTH):
-        children = (
-            item for parent in level for item in (parent.values() if type(parent) is dict else parent)
-        )
+        children = (item for parent in level for item in (parent.values() if type(parent) is dict else parent))
         if not (level := [child for child in children if isinstance(child, dict | list)]):
             return value
     _too_deep()
@@ -89,7 +87,5 @@ def _too_deep() -> NoReturn:
     raise RowError(f"the row is nested over {MAX_DEPTH} deep, the limit. Flatten it.") from None
 
 
-_DECODER = json.JSONDecoder(
-    object_pairs_hook=_object, parse_float=_float, parse_int=_int, parse_constant=_constant
-)
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_float, parse_int=_int, parse_constant=_constant)
 _ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False)

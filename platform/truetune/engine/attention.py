@@ -56,9 +56,7 @@ def _attend(
         return F.scaled_dot_product_attention(
             query, key, value, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=True
         )
-    seen = (
-        torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - (window or length))
-    )
+    seen = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - (window or length))
     if cap is None:
         return F.scaled_dot_product_attention(
             query, key, value, attn_mask=seen, dropout_p=dropout, scale=scale, enable_gqa=True

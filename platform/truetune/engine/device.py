@@ -41,9 +41,7 @@ def choose_device(use_gpu: bool, precision: str) -> tuple[Device, str | None]:
     if use_gpu and torch.cuda.is_available():
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
         if precision == "bf16" and not has_bf16:
-            raise InputError(
-                f"train.precision is bf16, which {torch.cuda.get_device_name()} lacks. Use fp16 or fp32."
-            )
+            raise InputError(f"train.precision is bf16, which {torch.cuda.get_device_name()} lacks. Use fp16 or fp32.")
         if precision == "auto":
             precision = "bf16" if has_bf16 else "fp32"
         return Device(torch.device("cuda", torch.cuda.current_device()), precision), None

@@ -55,9 +55,7 @@ class Head:
         chunks = -(-len(targets) * len(weight) // CHUNK_LOGITS[hidden.device.type])
         grad_hidden = torch.empty_like(hidden)
         parts = []
-        for rows, wanted, grad_rows in zip(
-            *(t.chunk(chunks) for t in (hidden, targets, grad_hidden)), strict=True
-        ):
+        for rows, wanted, grad_rows in zip(*(t.chunk(chunks) for t in (hidden, targets, grad_hidden)), strict=True):
             rows = rows.to(dtype)
             logits = self.finish(linear(kernel, rows, weight, bias).float())
             slope = None if self.cap is None or loss_weight is None else 1 - (logits / self.cap).square_()

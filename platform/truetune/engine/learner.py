@@ -101,9 +101,7 @@ def _total(own: Tally, planned: int, bad: list[Pack], when: str) -> Tally:
         raise _bad_numbers(when, "a loss is NaN or far too large", bad)
     total = Tally(*counts)
     if total.supervised != planned:
-        raise RuntimeError(
-            f"{when}: the workers saw {total.supervised} supervised tokens of {planned} planned"
-        )
+        raise RuntimeError(f"{when}: the workers saw {total.supervised} supervised tokens of {planned} planned")
     return total
 
 

@@ -83,9 +83,7 @@ class _Linear(torch.autograd.Function):
         if a is not None and b is not None:
             low = ((x if keep is None else x * keep) @ a.T).mul_(scale)
             out.addmm_(low, b.T)
-        ctx.save_for_backward(
-            x if a is not None or ctx.needs_input_grad[1] else None, weight, a, b, keep, low
-        )
+        ctx.save_for_backward(x if a is not None or ctx.needs_input_grad[1] else None, weight, a, b, keep, low)
         ctx.scale, ctx.kernel = scale, kernel
         return out
 

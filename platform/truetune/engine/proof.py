@@ -38,9 +38,7 @@ def choose_path(network: Network, device: Device, longest: int) -> tuple[Path, s
     """The fast path, or the plain one and the reason. `longest` is the longest example's length."""
     plain = PlainPath(network.model, device)
     examples = _examples(network.model, longest)
-    tolerance = TOLERANCES[
-        "tf32" if (device.place.type, device.precision) == ("cuda", "fp32") else device.precision
-    ]
+    tolerance = TOLERANCES["tf32" if (device.place.type, device.precision) == ("cuda", "fp32") else device.precision]
     with _on_trial(network), ExitStack() as on_failure:
         expected = _measure(plain, network, examples)
         try:
@@ -66,9 +64,7 @@ def _examples(model: PreTrainedModel, longest: int) -> list[Example]:
     vocabulary = model.config.get_text_config().vocab_size
     lengths = [min(length, longest) for length in LENGTHS]
     return [
-        Example(
-            "", np.array([key("proof", i, j) % vocabulary for j in range(length)]), np.arange(length) >= 2
-        )
+        Example("", np.array([key("proof", i, j) % vocabulary for j in range(length)]), np.arange(length) >= 2)
         for i, length in enumerate(lengths)
     ]
 

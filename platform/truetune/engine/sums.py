@@ -80,9 +80,7 @@ class GradientSum:
 
     def add_pack(self, loss_scale: float = 1.0) -> bool:
         """Moves the weights' `.grad` into the sum. False, with nothing added, on NaN or overflow."""
-        grads = [
-            (w.grad, part) for w, part in zip(self._weights, self._parts, strict=True) if w.grad is not None
-        ]
+        grads = [(w.grad, part) for w, part in zip(self._weights, self._parts, strict=True) if w.grad is not None]
         for weight in self._weights:
             weight.grad = None
         extremes = torch.stack([extreme for grad, _ in grads for extreme in grad.aminmax()])

@@ -59,9 +59,7 @@ def _fetch(name: str, revision: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     with _hub_errors(name, revision):
-        return Path(
-            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
-        )
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
 
 
 def _require_weights(name: str, folder: Path) -> None:

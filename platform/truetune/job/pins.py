@@ -16,8 +16,7 @@ def pin_job(path: Path) -> dict[str, tuple[str | None, str]]:
     """Pins every manifest and the hub model. Returns each pin's key with its old and new value."""
     job = load_job(path)
     pins: dict[Key, str] = {
-        ("data", split, "sha256"): _sha256(f"data.{split}.path", pin.path)
-        for split, pin in job.data.pins.items()
+        ("data", split, "sha256"): _sha256(f"data.{split}.path", pin.path) for split, pin in job.data.pins.items()
     }
     if revision := find_model(job.model).revision:
         pins["model", "revision"] = revision

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import site
 import sys
 import tempfile
@@ -82,6 +83,8 @@ def _start_private(cluster: Cluster, home: Path) -> None:
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+    os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"  # nothing drains a private Ray's one node
     own_home, os.environ["HOME"] = str(Path.home()), str(home)
     try:
         ray.init(
@@ -93,6 +96,8 @@ def _start_private(cluster: Cluster, home: Path) -> None:
             log_to_driver=False,
             logging_level=logging.ERROR,
             _temp_dir=str(home),
+            # Else each validation would start a new process for its data task, which takes seconds.
+            _system_config={"idle_worker_killing_time_threshold_ms": 24 * 3600 * 1000},
         )
     finally:
         os.environ["HOME"] = own_home

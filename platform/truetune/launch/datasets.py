@@ -44,9 +44,7 @@ def tokenise_manifest(manifest: Manifest, encoder: Encoder) -> Tokenised:
     return Tokenised(dataset.materialize())
 
 
-def _tokenise(
-    batch: dict[str, Any], work: "ray.ObjectRef[tuple[Sequence[Chunk], Encoder]]"
-) -> Iterator[pa.Table]:
+def _tokenise(batch: dict[str, Any], work: "ray.ObjectRef[tuple[Sequence[Chunk], Encoder]]") -> Iterator[pa.Table]:
     chunks, encoder = ray.get(work)
     for place in batch["id"]:
         # A refusal travels as data. Raised here, the fastest task's would win, not the first line's.

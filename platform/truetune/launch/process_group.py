@@ -4,30 +4,14 @@ Ray Train's own set-up has torch's store listen on every interface, even on a lo
 """
 
 import socket
-from dataclasses import dataclass
 from datetime import timedelta
 
 import ray
 import ray.train
 import torch.distributed as dist
-from ray.train.backend import Backend
 from ray.train.collective import broadcast_from_rank_zero
-from ray.train.torch import TorchConfig
 
 TIMEOUT = timedelta(minutes=30)
-
-
-class _Deferred(Backend):
-    share_cuda_visible_devices = True
-
-
-@dataclass
-class OwnProcessGroup(TorchConfig):
-    """Tells TorchTrainer to leave the group to `join_group`."""
-
-    @property
-    def backend_cls(self) -> type[Backend]:
-        return _Deferred
 
 
 def join_group(cuda: bool) -> None:

@@ -12,8 +12,10 @@ from truetune.errors import InputError, TruetuneError, first_line
 from truetune.job.base_model import fetch_weights
 from truetune.job.schema import Job
 from truetune.launch import on_existing_cluster
+from truetune.launch.assignment import Assignment
 from truetune.launch.cluster import ray_cluster, shortage, size_workers
 from truetune.launch.datasets import Delivery, tokenise_manifest
+from truetune.launch.trainer import fit
 from truetune.runs.checks import Examined, Inputs, check_inputs, examine
 from truetune.runs.folder import RunFolder, read_json, write_json
 from truetune.runs.outline import outline_model
@@ -43,12 +45,8 @@ def run_job(job: Job, job_path: Path, show: Show) -> dict[str, Any]:
     outline = outline_model(job, inputs.base)
     with ExitStack() as running:
         with ray_cluster(job.cluster):
-            from truetune.launch.trainer import fit
-            from truetune.launch.worker import Assignment
-
             tokens = {
-                split: tokenise_manifest(manifest, outline.encoder)
-                for split, manifest in inputs.manifests.items()
+                split: tokenise_manifest(manifest, outline.encoder) for split, manifest in inputs.manifests.items()
             }
             data = examine(inputs, outline, {split: each.index_tables() for split, each in tokens.items()})
             job = _resolve(inputs.job, data, show)
@@ -96,9 +94,7 @@ def _resolve(job: Job, data: Examined, show: Show) -> Job:
         warnings.append(f"{lacking} Waiting for the cluster to grow.")
     for warning in warnings:
         _say(show, "warning", message=warning)
-    return job.with_values("train", packs_per_step=data.training.packs_per_step).model_copy(
-        update={"cluster": cluster}
-    )
+    return job.with_values("train", packs_per_step=data.training.packs_per_step).model_copy(update={"cluster": cluster})
 
 
 def _mlflow_settings(job: Job, uri: str) -> dict[str, Any]:

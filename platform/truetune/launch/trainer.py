@@ -1,18 +1,21 @@
-"""Runs the workers under Ray Train's TorchTrainer."""
+"""Runs the workers under Ray Train's TorchTrainer.
+
+Ray Train's controller and helpers each import this module, so it imports torch only where needed.
+"""
 
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from dataclasses import dataclass
 from typing import Any
 
 import ray.data
 import ray.train
-from ray.train.torch import TorchTrainer
+from ray.train.backend import Backend, BackendConfig
 
 from truetune.errors import TruetuneError, first_line
+from truetune.launch.assignment import Assignment
 from truetune.launch.datasets import Delivery
-from truetune.launch.process_group import OwnProcessGroup
-from truetune.launch.worker import Assignment, work
 from truetune.runs.summary import Metrics
 
 POLL_S = 0.25
@@ -20,6 +23,21 @@ WORKER_ENVIRONMENT = {
     "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for torch's tensors, which saves most page faults
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }
+
+
+class _SharedGpus(Backend):
+    share_cuda_visible_devices = True
+
+
+@dataclass
+class OwnProcessGroup(BackendConfig):
+    """Stands in for TorchConfig, and leaves torch.distributed to `process_group`."""
+
+    backend: str = "own"
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _SharedGpus
 
 
 class ByRank(ray.train.DataConfig):
@@ -38,13 +56,13 @@ class ByRank(ray.train.DataConfig):
         ]
 
 
-def fit(
-    assignment: Assignment, deliveries: dict[str, Delivery], meanwhile: Callable[[], None]
-) -> list[Metrics]:
+def fit(assignment: Assignment, deliveries: dict[str, Delivery], meanwhile: Callable[[], None]) -> list[Metrics]:
     """Trains to the end, calling `meanwhile` a few times a second. Returns what the summary needs."""
+    from ray.train.torch import TorchTrainer
+
     cluster, folder = assignment.job.cluster, assignment.folder
     trainer = TorchTrainer(
-        work,
+        _work,
         train_loop_config={"assignment": assignment},
         torch_config=OwnProcessGroup(),
         scaling_config=ray.train.ScalingConfig(
@@ -74,6 +92,12 @@ def fit(
             if isinstance(failure, TruetuneError):
                 raise failure from None
         raise TruetuneError(f"A worker failed: {first_line(failures[0])}. See {folder.logs}.") from error
+
+
+def _work(config: dict[str, Any]) -> list[Metrics]:
+    from truetune.launch.worker import work
+
+    return work(config["assignment"])
 
 
 def _settle(outcome: Future[Any], function: Callable[[], Any]) -> None:

@@ -4,34 +4,27 @@ import resource
 import sys
 import traceback
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
 
 import ray.train
+import ray.train.torch
+import torch
 
+from truetune import atomic
 from truetune.data.packs import Step, read_steps
-from truetune.data.plan import Plan
-from truetune.job.base_model import BaseModel
-from truetune.job.schema import Job
+from truetune.engine.device import choose_device, configure_torch
+from truetune.engine.learner import Learner
+from truetune.engine.loop import train
+from truetune.engine.model import load_network, save_adapter, save_model
+from truetune.engine.objective import cross_entropy
+from truetune.engine.proof import choose_path
+from truetune.launch.assignment import Assignment
 from truetune.launch.process_group import join_group
-from truetune.runs.folder import RunFolder
 from truetune.runs.record import read_record, write_record
 from truetune.runs.summary import Metrics
 from truetune.runs.worker_log import WorkerLog
 
 
-@dataclass(frozen=True)
-class Assignment:
-    job: Job  # resolved
-    base: BaseModel
-    folder: RunFolder
-    attempt: int
-    plan: "ray.ObjectRef[Plan]"
-    longest: int
-
-
-def work(config: dict[str, Any]) -> list[Metrics]:
-    assignment: Assignment = config["assignment"]
+def work(assignment: Assignment) -> list[Metrics]:
     rank = ray.train.get_context().get_world_rank()
     log = WorkerLog(assignment.folder.attempt_logs(assignment.attempt), rank)
     log.capture_output()
@@ -43,17 +36,10 @@ def work(config: dict[str, Any]) -> list[Metrics]:
 
 
 def _train(assignment: Assignment, rank: int, log: WorkerLog) -> list[Metrics]:
-    # Ray Train's controller unpickles this module too, and has no use for transformers.
-    from truetune import atomic
-    from truetune.engine.device import choose_device, configure_torch
-    from truetune.engine.learner import Learner
-    from truetune.engine.loop import train
-    from truetune.engine.model import load_network, save_adapter, save_model
-    from truetune.engine.objective import cross_entropy
-    from truetune.engine.proof import choose_path
-
     job, base, folder = assignment.job, assignment.base, assignment.folder
     plan = ray.get(assignment.plan)
+    if job.cluster.gpus_per_worker and torch.cuda.is_available():
+        torch.cuda.set_device(ray.train.torch.get_device())
     device, warning = choose_device(bool(job.cluster.gpus_per_worker), job.train.precision)
     configure_torch(device, job.cluster.cpus_per_worker, job.train.exact)
     join_group(device.place.type == "cuda")
@@ -78,9 +64,7 @@ def _train(assignment: Assignment, rank: int, log: WorkerLog) -> list[Metrics]:
     history = []
     for report in train(learner, _steps("train"), lambda: _steps("val"), job.train.eval_every):
         if rank == 0:  # every worker gets the same report
-            log.write(
-                "evaluator" if report.kind == "validation" else "trainer", report.kind, **report.metrics
-            )
+            log.write("evaluator" if report.kind == "validation" else "trainer", report.kind, **report.metrics)
         if report.kind != "training_step":
             history.append(report.metrics)
     log.write("trainer", "state_change", state="trained", rank=rank, peak_memory_mb=_peak_memory_mb())
@@ -102,6 +86,4 @@ def _steps(name: str) -> Iterator[Step]:
 
 
 def _peak_memory_mb() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // (
-        2**20 if sys.platform == "darwin" else 2**10
-    )
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // (2**20 if sys.platform == "darwin" else 2**10)

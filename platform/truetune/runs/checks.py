@@ -72,9 +72,7 @@ def check_inputs(job: Job, job_path: Path) -> Inputs:
 def examine(inputs: Inputs, outline: Outline, tables: Mapping[Split, Iterable[pa.Table]]) -> Examined:
     """The checks across rows, and the plans. `tables` come from `tokenise`, in file order."""
     job = inputs.job
-    indexes = {
-        split: build_index(manifest, tables[split], job.data) for split, manifest in inputs.manifests.items()
-    }
+    indexes = {split: build_index(manifest, tables[split], job.data) for split, manifest in inputs.manifests.items()}
     train, val = indexes["train"], indexes.get("val")
     warnings = []
     if val:
@@ -103,9 +101,7 @@ def examine(inputs: Inputs, outline: Outline, tables: Mapping[Split, Iterable[pa
 def _check_output(path: Path) -> None:
     existing = next(parent for parent in (path, *path.parents) if os.path.lexists(parent))
     if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
-        raise InputError(
-            f"output: {existing} is a file or is read-only. Set output to a folder that you can write."
-        )
+        raise InputError(f"output: {existing} is a file or is read-only. Set output to a folder that you can write.")
 
 
 def _check_context(index: Index, outline: Outline) -> list[str]:

@@ -59,11 +59,7 @@ class RunFolder:
 
     def log_files(self, first_attempt: int = 1) -> list[Path]:
         """By attempt, then by worker."""
-        files = (
-            path
-            for path in self.logs.glob("attempt-*[0-9]/worker-*[0-9].*")
-            if path.suffix in (".jsonl", ".log")
-        )
+        files = (path for path in self.logs.glob("attempt-*[0-9]/worker-*[0-9].*") if path.suffix in (".jsonl", ".log"))
         ordered = sorted(files, key=lambda path: (_number(path.parent), _number(path), path.suffix))
         return [path for path in ordered if _number(path.parent) >= first_attempt]
 

@@ -38,9 +38,7 @@ def outline_model(job: Job, base: BaseModel) -> Outline:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     # With no tokenizer files, transformers builds a tokenizer that holds only special tokens.
     if backend is None or len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise InputError(
-            f"model.name: {base.name} has no tokenizer.json. Save the model's tokenizer beside it."
-        )
+        raise InputError(f"model.name: {base.name} has no tokenizer.json. Save the model's tokenizer beside it.")
     text = config.get_text_config()
     if tokenizer.eos_token_id is None or tokenizer.eos_token_id >= text.vocab_size:
         raise InputError(

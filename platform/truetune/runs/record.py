@@ -57,9 +57,7 @@ def earlier_record(folder: RunFolder) -> Record | None:
 def identity(job: Job, model_pin: str) -> dict[str, Any]:
     """What names the model that a job trains."""
     settings = {key: value for key, value in flatten(job.model_dump()).items() if value is not None}
-    return {"model": model_pin} | {
-        key: value for key, value in settings.items() if not key.startswith(FREE_SETTINGS)
-    }
+    return {"model": model_pin} | {key: value for key, value in settings.items() if not key.startswith(FREE_SETTINGS)}
 
 
 def refuse_another_job(folder: RunFolder, record: Record, now: dict[str, Any]) -> None:
@@ -88,6 +86,4 @@ def write_record(folder: RunFolder, earlier: Record | None, **entries: Any) -> N
 
 
 def library_versions() -> dict[str, str]:
-    return {"truetune": __version__, "python": platform.python_version()} | {
-        name: version(name) for name in LIBRARIES
-    }
+    return {"truetune": __version__, "python": platform.python_version()} | {name: version(name) for name in LIBRARIES}

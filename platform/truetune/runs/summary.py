@@ -26,9 +26,7 @@ def summarise(history: Sequence[Metrics], has_val: bool, val_examples: int) -> d
     )
     return {
         "total_steps": epochs[-1]["step"],
-        "validated_on": "val manifest"
-        if has_val
-        else f"a sample of {val_examples} train rows (no val manifest)",
+        "validated_on": "val manifest" if has_val else f"a sample of {val_examples} train rows (no val manifest)",
         "val_examples": val_examples,
         "initial_val": initial,
         "final_val": final,

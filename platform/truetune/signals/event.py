@@ -23,6 +23,4 @@ class Event:
         """The numbers to plot against `data["step"]`."""
         if self.event_type not in METRIC_EVENTS or type(self.data.get("step")) is not int:
             return {}
-        return {
-            name: value for name, value in self.data.items() if name != "step" and type(value) in (int, float)
-        }
+        return {name: value for name, value in self.data.items() if name != "step" and type(value) in (int, float)}

@@ -37,9 +37,7 @@ def _upload(run: MlflowRun, model_id: str, location: str) -> None:
             task="text-generation",
             mlflow_model=Model(artifact_path=location, run_id=run.id, model_uuid=model_id, model_id=model_id),
             # Left to infer these, MLflow imports torchvision.
-            pip_requirements=[
-                f"{name}=={versions[name].partition('+')[0]}" for name in ("torch", "transformers")
-            ],
+            pip_requirements=[f"{name}=={versions[name].partition('+')[0]}" for name in ("torch", "transformers")],
         )
         run.client.log_model_artifacts(model_id, packaged)
 

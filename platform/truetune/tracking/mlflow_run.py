@@ -23,9 +23,7 @@ class MlflowRun:
         self.id: str = run.info.run_id
         self._status: str = run.info.status
         self._sent = {
-            (name, point.step)
-            for name in run.data.metrics
-            for point in self.client.get_metric_history(self.id, name)
+            (name, point.step) for name in run.data.metrics for point in self.client.get_metric_history(self.id, name)
         }
         self._describe(has_params=bool(run.data.params))
 
@@ -37,9 +35,7 @@ class MlflowRun:
         for event in events:
             for name, value in event.metrics.items():
                 if (place := (name, event.data["step"])) not in self._sent:
-                    points.setdefault(
-                        place, Metric(name, value, round(event.timestamp * 1000), event.data["step"])
-                    )
+                    points.setdefault(place, Metric(name, value, round(event.timestamp * 1000), event.data["step"]))
         if points:
             self.client.log_batch(self.id, metrics=list(points.values()), synchronous=True)
             self._sent.update(points)
@@ -75,13 +71,9 @@ class MlflowRun:
         settings = flatten(self.record["job"])
         # A param can never change, so what may differ between attempts goes into tags.
         movable = {
-            key: settings.pop(key)
-            for key in list(settings)
-            if key.startswith(("cluster.", "mlflow.", "output"))
+            key: settings.pop(key) for key in list(settings) if key.startswith(("cluster.", "mlflow.", "output"))
         }
-        self._tag(
-            movable | flatten({"versions": self.record["versions"]}) | {"mlflow.runName": settings["name"]}
-        )
+        self._tag(movable | flatten({"versions": self.record["versions"]}) | {"mlflow.runName": settings["name"]})
         if has_params:
             return
         inputs = [
@@ -99,9 +91,7 @@ class MlflowRun:
             if (pin := self.record["pins"].get(split))
         ]
         self.client.log_inputs(self.id, inputs)
-        params = [
-            Param(key, str(value)[:MAX_PARAM_LENGTH]) for key, value in settings.items() if value is not None
-        ]
+        params = [Param(key, str(value)[:MAX_PARAM_LENGTH]) for key, value in settings.items() if value is not None]
         self.client.log_batch(self.id, params=params, synchronous=True)
 
     def _tag(self, values: dict[str, Any]) -> None:

@@ -16,9 +16,7 @@ def serve_ui(port: int) -> NoReturn:
         uri = resolve_uri(LOCAL_STORE)
     database = Path(uri.removeprefix(SQLITE))
     if not database.is_file():
-        raise InputError(
-            f"{database}: no such store. Run this in the directory where you ran `truetune train`."
-        )
+        raise InputError(f"{database}: no such store. Run this in the directory where you ran `truetune train`.")
     print(f"MLflow is starting at http://127.0.0.1:{port}. Ctrl-C ends it.", flush=True)
     options = ["--backend-store-uri", uri, "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
     quiet = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}

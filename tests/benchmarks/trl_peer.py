@@ -1,0 +1,83 @@
+"""Trains a benchmark job's examples with TRL, in file order, and writes each step's loss and time."""
+
+import argparse
+import json
+import resource
+import time
+from pathlib import Path
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from trl import SFTConfig, SFTTrainer
+
+
+class Clock(TrainerCallback):
+    def __init__(self):
+        self.ends = []
+
+    def on_step_end(self, *_, **__):
+        self.ends.append(time.perf_counter())
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("job", type=Path)
+    parser.add_argument("result", type=Path)
+    parser.add_argument("--processes", type=int, default=1)
+    parser.add_argument("--micro-batch", type=int, default=1)
+    parser.add_argument("--compile", action="store_true")
+    options = parser.parse_args()
+    job = json.loads(options.job.read_text())
+
+    tokenizer = AutoTokenizer.from_pretrained(job["model"]["name"])
+    examples = []
+    for row in map(json.loads, Path(job["data"]["train"]["path"]).read_bytes().splitlines()):
+        prompt, target = (tokenizer.encode(row[name], add_special_tokens=False) for name in ("prompt", "target"))
+        target.append(tokenizer.eos_token_id)
+        examples.append({"input_ids": prompt + target, "labels": [-100] * len(prompt) + target})
+
+    lora, batch = job["lora"], job["train"]["batch_size"]
+    clock = Clock()
+    trainer = SFTTrainer(
+        AutoModelForCausalLM.from_pretrained(job["model"]["name"], dtype=torch.float32),
+        SFTConfig(
+            str(options.result.with_suffix("")),
+            per_device_train_batch_size=options.micro_batch,
+            gradient_accumulation_steps=batch // (options.micro_batch * options.processes),
+            num_train_epochs=1,
+            learning_rate=job["train"]["learning_rate"],
+            lr_scheduler_type="constant",
+            train_sampling_strategy="sequential",
+            gradient_checkpointing=False,
+            ddp_find_unused_parameters=False,
+            torch_compile=options.compile,
+            use_cpu=True,
+            bf16=False,
+            logging_steps=1,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        ),
+        train_dataset=Dataset.from_list(examples),
+        processing_class=tokenizer,
+        peft_config=LoraConfig(
+            r=lora["r"], lora_alpha=lora["alpha"], lora_dropout=lora["dropout"], target_modules="all-linear"
+        ),
+        callbacks=[clock],
+    )
+    trainer.train()
+    if trainer.is_world_process_zero():
+        steps = [entry for entry in trainer.state.log_history if "loss" in entry]
+        result = {
+            "losses": [step["loss"] for step in steps],
+            "tokens": [step["num_tokens"] for step in steps],
+            "ends": clock.ends,
+            "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
+        }
+        options.result.write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()

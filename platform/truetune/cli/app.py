@@ -36,8 +36,11 @@ def train(job: JobFile, overrides: Overrides = None) -> None:
     from truetune.cli.reports import describe_run
     from truetune.launch.run import run_job
 
-    with RunDisplay() as display:
-        summary = run_job(loaded, job, display.show)
+    try:
+        with RunDisplay() as display:
+            summary = run_job(loaded, job, display.show)
+    except KeyboardInterrupt:
+        raise TruetuneError("Interrupted. Run the same command again to carry on.") from None
     print(describe_run(loaded, summary))
 
 

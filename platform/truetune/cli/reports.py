@@ -13,7 +13,9 @@ PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 
 
 def parameters(total: int, trainable: int) -> str:
-    return f"{_count(total)} parameters, {_count(trainable)} trainable"
+    if trainable == total:
+        return f"{_count(total)} parameters, {_count(trainable)} trainable"
+    return f"{_count(total - trainable)} parameters + {_count(trainable)} trainable in LoRA = {_count(total)}"
 
 
 def _count(number: int) -> str:

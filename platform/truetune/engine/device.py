@@ -58,6 +58,9 @@ def choose_device(use_gpu: bool, precision: str) -> tuple[Device, str | None]:
 def configure_torch(device: Device, threads: int, exact: bool) -> None:
     """Sets torch's process-wide switches. The number of threads is part of what makes the bytes."""
     torch.set_num_threads(threads)
+    # oneDNN compiles code for each new shape and keeps 1,024 of them, near a gigabyte. A pass needs a dozen.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "32")
     if device.place.type == "cuda":
         torch.set_float32_matmul_precision("high")  # TF32
         if exact:

@@ -102,6 +102,6 @@ class _Linear(torch.autograd.Function):
             grad_b = grad.T @ low
             if grad_x is not None and keep is None:
                 grad_x.addmm_(grad_low, a)
-            elif grad_x is not None:
+            elif grad_x is not None and keep is not None:
                 grad_x.addcmul_(grad_low @ a, keep)
         return grad_x, grad_weight, grad_bias, grad_a, grad_b, None, None, None

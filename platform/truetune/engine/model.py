@@ -61,7 +61,7 @@ def outline_network(base: BaseModel, config: Any, lora: Lora | None) -> Network:
 
 def load_weights(base: BaseModel, dtype: torch.dtype) -> PreTrainedModel:
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             base.folder,
             dtype=dtype,
             attn_implementation="eager",
@@ -74,6 +74,7 @@ def load_weights(base: BaseModel, dtype: torch.dtype) -> PreTrainedModel:
         raise InputError(
             f"model.name: the weights of {base.name} can't be read ({first_line(error)}). Fetch them again."
         ) from None
+    model, report = loaded
     # transformers fills these with random numbers and carries on.
     if unfilled := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
         raise InputError(

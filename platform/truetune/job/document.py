@@ -24,7 +24,7 @@ Key = tuple[str, ...]
 @dataclass(frozen=True)
 class Document:
     values: Any
-    nodes: dict[Key, tuple[Node, Node]]  # each key's own node and its value's
+    nodes: dict[Key, tuple[Any, Any]]  # each key's own node and its value's
 
     def line(self, key: Key) -> int | None:
         """The line of the key or, if it isn't there, of the nearest section around it."""
@@ -49,7 +49,7 @@ def read_text(path: Path) -> str:
 
 
 def parse(text: str, source: str) -> Document:
-    nodes: dict[Key, tuple[Node, Node]] = {}
+    nodes: dict[Key, tuple[Any, Any]] = {}
     count = 0
     too_large = InputError(
         f"{source}: nested over {MAX_DEPTH} deep or over {MAX_VALUES:,} values. Write it out as plain keys."

@@ -64,7 +64,9 @@ def _explain(key: Key, error: ErrorDetails) -> str:
 
 def _suggest(key: Key) -> str:
     beside = _keys_beside(key)
-    name = key[-1].rpartition(".")[2]
+    section, dot, name = key[-1].rpartition(".")
+    if dot:
+        return f"Only overrides have dots. Nest it: {section}: {{{name}: ...}}."
     elsewhere = {known[-1]: ".".join(known) for known in known_keys()}
     if name not in elsewhere and (match := nearest(name, beside)):
         return f"Did you mean {'.'.join((*key[:-1], match))}?"

@@ -49,7 +49,7 @@ class ManifestPin(Section):
 class Data(Section):
     train: ManifestPin
     val: ManifestPin | None = None
-    max_seq_len: Count = Field(1024, ge=3)
+    max_seq_len: Count = Field(default=1024, ge=3)
     overlength: Literal["error", "exclude"] = "error"
 
     @property
@@ -59,8 +59,8 @@ class Data(Section):
 
 class Lora(Section):
     r: Count = 16
-    alpha: float = Field(32, gt=0)
-    dropout: float = Field(0.05, ge=0, le=0.99)
+    alpha: float = Field(default=32, gt=0)
+    dropout: float = Field(default=0.05, ge=0, le=0.99)
     target_modules: str | list[str] = "all-linear"
 
     @field_validator("target_modules", mode="before")
@@ -79,14 +79,14 @@ class Train(Section):
     max_steps: Count | None = None
     batch_size: Count = 8
     packs_per_step: Count | None = None
-    learning_rate: float = Field(2e-4, ge=0)
-    weight_decay: float = Field(0.0, ge=0)
+    learning_rate: float = Field(default=2e-4, ge=0)
+    weight_decay: float = Field(default=0.0, ge=0)
     lr_scheduler: Literal["cosine", "linear", "constant"] = "cosine"
-    warmup_steps: int = Field(100, ge=0)
-    lr_min_factor: float = Field(0.1, ge=0, le=1)
-    max_grad_norm: float = Field(1.0, ge=0)
+    warmup_steps: int = Field(default=100, ge=0)
+    lr_min_factor: float = Field(default=0.1, ge=0, le=1)
+    max_grad_norm: float = Field(default=1.0, ge=0)
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
-    seed: int = Field(0, ge=0, lt=2**63)
+    seed: int = Field(default=0, ge=0, lt=2**63)
     shuffle: bool = True
     exact: bool = True
     eval_every: Count | None = None
@@ -96,7 +96,7 @@ class Train(Section):
 class Cluster(Section):
     workers: Count | None = None
     cpus_per_worker: Count = 1
-    gpus_per_worker: int | None = Field(None, ge=0, le=1)
+    gpus_per_worker: int | None = Field(default=None, ge=0, le=1)
     shard: bool = False
 
     @field_validator("shard")
@@ -109,8 +109,8 @@ class Cluster(Section):
 
 class Mlflow(Section):
     tracking_uri: Text | None = None
-    experiment: Text = Field("truetune", max_length=250)
-    registered_model: Text | None = Field(None, max_length=250, pattern=r"^[^/:]*$")
+    experiment: Text = Field(default="truetune", max_length=250)
+    registered_model: Text | None = Field(default=None, max_length=250, pattern=r"^[^/:]*$")
 
 
 class Job(Section):

@@ -19,7 +19,7 @@ from truetune.launch.trainer import fit
 from truetune.runs.checks import Examined, Inputs, check_inputs, examine
 from truetune.runs.folder import RunFolder, read_json, write_json
 from truetune.runs.outline import outline_model
-from truetune.runs.record import library_versions, write_record
+from truetune.runs.record import library_versions, read_record, write_record
 from truetune.runs.summary import summarise
 from truetune.signals.event import Event
 from truetune.signals.log_files import LogReader
@@ -37,7 +37,7 @@ def run_job(job: Job, job_path: Path, show: Show) -> dict[str, Any]:
     if folder.summary.exists():
         with folder.lock():
             _say(show, "state_change", message=f"{job.output} is already finished.")
-            record = inputs.earlier()
+            record = read_record(folder)
             write_record(folder, record, job=record["job"] | {"mlflow": _mlflow_settings(job, uri)})
             _publish(Tracker(folder, uri), folder, show)
         return read_json(folder.summary)

@@ -20,7 +20,10 @@ from truetune.runs.summary import Metrics
 
 POLL_S = 0.25
 WORKER_ENVIRONMENT = {
-    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for torch's tensors, which saves most page faults
+    # Fewer page faults: huge pages for torch's tensors, and malloc keeps freed memory for the next pass.
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }
 
@@ -47,7 +50,7 @@ class ByRank(ray.train.DataConfig):
         super().__init__(datasets_to_split=[])
         self._deliveries = deliveries
 
-    def configure(  # type: ignore[override]
+    def configure(
         self, datasets: dict[str, ray.data.Dataset], world_size: int, **_: Any
     ) -> list[dict[str, ray.data.DataIterator]]:
         return [

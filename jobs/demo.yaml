@@ -1,0 +1,18 @@
+# Teaches SmolLM2-135M to turn a sentence into JSON. Run it from the repository's root.
+# To start a job of your own: copy it, change the name and the paths, and run `truetune pin`.
+name: demo
+model:
+  name: HuggingFaceTB/SmolLM2-135M
+  revision: "93efa2f097d58c2a74874c7e644dbc9b0cee75a2"
+data:
+  train:
+    path: jobs/demo/train.jsonl  # made by jobs/demo/make_data.py
+    sha256: "a7718280979f27e0591ffb8d341a4ddf272647df3f0c056d5ef7fcdbc5302c08"
+  val:
+    path: jobs/demo/val.jsonl
+    sha256: "b5a00b677c097364a1360f8ab93dea059742f0aab8df630ce67ddf2518af29ff"
+lora: {r: 16, alpha: 32}  # leave out to train every weight
+train:
+  batch_size: 8
+  learning_rate: 1e-3
+  eval_every: 10

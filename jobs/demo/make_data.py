@@ -1,0 +1,44 @@
+"""Generates the demo's task: a booking in a sentence, into JSON. Every name in it is made up."""
+
+import json
+import random
+from pathlib import Path
+
+NAMES = {
+    "train": "Amara Ben Chen Dina Emil Farah Goran Hana Ivan Jun Kofi Lena Mateo Nora Omar Priya".split(),
+    "val": "Quinn Rosa Sven Tariq Uma Viktor".split(),
+}
+CITIES = {
+    "train": "Lisbon Oslo Nairobi Lima Hanoi Dublin Cairo Perth Quito Riga Seoul Tunis".split(),
+    "val": "Vienna Accra Osaka Bogota".split(),
+}
+DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()
+NUMBERS = {2: "two", 3: "three", 4: "four", 5: "five", 6: "six", 7: "seven", 8: "eight"}
+SENTENCES = [
+    "{name} wants a table for {guests} in {city} on {day}.",
+    "On {day}, {name} is taking a party of {guests} to dinner in {city}.",
+    "Please book {guests} seats in {city} for {name} this {day}.",
+    "We are {guests}, in {city} next {day}. The name is {name}.",
+]
+ROWS = {"train": 240, "val": 16}
+
+
+def manifest(split):
+    draw = random.Random(split)
+    lines = []
+    for number in range(1, ROWS[split] + 1):
+        booking = {
+            "name": draw.choice(NAMES[split]),
+            "city": draw.choice(CITIES[split]),
+            "day": draw.choice(DAYS),
+            "guests": draw.choice(list(NUMBERS)),
+        }
+        sentence = draw.choice(SENTENCES).format_map(booking | {"guests": NUMBERS[booking["guests"]]})
+        row = {"schema_version": "barun-sft-example-v1", "id": f"{split}-{number}"}
+        lines.append(json.dumps(row | {"prompt": f"{sentence}\nJSON:", "target": f" {json.dumps(booking)}"}) + "\n")
+    return "".join(lines).encode()
+
+
+if __name__ == "__main__":
+    for split in ROWS:
+        Path(__file__).with_name(f"{split}.jsonl").write_bytes(manifest(split))

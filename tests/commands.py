@@ -1,0 +1,103 @@
+"""Fixtures and functions that drive the real command."""
+
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from truetune.cli.app import main
+
+TRUETUNE = [sys.executable, "-m", "truetune"]
+
+
+@dataclass
+class Outcome:
+    returncode: int
+    stdout: str
+    stderr: str
+
+    def refusal(self):
+        """The one message of an exit with status 2."""
+        assert self.returncode == 2, self.stderr
+        assert self.stdout == ""
+        [message] = self.stderr.splitlines()
+        return message
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs the command's `main` in this process, which saves its imports."""
+
+    def cli(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["truetune", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return Outcome(ended.value.code, *capsys.readouterr())
+
+    return cli
+
+
+def truetune(*arguments, env=None, cwd=None, expect=0):
+    """Runs the command as a process."""
+    command = [*TRUETUNE, *map(str, arguments)]
+    done = subprocess.run(command, env=os.environ | (env or {}), cwd=cwd, capture_output=True, text=True, timeout=400)
+    assert done.returncode == expect, done.stderr
+    return Outcome(done.returncode, done.stdout, done.stderr)
+
+
+def logged(run, event_type):
+    events = map(json.loads, truetune("logs", run, "--json").stdout.splitlines())
+    return [event for event in events if event["event_type"] == event_type]
+
+
+def wait_for(condition, what, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def listens(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """The environment that joins the tests' one shared Ray cluster, which has three CPUs."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # no cloud probe
+        port = free_port()
+        shared = {
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_USAGE_STATS_ENABLED": "0",
+        }
+        start = [Path(sys.executable).with_name("ray"), "start", "--head", "--block", "--include-dashboard=false"]
+        options = [f"--port={port}", "--num-cpus=3", "--num-gpus=0", f"--temp-dir={home}"]
+        log = Path(home, "start.log")
+        with log.open("w") as output:
+            environment = os.environ | shared | {"HOME": home, "PYTHONUNBUFFERED": "1"}
+            head = subprocess.Popen([*start, *options], env=environment, stdout=output, stderr=output)
+        try:
+            wait_for(lambda: head.poll() is not None or "Ray runtime started" in log.read_text(), "Ray")
+            assert head.poll() is None, log.read_text()
+            yield shared | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
+        finally:
+            head.terminate()
+            head.wait()

@@ -1,0 +1,37 @@
+import functools
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+for name in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS"):  # tests never touch the developer's own
+    os.environ.pop(name, None)
+
+pytest_plugins = ["tests.commands"]
+
+
+@pytest.fixture(autouse=True)
+def _in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    """The folder of a tiny model of a family, made once."""
+
+    @functools.cache
+    def model_of(family, **settings):
+        return tiny.save_model(tmp_path_factory.mktemp(family), family, **settings)
+
+    return model_of
+
+
+@pytest.fixture(scope="session")
+def llama(model_of):
+    return model_of("llama")

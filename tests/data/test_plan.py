@@ -1,0 +1,82 @@
+import hashlib
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from truetune.data.index import Examples
+from truetune.data.plan import training_plan, validation_plan
+from truetune.job.schema import Train
+
+
+def plan_of(lengths, **train):
+    lengths = np.array(lengths)
+    return training_plan(Examples(np.arange(len(lengths)), lengths, lengths // 2), Train(**train))
+
+
+def rows(step):
+    return sorted(int(row) for pack in step.packs for row in pack.rows)
+
+
+plans = st.builds(
+    plan_of,
+    st.lists(st.integers(3, 2000), min_size=1, max_size=70),
+    epochs=st.integers(1, 3),
+    batch_size=st.integers(1, 17),
+    packs_per_step=st.none() | st.integers(1, 20),
+    seed=st.integers(0, 2**63 - 1),
+    shuffle=st.booleans(),
+)
+
+
+@given(plans)
+def test_each_epoch_holds_each_example_once_in_full_batches(plan):
+    for epoch in range(1, plan.epochs + 1):
+        steps = [step for step in plan.steps() if step.epoch == epoch]
+        assert sorted(row for step in steps for row in rows(step)) == list(range(len(plan.examples)))
+        assert all(len(rows(step)) == plan.batch_size and not step.ends_epoch for step in steps[:-1])
+        assert steps[-1].ends_epoch
+        assert all(len(pack) for step in steps for pack in step.packs)
+
+
+@given(plans, st.integers(1, 9))
+def test_each_pack_goes_to_one_worker(plan, workers):
+    for step in plan.steps():
+        places = [place for rank in range(workers) for place in step.packs_of(rank, workers)]
+        assert sorted(places) == list(range(len(step.packs)))
+
+
+@given(plans, st.integers(1, 30))
+def test_starting_late_gives_the_same_steps(plan, first):
+    assert [rows(step) for step in plan.steps(first, first + 5)] == [rows(step) for step in plan.steps()][first - 1 :][
+        :6
+    ]
+
+
+@given(plans)
+def test_with_no_val_manifest_a_fixed_sample_stands_in(plan):
+    sample = [row for step in validation_plan(None, plan).steps() for row in rows(step)]
+    assert len(sample) == len(set(sample)) == min(64, len(plan.examples))
+
+
+def test_the_order_is_splitmix64_of_seed_epoch_and_position():
+    def splitmix(state):
+        state = ((state ^ (state >> 30)) * 0xBF58476D1CE4E5B9) % 2**64
+        state = ((state ^ (state >> 27)) * 0x94D049BB133111EB) % 2**64
+        return state ^ (state >> 31)
+
+    start = int(hashlib.sha256(b"order/17/2").hexdigest()[:16], 16)
+    expected = sorted(range(50), key=lambda position: splitmix((start + position * 0x9E3779B97F4A7C15) % 2**64))
+    assert plan_of([9] * 50, seed=17).order(2).tolist() == expected
+    assert plan_of([9] * 50, seed=18).order(1).tolist() != expected
+
+
+def test_max_steps_runs_over_as_many_epochs_as_it_takes():
+    steps = list(plan_of([9] * 5, batch_size=2, max_steps=7, shuffle=False).steps())
+    assert [rows(step) for step in steps] == [[0, 1], [2, 3], [4]] * 2 + [[0, 1]]
+    assert [step.number for step in steps if step.ends_epoch] == [3, 6, 7]
+
+
+def test_packs_cost_nearly_the_same():
+    [step] = plan_of([400, 100, 100, 100, 300, 200], batch_size=6, packs_per_step=3).steps()
+    assert [pack.lengths.sum() for pack in step.packs] == [400, 400, 400]

@@ -1,0 +1,132 @@
+"""The loop against the plain one, without Ray."""
+
+import pytest
+import torch
+from transformers import AttentionInterface
+
+from tests import bare, plain, tiny
+from truetune.engine import attention, learner
+from truetune.engine.device import Device, choose_device
+from truetune.engine.forward import FastPath
+from truetune.errors import InputError, TruetuneError
+
+ROWS, VAL = tiny.rows(21), tiny.rows(7, "v")
+TRAIN = {"batch_size": 6, "epochs": 2, "learning_rate": 0.003}
+
+
+def column(steps, name):
+    return [step[name] for step in steps]
+
+
+def job_of(folder, model, lora=None, **train):
+    return tiny.write_job(folder, model, ROWS, VAL, lora=lora, train=TRAIN | {"shuffle": False} | train)
+
+
+def weights(engine):
+    return torch.cat([weight.detach().flatten() for weight in engine.learner.network.trained.values()])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"lr_scheduler": "linear", "lr_min_factor": 0.3, "weight_decay": 0.5, "epochs": 4},
+        {"lr_scheduler": "constant", "warmup_steps": 0, "max_grad_norm": 0},
+        {"max_grad_norm": 0.1, "warmup_steps": 2, "epochs": 4},
+    ],
+)
+@pytest.mark.parametrize("exact", [True, False])
+def test_steps_match_the_plain_loop(tmp_path, llama, settings, exact):
+    steps = bare.engine(job_of(tmp_path, llama, exact=exact, **settings)).train()
+    expected = plain.train(plain.load(llama), plain.encode(llama, ROWS), **TRAIN | settings)
+    for name in ("loss", "grad_norm", "lr"):
+        assert column(steps, name) == pytest.approx(column(expected, name), rel=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
+def test_that_comparison_fails_when_examples_leak(tmp_path, model_of, monkeypatch, family):
+    def leaky(module, query, *others, example_lengths, **options):
+        return attention.packed_attention(module, query, *others, example_lengths=[query.shape[2]], **options)
+
+    monkeypatch.setitem(AttentionInterface._global_mapping, attention.PACKED, leaky)
+    model = model_of(family)
+    steps = bare.engine(job_of(tmp_path, model), path=FastPath).train()
+    expected = plain.train(plain.load(model), plain.encode(model, ROWS), **TRAIN)
+    assert column(steps, "loss") != pytest.approx(column(expected, "loss"), rel=1e-3)
+
+
+def test_validation_runs_first_after_each_epoch_and_on_request(tmp_path, llama):
+    validations = bare.engine(job_of(tmp_path, llama, eval_every=3, max_steps=7)).train("validation")
+    assert column(validations, "step") == [0, 3, 4, 6, 7]
+    loss, accuracy = plain.score(plain.load(llama), plain.encode(llama, VAL))
+    assert validations[0]["val_loss"] == pytest.approx(loss.item(), rel=1e-6)
+    assert validations[0]["val_perplexity"] == pytest.approx(loss.exp().item(), rel=1e-5)
+    assert validations[0]["val_accuracy"] == accuracy
+
+
+@pytest.mark.parametrize(("family", "lora"), [("llama", {"dropout": 0.2}), ("gpt2", None)])
+def test_dropout_follows_the_seed_and_not_what_ran_before(tmp_path, model_of, family, lora):
+    model = model_of(family, **({} if lora else {"resid_pdrop": 0.2, "attn_pdrop": 0.2}))
+
+    def trained(*overrides):
+        engine = bare.engine(job_of(tmp_path, model, lora), *overrides)
+        for _ in engine.reports():
+            torch.rand(len(overrides))
+        return weights(engine)
+
+    assert torch.equal(trained(), trained("train.eval_every=1"))
+    assert not torch.equal(trained(), trained("train.seed=1"))
+    assert not lora or not torch.equal(trained(), trained("lora.dropout=0"))
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("lora", [None, {"dropout": 0}])
+def test_half_precision_stays_near_fp32_and_keeps_fp32_weights(tmp_path, llama, monkeypatch, precision, lora):
+    monkeypatch.setattr(learner, "FIRST_LOSS_SCALE", 256.0)
+    job = job_of(tmp_path, llama, lora)
+    engine = bare.engine(job, device=Device(torch.device("cpu"), precision))
+    half, full = engine.train(), bare.engine(job).train()
+    assert engine.learner._path.name == "fast"
+    assert column(half, "loss") != column(full, "loss")
+    assert column(half, "loss") == pytest.approx(column(full, "loss"), rel=0.02)
+    assert half[0]["grad_norm"] == pytest.approx(full[0]["grad_norm"], rel=0.05)
+    assert weights(engine).dtype == torch.float32
+
+
+def test_an_fp16_overflow_skips_the_step_and_halves_the_scale(tmp_path, llama, monkeypatch):
+    monkeypatch.setattr(learner, "FIRST_LOSS_SCALE", 2.0**30)
+    engine = bare.engine(job_of(tmp_path, llama), device=Device(torch.device("cpu"), "fp16"))
+    before, step = weights(engine), next(engine.steps())
+    assert engine.learner.update(step).grad_norm is None
+    assert engine.learner.loss_scale == 2.0**29
+    assert torch.equal(weights(engine), before)
+    norm = next(filter(None, (engine.learner.update(step).grad_norm for _ in range(30))))
+    assert norm == pytest.approx(bare.engine(job_of(tmp_path, llama)).train()[0]["grad_norm"], rel=0.02)
+
+
+@pytest.mark.parametrize("fault", ["loss", "gradient"])
+def test_bad_numbers_stop_the_run_before_they_reach_the_weights(tmp_path, llama, fault):
+    engine = bare.engine(job_of(tmp_path, llama))
+    before, norm = weights(engine), engine.learner.network.model.model.norm
+    if fault == "loss":
+        norm.register_forward_hook(lambda _, __, out: out * torch.nan)
+    else:
+        norm.weight.register_hook(lambda grad: grad * 1e9)
+    with pytest.raises(TruetuneError, match=rf'Step 1: a {fault} is NaN.* "t0", "t1", "t2", "t3", "t4", "t5"\.'):
+        engine.learner.update(next(engine.steps()))
+    assert torch.equal(weights(engine), before)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_off_cuda_falls_back_with_a_warning(precision):
+    device, warning = choose_device(False, precision)
+    assert device.precision == "fp32"
+    assert precision in warning
+
+
+def test_weights_that_are_missing_are_refused_and_never_made_up(tmp_path):
+    model = tiny.save_model(tmp_path / "model")
+    config = model / "config.json"
+    config.write_text(config.read_text().replace('"num_hidden_layers": 2', '"num_hidden_layers": 3'))
+    with pytest.raises(InputError, match=r"no weights of the right shape .* model\.layers\.2"):
+        bare.engine(job_of(tmp_path, model))

@@ -1,0 +1,51 @@
+"""The plain loop that Truetune's numbers are held against. It shares no code with Truetune."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def encode(folder, rows):
+    """(tokens, prompt length) for each row."""
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    pairs = [[tokenizer.encode(row[name], add_special_tokens=False) for name in ("prompt", "target")] for row in rows]
+    return [([*prompt, *target, tokenizer.eos_token_id], len(prompt)) for prompt, target in pairs]
+
+
+def score(model, examples):
+    """The mean loss and the accuracy over supervised tokens, one example at a time."""
+    logits = torch.cat([model(torch.tensor([tokens])).logits[0, start - 1 : -1] for tokens, start in examples])
+    targets = torch.tensor([token for tokens, start in examples for token in tokens[start:]])
+    return F.cross_entropy(logits, targets), (logits.argmax(-1) == targets).double().mean().item()
+
+
+def rate(step, steps, learning_rate, lr_scheduler="cosine", warmup_steps=100, lr_min_factor=0.1):
+    i, w, floor = step - 1, min(warmup_steps, max(1, steps // 5)), learning_rate * lr_min_factor
+    if i < w:
+        return learning_rate * (i + 1) / w
+    x = (i - w) / max(1, steps - w)
+    shape = {"cosine": 0.5 + 0.5 * math.cos(math.pi * x), "linear": 1 - x, "constant": 1}[lr_scheduler]
+    return floor + (learning_rate - floor) * shape
+
+
+def train(model, examples, batch_size, epochs=1, weight_decay=0.0, max_grad_norm=1.0, **schedule):
+    """Trains in file order. Returns each step's loss, gradient norm and learning rate."""
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(weights, weight_decay=weight_decay)
+    batches = [examples[start : start + batch_size] for start in range(0, len(examples), batch_size)] * epochs
+    steps = []
+    for step, batch in enumerate(batches, 1):
+        optimizer.zero_grad()
+        loss, _ = score(model, batch)
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(weights, max_grad_norm or math.inf)
+        optimizer.param_groups[0]["lr"] = lr = rate(step, len(batches), **schedule)
+        optimizer.step()
+        steps.append({"loss": loss.item(), "grad_norm": norm.item(), "lr": lr})
+    return steps

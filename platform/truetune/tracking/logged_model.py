@@ -21,7 +21,7 @@ def log_model(run: MlflowRun, step: int) -> None:
         _upload(run, model.model_id, model.artifact_location)
         client.finalize_logged_model(model.model_id, "READY")
     if name := run.record["job"]["mlflow"]["registered_model"]:
-        _register(run, name, model.model_id)
+        _register(run, name, model.model_id, model.artifact_location)
 
 
 def _upload(run: MlflowRun, model_id: str, location: str) -> None:
@@ -42,7 +42,7 @@ def _upload(run: MlflowRun, model_id: str, location: str) -> None:
         run.client.log_model_artifacts(model_id, packaged)
 
 
-def _register(run: MlflowRun, name: str, model_id: str) -> None:
+def _register(run: MlflowRun, name: str, model_id: str, location: str) -> None:
     from mlflow import MlflowException
 
     if any(version.name == name for version in run.client.search_model_versions(f"run_id = '{run.id}'")):
@@ -52,4 +52,5 @@ def _register(run: MlflowRun, name: str, model_id: str) -> None:
     except MlflowException as error:
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
-    run.client.create_model_version(name, f"models:/{model_id}", run.id, model_id=model_id)
+    # A SQL store would look a models:/ source up under the process's global tracking URI, not its own.
+    run.client.create_model_version(name, location, run.id, model_id=model_id)

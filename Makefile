@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test lint bench chaos
 
 # Every install and download happens here, once.
 setup: $(READY)
@@ -29,3 +29,6 @@ lint: setup
 
 bench: setup
 	$(BIN)/python -m tests.benchmarks.lora_speed
+
+chaos: setup
+	$(BIN)/python -m tests.chaos

@@ -7,7 +7,7 @@ model:
 data:
   train:
     path: jobs/demo/train.jsonl  # made by jobs/demo/make_data.py
-    sha256: "a7718280979f27e0591ffb8d341a4ddf272647df3f0c056d5ef7fcdbc5302c08"
+    sha256: "67193c9e529c6cd1229af9b4869514737ba91853530af341aa46428d4a1743d0"
   val:
     path: jobs/demo/val.jsonl
     sha256: "b5a00b677c097364a1360f8ab93dea059742f0aab8df630ce67ddf2518af29ff"

@@ -1,6 +1,8 @@
 """A job on the engine alone, in this process, with no Ray."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import torch
 
 from truetune.data.packs import gather, read_steps
 from truetune.data.tokens import tokenise_all
@@ -10,6 +12,7 @@ from truetune.engine.learner import Learner
 from truetune.engine.model import load_network
 from truetune.engine.objective import cross_entropy
 from truetune.engine.proof import choose_path
+from truetune.engine.state import Progress
 from truetune.job.file import load_job
 from truetune.runs.checks import check_inputs, examine
 from truetune.runs.outline import outline_model
@@ -21,15 +24,22 @@ class Engine:
     data: object
     tables: dict
     learner: Learner
+    progress: Progress = field(default_factory=Progress)
+    share: tuple = (0, 1)  # rank, workers
 
     def steps(self, first=1):
-        return read_steps(gather(self.data.training.steps(first), self.tables["train"], 0, 1))
+        return read_steps(gather(self.data.training.steps(first), self.tables["train"], *self.share))
 
     def validation(self):
-        return read_steps(gather(self.data.validation.steps(), self.tables.get("val", self.tables["train"]), 0, 1))
+        tables = self.tables.get("val", self.tables["train"])
+        return read_steps(gather(self.data.validation.steps(), tables, *self.share))
 
     def reports(self):
-        return loop.train(self.learner, self.steps(), self.validation, self.inputs.job.train.eval_every)
+        steps = self.steps(self.progress.step + 1)
+        return loop.train(self.learner, self.progress, steps, self.validation, self.inputs.job.train.eval_every)
+
+    def weights(self):
+        return torch.cat([weight.detach().flatten() for weight in self.learner.network.trained.values()])
 
     def train(self, kind="training_step"):
         return [report.metrics for report in self.reports() if report.kind == kind]

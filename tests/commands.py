@@ -2,18 +2,16 @@
 
 import json
 import os
-import secrets
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 
 from truetune.cli.app import main
+from truetune.launch.private_ray import private_ray
 
 TRUETUNE = [sys.executable, "-m", "truetune"]
 
@@ -72,32 +70,8 @@ def free_port():
         return server.getsockname()[1]
 
 
-def listens(port):
-    with socket.socket() as client:
-        return client.connect_ex(("127.0.0.1", port)) == 0
-
-
 @pytest.fixture(scope="session")
 def cluster():
     """The environment that joins the tests' one shared Ray cluster, which has three CPUs."""
-    with tempfile.TemporaryDirectory(dir="/tmp") as home:
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # no cloud probe
-        port = free_port()
-        shared = {
-            "RAY_AUTH_TOKEN": secrets.token_hex(32),
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            "RAY_USAGE_STATS_ENABLED": "0",
-        }
-        start = [Path(sys.executable).with_name("ray"), "start", "--head", "--block", "--include-dashboard=false"]
-        options = [f"--port={port}", "--num-cpus=3", "--num-gpus=0", f"--temp-dir={home}"]
-        log = Path(home, "start.log")
-        with log.open("w") as output:
-            environment = os.environ | shared | {"HOME": home, "PYTHONUNBUFFERED": "1"}
-            head = subprocess.Popen([*start, *options], env=environment, stdout=output, stderr=output)
-        try:
-            wait_for(lambda: head.poll() is not None or "Ray runtime started" in log.read_text(), "Ray")
-            assert head.poll() is None, log.read_text()
-            yield shared | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
-        finally:
-            head.terminate()
-            head.wait()
+    with private_ray(cpus=3, gpus=0) as joining:
+        yield joining

@@ -5,11 +5,19 @@ import random
 from pathlib import Path
 
 NAMES = {
-    "train": "Amara Ben Chen Dina Emil Farah Goran Hana Ivan Jun Kofi Lena Mateo Nora Omar Priya".split(),
+    # With few names, the model would learn them by heart and not learn to copy.
+    "train": [
+        start + end
+        for start in "Am Bel Cor Dan El Far Gor Han Iv Jul Kar Len Mat Nor Om Pal Rin Sel Tom Val Wil Zar".split()
+        for end in "a ek ia in is o on ette".split()
+    ],
     "val": "Quinn Rosa Sven Tariq Uma Viktor".split(),
 }
 CITIES = {
-    "train": "Lisbon Oslo Nairobi Lima Hanoi Dublin Cairo Perth Quito Riga Seoul Tunis".split(),
+    "train": (
+        "Lisbon Oslo Nairobi Lima Hanoi Dublin Cairo Perth Quito Riga Seoul Tunis Paris Rome Berlin London Tokyo "
+        "Boston Sydney Athens Prague Warsaw Toronto Mumbai Lagos Denver Geneva Manila Havana Naples"
+    ).split(),
     "val": "Vienna Accra Osaka Bogota".split(),
 }
 DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()

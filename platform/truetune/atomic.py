@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all."""
+"""Files and folders that appear whole or not at all, even if the power fails."""
 
 import os
 import shutil
@@ -9,28 +9,49 @@ from pathlib import Path
 
 def write_file(path: Path, content: bytes) -> None:
     partial = _partial(path)
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    if path.exists():
-        shutil.copymode(path, partial)
-    partial.replace(path)
+    try:
+        partial.write_bytes(content)
+        _flush(partial)
+        if path.exists():
+            shutil.copymode(path, partial)
+        partial.replace(path)
+    except OSError:
+        if partial.exists():
+            partial.unlink()
+        raise
 
 
 @contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """Yields an empty folder that takes the place of `path` if the block ends well."""
-    partial = _partial(path)
+def new_folder(path: Path, partial: Path | None = None) -> Iterator[Path]:
+    """Yields an empty folder, `partial` if given, that takes the place of `path` if the block ends well."""
+    partial = partial or _partial(path)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
     try:
         yield partial
-        shutil.rmtree(path, ignore_errors=True)
+        for written in (*partial.rglob("*"), partial):
+            _flush(written)
+        remove_folder(path, partial.with_suffix(".old"))
         partial.replace(path)
+        _flush(path.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+def remove_folder(path: Path, aside: Path) -> None:
+    """Moves `path` aside first, so that a crash never leaves half of it in place."""
+    shutil.rmtree(aside, ignore_errors=True)
+    if path.exists():
+        shutil.rmtree(path.replace(aside), ignore_errors=True)
+
+
 def _partial(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -17,6 +17,10 @@ class ManifestError(InputError):
     """A manifest, or its pin, is wrong."""
 
 
+class Stopped(TruetuneError):
+    """A signal ended the run, and nothing is wrong with it."""
+
+
 def quote(value: object, limit: int = 60) -> str:
     """A user's value as it reads in a message: JSON, short, on one line, with no control codes."""
     text = json.dumps(value, ensure_ascii=False, default=str)

@@ -5,7 +5,7 @@ import torch
 from transformers import AttentionInterface
 
 from tests import bare, plain, tiny
-from truetune.engine import attention, learner
+from truetune.engine import attention, learner, loop
 from truetune.engine.device import Device, choose_device
 from truetune.engine.forward import FastPath
 from truetune.errors import InputError, TruetuneError
@@ -20,10 +20,6 @@ def column(steps, name):
 
 def job_of(folder, model, lora=None, **train):
     return tiny.write_job(folder, model, ROWS, VAL, lora=lora, train=TRAIN | {"shuffle": False} | train)
-
-
-def weights(engine):
-    return torch.cat([weight.detach().flatten() for weight in engine.learner.network.trained.values()])
 
 
 @pytest.mark.parametrize(
@@ -72,7 +68,7 @@ def test_dropout_follows_the_seed_and_not_what_ran_before(tmp_path, model_of, fa
         engine = bare.engine(job_of(tmp_path, model, lora), *overrides)
         for _ in engine.reports():
             torch.rand(len(overrides))
-        return weights(engine)
+        return engine.weights()
 
     assert torch.equal(trained(), trained("train.eval_every=1"))
     assert not torch.equal(trained(), trained("train.seed=1"))
@@ -90,16 +86,16 @@ def test_half_precision_stays_near_fp32_and_keeps_fp32_weights(tmp_path, llama, 
     assert column(half, "loss") != column(full, "loss")
     assert column(half, "loss") == pytest.approx(column(full, "loss"), rel=0.02)
     assert half[0]["grad_norm"] == pytest.approx(full[0]["grad_norm"], rel=0.05)
-    assert weights(engine).dtype == torch.float32
+    assert engine.weights().dtype == torch.float32
 
 
 def test_an_fp16_overflow_skips_the_step_and_halves_the_scale(tmp_path, llama, monkeypatch):
     monkeypatch.setattr(learner, "FIRST_LOSS_SCALE", 2.0**30)
     engine = bare.engine(job_of(tmp_path, llama), device=Device(torch.device("cpu"), "fp16"))
-    before, step = weights(engine), next(engine.steps())
+    before, step = engine.weights(), next(engine.steps())
     assert engine.learner.update(step).grad_norm is None
     assert engine.learner.loss_scale == 2.0**29
-    assert torch.equal(weights(engine), before)
+    assert torch.equal(engine.weights(), before)
     norm = next(filter(None, (engine.learner.update(step).grad_norm for _ in range(30))))
     assert norm == pytest.approx(bare.engine(job_of(tmp_path, llama)).train()[0]["grad_norm"], rel=0.02)
 
@@ -107,14 +103,30 @@ def test_an_fp16_overflow_skips_the_step_and_halves_the_scale(tmp_path, llama, m
 @pytest.mark.parametrize("fault", ["loss", "gradient"])
 def test_bad_numbers_stop_the_run_before_they_reach_the_weights(tmp_path, llama, fault):
     engine = bare.engine(job_of(tmp_path, llama))
-    before, norm = weights(engine), engine.learner.network.model.model.norm
+    before, norm = engine.weights(), engine.learner.network.model.model.norm
     if fault == "loss":
         norm.register_forward_hook(lambda _, __, out: out * torch.nan)
     else:
         norm.weight.register_hook(lambda grad: grad * 1e9)
     with pytest.raises(TruetuneError, match=rf'Step 1: a {fault} is NaN.* "t0", "t1", "t2", "t3", "t4", "t5"\.'):
         engine.learner.update(next(engine.steps()))
-    assert torch.equal(weights(engine), before)
+    assert torch.equal(engine.weights(), before)
+
+
+def test_a_bad_loss_names_only_the_examples_that_have_it(tmp_path, llama):
+    rows = [*ROWS[:3], tiny.row("poisoned", "the cat#"), *ROWS[3:]]
+    engine = bare.engine(tiny.write_job(tmp_path, llama, rows, train={"shuffle": False, "packs_per_step": 1}))
+    [poison] = tiny.tokenizer().encode("#")
+    embedding = engine.learner.network.model.get_input_embeddings()
+    embedding.register_forward_hook(lambda _, ids, out: out.masked_fill((ids[0] == poison)[..., None], torch.nan))
+    with pytest.raises(TruetuneError, match=r'Step 1: a loss is NaN.* on the examples "poisoned"\.'):
+        engine.learner.update(next(engine.steps()))
+
+
+def test_a_step_out_of_order_is_never_trained_on(tmp_path, llama):
+    engine = bare.engine(job_of(tmp_path, llama))
+    with pytest.raises(RuntimeError, match="Step 2 arrived after step 0"):
+        list(loop.train(engine.learner, engine.progress, engine.steps(first=2), engine.validation, None))
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

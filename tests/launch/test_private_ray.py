@@ -13,7 +13,7 @@ import mlflow
 import psutil
 
 from tests import tiny
-from tests.commands import TRUETUNE, wait_for
+from tests.commands import TRUETUNE, logged, wait_for
 
 # Loaded into every Python process of the run: it notes each address that one looks up or connects to.
 WATCHER = """
@@ -32,7 +32,7 @@ def is_loopback(host):
     return host == "localhost" or ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
 
 
-def test_private_ray_keeps_to_loopback_and_is_gone_after_ctrl_c(tmp_path, llama):
+def test_private_ray_keeps_to_loopback_and_saves_and_is_gone_after_ctrl_c(tmp_path, llama):
     job = tiny.write_job(tmp_path, llama, tiny.rows(20), lora={}, train={"max_steps": 100_000})
     (tmp_path / "sitecustomize.py").write_text(WATCHER.format(path=str(tmp_path / "hosts")))
     # The command has to turn these off by itself.
@@ -68,6 +68,10 @@ def test_private_ray_keeps_to_loopback_and_is_gone_after_ctrl_c(tmp_path, llama)
     assert hosts
     assert all(map(is_loopback, hosts)), hosts
 
+    # Steps go by far too quickly for the signal to meet a checkpoint that was due anyway.
+    saved = max(Path("runs/tiny/checkpoints").glob("step-*")).name
+    assert saved == f"step-{logged('runs/tiny', 'training_step')[-1]['data']['step']:06d}"
+    assert b"which is saved" in screen
     assert b"Traceback" not in screen
     assert "━" in screen.decode()
     assert b"step 1/" not in screen

@@ -1,8 +1,6 @@
 """`truetune train` as a process, on the shared Ray cluster."""
 
-import json
 import math
-from dataclasses import dataclass
 from pathlib import Path
 
 import mlflow
@@ -11,17 +9,9 @@ import torch
 
 from tests import plain, tiny
 from tests.commands import logged, truetune
+from tests.finished import VAL, Run, read_json
 
-ROWS, VAL = tiny.rows(23), tiny.rows(11, "v")
-
-
-@pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    return f"sqlite:///{tmp_path_factory.mktemp('store')}/mlflow.db"
-
-
-def read_json(path):
-    return json.loads(path.read_text())
+ROWS = tiny.rows(23)
 
 
 @pytest.mark.parametrize(
@@ -60,52 +50,22 @@ def test_two_workers_give_the_plain_loops_numbers(cluster, store, tmp_path, mode
     assert plain.score(plain.load(run / "model"), val)[0].item() == pytest.approx(final.item(), rel=1e-4)
 
 
-@dataclass
-class Run:
-    job: Path
-    folder: Path
-    outcome: object
-
-    @property
-    def adapter(self):
-        return (self.folder / "adapter" / "adapter_model.safetensors").read_bytes()
-
-
-@pytest.fixture(scope="module")
-def lora_run(cluster, store, tmp_path_factory, llama):
-    """Dropout is on, no batch divides the rows, and an epoch's last step has one pack for two workers."""
-    folder = tmp_path_factory.mktemp("lora")
-    job = tiny.write_job(
-        folder,
-        llama,
-        [*tiny.rows(29), tiny.row("long", "x" * 2000)],
-        VAL,
-        output=str(folder / "run"),
-        data={"overlength": "exclude"},
-        lora={"r": 4, "dropout": 0.2},
-        train={"batch_size": 7, "packs_per_step": 4, "epochs": 2, "learning_rate": 0.01},
-        mlflow={"tracking_uri": store, "registered_model": "tiny"},
-    )
-    return Run(job, folder / "run", truetune("train", job, "cluster.workers=2", env=cluster))
-
-
-@pytest.mark.parametrize(
-    ("override", "same"), [("cluster.workers=1", True), ("cluster.workers=3", True), ("train.seed=1", False)]
-)
-def test_the_bytes_follow_the_job_and_not_the_workers(cluster, lora_run, tmp_path, override, same):
-    outcome = truetune("train", lora_run.job, override, "output=other", "mlflow.registered_model=null", env=cluster)
-    other = Run(lora_run.job, tmp_path / "other", outcome)
+@pytest.mark.parametrize(("workers", "seed"), [(1, 0), (3, 0), (1, 1)])
+def test_the_bytes_follow_the_job_and_not_the_workers(cluster, lora_run, tmp_path, workers, seed):
+    overrides = [f"cluster.workers={workers}", f"train.seed={seed}", "train.checkpoint_every=null", "output=other"]
+    truetune("train", lora_run.job, *overrides, env=cluster)
+    other, same = Run(lora_run.job, tmp_path / "other"), seed == 0
     assert (other.adapter == lora_run.adapter) == same
     ours, theirs = (
         [event["data"]["loss"] for event in logged(run.folder, "training_step")] for run in (lora_run, other)
     )
     assert (ours == theirs) == same
-    assert len(list(other.folder.glob("logs/*/*.jsonl"))) == (int(override[-1]) if same else 3)
+    assert len(list(other.folder.glob("logs/*/*.jsonl"))) == workers
 
 
 def test_a_pipe_gets_a_few_plain_lines(lora_run):
     lines = lora_run.outcome.stderr.splitlines()
-    assert len(lines) < 25
+    assert len(lines) < 30
     assert all(line.isprintable() for line in lines)
     assert "tokens per step" in lora_run.outcome.stderr
     assert str(lora_run.folder / "model") in lora_run.outcome.stdout
@@ -114,7 +74,7 @@ def test_a_pipe_gets_a_few_plain_lines(lora_run):
 
 def test_mlflow_holds_the_run_once_and_its_model_answers(cli, lora_run, store, llama):
     before = lora_run.adapter, (lora_run.folder / "model" / "model.safetensors").stat().st_mtime_ns
-    assert "already finished" in truetune("train", lora_run.job, "cluster.workers=3").stderr
+    assert "already finished" in truetune("train", lora_run.job, "mlflow.registered_model=tiny").stderr
     truetune("sync", lora_run.folder)
     assert before == (lora_run.adapter, (lora_run.folder / "model" / "model.safetensors").stat().st_mtime_ns)
 

@@ -3,8 +3,8 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-
 from truetune.runs.worker_log import WorkerLog
+
 from truetune.signals.interpreter import interpret_line
 from truetune.signals.log_files import LogReader
 

@@ -1,13 +1,16 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and a refusal are quick."""
 
 import os
+import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from truetune.errors import InputError, TruetuneError
+from truetune.errors import InputError, Stopped, TruetuneError
 
 app = typer.Typer(
     help="Fine-tune language models on Ray. The same job gives the same bytes on any number of workers.",
@@ -27,20 +30,19 @@ Overrides = Annotated[
 
 @app.command()
 def train(job: JobFile, overrides: Overrides = None) -> None:
-    """Run a job, on the cluster that RAY_ADDRESS names or else on a private local Ray."""
+    """Run a job, on the cluster that RAY_ADDRESS names or else on a private local Ray. Run again, it resumes."""
     from truetune.job.file import load_job
 
     loaded = load_job(job, overrides or ())
 
     from truetune.cli.progress import RunDisplay
     from truetune.cli.reports import describe_run
-    from truetune.launch.run import run_job
 
-    try:
-        with RunDisplay() as display:
-            summary = run_job(loaded, job, display.show)
-    except KeyboardInterrupt:
-        raise TruetuneError("Interrupted. Run the same command again to carry on.") from None
+    with _interruptible("Interrupted. Run the same command again to carry on."), RunDisplay() as screen:
+        from truetune.launch.display import Display
+        from truetune.launch.run import run_job
+
+        summary = run_job(loaded, job, Display(screen.show))
     print(describe_run(loaded, summary))
 
 
@@ -105,11 +107,52 @@ def sync(
 
 
 @app.command()
+def verify(
+    run: Run,
+    replay: Annotated[bool, typer.Option("--replay", help="Also train again, and compare the weights.")] = False,
+    after_step: Annotated[
+        int, typer.Option("--from", metavar="STEP", min=0, help="Replay from this step's checkpoint; 0 is the start.")
+    ] = 0,
+    workers: Annotated[int | None, typer.Option(min=1, help="Replay on this many workers.")] = None,
+) -> None:
+    """Check a run's data, base model, adapter, model and checkpoints against its record."""
+    from truetune.cli.findings import report_findings
+    from truetune.runs import verification
+    from truetune.runs.folder import RunFolder
+
+    if (after_step or workers) and not replay:
+        raise InputError("--from and --workers are options of a replay. Add --replay.")
+    folder = RunFolder(run.absolute())
+    report_findings(verification.verify(folder), f"{run} doesn't match its record")
+    if replay:
+        from truetune.cli.progress import RunDisplay
+        from truetune.launch.display import Display
+        from truetune.launch.replay import replay as replay_run
+
+        with _interruptible("Interrupted."), RunDisplay() as screen:
+            finding = replay_run(folder, after_step, workers, Display(screen.show))
+        report_findings([finding], "The replay gave other bytes")
+    print(f"{run} matches its record{', and the replay gave the same bytes' * replay}.")
+
+
+@app.command()
 def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000) -> None:
     """Serve MLflow's UI for the local store, on loopback."""
     from truetune.tracking.ui import serve_ui
 
     serve_ui(port)
+
+
+@contextmanager
+def _interruptible(message: str) -> Iterator[None]:
+    """SIGTERM acts as Ctrl-C does, and either ends in one message."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise Stopped(message) from None
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def main() -> None:
@@ -119,5 +162,5 @@ def main() -> None:
     try:
         app(prog_name="truetune")
     except TruetuneError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(error if isinstance(error, Stopped) else f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

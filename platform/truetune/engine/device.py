@@ -36,8 +36,8 @@ def count_gpus() -> int:
     return torch.cuda.device_count() or int(torch.backends.mps.is_available())
 
 
-def choose_device(use_gpu: bool, precision: str) -> tuple[Device, str | None]:
-    """The device, and a warning if it can't give the precision that was asked for."""
+def choose_device(use_gpu: bool, precision: str, kernel: Kernel | None = None) -> tuple[Device, str | None]:
+    """The device, with `kernel` if it can, and a warning if it can't give the precision that was asked for."""
     if use_gpu and torch.cuda.is_available():
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
         if precision == "bf16" and not has_bf16:
@@ -49,7 +49,8 @@ def choose_device(use_gpu: bool, precision: str) -> tuple[Device, str | None]:
         raise InputError(
             "cluster.gpus_per_worker is 1, but torch finds no GPU. Install a CUDA build of torch, or set it to 0."
         )
-    device = Device(torch.device("mps")) if use_gpu else Device(torch.device("cpu"), kernel=best_kernel())
+    kernel = "torch" if kernel == "torch" else best_kernel()
+    device = Device(torch.device("mps")) if use_gpu else Device(torch.device("cpu"), kernel=kernel)
     if precision in ("auto", "fp32"):
         return device, None
     return device, f"train.precision is {precision}, which needs CUDA. Training in fp32."

@@ -5,14 +5,14 @@ from dataclasses import astuple, dataclass
 
 import torch
 
-from truetune.data.packs import Pack, Step
+from truetune.data.packs import Example, Pack, Step
 from truetune.data.plan import Plan, key
 from truetune.engine.device import Device
 from truetune.engine.forward import Path
 from truetune.engine.model import Network
-from truetune.engine.objective import Objective, cross_entropy
+from truetune.engine.objective import Objective, Scores, cross_entropy
 from truetune.engine.schedule import learning_rate
-from truetune.engine.sums import GradientSum, Tally, gather_from_workers, sum_over_workers
+from truetune.engine.sums import MAX_TOKEN_LOSS, GradientSum, Tally, gather_from_workers, sum_over_workers
 from truetune.errors import TruetuneError, quote
 from truetune.job.schema import Train
 
@@ -46,16 +46,16 @@ class Learner:
 
     def update(self, step: Step) -> Update:
         self.network.model.train()
-        tally, bad_losses, bad_gradients = Tally(), [], []
+        tally, bad_losses, bad_gradients = Tally(), list[Example](), list[Example]()
         for pack in step.packs:
             torch.manual_seed(key("dropout", self._train.seed, step.number, pack.place))
             scores = self._path.run(pack.examples, self._objective, self.loss_scale / step.supervised)
             if not self._gradient.add_pack(self.loss_scale):
-                bad_gradients.append(pack)
+                bad_gradients += pack.examples
             if part := Tally.of(scores):
                 tally += part
             else:
-                bad_losses.append(pack)
+                bad_losses += _culprits(pack, scores)
         tally = _total(tally, step.supervised, bad_losses, f"Step {step.number}")
         rate = learning_rate(self._train, step.number, self._total_steps)
 
@@ -70,14 +70,15 @@ class Learner:
 
     def evaluate(self, steps: Iterable[Step], after_step: int) -> Tally:
         self.network.model.eval()
-        tally, supervised, bad = Tally(), 0, []
+        tally, supervised, bad = Tally(), 0, list[Example]()
         for step in steps:
             supervised += step.supervised
             for pack in step.packs:
-                if part := Tally.of(self._path.run(pack.examples, cross_entropy, None)):
+                scores = self._path.run(pack.examples, cross_entropy, None)
+                if part := Tally.of(scores):
                     tally += part
                 else:
-                    bad.append(pack)
+                    bad += _culprits(pack, scores)
         return _total(tally, supervised, bad, f"Validation after step {after_step}")
 
     def _apply(self, rate: float) -> float:
@@ -94,7 +95,14 @@ class Learner:
         return float(norm)
 
 
-def _total(own: Tally, planned: int, bad: list[Pack], when: str) -> Tally:
+def _culprits(pack: Pack, scores: Scores) -> list[Example]:
+    """The examples that made a pack's loss bad."""
+    parts = scores.losses.split([int(example.supervised[1:].sum()) for example in pack.examples])
+    bad = [e for e, losses in zip(pack.examples, parts, strict=True) if not losses.abs().max() <= MAX_TOKEN_LOSS]
+    return bad or list(pack.examples)
+
+
+def _total(own: Tally, planned: int, bad: list[Example], when: str) -> Tally:
     """The tally of all workers. They all reach the same verdict, so none is left waiting for another."""
     bad_count, *counts = sum_over_workers([len(bad), *astuple(own)])
     if bad_count:
@@ -105,10 +113,10 @@ def _total(own: Tally, planned: int, bad: list[Pack], when: str) -> Tally:
     return total
 
 
-def _bad_numbers(when: str, cause: str, packs: list[Pack]) -> TruetuneError:
-    ids = sorted(gather_from_workers([example.id for pack in packs for example in pack.examples]))
+def _bad_numbers(when: str, cause: str, examples: list[Example]) -> TruetuneError:
+    ids = sorted(gather_from_workers([example.id for example in examples]))
     shown = ", ".join(map(quote, ids[:32])) + (f" and {len(ids) - 32} more" if len(ids) > 32 else "")
     return TruetuneError(
         f"{when}: {cause}, on the examples {shown}. The run stopped before it reached the weights. "
-        "Lower train.learning_rate, or check those examples and the base model."
+        "Check those examples and the base model, or start again with a lower train.learning_rate and another output."
     )

@@ -7,7 +7,10 @@ from typing import Literal
 
 from truetune.data.packs import Step
 from truetune.engine.learner import Learner, Update
+from truetune.engine.state import Progress
 from truetune.engine.sums import Tally
+
+Validation = Callable[[], Iterable[Step]]
 
 
 @dataclass(frozen=True)
@@ -17,23 +20,42 @@ class Report:
 
 
 def train(
-    learner: Learner, steps: Iterable[Step], validation: Callable[[], Iterable[Step]], eval_every: int | None
+    learner: Learner, progress: Progress, steps: Iterable[Step], validation: Validation, eval_every: int | None
 ) -> Iterator[Report]:
-    yield _validation(learner.evaluate(validation(), 0), 0, 0)
-    epoch, epoch_seconds = Tally(), 0.0
+    """Carries on from `progress`, and keeps it up to date. Whenever the loop yields a report or asks
+    for a step, of validation too, `learner` and `progress` together are a state that can be resumed."""
+    yield from _settle(learner, progress, validation)
     started = time.perf_counter()
     for step in steps:
+        if step.number != progress.step + 1:
+            raise RuntimeError(f"Step {step.number} arrived after step {progress.step}")
         update = learner.update(step)
-        # From the end of the step before, so that waiting for data and logging both count.
+        # From the end of the step before, so that waiting for data, logging and saving all count.
         seconds = (ended := time.perf_counter()) - started
-        epoch, epoch_seconds, started = epoch + update.tally, epoch_seconds + seconds, ended
+        progress.step, progress.epoch, progress.lr = step.number, step.epoch, update.lr
+        progress.epoch_tally += update.tally
+        progress.epoch_seconds += seconds
+        progress.owes_epoch_end = step.ends_epoch
+        progress.owes_validation = validates = step.ends_epoch or bool(eval_every and step.number % eval_every == 0)
         yield _training_step(step, update, seconds)
-        if step.ends_epoch or (eval_every and step.number % eval_every == 0):
-            yield _validation(learner.evaluate(validation(), step.number), step.number, step.epoch)
-            started = time.perf_counter()
-        if step.ends_epoch:
-            yield _epoch(step, epoch, update.lr, epoch_seconds)
-            epoch, epoch_seconds = Tally(), 0.0
+        yield from _settle(learner, progress, validation)
+        started = time.perf_counter() if validates else ended
+
+
+def _settle(learner: Learner, progress: Progress, validation: Validation) -> Iterator[Report]:
+    """Does what the last step left owing."""
+    place = {"step": progress.step, "epoch": progress.epoch}
+    if progress.owes_validation:
+        tally = learner.evaluate(validation(), progress.step)
+        figures = {"val_loss": tally.loss, "val_perplexity": tally.perplexity, "val_accuracy": tally.accuracy}
+        progress.history.append(place | figures)
+        progress.owes_validation = False
+        yield Report("validation", progress.history[-1])
+    if progress.owes_epoch_end:
+        figures = {"train_loss": progress.epoch_tally.loss, "train_perplexity": progress.epoch_tally.perplexity}
+        progress.history.append(place | figures | {"lr": progress.lr, "epoch_time_s": progress.epoch_seconds})
+        progress.owes_epoch_end, progress.epoch_tally, progress.epoch_seconds = False, Tally(), 0.0
+        yield Report("training", progress.history[-1])
 
 
 def _training_step(step: Step, update: Update, seconds: float) -> Report:
@@ -51,18 +73,3 @@ def _training_step(step: Step, update: Update, seconds: float) -> Report:
     }
     outcome = {"skipped": 1.0} if update.grad_norm is None else {"grad_norm": update.grad_norm}
     return Report("training_step", metrics | outcome)
-
-
-def _validation(tally: Tally, step: int, epoch: int) -> Report:
-    figures = {"val_loss": tally.loss, "val_perplexity": tally.perplexity, "val_accuracy": tally.accuracy}
-    return Report("validation", {"step": step, "epoch": epoch, **figures})
-
-
-def _epoch(step: Step, tally: Tally, lr: float, seconds: float) -> Report:
-    figures = {
-        "train_loss": tally.loss,
-        "train_perplexity": tally.perplexity,
-        "lr": lr,
-        "epoch_time_s": seconds,
-    }
-    return Report("training", {"step": step.number, "epoch": step.epoch, **figures})

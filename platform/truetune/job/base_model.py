@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from truetune.errors import InputError, first_line, quote
+from truetune.job.hashes import hash_files
 from truetune.job.schema import Model
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
@@ -44,15 +45,14 @@ def fetch_weights(base: BaseModel) -> None:
         _require_weights(base.name, _fetch(base.name, base.revision, WEIGHT_FILES))
 
 
-def model_pin(base: BaseModel) -> str:
-    """What names the model's bytes: the hub's commit, or one SHA-256 over a folder's files."""
-    if base.revision:
-        return base.revision
-    digest = hashlib.sha256()
-    for path in sorted(path for pattern in SMALL_FILES + WEIGHT_FILES for path in base.folder.glob(pattern)):
-        with path.open("rb") as file:
-            digest.update(f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {path.name}\n".encode())
-    return digest.hexdigest()
+def model_files(base: BaseModel) -> dict[str, str]:
+    """The SHA-256 of each file that can affect training."""
+    return hash_files(base.folder, SMALL_FILES + WEIGHT_FILES)
+
+
+def folder_pin(files: dict[str, str]) -> str:
+    """One SHA-256 over a folder's `model_files`. It is to a folder what the commit is to a hub model."""
+    return hashlib.sha256("".join(f"{sha256}  {name}\n" for name, sha256 in files.items()).encode()).hexdigest()
 
 
 def _fetch(name: str, revision: str, patterns: list[str]) -> Path:

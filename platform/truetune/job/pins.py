@@ -1,6 +1,5 @@
 """Writes pins into a job file. It edits the text in place, so everything else keeps its bytes."""
 
-import hashlib
 import json
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from truetune.errors import InputError, ManifestError
 from truetune.job.base_model import find_model
 from truetune.job.document import Key, parse, read_text
 from truetune.job.file import load_job
+from truetune.job.hashes import hash_file
 from truetune.job.schema import flatten
 
 
@@ -36,8 +36,7 @@ def pin_job(path: Path) -> dict[str, tuple[str | None, str]]:
 
 def _sha256(key: str, path: str) -> str:
     try:
-        with Path(path).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return hash_file(Path(path))
     except OSError as error:
         raise unreadable(key, path, error) from None
 

@@ -1,9 +1,11 @@
 """The keys of a job file, with their types, ranges and defaults."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 Split = Literal["train", "val"]
 
@@ -91,13 +93,32 @@ class Train(Section):
     exact: bool = True
     eval_every: Count | None = None
     checkpoint_every: Count | None = None
+    checkpoint_minutes: float = Field(default=10, gt=0)
 
 
 class Cluster(Section):
-    workers: Count | None = None
+    workers: Count | tuple[Count, Count] | None = None
     cpus_per_worker: Count = 1
     gpus_per_worker: int | None = Field(default=None, ge=0, le=1)
     shard: bool = False
+    max_restarts: int = Field(default=3, ge=0, lt=2**31)
+
+    @property
+    def fewest_workers(self) -> int:
+        return self.workers[0] if isinstance(self.workers, tuple) else self.workers or 1
+
+    @property
+    def most_workers(self) -> int:
+        return self.workers[1] if isinstance(self.workers, tuple) else self.workers or 1
+
+    @field_validator("workers", mode="wrap")
+    @classmethod
+    def _count_or_range(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
+        with suppress(ValidationError):
+            workers = validate(value)
+            if not isinstance(workers, tuple) or workers[0] <= workers[1]:
+                return workers
+        raise ValueError("it must be a whole number from 1, or a range from the fewest to the most, such as [2, 8]")
 
     @field_validator("shard")
     @classmethod

@@ -1,6 +1,7 @@
 """What the driver tells every worker."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import ray
 
@@ -15,6 +16,6 @@ class Assignment:
     job: Job  # resolved
     base: BaseModel
     folder: RunFolder
-    attempt: int
     plan: "ray.ObjectRef[Plan]"
     longest: int  # the longest example's length
+    mailbox: Any  # a handle to the Mailbox actor

@@ -1,14 +1,10 @@
-"""Joins the cluster that RAY_ADDRESS names, or starts a private one, and sizes the workers for it."""
+"""Joins the cluster that RAY_ADDRESS names, or else a private one, and sizes the workers for it."""
 
 import logging
 import os
-import secrets
-import site
-import sys
-import tempfile
+import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 import ray
 import ray.data
@@ -16,23 +12,24 @@ import ray.data
 from truetune.errors import InputError, first_line
 from truetune.job.schema import Cluster
 from truetune.launch import on_existing_cluster
+from truetune.launch.private_ray import private_ray
 
 
 @contextmanager
 def ray_cluster(cluster: Cluster) -> Iterator[None]:
     with ExitStack() as stack:
         if on_existing_cluster():
-            stack.callback(ray.shutdown)
-            _join()
+            address = os.environ["RAY_ADDRESS"]
         else:
-            # Not under TMPDIR: Ray puts sockets here, and their paths have to be short.
-            home = stack.enter_context(
-                tempfile.TemporaryDirectory(
-                    prefix="truetune-", dir=os.environ.get("RAY_TMPDIR", "/tmp"), ignore_cleanup_errors=True
-                )
-            )
-            stack.callback(ray.shutdown, wait_for_processes=True)
-            _start_private(cluster, Path(home))
+            from truetune.engine.device import count_gpus
+
+            # Logical CPUs, so there may be more workers than cores.
+            cpus = max(_cores(), cluster.fewest_workers * cluster.cpus_per_worker)
+            joining = stack.enter_context(private_ray(cpus, count_gpus()))
+            address = joining.pop("RAY_ADDRESS")
+            os.environ.update(joining, RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0")  # nothing drains its one node
+        stack.callback(ray.shutdown)
+        _join(address)
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
         context.execution_options.preserve_order = True
@@ -54,7 +51,7 @@ def size_workers(cluster: Cluster, packs_per_step: int) -> Cluster:
 def shortage(cluster: Cluster) -> str | None:
     """What the cluster lacks for the sized workers, if anything."""
     for resource, each in (("CPU", cluster.cpus_per_worker), ("GPU", cluster.gpus_per_worker or 0)):
-        wanted, there = (cluster.workers or 1) * each, int(ray.cluster_resources().get(resource, 0))
+        wanted, there = cluster.fewest_workers * each, int(ray.cluster_resources().get(resource, 0))
         if wanted > there:
             return (
                 f"The job needs {wanted} {resource}s, but there are {there}. "
@@ -63,44 +60,17 @@ def shortage(cluster: Cluster) -> str | None:
     return None
 
 
-def _join() -> None:
+def _join(address: str) -> None:
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init(log_to_driver=False, logging_level=logging.ERROR)
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise InputError(
-            f"RAY_ADDRESS: can't join {os.environ['RAY_ADDRESS']} ({first_line(error)}). "
+            f"RAY_ADDRESS: can't join {address} ({first_line(error)}). "
             "Check the address and the token, or unset it to use a private local Ray."
         ) from None
-
-
-def _start_private(cluster: Cluster, home: Path) -> None:
-    from truetune.engine.device import count_gpus
-
-    # Unless it finds this file in HOME, a Ray head asks cloud metadata addresses where it is.
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
-    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
-    os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"  # nothing drains a private Ray's one node
-    own_home, os.environ["HOME"] = str(Path.home()), str(home)
-    try:
-        ray.init(
-            address="local",
-            # Logical CPUs, so there may be more workers than cores.
-            num_cpus=max(_cores(), (cluster.workers or 1) * cluster.cpus_per_worker),
-            num_gpus=count_gpus(),
-            include_dashboard=False,
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-            _temp_dir=str(home),
-            # Else each validation would start a new process for its data task, which takes seconds.
-            _system_config={"idle_worker_killing_time_threshold_ms": 24 * 3600 * 1000},
-        )
     finally:
-        os.environ["HOME"] = own_home
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray puts in its own, which exits
 
 
 def _cores() -> int:

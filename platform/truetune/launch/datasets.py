@@ -1,6 +1,6 @@
 """Ray Data's two stages: manifests into token tables, and token tables into each worker's steps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -69,13 +69,13 @@ class Delivery:
         steps_per_task = max(1, EXAMPLES_PER_TASK // plan.batch_size)
         return Delivery(ray.put(plan), tokenised.dataset.to_arrow_refs(), plan.total_steps, steps_per_task)
 
-    def dataset(self, rank: int, workers: int) -> ray.data.Dataset:
-        """One worker's share of every step, in order."""
-        tasks = -(-self.total_steps // self.steps_per_task)
+    def dataset(self, rank: int, workers: int, first_step: int = 1) -> ray.data.Dataset:
+        """One worker's share of every step from `first_step` on, in order. Earlier steps are never read."""
+        firsts = range(first_step, self.total_steps + 1, self.steps_per_task)
         # The tasks ask for no CPU, since the workers may hold every one.
         dataset = ray.data.read_datasource(
-            _Shares(self, rank, workers),
-            override_num_blocks=tasks,
+            _Shares([partial(self.share, first, rank, workers) for first in firsts]),
+            override_num_blocks=len(firsts),
             num_cpus=0,
             compute=TaskPoolStrategy(size=1),
         )
@@ -88,17 +88,13 @@ class Delivery:
 
 
 class _Shares(ray.data.Datasource):
-    def __init__(self, delivery: Delivery, rank: int, workers: int) -> None:
+    def __init__(self, readers: Sequence[Callable[[], Iterator[pa.Table]]]) -> None:
         super().__init__()
-        self._delivery, self._rank, self._workers = delivery, rank, workers
+        self._readers = readers
 
     def estimate_inmemory_data_size(self) -> None:
         return None
 
     def get_read_tasks(self, *_: Any, **__: Any) -> list[ray.data.ReadTask]:
-        delivery = self._delivery
         unknown = BlockMetadata(num_rows=None, size_bytes=None, exec_stats=None, input_files=None)
-        return [
-            ray.data.ReadTask(partial(delivery.share, first, self._rank, self._workers), unknown)
-            for first in range(1, delivery.total_steps + 1, delivery.steps_per_task)
-        ]
+        return [ray.data.ReadTask(reader, unknown) for reader in self._readers]

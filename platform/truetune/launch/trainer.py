@@ -3,9 +3,7 @@
 Ray Train's controller and helpers each import this module, so it imports torch only where needed.
 """
 
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future, wait
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +14,15 @@ from ray.train.backend import Backend, BackendConfig
 from truetune.errors import TruetuneError, first_line
 from truetune.launch.assignment import Assignment
 from truetune.launch.datasets import Delivery
+from truetune.launch.display import Display
+from truetune.launch.restarts import RestartsOnlyIfItHelps, describe_loss
+from truetune.launch.stopping import saving_on_signals
+from truetune.runs.failure import lasting_cause
 from truetune.runs.summary import Metrics
 
-POLL_S = 0.25
+# Ray Train's list of checkpoints. It isn't written atomically, and it is refused once one is gone.
+SNAPSHOT = "checkpoint_manager_snapshot.json"
+CARRY_ON = "Run the same command again to carry on from the last checkpoint."
 WORKER_ENVIRONMENT = {
     # Fewer page faults: huge pages for torch's tensors, and malloc keeps freed memory for the next pass.
     "THP_MEM_ALLOC_ENABLE": "1",
@@ -46,30 +50,58 @@ class OwnProcessGroup(BackendConfig):
 class ByRank(ray.train.DataConfig):
     """Gives each worker a dataset of its own. Ray's default split deals blocks in no fixed order."""
 
-    def __init__(self, deliveries: dict[str, Delivery]) -> None:
+    def __init__(self, deliveries: dict[str, Delivery], mailbox: Any) -> None:
         super().__init__(datasets_to_split=[])
-        self._deliveries = deliveries
+        self._deliveries, self._mailbox = deliveries, mailbox
 
     def configure(
         self, datasets: dict[str, ray.data.Dataset], world_size: int, **_: Any
     ) -> list[dict[str, ray.data.DataIterator]]:
+        """Called anew in each attempt, once all of its workers have asked for a dataset."""
+        first = {"train": ray.get(self._mailbox.first_step.remote()), "val": 1}
         return [
-            {name: self._deliveries[name].dataset(rank, world_size).iterator() for name in datasets}
+            {name: self._deliveries[name].dataset(rank, world_size, first[name]).iterator() for name in datasets}
             for rank in range(world_size)
         ]
 
 
-def fit(assignment: Assignment, deliveries: dict[str, Delivery], meanwhile: Callable[[], None]) -> list[Metrics]:
-    """Trains to the end, calling `meanwhile` a few times a second. Returns what the summary needs."""
+def fit(assignment: Assignment, deliveries: dict[str, Delivery], display: Display) -> list[Metrics]:
+    """Trains to the end, through the loss of workers. Returns what the summary needs."""
+    folder = assignment.folder
+    (folder.checkpoints / SNAPSHOT).unlink(missing_ok=True)
+    trainer = _trainer(assignment, deliveries)
+    try:
+        with display.following(folder), saving_on_signals(assignment.mailbox, display.say):
+            return trainer.fit().return_value
+    except ray.train.ControllerError as error:
+        raise lasting_cause(error.controller_failure, folder) or TruetuneError(
+            f"Ray Train's controller failed: {first_line(error.controller_failure)}. {CARRY_ON}"
+        ) from None
+    except ray.train.WorkerGroupError as error:
+        raise TruetuneError(
+            f"{describe_loss(error.worker_failures)}, and the {assignment.job.cluster.max_restarts} restarts of "
+            f"cluster.max_restarts are used up. See {folder.logs}. {CARRY_ON}"
+        ) from None
+    except ray.exceptions.RayError as error:
+        raise lasting_cause(error, folder) or TruetuneError(f"Ray Train's controller was lost. {CARRY_ON}") from None
+
+
+def _trainer(assignment: Assignment, deliveries: dict[str, Delivery]) -> Any:
     from ray.train.torch import TorchTrainer
 
+    class Trainer(TorchTrainer):
+        def _register_sigint_handler(self, controller: Any) -> None:
+            """Ray Train's handler would abort without a checkpoint, and exit with status 0."""
+
+    # A worker can report one checkpoint for each poll by the controller, which by default takes 2 s.
+    os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
     cluster, folder = assignment.job.cluster, assignment.folder
-    trainer = TorchTrainer(
+    return Trainer(
         _work,
         train_loop_config={"assignment": assignment},
         torch_config=OwnProcessGroup(),
         scaling_config=ray.train.ScalingConfig(
-            num_workers=cluster.workers or 1,
+            num_workers=cluster.workers,
             use_gpu=bool(cluster.gpus_per_worker),
             resources_per_worker={"CPU": cluster.cpus_per_worker},
         ),
@@ -77,34 +109,15 @@ def fit(assignment: Assignment, deliveries: dict[str, Delivery], meanwhile: Call
             name=folder.checkpoints.name,
             storage_path=str(folder.path),
             worker_runtime_env={"env_vars": WORKER_ENVIRONMENT},
+            failure_config=ray.train.FailureConfig(max_failures=cluster.max_restarts),
+            callbacks=[RestartsOnlyIfItHelps(assignment)],
         ),
         datasets={name: delivery.dataset(0, 1) for name, delivery in deliveries.items()},
-        dataset_config=ByRank(deliveries),
+        dataset_config=ByRank(deliveries, assignment.mailbox),
     )
-    # On the main thread, `fit` would take over Ctrl-C and exit with status 0.
-    outcome: Future[ray.train.Result] = Future()
-    threading.Thread(target=_settle, args=(outcome, trainer.fit), name="fit", daemon=True).start()
-    while not wait([outcome], POLL_S).done:
-        meanwhile()
-    meanwhile()
-    try:
-        return outcome.result().return_value
-    except ray.train.WorkerGroupError as error:
-        failures = list(error.worker_failures.values())
-        for failure in failures:
-            if isinstance(failure, TruetuneError):
-                raise failure from None
-        raise TruetuneError(f"A worker failed: {first_line(failures[0])}. See {folder.logs}.") from error
 
 
 def _work(config: dict[str, Any]) -> list[Metrics]:
     from truetune.launch.worker import work
 
     return work(config["assignment"])
-
-
-def _settle(outcome: Future[Any], function: Callable[[], Any]) -> None:
-    try:
-        outcome.set_result(function())
-    except BaseException as error:
-        outcome.set_exception(error)

@@ -12,7 +12,7 @@ from truetune.data.index import Index, build_index, refuse_leaks, shared_prompts
 from truetune.data.manifest import Manifest, open_manifest
 from truetune.data.plan import Plan, training_plan, validation_plan
 from truetune.errors import InputError, ManifestError
-from truetune.job.base_model import BaseModel, find_model, model_pin
+from truetune.job.base_model import BaseModel, find_model, folder_pin, model_files
 from truetune.job.schema import Job, Split
 from truetune.runs.folder import RunFolder
 from truetune.runs.outline import Outline
@@ -24,6 +24,7 @@ class Inputs:
     job: Job
     manifests: dict[Split, Manifest]
     base: BaseModel
+    model_files: dict[str, str]  # empty for a hub model, whose weights are fetched last
     identity: dict[str, Any]
     folder: RunFolder
 
@@ -64,7 +65,11 @@ def check_inputs(job: Job, job_path: Path) -> Inputs:
         job = job.with_values("model", revision=recorded["revision"])
     base = find_model(job.model)
     job = job.with_values("model", revision=base.revision)
-    inputs = Inputs(job, manifests, base, identity(job, model_pin(base)), folder)
+    files = {} if base.revision else model_files(base)
+    named = identity(job, base.revision or folder_pin(files))
+    if record:  # a later release may choose another default
+        job = job.with_values("train", packs_per_step=record["job"]["train"]["packs_per_step"])
+    inputs = Inputs(job, manifests, base, files, named, folder)
     inputs.earlier()
     return inputs
 
@@ -90,9 +95,9 @@ def examine(inputs: Inputs, outline: Outline, tables: Mapping[Split, Iterable[pa
             )
         warnings += _check_context(index, outline)
     training = training_plan(train.examples, job.train)
-    if (job.cluster.workers or 1) > training.packs_per_step:
+    if job.cluster.most_workers > training.packs_per_step:
         warnings.append(
-            f"A step has {training.packs_per_step} packs, so some of the {job.cluster.workers} workers will "
+            f"A step has {training.packs_per_step} packs, so some of the {job.cluster.most_workers} workers will "
             "idle. Raise train.packs_per_step, up to train.batch_size."
         )
     return Examined(indexes, training, validation_plan(val.examples if val else None, training), warnings)

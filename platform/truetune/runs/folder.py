@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,22 +51,29 @@ class RunFolder:
     def model(self) -> Path:
         return self.path / "model"
 
+    def scratch(self, purpose: str) -> Path:
+        """A place for unfinished work. Its next user clears whatever a crash left there."""
+        return self.path / f".{purpose}.partial"
+
     def attempt_logs(self, attempt: int) -> Path:
         return self.logs / f"attempt-{attempt:03d}"
 
-    def next_attempt(self) -> int:
-        return 1 + max((_number(path) for path in self.logs.glob("attempt-*[0-9]")), default=0)
+    def last_attempt(self) -> int:
+        return max((_number(path) for path in self.logs.glob("attempt-*")), default=0)
 
-    def log_files(self, first_attempt: int = 1) -> list[Path]:
-        """By attempt, then by worker."""
-        files = (path for path in self.logs.glob("attempt-*[0-9]/worker-*[0-9].*") if path.suffix in (".jsonl", ".log"))
-        ordered = sorted(files, key=lambda path: (_number(path.parent), _number(path), path.suffix))
-        return [path for path in ordered if _number(path.parent) >= first_attempt]
+    def log_files(self) -> list[Path]:
+        """By attempt, then by worker, then the controller's."""
+        files = (path for path in self.logs.glob("attempt-*/[!.]*") if path.suffix in (".jsonl", ".log"))
+        return sorted(files, key=lambda path: (_number(path.parent), path.stem == "controller", _number(path), path))
 
     @contextmanager
     def lock(self) -> Iterator[None]:
-        """Makes the folder, and keeps other commands out. The system frees the lock when its holder dies."""
+        """Keeps other commands out. The system frees the lock when its holder dies.
+
+        It makes the folder, and takes it away again if no run was recorded there.
+        """
         lock = FileLock(self.path / ".lock", blocking=False)
+        made = [path for path in (self.path, *self.path.parents) if not path.exists()]
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -81,11 +88,17 @@ class RunFolder:
         try:
             yield
         finally:
+            if not self.record.exists():
+                with suppress(OSError):
+                    Path(lock.lock_file).unlink()
+                    for path in made:
+                        path.rmdir()
             lock.release()
 
 
 def _number(path: Path) -> int:
-    return int(path.stem.rpartition("-")[2])
+    digits = path.stem.rpartition("-")[2]
+    return int(digits) if digits.isdecimal() else 0
 
 
 def write_json(path: Path, value: dict[str, Any]) -> None:

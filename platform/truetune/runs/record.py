@@ -1,19 +1,16 @@
 """run.json: which job a run folder holds, and what it was computed with."""
 
-import platform
 import time
 import uuid
-from importlib.metadata import version
 from typing import Any
 
-from truetune import __version__
 from truetune.errors import InputError, quote
 from truetune.job.schema import Job, flatten
+from truetune.runs.conditions import library_versions
 from truetune.runs.folder import FORMAT_VERSION, RunFolder, read_json, write_json
 
 Record = dict[str, Any]
 
-LIBRARIES = ("torch", "transformers", "peft", "tokenizers", "numpy", "safetensors", "ray", "mlflow")
 # Settings that can't affect the weights, or for which a pin stands in.
 FREE_SETTINGS = (
     "name",
@@ -24,7 +21,7 @@ FREE_SETTINGS = (
     "data.train.path",
     "data.val.path",
     "train.eval_every",
-    "train.checkpoint_every",
+    "train.checkpoint_",
 )
 
 
@@ -80,10 +77,9 @@ def write_record(folder: RunFolder, earlier: Record | None, **entries: Any) -> N
         "format_version": FORMAT_VERSION,
         "run_id": uuid.uuid4().hex,
         "started": time.time(),
-        "device": None,
+        "device": None,  # with `versions`, what the workers began step 1 with
+        "versions": library_versions(),
+        "changes": [],
+        "outputs": None,
     }
     write_json(folder.record, (earlier or start) | entries)
-
-
-def library_versions() -> dict[str, str]:
-    return {"truetune": __version__, "python": platform.python_version()} | {name: version(name) for name in LIBRARIES}

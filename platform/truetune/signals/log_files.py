@@ -14,6 +14,10 @@ class LogReader:
     def __init__(self) -> None:
         self._offsets: dict[Path, int] = {}
 
+    def skip(self, paths: Iterable[Path]) -> None:
+        """Passes over what the files hold now."""
+        self._offsets |= {path: path.stat().st_size for path in paths}
+
     def new_events(self, paths: Iterable[Path], final: bool = True) -> Iterator[Event]:
         """File by file. A line that has no end yet is left for later, unless this reading is `final`."""
         for path in paths:

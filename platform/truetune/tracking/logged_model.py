@@ -1,9 +1,10 @@
 """A run's model/ as its one logged model in MLflow."""
 
-import tempfile
-from pathlib import Path
+import shutil
 
 from truetune.tracking.mlflow_run import MlflowRun
+
+NAME = "model"
 
 
 def log_model(run: MlflowRun, step: int) -> None:
@@ -13,9 +14,14 @@ def log_model(run: MlflowRun, step: int) -> None:
 
     client = run.client
     found = client.search_logged_models([run.experiment_id], f"source_run_id = '{run.id}'")
-    model = found[0] if found else client.create_logged_model(run.experiment_id, "model", run.id)
     outputs = client.get_run(run.id).outputs
-    if not (outputs and outputs.model_outputs):
+    linked = {output.model_id for output in (outputs.model_outputs if outputs else ())}
+    ours = sorted((each for each in found if each.name == NAME), key=lambda each: each.model_id not in linked)
+    model, *twins = ours or [client.create_logged_model(run.experiment_id, NAME, run.id)]
+    for twin in twins:
+        if twin.status == "PENDING":  # from a request that a hanging server acted on late
+            client.delete_logged_model(twin.model_id)
+    if model.model_id not in linked:
         client.log_outputs(run.id, [LoggedModelOutput(model.model_id, step)])
     if model.status != "READY":
         _upload(run, model.model_id, model.artifact_location)
@@ -29,17 +35,20 @@ def _upload(run: MlflowRun, model_id: str, location: str) -> None:
     from mlflow.models import Model
 
     versions = run.record["versions"]
-    with tempfile.TemporaryDirectory(prefix="truetune-") as scratch:
-        packaged = str(Path(scratch, "model"))
+    packaged = run.folder.scratch("package")  # the size of the model, which /tmp may have no room for
+    shutil.rmtree(packaged, ignore_errors=True)
+    try:
         mlflow.transformers.save_model(
             str(run.folder.model),
-            packaged,
+            str(packaged),
             task="text-generation",
             mlflow_model=Model(artifact_path=location, run_id=run.id, model_uuid=model_id, model_id=model_id),
             # Left to infer these, MLflow imports torchvision.
             pip_requirements=[f"{name}=={versions[name].partition('+')[0]}" for name in ("torch", "transformers")],
         )
-        run.client.log_model_artifacts(model_id, packaged)
+        run.client.log_model_artifacts(model_id, str(packaged))
+    finally:
+        shutil.rmtree(packaged, ignore_errors=True)
 
 
 def _register(run: MlflowRun, name: str, model_id: str, location: str) -> None:

@@ -11,6 +11,7 @@ from truetune.signals.event import Event
 from truetune.tracking.store import connect
 
 RUN_TAG = "truetune.run_id"
+MOVABLE = ("cluster.", "mlflow.", "output")
 MAX_PARAM_LENGTH = 6000
 DIGEST_LENGTH = 32  # MLflow allows 36 characters
 
@@ -47,7 +48,8 @@ class MlflowRun:
                 self.client.log_artifact(self.id, str(path))
         if folder.logs.exists():
             self.client.log_artifacts(self.id, str(folder.logs), "logs")
-        self._tag(flatten({"device": read_record(folder)["device"] or {}}))
+        record = read_record(folder)  # the workers add to it
+        self._tag(flatten({part: record[part] or {} for part in ("device", "versions")}))
 
     def set_status(self, status: str) -> None:
         if status == "RUNNING":
@@ -56,11 +58,19 @@ class MlflowRun:
             self.client.set_terminated(self.id, status)
         self._status = status
 
-    def _find_or_create(self) -> Any:
+    def drop_twins(self) -> None:
+        """A server that hung may yet act on a request to create the run, after we have asked again."""
+        for run in self._search():
+            if run.info.run_id != self.id:
+                self.client.delete_run(run.info.run_id)
+
+    def _search(self) -> list[Any]:
         query = f"tags.`{RUN_TAG}` = '{int(self.record['run_id'], 16):032x}'"
-        runs = self.client.search_runs([self.experiment_id], query, order_by=["attributes.run_id"])
-        if runs:
-            return runs[0]
+        return self.client.search_runs([self.experiment_id], query, order_by=["attributes.run_id"])
+
+    def _find_or_create(self) -> Any:
+        if runs := self._search():
+            return max(runs, key=lambda run: len(run.data.params))  # a twin has none
         started = round(self.record["started"] * 1000)
         tags = {RUN_TAG: self.record["run_id"], "mlflow.source.name": "truetune train"}
         return self.client.create_run(self.experiment_id, started, tags, self.record["job"]["name"])
@@ -70,10 +80,8 @@ class MlflowRun:
 
         settings = flatten(self.record["job"])
         # A param can never change, so what may differ between attempts goes into tags.
-        movable = {
-            key: settings.pop(key) for key in list(settings) if key.startswith(("cluster.", "mlflow.", "output"))
-        }
-        self._tag(movable | flatten({"versions": self.record["versions"]}) | {"mlflow.runName": settings["name"]})
+        movable = {key: settings.pop(key) for key in list(settings) if key.startswith(MOVABLE)}
+        self._tag(movable | {"mlflow.runName": settings["name"]})
         if has_params:
             return
         inputs = [

@@ -2,13 +2,16 @@
 
 import logging
 import os
-from contextlib import nullcontext
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from filelock import FileLock
 
+from truetune import atomic
 from truetune.errors import InputError
 
 if TYPE_CHECKING:
@@ -16,13 +19,14 @@ if TYPE_CHECKING:
 
 SQLITE = "sqlite:///"
 LOCAL_STORE = f"{SQLITE}runs/mlflow.db"
+TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 
 # Telemetry would leave the machine. By default, each call to a dead server blocks for four minutes.
 ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
+    TIMEOUT: "10",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
 
@@ -46,6 +50,17 @@ def without_credentials(uri: str) -> str:
     return uri.replace(user + at, "", 1)
 
 
+@contextmanager
+def request_timeout(seconds: int) -> Iterator[None]:
+    """Gives each request at least this long. Call `connect` first."""
+    before = os.environ[TIMEOUT]
+    os.environ[TIMEOUT] = str(max(seconds, int(before)))
+    try:
+        yield
+    finally:
+        os.environ[TIMEOUT] = before
+
+
 def connect(uri: str, experiment: str) -> tuple["MlflowClient", str]:
     """A client and the experiment's id. Makes the store and the experiment if they aren't there."""
     for name, value in ENVIRONMENT.items():
@@ -54,16 +69,25 @@ def connect(uri: str, experiment: str) -> tuple["MlflowClient", str]:
 
     logging.getLogger("mlflow").setLevel(logging.ERROR)
     database = Path(uri.removeprefix(SQLITE)) if uri.startswith(SQLITE) else None
-    if database:
-        database.parent.mkdir(parents=True, exist_ok=True)
-    # Two processes that create one SQLite store at once corrupt its schema.
-    with FileLock(f"{database}.lock") if database else nullcontext():
-        client = MlflowClient(uri, registry_uri=uri)
-        if not (found := client.get_experiment_by_name(experiment)):
-            artifacts = database.with_name("mlartifacts").as_uri() if database else None
-            try:
-                return client, client.create_experiment(experiment, artifacts)
-            except MlflowException:  # another run may have just made it
-                if not (found := client.get_experiment_by_name(experiment)):
-                    raise
+    if database and not database.exists():
+        _create(database)
+    client = MlflowClient(uri, registry_uri=uri)
+    if not (found := client.get_experiment_by_name(experiment)):
+        artifacts = database.with_name("mlartifacts").as_uri() if database else None
+        try:
+            return client, client.create_experiment(experiment, artifacts)
+        except MlflowException:  # another run may have just made it
+            if not (found := client.get_experiment_by_name(experiment)):
+                raise
     return client, found.experiment_id
+
+
+def _create(database: Path) -> None:
+    """MLflow builds a store in many transactions. A kill among them, or a second builder, ruins it."""
+    from mlflow import MlflowClient
+
+    database.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{database}.lock"), tempfile.TemporaryDirectory(prefix="truetune-") as scratch:
+        if not database.exists():
+            MlflowClient(f"{SQLITE}{scratch}/mlflow.db").get_experiment_by_name("Default")
+            atomic.write_file(database, Path(scratch, "mlflow.db").read_bytes())

@@ -1,7 +1,10 @@
 """Brings MLflow up to date from a run folder, once or while the run goes on."""
 
 import os
+import shlex
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from truetune.errors import TruetuneError, first_line
 from truetune.runs.folder import RunFolder, read_json, write_json
@@ -9,17 +12,51 @@ from truetune.runs.record import read_record
 from truetune.signals.log_files import LogReader
 from truetune.tracking.logged_model import log_model
 from truetune.tracking.mlflow_run import MlflowRun
-from truetune.tracking.store import resolve_uri, without_credentials
+from truetune.tracking.store import connect, request_timeout, resolve_uri, without_credentials
 
 SEND_EVERY_S = 3.0
 PATIENCE_S = 25.0  # how long the end of a run waits for a store that doesn't answer
+SYNC_TIMEOUT_S = 600  # a server can be silent for minutes while it stores a large model
 
 
-class Tracker:
+@contextmanager
+def tracked(folder: RunFolder, uri: str, warn: Callable[[str], None]) -> Iterator[None]:
+    """Sends metrics during the block, and the rest after it. It never raises, whatever the store does."""
+    command = f"truetune sync {shlex.quote(str(folder.path))}"
+    tracker = _Tracker(folder, uri, lambda problem: warn(f"MLflow can't be reached ({problem}). Training goes on."))
+    tracker.start()
+    try:
+        yield
+    finally:
+        if problem := tracker.finish():
+            warn(f"MLflow is not up to date ({problem}). Nothing is lost: run `{command}`.")
+
+
+def sync_run(folder: RunFolder, uri: str | None) -> str:
+    """Syncs a run that no command is working on, by default to the store it recorded. Returns the store."""
+    settings = read_record(folder)["job"]["mlflow"]
+    # The record holds no credentials, but the environment's URI for the same store may.
+    ambient, recorded = os.environ.get("MLFLOW_TRACKING_URI", ""), settings["tracking_uri"]
+    uri = resolve_uri(uri or (ambient if without_credentials(ambient) == recorded else recorded))
+    with folder.lock():
+        try:
+            connect(uri, settings["experiment"])
+            with request_timeout(SYNC_TIMEOUT_S):
+                _publish(MlflowRun(folder, uri), LogReader())
+        except Exception as error:
+            raise TruetuneError(
+                f"MLflow at {without_credentials(uri)} is not up to date ({_describe(error, uri)}). "
+                "Try again when it answers, or name another store with --mlflow."
+            ) from None
+    return without_credentials(uri)
+
+
+class _Tracker:
     """Does all its talking to MLflow on a thread of its own, which nothing but `finish` waits for."""
 
-    def __init__(self, folder: RunFolder, uri: str) -> None:
-        self._folder, self._uri = folder, uri
+    def __init__(self, folder: RunFolder, uri: str, on_outage: Callable[[str], None]) -> None:
+        self._folder, self._uri, self._on_outage = folder, uri, on_outage
+        self._experiment = read_record(folder)["job"]["mlflow"]["experiment"]
         self._run: MlflowRun | None = None
         self._reader = LogReader()
         self._ending, self._answered = threading.Event(), threading.Event()
@@ -27,75 +64,68 @@ class Tracker:
         self._thread = threading.Thread(target=self._work, name="tracker", daemon=True)
 
     def start(self) -> None:
-        """Sends metrics as the workers log them, until `finish`."""
         self._thread.start()
 
     def finish(self) -> str | None:
         """Sends the rest and ends the MLflow run. Returns what went wrong, if anything did."""
         self._ending.set()
-        if self._thread.ident is None:
-            self.start()
         # Once the store has answered, an upload may take as long as it needs: its requests time out singly.
         if self._answered.wait(PATIENCE_S):
             self._thread.join()
-        return self._problem and self._problem.replace(self._uri, without_credentials(self._uri))
+        return self._problem
 
     def _work(self) -> None:
-        while not self._ending.is_set():
-            try:
-                self._send_metrics(final=False)
-            except Exception:  # whatever the store does, training goes on, and the next round starts afresh
-                self._run = None
-            self._ending.wait(SEND_EVERY_S)
         try:
-            self._connect()
+            self._follow()
+            connect(self._uri, self._experiment)
             self._answered.set()
-            self._publish(self._send_metrics(final=True))
+            _publish(self._run or MlflowRun(self._folder, self._uri), self._reader)
             self._problem = None
         except Exception as error:
-            self._problem = first_line(error)
+            self._problem = _describe(error, self._uri)
         finally:
             self._answered.set()
 
-    def _connect(self) -> MlflowRun:
-        if self._run is None:
-            self._run, self._reader = MlflowRun(self._folder, self._uri), LogReader()
-            if not self._ending.is_set():
-                self._run.set_status("RUNNING")
-        return self._run
-
-    def _send_metrics(self, final: bool) -> MlflowRun:
-        run = self._connect()
-        run.send_metrics(self._reader.new_events(self._folder.log_files(), final))
-        return run
-
-    def _publish(self, run: MlflowRun) -> None:
-        folder = self._folder
-        if folder.summary.exists():
-            summary = read_json(folder.summary)
-            if summary["mlflow_run_id"] != run.id:
-                write_json(folder.summary, summary | {"mlflow_run_id": run.id})
-            log_model(run, summary["total_steps"])
-            status = "FINISHED"
-        elif folder.failure.exists() and read_json(folder.failure)["status"] == "FAILED":
-            status = "FAILED"
-        else:
-            status = "KILLED"
-        run.send_files()
-        run.set_status(status)
+    def _follow(self) -> None:
+        warned = False
+        while not (self._ending.is_set() or self._folder.summary.exists()):
+            try:
+                if self._run is None:
+                    self._run = MlflowRun(self._folder, self._uri)
+                    self._run.set_status("RUNNING")
+                self._run.send_metrics(self._reader.new_events(self._folder.log_files(), final=False))
+            except Exception as error:  # the next round starts afresh, from what the store really has
+                self._run, self._reader = None, LogReader()
+                if not (warned or self._ending.is_set()):
+                    self._on_outage(_describe(error, self._uri))
+                warned = True
+            self._ending.wait(SEND_EVERY_S)
+        self._ending.wait()
 
 
-def sync_run(folder: RunFolder, uri: str | None) -> str:
-    """Syncs a run that no command is working on, by default to the store it recorded. Returns the store."""
-    recorded = read_record(folder)["job"]["mlflow"]["tracking_uri"]
-    # The record holds no credentials, but the environment's URI for the same store may.
-    ambient = os.environ.get("MLFLOW_TRACKING_URI", "")
-    uri = resolve_uri(uri or (ambient if without_credentials(ambient) == recorded else recorded))
-    with folder.lock():
-        problem = Tracker(folder, uri).finish()
-    if problem:
-        raise TruetuneError(
-            f"MLflow at {without_credentials(uri)} is not up to date ({problem}). "
-            "Try again when it answers, or name another store with --mlflow."
-        )
-    return without_credentials(uri)
+def _publish(run: MlflowRun, reader: LogReader) -> None:
+    folder = run.folder
+    run.send_metrics(reader.new_events(folder.log_files()))
+    if folder.summary.exists():
+        summary = read_json(folder.summary)
+        if summary["mlflow_run_id"] != run.id:
+            write_json(folder.summary, summary | {"mlflow_run_id": run.id})
+        log_model(run, summary["total_steps"])
+        status = "FINISHED"
+    elif folder.failure.exists() and read_json(folder.failure)["status"] == "FAILED":
+        status = "FAILED"
+    else:
+        status = "KILLED"
+    run.send_files()
+    run.drop_twins()
+    run.set_status(status)
+
+
+def _describe(error: BaseException, uri: str) -> str:
+    """The system's reason if there is one, and not the layers that HTTP libraries wrap it in."""
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, ConnectionError | TimeoutError):
+            error = cause
+        cause = cause.__cause__ or cause.__context__
+    return first_line(error).replace(uri, without_credentials(uri))

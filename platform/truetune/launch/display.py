@@ -1,0 +1,49 @@
+"""Hands a run's events to whoever shows them: the driver's own, and those in the workers' logs."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from truetune.runs.folder import RunFolder
+from truetune.signals.event import Event
+from truetune.signals.log_files import LogReader
+
+POLL_S = 0.25
+
+
+@dataclass(frozen=True)
+class Display:
+    show: Callable[[Event], None]
+
+    def event(self, event_type: str, **data: Any) -> None:
+        self.show(Event(time.time(), "system", event_type, data))
+
+    def say(self, message: str) -> None:
+        self.event("state_change", message=message)
+
+    def warn(self, message: str) -> None:
+        self.event("warning", message=message)
+
+    @contextmanager
+    def following(self, folder: RunFolder) -> Iterator[None]:
+        """Shows what is added to the run's logs during the block."""
+        reader, ended = LogReader(), threading.Event()
+        reader.skip(folder.log_files())
+
+        def follow() -> None:
+            last = False
+            while not last:
+                last = ended.wait(POLL_S)
+                for event in reader.new_events(folder.log_files(), final=False):
+                    self.show(event)
+
+        thread = threading.Thread(target=follow, name="follow", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            thread.join()

@@ -1,0 +1,45 @@
+"""Trains a finished run's job again, in a scratch folder, and compares the weights."""
+
+import shutil
+
+from truetune.errors import InputError
+from truetune.launch.display import Display
+from truetune.launch.run import make_model
+from truetune.runs.checkpoints import Checkpoints
+from truetune.runs.checks import check_inputs
+from truetune.runs.failure import in_our_words
+from truetune.runs.folder import RunFolder
+from truetune.runs.record import read_record, write_record
+from truetune.runs.verification import Finding, finished_record, recorded_job
+
+
+def replay(folder: RunFolder, after_step: int, workers: int | None, display: Display) -> Finding:
+    """From the checkpoint of `after_step`, or from the start if that is 0. MLflow hears nothing of it."""
+    record, scratch = finished_record(folder), RunFolder(folder.scratch("replay"))
+    kept = Checkpoints(folder, record["run_id"])
+    if after_step and after_step not in kept.steps():
+        choices = ", ".join(map(str, [0, *kept.steps()]))
+        raise InputError(f"--from: {folder.path} has no checkpoint of step {after_step}. Choose from {choices}.")
+    job = recorded_job(record).with_values("cluster", workers=workers).model_copy(update={"output": str(scratch.path)})
+    with folder.lock(), in_our_words(folder):
+        shutil.rmtree(scratch.path, ignore_errors=True)
+        try:
+            scratch.path.mkdir()
+            write_record(scratch, record, outputs=None)  # so that the workers take the recorded kernels
+            if after_step:
+                shutil.copytree(kept.path(after_step), Checkpoints(scratch, kept.run_id).path(after_step))
+            make_model(check_inputs(job, folder.record), display)
+            again = read_record(scratch)["outputs"]
+        finally:
+            shutil.rmtree(scratch.path, ignore_errors=True)
+    faults = [
+        f"{part}/{name} differs"
+        for part, files in record["outputs"].items()
+        for name, sha256 in files.items()
+        if name.endswith(".safetensors") and again[part].get(name) != sha256
+    ]
+    if faults and not job.train.exact:
+        faults.append("train.exact is false")
+    if faults:
+        faults += [f"in the middle of the run, {change}" for change in record["changes"]]
+    return Finding("replay", f"from step {after_step}" if after_step else "from the start", faults)

@@ -1,0 +1,35 @@
+"""Which failures Ray Train may recover from. This runs in its controller."""
+
+from contextlib import closing, suppress
+from typing import Any
+
+import ray.train
+
+from truetune.errors import first_line
+from truetune.launch.assignment import Assignment
+from truetune.runs.event_log import EventLog
+from truetune.runs.failure import lasting_cause
+
+
+class RestartsOnlyIfItHelps(ray.train.UserCallback):
+    def __init__(self, assignment: Assignment) -> None:
+        self._folder, self._mailbox = assignment.folder, assignment.mailbox
+
+    def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
+        for error in worker_exceptions.values():
+            # Ray Train restarts workers after any error of theirs, but after none of a callback's.
+            if cause := lasting_cause(error, self._folder):
+                raise cause
+        self._mailbox.end.remote()
+        logs = self._folder.attempt_logs(max(1, self._folder.last_attempt()))
+        with suppress(OSError), closing(EventLog(logs, "controller")) as log:
+            log.write("system", "warning", message=f"{describe_loss(worker_exceptions)}.")
+
+
+def describe_loss(failures: dict[int, Exception]) -> str:
+    """Names the worker that died, if one did: the others' errors only follow from that."""
+    for rank, error in failures.items():
+        if hasattr(error, "health_check_failure"):
+            return f"Worker {rank} was lost"
+    rank, error = next(iter(failures.items()))
+    return f"Worker {rank} failed: {first_line(error)}"

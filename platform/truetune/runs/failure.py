@@ -1,0 +1,63 @@
+"""Why a run ended early, in words that a user can act on, and failure.json."""
+
+import errno
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from truetune.errors import Stopped, TruetuneError, first_line
+from truetune.runs.folder import RunFolder, write_json
+
+FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
+# torch has a class for this on CUDA only, and Ray wraps its own in others.
+OUT_OF_MEMORY = re.compile(r"can't allocate memory|out of memory|running low on memory", re.IGNORECASE)
+
+
+def lasting_cause(error: BaseException, folder: RunFolder) -> TruetuneError | None:
+    """The error in our words, if trying again would only repeat it."""
+    if isinstance(error, TruetuneError):
+        return error
+    # safetensors and tokenizers give the system's error as text.
+    as_text = re.search(r"\(os error (\d+)\)", str(error))
+    code = int(as_text[1]) if as_text else getattr(error, "errno", None)
+    if isinstance(error, MemoryError) or code == errno.ENOMEM or OUT_OF_MEMORY.search(str(error)):
+        return TruetuneError(
+            f"Out of memory ({first_line(error)}). Carry on with fewer workers on each machine or with more "
+            "memory; or start a job with lora, a lower data.max_seq_len or a higher train.packs_per_step."
+        )
+    if code in FULL or code in READ_ONLY:
+        place = getattr(error, "filename", None) or folder.path
+        return TruetuneError(
+            f"{place}: {os.strerror(code)}. {'Free some space' if code in FULL else 'Make it writable'}, "
+            "then run the same command again. It carries on from the last checkpoint."
+        )
+    return None
+
+
+@contextmanager
+def in_our_words(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except TruetuneError:
+        raise
+    except Exception as error:
+        if cause := lasting_cause(error, folder):
+            raise cause from error
+        raise
+
+
+@contextmanager
+def failure_recorded(folder: RunFolder) -> Iterator[None]:
+    folder.failure.unlink(missing_ok=True)
+    try:
+        yield
+    except BaseException as error:
+        failed = isinstance(error, Exception) and not isinstance(error, Stopped)
+        cause = lasting_cause(error, folder) or (first_line(error) if failed else "Interrupted.")
+        failure = {"status": "FAILED" if failed else "KILLED", "cause": str(cause), "timestamp": time.time()}
+        with suppress(OSError):  # the cause may be that nothing can be written
+            write_json(folder.failure, failure)
+        raise

@@ -1,0 +1,50 @@
+"""What the driver writes into a run folder as a run starts and as it finishes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from truetune import atomic
+from truetune.errors import InputError
+from truetune.job.base_model import model_files
+from truetune.job.hashes import hash_files
+from truetune.job.schema import Job
+from truetune.runs.checks import Examined, Inputs
+from truetune.runs.folder import RunFolder, write_json
+from truetune.runs.record import read_record, write_record
+from truetune.runs.summary import Metrics, summarise
+
+
+def record_start(inputs: Inputs, job: Job, data: Examined) -> None:
+    """`job` is the resolved one. The base model's weights have been fetched."""
+    base, earlier = inputs.base, inputs.earlier()
+    files = inputs.model_files or model_files(base)
+    for name, sha256 in earlier["pins"]["model"]["files"].items() if earlier else ():
+        if files.get(name) != sha256:
+            raise InputError(f"{base.folder / name}: has changed since the run began. Delete it, to fetch it again.")
+    pins: dict[str, Any] = {
+        split: {
+            "path": index.manifest.path,
+            "file": str(index.manifest.chunks[0].file),
+            "sha256": index.manifest.sha256,
+            "examples": len(index.examples),
+        }
+        for split, index in data.indexes.items()
+    }
+    pins["model"] = {"name": base.name, "pin": inputs.identity["model"], "files": files}
+    identity = earlier["identity"] if earlier else inputs.identity
+    write_record(inputs.folder, earlier, job=job.model_dump(), identity=identity, pins=pins)
+    atomic.write_file(inputs.folder.rejections, "".join(f"{line}\n" for line in data.rejections).encode())
+
+
+def record_finish(folder: RunFolder, data: Examined, history: Sequence[Metrics]) -> None:
+    """The summary comes last: it is what marks a run as finished."""
+    outputs = {path.name: hash_files(path) for path in (folder.adapter, folder.model) if path.exists()}
+    write_record(folder, read_record(folder), outputs=outputs)
+    write_json(folder.summary, summarise(history, "val" in data.indexes, len(data.validation.examples)))
+
+
+def record_tracking(inputs: Inputs) -> None:
+    """The only settings that can still change on a finished run."""
+    record = inputs.earlier() or read_record(inputs.folder)
+    if record["job"]["mlflow"] != (settings := inputs.job.mlflow.model_dump()):
+        write_record(inputs.folder, record, job=record["job"] | {"mlflow": settings})

@@ -1,0 +1,124 @@
+"""Runs that are broken into, each against the same job's unbroken run."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import mlflow
+import psutil
+import pytest
+
+from tests.commands import truetune
+from tests.finished import Run, read_json
+from tests.processes import Training, kill, ray_actors
+from truetune.launch.private_ray import private_ray
+
+
+@pytest.mark.parametrize("kind", ["lora_run", "full_run"])
+def test_killing_the_whole_tree_and_resuming_on_three_workers_changes_nothing(request, cli, cluster, tmp_path, kind):
+    unbroken, folder = request.getfixturevalue(kind), tmp_path / "run"
+    with Training(unbroken.job, folder, "cluster.workers=2") as first:
+        first.wait_for_step(1)
+        family = first.family()
+        first.wait_for_step(14)
+        kill(reversed(family))
+        first.end(-signal.SIGKILL)
+    newest = max(int(path.name[5:]) for path in folder.glob("checkpoints/step-*"))
+    assert 12 <= newest < 40
+
+    with Training(unbroken.job, folder, "cluster.workers=3", cluster=cluster) as second:
+        second.wait_until(lambda: "tokens per step" in second.stderr, "the plan")
+        assert "another command is using this run" in cli("train", unbroken.job, f"output={folder}").refusal()
+        stderr = second.end(0).stderr
+    assert f"Resuming after step {newest}." in stderr
+    assert "Workers: 3" in stderr
+    assert "may differ" not in stderr
+    assert Run(unbroken.job, folder).results() == unbroken.results()
+
+
+def test_sigterm_a_lost_controller_and_a_damaged_checkpoint_change_nothing(cluster, store, lora_run, tmp_path):
+    folder = tmp_path / "run"
+    with Training(lora_run.job, folder, "cluster.workers=1", "train.checkpoint_every=1", cluster=cluster) as first:
+        first.wait_for_step(6)
+        first.process.terminate()
+        stderr = first.end(1).stderr
+    last = first.events("training_step")[-1]["step"]
+    assert f"Stopped after step {last}, which is saved." in stderr
+    assert read_json(folder / "failure.json")["status"] == "KILLED"
+    client, run_id = mlflow.MlflowClient(store), read_json(folder / "run.json")["run_id"]
+    experiment = client.get_experiment_by_name("truetune").experiment_id
+    assert client.search_runs([experiment], f"tags.`truetune.run_id` = '{run_id}'")[0].info.status == "KILLED"
+
+    newest = folder / "checkpoints" / f"step-{last:06d}"
+    os.truncate(newest / "optimizer.safetensors", 100)
+    with Training(lora_run.job, folder, "cluster.workers=1", cluster=cluster) as second:
+        second.wait_for_step(last + 4)
+        [controller] = ray_actors("TrainController")
+        controller.kill()
+        stderr = second.end(1).stderr
+    assert f"Passing over the damaged checkpoint {newest}: optimizer.safetensors has changed." in stderr
+    assert f"Resuming after step {last - 1}." in stderr
+    assert "controller was lost. Run the same command again" in stderr
+
+    truetune("train", lora_run.job, f"output={folder}", "cluster.workers=1", env=cluster)
+    assert Run(lora_run.job, folder).results() == lora_run.results()
+
+
+def test_a_lost_worker_and_a_hanging_mlflow_need_no_second_train(cluster, server, lora_run, tmp_path):
+    folder, client = tmp_path / "run", mlflow.MlflowClient(server.uri)
+
+    def has_a_run():
+        experiment = client.get_experiment_by_name("truetune")
+        tag = f"tags.`truetune.run_id` = '{read_json(folder / 'run.json')['run_id']}'"
+        return experiment and client.search_runs([experiment.experiment_id], tag)
+
+    with Training(lora_run.job, folder, f"mlflow.tracking_uri={server.uri}", cluster=cluster) as training:
+        training.wait_for_step(14)
+        assert has_a_run()
+        with server.hanging():
+            ray_actors("RayTrainWorker")[0].kill()
+            stderr = training.end(0).stderr
+    assert "was lost" in stderr
+    assert f"run `truetune sync {folder}`" in stderr
+    assert [path.name for path in sorted(folder.glob("logs/*"))] == ["attempt-001", "attempt-002"]
+    assert "Resuming after step" in stderr
+
+    truetune("sync", folder)
+    assert Run(lora_run.job, folder).results() == lora_run.results()
+
+
+def test_a_range_of_workers_saves_on_a_preemption_notice_and_carries_on_with_fewer(lora_run, tmp_path):
+    folder, ray = tmp_path / "run", Path(sys.executable).with_name("ray")
+    with private_ray(cpus=1, gpus=0) as joining:
+        environment = os.environ | joining
+        start = [ray, "start", "--block", f"--address={joining['RAY_ADDRESS']}", "--num-cpus=1", "--num-gpus=0"]
+        node = subprocess.Popen(start, env=environment, stdout=subprocess.DEVNULL, start_new_session=True)
+        quick = joining | {"RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "0.2"}
+        # Saving every step slows the run down enough for the notice to come in the middle of it.
+        overrides = ["cluster.workers=[1, 2]", "train.checkpoint_every=1"]
+        try:
+            with Training(lora_run.job, folder, *overrides, cluster=quick) as training:
+                training.wait_for_step(1)
+                drain = [sys.executable, "-c", DRAIN]
+                subprocess.run(drain, env=environment, check=True, capture_output=True)
+                training.wait_until(lambda: "about to be taken away" in training.stderr, "the notice")
+                kill(psutil.Process(node.pid).children(recursive=True))
+                stderr = training.end(0).stderr
+        finally:
+            os.killpg(node.pid, signal.SIGKILL)
+            node.wait()
+    assert [data["workers"] for data in training.events("init")] == [2, 1], stderr
+    assert Run(lora_run.job, folder).results() == lora_run.results()
+
+
+DRAIN = """
+import ray
+from ray.scripts.scripts import drain_node
+
+ray.init()
+[node] = [node["NodeID"] for node in ray.nodes() if "node:__internal_head__" not in node["Resources"]]
+reason = ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=test", "--deadline-remaining-seconds=60"]
+drain_node([f"--node-id={node}", *reason])
+"""

@@ -1,0 +1,61 @@
+"""Errors that would only repeat, as the system and the libraries really raise them."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests import finished
+from tests.commands import TRUETUNE
+from truetune.runs.checkpoints import Checkpoints
+from truetune.runs.failure import lasting_cause
+from truetune.runs.folder import RunFolder
+
+
+def cause_of(action, folder):
+    with pytest.raises(Exception) as raised:
+        action()
+    return lasting_cause(raised.value, RunFolder(folder))
+
+
+@pytest.mark.parametrize("allocate", [lambda: torch.empty(2**55), lambda: bytearray(2**60)])
+def test_running_out_of_memory_would_repeat(tmp_path, allocate):
+    assert str(cause_of(allocate, tmp_path)).startswith("Out of memory")
+
+
+def test_other_errors_may_not_repeat(tmp_path):
+    assert cause_of(lambda: torch.ones(2) @ torch.ones(3), tmp_path) is None
+    assert cause_of((tmp_path / "missing").read_text, tmp_path) is None
+
+
+# In a mount namespace of its own: fills the run's disk after two checkpoints, then makes it read-only.
+FULL_DISK = """
+mount -t tmpfs -o size=8m tmpfs disk
+"$@" output=disk/run cluster.workers=1 2> full.err &
+until [ -d disk/run/checkpoints/step-000006 ] || ! kill -0 $!; do sleep 0.05; done
+while kill -0 $! 2> /dev/null; do cat /dev/zero >> disk/filler 2> /dev/null; sleep 0.05; done
+wait $!; echo $? > full.status
+mount -o remount,ro disk
+"$@" output=disk/run 2> read-only.err; echo $? > read-only.status
+cp -r disk/run run
+"""
+
+
+def test_a_full_or_read_only_disk_gives_one_message_and_keeps_the_last_checkpoint(lora_run, tmp_path):
+    unshare = ["unshare", "--mount", "--map-root-user"]
+    if sys.platform != "linux" or subprocess.run([*unshare, "true"]).returncode:
+        pytest.skip("needs a mount namespace")
+    (tmp_path / "disk").mkdir()
+    subprocess.run([*unshare, "bash", "-c", FULL_DISK, "-", *TRUETUNE, "train", lora_run.job], check=True, timeout=400)
+
+    full, read_only = ((tmp_path / f"{name}.err").read_text() for name in ("full", "read-only"))
+    assert [(tmp_path / f"{name}.status").read_text() for name in ("full", "read-only")] == ["1\n", "2\n"], full
+    assert "No space left on device. Free some space" in full.splitlines()[-1]
+    assert "Traceback" not in full
+    assert "read-only" in read_only
+    assert len(read_only.splitlines()) == 1
+    assert [path.name for path in tmp_path.glob("run/logs/*")] == ["attempt-001"]
+
+    run_id = finished.read_json(tmp_path / "run" / "run.json")["run_id"]
+    assert Checkpoints(RunFolder(tmp_path / "run"), run_id).newest(pytest.fail) >= 6

@@ -20,6 +20,14 @@ def read_json(path):
     return json.loads(path.read_text())
 
 
+def mlflow_runs(folder):
+    """What the store that a run folder records holds of it."""
+    record = read_json(folder / "run.json")
+    client = mlflow.MlflowClient(record["job"]["mlflow"]["tracking_uri"])
+    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+    return client.search_runs(experiments, f"tags.`truetune.run_id` = '{record['run_id']}'")
+
+
 @dataclass
 class Run:
     job: Path
@@ -37,11 +45,10 @@ class Run:
         """All that must not depend on how the run came to its end. MLflow holds it once."""
         summary, record = (read_json(self.folder / name) for name in ("summary.json", "run.json"))
         client = mlflow.MlflowClient(record["job"]["mlflow"]["tracking_uri"])
-        experiment = client.get_experiment_by_name("truetune").experiment_id
-        [found] = client.search_runs([experiment], f"tags.`truetune.run_id` = '{record['run_id']}'")
+        [found] = mlflow_runs(self.folder)
         run = client.get_run(summary.pop("mlflow_run_id"))
         assert (run.info.run_id, run.info.status) == (found.info.run_id, "FINISHED")
-        [model] = client.search_logged_models([experiment], f"source_run_id = '{run.info.run_id}'")
+        [model] = client.search_logged_models([run.info.experiment_id], f"source_run_id = '{run.info.run_id}'")
         assert [output.model_id for output in run.outputs.model_outputs] == [model.model_id]
         assert model.status == "READY"
         assert not (self.folder / "failure.json").exists()

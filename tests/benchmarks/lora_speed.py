@@ -19,8 +19,8 @@ from tests import gsm8k, tiny
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 BATCH = 8
 CORES = 2
-# (processes, micro-batch, torch.compile). The first two are the fastest that --sweep has found.
-TRL_SETTINGS = [(1, 1, False), (2, 1, False), (1, 2, False), (1, 8, False), (2, 1, True)]
+# (processes, micro-batch, torch.compile). The last, TRL's default micro-batch, runs only with --sweep.
+TRL_SETTINGS = [(2, 1, True), (1, 1, False), (2, 1, False), (1, 2, False), (1, 8, False)]
 
 
 @dataclass(frozen=True)
@@ -86,10 +86,10 @@ def main():
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--dropout", type=float, default=0.0)
     parser.add_argument("--packs", type=int)
-    parser.add_argument("--sweep", action="store_true", help="also try TRL's slower settings")
+    parser.add_argument("--sweep", action="store_true", help="also try micro-batch 8, which is slow and takes 10 GiB")
     options = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
-    peers = [trl_runner(*settings) for settings in TRL_SETTINGS[: None if options.sweep else 2]]
+    peers = [trl_runner(*settings) for settings in TRL_SETTINGS[: None if options.sweep else -1]]
     runners = dict([("Truetune, 2 workers", run_truetune), *peers])
 
     results = {name: [] for name in runners}

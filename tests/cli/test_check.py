@@ -69,6 +69,15 @@ def test_a_row_past_a_position_table_is_refused(cli, tmp_path, model_of):
     assert "line 2: the row is 204 tokens, but the model was made for 128" in cli("check", job).refusal()
 
 
+def test_a_row_past_a_rotary_context_is_refused_only_if_the_rope_is_dynamic(cli, tmp_path):
+    for kind, status in (("linear", 0), ("dynamic", 2)):
+        rope = {"rope_type": kind, "factor": 2.0, "rope_theta": 10000.0}
+        model = tiny.save_model(tmp_path / kind, max_position_embeddings=128, rope_parameters=rope)
+        outcome = cli("check", tiny.write_job(tmp_path, model, [tiny.row("b", "x" * 200)]))
+        assert outcome.returncode == status
+        assert "the model was made for 128" in outcome.stderr
+
+
 def test_the_demo_job_pins_what_its_generator_makes(cli, monkeypatch, tmp_path):
     monkeypatch.chdir(REPOSITORY)
     assert cli("check", "jobs/demo.yaml", f"output={tmp_path}").returncode == 0

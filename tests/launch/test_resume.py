@@ -6,12 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import mlflow
 import psutil
 import pytest
 
 from tests.commands import truetune
-from tests.finished import Run, read_json
+from tests.finished import Run, mlflow_runs, read_json
 from tests.processes import Training, kill, ray_actors
 from truetune.launch.private_ray import private_ray
 
@@ -38,7 +37,7 @@ def test_killing_the_whole_tree_and_resuming_on_three_workers_changes_nothing(re
     assert Run(unbroken.job, folder).results() == unbroken.results()
 
 
-def test_sigterm_a_lost_controller_and_a_damaged_checkpoint_change_nothing(cluster, store, lora_run, tmp_path):
+def test_sigterm_a_lost_controller_and_a_damaged_checkpoint_change_nothing(cluster, lora_run, tmp_path):
     folder = tmp_path / "run"
     with Training(lora_run.job, folder, "cluster.workers=1", "train.checkpoint_every=1", cluster=cluster) as first:
         first.wait_for_step(6)
@@ -47,9 +46,7 @@ def test_sigterm_a_lost_controller_and_a_damaged_checkpoint_change_nothing(clust
     last = first.events("training_step")[-1]["step"]
     assert f"Stopped after step {last}, which is saved." in stderr
     assert read_json(folder / "failure.json")["status"] == "KILLED"
-    client, run_id = mlflow.MlflowClient(store), read_json(folder / "run.json")["run_id"]
-    experiment = client.get_experiment_by_name("truetune").experiment_id
-    assert client.search_runs([experiment], f"tags.`truetune.run_id` = '{run_id}'")[0].info.status == "KILLED"
+    assert [run.info.status for run in mlflow_runs(folder)] == ["KILLED"]
 
     newest = folder / "checkpoints" / f"step-{last:06d}"
     os.truncate(newest / "optimizer.safetensors", 100)
@@ -67,16 +64,10 @@ def test_sigterm_a_lost_controller_and_a_damaged_checkpoint_change_nothing(clust
 
 
 def test_a_lost_worker_and_a_hanging_mlflow_need_no_second_train(cluster, server, lora_run, tmp_path):
-    folder, client = tmp_path / "run", mlflow.MlflowClient(server.uri)
-
-    def has_a_run():
-        experiment = client.get_experiment_by_name("truetune")
-        tag = f"tags.`truetune.run_id` = '{read_json(folder / 'run.json')['run_id']}'"
-        return experiment and client.search_runs([experiment.experiment_id], tag)
-
+    folder = tmp_path / "run"
     with Training(lora_run.job, folder, f"mlflow.tracking_uri={server.uri}", cluster=cluster) as training:
         training.wait_for_step(14)
-        assert has_a_run()
+        assert mlflow_runs(folder)
         with server.hanging():
             ray_actors("RayTrainWorker")[0].kill()
             stderr = training.end(0).stderr

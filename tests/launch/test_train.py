@@ -1,5 +1,6 @@
 """`truetune train` as a process, on the shared Ray cluster."""
 
+import json
 import math
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import torch
 
 from tests import plain, tiny
 from tests.commands import logged, truetune
-from tests.finished import VAL, Run, read_json
+from tests.finished import VAL, Run, mlflow_runs, read_json
 
 ROWS = tiny.rows(23)
 
@@ -111,9 +112,20 @@ def test_mlflow_holds_the_run_once_and_its_model_answers(cli, lora_run, store, l
 
 def test_another_job_is_refused_in_the_same_folder(cli, lora_run):
     record = (lora_run.folder / "run.json").read_bytes()
-    message = cli("train", lora_run.job, "train.seed=5", "lora.r=8").refusal()
-    assert "lora.r was 4 and is now 8; train.seed was 0 and is now 5" in message
+    message = cli("train", lora_run.job, "train.seed=5", "lora.r=8", "model.trust_remote_code=true").refusal()
+    assert "lora.r was 4 and is now 8; model.trust_remote_code was false and is now true; train.seed was 0" in message
     assert (lora_run.folder / "run.json").read_bytes() == record
+
+
+def test_a_corrected_job_replaces_a_run_that_never_loaded_its_model(cli, lora_run, tmp_path):
+    record = read_json(lora_run.folder / "run.json")
+    (tmp_path / "run").mkdir()
+    for device, status in ((record["device"], 2), (None, 0)):
+        (tmp_path / "run" / "run.json").write_text(json.dumps(record | {"device": device}))
+        assert (
+            cli("check", lora_run.job, "output=run", "train.batch_size=2", "train.packs_per_step=2").returncode
+            == status
+        )
 
 
 def test_ray_data_reports_the_first_bad_line_and_leaves_nothing(cluster, tmp_path, llama):
@@ -135,7 +147,4 @@ def test_a_run_that_diverges_ends_failed_with_its_cause(cluster, store, tmp_path
     assert cause.startswith('Step 2: a loss is NaN or far too large, on the examples "t')
     assert cause in outcome.stderr
     assert [path.name for path in Path("runs/diverges/logs").iterdir()] == ["attempt-001"]
-    client = mlflow.MlflowClient(store)
-    experiment = client.get_experiment_by_name("truetune").experiment_id
-    [run] = client.search_runs([experiment], "attributes.run_name = 'diverges'")
-    assert run.info.status == "FAILED"
+    assert [run.info.status for run in mlflow_runs(Path("runs/diverges"))] == ["FAILED"]

@@ -49,6 +49,8 @@ def test_a_damaged_checkpoint_is_passed_over_with_a_warning(checkpoints, damage)
     assert checkpoints.newest(warnings.append) == 5
     [warning] = warnings
     assert str(checkpoints.path(10)) in warning
+    assert checkpoints.steps() == [5]
+    assert checkpoints.path(10).with_name("damaged-step-000010").is_dir()
     save(checkpoints, 10)
     assert checkpoints.newest(warnings.append) == 10
 

@@ -59,3 +59,4 @@ def test_a_full_or_read_only_disk_gives_one_message_and_keeps_the_last_checkpoin
 
     run_id = finished.read_json(tmp_path / "run" / "run.json")["run_id"]
     assert Checkpoints(RunFolder(tmp_path / "run"), run_id).newest(pytest.fail) >= 6
+    assert [run.info.status for run in finished.mlflow_runs(tmp_path / "run")] == ["FAILED"]

@@ -3,14 +3,14 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from truetune.runs.worker_log import WorkerLog
 
+from truetune.runs.event_log import EventLog
 from truetune.signals.interpreter import interpret_line
 from truetune.signals.log_files import LogReader
 
 
 def test_a_growing_log_gives_each_whole_line_once(tmp_path):
-    log, reader, files = WorkerLog(tmp_path, 0), LogReader(), [tmp_path / "worker-0.jsonl"]
+    log, reader, files = EventLog(tmp_path, "worker-0"), LogReader(), [tmp_path / "worker-0.jsonl"]
     log.write("trainer", "training_step", step=1, loss=2.5, note="a\u2028b")
     line = files[0].read_bytes().replace(b"2.5", b"1.5")
     with files[0].open("ab", buffering=0) as file:

@@ -72,3 +72,23 @@ def test_requests_that_a_server_acts_on_late_leave_no_twins(cli, run, lora_run, 
     assert cli("sync", run.folder).returncode == 0
     assert run.results() == lora_run.results()
     assert read_json(run.folder / "summary.json")["mlflow_run_id"] == ours.info.run_id
+
+
+def test_a_run_stays_in_its_first_experiment(cli, run, lora_run, server):
+    assert cli("sync", run.folder).returncode == 0
+    overrides = [f"output={run.folder}", f"mlflow.tracking_uri={server.uri}", "mlflow.experiment=other"]
+    assert "not up to date" not in truetune("train", run.job, *overrides).stderr
+    assert run.results() == lora_run.results()
+
+
+@pytest.mark.parametrize(
+    ("uri", "recorded"),
+    [
+        ("https://me:p@ss@host/user/me@work", "https://host/user/me@work"),
+        ("postgresql://me:p[a]/s#s@db/x", "postgresql://db/x"),
+        ("postgresql://db/x?password=secret&user=me", "postgresql://db/x?user=me"),
+        ("sqlite:////home/me@work/mlflow.db", "sqlite:////home/me@work/mlflow.db"),
+    ],
+)
+def test_no_password_is_recorded(uri, recorded):
+    assert our_store.without_credentials(uri) == recorded

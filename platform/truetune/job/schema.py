@@ -16,6 +16,12 @@ def _one_line(text: str) -> str:
     return text
 
 
+def _short_names(path: str) -> str:
+    if any(len(name.encode()) > 255 for name in path.split("/")):
+        raise ValueError("it must be shorter, since a file's or a folder's name has at most 255 bytes")
+    return path
+
+
 def _local(path: str) -> str:
     if "://" in path:
         raise ValueError("this release reads and writes local paths only")
@@ -23,7 +29,7 @@ def _local(path: str) -> str:
 
 
 Text = Annotated[str, Field(max_length=4096), AfterValidator(_one_line)]
-LocalPath = Annotated[Text, AfterValidator(_local)]
+LocalPath = Annotated[Text, AfterValidator(_local), AfterValidator(_short_names)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 
 
@@ -135,7 +141,7 @@ class Mlflow(Section):
 
 
 class Job(Section):
-    name: Text = Field(max_length=200)
+    name: Annotated[Text, AfterValidator(_short_names)] = Field(max_length=200)
     output: LocalPath | None = None
     model: Model
     data: Data

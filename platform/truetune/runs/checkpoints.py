@@ -1,6 +1,7 @@
 """A run's checkpoints: one folder each, written whole, checked before use, and thinned out."""
 
 import json
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -47,11 +48,14 @@ class Checkpoints:
                 atomic.remove_folder(self.path(old), self.folder.scratch("checkpoint"))
 
     def newest(self, warn: Callable[[str], None]) -> int:
-        """The step of the newest checkpoint that is whole, or 0."""
+        """The step of the newest checkpoint that is whole, or 0. Later ones are set aside."""
         for step in reversed(self.steps()):
             if not (damage := self.damage(step)):
                 return step
             warn(f"Passing over the damaged checkpoint {self.path(step)}: {damage}.")
+            aside = self.folder.checkpoints / f"damaged-{self.path(step).name}"
+            shutil.rmtree(aside, ignore_errors=True)
+            self.path(step).rename(aside)
         return 0
 
     def damage(self, step: int) -> str | None:

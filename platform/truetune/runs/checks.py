@@ -29,10 +29,15 @@ class Inputs:
     folder: RunFolder
 
     def earlier(self) -> Record | None:
-        """The record of an earlier run of this job in the folder. Another job's is refused."""
+        """The record of an earlier run of this job in the folder. Another job's is refused.
+
+        A run whose workers never loaded the model has nothing to lose, so a corrected job replaces it.
+        """
         record = earlier_record(self.folder)
-        if record:
+        if record and record["device"]:
             refuse_another_job(self.folder, record, self.identity)
+        elif record and record["identity"] != self.identity:
+            return None
         return record
 
 
@@ -67,7 +72,7 @@ def check_inputs(job: Job, job_path: Path) -> Inputs:
     job = job.with_values("model", revision=base.revision)
     files = {} if base.revision else model_files(base)
     named = identity(job, base.revision or folder_pin(files))
-    if record:  # a later release may choose another default
+    if record and record["device"]:  # a later release may choose another default
         job = job.with_values("train", packs_per_step=record["job"]["train"]["packs_per_step"])
     inputs = Inputs(job, manifests, base, files, named, folder)
     inputs.earlier()

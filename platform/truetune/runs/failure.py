@@ -37,6 +37,11 @@ def lasting_cause(error: BaseException, folder: RunFolder) -> TruetuneError | No
     return None
 
 
+def is_failure(error: BaseException) -> bool:
+    """As opposed to a stop that someone asked for."""
+    return isinstance(error, Exception) and not isinstance(error, Stopped)
+
+
 @contextmanager
 def in_our_words(folder: RunFolder) -> Iterator[None]:
     try:
@@ -55,7 +60,7 @@ def failure_recorded(folder: RunFolder) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        failed = isinstance(error, Exception) and not isinstance(error, Stopped)
+        failed = is_failure(error)
         cause = lasting_cause(error, folder) or (first_line(error) if failed else "Interrupted.")
         failure = {"status": "FAILED" if failed else "KILLED", "cause": str(cause), "timestamp": time.time()}
         with suppress(OSError):  # the cause may be that nothing can be written

@@ -18,7 +18,7 @@ def record_start(inputs: Inputs, job: Job, data: Examined) -> None:
     """`job` is the resolved one. The base model's weights have been fetched."""
     base, earlier = inputs.base, inputs.earlier()
     files = inputs.model_files or model_files(base)
-    for name, sha256 in earlier["pins"]["model"]["files"].items() if earlier else ():
+    for name, sha256 in earlier["pins"]["model"]["files"].items() if earlier and earlier["device"] else ():
         if files.get(name) != sha256:
             raise InputError(f"{base.folder / name}: has changed since the run began. Delete it, to fetch it again.")
     pins: dict[str, Any] = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from truetune.data.tokens import Encoder
 from truetune.errors import InputError, first_line
 from truetune.job.base_model import BaseModel
-from truetune.job.schema import Job
+from truetune.job.schema import Job, flatten
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Outline:
     total_parameters: int
     trainable_parameters: int
     context: int | None  # the positions that the model was made for
-    extrapolates: bool  # whether it can compute past them at all
+    extrapolates: bool  # whether it can be trained past them
 
 
 def outline_model(job: Job, base: BaseModel) -> Outline:
@@ -55,10 +55,12 @@ def outline_model(job: Job, base: BaseModel) -> Outline:
         text.vocab_size,
         job.data.max_seq_len,
     )
+    rope = flatten(getattr(text, "rope_parameters", None) or {})
     return Outline(
         encoder,
         network.total_parameters,
         network.trainable_parameters,
         context=getattr(text, "max_position_embeddings", None),
-        extrapolates=bool(getattr(text, "rope_parameters", None)),
+        # Past its context, dynamic RoPE remembers the longest row that the worker has seen.
+        extrapolates=bool(rope) and "dynamic" not in rope.values(),
     )

@@ -17,7 +17,8 @@ FREE_SETTINGS = (
     "output",
     "cluster.",
     "mlflow.",
-    "model.",
+    "model.name",
+    "model.revision",
     "data.train.path",
     "data.val.path",
     "train.eval_every",
@@ -81,5 +82,8 @@ def write_record(folder: RunFolder, earlier: Record | None, **entries: Any) -> N
         "versions": library_versions(),
         "changes": [],
         "outputs": None,
+        "experiments": [],  # every mlflow.experiment that the job has named; its MLflow run is in one of them
     }
-    write_json(folder.record, (earlier or start) | entries)
+    record = (earlier or start) | entries
+    experiments = sorted({*record.get("experiments", []), record["job"]["mlflow"]["experiment"]})
+    write_json(folder.record, record | {"experiments": experiments})

@@ -19,10 +19,13 @@ DIGEST_LENGTH = 32  # MLflow allows 36 characters
 class MlflowRun:
     def __init__(self, folder: RunFolder, uri: str) -> None:
         self.folder, self.record = folder, read_record(folder)
-        self.client, self.experiment_id = connect(uri, self.record["job"]["mlflow"]["experiment"])
-        run = self._find_or_create()
+        self.client, experiment_id = connect(uri, self.record["job"]["mlflow"]["experiment"])
+        earlier = filter(None, map(self.client.get_experiment_by_name, self.record.get("experiments", [])))
+        self._experiment_ids = sorted({experiment_id, *(each.experiment_id for each in earlier)})
+        run = self._find_or_create(experiment_id)
         self.id: str = run.info.run_id
-        self._status: str = run.info.status
+        self.experiment_id: str = run.info.experiment_id
+        self.status: str = run.info.status
         self._sent = {
             (name, point.step) for name in run.data.metrics for point in self.client.get_metric_history(self.id, name)
         }
@@ -54,9 +57,9 @@ class MlflowRun:
     def set_status(self, status: str) -> None:
         if status == "RUNNING":
             self.client.update_run(self.id, status)
-        elif status != self._status:
+        elif status != self.status:
             self.client.set_terminated(self.id, status)
-        self._status = status
+        self.status = status
 
     def drop_twins(self) -> None:
         """A server that hung may yet act on a request to create the run, after we have asked again."""
@@ -66,14 +69,14 @@ class MlflowRun:
 
     def _search(self) -> list[Any]:
         query = f"tags.`{RUN_TAG}` = '{int(self.record['run_id'], 16):032x}'"
-        return self.client.search_runs([self.experiment_id], query, order_by=["attributes.run_id"])
+        return self.client.search_runs(self._experiment_ids, query, order_by=["attributes.run_id"])
 
-    def _find_or_create(self) -> Any:
+    def _find_or_create(self, experiment_id: str) -> Any:
         if runs := self._search():
             return max(runs, key=lambda run: len(run.data.params))  # a twin has none
         started = round(self.record["started"] * 1000)
         tags = {RUN_TAG: self.record["run_id"], "mlflow.source.name": "truetune train"}
-        return self.client.create_run(self.experiment_id, started, tags, self.record["job"]["name"])
+        return self.client.create_run(experiment_id, started, tags, self.record["job"]["name"])
 
     def _describe(self, has_params: bool) -> None:
         from mlflow.entities import Dataset, DatasetInput, InputTag, Param

@@ -2,12 +2,12 @@
 
 import logging
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
 
 from filelock import FileLock
 
@@ -46,8 +46,8 @@ def resolve_uri(configured: str | None) -> str:
 
 
 def without_credentials(uri: str) -> str:
-    user, at, _ = urlsplit(uri).netloc.rpartition("@")
-    return uri.replace(user + at, "", 1)
+    user = "[^/]*" if uri.startswith(("http", SQLITE)) else ".*"  # a database's password may hold a slash
+    return re.sub(rf"(?<=://){user}@|(?<=[?&])password=[^&]*&?", "", uri)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from truetune.errors import TruetuneError, first_line
+from truetune.runs.failure import is_failure
 from truetune.runs.folder import RunFolder, read_json, write_json
 from truetune.runs.record import read_record
 from truetune.signals.log_files import LogReader
@@ -27,6 +28,9 @@ def tracked(folder: RunFolder, uri: str, warn: Callable[[str], None]) -> Iterato
     tracker.start()
     try:
         yield
+    except Exception as error:
+        tracker.failed = is_failure(error)  # on a full disk, failure.json can't say so
+        raise
     finally:
         if problem := tracker.finish():
             warn(f"MLflow is not up to date ({problem}). Nothing is lost: run `{command}`.")
@@ -57,6 +61,7 @@ class _Tracker:
     def __init__(self, folder: RunFolder, uri: str, on_outage: Callable[[str], None]) -> None:
         self._folder, self._uri, self._on_outage = folder, uri, on_outage
         self._experiment = read_record(folder)["job"]["mlflow"]["experiment"]
+        self.failed = False
         self._run: MlflowRun | None = None
         self._reader = LogReader()
         self._ending, self._answered = threading.Event(), threading.Event()
@@ -79,7 +84,7 @@ class _Tracker:
             self._follow()
             connect(self._uri, self._experiment)
             self._answered.set()
-            _publish(self._run or MlflowRun(self._folder, self._uri), self._reader)
+            _publish(self._run or MlflowRun(self._folder, self._uri), self._reader, self.failed)
             self._problem = None
         except Exception as error:
             self._problem = _describe(error, self._uri)
@@ -103,7 +108,7 @@ class _Tracker:
         self._ending.wait()
 
 
-def _publish(run: MlflowRun, reader: LogReader) -> None:
+def _publish(run: MlflowRun, reader: LogReader, failed: bool = False) -> None:
     folder = run.folder
     run.send_metrics(reader.new_events(folder.log_files()))
     if folder.summary.exists():
@@ -112,10 +117,10 @@ def _publish(run: MlflowRun, reader: LogReader) -> None:
             write_json(folder.summary, summary | {"mlflow_run_id": run.id})
         log_model(run, summary["total_steps"])
         status = "FINISHED"
-    elif folder.failure.exists() and read_json(folder.failure)["status"] == "FAILED":
-        status = "FAILED"
+    elif folder.failure.exists():
+        status = read_json(folder.failure)["status"]
     else:
-        status = "KILLED"
+        status = "FAILED" if failed or run.status == "FAILED" else "KILLED"
     run.send_files()
     run.drop_twins()
     run.set_status(status)

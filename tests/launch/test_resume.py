@@ -14,6 +14,9 @@ from tests.finished import Run, mlflow_runs, read_json
 from tests.processes import Training, kill, ray_actors
 from truetune.launch.private_ray import private_ray
 
+# Ray Train would wait a minute for the lost node's worker before it tried with fewer.
+IMPATIENT = {"RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "0.2", "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "12"}
+
 
 @pytest.mark.parametrize("kind", ["lora_run", "full_run"])
 def test_killing_the_whole_tree_and_resuming_on_three_workers_changes_nothing(request, cli, cluster, tmp_path, kind):
@@ -81,35 +84,18 @@ def test_a_lost_worker_and_a_hanging_mlflow_need_no_second_train(cluster, server
 
 
 def test_a_range_of_workers_saves_on_a_preemption_notice_and_carries_on_with_fewer(lora_run, tmp_path):
-    folder, ray = tmp_path / "run", Path(sys.executable).with_name("ray")
-    with private_ray(cpus=1, gpus=0) as joining:
-        environment = os.environ | joining
-        start = [ray, "start", "--block", f"--address={joining['RAY_ADDRESS']}", "--num-cpus=1", "--num-gpus=0"]
-        node = subprocess.Popen(start, env=environment, stdout=subprocess.DEVNULL, start_new_session=True)
-        quick = joining | {"RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "0.2"}
-        # Saving every step slows the run down enough for the notice to come in the middle of it.
-        overrides = ["cluster.workers=[1, 2]", "train.checkpoint_every=1"]
-        try:
-            with Training(lora_run.job, folder, *overrides, cluster=quick) as training:
-                training.wait_for_step(1)
-                drain = [sys.executable, "-c", DRAIN]
-                subprocess.run(drain, env=environment, check=True, capture_output=True)
-                training.wait_until(lambda: "about to be taken away" in training.stderr, "the notice")
-                kill(psutil.Process(node.pid).children(recursive=True))
-                stderr = training.end(0).stderr
-        finally:
-            os.killpg(node.pid, signal.SIGKILL)
-            node.wait()
+    folder, start = tmp_path / "run", [sys.executable, Path(__file__).parents[1] / "second_node.py"]
+    # Saving every step slows the run down enough for the notice to come in the middle of it.
+    overrides = ["cluster.workers=[1, 2]", "train.checkpoint_every=1"]
+    with (
+        private_ray(cpus=1, gpus=0) as joining,
+        subprocess.Popen(start, env=os.environ | joining, stdin=subprocess.PIPE) as node,
+        Training(lora_run.job, folder, *overrides, cluster=joining | IMPATIENT) as training,
+    ):
+        training.wait_for_step(1)
+        os.write(node.stdin.fileno(), b"\n")
+        training.wait_until(lambda: "about to be taken away" in training.stderr, "the notice")
+        kill(psutil.Process(node.pid).children(recursive=True))
+        stderr = training.end(0).stderr
     assert [data["workers"] for data in training.events("init")] == [2, 1], stderr
     assert Run(lora_run.job, folder).results() == lora_run.results()
-
-
-DRAIN = """
-import ray
-from ray.scripts.scripts import drain_node
-
-ray.init()
-[node] = [node["NodeID"] for node in ray.nodes() if "node:__internal_head__" not in node["Resources"]]
-reason = ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=test", "--deadline-remaining-seconds=60"]
-drain_node([f"--node-id={node}", *reason])
-"""

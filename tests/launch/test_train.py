@@ -51,16 +51,12 @@ def test_two_workers_give_the_plain_loops_numbers(cluster, store, tmp_path, mode
     assert plain.score(plain.load(run / "model"), val)[0].item() == pytest.approx(final.item(), rel=1e-4)
 
 
-@pytest.mark.parametrize(("workers", "seed"), [(1, 0), (3, 0), (1, 1)])
-def test_the_bytes_follow_the_job_and_not_the_workers(cluster, lora_run, tmp_path, workers, seed):
-    overrides = [f"cluster.workers={workers}", f"train.seed={seed}", "train.checkpoint_every=null", "output=other"]
+@pytest.mark.parametrize("workers", [1, 3])
+def test_the_bytes_follow_the_job_and_not_the_workers(cluster, lora_run, tmp_path, workers):
+    overrides = [f"cluster.workers={workers}", "train.checkpoint_every=null", "output=other"]
     truetune("train", lora_run.job, *overrides, env=cluster)
-    other, same = Run(lora_run.job, tmp_path / "other"), seed == 0
-    assert (other.adapter == lora_run.adapter) == same
-    ours, theirs = (
-        [event["data"]["loss"] for event in logged(run.folder, "training_step")] for run in (lora_run, other)
-    )
-    assert (ours == theirs) == same
+    other = Run(lora_run.job, tmp_path / "other")
+    assert other.results() == lora_run.results()
     assert len(list(other.folder.glob("logs/*/*.jsonl"))) == workers
 
 

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and a refusal are quick."""
 
+import gc
 import os
 import signal
 import sys
@@ -156,6 +157,7 @@ def _interruptible(message: str) -> Iterator[None]:
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # at the default, collecting takes a sixth of the time of our imports
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

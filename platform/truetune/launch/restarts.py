@@ -32,4 +32,5 @@ def describe_loss(failures: dict[int, Exception]) -> str:
         if hasattr(error, "health_check_failure"):
             return f"Worker {rank} was lost"
     rank, error = next(iter(failures.items()))
-    return f"Worker {rank} failed: {first_line(error)}"
+    cause = getattr(error, "cause", error)  # a Ray task's error begins with process and actor ids
+    return f"Worker {rank} failed: {first_line(cause)}"

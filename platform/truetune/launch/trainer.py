@@ -3,6 +3,7 @@
 Ray Train's controller and helpers each import this module, so it imports torch only where needed.
 """
 
+import gc
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -57,7 +58,7 @@ class ByRank(ray.train.DataConfig):
     def configure(
         self, datasets: dict[str, ray.data.Dataset], world_size: int, **_: Any
     ) -> list[dict[str, ray.data.DataIterator]]:
-        """Called anew in each attempt, once all of its workers have asked for a dataset."""
+        """Called anew in each attempt, when the first of its workers asks for a dataset."""
         first = {"train": ray.get(self._mailbox.first_step.remote()), "val": 1}
         return [
             {name: self._deliveries[name].dataset(rank, world_size, first[name]).iterator() for name in datasets}
@@ -118,6 +119,9 @@ def _trainer(assignment: Assignment, deliveries: dict[str, Delivery]) -> Any:
 
 
 def _work(config: dict[str, Any]) -> list[Metrics]:
+    gc.disable()  # the imports make many objects and no garbage
     from truetune.launch.worker import work
 
+    gc.freeze()
+    gc.enable()
     return work(config["assignment"])

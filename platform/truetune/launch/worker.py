@@ -10,7 +10,7 @@ from typing import Any
 import ray.train
 import ray.train.torch
 import torch
-from ray.train.collective import broadcast_from_rank_zero
+from ray.train.collective import barrier, broadcast_from_rank_zero
 
 from truetune import atomic
 from truetune.data.packs import Step, read_steps
@@ -63,7 +63,8 @@ def _train(assignment: Assignment, leads: bool, log: EventLog) -> list[Metrics]:
     if leads:
         if done:
             log.write("checkpoint", "state_change", step=done, message=f"Resuming after step {done}.")
-        ray.get(assignment.mailbox.begin.remote(done + 1))  # Ray Data waits for every worker, so it sees this
+        ray.get(assignment.mailbox.begin.remote(done + 1))
+    barrier()  # the first worker to ask for a dataset has Ray Data read the mailbox
 
     saver = Saver(assignment, checkpoints, learner, progress, log)
     steps = saver.between(_steps("train") if done < plan.total_steps else ())

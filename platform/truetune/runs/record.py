@@ -85,5 +85,5 @@ def write_record(folder: RunFolder, earlier: Record | None, **entries: Any) -> N
         "experiments": [],  # every mlflow.experiment that the job has named; its MLflow run is in one of them
     }
     record = (earlier or start) | entries
-    experiments = sorted({*record.get("experiments", []), record["job"]["mlflow"]["experiment"]})
+    experiments = sorted({*record["experiments"], record["job"]["mlflow"]["experiment"]})
     write_json(folder.record, record | {"experiments": experiments})

@@ -20,7 +20,7 @@ class MlflowRun:
     def __init__(self, folder: RunFolder, uri: str) -> None:
         self.folder, self.record = folder, read_record(folder)
         self.client, experiment_id = connect(uri, self.record["job"]["mlflow"]["experiment"])
-        earlier = filter(None, map(self.client.get_experiment_by_name, self.record.get("experiments", [])))
+        earlier = filter(None, map(self.client.get_experiment_by_name, self.record["experiments"]))
         self._experiment_ids = sorted({experiment_id, *(each.experiment_id for each in earlier)})
         run = self._find_or_create(experiment_id)
         self.id: str = run.info.run_id

@@ -46,6 +46,10 @@ def test_files_as_people_save_them(saved):
     assert load(saved) == load(MINIMAL)
 
 
+def test_a_name_may_hold_joiners():
+    assert load(MINIMAL.replace("name: a", "name: می\u200cشود")).name == "می\u200cشود"
+
+
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in range(1, 10))
 
 

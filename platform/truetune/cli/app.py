@@ -158,6 +158,7 @@ def _interruptible(message: str) -> Iterator[None]:
 
 def main() -> None:
     gc.set_threshold(100_000)  # at the default, collecting takes a sixth of the time of our imports
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

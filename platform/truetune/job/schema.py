@@ -1,5 +1,6 @@
 """The keys of a job file, with their types, ranges and defaults."""
 
+import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ Split = Literal["train", "val"]
 
 
 def _one_line(text: str) -> str:
-    if not text.strip() or not text.isprintable():
+    if not text.strip() or any(unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp") for char in text):
         raise ValueError("it must be one line of text, not empty")
     return text
 

@@ -74,7 +74,7 @@ def refuse_another_job(folder: RunFolder, record: Record, now: dict[str, Any]) -
 
 
 def write_record(folder: RunFolder, earlier: Record | None, **entries: Any) -> None:
-    start = {
+    start: Record = {
         "format_version": FORMAT_VERSION,
         "run_id": uuid.uuid4().hex,
         "started": time.time(),

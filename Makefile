@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test lint bench chaos
+.PHONY: setup demo test test-all lint bench chaos
 
 # Every install and download happens here, once.
 setup: $(READY)
@@ -19,6 +19,9 @@ demo: setup
 	@printf '\nSee the run in MLflow: $(BIN)/truetune ui\n'
 
 test: setup
+	$(BIN)/pytest -m "not slow"
+
+test-all: setup
 	$(BIN)/pytest
 
 lint: setup

@@ -18,7 +18,7 @@ from truetune.launch.private_ray import private_ray
 IMPATIENT = {"RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "0.2", "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "12"}
 
 
-@pytest.mark.parametrize("kind", ["lora_run", "full_run"])
+@pytest.mark.parametrize("kind", ["lora_run", pytest.param("full_run", marks=pytest.mark.slow)])
 def test_killing_the_whole_tree_and_resuming_on_three_workers_changes_nothing(request, cli, cluster, tmp_path, kind):
     unbroken, folder = request.getfixturevalue(kind), tmp_path / "run"
     with Training(unbroken.job, folder, "cluster.workers=2") as first:
@@ -40,6 +40,7 @@ def test_killing_the_whole_tree_and_resuming_on_three_workers_changes_nothing(re
     assert Run(unbroken.job, folder).results() == unbroken.results()
 
 
+@pytest.mark.slow
 def test_sigterm_a_lost_controller_and_a_damaged_checkpoint_change_nothing(cluster, lora_run, tmp_path):
     folder = tmp_path / "run"
     with Training(lora_run.job, folder, "cluster.workers=1", "train.checkpoint_every=1", cluster=cluster) as first:
@@ -83,6 +84,7 @@ def test_a_lost_worker_and_a_hanging_mlflow_need_no_second_train(cluster, server
     assert Run(lora_run.job, folder).results() == lora_run.results()
 
 
+@pytest.mark.slow
 def test_a_range_of_workers_saves_on_a_preemption_notice_and_carries_on_with_fewer(lora_run, tmp_path):
     folder, start = tmp_path / "run", [sys.executable, Path(__file__).parents[1] / "second_node.py"]
     # Saving every step slows the run down enough for the notice to come in the middle of it.

@@ -16,7 +16,13 @@ ROWS = tiny.rows(23)
 
 
 @pytest.mark.parametrize(
-    ("family", "path"), [("llama", "fast"), ("gpt2", "fast"), ("gemma2", "fast"), ("bloom", "plain")]
+    ("family", "path"),
+    [
+        ("llama", "fast"),
+        pytest.param("gpt2", "fast", marks=pytest.mark.slow),
+        pytest.param("gemma2", "fast", marks=pytest.mark.slow),
+        pytest.param("bloom", "plain", marks=pytest.mark.slow),
+    ],
 )
 def test_two_workers_give_the_plain_loops_numbers(cluster, store, tmp_path, model_of, family, path):
     model, settings = model_of(family), {"batch_size": 6, "epochs": 2, "learning_rate": 0.003}
@@ -51,7 +57,7 @@ def test_two_workers_give_the_plain_loops_numbers(cluster, store, tmp_path, mode
     assert plain.score(plain.load(run / "model"), val)[0].item() == pytest.approx(final.item(), rel=1e-4)
 
 
-@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("workers", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_the_bytes_follow_the_job_and_not_the_workers(cluster, lora_run, tmp_path, workers):
     overrides = [f"cluster.workers={workers}", "train.checkpoint_every=null", "output=other"]
     truetune("train", lora_run.job, *overrides, env=cluster)

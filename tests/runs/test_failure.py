@@ -42,6 +42,7 @@ cp -r disk/run run
 """
 
 
+@pytest.mark.slow
 def test_a_full_or_read_only_disk_gives_one_message_and_keeps_the_last_checkpoint(lora_run, tmp_path):
     unshare = ["unshare", "--mount", "--map-root-user"]
     if sys.platform != "linux" or subprocess.run([*unshare, "true"]).returncode:

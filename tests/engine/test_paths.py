@@ -8,15 +8,15 @@ from transformers import AttentionInterface
 from tests import plain, tiny
 from truetune.data.packs import Example
 from truetune.engine import attention, forward, head, linear
-from truetune.engine.device import Device
-from truetune.engine.matmul import best_kernel
+from truetune.engine.device import Device, choose_device
+from truetune.engine.matmul import choose_kernel
 from truetune.engine.model import load_network
 from truetune.engine.objective import cross_entropy
 from truetune.engine.proof import choose_path
 from truetune.job.base_model import find_model
 from truetune.job.schema import Lora, Model
 
-CPU = Device(torch.device("cpu"), kernel=best_kernel())
+CPU = Device(torch.device("cpu"), kernel=choose_kernel())
 FALL_BACK = {"bloom", "mpt", "mamba", "lfm2"}
 
 
@@ -64,12 +64,21 @@ def test_lora_on_the_embedding_or_the_head(llama, target, path):
     assert_matches_eager(llama, Lora(r=4, dropout=0, target_modules=[target, "q_proj"]), CPU, path)
 
 
-@pytest.mark.parametrize("kernel", ["torch", best_kernel()])
+@pytest.mark.parametrize("kernel", ["torch", choose_kernel("onednn")])
 @pytest.mark.parametrize("family", ["gemma2", "phi"])
 def test_small_passes_and_chunks_change_nothing(model_of, monkeypatch, family, kernel):
     monkeypatch.setitem(forward.PASS_TOKENS, "cpu", 40)
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 3 * tiny.VOCABULARY)
     assert_matches_eager(model_of(family), None, Device(torch.device("cpu"), kernel=kernel), "fast")
+
+
+@pytest.mark.skipif(choose_kernel("onednn") != "onednn", reason="needs x86")
+@pytest.mark.parametrize(("name", "kernel"), [("Intel Xeon 2.00GHz", "torch"), ("AMD EPYC 9B14", "onednn")])
+def test_the_kernel_follows_the_processor_unless_a_run_recorded_one(monkeypatch, name, kernel):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name})
+    devices = [choose_device(False, "fp32", recorded)[0] for recorded in (None, "torch", "onednn")]
+    assert [device.kernel for device in devices] == [kernel, "torch", "onednn"]
+    assert devices[0].name.startswith(name)
 
 
 def test_lora_dropout_has_the_gradient_of_its_own_mask():

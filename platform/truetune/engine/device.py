@@ -1,12 +1,11 @@
 """The device, the precision and the kernels that a worker computes with."""
 
 import os
-import platform
 from dataclasses import dataclass
 
 import torch
 
-from truetune.engine.matmul import Kernel, best_kernel
+from truetune.engine.matmul import Kernel, choose_kernel, processor
 from truetune.errors import InputError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -26,7 +25,7 @@ class Device:
     def name(self) -> str:
         if self.place.type == "cuda":
             return torch.cuda.get_device_name(self.place)
-        return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+        return processor()
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.place.type, self.dtype, enabled=self.precision != "fp32")
@@ -49,8 +48,7 @@ def choose_device(use_gpu: bool, precision: str, kernel: Kernel | None = None) -
         raise InputError(
             "cluster.gpus_per_worker is 1, but torch finds no GPU. Install a CUDA build of torch, or set it to 0."
         )
-    kernel = "torch" if kernel == "torch" else best_kernel()
-    device = Device(torch.device("mps")) if use_gpu else Device(torch.device("cpu"), kernel=kernel)
+    device = Device(torch.device("mps")) if use_gpu else Device(torch.device("cpu"), kernel=choose_kernel(kernel))
     if precision in ("auto", "fp32"):
         return device, None
     return device, f"train.precision is {precision}, which needs CUDA. Training in fp32."

@@ -8,14 +8,20 @@ from torch import Tensor
 Kernel = Literal["torch", "onednn"]
 
 
-def best_kernel() -> Kernel:
-    """Chosen by instruction set, never by timing: the kernel is part of what makes the bytes.
+def processor() -> str:
+    """Its model and instruction set. The libraries choose their code by both."""
+    return f"{torch.cpu.get_capabilities()['cpu_name']} {torch.backends.cpu.get_cpu_capability()}".strip()
 
-    torch sends fp32 matmuls to MKL, which leaves AVX-512 unused on AMD processors. oneDNN ships in
-    the same wheel and goes by instruction set alone.
+
+def choose_kernel(recorded: Kernel | None = None) -> Kernel:
+    """Goes by the kind of processor, never by timing: the kernel is part of what makes the bytes.
+
+    torch sends fp32 matmuls to MKL, which is the faster on Intel's processors but leaves AVX-512
+    unused on AMD's. oneDNN ships in the same wheel and goes by instruction set alone.
     """
-    has_simd = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return "onednn" if has_simd and torch.backends.mkldnn.is_available() else "torch"
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512") or not torch.backends.mkldnn.is_available():
+        return "torch"
+    return recorded or ("torch" if processor().startswith("Intel") else "onednn")
 
 
 def linear(kernel: Kernel, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -45,7 +45,7 @@ class Engine:
         return [report.metrics for report in self.reports() if report.kind == kind]
 
 
-def engine(job_path, *overrides, device=None, path=None):
+def engine(job_path, *overrides, device=None, path=None, load=None):
     """`path` builds the path from the model and the device, in place of the proof."""
     inputs = check_inputs(load_job(job_path, overrides), job_path)
     job = inputs.job
@@ -53,6 +53,6 @@ def engine(job_path, *overrides, device=None, path=None):
     tables = {split: list(tokenise_all(manifest, outline.encoder)) for split, manifest in inputs.manifests.items()}
     data = examine(inputs, outline, tables)
     device = device or choose_device(False, "fp32")[0]
-    network = load_network(inputs.base, job.lora, job.train.seed, device)
+    network = (load or load_network)(inputs.base, job.lora, job.train.seed, device)
     chosen = path(network.model, device) if path else choose_path(network, device, data.longest)[0]
     return Engine(inputs, data, tables, Learner(network, chosen, cross_entropy, device, job.train, data.training))

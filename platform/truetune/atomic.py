@@ -8,17 +8,30 @@ from pathlib import Path
 
 
 def write_file(path: Path, content: bytes) -> None:
+    with new_file(path) as partial:
+        partial.write_bytes(content)
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """Yields the name of a file that takes the place of `path` if the block ends well."""
     partial = _partial(path)
     try:
-        partial.write_bytes(content)
+        yield partial
         _flush(partial)
         if path.exists():
             shutil.copymode(path, partial)
         partial.replace(path)
-    except OSError:
+    finally:
         if partial.exists():
             partial.unlink()
-        raise
+
+
+def move_files(source: Path, target: Path) -> None:
+    """Flushes them first, which on a network disk only their writer can do."""
+    for file in source.iterdir():
+        _flush(file)
+        file.replace(target / file.name)
 
 
 @contextmanager

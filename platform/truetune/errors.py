@@ -17,6 +17,10 @@ class ManifestError(InputError):
     """A manifest, or its pin, is wrong."""
 
 
+class StorageError(TruetuneError):
+    """An object store didn't answer, or refused. It may pass."""
+
+
 class Stopped(TruetuneError):
     """A signal ended the run, and nothing is wrong with it."""
 

@@ -1,5 +1,7 @@
 """Saving and loading between any two reports, and fp16's loss scale across workers."""
 
+import json
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,6 +12,8 @@ from tests.finished import TIMINGS
 from truetune.engine import learner
 from truetune.engine.device import Device
 from truetune.engine.state import load_state, save_state
+from truetune.runs.checkpoints import Checkpoints
+from truetune.runs.folder import RunFolder
 
 FP16 = Device(torch.device("cpu"), "fp16")
 OVERFLOWING_SCALE = 2.0**19
@@ -44,6 +48,37 @@ def test_a_resume_after_any_report_gives_the_unbroken_run(tmp_path, llama, monke
         assert list(map(untimed, resumed.reports())) == reports[done:]
         assert torch.equal(resumed.weights(), unbroken.weights())
         assert resumed.progress.val_losses == unbroken.progress.val_losses
+
+
+def test_a_checkpoint_of_format_1_resumes(tmp_path, llama):
+    """It differs in its version, and in having no count of shards."""
+    job, checkpoints = job_of(tmp_path, llama, {}), Checkpoints(RunFolder(tmp_path), "ours")
+    unbroken, resumed = bare.engine(job), bare.engine(job)
+    next(report for report in unbroken.reports() if report.metrics["step"] == 3)
+    with checkpoints.new(3) as folder:
+        save_state(unbroken.learner, unbroken.progress, folder)
+        state = json.loads((folder / "state.json").read_text())
+        (folder / "state.json").write_text(json.dumps({name: state[name] for name in ("progress", "loss_scaler")}))
+    index = checkpoints.path(3) / "checkpoint.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"format_version": 1}))
+    resumed.progress = load_state(resumed.learner, checkpoints.path(checkpoints.newest(pytest.fail)))
+    assert len(resumed.train()) == len(unbroken.train()) == 6
+    assert torch.equal(resumed.weights(), unbroken.weights())
+
+
+@pytest.mark.parametrize(("family", "lora"), [("llama", {"dropout": 0.2}), ("gpt2", None), ("bloom", {"dropout": 0.2})])
+def test_activation_checkpointing_computes_each_layer_twice_and_changes_no_byte(tmp_path, model_of, family, lora):
+    job = job_of(tmp_path, model_of(family, **{} if lora else {"resid_pdrop": 0.2, "attn_pdrop": 0.2}), lora)
+    weights, calls = [], []
+    for value in ("false", "true"):
+        engine, seen = bare.engine(job, f"train.activation_checkpointing={value}"), []
+        mlp = next(module for name, module in engine.learner.network.model.named_modules() if name.endswith(".mlp"))
+        mlp.register_forward_pre_hook(lambda module, _, seen=seen: seen.append(module.training))
+        engine.train()
+        weights.append(engine.weights())
+        calls.append(sum(seen))
+    assert calls[1] == 2 * calls[0] > 0
+    assert torch.equal(*weights)
 
 
 def train_in_fp16(rank, workers, job):

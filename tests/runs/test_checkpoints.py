@@ -56,8 +56,8 @@ def test_a_damaged_checkpoint_is_passed_over_with_a_warning(checkpoints, damage)
 
 
 def test_a_later_format_is_refused_and_not_passed_over(checkpoints):
-    edit_index(checkpoints.path(10), format_version=2)
-    with pytest.raises(InputError, match=r"format_version is 2.*Upgrade"):
+    edit_index(checkpoints.path(10), format_version=3)
+    with pytest.raises(InputError, match=r"format_version is 3.*Upgrade"):
         checkpoints.newest(print)
 
 
@@ -78,6 +78,23 @@ def test_the_last_three_and_the_best_are_kept(checkpoints):
     checkpoints.thin_out(30, {0: 1.0, 5: 3.0, 10: 2.0, 20: 2.5})
     assert checkpoints.steps() == [10, 20, 25, 30]
     assert (checkpoints.folder.checkpoints / "step-000005 copy").exists()
+
+
+def test_in_an_object_store_a_checkpoint_counts_once_it_has_its_index(remote):
+    checkpoints, warnings = Checkpoints(RunFolder(remote), "ours"), []
+    for step in (5, 10, 15, 20, 25):
+        save(checkpoints, step)
+    (checkpoints.path(30) / "weights").write_bytes(b"a crash came before the index")
+    assert checkpoints.newest(pytest.fail) == 25
+
+    (checkpoints.path(25) / "weights").write_bytes(b"other bytes")
+    assert checkpoints.newest(warnings.append) == 20
+    assert "weights has changed" in warnings[0]
+    assert (remote / "checkpoints/damaged-step-000025/weights").read_bytes() == b"other bytes"
+
+    save(checkpoints, 35)
+    checkpoints.thin_out(35, {5: 1.0, 10: 2.0})
+    assert sorted(path.name for path in remote.glob("checkpoints/step-*")) == [f"step-{n:06d}" for n in (5, 15, 20, 35)]
 
 
 def test_a_run_keeps_its_last_checkpoints_and_its_best_and_no_pickle(lora_run):

@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 from truetune.errors import InputError, Stopped, TruetuneError
+from truetune.storage.places import place
 
 app = typer.Typer(
     help="Fine-tune language models on Ray. The same job gives the same bytes on any number of workers.",
@@ -22,7 +23,7 @@ app = typer.Typer(
 )
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="The job file (YAML).")]
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder: a job's output.")]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder or its URI: a job's output.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Dotted overrides, such as cluster.workers=3."),
@@ -81,14 +82,14 @@ def pin(job: JobFile) -> None:
 
 @app.command()
 def logs(
-    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Run folders, log files, or - for stdin.")],
+    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Run folders, log files, or - for stdin.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print each event as one line of JSON.")] = False,
 ) -> None:
     """Print the events in a run's logs."""
     from truetune.cli.logs import describe_event, events_in
 
     for path in paths:
-        for event in events_in(path):
+        for event in events_in(place(path)):
             print(event.to_json() if as_json else describe_event(event))
 
 
@@ -104,7 +105,7 @@ def sync(
     from truetune.runs.folder import RunFolder
     from truetune.tracking.sync import sync_run
 
-    print(f"{sync_run(RunFolder(run.absolute()), mlflow)} is up to date.")
+    print(f"{sync_run(RunFolder(place(run).absolute()), mlflow)} is up to date.")
 
 
 @app.command()
@@ -123,7 +124,7 @@ def verify(
 
     if (after_step or workers) and not replay:
         raise InputError("--from and --workers are options of a replay. Add --replay.")
-    folder = RunFolder(run.absolute())
+    folder = RunFolder(place(run).absolute())
     report_findings(verification.verify(folder), f"{run} doesn't match its record")
     if replay:
         from truetune.cli.progress import RunDisplay

@@ -3,16 +3,16 @@
 import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from truetune.errors import InputError, quote
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import read_record
 from truetune.signals.event import Event
 from truetune.signals.log_files import LogReader, stream_events
+from truetune.storage.places import Place
 
 
-def events_in(path: Path) -> Iterator[Event]:
+def events_in(path: Place) -> Iterator[Event]:
     if str(path) == "-":
         yield from stream_events(sys.stdin.buffer)
         return

@@ -1,6 +1,5 @@
 """The results that `check` and `train` print."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from truetune.job.schema import Job
 from truetune.runs.checks import Examined, Inputs
 from truetune.runs.outline import Outline
+from truetune.storage.places import place
 
 PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 
@@ -59,7 +59,7 @@ def describe_run(job: Job, summary: dict[str, Any]) -> str:
         f"{job.name}: {summary['total_steps']} steps in {summary['total_training_time_s']:.0f} s, "
         f"validated on {summary['validated_on']}",
         *(f"  {name:<11} {before[name]:.4f} -> {after[name]:.4f}" for name in before),
-        f"  model       {Path(str(job.output), 'model')}",
+        f"  model       {place(str(job.output)) / 'model'}",
     ]
     if summary["mlflow_run_id"]:
         lines.append(f"  MLflow run  {summary['mlflow_run_id']}")

@@ -12,6 +12,7 @@ from typing import BinaryIO
 from truetune.errors import ManifestError, quote
 from truetune.job.pins import unreadable
 from truetune.job.schema import ManifestPin, Split
+from truetune.storage.places import Place, place
 
 MAX_ROW_BYTES = 16 * 2**20
 CHUNK_BYTES = 2**19
@@ -23,7 +24,7 @@ class Chunk:
 
     split: Split
     path: str  # as the job names it, for messages
-    file: Path  # absolute, because tasks run in other directories
+    file: Place  # absolute, because tasks run in other directories
     start: int
     size: int
     first_line: int
@@ -32,7 +33,7 @@ class Chunk:
     def lines(self) -> list[bytes]:
         """The very bytes that the pin covers, or an error."""
         try:
-            with self.file.open("rb") as file:
+            with self.file.open("rb", buffering=0) as file:
                 file.seek(self.start)
                 content = file.read(self.size)
         except OSError as error:
@@ -59,7 +60,7 @@ class Manifest:
 
 
 def open_manifest(split: Split, pin: ManifestPin, job_path: Path) -> Manifest:
-    location = Path(pin.path).resolve()
+    location = place(pin.path).resolve()
     digest = hashlib.sha256()
     chunks = []
     start, line = 0, 1

@@ -1,5 +1,7 @@
 """Attention over examples laid end to end, plugged in through transformers' attention interface."""
 
+import functools
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,9 +39,41 @@ def packed_attention(
 ) -> tuple[Tensor, None]:
     """query[1, H, T, D] and key, value[1, K, T, D] into [1, T, H, D], each example by itself."""
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if softcap is None and not dropout and query.shape[-1] == value.shape[-1] and _has_flash(value):
+        return _flash(query, key, value, tuple(example_lengths), attention_mask.size, scale), None
     examples = zip(*(states.split(example_lengths, dim=2) for states in (query, key, value)), strict=True)
     outputs = [_attend(q, k, v, attention_mask.size, scale, softcap, dropout) for q, k, v in examples]
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1), None
+
+
+def _has_flash(value: Tensor) -> bool:
+    return (
+        value.is_cuda
+        and value.dtype in (torch.bfloat16, torch.float16)
+        and value.shape[-1] in (64, 96, 128, 256)
+        and torch.cuda.get_device_capability(value.device) >= (8, 0)
+    )
+
+
+def _flash(
+    query: Tensor, key: Tensor, value: Tensor, lengths: tuple[int, ...], window: int | None, scale: float
+) -> Tensor:
+    """All of a pass's examples in one kernel. Its backward pass is deterministic when torch is told to be."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    # The rotary embedding may have widened the queries and keys, and autocast doesn't know this operator.
+    query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
+    starts, longest, before = _starts(lengths, value.device), max(lengths), -1 if window is None else window - 1
+    output: Any = varlen_attn(
+        query, key, value, starts, starts, longest, longest, scale=scale, window_size=(before, 0), enable_gqa=True
+    )
+    return output[None]
+
+
+@functools.lru_cache(maxsize=1)
+def _starts(lengths: tuple[int, ...], place: torch.device) -> Tensor:
+    """Copied to the device once for a pass, and not in each layer."""
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=place)
 
 
 def _attend(

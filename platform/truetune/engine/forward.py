@@ -18,10 +18,15 @@ from truetune.engine.objective import Objective, Scores
 # Tokens in one forward and backward pass. A CPU is at full speed well before its limit, so a
 # longer pass would only hold more activations.
 PASS_TOKENS = {"cpu": 384, "mps": 4096, "cuda": 16384}
+# A sharded model's method for its layers without the head, which FSDP2 treats as a forward pass.
+BODY = "forward_body"
 
 
 class Path(Protocol):
     name: str
+
+    def passes(self, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
+        """The examples of each forward pass that `run` would make."""
 
     def run(self, examples: Sequence[Example], objective: Objective, loss_weight: float | None) -> Scores:
         """Scores the examples' supervised tokens, in order. With a `loss_weight`, also adds the
@@ -35,6 +40,9 @@ class PlainPath:
 
     def __init__(self, model: PreTrainedModel, device: Device) -> None:
         self._model, self._device = model, device
+
+    def passes(self, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
+        return ([example] for example in examples)
 
     def run(self, examples: Sequence[Example], objective: Objective, loss_weight: float | None) -> Scores:
         parts = []
@@ -69,16 +77,18 @@ class FastPath:
         self._model.set_attn_implementation("eager")
         self._unfuse()
 
+    def passes(self, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
+        return _passes(examples, PASS_TOKENS[self._device.place.type])
+
     def run(self, examples: Sequence[Example], objective: Objective, loss_weight: float | None) -> Scores:
-        passes = _passes(examples, PASS_TOKENS[self._device.place.type])
-        return Scores.join([self._pass(some, objective, loss_weight) for some in passes])
+        return Scores.join([self._pass(some, objective, loss_weight) for some in self.passes(examples)])
 
     def _pass(self, examples: Sequence[Example], objective: Objective, loss_weight: float | None) -> Scores:
         inputs, places, targets = _tensors(examples, self._device)
         lengths = [len(example.tokens) - 1 for example in examples]
         positions = torch.cat([torch.arange(length) for length in lengths])[None].to(inputs.device)
         with torch.set_grad_enabled(loss_weight is not None), self._device.autocast():
-            body = self._model.base_model(
+            body = getattr(self._model, BODY, self._model.base_model)(
                 input_ids=inputs, position_ids=positions, use_cache=False, example_lengths=lengths
             )
             hidden = body.last_hidden_state[0].index_select(0, places)

@@ -7,11 +7,16 @@ import torch
 
 from truetune.data.packs import Example, Pack, Step
 from truetune.data.plan import Plan, key
+from truetune.engine.adamw import RowwiseAdamW
 from truetune.engine.device import Device
 from truetune.engine.forward import Path
-from truetune.engine.model import Network
+from truetune.engine.gauges import GpuGauges
+from truetune.engine.lockstep import Lockstep
+from truetune.engine.model import Network, checkpoint_activations
 from truetune.engine.objective import Objective, Scores, cross_entropy
 from truetune.engine.schedule import learning_rate
+from truetune.engine.sharded_sum import ShardedSum
+from truetune.engine.shards import local
 from truetune.engine.sums import MAX_TOKEN_LOSS, GradientSum, Tally, gather_from_workers, sum_over_workers
 from truetune.errors import TruetuneError, quote
 from truetune.job.schema import Train
@@ -28,18 +33,28 @@ class Update:
 
 
 class Learner:
-    """The state that training changes. Every worker holds the same one after every step."""
+    """The state that training changes. Every worker holds the same one after every step, or its own shard of it."""
 
     def __init__(
         self, network: Network, path: Path, objective: Objective, device: Device, train: Train, plan: Plan
     ) -> None:
         self.network, self._path, self._objective = network, path, objective
         self._train, self._total_steps = train, plan.total_steps
-        self._weights = list(network.trained.values())
-        self._gradient = GradientSum(self._weights, plan.packs_per_step, train.exact)
-        self.optimizer = torch.optim.AdamW(
-            self._weights, train.learning_rate, (0.9, 0.999), 1e-8, train.weight_decay, fused=True
+        self.weights = {name: local(weight) for name, weight in network.trained.items()}
+        self._weights = list(self.weights.values())
+        self._gradient: GradientSum | ShardedSum
+        if network.sharded:
+            self._gradient = ShardedSum(network, self.weights, min(plan.batch_size, len(plan.examples)), train.exact)
+            self._path = Lockstep(path, network, self._gradient)
+        else:
+            self._gradient = GradientSum(self._weights, plan.packs_per_step, train.exact)
+        settings = (self._weights, train.learning_rate, (0.9, 0.999), 1e-8, train.weight_decay)
+        self.optimizer = (
+            RowwiseAdamW(*settings) if network.sharded and train.exact else torch.optim.AdamW(*settings, fused=True)
         )
+        if train.activation_checkpointing:
+            checkpoint_activations(network)
+        self.gauges = GpuGauges(network, device) if device.place.type == "cuda" else None
         self._scales_loss = device.precision == "fp16"
         self.loss_scale = FIRST_LOSS_SCALE if self._scales_loss else 1.0
         self.steps_at_scale = 0
@@ -47,6 +62,8 @@ class Learner:
     def update(self, step: Step) -> Update:
         self.network.model.train()
         tally, bad_losses, bad_gradients = Tally(), list[Example](), list[Example]()
+        if isinstance(self._gradient, ShardedSum):
+            self._gradient.loss_scale = self.loss_scale
         for pack in step.packs:
             torch.manual_seed(key("dropout", self._train.seed, step.number, pack.place))
             scores = self._path.run(pack.examples, self._objective, self.loss_scale / step.supervised)
@@ -56,6 +73,7 @@ class Learner:
                 tally += part
             else:
                 bad_losses += _culprits(pack, scores)
+        self._keep_company(training=True)
         tally = _total(tally, step.supervised, bad_losses, f"Step {step.number}")
         rate = learning_rate(self._train, step.number, self._total_steps)
 
@@ -79,11 +97,15 @@ class Learner:
                     tally += part
                 else:
                     bad += _culprits(pack, scores)
+            self._keep_company(training=False)
         return _total(tally, supervised, bad, f"Validation after step {after_step}")
 
+    def _keep_company(self, training: bool) -> None:
+        if isinstance(self._path, Lockstep):
+            self._path.keep_company(training)
+
     def _apply(self, rate: float) -> float:
-        self._gradient.finish()
-        norm = torch.nn.utils.get_total_norm([w.grad for w in self._weights if w.grad is not None])
+        norm = self._gradient.finish()
         if self._train.max_grad_norm:
             torch.nn.utils.clip_grads_with_norm_(self._weights, self._train.max_grad_norm, norm)
         self.optimizer.param_groups[0]["lr"] = rate

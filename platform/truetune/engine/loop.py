@@ -37,7 +37,7 @@ def train(
         progress.epoch_seconds += seconds
         progress.owes_epoch_end = step.ends_epoch
         progress.owes_validation = validates = step.ends_epoch or bool(eval_every and step.number % eval_every == 0)
-        yield _training_step(step, update, seconds)
+        yield _training_step(step, update, seconds, learner.gauges.read(step, seconds) if learner.gauges else {})
         yield from _settle(learner, progress, validation)
         started = time.perf_counter() if validates else ended
 
@@ -58,7 +58,7 @@ def _settle(learner: Learner, progress: Progress, validation: Validation) -> Ite
         yield Report("training", progress.history[-1])
 
 
-def _training_step(step: Step, update: Update, seconds: float) -> Report:
+def _training_step(step: Step, update: Update, seconds: float, gauges: dict[str, float]) -> Report:
     metrics = {
         "step": step.number,
         "epoch": step.epoch,
@@ -72,4 +72,4 @@ def _training_step(step: Step, update: Update, seconds: float) -> Report:
         "time_ms": 1000 * seconds,
     }
     outcome = {"skipped": 1.0} if update.grad_norm is None else {"grad_norm": update.grad_norm}
-    return Report("training_step", metrics | outcome)
+    return Report("training_step", metrics | outcome | gauges)

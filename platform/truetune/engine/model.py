@@ -1,7 +1,7 @@
 """The base model as transformers builds it, with LoRA from PEFT, and its saved forms."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +21,22 @@ from truetune.job.schema import Lora
 class Network:
     model: PreTrainedModel  # with the LoRA layers in place, if any
     adapter: PeftModel | None = None
+    units: tuple[Any, ...] = ()  # when sharded, what FSDP2 gathers at one go: the model's root, then each layer
+    shards: dict[str, torch.nn.Parameter] = field(default_factory=dict)  # which leave the model while it computes
+
+    @property
+    def sharded(self) -> bool:
+        return bool(self.units)
 
     @property
     def trained(self) -> dict[str, torch.nn.Parameter]:
-        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+        weights = self.shards.items() if self.sharded else self.model.named_parameters()
+        return {name: weight for name, weight in weights if weight.requires_grad}
+
+    def reshard(self) -> None:
+        """Frees whatever is gathered, after a pass that had no backward half or broke off."""
+        if self.sharded:
+            self.units[0].reset_iter_state()
 
     @property
     def total_parameters(self) -> int:
@@ -40,7 +52,7 @@ def load_network(base: BaseModel, lora: Lora | None, seed: int, device: Device) 
     model = load_weights(base, device.dtype if lora else torch.float32)
     # LoRA's start is drawn on the CPU, so it is the same whatever the device.
     torch.manual_seed(key("start", seed))
-    network = _with_lora(model, lora, base)
+    network = with_lora(model, lora, base)
     torch.nn.Module.to(model, device.place)
     return network
 
@@ -56,12 +68,12 @@ def outline_network(base: BaseModel, config: Any, lora: Lora | None) -> Network:
             "Name another model."
         ) from None
     with torch.device("meta"):
-        return _with_lora(model, lora, base)
+        return with_lora(model, lora, base)
 
 
-def load_weights(base: BaseModel, dtype: torch.dtype) -> PreTrainedModel:
+def load_weights(base: BaseModel, dtype: torch.dtype, loader: Any = AutoModelForCausalLM) -> PreTrainedModel:
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = loader.from_pretrained(
             base.folder,
             dtype=dtype,
             attn_implementation="eager",
@@ -84,15 +96,33 @@ def load_weights(base: BaseModel, dtype: torch.dtype) -> PreTrainedModel:
     return model
 
 
-def save_adapter(adapter: PeftModel, base: BaseModel, folder: Path) -> None:
+def checkpoint_activations(network: Network) -> None:
+    """Keeps each layer's input only, and computes the rest again in the backward pass, with the same dropout."""
+    if not network.model.supports_gradient_checkpointing:
+        raise InputError("train.activation_checkpointing: this model doesn't support it. Set it to false.")
+    network.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+
+
+def save_adapter(
+    adapter: PeftModel, base: BaseModel, folder: Path, gathered: dict[str, torch.Tensor] | None = None
+) -> None:
+    """`gathered` are a sharded network's trained weights, whole."""
     config = adapter.peft_config["default"]
     config.base_model_name_or_path, config.revision = base.name, base.revision
     config.target_modules = sorted(config.target_modules)  # type: ignore[attr-defined]
-    adapter.save_pretrained(str(folder), save_embedding_layers=False)
+    weights = gathered and {f"base_model.model.{name}": weight for name, weight in gathered.items()}
+    adapter.save_pretrained(str(folder), save_embedding_layers=False, state_dict=weights)
 
 
 def save_model(model: PreTrainedModel, base: BaseModel, folder: Path) -> None:
     """A standalone model in the base's dtype, with its tokenizer. It casts `model` in place."""
+    save_trimmings(model, base, folder)
+    torch.nn.Module.to(model, base_dtype(base))
+    model.save_pretrained(folder)
+
+
+def save_trimmings(model: PreTrainedModel, base: BaseModel, folder: Path) -> None:
+    """Saves the tokenizer, and fits the model's generation config to it."""
     tokenizer = AutoTokenizer.from_pretrained(base.folder, trust_remote_code=base.trust_remote_code)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     tokenizer.save_pretrained(folder)
@@ -102,11 +132,9 @@ def save_model(model: PreTrainedModel, base: BaseModel, folder: Path) -> None:
         stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
         if tokenizer.eos_token_id not in stops:
             generation.eos_token_id = [*stops, tokenizer.eos_token_id]
-    torch.nn.Module.to(model, _base_dtype(base))
-    model.save_pretrained(folder)
 
 
-def _base_dtype(base: BaseModel) -> torch.dtype:
+def base_dtype(base: BaseModel) -> torch.dtype:
     config = AutoConfig.from_pretrained(base.folder, trust_remote_code=base.trust_remote_code)
     if config.dtype is not None:
         return config.dtype
@@ -115,7 +143,7 @@ def _base_dtype(base: BaseModel) -> torch.dtype:
         return next(tensor.dtype for tensor in tensors if tensor.is_floating_point())
 
 
-def _with_lora(model: PreTrainedModel, lora: Lora | None, base: BaseModel) -> Network:
+def with_lora(model: PreTrainedModel, lora: Lora | None, base: BaseModel) -> Network:
     if lora is None:
         return Network(model)
     names = [name for name, _ in model.named_modules()]

@@ -16,6 +16,8 @@ from truetune.engine.forward import FastPath, Path, PlainPath
 from truetune.engine.head import Head
 from truetune.engine.model import Network
 from truetune.engine.objective import cross_entropy
+from truetune.engine.shards import fill, local, whole
+from truetune.engine.sums import sum_over_workers
 from truetune.errors import first_line
 
 LENGTHS = (13, 6, 9)
@@ -35,7 +37,10 @@ class _Outcome:
 
 
 def choose_path(network: Network, device: Device, longest: int) -> tuple[Path, str | None]:
-    """The fast path, or the plain one and the reason. `longest` is the longest example's length."""
+    """The fast path, or the plain one and the reason. `longest` is the longest example's length.
+
+    Every worker calls it, and all take the same path.
+    """
     plain = PlainPath(network.model, device)
     examples = _examples(network.model, longest)
     tolerance = TOLERANCES["tf32" if (device.place.type, device.precision) == ("cuda", "fp32") else device.precision]
@@ -53,6 +58,8 @@ def choose_path(network: Network, device: Device, longest: int) -> tuple[Path, s
             _check_isolation(fast, network, examples)
         except (Disproved, NotImplementedError) as error:
             return plain, first_line(error)
+        except (torch.OutOfMemoryError, torch.distributed.DistError):  # no verdict on the path
+            raise
         except Exception as error:  # a model can fail in any way when it's called in a way it doesn't expect
             return plain, f"its packed forward pass raised {type(error).__name__}: {first_line(error)}"
         on_failure.pop_all()
@@ -72,16 +79,17 @@ def _examples(model: PreTrainedModel, longest: int) -> list[Example]:
 @contextmanager
 def _on_trial(network: Network) -> Iterator[None]:
     """Turns dropout off, and fills LoRA's zero matrices, which would hide any fault in its matmuls."""
-    zeros = [weight for weight in network.trained.values() if network.adapter and not weight.any()]
+    zeros = [weight for weight in network.trained.values() if network.adapter and not whole(weight).any()]
     generator = torch.Generator().manual_seed(0)
     network.model.eval()
     for weight in zeros:
-        weight.data.copy_(torch.randn(weight.shape, generator=generator) * 0.02)
+        fill(weight, torch.randn(weight.shape, generator=generator) * 0.02)
     try:
         yield
     finally:
+        network.reshard()
         for weight in zeros:
-            weight.data.zero_()
+            local(weight).data.zero_()
         network.model.zero_grad()
 
 
@@ -95,24 +103,29 @@ def _measure(path: Path, network: Network, examples: list[Example], first_counts
         probes.append(torch.zeros_like(embedded, requires_grad=True))
         return embedded + probes[-1]
 
-    network.model.zero_grad()
+    for weight in network.trained.values():
+        weight.grad = None
     with network.model.get_input_embeddings().register_forward_hook(add_probe):
         losses = path.run(examples, cross_entropy, loss_weight=1.0).losses
     gradients = [probe.grad.flatten(0, -2) for probe in probes if probe.grad is not None]
-    norms = [0.0 if weight.grad is None else float(weight.grad.norm()) for weight in network.trained.values()]
+    norms = [0.0 if weight.grad is None else float(whole(weight.grad.norm())) for weight in network.trained.values()]
     return _Outcome(losses, torch.cat(gradients) if gradients else torch.empty(0), torch.tensor(norms))
 
 
 def _agree(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> None:
     error, size = float((actual.float() - expected.float()).norm()), float(expected.float().norm())
-    if not error <= tolerance * size:
+    if _on_any_worker(not error <= tolerance * size):
         raise Disproved(f"its {what} differ from the eager model's by {error / (size or 1):.1e}")
+
+
+def _on_any_worker(fault: bool) -> bool:
+    return any(sum_over_workers([fault]))
 
 
 def _check_isolation(fast: FastPath, network: Network, examples: list[Example]) -> None:
     """A leak can be too faint to see in the losses until training feeds it, but its gradient isn't zero."""
     gradient = _measure(fast, network, examples, first_counts=False).input_gradient
-    if gradient[: len(examples[0].tokens) - 1].any():
+    if _on_any_worker(bool(gradient[: len(examples[0].tokens) - 1].any())):
         raise Disproved("the examples of a pack would see each other")
 
 

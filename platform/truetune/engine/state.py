@@ -1,17 +1,26 @@
-"""All that a resume needs: the learner's tensors, and how far the loop has come."""
+"""All that a resume needs: the learner's tensors, and how far the loop has come.
+
+Sharded workers each save their own rows. Any number of workers, sharded or not, can load them.
+"""
 
 import json
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from types import EllipsisType
 
 import torch
+import torch.distributed as dist
 from safetensors import safe_open
 from safetensors.torch import save_file
 
 from truetune.engine.learner import Learner
+from truetune.engine.shards import own_rows, rows_of
 from truetune.engine.sums import Tally
+from truetune.storage.places import Place, local_copy
 
 WEIGHTS, OPTIMIZER, STATE = "weights.safetensors", "optimizer.safetensors", "state.json"
+Rows = slice | EllipsisType
 
 
 @dataclass
@@ -34,29 +43,58 @@ class Progress:
 
 
 def save_state(learner: Learner, progress: Progress, folder: Path) -> None:
-    weights = learner.network.trained
-    save_file({name: weight.detach().contiguous() for name, weight in weights.items()}, folder / WEIGHTS)
+    """This worker's files. Unless the network is sharded, those are all there are."""
+    rank, shards = (dist.get_rank(), dist.get_world_size()) if learner.network.sharded else (0, 1)
+    weights = {name: weight.detach().contiguous() for name, weight in learner.weights.items()}
+    save_file(weights, folder / _file(WEIGHTS, rank, shards))
     moments = {
         f"{name}/{kind}": tensor.contiguous()
-        for name, weight in weights.items()
+        for name, weight in learner.weights.items()
         for kind, tensor in learner.optimizer.state.get(weight, {}).items()
     }
-    save_file(moments, folder / OPTIMIZER)
-    scaler = {"scale": learner.loss_scale, "steps_at_scale": learner.steps_at_scale}
-    (folder / STATE).write_text(json.dumps({"progress": asdict(progress), "loss_scaler": scaler}, indent=2))
+    save_file(moments, folder / _file(OPTIMIZER, rank, shards))
+    if rank == 0:
+        scaler = {"scale": learner.loss_scale, "steps_at_scale": learner.steps_at_scale}
+        state = {"progress": asdict(progress), "loss_scaler": scaler, "shards": shards}
+        (folder / STATE).write_text(json.dumps(state, indent=2))
 
 
 @torch.no_grad()
-def load_state(learner: Learner, folder: Path) -> Progress:
-    weights = learner.network.trained
-    with safe_open(folder / WEIGHTS, "pt") as file:
-        for name, weight in weights.items():
-            weight.copy_(file.get_tensor(name))
-    with safe_open(folder / OPTIMIZER, "pt") as file:
-        for place in file.offset_keys():
-            name, _, kind = place.rpartition("/")
-            # A copy, or the tensor would keep the file on the disk after its checkpoint is removed.
-            learner.optimizer.state[weights[name]][kind] = file.get_tensor(place).to(weights[name].device, copy=True)
+def load_state(learner: Learner, folder: Place) -> Progress:
     state = json.loads((folder / STATE).read_bytes())
+    shards = state.get("shards", 1)
+    for rank in range(shards):
+        if not (overlaps := {name: rows for name, *rows in _overlaps(learner, rank, shards)}):
+            continue
+        with local_copy(folder / _file(WEIGHTS, rank, shards)) as path, safe_open(path, "pt") as file:
+            for name, (theirs, ours) in overlaps.items():
+                learner.weights[name][ours] = file.get_slice(name)[theirs]
+        with local_copy(folder / _file(OPTIMIZER, rank, shards)) as path, safe_open(path, "pt") as file:
+            for place in file.offset_keys():
+                name, _, kind = place.rpartition("/")
+                weight = learner.weights[name]
+                moments = learner.optimizer.state[weight]
+                if kind not in moments:  # for a weight of which this worker has no rows, too
+                    moments[kind] = weight.new_zeros(() if kind == "step" else weight.shape)
+                if kind == "step":
+                    moments[kind].copy_(file.get_tensor(place))
+                elif name in overlaps:
+                    theirs, ours = overlaps[name]
+                    moments[kind][ours] = file.get_slice(place)[theirs]
     learner.loss_scale, learner.steps_at_scale = state["loss_scaler"]["scale"], state["loss_scaler"]["steps_at_scale"]
     return Progress(**state["progress"] | {"epoch_tally": Tally(**state["progress"]["epoch_tally"])})
+
+
+def _overlaps(learner: Learner, rank: int, shards: int) -> Iterator[tuple[str, Rows, Rows]]:
+    """The rows of each weight that a saved shard and this worker both hold: where in that, and where in ours."""
+    for name, weight in learner.network.trained.items():
+        if not weight.ndim:
+            yield name, ..., ...
+            continue
+        theirs, ours = rows_of(len(weight), rank, shards), own_rows(weight)
+        if (first := max(theirs.start, ours.start)) < (last := min(theirs.stop, ours.stop)):
+            yield name, slice(first - theirs.start, last - theirs.start), slice(first - ours.start, last - ours.start)
+
+
+def _file(name: str, rank: int, shards: int) -> str:
+    return name if shards == 1 else name.replace(".", f"-{rank + 1:05d}-of-{shards:05d}.")

@@ -96,13 +96,14 @@ class GradientSum:
                 total.add_(values.mul_(1 / (GRADIENT_UNIT * loss_scale)).round_().long())
         return True
 
-    def finish(self) -> None:
-        """Leaves the sum over all workers in the weights' `.grad`, and starts again from zero."""
+    def finish(self) -> Tensor:
+        """Leaves the sum over all workers in the weights' `.grad`, starts again from zero, and returns its norm."""
         _all_reduce(self._total)
         for weight, part in zip(self._weights, self._parts, strict=True):
             grad = part.to(torch.float32, copy=True).view(weight.shape).to(weight.device)
             weight.grad = grad.mul_(GRADIENT_UNIT) if self._exact else grad
         self.discard()
+        return torch.nn.utils.get_total_norm([weight.grad for weight in self._weights if weight.grad is not None])
 
     def discard(self) -> None:
         self._total.zero_()

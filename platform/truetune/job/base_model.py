@@ -1,4 +1,4 @@
-"""Finds the base model, in a folder or on the hub, and says exactly which one it is."""
+"""Finds the base model, in a folder, at a URI or on the hub, and says exactly which one it is."""
 
 import hashlib
 from collections.abc import Iterator
@@ -8,7 +8,11 @@ from pathlib import Path
 
 from truetune.errors import InputError, first_line, quote
 from truetune.job.hashes import hash_files
+from truetune.job.model_cache import cached_folder, fetch_missing
 from truetune.job.schema import Model
+from truetune.job.submission import left_out
+from truetune.storage.places import Place, place
+from truetune.storage.remote import RemotePath
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 WEIGHT_FILES = ["model*.safetensors"]
@@ -16,23 +20,27 @@ WEIGHT_FILES = ["model*.safetensors"]
 
 @dataclass(frozen=True)
 class BaseModel:
-    name: str  # a hub id, or a folder's absolute path
+    name: str  # a hub id, a URI, or a folder's absolute path
     revision: str | None  # the hub's commit; None for a folder
-    folder: Path  # holds the config and the tokenizer, and the weights after `fetch_weights`
+    folder: Path  # on this machine; holds the config and the tokenizer, and the weights after `fetch_weights`
     trust_remote_code: bool = False
 
 
 def find_model(model: Model) -> BaseModel:
     """Resolves the revision and fetches everything but the weights."""
-    folder = Path(model.name)
-    if folder.is_dir():
+    folder = place(model.name)
+    if "://" in model.name or folder.is_dir():
         if not (folder / "config.json").is_file():
             raise InputError(
                 f"model.name: the folder {folder} has no config.json. Name a folder that transformers' "
                 "save_pretrained wrote, such as a run's model/."
             )
         _require_weights(model.name, folder)
-        return BaseModel(str(folder.resolve()), None, folder.resolve(), model.trust_remote_code)
+        if isinstance(folder, Path):
+            return BaseModel(str(folder.resolve()), None, folder.resolve(), model.trust_remote_code)
+        copy = cached_folder(folder, SMALL_FILES + WEIGHT_FILES)
+        fetch_missing(folder, SMALL_FILES, copy)
+        return BaseModel(str(folder), None, copy, model.trust_remote_code)
     from huggingface_hub import hf_hub_download
 
     with _hub_errors(model.name, model.revision):
@@ -43,10 +51,13 @@ def find_model(model: Model) -> BaseModel:
 def fetch_weights(base: BaseModel) -> None:
     if base.revision:
         _require_weights(base.name, _fetch(base.name, base.revision, WEIGHT_FILES))
+    elif isinstance(source := place(base.name), RemotePath):
+        fetch_missing(source, WEIGHT_FILES, base.folder)
 
 
 def model_files(base: BaseModel) -> dict[str, str]:
-    """The SHA-256 of each file that can affect training."""
+    """The SHA-256 of each file that can affect training. It fetches the weights."""
+    fetch_weights(base)
     return hash_files(base.folder, SMALL_FILES + WEIGHT_FILES)
 
 
@@ -62,7 +73,7 @@ def _fetch(name: str, revision: str, patterns: list[str]) -> Path:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
 
 
-def _require_weights(name: str, folder: Path) -> None:
+def _require_weights(name: str, folder: Place) -> None:
     if not any(folder.glob(WEIGHT_FILES[0])):
         raise InputError(
             f"model.name: {name} has no model.safetensors, and pickled weights aren't loaded. "
@@ -74,25 +85,27 @@ def _require_weights(name: str, folder: Path) -> None:
 def _hub_errors(name: str, revision: str | None) -> Iterator[None]:
     from huggingface_hub import errors
 
-    place = f"model.name: {quote(name, 300)}"
+    where = f"model.name: {quote(name, 300)}"
+    # Under `ray job submit`, what looks like a hub id may be a folder that stayed behind.
+    as_folder = f" As a folder, it {cause}" if (cause := left_out(Path(name))) else ""
     try:
         yield
     except errors.GatedRepoError:
-        raise InputError(f"{place} is gated. Accept its terms on the hub, and set HF_TOKEN.") from None
+        raise InputError(f"{where} is gated. Accept its terms on the hub, and set HF_TOKEN.") from None
     except errors.RevisionNotFoundError:
         raise InputError(
             f"model.revision: {name} has no revision {quote(revision)}. Correct it or leave it out."
         ) from None
     except (errors.HFValidationError, errors.RepositoryNotFoundError):
         raise InputError(
-            f"{place} is neither a folder nor a model on the hub. "
-            "Check the spelling; for a private model, set HF_TOKEN."
+            f"{where} is neither a folder nor a model on the hub. "
+            f"Check the spelling; for a private model, set HF_TOKEN.{as_folder}"
         ) from None
     except errors.LocalEntryNotFoundError:
         at = f" at revision {quote(revision)}" if revision else ""
         raise InputError(
-            f"{place} is not a folder, is not in the cache{at}, and the hub didn't supply it. "
-            "Check the spelling and the network, and that HF_HUB_OFFLINE is unset."
+            f"{where} is not a folder, is not in the cache{at}, and the hub didn't supply it. "
+            f"Check the spelling and the network, and that HF_HUB_OFFLINE is unset.{as_folder}"
         ) from None
     except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
-        raise InputError(f"{place}: the hub answered: {first_line(error)}. Check the name.") from None
+        raise InputError(f"{where}: the hub answered: {first_line(error)}. Check the name.") from None

@@ -10,10 +10,14 @@ from pydantic_core import ErrorDetails
 from truetune.errors import InputError, nearest, quote
 from truetune.job.document import Key, parse, read_text
 from truetune.job.schema import Job, Section
+from truetune.job.submission import left_out
+from truetune.storage.places import redacted
 
 
 def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
     """Reads a job file and applies overrides such as `cluster.workers=3`."""
+    if cause := left_out(path):
+        raise InputError(f"{path}: {cause}")
     document = parse(read_text(path), str(path))
     if not isinstance(document.values, dict):
         raise InputError(f"{path}: holds no keys. A job file needs name, model.name and data.train.")
@@ -28,7 +32,7 @@ def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
     place = f"{path} line {line}" if (line := document.line(key)) else str(path)
     for other, text in overridden.items():
         if key[: len(other)] == other or (other[: len(key)] == key and key not in document.nodes):
-            place = f"{path}, override {quote(text)}"
+            place = f"{path}, override {quote(redacted(text))}"
     raise InputError(f"{place}: {_explain(key, error)}")
 
 
@@ -36,7 +40,7 @@ def _override(values: dict[str, Any], text: str) -> Key:
     dotted, equals, value = text.partition("=")
     key = tuple(dotted.strip().split("."))
     if not equals or not all(key):
-        raise InputError(f"The override {quote(text)} isn't key=value. Write it like train.epochs=3.")
+        raise InputError(f"The override {quote(redacted(text))} isn't key=value. Write it like train.epochs=3.")
     for name in key[:-1]:
         section = values.get(name)
         if name in ("train", "val") and key[0] == "data" and isinstance(section, str):
@@ -59,7 +63,8 @@ def _explain(key: Key, error: ErrorDetails) -> str:
     else:
         rule = error["msg"].removeprefix("Value error, ").split(", unable to")[0]
         rule = rule.replace("Input should", "it must").replace("String should", "it must")
-    return f"{dotted} is {quote(error['input'])}, but {rule}. Change the value."
+    value = redacted(error["input"]) if isinstance(error["input"], str) else error["input"]
+    return f"{dotted} is {quote(value)}, but {rule}. Change the value."
 
 
 def _suggest(key: Key) -> str:

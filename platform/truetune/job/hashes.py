@@ -2,21 +2,22 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from pathlib import Path
+
+from truetune.storage.places import Place, files_in
 
 
-def hash_file(path: Path) -> str:
+def hash_file(path: Place) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
 
 
-def hash_files(folder: Path, patterns: Iterable[str] = ("**/*",)) -> dict[str, str]:
+def hash_files(folder: Place, patterns: Iterable[str] = ("**/*",)) -> dict[str, str]:
     """By their names within `folder`, in order."""
-    paths = sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
-    return {path.relative_to(folder).as_posix(): hash_file(path) for path in paths}
+    files = {name: path for pattern in patterns for name, path in files_in(folder, pattern).items()}
+    return {name: hash_file(files[name]) for name in sorted(files)}
 
 
-def mismatches(folder: Path, recorded: Mapping[str, str]) -> list[str]:
+def mismatches(folder: Place, recorded: Mapping[str, str]) -> list[str]:
     """A phrase for each recorded file that is gone or holds other bytes."""
     found = []
     for name, sha256 in recorded.items():

@@ -10,6 +10,8 @@ from truetune.job.document import Key, parse, read_text
 from truetune.job.file import load_job
 from truetune.job.hashes import hash_file
 from truetune.job.schema import flatten
+from truetune.job.submission import left_out
+from truetune.storage.places import place
 
 
 def pin_job(path: Path) -> dict[str, tuple[str | None, str]]:
@@ -36,16 +38,16 @@ def pin_job(path: Path) -> dict[str, tuple[str | None, str]]:
 
 def _sha256(key: str, path: str) -> str:
     try:
-        return hash_file(Path(path))
+        return hash_file(place(path))
     except OSError as error:
         raise unreadable(key, path, error) from None
 
 
 def unreadable(key: str, path: str, error: OSError) -> ManifestError:
-    return ManifestError(
-        f"{path}: can't read the manifest ({error.strerror}). "
-        f"Check {key}; a relative path starts at the current directory."
-    )
+    if cause := left_out(place(path)):
+        return ManifestError(f"{path}: the manifest ({key}) {cause}")
+    hint = "" if "://" in path else "; a relative path starts at the current directory"
+    return ManifestError(f"{path}: can't read the manifest ({error.strerror}). Check {key}{hint}.")
 
 
 def _set(text: str, key: Key, value: str, path: Path) -> str:

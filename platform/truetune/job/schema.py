@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from truetune.storage.places import redacted
+
 Split = Literal["train", "val"]
 
 
@@ -23,14 +25,16 @@ def _short_names(path: str) -> str:
     return path
 
 
-def _local(path: str) -> str:
-    if "://" in path:
-        raise ValueError("this release reads and writes local paths only")
-    return str(Path(path).expanduser()) if path.startswith("~/") else path
+def _place(name: str) -> str:
+    if redacted(name) != name:
+        raise ValueError("it must hold no credentials, which belong in the environment")
+    if name.lower().startswith(("http://", "https://")):
+        raise ValueError("it must be a path or a storage URI such as s3://bucket/folder, not a web address")
+    return str(Path(name).expanduser()) if name.startswith("~/") else name
 
 
 Text = Annotated[str, Field(max_length=4096), AfterValidator(_one_line)]
-LocalPath = Annotated[Text, AfterValidator(_local), AfterValidator(_short_names)]
+PlaceName = Annotated[Text, AfterValidator(_place), AfterValidator(_short_names)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 
 
@@ -39,13 +43,13 @@ class Section(BaseModel):
 
 
 class Model(Section):
-    name: LocalPath
+    name: PlaceName
     revision: Text | None = None
     trust_remote_code: bool = False
 
 
 class ManifestPin(Section):
-    path: LocalPath
+    path: PlaceName
     # Any text passes here, so that `truetune pin` can open a job whose pin is a placeholder.
     sha256: Annotated[str, AfterValidator(str.lower)] | None = None
 
@@ -98,6 +102,7 @@ class Train(Section):
     seed: int = Field(default=0, ge=0, lt=2**63)
     shuffle: bool = True
     exact: bool = True
+    activation_checkpointing: bool = False
     eval_every: Count | None = None
     checkpoint_every: Count | None = None
     checkpoint_minutes: float = Field(default=10, gt=0)
@@ -108,6 +113,7 @@ class Cluster(Section):
     cpus_per_worker: Count = 1
     gpus_per_worker: int | None = Field(default=None, ge=0, le=1)
     shard: bool = False
+    wait_for_nodes: bool = False
     max_restarts: int = Field(default=3, ge=0, lt=2**31)
 
     @property
@@ -127,13 +133,6 @@ class Cluster(Section):
                 return workers
         raise ValueError("it must be a whole number from 1, or a range from the fewest to the most, such as [2, 8]")
 
-    @field_validator("shard")
-    @classmethod
-    def _unsharded(cls, shard: bool) -> bool:
-        if shard:
-            raise ValueError("this release can't shard weights, so it must be false")
-        return shard
-
 
 class Mlflow(Section):
     tracking_uri: Text | None = None
@@ -143,7 +142,7 @@ class Mlflow(Section):
 
 class Job(Section):
     name: Annotated[Text, AfterValidator(_short_names)] = Field(max_length=200)
-    output: LocalPath | None = None
+    output: PlaceName | None = None
     model: Model
     data: Data
     lora: Lora | None = None

@@ -1,13 +1,9 @@
-"""From checked inputs to all that the workers need: tokens, plans, a sized job and the base's weights."""
+"""From checked inputs to all that the workers need: tokens, plans and a sized job."""
 
 from dataclasses import dataclass
 
-from truetune.errors import InputError
-from truetune.job.base_model import fetch_weights
-from truetune.job.schema import Job
-from truetune.launch import on_existing_cluster
 from truetune.launch.assignment import Assignment
-from truetune.launch.cluster import shortage, size_workers
+from truetune.launch.capacity import size_workers
 from truetune.launch.datasets import Delivery, tokenise_manifest
 from truetune.launch.display import Display
 from truetune.launch.mailbox import open_mailbox
@@ -27,8 +23,9 @@ def prepare(inputs: Inputs, outline: Outline, display: Display) -> Prepared:
     data = examine(inputs, outline, {split: each.index_tables() for split, each in tokens.items()})
     for warning in data.warnings:
         display.warn(warning)
-    job = _sized(inputs.job, data.training.packs_per_step, display)
-    fetch_weights(inputs.base)
+    packs = data.training.packs_per_step
+    job = inputs.job.with_values("train", packs_per_step=packs)
+    job = job.model_copy(update={"cluster": size_workers(job.cluster, packs)})
     display.event(
         "config",
         total_parameters=outline.total_parameters,
@@ -43,12 +40,3 @@ def prepare(inputs: Inputs, outline: Outline, display: Display) -> Prepared:
     }
     assignment = Assignment(job, inputs.base, inputs.folder, deliveries["train"].plan, data.longest, open_mailbox())
     return Prepared(data, assignment, deliveries)
-
-
-def _sized(job: Job, packs_per_step: int, display: Display) -> Job:
-    cluster = size_workers(job.cluster, packs_per_step)
-    if lacking := shortage(cluster):
-        if not on_existing_cluster():
-            raise InputError(f"cluster: {lacking}")
-        display.warn(f"{lacking} Waiting for the cluster to grow.")
-    return job.with_values("train", packs_per_step=packs_per_step).model_copy(update={"cluster": cluster})

@@ -1,7 +1,5 @@
 """Trains a finished run's job again, in a scratch folder, and compares the weights."""
 
-import shutil
-
 from truetune.errors import InputError
 from truetune.launch.display import Display
 from truetune.launch.run import make_model
@@ -11,6 +9,7 @@ from truetune.runs.failure import in_our_words
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import read_record, write_record
 from truetune.runs.verification import Finding, finished_record, recorded_job
+from truetune.storage.places import copy_tree, remove_tree
 
 
 def replay(folder: RunFolder, after_step: int, workers: int | None, display: Display) -> Finding:
@@ -22,16 +21,15 @@ def replay(folder: RunFolder, after_step: int, workers: int | None, display: Dis
         raise InputError(f"--from: {folder.path} has no checkpoint of step {after_step}. Choose from {choices}.")
     job = recorded_job(record).with_values("cluster", workers=workers).model_copy(update={"output": str(scratch.path)})
     with folder.lock(), in_our_words(folder):
-        shutil.rmtree(scratch.path, ignore_errors=True)
+        remove_tree(scratch.path)
         try:
-            scratch.path.mkdir()
             write_record(scratch, record, outputs=None)  # so that the workers take the recorded kernels
             if after_step:
-                shutil.copytree(kept.path(after_step), Checkpoints(scratch, kept.run_id).path(after_step))
+                copy_tree(kept.path(after_step), Checkpoints(scratch, kept.run_id).path(after_step))
             make_model(check_inputs(job, folder.record), display)
             again = read_record(scratch)["outputs"]
         finally:
-            shutil.rmtree(scratch.path, ignore_errors=True)
+            remove_tree(scratch.path)
     faults = [
         f"{part}/{name} differs"
         for part, files in record["outputs"].items()

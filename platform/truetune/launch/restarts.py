@@ -5,7 +5,7 @@ from typing import Any
 
 import ray.train
 
-from truetune.errors import first_line
+from truetune.errors import StorageError, first_line
 from truetune.launch.assignment import Assignment
 from truetune.runs.event_log import EventLog
 from truetune.runs.failure import lasting_cause
@@ -21,9 +21,12 @@ class RestartsOnlyIfItHelps(ray.train.UserCallback):
             if cause := lasting_cause(error, self._folder):
                 raise cause
         self._mailbox.end.remote()
-        logs = self._folder.attempt_logs(max(1, self._folder.last_attempt()))
-        with suppress(OSError), closing(EventLog(logs, "controller")) as log:
-            log.write("system", "warning", message=f"{describe_loss(worker_exceptions)}.")
+        with suppress(OSError, StorageError):
+            logs = self._folder.attempt_logs(max(1, self._folder.last_attempt()))
+            # An object can't be appended to, and workers can be lost twice before they log anything.
+            earlier = len(list(logs.glob("controller*.jsonl")))
+            with closing(EventLog(logs, f"controller-{earlier + 1}" if earlier else "controller")) as log:
+                log.write("system", "warning", message=f"{describe_loss(worker_exceptions)}.")
 
 
 def describe_loss(failures: dict[int, Exception]) -> str:

@@ -5,24 +5,29 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from truetune import atomic
 from truetune.job.schema import Job
+from truetune.job.submission import refuse_temporary_results
+from truetune.launch import on_existing_cluster
+from truetune.launch.capacity import wait_for_room
 from truetune.launch.cluster import ray_cluster
 from truetune.launch.display import Display
 from truetune.launch.prepare import prepare
 from truetune.launch.trainer import fit
+from truetune.launch.visibility import check_nodes
 from truetune.runs.checks import Inputs, check_inputs
 from truetune.runs.failure import failure_recorded, in_our_words
 from truetune.runs.folder import read_json
 from truetune.runs.milestones import record_finish, record_start, record_tracking
 from truetune.runs.outline import outline_model
-from truetune.tracking.store import resolve_uri, without_credentials
+from truetune.storage.places import local_copy, new_folder, place
+from truetune.tracking.store import database_of, resolve_uri, without_credentials
 from truetune.tracking.sync import tracked
 
 
 def run_job(job: Job, job_path: Path, display: Display) -> dict[str, Any]:
     """Runs a job to its end, from wherever an earlier command left it, and returns its summary."""
     uri = resolve_uri(job.mlflow.tracking_uri)
+    refuse_temporary_results(place(str(job.output)), database_of(uri))
     inputs = check_inputs(job.with_values("mlflow", tracking_uri=without_credentials(uri)), job_path)
     folder = inputs.folder
     with folder.lock(), in_our_words(folder), ExitStack() as until_the_end:
@@ -43,9 +48,11 @@ def run_job(job: Job, job_path: Path, display: Display) -> dict[str, Any]:
 def make_model(inputs: Inputs, display: Display, on_start: Callable[[], None] = lambda: None) -> None:
     """Calls `on_start` once every check has passed and the run is on record."""
     job, base, folder = inputs.job, inputs.base, inputs.folder
-    outline = outline_model(job, base)
     with ray_cluster(job.cluster):
-        prepared = prepare(inputs, outline, display)
+        wait_for_room(job.cluster, display)
+        if on_existing_cluster():
+            check_nodes(inputs)
+        prepared = prepare(inputs, outline_model(job, base), display)
         record_start(inputs, prepared.assignment.job, prepared.data)
         on_start()
         history = fit(prepared.assignment, prepared.deliveries, display)
@@ -53,6 +60,6 @@ def make_model(inputs: Inputs, display: Display, on_start: Callable[[], None] = 
         from truetune.merge.adapter import merge_adapter
 
         display.say("Merging the adapter into the model.")
-        with atomic.new_folder(folder.model) as output:
-            merge_adapter(base, folder.adapter, output)
+        with local_copy(folder.adapter) as adapter, new_folder(folder.model) as output:
+            merge_adapter(base, adapter, output)
     record_finish(folder, prepared.data, history)

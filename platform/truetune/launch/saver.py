@@ -14,17 +14,26 @@ from truetune.errors import Stopped
 from truetune.launch.assignment import Assignment
 from truetune.runs.checkpoints import Checkpoints
 from truetune.runs.event_log import EventLog
+from truetune.runs.team import ALONE, Team
+from truetune.storage.remote import RemotePath
 
 LISTEN_EVERY_S = 0.5  # for a stop or a preemption notice; each costs a call to an actor
 
 
 class Saver:
     def __init__(
-        self, assignment: Assignment, checkpoints: Checkpoints, learner: Learner, progress: Progress, log: EventLog
+        self,
+        assignment: Assignment,
+        checkpoints: Checkpoints,
+        learner: Learner,
+        progress: Progress,
+        log: EventLog,
+        team: Team,
     ) -> None:
         self._train, self._mailbox = assignment.job.train, assignment.mailbox
         self._checkpoints, self._learner, self._progress, self._log = checkpoints, learner, progress, log
-        self._leads = ray.train.get_context().get_world_rank() == 0
+        self._leads = team.leads
+        self._writers = team if learner.network.sharded else ALONE  # unsharded, every worker holds the same state
         self._saved = self._state()
         self._saved_at = self._listened_at = time.monotonic()
         self._preempted: set[str] = set()
@@ -41,14 +50,16 @@ class Saver:
         if step == 0 or self._state() == self._saved:
             return
         checkpoint = None
-        if self._leads:  # every worker holds the same state
-            self._log.flush_to_disk()  # the steps up to here will never be logged again
-            with self._checkpoints.new(step) as folder:
+        self._log.flush_to_disk()  # the steps up to here will never be logged again
+        if self._leads or self._learner.network.sharded:
+            with self._checkpoints.new(step, self._writers) as folder:
                 save_state(self._learner, self._progress, folder)
+        if self._leads:
             self._checkpoints.thin_out(step, self._progress.val_losses)
             path = self._checkpoints.path(step)
             self._log.write("checkpoint", "checkpoint", step=step, path=str(path), seconds=time.monotonic() - started)
-            checkpoint = ray.train.Checkpoint.from_directory(path)
+            address = (path.address, path.filesystem) if isinstance(path, RemotePath) else (str(path), None)
+            checkpoint = ray.train.Checkpoint(*address)
         ray.train.report({"step": step}, checkpoint, checkpoint_upload_mode=ray.train.CheckpointUploadMode.NO_UPLOAD)
         self._saved, self._saved_at = self._state(), time.monotonic()
 

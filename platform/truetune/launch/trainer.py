@@ -20,6 +20,8 @@ from truetune.launch.restarts import RestartsOnlyIfItHelps, describe_loss
 from truetune.launch.stopping import saving_on_signals
 from truetune.runs.failure import lasting_cause
 from truetune.runs.summary import Metrics
+from truetune.storage.places import Place
+from truetune.storage.remote import RemotePath
 
 # Ray Train's list of checkpoints. It isn't written atomically, and it is refused once one is gone.
 SNAPSHOT = "checkpoint_manager_snapshot.json"
@@ -108,7 +110,7 @@ def _trainer(assignment: Assignment, deliveries: dict[str, Delivery]) -> Any:
         ),
         run_config=ray.train.RunConfig(
             name=folder.checkpoints.name,
-            storage_path=str(folder.path),
+            **_storage(folder.path),
             worker_runtime_env={"env_vars": WORKER_ENVIRONMENT},
             failure_config=ray.train.FailureConfig(max_failures=cluster.max_restarts),
             callbacks=[RestartsOnlyIfItHelps(assignment)],
@@ -116,6 +118,12 @@ def _trainer(assignment: Assignment, deliveries: dict[str, Delivery]) -> Any:
         datasets={name: delivery.dataset(0, 1) for name, delivery in deliveries.items()},
         dataset_config=ByRank(deliveries, assignment.mailbox),
     )
+
+
+def _storage(path: Place) -> dict[str, Any]:
+    if isinstance(path, RemotePath):
+        return {"storage_path": path.address, "storage_filesystem": path.filesystem}
+    return {"storage_path": str(path)}
 
 
 def _work(config: dict[str, Any]) -> list[Metrics]:

@@ -1,9 +1,12 @@
-"""A run's checkpoints: one folder each, written whole, checked before use, and thinned out."""
+"""A run's checkpoints: one folder each, written whole, checked before use, and thinned out.
+
+On a disk, a checkpoint is renamed into place. In an object store it is written in place, and it is
+a checkpoint from the moment its index is there.
+"""
 
 import json
-import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,8 +14,10 @@ from truetune import atomic
 from truetune.errors import InputError, first_line
 from truetune.job.hashes import hash_files, mismatches
 from truetune.runs.folder import RunFolder
+from truetune.runs.team import ALONE, Team
+from truetune.storage.places import Place, copy_tree, remove_tree, temporary_folder, write_file
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 is the same, without sharded files
 INDEX = "checkpoint.json"
 KEEP_LAST = 3
 
@@ -22,43 +27,59 @@ class Checkpoints:
     folder: RunFolder
     run_id: str
 
-    def path(self, step: int) -> Path:
+    def path(self, step: int) -> Place:
         return self.folder.checkpoints / f"step-{step:06d}"
 
     def steps(self) -> list[int]:
         """Of every checkpoint, whole or not, in order."""
-        numbers = (path.name.removeprefix("step-") for path in self.folder.checkpoints.glob("step-*"))
-        return sorted({step for step in map(int, filter(str.isdecimal, numbers)) if self.path(step).is_dir()})
+        return [step for step in self._folders() if isinstance(self.folder.path, Path) or self._has_index(step)]
 
     @contextmanager
-    def new(self, step: int) -> Iterator[Path]:
-        """Yields a folder whose files become the checkpoint if the block ends well."""
-        self.folder.checkpoints.mkdir(exist_ok=True)
-        with atomic.new_folder(self.path(step), self.folder.scratch("checkpoint")) as partial:
-            yield partial
-            index = {"format_version": FORMAT_VERSION, "run_id": self.run_id, "step": step}
-            (partial / INDEX).write_text(json.dumps(index | {"sha256": hash_files(partial)}, indent=2))
+    def new(self, step: int, team: Team = ALONE) -> Iterator[Path]:
+        """Yields each of the team a folder. Their files become the checkpoint if every block ends well."""
+        path, scratch = self.path(step), self.folder.scratch("checkpoint")
+        draft = scratch if isinstance(path, Path) else path
+        with ExitStack() as stack:
+            if team.leads and isinstance(path, Path):
+                path.parent.mkdir(exist_ok=True)
+                stack.enter_context(atomic.new_folder(path, Path(str(scratch))))
+            elif team.leads:
+                self._remove(step)
+            team.wait()
+            with temporary_folder(draft) as own:
+                yield own
+                own_hashes = hash_files(own)
+                if isinstance(draft, Path):
+                    atomic.move_files(own, draft)
+                else:
+                    copy_tree(own, draft)
+            hashes = {
+                name: sha for text in team.gather([json.dumps(own_hashes)]) for name, sha in json.loads(text).items()
+            }
+            if team.leads:
+                index = {"format_version": FORMAT_VERSION, "run_id": self.run_id, "step": step, "sha256": hashes}
+                write_file(draft / INDEX, json.dumps(index, indent=2).encode())
 
     def thin_out(self, step: int, val_losses: Mapping[int, float]) -> None:
         """Keeps the last few up to `step`, and the one with the lowest validation loss."""
         steps = [other for other in self.steps() if other <= step]
         best = min(filter(val_losses.__contains__, steps), key=val_losses.__getitem__, default=None)
-        for old in steps[:-KEEP_LAST]:
-            if old != best:
-                atomic.remove_folder(self.path(old), self.folder.scratch("checkpoint"))
+        for old in set(self._folders()) - {best, *steps[-KEEP_LAST:]}:  # with what a crash left unfinished
+            if old <= step:
+                self._remove(old)
 
-    def newest(self, warn: Callable[[str], None]) -> int:
+    def newest(self, warn: Callable[[str], None], team: Team = ALONE) -> int:
         """The step of the newest checkpoint that is whole, or 0. Later ones are set aside."""
-        for step in reversed(self.steps()):
-            if not (damage := self.damage(step)):
+        for step in map(int, team.gather([str(step) for step in reversed(self.steps())] if team.leads else [])):
+            if not (damage := team.gather(list(filter(None, [self.damage(step, team)])))):
                 return step
-            warn(f"Passing over the damaged checkpoint {self.path(step)}: {damage}.")
-            aside = self.folder.checkpoints / f"damaged-{self.path(step).name}"
-            shutil.rmtree(aside, ignore_errors=True)
-            self.path(step).rename(aside)
+            if team.leads:
+                warn(f"Passing over the damaged checkpoint {self.path(step)}: {damage[0]}.")
+                self._set_aside(step)
         return 0
 
-    def damage(self, step: int) -> str | None:
+    def damage(self, step: int, team: Team = ALONE) -> str | None:
+        """In this member's share of the files."""
         path = self.path(step)
         try:
             index = json.loads((path / INDEX).read_bytes())
@@ -70,6 +91,32 @@ class Checkpoints:
                 )
             if (index["run_id"], index["step"]) != (self.run_id, step):
                 return "it belongs to another run or step"
-            return next(iter(mismatches(path, index["sha256"])), None)
+            share = sorted(index["sha256"].items())[team.rank :: team.size]
+            return next(iter(mismatches(path, dict(share))), None)
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             return f"its {INDEX} can't be read ({first_line(error)})"
+
+    def _folders(self) -> list[int]:
+        names = {path.name for path in self.folder.checkpoints.glob("step-*") if path.is_dir()}
+        numbers = filter(str.isdecimal, (name.removeprefix("step-") for name in names))
+        return sorted({step for step in map(int, numbers) if self.path(step).name in names})
+
+    def _has_index(self, step: int) -> bool:
+        return (self.path(step) / INDEX).exists()
+
+    def _remove(self, step: int) -> None:
+        if isinstance(path := self.path(step), Path):
+            atomic.remove_folder(path, Path(str(self.folder.scratch("checkpoint"))))
+        else:
+            (path / INDEX).unlink(missing_ok=True)
+            path.rmtree()
+
+    def _set_aside(self, step: int) -> None:
+        path = self.path(step)
+        aside = self.folder.checkpoints / f"damaged-{path.name}"
+        remove_tree(aside)
+        if isinstance(path, Path):
+            path.rename(str(aside))
+        else:
+            copy_tree(path, aside)
+            self._remove(step)

@@ -11,12 +11,13 @@ import pyarrow as pa
 from truetune.data.index import Index, build_index, refuse_leaks, shared_prompts
 from truetune.data.manifest import Manifest, open_manifest
 from truetune.data.plan import Plan, training_plan, validation_plan
-from truetune.errors import InputError, ManifestError
+from truetune.errors import InputError, ManifestError, StorageError
 from truetune.job.base_model import BaseModel, find_model, folder_pin, model_files
 from truetune.job.schema import Job, Split
 from truetune.runs.folder import RunFolder
 from truetune.runs.outline import Outline
-from truetune.runs.record import Record, earlier_record, identity, refuse_another_job
+from truetune.runs.record import Record, began, earlier_record, identity, refuse_another_job
+from truetune.storage.places import Place, place
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Inputs:
         A run whose workers never loaded the model has nothing to lose, so a corrected job replaces it.
         """
         record = earlier_record(self.folder)
-        if record and record["device"]:
+        if record and began(record):
             refuse_another_job(self.folder, record, self.identity)
         elif record and record["identity"] != self.identity:
             return None
@@ -61,8 +62,15 @@ class Examined:
 
 def check_inputs(job: Job, job_path: Path) -> Inputs:
     """The quick checks: pins, the model's name and the output."""
+    try:
+        return _check_inputs(job, job_path)
+    except StorageError as error:  # so early, it is the job or the environment that is wrong
+        raise InputError(str(error)) from None
+
+
+def _check_inputs(job: Job, job_path: Path) -> Inputs:
     manifests = {split: open_manifest(split, pin, job_path) for split, pin in job.data.pins.items()}
-    folder = RunFolder(Path(str(job.output)).absolute())
+    folder = RunFolder(place(str(job.output)).absolute())
     _check_output(folder.path)
     # An unpinned model stays at the revision that the run started with, wherever the hub has moved.
     recorded = record["job"]["model"] if (record := earlier_record(folder)) else {}
@@ -72,7 +80,7 @@ def check_inputs(job: Job, job_path: Path) -> Inputs:
     job = job.with_values("model", revision=base.revision)
     files = {} if base.revision else model_files(base)
     named = identity(job, base.revision or folder_pin(files))
-    if record and record["device"]:  # a later release may choose another default
+    if record and began(record):  # a later release may choose another default
         job = job.with_values("train", packs_per_step=record["job"]["train"]["packs_per_step"])
     inputs = Inputs(job, manifests, base, files, named, folder)
     inputs.earlier()
@@ -108,7 +116,11 @@ def examine(inputs: Inputs, outline: Outline, tables: Mapping[Split, Iterable[pa
     return Examined(indexes, training, validation_plan(val.examples if val else None, training), warnings)
 
 
-def _check_output(path: Path) -> None:
+def _check_output(path: Place) -> None:
+    if not isinstance(path, Path):
+        if not place(f"{path.root}?{path.options}").exists():
+            raise InputError(f"output: there is no {path.root}. Make the bucket, or correct its name.")
+        return
     existing = next(parent for parent in (path, *path.parents) if os.path.lexists(parent))
     if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
         raise InputError(f"output: {existing} is a file or is read-only. Set output to a folder that you can write.")

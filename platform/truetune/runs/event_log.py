@@ -5,18 +5,26 @@ They are separate files so that a library's half-drawn progress bar can't break 
 
 import os
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
+from truetune.runs.log_shipper import LogShipper
 from truetune.signals.event import Event
+from truetune.storage.places import Place
 
 
 class EventLog:
-    def __init__(self, folder: Path, name: str) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self._printed = folder / f"{name}.log"
-        self._events = (folder / f"{name}.jsonl").open("ab")
+    def __init__(self, folder: Place, name: str) -> None:
+        local = folder if isinstance(folder, Path) else Path(tempfile.mkdtemp(prefix="truetune-logs-"))
+        local.mkdir(parents=True, exist_ok=True)
+        self._files = events, self._printed = [local / f"{name}.jsonl", local / f"{name}.log"]
+        self._events = events.open("ab")
+        self._shipper = None
+        if not isinstance(folder, Path):
+            self._printed.touch()
+            self._shipper = LogShipper(self._files, folder)
 
     def capture_output(self) -> None:
         """Sends the process's stdout and stderr, from native code too, into the log."""
@@ -30,7 +38,16 @@ class EventLog:
         self._events.flush()
 
     def flush_to_disk(self) -> None:
-        os.fsync(self._events.fileno())
+        """Returns once the events would survive the loss of this machine."""
+        if self._shipper:
+            self._shipper.ship()
+        else:
+            os.fsync(self._events.fileno())
 
     def close(self) -> None:
         self._events.close()
+        if self._shipper:
+            self._shipper.close()
+            for file in self._files:
+                file.unlink()
+            self._printed.parent.rmdir()

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from truetune.errors import Stopped, TruetuneError, first_line
+from truetune.errors import Stopped, StorageError, TruetuneError, first_line
 from truetune.runs.folder import RunFolder, write_json
 
 FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -19,14 +19,15 @@ OUT_OF_MEMORY = re.compile(r"can't allocate memory|out of memory|running low on 
 def lasting_cause(error: BaseException, folder: RunFolder) -> TruetuneError | None:
     """The error in our words, if trying again would only repeat it."""
     if isinstance(error, TruetuneError):
-        return error
+        return None if isinstance(error, StorageError) else error
     # safetensors and tokenizers give the system's error as text.
     as_text = re.search(r"\(os error (\d+)\)", str(error))
     code = int(as_text[1]) if as_text else getattr(error, "errno", None)
     if isinstance(error, MemoryError) or code == errno.ENOMEM or OUT_OF_MEMORY.search(str(error)):
         return TruetuneError(
-            f"Out of memory ({first_line(error)}). Carry on with fewer workers on each machine or with more "
-            "memory; or start a job with lora, a lower data.max_seq_len or a higher train.packs_per_step."
+            f"Out of memory ({first_line(error)}). Carry on with train.activation_checkpointing=true, with "
+            "cluster.shard=true and more cluster.workers, or with fewer workers on each machine; or start a job "
+            "with lora, a lower data.max_seq_len or a higher train.packs_per_step."
         )
     if code in FULL or code in READ_ONLY:
         place = getattr(error, "filename", None) or folder.path
@@ -63,6 +64,6 @@ def failure_recorded(folder: RunFolder) -> Iterator[None]:
         failed = is_failure(error)
         cause = lasting_cause(error, folder) or (first_line(error) if failed else "Interrupted.")
         failure = {"status": "FAILED" if failed else "KILLED", "cause": str(cause), "timestamp": time.time()}
-        with suppress(OSError):  # the cause may be that nothing can be written
+        with suppress(OSError, StorageError):  # the cause may be that nothing can be written
             write_json(folder.failure, failure)
         raise

@@ -3,22 +3,22 @@
 from collections.abc import Sequence
 from typing import Any
 
-from truetune import atomic
 from truetune.errors import InputError
 from truetune.job.base_model import model_files
 from truetune.job.hashes import hash_files
 from truetune.job.schema import Job
 from truetune.runs.checks import Examined, Inputs
 from truetune.runs.folder import RunFolder, write_json
-from truetune.runs.record import read_record, write_record
+from truetune.runs.record import began, read_record, write_record
 from truetune.runs.summary import Metrics, summarise
+from truetune.storage.places import write_file
 
 
 def record_start(inputs: Inputs, job: Job, data: Examined) -> None:
-    """`job` is the resolved one. The base model's weights have been fetched."""
+    """`job` is the resolved one."""
     base, earlier = inputs.base, inputs.earlier()
     files = inputs.model_files or model_files(base)
-    for name, sha256 in earlier["pins"]["model"]["files"].items() if earlier and earlier["device"] else ():
+    for name, sha256 in earlier["pins"]["model"]["files"].items() if earlier and began(earlier) else ():
         if files.get(name) != sha256:
             raise InputError(f"{base.folder / name}: has changed since the run began. Delete it, to fetch it again.")
     pins: dict[str, Any] = {
@@ -33,7 +33,7 @@ def record_start(inputs: Inputs, job: Job, data: Examined) -> None:
     pins["model"] = {"name": base.name, "pin": inputs.identity["model"], "files": files}
     identity = earlier["identity"] if earlier else inputs.identity
     write_record(inputs.folder, earlier, job=job.model_dump(), identity=identity, pins=pins)
-    atomic.write_file(inputs.folder.rejections, "".join(f"{line}\n" for line in data.rejections).encode())
+    write_file(inputs.folder.rejections, "".join(f"{line}\n" for line in data.rejections).encode())
 
 
 def record_finish(folder: RunFolder, data: Examined, history: Sequence[Metrics]) -> None:

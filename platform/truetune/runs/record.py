@@ -21,6 +21,7 @@ FREE_SETTINGS = (
     "model.revision",
     "data.train.path",
     "data.val.path",
+    "train.activation_checkpointing",
     "train.eval_every",
     "train.checkpoint_",
 )
@@ -50,6 +51,11 @@ def earlier_record(folder: RunFolder) -> Record | None:
                 "Set another output."
             )
     return None
+
+
+def began(record: Record | None) -> bool:
+    """Whether the run's workers ever loaded the model. Until then it has nothing to lose."""
+    return bool(record and record["device"])
 
 
 def identity(job: Job, model_pin: str) -> dict[str, Any]:

@@ -1,10 +1,14 @@
 """A run's model/ as its one logged model in MLflow."""
 
-import shutil
+from contextlib import ExitStack
+from pathlib import Path
 
+from truetune.storage.places import local_copy, remove_tree, temporary_folder
 from truetune.tracking.mlflow_run import MlflowRun
+from truetune.tracking.store import request_timeout
 
 NAME = "model"
+SLOWEST_STORE = 10 * 2**20  # bytes a second; a server is silent while it passes a file on to its bucket
 
 
 def log_model(run: MlflowRun, step: int) -> None:
@@ -35,20 +39,23 @@ def _upload(run: MlflowRun, model_id: str, location: str) -> None:
     from mlflow.models import Model
 
     versions = run.record["versions"]
-    packaged = run.folder.scratch("package")  # the size of the model, which /tmp may have no room for
-    shutil.rmtree(packaged, ignore_errors=True)
-    try:
+    with ExitStack() as stack:
+        packaged = run.folder.scratch("package")  # the size of the model, which /tmp may have no room for
+        if not isinstance(packaged, Path):
+            packaged = stack.enter_context(temporary_folder())
+        remove_tree(packaged)
+        stack.callback(remove_tree, packaged)
         mlflow.transformers.save_model(
-            str(run.folder.model),
+            str(stack.enter_context(local_copy(run.folder.model))),
             str(packaged),
             task="text-generation",
             mlflow_model=Model(artifact_path=location, run_id=run.id, model_uuid=model_id, model_id=model_id),
             # Left to infer these, MLflow imports torchvision.
             pip_requirements=[f"{name}=={versions[name].partition('+')[0]}" for name in ("torch", "transformers")],
         )
-        run.client.log_model_artifacts(model_id, str(packaged))
-    finally:
-        shutil.rmtree(packaged, ignore_errors=True)
+        largest = max(path.stat().st_size for path in packaged.rglob("*"))
+        with request_timeout(largest // SLOWEST_STORE):
+            run.client.log_model_artifacts(model_id, str(packaged))
 
 
 def _register(run: MlflowRun, name: str, model_id: str, location: str) -> None:

@@ -8,6 +8,7 @@ from truetune.job.schema import flatten
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import read_record
 from truetune.signals.event import Event
+from truetune.storage.places import local_copy, place
 from truetune.tracking.store import connect
 
 RUN_TAG = "truetune.run_id"
@@ -19,8 +20,9 @@ DIGEST_LENGTH = 32  # MLflow allows 36 characters
 class MlflowRun:
     def __init__(self, folder: RunFolder, uri: str) -> None:
         self.folder, self.record = folder, read_record(folder)
-        self.client, experiment_id = connect(uri, self.record["job"]["mlflow"]["experiment"])
-        earlier = filter(None, map(self.client.get_experiment_by_name, self.record["experiments"]))
+        current = self.record["job"]["mlflow"]["experiment"]
+        self.client, experiment_id = connect(uri, current)
+        earlier = filter(None, map(self.client.get_experiment_by_name, set(self.record["experiments"]) - {current}))
         self._experiment_ids = sorted({experiment_id, *(each.experiment_id for each in earlier)})
         run = self._find_or_create(experiment_id)
         self.id: str = run.info.run_id
@@ -48,9 +50,11 @@ class MlflowRun:
         folder = self.folder
         for path in (folder.record, folder.summary, folder.failure, folder.rejections):
             if path.exists():
-                self.client.log_artifact(self.id, str(path))
+                with local_copy(path) as file:
+                    self.client.log_artifact(self.id, str(file))
         if folder.logs.exists():
-            self.client.log_artifacts(self.id, str(folder.logs), "logs")
+            with local_copy(folder.logs) as logs:
+                self.client.log_artifacts(self.id, str(logs), "logs")
         record = read_record(folder)  # the workers add to it
         self._tag(flatten({part: record[part] or {} for part in ("device", "versions")}))
 
@@ -90,9 +94,9 @@ class MlflowRun:
         inputs = [
             DatasetInput(
                 Dataset(
-                    name=pin["path"].rpartition("/")[2],
+                    name=place(pin["path"]).name,
                     digest=pin["sha256"][:DIGEST_LENGTH],
-                    source_type="local",
+                    source_type=pin["file"].partition("://")[0] if "://" in pin["file"] else "local",
                     source=json.dumps({"uri": pin["path"]}),
                     profile=json.dumps({"num_rows": pin["examples"], "sha256": pin["sha256"]}),
                 ),

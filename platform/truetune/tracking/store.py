@@ -45,6 +45,11 @@ def resolve_uri(configured: str | None) -> str:
     return uri
 
 
+def database_of(uri: str) -> Path | None:
+    """The file of a SQLite store."""
+    return Path(uri.removeprefix(SQLITE)) if uri.startswith(SQLITE) else None
+
+
 def without_credentials(uri: str) -> str:
     user = "[^/]*" if uri.startswith(("http", SQLITE)) else ".*"  # a database's password may hold a slash
     return re.sub(rf"(?<=://){user}@|(?<=[?&])password=[^&]*&?", "", uri)
@@ -68,7 +73,7 @@ def connect(uri: str, experiment: str) -> tuple["MlflowClient", str]:
     from mlflow import MlflowClient, MlflowException
 
     logging.getLogger("mlflow").setLevel(logging.ERROR)
-    database = Path(uri.removeprefix(SQLITE)) if uri.startswith(SQLITE) else None
+    database = database_of(uri)
     if database and not database.exists():
         _create(database)
     client = MlflowClient(uri, registry_uri=uri)

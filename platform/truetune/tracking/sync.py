@@ -93,8 +93,10 @@ class _Tracker:
 
     def _follow(self) -> None:
         warned = False
-        while not (self._ending.is_set() or self._folder.summary.exists()):
+        while not self._ending.is_set():
             try:
+                if self._folder.summary.exists():
+                    break
                 if self._run is None:
                     self._run = MlflowRun(self._folder, self._uri)
                     self._run.set_status("RUNNING")

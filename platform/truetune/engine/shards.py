@@ -1,0 +1,40 @@
+"""A tensor that FSDP2 has cut into runs of rows, one for each worker. These take whole tensors too."""
+
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and loaded wherever there are shards
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def rows_of(count: int, rank: int, workers: int) -> range:
+    """One worker's rows, as `torch.chunk` cuts them: the last workers may have fewer, or none."""
+    each = -(-count // workers)
+    return range(count)[rank * each : (rank + 1) * each]
+
+
+def own_rows(tensor: Tensor) -> range:
+    return rows_of(len(tensor), dist.get_rank(), dist.get_world_size()) if is_sharded(tensor) else range(len(tensor))
+
+
+def local(tensor: Any) -> Tensor:
+    """What this worker holds. Writing to it changes `tensor`."""
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor
+
+
+def whole(tensor: Any) -> Tensor:
+    """Every worker has to call it."""
+    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
+
+
+@torch.no_grad()
+def fill(tensor: Tensor, values: Tensor) -> None:
+    """From `values` of the whole shape."""
+    rows = own_rows(tensor)
+    local(tensor).copy_(values[rows.start : rows.stop])

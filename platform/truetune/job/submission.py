@@ -1,0 +1,36 @@
+"""What changes under `ray job submit`, whose current directory is a temporary copy of an upload."""
+
+from pathlib import Path
+
+from truetune.errors import InputError
+from truetune.storage.places import Place
+
+RAYS_FOLDER = "/runtime_resources/working_dir_files/"
+
+
+def is_temporary(path: Place) -> bool:
+    return isinstance(path, Path) and RAYS_FOLDER in f"{path.resolve()}/"
+
+
+def left_out(path: Place) -> str | None:
+    """The likely cause and the fix, if `path` should have come with the upload."""
+    if not is_temporary(path) or path.exists():
+        return None
+    return (
+        "is not in the job's upload, which leaves out whatever .gitignore, .rayignore or the runtime env's "
+        "excludes name. Stop ignoring it, or put it where every node can read it, such as s3://bucket/."
+    )
+
+
+def refuse_temporary_results(output: Place, mlflow_database: Path | None) -> None:
+    faults = []
+    if is_temporary(output):
+        faults.append((f"output ({output})", "output to a URI such as s3://bucket/run or a path on a shared disk"))
+    if mlflow_database and is_temporary(mlflow_database):
+        faults.append(("MLflow's store", "mlflow.tracking_uri or MLFLOW_TRACKING_URI to an MLflow server"))
+    if faults:
+        what, fixes = zip(*faults, strict=True)
+        raise InputError(
+            f"{' and '.join(what)} would be inside the job's temporary working directory, which Ray deletes. "
+            f"Set {', and '.join(fixes)}."
+        )

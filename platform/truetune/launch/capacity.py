@@ -1,0 +1,105 @@
+"""Whether the cluster has room for the workers, or will have."""
+
+import os
+import time
+from typing import Any
+
+import ray
+from ray.util.placement_group import placement_group, remove_placement_group
+
+from truetune.errors import InputError
+from truetune.job.schema import Cluster
+from truetune.launch import on_existing_cluster
+from truetune.launch.display import Display
+
+Resources = dict[str, float]
+
+LOOK_EVERY_S = 2.0
+REMIND_EVERY_S = 300
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def worker_needs(cluster: Cluster) -> Resources:
+    """Left out, `gpus_per_worker` is 1 if the cluster has a GPU."""
+    gpus = "GPU" in ray.cluster_resources() if cluster.gpus_per_worker is None else cluster.gpus_per_worker
+    return {"CPU": cluster.cpus_per_worker} | ({"GPU": 1} if gpus else {})
+
+
+def room(node: Resources, needs: Resources) -> int:
+    """For how many workers."""
+    return min(int(node.get(name, 0) // amount) for name, amount in needs.items())
+
+
+def size_workers(cluster: Cluster, packs_per_step: int) -> Cluster:
+    """Fills in what the job left out: a worker for each GPU, else as many CPU workers as can be busy."""
+    needs = worker_needs(cluster)
+    most = _room_in_cluster(needs)
+    if not (on_existing_cluster() or "GPU" in needs):
+        most = cores() // cluster.cpus_per_worker
+    # A sharded worker with no pack still holds its share of the weights.
+    workers = cluster.workers or max(1, most if cluster.shard and "GPU" in needs else min(most, packs_per_step))
+    return cluster.model_copy(update={"workers": workers, "gpus_per_worker": int("GPU" in needs)})
+
+
+def wait_for_room(cluster: Cluster, display: Display) -> None:
+    """Returns once the fewest workers could start, and refuses if they never could."""
+    needs, workers = worker_needs(cluster), cluster.fewest_workers
+    if _room_in_cluster(needs) < workers and not (cluster.wait_for_nodes or _has_node_types()):
+        raise _too_small(needs, workers, "")
+    if not on_existing_cluster():
+        return
+    # Asking for the room is what makes an autoscaler add nodes, or say that it can't.
+    request, started, reminders = placement_group([needs] * workers), time.monotonic(), 0
+    try:
+        while not request.wait(LOOK_EVERY_S):
+            lacking = _room_in_cluster(needs) < workers
+            if lacking and not cluster.wait_for_nodes and _autoscaler_refuses(request.id.hex()):
+                raise _too_small(needs, workers, ", and no autoscaler can add enough")
+            if (waited := time.monotonic() - started) >= reminders * REMIND_EVERY_S:
+                what = "the cluster to add nodes" if lacking else "other work to free the cluster"
+                since = f" ({waited / 60:.0f} min so far)" if reminders else ""
+                display.say(f"Waiting for {what}{since}: {_shortage(needs, workers)}. `ray status` shows more.")
+                reminders += 1
+    finally:
+        remove_placement_group(request)
+
+
+def _room_in_cluster(needs: Resources) -> int:
+    return sum(room(node["Resources"], needs) for node in ray.nodes() if node["Alive"])
+
+
+def _shortage(needs: Resources, workers: int) -> str:
+    def amounts(resources: Resources, times: int = 1) -> str:
+        counts = {name: int(resources.get(name, 0) * times) for name in needs}
+        return " and ".join(f"{count} {name}{'s' * (count != 1)}" for name, count in counts.items())
+
+    return (
+        f"the job needs {amounts(needs, workers)}, as {workers} of {amounts(needs)} on one node, and the cluster "
+        f"has {amounts(ray.cluster_resources())}, with room for {_room_in_cluster(needs)} such workers"
+    )
+
+
+def _too_small(needs: Resources, workers: int, verdict: str) -> InputError:
+    keys = " or ".join(["cluster.workers", *(f"cluster.{name.lower()}s_per_worker" for name in needs)])
+    more = " If nodes are on their way, set cluster.wait_for_nodes=true." if on_existing_cluster() else ""
+    return InputError(f"cluster: {_shortage(needs, workers)}{verdict}. Lower {keys}.{more}")
+
+
+def _has_node_types() -> bool:
+    """KubeRay and the cluster launcher name their nodes' types. Nodes from `ray start` have none, and no autoscaler."""
+    return any(node.ray_node_type_name for node in _status().cluster_resource_state.node_states)
+
+
+def _autoscaler_refuses(request_id: str) -> bool:
+    return any(request_id in each.details for each in _status().autoscaling_state.infeasible_gang_resource_requests)
+
+
+def _status() -> Any:
+    """What `ray status` reads. Its public form leaves out the autoscaler's verdicts."""
+    from ray._raylet import GcsClient
+    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+
+    return GetClusterStatusReply.FromString(GcsClient(ray.get_runtime_context().gcs_address).get_cluster_status())

@@ -1,0 +1,58 @@
+"""Whether each node can reach the run's files, found out before any time is spent on them."""
+
+import socket
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from truetune.errors import InputError, StorageError
+from truetune.launch.capacity import room, worker_needs
+from truetune.runs.checks import Inputs
+from truetune.storage.places import Place, place
+
+SHARE_IT = "Use storage that every node reaches: a URI such as s3://bucket/folder, or a disk that all of them mount."
+
+
+def check_nodes(inputs: Inputs) -> None:
+    """Any node with a CPU may tokenise. Those with room for a worker also need the model and the output."""
+    manifests = {f"data.{split}.path": each.chunks[0].file for split, each in inputs.manifests.items()}
+    # A file that no earlier run can have left on a node's own disk.
+    mark = inputs.folder.path / f".seen-{uuid.uuid4().hex}"
+    model = {} if inputs.base.revision else {"model.name": place(inputs.base.name) / "config.json"}
+    needs, looks = worker_needs(inputs.job.cluster), []
+    mark.write_bytes(b"")
+    try:
+        for node in ray.nodes():
+            if node["Alive"] and "CPU" in node["Resources"]:
+                files = manifests | (model | {"output": mark} if room(node["Resources"], needs) else {})
+                here = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+                looks.append(ray.remote(num_cpus=0, scheduling_strategy=here)(_fault).remote(files))
+        for look in looks:
+            # The loss of a node is no fault of the job's.
+            with suppress(ray.exceptions.TaskUnschedulableError, ray.exceptions.NodeDiedError):
+                if fault := ray.get(look):
+                    raise InputError(fault)
+    finally:
+        mark.unlink(missing_ok=True)
+
+
+def this_node() -> str:
+    return f"the node {ray.util.get_node_ip_address()} ({socket.gethostname()})"
+
+
+def _fault(files: Mapping[str, Place]) -> str | None:
+    for key, file in files.items():
+        shown = file if key.startswith("data.") else file.parent
+        try:
+            file.open("rb").close()
+            if key == "output":
+                file.write_bytes(b"")
+        except StorageError as error:
+            return f"{key}: on {this_node()}, {error} Every node needs them, and not only the one that you submit from."
+        except OSError as error:
+            cause = "see" if isinstance(error, FileNotFoundError) else f"use ({error.strerror})"
+            return f"{key}: {this_node()} can't {cause} {shown}. {SHARE_IT}"
+    return None

@@ -1,0 +1,74 @@
+"""A lock in an object store, which has none of its own: an object that its holder keeps rewriting.
+
+It compares no clocks. pyarrow has no conditional write, so it is a guard and not a guarantee.
+"""
+
+import _thread
+import itertools
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from truetune.errors import StorageError, TruetuneError
+from truetune.storage.remote import RemotePath
+
+RENEW_EVERY_S = 2.0
+ABANDONED_AFTER_S = 20.0
+SETTLE_S = 0.5  # for the write of a rival that found the lease free at the same moment
+
+
+class Held(Exception):
+    """Someone else has the lease."""
+
+
+@contextmanager
+def lease(path: RemotePath) -> Iterator[None]:
+    """A holder that was silent for so long that another took over is interrupted, as by Ctrl-C."""
+    _wait_until_free(path)
+    name = uuid.uuid4().hex.encode()
+    path.write_bytes(name)
+    time.sleep(SETTLE_S)
+    if _read(path) != name:
+        raise Held
+    ended, lost = threading.Event(), threading.Event()
+
+    def renew() -> None:
+        for count in itertools.count():
+            if ended.wait(RENEW_EVERY_S):
+                return
+            with suppress(StorageError):
+                if not (_read(path) or name).startswith(name):
+                    lost.set()
+                    return _thread.interrupt_main()
+                path.write_bytes(b"%s %d" % (name, count))
+
+    thread = threading.Thread(target=renew, name="lease", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+        if lost.is_set():
+            raise TruetuneError(f"{path.parent}: another command has taken this run over. Let that one finish it.")
+        with suppress(StorageError):
+            path.unlink(missing_ok=True)
+
+
+def _wait_until_free(path: RemotePath) -> None:
+    first, deadline = _read(path), time.monotonic() + ABANDONED_AFTER_S
+    while first and time.monotonic() < deadline:
+        time.sleep(RENEW_EVERY_S / 4)
+        if not (now := _read(path)):
+            return
+        if now != first:
+            raise Held
+
+
+def _read(path: RemotePath) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        return None

@@ -1,0 +1,79 @@
+"""Runs jobs on sharded gloo workers with no Ray. One set of processes serves every case, to save their imports."""
+
+import os
+
+import torch
+import torch.distributed as dist
+
+from tests import bare
+from truetune.engine import forward, learner, sharded_sum
+from truetune.engine.device import Device
+from truetune.engine.model import save_adapter
+from truetune.engine.sharded_model import load_sharded, save_sharded
+from truetune.engine.shards import whole
+from truetune.engine.state import load_state, save_state
+from truetune.errors import TruetuneError
+
+SAVED_AFTER = 3
+TIMINGS = ("tokens_per_sec", "time_ms", "epoch_time_s")
+
+
+def work(rank, folder, cases):
+    """Each case is (name, job, workers, options). Its outcome is saved as `folder`/name/outcome."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    forward.PASS_TOKENS["cpu"] = 60  # so that packs have several passes, and unequal numbers of them
+    sharded_sum.BUCKET["cpu"] = 5000  # so that buckets end in the middle of a weight
+    learner.FIRST_LOSS_SCALE = 2.0**19
+    for name, job, workers, options in cases:
+        if rank < workers:
+            (output := folder / name).mkdir(exist_ok=True)
+            dist.init_process_group("gloo", f"file://{output}/group", world_size=workers, rank=rank)
+            try:
+                outcome = run(job, output, **options)
+            except TruetuneError as error:
+                outcome = {"error": str(error)}
+            if rank == 0:
+                torch.save(outcome, output / "outcome")
+            dist.barrier()
+            dist.destroy_process_group()
+
+
+def run(job, output, overrides=(), resume=None, precision="fp32", shard=True, poison=False, path=None):
+    engine = bare.engine(
+        job, *overrides, device=Device(torch.device("cpu"), precision), load=shard and load_sharded, path=path
+    )
+    engine.share, network = (dist.get_rank(), dist.get_world_size()), engine.learner.network
+    if resume:
+        engine.progress = load_state(engine.learner, output.with_name(resume))
+    held = []
+    if shard:
+        for layer in network.units[1:]:
+            layer.register_forward_pre_hook(lambda *_: held.append(gathered_layers(network)))
+    if poison and dist.get_rank() == 1:
+        network.model.model.norm.register_full_backward_hook(lambda _, grads, __: (grads[0] * torch.nan,))
+    reports = []
+    for report in engine.reports():
+        reports.append({name: value for name, value in report.metrics.items() if name not in TIMINGS})
+        if (report.kind, engine.progress.step) == ("training_step", SAVED_AFTER):
+            save_state(engine.learner, engine.progress, output)
+    weights = {name: whole(weight) for name, weight in network.trained.items()}
+    saved = output / "saved" if dist.get_rank() == 0 else None
+    if saved:
+        saved.mkdir()
+    if shard and not network.adapter:
+        save_sharded(network, engine.inputs.base, saved)
+    elif shard and saved:
+        save_adapter(network.adapter, engine.inputs.base, saved, weights)
+    moments = [state["exp_avg"] for state in engine.learner.optimizer.state.values()]
+    return {
+        "reports": reports,
+        "weights": weights,
+        "path": engine.learner._path.name,
+        "most_layers_gathered": max(held, default=None),
+        "share_of_moments": sum(map(torch.numel, moments)) / network.trainable_parameters,
+    }
+
+
+def gathered_layers(network):
+    return sum(not hasattr(next(layer.parameters()), "to_local") for layer in network.units[1:])

@@ -1,0 +1,128 @@
+"""FSDP2 on one, two and three workers, against the plain loop and against each other."""
+
+import pytest
+import torch
+import torch.multiprocessing
+from peft import PeftModel
+from safetensors import safe_open
+
+from tests import bare, plain, tiny
+from tests.engine import sharded
+from truetune.engine.forward import PlainPath
+
+ROWS, VAL = tiny.rows(22), tiny.rows(7, "v")
+TRAIN = {"batch_size": 7, "epochs": 2, "learning_rate": 0.003, "weight_decay": 0.1}  # the last step has one pack
+FAMILIES = {"llama": "fast", "gpt2": "fast", "gemma2": "fast", "mixtral": "fast", "bloom": "plain", "lfm2": "plain"}
+HALVES = [("bf16", "lora"), ("fp16", "llama")]
+CHECKPOINTING = "train.activation_checkpointing=true"
+
+
+@pytest.fixture(scope="module")
+def jobs(tmp_path_factory, model_of):
+    def job(model, lora=None):
+        train = TRAIN | {"shuffle": False, "packs_per_step": 4}
+        return tiny.write_job(tmp_path_factory.mktemp("job"), model, ROWS, VAL, lora=lora, train=train)
+
+    return {family: job(model_of(family)) for family in FAMILIES} | {
+        "lora": job(model_of("llama"), {"r": 2, "dropout": 0.2}),  # so the third worker has no rows of lora_A
+        "lora-plain": job(model_of("llama"), {"r": 2, "dropout": 0, "target_modules": ["embed_tokens", "v_proj"]}),
+        "dropout": job(model_of("gpt2", resid_pdrop=0.2, attn_pdrop=0.2)),
+    }
+
+
+@pytest.fixture(scope="module")
+def outcome(tmp_path_factory, jobs):
+    cases = [(family, jobs[family], 3, {}) for family in [*FAMILIES, "lora-plain"]]
+    for kind in ("lora", "dropout"):
+        cases += [
+            (f"{kind}-3", jobs[kind], 3, {}),
+            (f"{kind}-2", jobs[kind], 2, {"overrides": [CHECKPOINTING]}),
+            (f"{kind}-1", jobs[kind], 1, {}),
+            (f"{kind}-3-then-2", jobs[kind], 2, {"resume": f"{kind}-3"}),
+            (f"{kind}-1-then-3", jobs[kind], 3, {"resume": f"{kind}-1"}),
+        ]
+    cases += [(f"{precision}-{n}", jobs[job], n, {"precision": precision}) for precision, job in HALVES for n in (1, 2)]
+    cases += [
+        ("inexact", jobs["llama"], 2, {"overrides": ["train.exact=false"]}),
+        ("unproven", jobs["bloom"], 2, {"resume": "bloom", "path": PlainPath}),
+        ("unsharded", jobs["llama"], 1, {"resume": "llama", "shard": False}),
+        ("poisoned", jobs["llama"], 2, {"poison": True}),
+    ]
+    folder = tmp_path_factory.mktemp("sharded")
+    torch.multiprocessing.spawn(sharded.work, (folder, cases), nprocs=3)
+    return lambda name: torch.load(folder / name / "outcome") | {"saved": folder / name / "saved"}
+
+
+def column(outcome, name):
+    return [report[name] for report in outcome["reports"] if name in report]
+
+
+def assert_same_bytes(one, other):
+    assert one["weights"].keys() == other["weights"].keys()
+    assert all(torch.equal(weight, other["weights"][name]) for name, weight in one["weights"].items())
+    assert one["reports"] == other["reports"][-len(one["reports"]) :]
+
+
+def tensor_names(folder):
+    return sorted(name for file in folder.glob("*.safetensors") for name in safe_open(file, "pt").offset_keys())
+
+
+@pytest.mark.parametrize(("case", "family"), [*((family, family) for family in FAMILIES), ("inexact", "llama")])
+def test_every_weight_follows_the_plain_loop_and_is_saved_as_the_base_was(outcome, model_of, case, family):
+    actual, model = outcome(case), model_of(family)
+    reference, val = plain.load(model), plain.encode(model, VAL)
+    expected = plain.train(reference, plain.encode(model, ROWS), **TRAIN)
+    assert actual["path"] == FAMILIES[family]
+    assert column(actual, "loss") == pytest.approx([step["loss"] for step in expected], abs=1e-4)
+    assert column(actual, "grad_norm") == pytest.approx([step["grad_norm"] for step in expected], rel=1e-3)
+    final = plain.score(reference, val)[0].item()
+    assert column(actual, "val_loss")[-1] == pytest.approx(final, abs=1e-4)
+    assert plain.score(plain.load(actual["saved"]), val)[0].item() == pytest.approx(final, abs=1e-4)
+    assert tensor_names(actual["saved"]) == tensor_names(model)
+
+
+def test_lora_follows_the_plain_loop_from_the_unsharded_start(outcome, jobs, llama):
+    actual, val = outcome("lora-plain"), plain.encode(llama, VAL)
+    reference = bare.engine(jobs["lora-plain"], path=lambda *_: None).learner.network.model
+    expected = plain.train(reference, plain.encode(llama, ROWS), **TRAIN)
+    assert column(actual, "loss") == pytest.approx([step["loss"] for step in expected], abs=1e-4)
+    loaded = PeftModel.from_pretrained(plain.load(llama), actual["saved"])
+    assert plain.score(loaded, val)[0].item() == pytest.approx(plain.score(reference, val)[0].item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["lora", "dropout"])
+@pytest.mark.parametrize("way", ["2", "1", "3-then-2", "1-then-3"])
+def test_the_bytes_are_the_same_on_any_number_of_workers_and_after_a_resume(outcome, kind, way):
+    one, other = outcome(f"{kind}-{way}"), outcome(f"{kind}-3")
+    assert_same_bytes(one, other)
+    assert len(column(one, "loss")) == 8 - sharded.SAVED_AFTER * ("then" in way)
+    files = [{file.name: file.read_bytes() for file in each["saved"].glob("*.safetensors")} for each in (one, other)]
+    assert files[0] == files[1] != {}
+
+
+@pytest.mark.parametrize(("precision", "like"), [("bf16", "lora-3"), ("fp16", "llama")])
+def test_half_precision_keeps_the_promise_and_stays_near_fp32(outcome, precision, like):
+    half = outcome(f"{precision}-2")
+    assert_same_bytes(half, outcome(f"{precision}-1"))
+    assert bool(column(half, "skipped")) == (precision == "fp16")
+    first_update = next(report for report in half["reports"] if "grad_norm" in report)
+    assert first_update["grad_norm"] == pytest.approx(column(outcome(like), "grad_norm")[0], rel=0.5)
+    assert column(half, "loss")[0] == pytest.approx(column(outcome(like), "loss")[0], rel=0.02)
+
+
+def test_a_run_on_the_plain_path_resumes_on_it_with_no_proof(outcome):
+    assert_same_bytes(outcome("unproven"), outcome("bloom"))
+
+
+def test_a_sharded_checkpoint_resumes_unsharded(outcome):
+    expected = column(outcome("llama"), "loss")[sharded.SAVED_AFTER :]
+    assert column(outcome("unsharded"), "loss") == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_worker_holds_one_layer_at_a_time_and_its_share_of_the_optimizer(outcome):
+    assert outcome("llama")["most_layers_gathered"] == 1
+    assert outcome("llama")["share_of_moments"] == pytest.approx(1 / 3, abs=0.02)
+
+
+def test_one_workers_bad_gradient_stops_them_all(outcome):
+    assert outcome("poisoned")["error"].startswith("Step 1: a gradient is NaN")

@@ -1,0 +1,26 @@
+# runtime-env.yaml for a cluster that has nothing but Ray, in the version below. Each node installs
+# the rest from a package index, once.
+working_dir: .
+py_modules: [platform/truetune]
+env_vars:
+  RAY_JOB_STOP_WAIT_TIME_S: "600"
+config:
+  setup_timeout_seconds: 1800  # torch with CUDA is several gigabytes
+pip:
+  - --constraint ${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}/constraints.txt
+  - filelock==4.7.0
+  - huggingface-hub==2.8.0
+  - mlflow==3.18.2
+  - numpy==2.4.6
+  - peft==0.22.0
+  - psutil==7.2.2
+  - pyarrow==26.0.1
+  - pydantic==2.14.4
+  - ray[train,data,default]==2.61.0
+  - rich==15.0.0
+  - ruamel.yaml==0.19.1
+  - safetensors==0.8.0
+  - tokenizers==0.23.3
+  - torch==2.13.0
+  - transformers==5.27.1
+  - typer==0.29.5

@@ -1,0 +1,22 @@
+# Every weight of an 8B model, sharded over eight GPUs of 80 GB.
+# See docs/clusters.md. This job has never run.
+name: qwen3-8b-full
+output: s3://my-bucket/runs/qwen3-8b-full
+model:
+  name: Qwen/Qwen3-8B
+data:  # the demo's, so that the job runs as it is; name your own and run `truetune pin`
+  train:
+    path: jobs/demo/train.jsonl
+    sha256: "67193c9e529c6cd1229af9b4869514737ba91853530af341aa46428d4a1743d0"
+  val:
+    path: jobs/demo/val.jsonl
+    sha256: "b5a00b677c097364a1360f8ab93dea059742f0aab8df630ce67ddf2518af29ff"
+  max_seq_len: 4096
+train:
+  epochs: 3
+  batch_size: 64
+  packs_per_step: 8  # a multiple of the workers, so that none idles
+  learning_rate: 1e-5
+  activation_checkpointing: true
+  checkpoint_minutes: 30  # a checkpoint is 98 GB
+cluster: {workers: 8, cpus_per_worker: 4, gpus_per_worker: 1, shard: true}

@@ -1,16 +1,16 @@
-"""A real `mlflow server` on loopback, which a test can freeze."""
+"""A real `mlflow server`, which a test can freeze."""
 
 import os
 import signal
-import subprocess
 import sys
 import urllib.request
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pytest
 
-from tests.commands import free_port, wait_for
+from tests.commands import free_port
+from tests.daemons import daemon
 
 
 @dataclass
@@ -27,29 +27,26 @@ class Server:
         finally:
             os.killpg(self.group, signal.SIGCONT)
 
-    def answers(self):
-        with suppress(OSError), urllib.request.urlopen(f"{self.uri}/api/2.0/mlflow/experiments/get?experiment_id=0"):
+
+@contextmanager
+def mlflow_server(folder, host="127.0.0.1"):
+    uri = f"http://{host}:{(port := free_port())}"
+    options = [f"--backend-store-uri=sqlite:///{folder}/mlflow.db", f"--artifacts-destination={folder}/artifacts"]
+
+    def answers():
+        with urllib.request.urlopen(f"{uri}/api/2.0/mlflow/experiments/get?experiment_id=0"):
             return True
+
+    with daemon(
+        [sys.executable, "-m", "mlflow", "server", f"--host={host}", f"--port={port}", "--workers=1", *options],
+        folder / "mlflow.log",
+        answers,
+        env=os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
+    ) as process:
+        yield Server(uri, process.pid)
 
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    folder, port = tmp_path_factory.mktemp("server"), free_port()
-    options = [f"--backend-store-uri=sqlite:///{folder}/mlflow.db", f"--artifacts-destination={folder}/artifacts"]
-    with (folder / "server.log").open("w") as log:
-        process = subprocess.Popen(
-            [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}", "--workers=1", *options],
-            env=os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
-            cwd=folder,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-    server = Server(f"http://127.0.0.1:{port}", process.pid)
-    try:
-        wait_for(lambda: server.answers() or process.poll() is not None, "MLflow's server")
-        assert process.poll() is None, (folder / "server.log").read_text()
+    with mlflow_server(tmp_path_factory.mktemp("server")) as server:
         yield server
-    finally:
-        os.killpg(process.pid, signal.SIGKILL)
-        process.wait()

@@ -6,7 +6,6 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import BinaryIO
 
 from truetune.errors import ManifestError, quote
@@ -59,7 +58,7 @@ class Manifest:
         return chunk.lines()[number - chunk.first_line]
 
 
-def open_manifest(split: Split, pin: ManifestPin, job_path: Path) -> Manifest:
+def open_manifest(split: Split, pin: ManifestPin, job_path: Place) -> Manifest:
     location = place(pin.path).resolve()
     digest = hashlib.sha256()
     chunks = []
@@ -93,7 +92,7 @@ def _cut(file: BinaryIO) -> Iterator[bytes]:
         yield content if content.endswith(b"\n") else content + file.readline(MAX_ROW_BYTES + 2)
 
 
-def _check_pin(split: Split, pin: ManifestPin, actual: str, job_path: Path) -> None:
+def _check_pin(split: Split, pin: ManifestPin, actual: str, job_path: Place) -> None:
     key = f"data.{split}.sha256"
     command = f"`truetune pin {shlex.quote(str(job_path))}`, or pass {key}={actual}"
     if not pin.sha256:

@@ -100,7 +100,7 @@ def checkpoint_activations(network: Network) -> None:
     """Keeps each layer's input only, and computes the rest again in the backward pass, with the same dropout."""
     if not network.model.supports_gradient_checkpointing:
         raise InputError("train.activation_checkpointing: this model doesn't support it. Set it to false.")
-    network.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    network.model.activation_checkpointing_enable()
 
 
 def save_adapter(

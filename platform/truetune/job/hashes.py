@@ -8,7 +8,7 @@ from truetune.storage.places import Place, files_in
 
 def hash_file(path: Place) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 def hash_files(folder: Place, patterns: Iterable[str] = ("**/*",)) -> dict[str, str]:

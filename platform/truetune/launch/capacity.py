@@ -99,7 +99,7 @@ def _autoscaler_refuses(request_id: str) -> bool:
 
 def _status() -> Any:
     """What `ray status` reads. Its public form leaves out the autoscaler's verdicts."""
-    from ray._raylet import GcsClient
-    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
+    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
 
     return GetClusterStatusReply.FromString(GcsClient(ray.get_runtime_context().gcs_address).get_cluster_status())

@@ -4,6 +4,7 @@ import socket
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -28,7 +29,7 @@ def check_nodes(inputs: Inputs) -> None:
         for node in ray.nodes():
             if node["Alive"] and "CPU" in node["Resources"]:
                 files = manifests | (model | {"output": mark} if room(node["Resources"], needs) else {})
-                here = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+                here: Any = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
                 looks.append(ray.remote(num_cpus=0, scheduling_strategy=here)(_fault).remote(files))
         for look in looks:
             # The loss of a node is no fault of the job's.

@@ -60,7 +60,7 @@ class Examined:
         return [line for index in self.indexes.values() for line in index.rejections]
 
 
-def check_inputs(job: Job, job_path: Path) -> Inputs:
+def check_inputs(job: Job, job_path: Place) -> Inputs:
     """The quick checks: pins, the model's name and the output."""
     try:
         return _check_inputs(job, job_path)
@@ -68,7 +68,7 @@ def check_inputs(job: Job, job_path: Path) -> Inputs:
         raise InputError(str(error)) from None
 
 
-def _check_inputs(job: Job, job_path: Path) -> Inputs:
+def _check_inputs(job: Job, job_path: Place) -> Inputs:
     manifests = {split: open_manifest(split, pin, job_path) for split, pin in job.data.pins.items()}
     folder = RunFolder(place(str(job.output)).absolute())
     _check_output(folder.path)

@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+export PATH := $(PATH):$(CURDIR)/.venv/weed/bin
 
-.PHONY: setup demo test test-all lint bench chaos
+.PHONY: setup demo test test-all test-cuda lint bench chaos several-nodes
 
 # Every install and download happens here, once.
 setup: $(READY)
@@ -24,6 +25,10 @@ test: setup
 test-all: setup
 	$(BIN)/pytest
 
+# Without the other tests' fixtures, so that it needs neither Ray nor MLflow.
+test-cuda:
+	PYTHONPATH=platform $(PYTHON) -m pytest --confcutdir=tests/cuda tests/cuda
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -35,3 +40,6 @@ bench: setup
 
 chaos: setup
 	$(BIN)/python -m tests.chaos
+
+several-nodes: setup
+	$(BIN)/python -m tests.several_nodes

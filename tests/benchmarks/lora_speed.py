@@ -38,8 +38,9 @@ class Result:
         return (self.tokens[-1] - self.tokens[1]) / (self.ends[-1] - self.ends[1])
 
 
-def run(command, **environment):
-    done = subprocess.run([sys.executable, *map(str, command)], env=os.environ | environment, capture_output=True)
+def run(command, cwd=None, **environment):
+    command = [sys.executable, *map(str, command)]
+    done = subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True)
     if done.returncode:
         sys.exit(done.stderr.decode())
     return done.stdout

@@ -1,4 +1,4 @@
-"""Runs jobs on sharded gloo workers with no Ray. One set of processes serves every case, to save their imports."""
+"""Runs jobs on sharded workers with no Ray. One set of processes serves every case, to save their imports."""
 
 import os
 
@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from tests import bare
 from truetune.engine import forward, learner, sharded_sum
-from truetune.engine.device import Device
+from truetune.engine.device import Device, configure_torch
 from truetune.engine.model import save_adapter
 from truetune.engine.sharded_model import load_sharded, save_sharded
 from truetune.engine.shards import whole
@@ -15,22 +15,27 @@ from truetune.engine.state import load_state, save_state
 from truetune.errors import TruetuneError
 
 SAVED_AFTER = 3
-TIMINGS = ("tokens_per_sec", "time_ms", "epoch_time_s")
+TIMINGS = ("tokens_per_sec", "time_ms", "epoch_time_s", "tflops", "mfu", "_gb")
 
 
-def work(rank, folder, cases):
+def work(rank, folder, cases, cuda=False):
     """Each case is (name, job, workers, options). Its outcome is saved as `folder`/name/outcome."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     forward.PASS_TOKENS["cpu"] = 60  # so that packs have several passes, and unequal numbers of them
     sharded_sum.BUCKET["cpu"] = 5000  # so that buckets end in the middle of a weight
     learner.FIRST_LOSS_SCALE = 2.0**19
+    place, backend = torch.device("cpu"), "gloo"
+    if cuda:
+        place, backend = torch.device("cuda", rank), "cpu:gloo,cuda:nccl"
+        torch.cuda.set_device(place)
+        configure_torch(Device(place), threads=1, exact=True)
     for name, job, workers, options in cases:
         if rank < workers:
             (output := folder / name).mkdir(exist_ok=True)
-            dist.init_process_group("gloo", f"file://{output}/group", world_size=workers, rank=rank)
+            dist.init_process_group(backend, f"file://{output}/group", world_size=workers, rank=rank)
             try:
-                outcome = run(job, output, **options)
+                outcome = run(job, output, place, **options)
             except TruetuneError as error:
                 outcome = {"error": str(error)}
             if rank == 0:
@@ -39,10 +44,8 @@ def work(rank, folder, cases):
             dist.destroy_process_group()
 
 
-def run(job, output, overrides=(), resume=None, precision="fp32", shard=True, poison=False, path=None):
-    engine = bare.engine(
-        job, *overrides, device=Device(torch.device("cpu"), precision), load=shard and load_sharded, path=path
-    )
+def run(job, output, place, overrides=(), resume=None, precision="fp32", shard=True, poison=False, path=None):
+    engine = bare.engine(job, *overrides, device=Device(place, precision), load=shard and load_sharded, path=path)
     engine.share, network = (dist.get_rank(), dist.get_world_size()), engine.learner.network
     if resume:
         engine.progress = load_state(engine.learner, output.with_name(resume))
@@ -54,10 +57,10 @@ def run(job, output, overrides=(), resume=None, precision="fp32", shard=True, po
         network.model.model.norm.register_full_backward_hook(lambda _, grads, __: (grads[0] * torch.nan,))
     reports = []
     for report in engine.reports():
-        reports.append({name: value for name, value in report.metrics.items() if name not in TIMINGS})
+        reports.append({name: value for name, value in report.metrics.items() if not name.endswith(TIMINGS)})
         if (report.kind, engine.progress.step) == ("training_step", SAVED_AFTER):
             save_state(engine.learner, engine.progress, output)
-    weights = {name: whole(weight) for name, weight in network.trained.items()}
+    weights = {name: whole(weight).cpu() for name, weight in network.trained.items()}
     saved = output / "saved" if dist.get_rank() == 0 else None
     if saved:
         saved.mkdir()

@@ -51,22 +51,28 @@ def test_more_than_a_fixed_cluster_has(cluster, job, override, needs):
 @pytest.mark.slow
 def test_an_autoscaling_cluster_is_waited_for_unless_it_could_never_be_enough(job, tmp_path):
     """Ray's own autoscaler, with its provider that starts nodes on this machine."""
-    from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
+    from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FakeMultiNodeProvider
 
     config = {
         "cluster_name": "test",
-        "provider": {"type": "fake_multinode", "use_node_id_as_ip": True, "disable_node_updaters": True}
+        # Under its own name, the provider needs a file that Ray's wheel leaves out.
+        "provider": {"type": "external", "module": f"{FakeMultiNodeProvider.__module__}.FakeMultiNodeProvider"}
+        | {"use_node_id_as_ip": True, "disable_node_updaters": True}
         | {"disable_launch_config_check": True, "launch_multiple": True, "head_node_id": FAKE_HEAD_NODE_ID},
-        "head_node_type": "head",
+        "head_node_type": "ray.head.default",
         "max_workers": 1,
+        "auth": {},
+        "file_mounts": {},
+        "cluster_synced_files": [],
+        **{f"{kind}_commands": [] for kind in ("setup", "head_setup", "worker_setup", "worker_start_ray")},
         "available_node_types": {
-            "head": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+            "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
             "small": {"resources": {"CPU": 1}, "node_config": {}, "min_workers": 0, "max_workers": 1},
         },
     }
     (tmp_path / "scaling.yaml").write_text(json.dumps(config))
     identity = dict.fromkeys(["RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"], FAKE_HEAD_NODE_ID)
-    switches = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1", "RAY_NODE_TYPE_NAME": "head"}
+    switches = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1", "RAY_NODE_TYPE_NAME": "ray.head.default"}
     options = ["--num-cpus=0", f"--autoscaling-config={tmp_path}/scaling.yaml"]
     with ray_head(*options, environment=identity | switches) as head:
         refused = head.submit("train", job, f"output={tmp_path}/run", "cluster.workers=2")

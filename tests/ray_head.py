@@ -59,10 +59,10 @@ def node_environment(home, token):
 
 
 @contextmanager
-def ray_head(*options, environment=None):
+def ray_head(*options, environment=None, port=None):
     """On loopback."""
     with tempfile.TemporaryDirectory(prefix="head-", dir="/tmp", ignore_cleanup_errors=True) as folder:
-        home, token, port, dashboard = Path(folder), secrets.token_hex(32), free_port(), free_port()
+        home, token, port, dashboard = Path(folder), secrets.token_hex(32), port or free_port(), free_port()
         ports = [f"--port={port}", f"--dashboard-port={dashboard}", f"--dashboard-agent-listen-port={free_port()}"]
         command = [*RAY, "start", "--head", "--block", f"--temp-dir={home}", *ports, *options]
         own = node_environment(home, token) | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} | (environment or {})

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests import tiny
-from tests.commands import truetune
+from tests.commands import free_port, truetune
 from tests.processes import Training
 from tests.ray_head import ray_head
 
@@ -53,11 +53,12 @@ def test_an_autoscaling_cluster_is_waited_for_unless_it_could_never_be_enough(jo
     """Ray's own autoscaler, with its provider that starts nodes on this machine."""
     from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FakeMultiNodeProvider
 
+    port = free_port()
     config = {
         "cluster_name": "test",
         # Under its own name, the provider needs a file that Ray's wheel leaves out.
         "provider": {"type": "external", "module": f"{FakeMultiNodeProvider.__module__}.FakeMultiNodeProvider"}
-        | {"use_node_id_as_ip": True, "disable_node_updaters": True}
+        | {"use_node_id_as_ip": True, "disable_node_updaters": True, "gcs_address": f"127.0.0.1:{port}"}
         | {"disable_launch_config_check": True, "launch_multiple": True, "head_node_id": FAKE_HEAD_NODE_ID},
         "head_node_type": "ray.head.default",
         "max_workers": 1,
@@ -74,7 +75,7 @@ def test_an_autoscaling_cluster_is_waited_for_unless_it_could_never_be_enough(jo
     identity = dict.fromkeys(["RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"], FAKE_HEAD_NODE_ID)
     switches = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1", "RAY_NODE_TYPE_NAME": "ray.head.default"}
     options = ["--num-cpus=0", f"--autoscaling-config={tmp_path}/scaling.yaml"]
-    with ray_head(*options, environment=identity | switches) as head:
+    with ray_head(*options, environment=identity | switches, port=port) as head:
         refused = head.submit("train", job, f"output={tmp_path}/run", "cluster.workers=2")
         accepted = head.submit("train", job, f"output={tmp_path}/run", "cluster.workers=1")
     assert "and no autoscaler can add enough. Lower cluster.workers" in refused.stdout

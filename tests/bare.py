@@ -4,15 +4,16 @@ from dataclasses import dataclass, field
 
 import torch
 
-from truetune.data.packs import gather, read_steps
+from truetune.data.packs import examples_at, gather, read_steps
 from truetune.data.tokens import tokenise_all
 from truetune.engine import loop
+from truetune.engine.assembly import Assembly
 from truetune.engine.device import choose_device
 from truetune.engine.learner import Learner
 from truetune.engine.model import load_network
 from truetune.engine.objective import cross_entropy
-from truetune.engine.proof import choose_path
 from truetune.engine.state import Progress
+from truetune.engine.teacher import write_lessons
 from truetune.job.file import load_job
 from truetune.runs.checks import check_inputs, examine
 from truetune.runs.outline import outline_model
@@ -24,15 +25,19 @@ class Engine:
     data: object
     tables: dict
     learner: Learner
+    paths: dict
     progress: Progress = field(default_factory=Progress)
     share: tuple = (0, 1)  # rank, workers
 
     def steps(self, first=1):
-        return read_steps(gather(self.data.training.steps(first), self.tables["train"], *self.share))
+        return self._deliver(self.data.training.steps(first), "train")
 
     def validation(self):
-        tables = self.tables.get("val", self.tables["train"])
-        return read_steps(gather(self.data.validation.steps(), tables, *self.share))
+        return self._deliver(self.data.validation.steps(), "val" if "val" in self.tables else "train")
+
+    def _deliver(self, steps, split):
+        cache = self.data.caches.get(split)
+        return read_steps(gather(steps, self.tables[split], *self.share, cache and cache.read))
 
     def reports(self):
         steps = self.steps(self.progress.step + 1)
@@ -49,10 +54,19 @@ def engine(job_path, *overrides, device=None, path=None, load=None):
     """`path` builds the path from the model and the device, in place of the proof."""
     inputs = check_inputs(load_job(job_path, overrides), job_path)
     job = inputs.job
-    outline = outline_model(job, inputs.base)
+    outline = outline_model(job, inputs.base, inputs.teacher)
     tables = {split: list(tokenise_all(manifest, outline.encoder)) for split, manifest in inputs.manifests.items()}
     data = examine(inputs, outline, tables)
     device = device or choose_device(False, "fp32")[0]
-    network = (load or load_network)(inputs.base, job.lora, job.train.seed, device)
-    chosen = path(network.model, device) if path else choose_path(network, device, data.longest)[0]
-    return Engine(inputs, data, tables, Learner(network, chosen, cross_entropy, device, job.train, data.training))
+    assembly = Assembly(job, device, data.longest, {}, print)
+    if path:
+        network = (load or load_network)(inputs.base, job.lora, job.train.seed, device)
+        learner = Learner(network, path(network.model, device), cross_entropy, device, job.train, data.training)
+        return Engine(inputs, data, tables, learner, {})
+    for split, cache in data.caches.items():
+        teacher = assembly.teacher(inputs.teacher, shard=False)
+        for part in cache.parts:
+            examples = list(examples_at(cache.rows_of(part), tables[split]))
+            cache.write_part(part, write_lessons(teacher, examples, cache.format), {"made": "here"})
+    teacher = data.caches["train"].format if data.caches else inputs.teacher
+    return Engine(inputs, data, tables, *assembly.learner(data.training, inputs.base, teacher))

@@ -35,3 +35,9 @@ def model_of(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama(model_of):
     return model_of("llama")
+
+
+@pytest.fixture(scope="session")
+def gemma(model_of):
+    """A teacher: wider than `llama`, and with soft caps."""
+    return model_of("gemma2", hidden_size=48)

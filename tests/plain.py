@@ -20,9 +20,39 @@ def encode(folder, rows):
 
 def score(model, examples):
     """The mean loss and the accuracy over supervised tokens, one example at a time."""
-    logits = torch.cat([model(torch.tensor([tokens])).logits[0, start - 1 : -1] for tokens, start in examples])
+    logits = supervised_logits(model, examples)
     targets = torch.tensor([token for tokens, start in examples for token in tokens[start:]])
     return F.cross_entropy(logits, targets), (logits.argmax(-1) == targets).double().mean().item()
+
+
+def supervised_logits(model, examples):
+    return torch.cat([model(torch.tensor([tokens])).logits[0, start - 1 : -1] for tokens, start in examples])
+
+
+def distil(logits, taught, targets, temperature=2.0, alpha=0.7, top_k=None):
+    """The loss and its terms. With `top_k`, the tokens outside the teacher's top k count as one."""
+    shared = min(logits.shape[-1], taught.shape[-1])
+    q, p = (F.softmax(each[:, :shared].double() / temperature, -1) for each in (logits, taught))
+    terms = {"teacher_agreement": (q.argmax(-1) == p.argmax(-1)).double().mean()}
+    if top_k:
+        ids = p.topk(top_k).indices
+        q, p = (torch.cat([top := each.gather(1, ids), 1 - top.sum(1, keepdim=True)], 1) for each in (q, p))
+        terms["top_k_mass"] = 1 - p[:, -1].mean()
+    kl, ce = (p * (p / q).log()).sum(-1).mean(), F.cross_entropy(logits, targets)
+    terms |= {"kl_loss": kl, "ce_loss": ce, "teacher_loss": F.cross_entropy(taught, targets)}
+    return alpha * temperature**2 * kl + (1 - alpha) * ce, {name: term.item() for name, term in terms.items()}
+
+
+def distilled_from(teacher, **settings):
+    """A `loss_of` for `train`."""
+
+    def loss_of(model, examples):
+        with torch.no_grad():
+            taught = supervised_logits(teacher.eval(), examples)
+        targets = torch.tensor([token for tokens, start in examples for token in tokens[start:]])
+        return distil(supervised_logits(model, examples), taught, targets, **settings)
+
+    return loss_of
 
 
 def rate(step, steps, learning_rate, lr_scheduler="cosine", warmup_steps=100, lr_min_factor=0.1):
@@ -34,7 +64,7 @@ def rate(step, steps, learning_rate, lr_scheduler="cosine", warmup_steps=100, lr
     return floor + (learning_rate - floor) * shape
 
 
-def train(model, examples, batch_size, epochs=1, weight_decay=0.0, max_grad_norm=1.0, **schedule):
+def train(model, examples, batch_size, epochs=1, weight_decay=0.0, max_grad_norm=1.0, loss_of=None, **schedule):
     """Trains in file order. Returns each step's loss, gradient norm and learning rate."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, weight_decay=weight_decay)
@@ -42,10 +72,10 @@ def train(model, examples, batch_size, epochs=1, weight_decay=0.0, max_grad_norm
     steps = []
     for step, batch in enumerate(batches, 1):
         optimizer.zero_grad()
-        loss, _ = score(model, batch)
+        loss, terms = loss_of(model, batch) if loss_of else (score(model, batch)[0], {})
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(weights, max_grad_norm or math.inf)
         optimizer.param_groups[0]["lr"] = lr = rate(step, len(batches), **schedule)
         optimizer.step()
-        steps.append({"loss": loss.item(), "grad_norm": norm.item(), "lr": lr})
+        steps.append({"loss": loss.item(), "grad_norm": norm.item(), "lr": lr} | terms)
     return steps

@@ -36,8 +36,8 @@ BOOT = """
 until ip link show eth0 >/dev/null 2>&1; do sleep 0.1; done
 hostname {name}; ip link set lo up; ip address add {address}/24 dev eth0; ip link set eth0 up
 ip route add default dev eth0
-cd {home}; cp -a . /dev/shm/{name}; mount -t tmpfs disk /tmp; mkdir -p {home}; cp -a /dev/shm/{name}/. {home}
-rm -r /dev/shm/{name}; mount -t tmpfs disk /dev/shm; mount -t tmpfs disk {package}; cd {home}
+mount -t tmpfs disk {package}; cd {home}; cp -a . /dev/shm/{name}; mount -t tmpfs disk /tmp
+mkdir -p {home}; cp -a /dev/shm/{name}/. {home}; rm -r /dev/shm/{name}; mount -t tmpfs disk /dev/shm; cd {home}
 exec {command}
 """
 

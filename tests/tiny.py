@@ -77,7 +77,7 @@ def tokenizer():
 def save_model(folder, family="llama", spread=0.2, dtype=torch.float32, **settings):
     """Weights ten times the usual size, so that attention is sharp and a leak between examples shows."""
     special = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
-    config = AutoConfig.for_model(family, vocab_size=VOCABULARY, **special, **FAMILIES[family] | settings)
+    config = AutoConfig.for_model(family, **special, **FAMILIES[family] | {"vocab_size": VOCABULARY} | settings)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
@@ -90,6 +90,10 @@ def save_model(folder, family="llama", spread=0.2, dtype=torch.float32, **settin
 
 def row(name, prompt="the cat", target=" sees a dog", **more):
     return {"schema_version": "barun-sft-example-v1", "id": name, "prompt": prompt, "target": target, **more}
+
+
+def text_row(name, text):
+    return {"schema_version": "truetune-text-v1", "id": name, "text": text}
 
 
 def rows(count, prefix="t"):

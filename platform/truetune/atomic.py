@@ -2,20 +2,24 @@
 
 import os
 import shutil
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 
-def write_file(path: Path, content: bytes) -> None:
-    with new_file(path) as partial:
+def write_file(path: Path, content: bytes, shared: bool = False) -> None:
+    with new_file(path, shared) as partial:
         partial.write_bytes(content)
 
 
 @contextmanager
-def new_file(path: Path) -> Iterator[Path]:
-    """Yields the name of a file that takes the place of `path` if the block ends well."""
-    partial = _partial(path)
+def new_file(path: Path, shared: bool = False) -> Iterator[Path]:
+    """Yields the name of a file that takes the place of `path` if the block ends well.
+
+    `shared` is for a file that others may be writing at the same time.
+    """
+    partial = _partial(path.with_name(f"{path.name}.{uuid.uuid4().hex}") if shared else path)
     try:
         yield partial
         _flush(partial)

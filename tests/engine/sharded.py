@@ -45,14 +45,20 @@ def work(rank, folder, cases, cuda=False):
 
 
 def run(job, output, place, overrides=(), resume=None, precision="fp32", shard=True, poison=False, path=None):
-    engine = bare.engine(job, *overrides, device=Device(place, precision), load=shard and load_sharded, path=path)
+    engine = bare.engine(
+        job,
+        *overrides,
+        f"cluster.shard={shard}",
+        device=Device(place, precision),
+        load=shard and load_sharded,
+        path=path,
+    )
     engine.share, network = (dist.get_rank(), dist.get_world_size()), engine.learner.network
     if resume:
         engine.progress = load_state(engine.learner, output.with_name(resume))
-    held = []
-    if shard:
-        for layer in network.units[1:]:
-            layer.register_forward_pre_hook(lambda *_: held.append(gathered_layers(network)))
+    held, teachers_held = watch(network), []
+    if shard and "teacher_path" in engine.paths:
+        teachers_held = watch(engine.learner._path._path._teacher.network)
     if poison and dist.get_rank() == 1:
         network.model.model.norm.register_full_backward_hook(lambda _, grads, __: (grads[0] * torch.nan,))
     reports = []
@@ -74,8 +80,17 @@ def run(job, output, place, overrides=(), resume=None, precision="fp32", shard=T
         "weights": weights,
         "path": engine.learner._path.name,
         "most_layers_gathered": max(held, default=None),
+        "most_teacher_layers_gathered": max(teachers_held, default=None),
         "share_of_moments": sum(map(torch.numel, moments)) / network.trainable_parameters,
     }
+
+
+def watch(network):
+    """A list that gets the number of gathered layers whenever one computes."""
+    held = []
+    for layer in network.units[1:]:
+        layer.register_forward_pre_hook(lambda *_: held.append(gathered_layers(network)))
+    return held
 
 
 def gathered_layers(network):

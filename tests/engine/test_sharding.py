@@ -14,25 +14,32 @@ ROWS, VAL = tiny.rows(22), tiny.rows(7, "v")
 TRAIN = {"batch_size": 7, "epochs": 2, "learning_rate": 0.003, "weight_decay": 0.1}  # the last step has one pack
 FAMILIES = {"llama": "fast", "gpt2": "fast", "gemma2": "fast", "mixtral": "fast", "bloom": "plain", "lfm2": "plain"}
 HALVES = [("bf16", "lora"), ("fp16", "llama")]
+TAUGHT = [(kind, shard) for kind in ("taught", "cached") for shard in (True, False)]
 CHECKPOINTING = "train.activation_checkpointing=true"
 
 
 @pytest.fixture(scope="module")
-def jobs(tmp_path_factory, model_of):
-    def job(model, lora=None):
+def jobs(tmp_path_factory, model_of, gemma):
+    def job(model, lora=None, **distill):
         train = TRAIN | {"shuffle": False, "packs_per_step": 4}
-        return tiny.write_job(tmp_path_factory.mktemp("job"), model, ROWS, VAL, lora=lora, train=train)
+        folder = tmp_path_factory.mktemp("job")
+        sections = {"lora": lora, "train": train, "distill": distill or None, "output": str(folder / "run")}
+        return tiny.write_job(folder, model, ROWS, VAL, **sections)
 
     return {family: job(model_of(family)) for family in FAMILIES} | {
         "lora": job(model_of("llama"), {"r": 2, "dropout": 0.2}),  # so the third worker has no rows of lora_A
         "lora-plain": job(model_of("llama"), {"r": 2, "dropout": 0, "target_modules": ["embed_tokens", "v_proj"]}),
         "dropout": job(model_of("gpt2", resid_pdrop=0.2, attn_pdrop=0.2)),
+        "taught": job(model_of("llama"), teacher={"name": str(gemma)}),
+        "cached": job(model_of("llama"), teacher={"name": str(gemma)}, top_k=8),
+        "plainly-taught": job(model_of("llama"), teacher={"name": str(model_of("bloom"))}),
     }
 
 
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory, jobs):
-    cases = [(family, jobs[family], 3, {}) for family in [*FAMILIES, "lora-plain"]]
+    cases = [(family, jobs[family], 3, {}) for family in [*FAMILIES, "lora-plain", "plainly-taught"]]
+    cases += [(f"{kind}-{n}-{shard}", jobs[kind], n, {"shard": shard}) for kind, shard in TAUGHT for n in (1, 2, 3)]
     for kind in ("lora", "dropout"):
         cases += [
             (f"{kind}-3", jobs[kind], 3, {}),
@@ -108,6 +115,26 @@ def test_half_precision_keeps_the_promise_and_stays_near_fp32(outcome, precision
     first_update = next(report for report in half["reports"] if "grad_norm" in report)
     assert first_update["grad_norm"] == pytest.approx(column(outcome(like), "grad_norm")[0], rel=0.5)
     assert column(half, "loss")[0] == pytest.approx(column(outcome(like), "loss")[0], rel=0.02)
+
+
+@pytest.mark.parametrize(("kind", "shard"), TAUGHT)
+def test_distillation_follows_the_plain_loop_with_the_same_bytes_on_any_number_of_workers(
+    outcome, llama, gemma, kind, shard
+):
+    alone, *others = (outcome(f"{kind}-{n}-{shard}") for n in (1, 2, 3))
+    for other in others:
+        assert_same_bytes(other, alone)
+    loss_of = plain.distilled_from(plain.load(gemma), top_k=8 if kind == "cached" else None)
+    expected = plain.train(plain.load(llama), plain.encode(llama, ROWS), **TRAIN, loss_of=loss_of)
+    tolerance = 5e-3 if kind == "cached" else 1e-4
+    assert column(alone, "loss") == pytest.approx([step["loss"] for step in expected], abs=tolerance)
+
+
+def test_a_teacher_is_sharded_too_even_on_the_plain_path(outcome, model_of, llama):
+    loss_of = plain.distilled_from(plain.load(model_of("bloom")))
+    expected = plain.train(plain.load(llama), plain.encode(llama, ROWS), **TRAIN, loss_of=loss_of)
+    assert column(outcome("plainly-taught"), "loss") == pytest.approx([step["loss"] for step in expected], abs=1e-4)
+    assert outcome("taught-3-True")["most_teacher_layers_gathered"] == 1
 
 
 def test_a_run_on_the_plain_path_resumes_on_it_with_no_proof(outcome):

@@ -73,7 +73,12 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n
         (MINIMAL + "train: {precision: fp8}", [], "'auto', 'bf16', 'fp16' or 'fp32'"),
         (MINIMAL + "lora: true", [], "must be a section with keys such as r"),
         (MINIMAL + "name: b", [], 'line 6: the key "name" is already on line 1'),
-        (MINIMAL + "distill: {alpha: 1}", [], "can't distil"),
+        (MINIMAL + "distill: {alpha: 1}", [], "distill.teacher is missing"),
+        (MINIMAL + "distill: {teacher: big}", [], "must be a section with keys such as name"),
+        (MINIMAL + "distill: {teacher: {name: b}, alpha: 70}", [], "less than or equal to 1"),
+        (MINIMAL + "distill: {teacher: {name: b}, topk: 8}", [], "Did you mean distill.top_k?"),
+        (MINIMAL, ["model.config.n_layer=2"], "needs model.from_scratch: true"),
+        (MINIMAL + "lora: {}", ["model.from_scratch=true"], "leaves no trained model to adapt"),
         (MINIMAL + "output: https://host/a", [], "not a web address"),
         (MINIMAL + "output: s3://id:se/cret@bucket/a", [], '"s3://***@bucket/a", but it must hold no credentials'),
         (

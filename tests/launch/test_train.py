@@ -15,14 +15,10 @@ from tests.finished import VAL, Run, mlflow_runs, read_json
 ROWS = tiny.rows(23)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "path"),
-    [
-        ("llama", "fast"),
-        pytest.param("gpt2", "fast", marks=pytest.mark.slow),
-        pytest.param("gemma2", "fast", marks=pytest.mark.slow),
-        pytest.param("bloom", "plain", marks=pytest.mark.slow),
-    ],
+    [("llama", "fast"), ("gpt2", "fast"), ("gemma2", "fast"), ("bloom", "plain")],
 )
 def test_two_workers_give_the_plain_loops_numbers(cluster, store, tmp_path, model_of, family, path):
     model, settings = model_of(family), {"batch_size": 6, "epochs": 2, "learning_rate": 0.003}

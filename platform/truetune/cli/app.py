@@ -63,7 +63,7 @@ def check(job: JobFile, overrides: Overrides = None) -> None:
 
     inputs = check_inputs(loaded, job)
     resolve_uri(loaded.mlflow.tracking_uri)
-    outline = outline_model(loaded, inputs.base)
+    outline = outline_model(loaded, inputs.base, inputs.teacher)
     tables = {split: tokenise_all(manifest, outline.encoder) for split, manifest in inputs.manifests.items()}
     data = examine(inputs, outline, tables)
     for warning in data.warnings:
@@ -73,7 +73,7 @@ def check(job: JobFile, overrides: Overrides = None) -> None:
 
 @app.command()
 def pin(job: JobFile) -> None:
-    """Write the manifests' hashes and the model's revision into a job file, keeping the rest as it is."""
+    """Write the manifests' hashes and the models' revisions into a job file, keeping the rest as it is."""
     from truetune.job.pins import pin_job
 
     for key, (old, new) in pin_job(job).items():
@@ -117,7 +117,7 @@ def verify(
     ] = 0,
     workers: Annotated[int | None, typer.Option(min=1, help="Replay on this many workers.")] = None,
 ) -> None:
-    """Check a run's data, base model, adapter, model and checkpoints against its record."""
+    """Check a run's data, base model, teacher, adapter, model and checkpoints against its record."""
     from truetune.cli.findings import report_findings
     from truetune.runs import verification
     from truetune.runs.folder import RunFolder

@@ -3,12 +3,15 @@
 from typing import Any
 
 import numpy as np
+from rich.filesize import decimal
 
+from truetune.job.base_model import BaseModel
 from truetune.job.schema import Job
 from truetune.runs.checks import Examined, Inputs
 from truetune.runs.outline import Outline
 from truetune.storage.places import place
 
+FIXED = ("teacher_loss", "top_k_mass")  # training doesn't change them
 PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 
 
@@ -23,12 +26,26 @@ def _count(number: int) -> str:
     return f"{number / size:.2f}{unit}"
 
 
+def _named(base: BaseModel) -> str:
+    return base.name + (f" at {base.revision}" if base.revision else "")
+
+
 def describe_plan(inputs: Inputs, outline: Outline, data: Examined) -> str:
-    base, plan = inputs.base, data.training
+    plan = data.training
     lines = [
-        f"model: {base.name}" + (f" at {base.revision}" if base.revision else ""),
+        f"model: {_named(inputs.base)}" + ", from scratch" * inputs.job.model.from_scratch,
         f"  {parameters(outline.total_parameters, outline.trainable_parameters)}",
     ]
+    if inputs.teacher and outline.teacher:
+        lines += [f"teacher: {_named(inputs.teacher)}", f"  {_count(outline.teacher.total_parameters)} parameters"]
+    if data.caches:
+        size, cache = sum(each.size for each in data.caches.values()), data.caches["train"]
+        there = sum(len(list(each.folder.glob("part-*"))) for each in data.caches.values())
+        lines += [
+            f"teacher cache: {cache.root}",
+            f"  size               {decimal(size)} ({size} bytes), for the top {cache.format.top_k} of each token",
+            f"  parts there        {there} of {sum(len(each.parts) for each in data.caches.values())}",
+        ]
     for split, index in data.indexes.items():
         examples = index.examples
         lengths = np.percentile(examples.lengths, list(PERCENTILES.values()), method="inverted_cdf")
@@ -58,9 +75,8 @@ def describe_run(job: Job, summary: dict[str, Any]) -> str:
     lines = [
         f"{job.name}: {summary['total_steps']} steps in {summary['total_training_time_s']:.0f} s, "
         f"validated on {summary['validated_on']}",
-        *(f"  {name:<11} {before[name]:.4f} -> {after[name]:.4f}" for name in before),
-        f"  model       {place(str(job.output)) / 'model'}",
     ]
-    if summary["mlflow_run_id"]:
-        lines.append(f"  MLflow run  {summary['mlflow_run_id']}")
-    return "\n".join(lines)
+    rows = {name: f"{before[name]:.4f}" + f" -> {after[name]:.4f}" * (name not in FIXED) for name in before}
+    rows |= {"model": str(place(str(job.output)) / "model"), "MLflow run": summary["mlflow_run_id"]}
+    width = max(map(len, rows)) + 1
+    return "\n".join([*lines, *(f"  {name:<{width}} {value}" for name, value in rows.items() if value)])

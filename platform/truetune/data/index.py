@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from truetune.data.manifest import Manifest
-from truetune.data.rows import parse_row
+from truetune.data.rows import Row, parse_row
 from truetune.data.tokens import INDEX_SCHEMA
 from truetune.errors import ManifestError, quote
 from truetune.job.schema import Data
@@ -17,7 +17,7 @@ from truetune.job.schema import Data
 class Examples:
     """The accepted examples of one manifest, as parallel arrays in file order."""
 
-    rows: np.ndarray  # line number - 1
+    rows: np.ndarray  # places in the token tables
     lengths: np.ndarray
     supervised: np.ndarray
 
@@ -33,12 +33,17 @@ class Index:
     manifest: Manifest
     examples: Examples
     rejections: list[str]
-    id_hashes: np.ndarray
+    line_starts: np.ndarray  # each line's first place in the token tables
+    id_hashes: np.ndarray  # this and the next two, for each line
     prompt_hashes: np.ndarray
     example_hashes: np.ndarray
 
-    def id_at(self, row: int) -> str:
-        return parse_row(self.manifest.line(row + 1), self.manifest.split).id
+    def row_at(self, row: int) -> Row:
+        """On line `row` + 1."""
+        return parse_row(self.manifest.line(row + 1), self.manifest.split)
+
+    def line_of(self, place: int) -> int:
+        return int(np.searchsorted(self.line_starts, place, side="right"))
 
 
 def build_index(manifest: Manifest, tables: Iterable[pa.Table], data: Data) -> Index:
@@ -46,19 +51,21 @@ def build_index(manifest: Manifest, tables: Iterable[pa.Table], data: Data) -> I
     table = pa.concat_tables(table.select(INDEX_SCHEMA.names) for table in tables)
     lengths = table["length"].to_numpy().astype(np.int64)
     every = Examples(np.arange(len(table)), lengths, table["supervised_count"].to_numpy().astype(np.int64))
+    line_starts = np.flatnonzero(table["starts_line"].to_numpy())
     index = Index(
         manifest,
         every.take(lengths <= data.max_seq_len),
         table["rejection"].drop_null().to_pylist(),
-        *(_hashes(table[name]) for name in ("id_hash", "prompt_hash", "example_hash")),
+        line_starts,
+        *(_hashes(table[name])[line_starts] for name in ("id_hash", "prompt_hash", "example_hash")),
     )
     _refuse_repeated_ids(index)
     if index.rejections and (data.overlength == "error" or not index.examples):
         row = int(np.argmax(lengths > data.max_seq_len))
         other_fix = ", or set data.overlength to exclude" if index.examples else ""
         raise ManifestError(
-            f"{manifest.path} line {row + 1}: the row is {lengths[row]:,} tokens, over data.max_seq_len "
-            f"({data.max_seq_len}); {len(index.rejections):,} of {len(table):,} rows are overlength. "
+            f"{manifest.path} line {index.line_of(row)}: the row is {lengths[row]:,} tokens, over data.max_seq_len "
+            f"({data.max_seq_len}); {len(index.rejections):,} of {len(line_starts):,} rows are overlength. "
             f"Raise data.max_seq_len to {lengths.max()}{other_fix}."
         )
     return index
@@ -73,7 +80,8 @@ def refuse_leaks(train: Index, val: Index) -> None:
         if len(leaked):
             row = int(leaked[0])
             other = int(np.argmax(ours == theirs[row]))
-            thing = f"id {quote(val.id_at(row))} is" if what == "id" else "the prompt and target are"
+            content = "the text is" if val.row_at(row).prompt is None else "the prompt and target are"
+            thing = f"id {quote(val.row_at(row).id)} is" if what == "id" else content
             raise ManifestError(
                 f"{val.manifest.path} line {row + 1}: {thing} also in {train.manifest.path} line {other + 1} "
                 f"({len(leaked):,} such in all). Keep each {what} in one manifest only."
@@ -95,6 +103,6 @@ def _refuse_repeated_ids(index: Index) -> None:
     if len(repeats):
         row = int(repeats[0])
         raise ManifestError(
-            f"{index.manifest.path} line {row + 1}: id {quote(index.id_at(row))} is already on "
+            f"{index.manifest.path} line {row + 1}: id {quote(index.row_at(row).id)} is already on "
             f"line {firsts[groups[row]] + 1}. Give each row its own id."
         )

@@ -58,7 +58,8 @@ class Manifest:
         return chunk.lines()[number - chunk.first_line]
 
 
-def open_manifest(split: Split, pin: ManifestPin, job_path: Place) -> Manifest:
+def open_manifest(split: Split, pin: ManifestPin, job_path: Place | None) -> Manifest:
+    """With no `job_path`, the pin is a function's argument."""
     location = place(pin.path).resolve()
     digest = hashlib.sha256()
     chunks = []
@@ -92,9 +93,10 @@ def _cut(file: BinaryIO) -> Iterator[bytes]:
         yield content if content.endswith(b"\n") else content + file.readline(MAX_ROW_BYTES + 2)
 
 
-def _check_pin(split: Split, pin: ManifestPin, actual: str, job_path: Place) -> None:
-    key = f"data.{split}.sha256"
+def _check_pin(split: Split, pin: ManifestPin, actual: str, job_path: Place | None) -> None:
+    key = f"data.{split}.sha256" if job_path else "sha256"
     command = f"`truetune pin {shlex.quote(str(job_path))}`, or pass {key}={actual}"
+    command = command if job_path else f'again with sha256="{actual}"'
     if not pin.sha256:
         raise ManifestError(f"{pin.path}: has no pin ({key}). Run {command}.")
     if not re.fullmatch("[0-9a-f]{64}", pin.sha256):

@@ -1,7 +1,8 @@
 """A worker's share of each step, gathered from the token tables as the plan says."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +10,7 @@ import pyarrow as pa
 from truetune.data.plan import PlannedStep
 from truetune.data.tokens import EXAMPLE_SCHEMA
 
+_EXAMPLE = pa.struct([*EXAMPLE_SCHEMA, ("lesson", pa.large_binary())])
 SHARE_SCHEMA = pa.schema(
     [
         ("number", pa.int64()),
@@ -18,7 +20,7 @@ SHARE_SCHEMA = pa.schema(
         ("supervised", pa.int64()),
         (
             "packs",
-            pa.list_(pa.struct([("place", pa.int32()), ("examples", pa.list_(pa.struct(EXAMPLE_SCHEMA)))])),
+            pa.list_(pa.struct([("place", pa.int32()), ("examples", pa.list_(_EXAMPLE))])),
         ),
     ]
 )
@@ -29,6 +31,11 @@ class Example:
     id: str
     tokens: np.ndarray  # [L]
     supervised: np.ndarray  # [L], true where the model must predict the token
+    lesson: bytes = field(default=b"", repr=False)  # from a teacher cache
+
+    @property
+    def targets(self) -> np.ndarray:
+        return self.tokens[1:][self.supervised[1:]]
 
 
 @dataclass(frozen=True)
@@ -49,19 +56,29 @@ class Step:
     packs: Sequence[Pack]
 
 
-def gather(steps: Iterable[PlannedStep], tables: Sequence[pa.Table], rank: int, workers: int) -> pa.Table:
-    """One table row for each step. `tables` are a manifest's token tables in file order."""
+def examples_at(rows: Iterable[int], tables: Sequence[pa.Table]) -> Iterator[Example]:
+    """`tables` are a manifest's token tables in file order."""
     starts = np.cumsum([0, *(len(table) for table in tables)])
-
-    def example(row: int) -> dict[str, object]:
+    for row in rows:
         place = int(np.searchsorted(starts, row, side="right")) - 1
-        cell = {name: tables[place][name][row - starts[place]] for name in EXAMPLE_SCHEMA.names}
-        return {
-            "id": cell["id"].as_py(),
-            "tokens": cell["tokens"].values.to_numpy(),
-            "supervised": cell["supervised"].values.to_numpy(zero_copy_only=False),
-        }
+        name, *arrays = (tables[place][column][row - starts[place]] for column in EXAMPLE_SCHEMA.names)
+        yield Example(name.as_py(), *(array.values.to_numpy(zero_copy_only=False) for array in arrays))
 
+
+def gather(
+    steps: Iterable[PlannedStep],
+    tables: Sequence[pa.Table],
+    rank: int,
+    workers: int,
+    read_lessons: Callable[[list[int]], list[bytes]] | None = None,
+) -> pa.Table:
+    """One table row for each step."""
+    dealt = [(step, step.packs_of(rank, workers)) for step in steps]
+    rows = [row for step, places in dealt for place in places for row in step.packs[place].rows.tolist()]
+    lessons = read_lessons(rows) if read_lessons else [b""] * len(rows)
+    examples = (
+        vars(each) | {"lesson": lesson} for each, lesson in zip(examples_at(rows, tables), lessons, strict=True)
+    )
     shares = [
         {
             "number": step.number,
@@ -69,12 +86,9 @@ def gather(steps: Iterable[PlannedStep], tables: Sequence[pa.Table], rank: int, 
             "ends_epoch": step.ends_epoch,
             "tokens": sum(int(pack.lengths.sum()) for pack in step.packs),
             "supervised": sum(int(pack.supervised.sum()) for pack in step.packs),
-            "packs": [
-                {"place": place, "examples": [example(row) for row in step.packs[place].rows]}
-                for place in step.packs_of(rank, workers)
-            ],
+            "packs": [{"place": place, "examples": list(islice(examples, len(step.packs[place])))} for place in places],
         }
-        for step in steps
+        for step, places in dealt
     ]
     return pa.Table.from_pylist(shares, SHARE_SCHEMA)
 
@@ -86,7 +100,10 @@ def read_steps(shares: pa.Table) -> Iterator[Step]:
         packs = [
             Pack(
                 pack["place"],
-                [Example(e["id"], np.array(e["tokens"]), np.array(e["supervised"])) for e in pack["examples"]],
+                [
+                    Example(e["id"], np.array(e["tokens"]), np.array(e["supervised"]), e["lesson"])
+                    for e in pack["examples"]
+                ],
             )
             for pack in share.pop("packs")
         ]

@@ -48,10 +48,7 @@ class Plan:
         return int(self.examples.lengths.sum()) / self.steps_per_epoch
 
     def order(self, epoch: int) -> np.ndarray:
-        positions = np.arange(len(self.examples), dtype=np.uint64)
-        if self.seed is None:
-            return positions
-        return np.argsort(_mix(positions, key("order", self.seed, epoch)), kind="stable")
+        return epoch_order(len(self.examples), self.seed, epoch)
 
     def steps(self, first: int = 1, last: int | None = None) -> Iterator[PlannedStep]:
         """Steps `first` to `last`, both included, with no work for those before."""
@@ -80,6 +77,13 @@ def validation_plan(examples: Examples | None, training: Plan) -> Plan:
         examples = training.examples.take(np.arange(count) * len(training.examples) // count)
     steps = math.ceil(len(examples) / training.batch_size)
     return Plan(examples, training.batch_size, training.packs_per_step, steps, None)
+
+
+def epoch_order(count: int, seed: int | None, epoch: int) -> np.ndarray:
+    positions = np.arange(count, dtype=np.uint64)
+    if seed is None:
+        return positions
+    return np.argsort(_mix(positions, key("order", seed, epoch)), kind="stable")
 
 
 def key(*parts: object) -> int:

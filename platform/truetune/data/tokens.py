@@ -1,22 +1,24 @@
-"""A chunk of a manifest into a table of tokens, one table row for each line."""
+"""A chunk of a manifest into a table of tokens: a table row for each pair, and for each window of a text."""
 
-import functools
 import hashlib
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import pyarrow as pa
-from tokenizers import Tokenizer
 
+from truetune.data.encoder import Encoder
 from truetune.data.manifest import Chunk, Manifest
 from truetune.data.rows import Row, parse_row
 from truetune.data.strict_json import RowError
-from truetune.errors import ManifestError, quote
+from truetune.errors import ManifestError
+
+Record = dict[str, Any]  # one table row
 
 # What the driver sees of a row: lengths and hashes.
 INDEX_SCHEMA = pa.schema(
     [
+        ("starts_line", pa.bool_()),  # false for a text's later windows
         ("length", pa.int32()),
         ("supervised_count", pa.int32()),
         ("id_hash", pa.binary(16)),
@@ -31,40 +33,16 @@ EXAMPLE_SCHEMA = pa.schema(
 TABLE_SCHEMA = pa.unify_schemas([INDEX_SCHEMA, EXAMPLE_SCHEMA])
 
 
-@dataclass(frozen=True)
-class Encoder:
-    """A tokenizer in a form that a task can use without importing transformers or torch."""
-
-    tokenizer_json: str
-    split_special_tokens: bool
-    eos_id: int
-    vocab_size: int  # the model's, which may be smaller than the tokenizer's
-    max_seq_len: int
-
-
-@functools.lru_cache(maxsize=1)
-def _tokenizer(encoder: Encoder) -> Tokenizer:
-    tokenizer = Tokenizer.from_str(encoder.tokenizer_json)
-    # A saved tokenizer can carry settings that would cut, pad or randomise examples.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    if getattr(tokenizer.model, "dropout", None):
-        tokenizer.model.dropout = None
-    tokenizer.encode_special_tokens = encoder.split_special_tokens
-    return tokenizer
-
-
 def tokenise(chunk: Chunk, encoder: Encoder) -> pa.Table:
     """Validates and tokenises every line."""
     rows: list[Row] = []
-    records: list[dict[str, object]] = []
+    records: list[Record] = []
     try:
         for place, line in enumerate(chunk.lines()):  # noqa: B007 - the handler reads `place`
             rows.append(parse_row(line, chunk.split))
-        texts = [text for row in rows for text in (row.prompt, row.target)]
-        encoded = _tokenizer(encoder).encode_batch_fast(texts, add_special_tokens=False)
-        for place, row in enumerate(rows):
-            records.append(_record(row, encoded[2 * place].ids, encoded[2 * place + 1].ids, encoder))
+        encoded = encode_rows(rows, encoder)
+        for place in range(len(rows)):  # noqa: B007
+            records += next(encoded)
     except RowError as error:
         raise ManifestError(f"{chunk.path} line {chunk.first_line + place}: {error}") from None
     return pa.Table.from_pylist(records, TABLE_SCHEMA)
@@ -75,25 +53,42 @@ def tokenise_all(manifest: Manifest, encoder: Encoder) -> Iterator[pa.Table]:
     return (tokenise(chunk, encoder) for chunk in manifest.chunks)
 
 
-def _record(row: Row, prompt: list[int], target: list[int], encoder: Encoder) -> dict[str, object]:
-    _check("prompt", prompt, encoder)
-    _check("target", target, encoder)
-    target = [*target, encoder.eos_id]
-    length = len(prompt) + len(target)
-    prompt_hash = _hash(row.prompt.encode())
-    record: dict[str, object] = {
-        "length": length,
+def encode_rows(rows: Sequence[Row], encoder: Encoder) -> Iterator[list[Record]]:
+    """Each row's records in turn, or a RowError in its turn."""
+    texts = [text for row in rows for text in (row.prompt, row.target) if text is not None]
+    ours = encoder.encode(texts)
+    encoded = zip(ours, encoder.teacher.encode(texts) if encoder.teacher else ours, strict=True)
+
+    def take(field: str) -> list[int]:
+        tokens, teachers = next(encoded)
+        encoder.check(field, tokens, teachers)
+        return tokens
+
+    for row in rows:
+        if row.prompt is None:
+            prompt_hash = example_hash = _hash(b"\xff" + row.target.encode())  # no prompt starts with that byte
+            records = list(_windows(row, [*take("text"), encoder.eos_id], encoder))
+        else:
+            prompt_hash = _hash(row.prompt.encode())
+            example_hash = _hash(prompt_hash + row.target.encode())
+            records = [_pair(row, take("prompt"), [*take("target"), encoder.eos_id], encoder)]
+        hashes = {"id_hash": _hash(row.id.encode()), "prompt_hash": prompt_hash, "example_hash": example_hash}
+        yield [record | hashes | {"starts_line": not place} for place, record in enumerate(records)]
+
+
+def _example(name: str, context: list[int], target: list[int]) -> Record:
+    return {
+        "length": len(context) + len(target),
         "supervised_count": len(target),
-        "id_hash": _hash(row.id.encode()),
-        "prompt_hash": prompt_hash,
-        "example_hash": _hash(prompt_hash + row.target.encode()),
-        "id": row.id,
+        "id": name,
+        "tokens": context + target,
+        "supervised": [False] * len(context) + [True] * len(target),
     }
-    if length <= encoder.max_seq_len:
-        return record | {
-            "tokens": prompt + target,
-            "supervised": [False] * len(prompt) + [True] * len(target),
-        }
+
+
+def _pair(row: Row, prompt: list[int], target: list[int], encoder: Encoder) -> Record:
+    if (length := len(prompt) + len(target)) <= encoder.max_seq_len:
+        return _example(row.id, prompt, target)
     rejection = {
         "id": row.id,
         "reason": "overlength",
@@ -103,21 +98,18 @@ def _record(row: Row, prompt: list[int], target: list[int], encoder: Encoder) ->
         "target_tokens": len(target),
         "content_sha256": row.content_sha256,
     }
-    return record | {"rejection": json.dumps(rejection)}
+    return {"length": length, "supervised_count": len(target), "id": row.id, "rejection": json.dumps(rejection)}
 
 
-def _check(field: str, tokens: list[int], encoder: Encoder) -> None:
-    if not tokens:
-        raise RowError(f"the {field} encodes to no token. Fill it in or delete the row.")
-    if encoder.eos_id in tokens:
-        eos = _tokenizer(encoder).id_to_token(encoder.eos_id)
-        raise RowError(f"the {field} holds the EOS token {quote(eos)}. Delete it: one is appended for you.")
-    if max(tokens) >= encoder.vocab_size:
-        token = _tokenizer(encoder).id_to_token(max(tokens))
-        raise RowError(
-            f"the {field} holds the token {quote(token)} (id {max(tokens)}), but the model has only "
-            f"{encoder.vocab_size} embeddings. Delete the token, or use a model that fits its tokenizer."
-        )
+def _windows(row: Row, tokens: list[int], encoder: Encoder) -> Iterator[Record]:
+    """Each token is a target once. A window opens with BOS, where the model expects one, and the token before it."""
+    bos = [] if encoder.bos_id is None else [encoder.bos_id]
+    start, number = 0, 1
+    while start < len(tokens):
+        context = [*bos, tokens[start - 1]] if start else bos or [encoder.eos_id]
+        end = start + encoder.max_seq_len - len(context)
+        yield _example(f"{row.id}#{number}" if start else row.id, context, tokens[start:end])
+        start, number = end, number + 1
 
 
 def _hash(content: bytes) -> bytes:

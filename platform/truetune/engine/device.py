@@ -27,6 +27,18 @@ class Device:
             return torch.cuda.get_device_name(self.place)
         return processor()
 
+    @property
+    def conditions(self) -> dict[str, object]:
+        """What makes the bytes, as a run records it."""
+        threads = torch.get_num_threads()
+        return {
+            "type": self.place.type,
+            "name": self.name,
+            "precision": self.precision,
+            "matmul": self.kernel,
+            "threads": threads,
+        }
+
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.place.type, self.dtype, enabled=self.precision != "fp32")
 

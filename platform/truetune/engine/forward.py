@@ -1,6 +1,6 @@
 """The two paths from examples to losses and gradients: the plain one and the fast one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -33,6 +33,11 @@ class Path(Protocol):
         gradient of that multiple of their summed loss to the trained weights' `.grad`."""
 
 
+class Predictor(Path, Protocol):
+    def predict(self, examples: Sequence[Example]) -> Callable[[slice], Tensor]:
+        """Makes one pass, with no gradient. Gives the fp32 logits of any run of its supervised tokens."""
+
+
 class PlainPath:
     """The model's own eager forward pass, one example at a time."""
 
@@ -47,14 +52,22 @@ class PlainPath:
     def run(self, examples: Sequence[Example], objective: Objective, loss_weight: float | None) -> Scores:
         parts = []
         for example in examples:
-            inputs, places, targets = _tensors([example], self._device)
-            with torch.set_grad_enabled(loss_weight is not None), self._device.autocast():
-                logits = self._model(input_ids=inputs, use_cache=False).logits[0, places].float()
+            logits, targets = self._forward(example, training=loss_weight is not None)
             scores, grad = objective(logits.detach(), targets)
             if loss_weight is not None:
                 logits.backward(grad.mul_(loss_weight))
             parts.append(scores)
         return Scores.join(parts)
+
+    def predict(self, examples: Sequence[Example]) -> Callable[[slice], Tensor]:
+        [example] = examples
+        return self._forward(example, training=False)[0].__getitem__
+
+    def _forward(self, example: Example, training: bool) -> tuple[Tensor, Tensor]:
+        """logits[S, V] and targets[S]."""
+        inputs, places, targets = _tensors([example], self._device)
+        with torch.set_grad_enabled(training), self._device.autocast():
+            return self._model(input_ids=inputs, use_cache=False).logits[0, places].float(), targets
 
 
 class FastPath:
@@ -83,19 +96,27 @@ class FastPath:
     def run(self, examples: Sequence[Example], objective: Objective, loss_weight: float | None) -> Scores:
         return Scores.join([self._pass(some, objective, loss_weight) for some in self.passes(examples)])
 
+    def predict(self, examples: Sequence[Example]) -> Callable[[slice], Tensor]:
+        hidden, _ = self._body(examples, training=False)
+        return lambda rows: self.head.logits(hidden[rows])
+
     def _pass(self, examples: Sequence[Example], objective: Objective, loss_weight: float | None) -> Scores:
-        inputs, places, targets = _tensors(examples, self._device)
-        lengths = [len(example.tokens) - 1 for example in examples]
-        positions = torch.cat([torch.arange(length) for length in lengths])[None].to(inputs.device)
-        with torch.set_grad_enabled(loss_weight is not None), self._device.autocast():
-            body = getattr(self._model, BODY, self._model.base_model)(
-                input_ids=inputs, position_ids=positions, use_cache=False, example_lengths=lengths
-            )
-            hidden = body.last_hidden_state[0].index_select(0, places)
+        hidden, targets = self._body(examples, training=loss_weight is not None)
         scores, grad = self.head.score(hidden, targets, objective, loss_weight)
         if loss_weight is not None:
             hidden.backward(grad)
         return scores
+
+    def _body(self, examples: Sequence[Example], training: bool) -> tuple[Tensor, Tensor]:
+        """hidden[S, D] and targets[S]."""
+        inputs, places, targets = _tensors(examples, self._device)
+        lengths = [len(example.tokens) - 1 for example in examples]
+        positions = torch.cat([torch.arange(length) for length in lengths])[None].to(inputs.device)
+        with torch.set_grad_enabled(training), self._device.autocast():
+            body = getattr(self._model, BODY, self._model.base_model)(
+                input_ids=inputs, position_ids=positions, use_cache=False, example_lengths=lengths
+            )
+            return body.last_hidden_state[0].index_select(0, places), targets
 
 
 def _tensors(examples: Sequence[Example], device: Device) -> tuple[Tensor, Tensor, Tensor]:

@@ -41,6 +41,11 @@ class Head:
         return logits if self.scale == 1 else logits.mul_(self.scale)
 
     @torch.no_grad()
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Of hidden[S, D], in fp32."""
+        return self.finish(linear(self.device.kernel, hidden.to(self.device.dtype), *self._weights()).float())
+
+    @torch.no_grad()
     def score(
         self, hidden: Tensor, targets: Tensor, objective: Objective, loss_weight: float | None
     ) -> tuple[Scores, Tensor]:
@@ -50,8 +55,7 @@ class Head:
         each chunk's logits are at hand: it adds the head's to its `.grad`, and returns `hidden`'s.
         """
         dtype, kernel = self.device.dtype, self.device.kernel
-        weight = self.layer.weight.to(dtype)
-        bias = None if self.layer.bias is None else self.layer.bias.to(dtype)
+        weight, bias = self._weights()
         chunks = -(-len(targets) * len(weight) // CHUNK_LOGITS[hidden.device.type])
         grad_hidden = torch.empty_like(hidden)
         parts = []
@@ -66,6 +70,10 @@ class Head:
                 grad_rows.copy_(linear(kernel, grad, weight.T))
                 self._add_own_gradient(rows, grad)
         return Scores.join(parts), grad_hidden
+
+    def _weights(self) -> tuple[Tensor, Tensor | None]:
+        dtype = self.device.dtype
+        return self.layer.weight.to(dtype), None if self.layer.bias is None else self.layer.bias.to(dtype)
 
     def _add_own_gradient(self, rows: Tensor, grad: Tensor) -> None:
         weight, bias = self.layer.weight, self.layer.bias

@@ -1,7 +1,7 @@
 """One optimizer step, and one pass over the validation examples."""
 
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 import torch
 
@@ -13,7 +13,7 @@ from truetune.engine.forward import Path
 from truetune.engine.gauges import GpuGauges
 from truetune.engine.lockstep import Lockstep
 from truetune.engine.model import Network, checkpoint_activations
-from truetune.engine.objective import Objective, Scores, cross_entropy
+from truetune.engine.objective import Objective, Scores
 from truetune.engine.schedule import learning_rate
 from truetune.engine.sharded_sum import ShardedSum
 from truetune.engine.shards import local
@@ -32,18 +32,26 @@ class Update:
     grad_norm: float | None  # before clipping; None if an fp16 overflow skipped the update
 
 
+@dataclass(frozen=True)
+class Extent:
+    """Stands in for a plan where the batches are the caller's own."""
+
+    total_steps: int
+    packs_per_step: int
+
+
 class Learner:
     """The state that training changes. Every worker holds the same one after every step, or its own shard of it."""
 
     def __init__(
-        self, network: Network, path: Path, objective: Objective, device: Device, train: Train, plan: Plan
+        self, network: Network, path: Path, objective: Objective, device: Device, train: Train, plan: Plan | Extent
     ) -> None:
         self.network, self._path, self._objective = network, path, objective
         self._train, self._total_steps = train, plan.total_steps
         self.weights = {name: local(weight) for name, weight in network.trained.items()}
         self._weights = list(self.weights.values())
         self._gradient: GradientSum | ShardedSum
-        if network.sharded:
+        if network.sharded and isinstance(plan, Plan):
             self._gradient = ShardedSum(network, self.weights, min(plan.batch_size, len(plan.examples)), train.exact)
             self._path = Lockstep(path, network, self._gradient)
         else:
@@ -54,7 +62,7 @@ class Learner:
         )
         if train.activation_checkpointing:
             checkpoint_activations(network)
-        self.gauges = GpuGauges(network, device) if device.place.type == "cuda" else None
+        self.gauges = GpuGauges(network, device) if device.place.type == "cuda" and isinstance(plan, Plan) else None
         self._scales_loss = device.precision == "fp16"
         self.loss_scale = FIRST_LOSS_SCALE if self._scales_loss else 1.0
         self.steps_at_scale = 0
@@ -92,7 +100,7 @@ class Learner:
         for step in steps:
             supervised += step.supervised
             for pack in step.packs:
-                scores = self._path.run(pack.examples, cross_entropy, None)
+                scores = self._path.run(pack.examples, self._objective, None)
                 if part := Tally.of(scores):
                     tally += part
                 else:
@@ -119,18 +127,17 @@ class Learner:
 
 def _culprits(pack: Pack, scores: Scores) -> list[Example]:
     """The examples that made a pack's loss bad."""
-    parts = scores.losses.split([int(example.supervised[1:].sum()) for example in pack.examples])
+    parts = scores.losses.split([len(example.targets) for example in pack.examples])
     bad = [e for e, losses in zip(pack.examples, parts, strict=True) if not losses.abs().max() <= MAX_TOKEN_LOSS]
     return bad or list(pack.examples)
 
 
 def _total(own: Tally, planned: int, bad: list[Example], when: str) -> Tally:
     """The tally of all workers. They all reach the same verdict, so none is left waiting for another."""
-    bad_count, *counts = sum_over_workers([len(bad), *astuple(own)])
-    if bad_count:
-        raise _bad_numbers(when, "a loss is NaN or far too large", bad)
-    total = Tally(*counts)
-    if total.supervised != planned:
+    total = own.over_workers()
+    if total.supervised != planned:  # a pack with a bad loss isn't counted
+        if any(sum_over_workers([len(bad)])):
+            raise _bad_numbers(when, "a loss is NaN or far too large", bad)
         raise RuntimeError(f"{when}: the workers saw {total.supervised} supervised tokens of {planned} planned")
     return total
 

@@ -47,8 +47,9 @@ def _settle(learner: Learner, progress: Progress, validation: Validation) -> Ite
     place = {"step": progress.step, "epoch": progress.epoch}
     if progress.owes_validation:
         tally = learner.evaluate(validation(), progress.step)
-        figures = {"val_loss": tally.loss, "val_perplexity": tally.perplexity, "val_accuracy": tally.accuracy}
-        progress.history.append(place | figures)
+        figures = {"loss": tally.cross_entropy, "perplexity": tally.perplexity, "accuracy": tally.accuracy}
+        figures |= {name: value for name, value in tally.terms.items() if name != "ce_loss"}
+        progress.history.append(place | {f"val_{name}": value for name, value in figures.items()})
         progress.owes_validation = False
         yield Report("validation", progress.history[-1])
     if progress.owes_epoch_end:
@@ -72,4 +73,4 @@ def _training_step(step: Step, update: Update, seconds: float, gauges: dict[str,
         "time_ms": 1000 * seconds,
     }
     outcome = {"skipped": 1.0} if update.grad_norm is None else {"grad_norm": update.grad_norm}
-    return Report("training_step", metrics | outcome | gauges)
+    return Report("training_step", metrics | update.tally.terms | outcome | gauges)

@@ -57,15 +57,22 @@ def load_network(base: BaseModel, lora: Lora | None, seed: int, device: Device) 
     return network
 
 
+def load_frozen(base: BaseModel, device: Device) -> Network:
+    """A teacher."""
+    model = load_weights(base, device.dtype).requires_grad_(False).eval()
+    torch.nn.Module.to(model, device.place)
+    return Network(model)
+
+
 def outline_network(base: BaseModel, config: Any, lora: Lora | None) -> Network:
     """The modules and shapes with no weights, to check the job against."""
     try:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, trust_remote_code=base.trust_remote_code)
-    except ValueError as error:
+    except (ValueError, RuntimeError, TypeError, LookupError, ArithmeticError) as error:
         raise InputError(
-            f"model.name: {base.name} can't be built as a causal language model ({first_line(error)}). "
-            "Name another model."
+            f"{base.section}.name: {base.name} can't be built as a causal language model ({first_line(error)}). "
+            + ("Name another model." if base.has_weights else "Check model.config.")
         ) from None
     with torch.device("meta"):
         return with_lora(model, lora, base)
@@ -84,13 +91,13 @@ def load_weights(base: BaseModel, dtype: torch.dtype, loader: Any = AutoModelFor
         )
     except (OSError, SafetensorError) as error:
         raise InputError(
-            f"model.name: the weights of {base.name} can't be read ({first_line(error)}). Fetch them again."
+            f"{base.section}.name: the weights of {base.name} can't be read ({first_line(error)}). Fetch them again."
         ) from None
     model, report = loaded
     # transformers fills these with random numbers and carries on.
     if unfilled := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
         raise InputError(
-            f"model.name: {base.name} has no weights of the right shape for {len(unfilled)} tensors, such as "
+            f"{base.section}.name: {base.name} has no weights of the right shape for {len(unfilled)} tensors, such as "
             f"{unfilled[0]}. Name a whole causal language model whose config.json fits its weights."
         )
     return model
@@ -98,7 +105,7 @@ def load_weights(base: BaseModel, dtype: torch.dtype, loader: Any = AutoModelFor
 
 def checkpoint_activations(network: Network) -> None:
     """Keeps each layer's input only, and computes the rest again in the backward pass, with the same dropout."""
-    if not network.model.supports_gradient_checkpointing:
+    if not getattr(network.model, "supports_gradient_checkpointing", False):
         raise InputError("train.activation_checkpointing: this model doesn't support it. Set it to false.")
     network.model.activation_checkpointing_enable()
 

@@ -36,7 +36,7 @@ class _Outcome:
     gradient_norms: Tensor
 
 
-def choose_path(network: Network, device: Device, longest: int) -> tuple[Path, str | None]:
+def choose_path(network: Network, device: Device, longest: int) -> tuple[FastPath | PlainPath, str | None]:
     """The fast path, or the plain one and the reason. `longest` is the longest example's length.
 
     Every worker calls it, and all take the same path.

@@ -13,7 +13,7 @@ def learning_rate(train: Train, step: int, total_steps: int) -> float:
         return train.learning_rate * step / warmup
     if train.lr_scheduler == "constant":
         return train.learning_rate
-    progress = (done - warmup) / max(1, total_steps - warmup)
+    progress = min(1, (done - warmup) / max(1, total_steps - warmup))  # a caller's loader may run longer than it said
     left = 1 - progress if train.lr_scheduler == "linear" else (1 + math.cos(math.pi * progress)) / 2
     floor = train.learning_rate * train.lr_min_factor
     return floor + (train.learning_rate - floor) * left

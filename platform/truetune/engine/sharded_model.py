@@ -28,11 +28,21 @@ from truetune.job.schema import Lora
 
 def load_sharded(base: BaseModel, lora: Lora | None, seed: int, device: Device) -> Network:
     """As `load_network`, with the same start. Every worker calls it."""
-    if device.place.type == "mps":
-        raise InputError("cluster.shard: FSDP2 doesn't run on Apple's MPS. Set it to false.")
     model, rows = _load_own_rows(base, device.dtype if lora else torch.float32)
     torch.manual_seed(key("start", seed))
-    adapter = with_lora(model, lora, base).adapter
+    return _shard(with_lora(model, lora, base), rows, device)
+
+
+def load_frozen_sharded(base: BaseModel, device: Device) -> Network:
+    """As `load_frozen`. Every worker calls it."""
+    model, rows = _load_own_rows(base, device.dtype)
+    return _shard(Network(model.requires_grad_(False).eval()), rows, device)
+
+
+def _shard(network: Network, rows: dict[Tensor, Tensor], device: Device) -> Network:
+    if device.place.type == "mps":
+        raise InputError("cluster.shard: FSDP2 doesn't run on Apple's MPS. Set it to false.")
+    model, adapter = network.model, network.adapter
     mesh = DeviceMesh.from_group(dist.group.WORLD, device.place.type)  # type: ignore[arg-type]
 
     def shard(unit: nn.Module, gathered_as: torch.dtype | None) -> None:

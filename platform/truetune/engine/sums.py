@@ -5,13 +5,13 @@ Each term is rounded to 64-bit fixed point, and integer addition is associative.
 
 import math
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from truetune.engine.objective import Scores
+from truetune.engine.objective import TERMS, Scores
 
 GRADIENT_UNIT = 2.0**-44  # far below Adam's epsilon
 LOSS_UNIT = 2.0**-28
@@ -26,25 +26,46 @@ class Tally:
     loss_units: int = 0
     correct: int = 0
     supervised: int = 0
+    term_units: dict[str, int] = field(default_factory=dict)
 
     @staticmethod
     def of(scores: Scores) -> "Tally | None":
         """None if a loss is NaN, infinite or absurdly large."""
-        loss = float(scores.losses.cpu().double().sum())
-        if not abs(loss) <= MAX_TOKEN_LOSS * len(scores.losses):
+        sums = torch.stack([scores.losses, *scores.terms.values()]).cpu().double()
+        totals = [float(values.sum()) for values in sums]
+        if not all(abs(total) <= MAX_TOKEN_LOSS * len(scores.losses) for total in totals):
             return None
-        return Tally(round(loss / LOSS_UNIT), int(scores.correct.sum()), len(scores.losses))
+        loss, *terms = (round(total / LOSS_UNIT) for total in totals)
+        return Tally(loss, int(scores.correct.sum()), len(scores.losses), dict(zip(scores.terms, terms, strict=True)))
 
     def __add__(self, other: "Tally") -> "Tally":
-        return Tally(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+        terms = other.term_units | {name: n + other.term_units.get(name, 0) for name, n in self.term_units.items()}
+        return Tally(
+            self.loss_units + other.loss_units, self.correct + other.correct, self.supervised + other.supervised, terms
+        )
+
+    def over_workers(self) -> "Tally":
+        """A worker with no pack doesn't know which terms there are, so that is added up too."""
+        terms = [n for name in TERMS for n in (name in self.term_units, self.term_units.get(name, 0))]
+        loss, correct, supervised, *terms = sum_over_workers([self.loss_units, self.correct, self.supervised, *terms])
+        found = {name: n for name, known, n in zip(TERMS, terms[::2], terms[1::2], strict=True) if known}
+        return Tally(loss, correct, supervised, found)
 
     @property
     def loss(self) -> float:
         return self.loss_units * LOSS_UNIT / self.supervised
 
     @property
+    def terms(self) -> dict[str, float]:
+        return {name: units * LOSS_UNIT / self.supervised for name, units in self.term_units.items()}
+
+    @property
+    def cross_entropy(self) -> float:
+        return self.terms.get("ce_loss", self.loss)
+
+    @property
     def perplexity(self) -> float:
-        return math.exp(min(self.loss, 700))  # JSON has no infinity
+        return math.exp(min(self.cross_entropy, 700))  # JSON has no infinity
 
     @property
     def accuracy(self) -> float:
@@ -52,7 +73,9 @@ class Tally:
 
 
 def sum_over_workers(counts: Sequence[int]) -> list[int]:
-    total = torch.tensor(counts, dtype=torch.int64)
+    # A group that someone else set up may have NCCL alone.
+    on_gpu = dist.is_initialized() and dist.get_backend() == "nccl"
+    total = torch.tensor(counts, dtype=torch.int64, device="cuda" if on_gpu else "cpu")
     _all_reduce(total)
     return total.tolist()
 
@@ -100,7 +123,7 @@ class GradientSum:
         """Leaves the sum over all workers in the weights' `.grad`, starts again from zero, and returns its norm."""
         _all_reduce(self._total)
         for weight, part in zip(self._weights, self._parts, strict=True):
-            grad = part.to(torch.float32, copy=True).view(weight.shape).to(weight.device)
+            grad = part.to(weight.dtype, copy=True).view(weight.shape).to(weight.device)
             weight.grad = grad.mul_(GRADIENT_UNIT) if self._exact else grad
         self.discard()
         return torch.nn.utils.get_total_norm([weight.grad for weight in self._weights if weight.grad is not None])

@@ -3,13 +3,13 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from truetune.errors import InputError, first_line, quote
 from truetune.job.hashes import hash_files
 from truetune.job.model_cache import cached_folder, fetch_missing
-from truetune.job.schema import Model
+from truetune.job.schema import Model, Source
 from truetune.job.submission import left_out
 from truetune.storage.places import Place, place
 from truetune.storage.remote import RemotePath
@@ -24,33 +24,46 @@ class BaseModel:
     revision: str | None  # the hub's commit; None for a folder
     folder: Path  # on this machine; holds the config and the tokenizer, and the weights after `fetch_weights`
     trust_remote_code: bool = False
+    section: str = "model"  # of the job file, for messages
+    has_weights: bool = True  # False if only its config and tokenizer are used
+
+    @property
+    def patterns(self) -> list[str]:
+        """Of the files that can affect training."""
+        return SMALL_FILES + WEIGHT_FILES * self.has_weights
 
 
-def find_model(model: Model) -> BaseModel:
+def find_model(model: Source, section: str = "model") -> BaseModel:
     """Resolves the revision and fetches everything but the weights."""
+    has_weights = not (isinstance(model, Model) and model.from_scratch)
+    base = BaseModel(model.name, model.revision, Path(), model.trust_remote_code, section, has_weights)
     folder = place(model.name)
     if "://" in model.name or folder.is_dir():
         if not (folder / "config.json").is_file():
             raise InputError(
-                f"model.name: the folder {folder} has no config.json. Name a folder that transformers' "
+                f"{section}.name: the folder {folder} has no config.json. Name a folder that transformers' "
                 "save_pretrained wrote, such as a run's model/."
             )
-        _require_weights(model.name, folder)
+        if has_weights:
+            _require_weights(base, folder)
         if isinstance(folder, Path):
-            return BaseModel(str(folder.resolve()), None, folder.resolve(), model.trust_remote_code)
-        copy = cached_folder(folder, SMALL_FILES + WEIGHT_FILES)
+            return replace(base, name=str(folder.resolve()), revision=None, folder=folder.resolve())
+        copy = cached_folder(folder, base.patterns)
         fetch_missing(folder, SMALL_FILES, copy)
-        return BaseModel(str(folder), None, copy, model.trust_remote_code)
+        return replace(base, name=str(folder), revision=None, folder=copy)
     from huggingface_hub import hf_hub_download
 
-    with _hub_errors(model.name, model.revision):
+    with _hub_errors(base):
         revision = Path(hf_hub_download(model.name, "config.json", revision=model.revision)).parent.name
-    return BaseModel(model.name, revision, _fetch(model.name, revision, SMALL_FILES), model.trust_remote_code)
+    base = replace(base, revision=revision)
+    return replace(base, folder=_fetch(base, SMALL_FILES))
 
 
 def fetch_weights(base: BaseModel) -> None:
+    if not base.has_weights:
+        return
     if base.revision:
-        _require_weights(base.name, _fetch(base.name, base.revision, WEIGHT_FILES))
+        _require_weights(base, _fetch(base, WEIGHT_FILES))
     elif isinstance(source := place(base.name), RemotePath):
         fetch_missing(source, WEIGHT_FILES, base.folder)
 
@@ -58,7 +71,7 @@ def fetch_weights(base: BaseModel) -> None:
 def model_files(base: BaseModel) -> dict[str, str]:
     """The SHA-256 of each file that can affect training. It fetches the weights."""
     fetch_weights(base)
-    return hash_files(base.folder, SMALL_FILES + WEIGHT_FILES)
+    return hash_files(base.folder, base.patterns)
 
 
 def folder_pin(files: dict[str, str]) -> str:
@@ -66,26 +79,30 @@ def folder_pin(files: dict[str, str]) -> str:
     return hashlib.sha256("".join(f"{sha256}  {name}\n" for name, sha256 in files.items()).encode()).hexdigest()
 
 
-def _fetch(name: str, revision: str, patterns: list[str]) -> Path:
+def _fetch(base: BaseModel, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
-    with _hub_errors(name, revision):
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+    with _hub_errors(base):
+        return Path(
+            snapshot_download(base.name, revision=base.revision, allow_patterns=patterns, ignore_patterns="*/*")
+        )
 
 
-def _require_weights(name: str, folder: Place) -> None:
+def _require_weights(base: BaseModel, folder: Place) -> None:
     if not any(folder.glob(WEIGHT_FILES[0])):
+        anew = " To train it from its config, set model.from_scratch to true." if base.section == "model" else ""
         raise InputError(
-            f"model.name: {name} has no model.safetensors, and pickled weights aren't loaded. "
-            "Save it again with transformers' save_pretrained and name that folder."
+            f"{base.section}.name: {base.name} has no model.safetensors, and pickled weights aren't loaded. "
+            f"Save it again with transformers' save_pretrained and name that folder.{anew}"
         )
 
 
 @contextmanager
-def _hub_errors(name: str, revision: str | None) -> Iterator[None]:
+def _hub_errors(base: BaseModel) -> Iterator[None]:
     from huggingface_hub import errors
 
-    where = f"model.name: {quote(name, 300)}"
+    name, revision = base.name, base.revision
+    where = f"{base.section}.name: {quote(name, 300)}"
     # Under `ray job submit`, what looks like a hub id may be a folder that stayed behind.
     as_folder = f" As a folder, it {cause}" if (cause := left_out(Path(name))) else ""
     try:
@@ -94,7 +111,7 @@ def _hub_errors(name: str, revision: str | None) -> Iterator[None]:
         raise InputError(f"{where} is gated. Accept its terms on the hub, and set HF_TOKEN.") from None
     except errors.RevisionNotFoundError:
         raise InputError(
-            f"model.revision: {name} has no revision {quote(revision)}. Correct it or leave it out."
+            f"{base.section}.revision: {name} has no revision {quote(revision)}. Correct it or leave it out."
         ) from None
     except (errors.HFValidationError, errors.RepositoryNotFoundError):
         raise InputError(

@@ -72,7 +72,9 @@ def _suggest(key: Key) -> str:
     section, dot, name = key[-1].rpartition(".")
     if dot:
         return f"Only overrides have dots. Nest it: {section}: {{{name}: ...}}."
-    elsewhere = {known[-1]: ".".join(known) for known in known_keys()}
+    elsewhere = {
+        known[-1]: ".".join(known) for known in known_keys() if known[:2] != ("distill", "teacher") or not known[2:]
+    }
     if name not in elsewhere and (match := nearest(name, beside)):
         return f"Did you mean {'.'.join((*key[:-1], match))}?"
     if match := nearest(name, elsewhere):

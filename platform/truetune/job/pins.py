@@ -15,13 +15,14 @@ from truetune.storage.places import place
 
 
 def pin_job(path: Path) -> dict[str, tuple[str | None, str]]:
-    """Pins every manifest and the hub model. Returns each pin's key with its old and new value."""
+    """Pins every manifest and hub model. Returns each pin's key with its old and new value."""
     job = load_job(path)
     pins: dict[Key, str] = {
         ("data", split, "sha256"): _sha256(f"data.{split}.path", pin.path) for split, pin in job.data.pins.items()
     }
-    if revision := find_model(job.model).revision:
-        pins["model", "revision"] = revision
+    for section, source in job.sources.items():
+        if revision := find_model(source, section).revision:
+            pins[*section.split("."), "revision"] = revision
 
     old = flatten(job.model_dump())
     original = text = read_text(path)
@@ -64,7 +65,7 @@ def _set(text: str, key: Key, value: str, path: Path) -> str:
         entry = f"{{path: {json.dumps(section.value, ensure_ascii=False)}, {entry}}}"
         expected[".".join((*key[:-1], "path"))] = expected.pop(".".join(key[:-1]))
     else:
-        name, last = before.nodes[*key[:-1], "name" if key[0] == "model" else "path"]
+        name, last = before.nodes[*key[:-1], "path" if key[0] == "data" else "name"]
         start = end = last.end_mark.index
         if section.flow_style:
             entry = f", {entry}"

@@ -1,16 +1,29 @@
 """The keys of a job file, with their types, ranges and defaults."""
 
+import json
+import math
 import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
-from truetune.storage.places import redacted
+from truetune.storage.places import place, redacted
 
 Split = Literal["train", "val"]
+TEACHER = "distill.teacher"
+FULL_LEARNING_RATE = 2e-5  # the default when every weight is trained
 
 
 def _one_line(text: str) -> str:
@@ -42,10 +55,36 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-class Model(Section):
+class Source(Section):
+    """Where a model comes from."""
+
     name: PlaceName
     revision: Text | None = None
     trust_remote_code: bool = False
+
+
+class Model(Source):
+    from_scratch: bool = False
+    config: dict[str, Any] | None = None
+
+    @field_validator("config")
+    @classmethod
+    def _typed(cls, value: dict[str, Any] | None, info: ValidationInfo) -> dict[str, Any] | None:
+        if value and not info.data.get("from_scratch"):
+            raise ValueError("only a model that is trained anew can be reshaped, so it needs model.from_scratch: true")
+        return _as_json(value) or None
+
+
+def _as_json(value: Any) -> Any:
+    """The job file's scalars are text, and a model's config has no schema of ours to convert them by."""
+    if isinstance(value, dict):
+        return {key: _as_json(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_as_json, value))
+    with suppress(ValueError, AttributeError, RecursionError, OverflowError):
+        if isinstance(number := json.loads(value.lower()), int | float) and math.isfinite(number):
+            return number
+    return value
 
 
 class ManifestPin(Section):
@@ -85,6 +124,19 @@ class Lora(Section):
         if not (isinstance(names, list) and names and all(isinstance(name, str) for name in names)):
             raise ValueError("it must be all-linear or a list of module names, such as [q_proj, v_proj]")
         return sorted({name.strip() for name in names})
+
+
+class Blend(Section):
+    """Distillation's loss."""
+
+    temperature: float = Field(default=2.0, ge=0.01, le=100)
+    alpha: float = Field(default=0.7, ge=0, le=1)
+
+
+class Distill(Blend):
+    teacher: Source
+    top_k: Count | None = None
+    cache: PlaceName | None = None
 
 
 class Train(Section):
@@ -146,7 +198,7 @@ class Job(Section):
     model: Model
     data: Data
     lora: Lora | None = None
-    distill: None = None
+    distill: Distill | None = None
     train: Train = Train()
     cluster: Cluster = Cluster()
     mlflow: Mlflow = Mlflow()
@@ -156,11 +208,12 @@ class Job(Section):
     def _empty_section(cls, value: Any) -> Any:
         return {} if value is None else value
 
-    @field_validator("distill", mode="before")
+    @field_validator("lora")
     @classmethod
-    def _no_distillation(cls, value: Any) -> None:
-        if value is not None:
-            raise ValueError("this release can't distil, so it must be left out")
+    def _needs_weights(cls, value: Lora | None, info: ValidationInfo) -> Lora | None:
+        if value and "model" in info.data and info.data["model"].from_scratch:
+            raise ValueError("model.from_scratch leaves no trained model to adapt, so it must be left out")
+        return value
 
     @model_validator(mode="after")
     def _dependent_defaults(self) -> Self:
@@ -168,8 +221,21 @@ class Job(Section):
         if self.output is None:
             object.__setattr__(self, "output", f"runs/{self.name}")
         if self.lora is None and "learning_rate" not in self.train.model_fields_set:
-            object.__setattr__(self, "train", self.train.model_copy(update={"learning_rate": 2e-5}))
+            object.__setattr__(self, "train", self.train.model_copy(update={"learning_rate": FULL_LEARNING_RATE}))
+        if self.distill and self.distill.top_k and not self.distill.cache:
+            beside = str(place(str(self.output)).parent / "teacher-cache")
+            object.__setattr__(self, "distill", self.distill.model_copy(update={"cache": beside}))
         return self
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        """The models that it reads, by their sections."""
+        return {"model": self.model} | ({TEACHER: self.distill.teacher} if self.distill else {})
+
+    def with_source(self, section: str, **values: Any) -> Self:
+        if section == TEACHER:
+            return self.with_values("distill", teacher=self.sources[section].model_copy(update=values))
+        return self.with_values(section, **values)
 
     def with_values(self, section: str, **values: Any) -> Self:
         """A copy with some keys of one section replaced."""

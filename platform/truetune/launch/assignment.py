@@ -1,13 +1,16 @@
 """What the driver tells every worker."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 
+from truetune.data.lessons import LessonFormat
 from truetune.data.plan import Plan
 from truetune.job.base_model import BaseModel
 from truetune.job.schema import Job
+from truetune.runs.conditions import Conditions
 from truetune.runs.folder import RunFolder
 
 
@@ -19,3 +22,6 @@ class Assignment:
     plan: "ray.ObjectRef[Plan]"
     longest: int  # the longest example's length
     mailbox: Any  # a handle to the Mailbox actor
+    teacher: BaseModel | None = None
+    lessons: LessonFormat | None = None  # if the teacher is cached, and then workers never load it
+    cache_conditions: Sequence[Conditions] = ()  # what the cache was computed with

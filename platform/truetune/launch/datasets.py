@@ -11,13 +11,17 @@ import ray.data
 from ray.data import TaskPoolStrategy
 from ray.data.block import BlockMetadata
 
+from truetune.data.encoder import Encoder
+from truetune.data.lessons import TeacherCache
 from truetune.data.manifest import Chunk, Manifest
 from truetune.data.packs import gather
 from truetune.data.plan import Plan
-from truetune.data.tokens import INDEX_SCHEMA, TABLE_SCHEMA, Encoder, tokenise
+from truetune.data.tokens import INDEX_SCHEMA, TABLE_SCHEMA, tokenise
 from truetune.errors import ManifestError
 
 EXAMPLES_PER_TASK = 8192
+# The first step waits for a task to read its lessons, one request each.
+LESSONS_PER_TASK, LESSON_BYTES_PER_TASK = 1024, 2**27
 
 
 @dataclass(frozen=True)
@@ -63,11 +67,19 @@ class Delivery:
     tables: "list[ray.ObjectRef[pa.Table]]"
     total_steps: int
     steps_per_task: int
+    cache: "ray.ObjectRef[TeacherCache] | None" = None
 
     @staticmethod
-    def of(plan: Plan, tokenised: Tokenised) -> "Delivery":
-        steps_per_task = max(1, EXAMPLES_PER_TASK // plan.batch_size)
-        return Delivery(ray.put(plan), tokenised.dataset.to_arrow_refs(), plan.total_steps, steps_per_task)
+    def of(plan: Plan, tokenised: Tokenised, cache: TeacherCache | None = None) -> "Delivery":
+        examples = EXAMPLES_PER_TASK
+        if cache:
+            examples = min(LESSONS_PER_TASK, LESSON_BYTES_PER_TASK * len(cache.examples) // cache.size)
+        tables, steps_per_task = tokenised.dataset.to_arrow_refs(), max(1, examples // plan.batch_size)
+        return Delivery(ray.put(plan), tables, plan.total_steps, steps_per_task, ray.put(cache) if cache else None)
+
+    def open_cache(self) -> TeacherCache:
+        assert self.cache is not None
+        return ray.get(self.cache)
 
     def dataset(self, rank: int, workers: int, first_step: int = 1) -> ray.data.Dataset:
         """One worker's share of every step from `first_step` on, in order. Earlier steps are never read."""
@@ -84,7 +96,7 @@ class Delivery:
 
     def share(self, first: int, rank: int, workers: int) -> Iterator[pa.Table]:
         steps = ray.get(self.plan).steps(first, first + self.steps_per_task - 1)
-        yield gather(steps, ray.get(self.tables), rank, workers)
+        yield gather(steps, ray.get(self.tables), rank, workers, self.open_cache().read if self.cache else None)
 
 
 class _Shares(ray.data.Datasource):

@@ -1,4 +1,4 @@
-"""The base model on a worker's node: fetched there once, and the same as the one on record."""
+"""A model on a worker's node: fetched there once, and the same as the one on record."""
 
 from collections.abc import Mapping
 
@@ -7,23 +7,32 @@ import ray.train
 from truetune.errors import InputError
 from truetune.job.base_model import BaseModel, fetch_weights, find_model
 from truetune.job.hashes import mismatches
-from truetune.job.schema import Model
+from truetune.job.schema import Source
 from truetune.launch.visibility import this_node
 from truetune.runs.team import Team
 
 
 def model_on_this_node(base: BaseModel, recorded: Mapping[str, str], team: Team) -> BaseModel:
     """A node's first worker does the work. The others then find it in the node's cache."""
-    model = Model(name=base.name, revision=base.revision, trust_remote_code=base.trust_remote_code)
     if ray.train.get_context().get_local_rank() == 0:
-        try:
-            fetch_weights(here := find_model(model))
-        except InputError as error:
-            raise InputError(f"On {this_node()}: {error}") from None
-        if faults := mismatches(here.folder, recorded):
-            raise InputError(
-                f"model.name: on {this_node()}, {here.folder} isn't the model that the run began with: {faults[0]}. "
-                "Put that model back; or, if the folder is a cache, delete it."
-            )
+        fetch_to_this_node(base, recorded)
     team.wait()
-    return find_model(model)
+    return _find(base)
+
+
+def fetch_to_this_node(base: BaseModel, recorded: Mapping[str, str]) -> BaseModel:
+    try:
+        fetch_weights(here := _find(base))
+    except InputError as error:
+        raise InputError(f"On {this_node()}: {error}") from None
+    if faults := mismatches(here.folder, recorded):
+        raise InputError(
+            f"{base.section}.name: on {this_node()}, {here.folder} isn't the model that the run began with: "
+            f"{faults[0]}. Put that model back; or, if the folder is a cache, delete it."
+        )
+    return here
+
+
+def _find(base: BaseModel) -> BaseModel:
+    source = Source(name=base.name, revision=base.revision, trust_remote_code=base.trust_remote_code)
+    return find_model(source, base.section)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from truetune.job.schema import Split
 from truetune.launch.assignment import Assignment
 from truetune.launch.capacity import size_workers
 from truetune.launch.datasets import Delivery, tokenise_manifest
@@ -34,9 +35,13 @@ def prepare(inputs: Inputs, outline: Outline, display: Display) -> Prepared:
         total_steps=data.training.total_steps,
         tokens_per_step=data.training.tokens_per_step,
     )
+    validates_on: Split = "val" if "val" in tokens else "train"
     deliveries = {
-        "train": Delivery.of(data.training, tokens["train"]),
-        "val": Delivery.of(data.validation, tokens.get("val", tokens["train"])),
+        "train": Delivery.of(data.training, tokens["train"], data.caches.get("train")),
+        "val": Delivery.of(data.validation, tokens[validates_on], data.caches.get(validates_on)),
     }
-    assignment = Assignment(job, inputs.base, inputs.folder, deliveries["train"].plan, data.longest, open_mailbox())
+    lessons = data.caches["train"].format if data.caches else None
+    assignment = Assignment(
+        job, inputs.base, inputs.folder, deliveries["train"].plan, data.longest, open_mailbox(), inputs.teacher, lessons
+    )
     return Prepared(data, assignment, deliveries)

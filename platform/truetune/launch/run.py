@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,13 @@ from truetune.launch.capacity import wait_for_room
 from truetune.launch.cluster import ray_cluster
 from truetune.launch.display import Display
 from truetune.launch.prepare import prepare
+from truetune.launch.teacher_cache import fill_caches
 from truetune.launch.trainer import fit
 from truetune.launch.visibility import check_nodes
 from truetune.runs.checks import Inputs, check_inputs
 from truetune.runs.failure import failure_recorded, in_our_words
 from truetune.runs.folder import read_json
-from truetune.runs.milestones import record_finish, record_start, record_tracking
+from truetune.runs.milestones import record_finish, record_start, record_tracking, write_start
 from truetune.runs.outline import outline_model
 from truetune.storage.places import local_copy, new_folder, place
 from truetune.tracking.store import database_of, resolve_uri, without_credentials
@@ -52,10 +54,16 @@ def make_model(inputs: Inputs, display: Display, on_start: Callable[[], None] = 
         wait_for_room(job.cluster, display)
         if on_existing_cluster():
             check_nodes(inputs)
-        prepared = prepare(inputs, outline_model(job, base), display)
-        record_start(inputs, prepared.assignment.job, prepared.data)
+        outline = outline_model(job, base, inputs.teacher)
+        prepared = prepare(inputs, outline, display)
+        assignment, caches, deliveries = prepared.assignment, prepared.data.caches, prepared.deliveries
+        record_start(inputs, assignment.job, prepared.data)
         on_start()
-        history = fit(prepared.assignment, prepared.deliveries, display)
+        if job.model.from_scratch:
+            assignment = replace(assignment, base=write_start(inputs, outline.config))
+        if caches:
+            assignment = replace(assignment, cache_conditions=fill_caches(assignment, caches, deliveries, display))
+        history = fit(assignment, deliveries, display)
     if job.lora:
         from truetune.merge.adapter import merge_adapter
 

@@ -13,6 +13,7 @@ import ray.train
 from ray.train.backend import Backend, BackendConfig
 
 from truetune.errors import TruetuneError, first_line
+from truetune.launch import WORKER_ENVIRONMENT
 from truetune.launch.assignment import Assignment
 from truetune.launch.datasets import Delivery
 from truetune.launch.display import Display
@@ -26,13 +27,6 @@ from truetune.storage.remote import RemotePath
 # Ray Train's list of checkpoints. It isn't written atomically, and it is refused once one is gone.
 SNAPSHOT = "checkpoint_manager_snapshot.json"
 CARRY_ON = "Run the same command again to carry on from the last checkpoint."
-WORKER_ENVIRONMENT = {
-    # Fewer page faults: huge pages for torch's tensors, and malloc keeps freed memory for the next pass.
-    "THP_MEM_ALLOC_ENABLE": "1",
-    "MALLOC_MMAP_THRESHOLD_": str(2**25),
-    "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-}
 
 
 class _SharedGpus(Backend):

@@ -12,23 +12,31 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from truetune.errors import InputError, StorageError
 from truetune.launch.capacity import room, worker_needs
 from truetune.runs.checks import Inputs
-from truetune.storage.places import Place, place
+from truetune.storage.places import Place, place, write_file
 
 SHARE_IT = "Use storage that every node reaches: a URI such as s3://bucket/folder, or a disk that all of them mount."
 
 
 def check_nodes(inputs: Inputs) -> None:
-    """Any node with a CPU may tokenise. Those with room for a worker also need the model and the output."""
-    manifests = {f"data.{split}.path": each.chunks[0].file for split, each in inputs.manifests.items()}
-    # A file that no earlier run can have left on a node's own disk.
-    mark = inputs.folder.path / f".seen-{uuid.uuid4().hex}"
-    model = {} if inputs.base.revision else {"model.name": place(inputs.base.name) / "config.json"}
-    needs, looks = worker_needs(inputs.job.cluster), []
-    mark.write_bytes(b"")
+    """Any node with a CPU may tokenise, or read a cache. Those with room for a worker also need the rest."""
+    job, name = inputs.job, f".seen-{uuid.uuid4().hex}"  # a file that no earlier run can have left on a node's own disk
+    data = {f"data.{split}.path": each.chunks[0].file for split, each in inputs.manifests.items()}
+    models = {
+        f"{section}.name": place(base.name) / "config.json"
+        for section, base in inputs.models.items()
+        if base.has_weights and not base.revision
+    }
+    output = {"output": inputs.folder.path / name}
+    cache = (
+        {"distill.cache": place(str(job.distill.cache)).absolute() / name} if job.distill and job.distill.top_k else {}
+    )
+    needs, looks = worker_needs(job.cluster), []
     try:
+        for mark in (output | cache).values():
+            write_file(mark, b"")
         for node in ray.nodes():
             if node["Alive"] and "CPU" in node["Resources"]:
-                files = manifests | (model | {"output": mark} if room(node["Resources"], needs) else {})
+                files = data | (models | output if room(node["Resources"], needs) else {}) | cache
                 here: Any = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
                 looks.append(ray.remote(num_cpus=0, scheduling_strategy=here)(_fault).remote(files))
         for look in looks:
@@ -37,7 +45,8 @@ def check_nodes(inputs: Inputs) -> None:
                 if fault := ray.get(look):
                     raise InputError(fault)
     finally:
-        mark.unlink(missing_ok=True)
+        for mark in (output | cache).values():
+            mark.unlink(missing_ok=True)
 
 
 def this_node() -> str:
@@ -49,7 +58,7 @@ def _fault(files: Mapping[str, Place]) -> str | None:
         shown = file if key.startswith("data.") else file.parent
         try:
             file.open("rb").close()
-            if key == "output":
+            if key in ("output", "distill.cache"):
                 file.write_bytes(b"")
         except StorageError as error:
             return f"{key}: on {this_node()}, {error} Every node needs them, and not only the one that you submit from."

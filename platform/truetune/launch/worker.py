@@ -14,18 +14,17 @@ import ray.train.torch
 import torch
 from ray.train.collective import barrier, broadcast_from_rank_zero
 
+from truetune.data.lessons import LessonFormat
 from truetune.data.packs import Step, read_steps
-from truetune.data.plan import Plan
+from truetune.engine.assembly import Assembly
 from truetune.engine.device import Device, choose_device, configure_torch
-from truetune.engine.forward import PlainPath
-from truetune.engine.learner import Learner
 from truetune.engine.loop import train
-from truetune.engine.model import Network, load_network, save_adapter, save_model
-from truetune.engine.objective import cross_entropy
-from truetune.engine.proof import choose_path
+from truetune.engine.model import Network, save_adapter, save_model
 from truetune.engine.shards import whole
 from truetune.engine.state import Progress, load_state
 from truetune.errors import InputError, Stopped
+from truetune.job.base_model import BaseModel
+from truetune.job.schema import TEACHER
 from truetune.launch.assignment import Assignment
 from truetune.launch.node_model import model_on_this_node
 from truetune.launch.process_group import join_group
@@ -68,8 +67,14 @@ def _train(assignment: Assignment, log: EventLog) -> list[Metrics]:
     team = join_group(device.place.type == "cuda")
     leads, checkpoints = team.leads, Checkpoints(folder, record["run_id"])
     done = checkpoints.newest(lambda message: _warn(log, message), team)
-    assignment = replace(assignment, base=model_on_this_node(assignment.base, record["pins"]["model"]["files"], team))
-    learner, conditions = _set_up(assignment, plan, device, record["device"] or {}, log)
+    files = record.get("start") or record["pins"]["model"]["files"]
+    assignment = replace(assignment, base=model_on_this_node(assignment.base, files, team))
+    teacher: BaseModel | LessonFormat | None = assignment.lessons
+    if assignment.teacher and not teacher:
+        teacher = model_on_this_node(assignment.teacher, record["pins"][TEACHER]["files"], team)
+    assembly = Assembly(job, device, assignment.longest, record["device"] or {}, lambda message: _warn(log, message))
+    learner, paths = assembly.learner(plan, assignment.base, teacher)
+    conditions = device.conditions | paths | {"shard": job.cluster.shard}
     _note_conditions(assignment, record, conditions, done, log, team)
     progress = load_state(learner, checkpoints.path(done)) if done else Progress()
     if leads:
@@ -116,33 +121,6 @@ def _take_device(assignment: Assignment, recorded: dict[str, Any], log: EventLog
     return device
 
 
-def _set_up(
-    assignment: Assignment, plan: Plan, device: Device, recorded: dict[str, Any], log: EventLog
-) -> tuple[Learner, dict[str, Any]]:
-    """A learner at step 0, and what it computes with."""
-    job, cluster = assignment.job, assignment.job.cluster
-    if cluster.shard:
-        from truetune.engine.sharded_model import load_sharded  # FSDP2 takes a second to import
-
-    network = (load_sharded if cluster.shard else load_network)(assignment.base, job.lora, job.train.seed, device)
-    path, reason = (
-        (PlainPath(network.model, device), "the run began on it")
-        if recorded.get("path") == PlainPath.name
-        else choose_path(network, device, assignment.longest)
-    )
-    if reason:
-        _warn(log, f"This model takes the slower plain path, because {reason}.")
-    return Learner(network, path, cross_entropy, device, job.train, plan), {
-        "type": device.place.type,
-        "name": device.name,
-        "precision": device.precision,
-        "path": path.name,
-        "matmul": device.kernel,
-        "threads": cluster.cpus_per_worker,
-        "shard": cluster.shard,
-    }
-
-
 def _note_conditions(
     assignment: Assignment, record: Record, device: dict[str, Any], done: int, log: EventLog, team: Team
 ) -> None:
@@ -156,6 +134,12 @@ def _note_conditions(
         return
     if unlike := sorted({f"between workers, {change}" for other in everyone for change in changes(now, other)}):
         _warn(log, f"The nodes aren't alike, so the bytes depend on which one gets a pack: {'; '.join(unlike)}.")
+    cached = {
+        f"in the teacher cache, {change}" for then in assignment.cache_conditions for change in changes(then, now)
+    }
+    if cached:
+        _warn(log, f"The bytes may differ from those of a run with a new cache: {'; '.join(sorted(cached))}.")
+    unlike += sorted(cached)
     if not done:
         write_record(assignment.folder, record, **now, changes=unlike)
     elif changed or unlike:

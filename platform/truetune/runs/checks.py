@@ -8,12 +8,14 @@ from typing import Any
 
 import pyarrow as pa
 
+from truetune.data.encoder import Encoder
 from truetune.data.index import Index, build_index, refuse_leaks, shared_prompts
+from truetune.data.lessons import TeacherCache, teacher_cache
 from truetune.data.manifest import Manifest, open_manifest
 from truetune.data.plan import Plan, training_plan, validation_plan
-from truetune.errors import InputError, ManifestError, StorageError
+from truetune.errors import InputError, ManifestError, StorageError, quote
 from truetune.job.base_model import BaseModel, find_model, folder_pin, model_files
-from truetune.job.schema import Job, Split
+from truetune.job.schema import TEACHER, Job, Split, flatten
 from truetune.runs.folder import RunFolder
 from truetune.runs.outline import Outline
 from truetune.runs.record import Record, began, earlier_record, identity, refuse_another_job
@@ -24,10 +26,18 @@ from truetune.storage.places import Place, place
 class Inputs:
     job: Job
     manifests: dict[Split, Manifest]
-    base: BaseModel
-    model_files: dict[str, str]  # empty for a hub model, whose weights are fetched last
+    models: dict[str, BaseModel]  # by their sections
+    model_files: dict[str, dict[str, str]]  # but for hub models, whose weights are fetched last
     identity: dict[str, Any]
     folder: RunFolder
+
+    @property
+    def base(self) -> BaseModel:
+        return self.models["model"]
+
+    @property
+    def teacher(self) -> BaseModel | None:
+        return self.models.get(TEACHER)
 
     def earlier(self) -> Record | None:
         """The record of an earlier run of this job in the folder. Another job's is refused.
@@ -50,6 +60,7 @@ class Examined:
     training: Plan
     validation: Plan
     warnings: list[str]
+    caches: dict[Split, TeacherCache]  # under distill.top_k
 
     @property
     def longest(self) -> int:
@@ -71,18 +82,22 @@ def check_inputs(job: Job, job_path: Place) -> Inputs:
 def _check_inputs(job: Job, job_path: Place) -> Inputs:
     manifests = {split: open_manifest(split, pin, job_path) for split, pin in job.data.pins.items()}
     folder = RunFolder(place(str(job.output)).absolute())
-    _check_output(folder.path)
-    # An unpinned model stays at the revision that the run started with, wherever the hub has moved.
-    recorded = record["job"]["model"] if (record := earlier_record(folder)) else {}
-    if job.model.revision is None and recorded.get("name") == job.model.name:
-        job = job.with_values("model", revision=recorded["revision"])
-    base = find_model(job.model)
-    job = job.with_values("model", revision=base.revision)
-    files = {} if base.revision else model_files(base)
-    named = identity(job, base.revision or folder_pin(files))
+    _check_writable("output", folder.path)
+    if job.distill and job.distill.top_k:
+        _check_writable("distill.cache", place(str(job.distill.cache)).absolute())
+    recorded = flatten(record["job"]) if (record := earlier_record(folder)) else {}
+    models = {}
+    for section, source in job.sources.items():
+        # An unpinned model stays at the revision that the run started with, wherever the hub has moved.
+        if source.revision is None and recorded.get(f"{section}.name") == source.name:
+            job = job.with_source(section, revision=recorded[f"{section}.revision"])
+        models[section] = find_model(job.sources[section], section)
+        job = job.with_source(section, revision=models[section].revision)
+    files = {section: model_files(base) for section, base in models.items() if not base.revision}
+    named = identity(job, {section: base.revision or folder_pin(files[section]) for section, base in models.items()})
     if record and began(record):  # a later release may choose another default
         job = job.with_values("train", packs_per_step=record["job"]["train"]["packs_per_step"])
-    inputs = Inputs(job, manifests, base, files, named, folder)
+    inputs = Inputs(job, manifests, models, files, named, folder)
     inputs.earlier()
     return inputs
 
@@ -106,34 +121,54 @@ def examine(inputs: Inputs, outline: Outline, tables: Mapping[Split, Iterable[pa
                 f"{index.manifest.path}: {len(index.rejections):,} of {len(index.id_hashes):,} rows are over "
                 f"data.max_seq_len ({job.data.max_seq_len}) and left out. A run lists them in rejections.jsonl."
             )
-        warnings += _check_context(index, outline)
+        warnings += _check_context(index, outline, "model")
+        if outline.teacher:
+            warnings += _check_context(index, outline.teacher, "teacher")
+    if outline.teacher:
+        warnings += _compare_ends(outline.encoder, outline.teacher.encoder)
     training = training_plan(train.examples, job.train)
     if job.cluster.most_workers > training.packs_per_step:
         warnings.append(
             f"A step has {training.packs_per_step} packs, so some of the {job.cluster.most_workers} workers will "
             "idle. Raise train.packs_per_step, up to train.batch_size."
         )
-    return Examined(indexes, training, validation_plan(val.examples if val else None, training), warnings)
+    validation = validation_plan(val.examples if val else None, training)
+    caches = {
+        split: teacher_cache(job, inputs.identity[TEACHER], outline.encoder, index)
+        for split, index in indexes.items()
+        if job.distill and job.distill.top_k
+    }
+    return Examined(indexes, training, validation, warnings, caches)
 
 
-def _check_output(path: Place) -> None:
+def _compare_ends(student: Encoder, teacher: Encoder) -> list[str]:
+    if teacher.eos_id in (None, student.eos_id):
+        return []
+    ours, theirs = (quote(each.tokenizer.id_to_token(each.eos_id)) for each in (student, teacher))
+    return [
+        f"The student ends an answer with {ours} and the teacher with {theirs}, so the teacher won't teach it "
+        "when to stop. Keep distill.alpha well below 1, or use a pair that ends alike."
+    ]
+
+
+def _check_writable(key: str, path: Place) -> None:
     if not isinstance(path, Path):
         if not place(f"{path.root}?{path.options}").exists():
-            raise InputError(f"output: there is no {path.root}. Make the bucket, or correct its name.")
+            raise InputError(f"{key}: there is no {path.root}. Make the bucket, or correct its name.")
         return
     existing = next(parent for parent in (path, *path.parents) if os.path.lexists(parent))
     if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
-        raise InputError(f"output: {existing} is a file or is read-only. Set output to a folder that you can write.")
+        raise InputError(f"{key}: {existing} is a file or is read-only. Set {key} to a folder that you can write.")
 
 
-def _check_context(index: Index, outline: Outline) -> list[str]:
+def _check_context(index: Index, outline: Outline, who: str) -> list[str]:
     place = int(index.examples.lengths.argmax())
     length = index.examples.lengths[place]
     if outline.context is None or length - 1 <= outline.context:  # the last token isn't fed in
         return []
     message = (
-        f"{index.manifest.path} line {index.examples.rows[place] + 1}: the row is {length:,} tokens, but the "
-        f"model was made for {outline.context:,}. Set data.max_seq_len to that, and data.overlength to exclude."
+        f"{index.manifest.path} line {index.line_of(index.examples.rows[place])}: the row is {length:,} tokens, "
+        f"but the {who} was made for {outline.context:,}. Set data.max_seq_len to that, and data.overlength to exclude."
     )
     if outline.extrapolates:
         return [message]

@@ -16,6 +16,7 @@ NAMES = {
     "device.name": "the device",
     "device.precision": "the precision",
     "device.path": "the path",
+    "device.teacher_path": "the teacher's path",
     "device.matmul": "the matmul kernel",
     "device.threads": "cluster.cpus_per_worker",
     "device.shard": "cluster.shard",

@@ -42,6 +42,10 @@ class RunFolder:
         return self.path / "checkpoints"
 
     @property
+    def start(self) -> Place:
+        return self.path / "start"
+
+    @property
     def adapter(self) -> Place:
         return self.path / "adapter"
 

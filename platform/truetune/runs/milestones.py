@@ -4,23 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from truetune.errors import InputError
-from truetune.job.base_model import model_files
-from truetune.job.hashes import hash_files
-from truetune.job.schema import Job
+from truetune.job.base_model import SMALL_FILES, WEIGHT_FILES, BaseModel, find_model, model_files
+from truetune.job.hashes import hash_files, mismatches
+from truetune.job.schema import Job, Source
 from truetune.runs.checks import Examined, Inputs
 from truetune.runs.folder import RunFolder, write_json
 from truetune.runs.record import began, read_record, write_record
 from truetune.runs.summary import Metrics, summarise
-from truetune.storage.places import write_file
+from truetune.storage.places import new_folder, write_file
 
 
 def record_start(inputs: Inputs, job: Job, data: Examined) -> None:
     """`job` is the resolved one."""
-    base, earlier = inputs.base, inputs.earlier()
-    files = inputs.model_files or model_files(base)
-    for name, sha256 in earlier["pins"]["model"]["files"].items() if earlier and began(earlier) else ():
-        if files.get(name) != sha256:
-            raise InputError(f"{base.folder / name}: has changed since the run began. Delete it, to fetch it again.")
+    earlier = inputs.earlier()
     pins: dict[str, Any] = {
         split: {
             "path": index.manifest.path,
@@ -30,10 +26,32 @@ def record_start(inputs: Inputs, job: Job, data: Examined) -> None:
         }
         for split, index in data.indexes.items()
     }
-    pins["model"] = {"name": base.name, "pin": inputs.identity["model"], "files": files}
+    for section, base in inputs.models.items():
+        files = inputs.model_files.get(section) or model_files(base)
+        for name, sha256 in earlier["pins"][section]["files"].items() if earlier and began(earlier) else ():
+            if files.get(name) != sha256:
+                raise InputError(
+                    f"{base.folder / name}: has changed since the run began. Delete it, to fetch it again."
+                )
+        pins[section] = {"name": base.name, "pin": inputs.identity[section], "files": files}
+    for split, cache in data.caches.items():
+        pins[split]["teacher_cache"] = str(cache.folder)
     identity = earlier["identity"] if earlier else inputs.identity
     write_record(inputs.folder, earlier, job=job.model_dump(), identity=identity, pins=pins)
     write_file(inputs.folder.rejections, "".join(f"{line}\n" for line in data.rejections).encode())
+
+
+def write_start(inputs: Inputs, config: Any) -> BaseModel:
+    """A from-scratch run's random weights. Written once, they are its base model on every node."""
+    from truetune.engine.scratch import save_start
+
+    folder, record = inputs.folder, read_record(inputs.folder)
+    if "start" not in record or mismatches(folder.start, record["start"]):
+        with new_folder(folder.start) as draft:
+            save_start(config, inputs.base, inputs.job.train.seed, draft)
+            files = hash_files(draft, SMALL_FILES + WEIGHT_FILES)
+        write_record(folder, record, start=files)
+    return find_model(Source(name=str(folder.start), trust_remote_code=inputs.base.trust_remote_code))
 
 
 def record_finish(folder: RunFolder, data: Examined, history: Sequence[Metrics]) -> None:

@@ -1,5 +1,6 @@
 """run.json: which job a run folder holds, and what it was computed with."""
 
+import json
 import time
 import uuid
 from typing import Any
@@ -19,6 +20,9 @@ FREE_SETTINGS = (
     "mlflow.",
     "model.name",
     "model.revision",
+    "distill.teacher.name",
+    "distill.teacher.revision",
+    "distill.cache",
     "data.train.path",
     "data.val.path",
     "train.activation_checkpointing",
@@ -44,7 +48,7 @@ def earlier_record(folder: RunFolder) -> Record | None:
     if folder.record.exists():
         return read_record(folder)
     ours = (folder.summary, folder.failure, folder.rejections, folder.logs, folder.checkpoints)
-    for path in (*ours, folder.adapter, folder.model):
+    for path in (*ours, folder.start, folder.adapter, folder.model):
         if path.exists():
             raise InputError(
                 f"{folder.path}: is not a run folder, but holds {path.name}, which a run would overwrite. "
@@ -58,10 +62,13 @@ def began(record: Record | None) -> bool:
     return bool(record and record["device"])
 
 
-def identity(job: Job, model_pin: str) -> dict[str, Any]:
-    """What names the model that a job trains."""
-    settings = {key: value for key, value in flatten(job.model_dump()).items() if value is not None}
-    return {"model": model_pin} | {key: value for key, value in settings.items() if not key.startswith(FREE_SETTINGS)}
+def identity(job: Job, model_pins: dict[str, str]) -> dict[str, Any]:
+    """What names the model that a job trains. A key that is off is left out, as in a release that lacked it."""
+    values = job.model_dump()
+    values["model"]["from_scratch"] = job.model.from_scratch or None
+    values["model"]["config"] = job.model.config and json.dumps(job.model.config, sort_keys=True)
+    settings = {key: value for key, value in flatten(values).items() if value is not None}
+    return model_pins | {key: value for key, value in settings.items() if not key.startswith(FREE_SETTINGS)}
 
 
 def refuse_another_job(folder: RunFolder, record: Record, now: dict[str, Any]) -> None:

@@ -21,7 +21,7 @@ def summarise(history: Sequence[Metrics], has_val: bool, val_examples: int) -> d
     validations = {point["step"]: point for point in history if "val_loss" in point}
     epochs = [validations[point["step"]] | point for point in history if "train_loss" in point]
     initial, final = (
-        {name: validations[step][f"val_{name}"] for name in ("loss", "perplexity", "accuracy")}
+        {name.removeprefix("val_"): value for name, value in validations[step].items() if name.startswith("val_")}
         for step in (0, epochs[-1]["step"])
     )
     return {

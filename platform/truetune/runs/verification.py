@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from truetune.errors import InputError
 from truetune.job.base_model import fetch_weights, find_model
 from truetune.job.hashes import mismatches
-from truetune.job.schema import Job
+from truetune.job.schema import Job, Source
 from truetune.runs.checkpoints import Checkpoints
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import Record, read_record
@@ -30,8 +30,13 @@ def finished_record(folder: RunFolder) -> Record:
 def recorded_job(record: Record) -> Job:
     """The run's job, in a form that means the same from any directory."""
     job = Job.model_validate(record["job"])
-    if not job.model.revision:
-        job = job.with_values("model", name=_whereabouts(record["pins"]["model"]["name"], job.model.name))
+    for section, source in job.sources.items():
+        if not source.revision:
+            job = job.with_source(section, name=_whereabouts(record["pins"][section]["name"], source.name))
+    if cache := record["pins"]["train"].get("teacher_cache"):
+        job = job.with_values(
+            "distill", cache=_whereabouts(str(place(cache).parent), record["job"]["distill"]["cache"])
+        )
     for split, pin in job.data.pins.items():
         file = _whereabouts(record["pins"][split]["file"], pin.path)
         job = job.with_values("data", **{split: pin.model_copy(update={"path": file})})
@@ -49,7 +54,9 @@ def verify(folder: RunFolder) -> Iterator[Finding]:
     for split, pin in job.data.pins.items():
         path = place(pin.path)
         yield Finding(f"{split} data", pin.path, mismatches(path.parent, {path.name: str(pin.sha256)}))
-    yield Finding("base model", job.model.name, _base_model_faults(job, record))
+    for section, source in job.sources.items():
+        faults = _model_faults(source, section, record["pins"][section]["files"])
+        yield Finding("base model" if section == "model" else "teacher", source.name, faults)
     for name, recorded in record["outputs"].items():
         path = folder.path / name
         # Loaders act on what they find: a stray adapter_config.json in model/ changes the model.
@@ -60,12 +67,11 @@ def verify(folder: RunFolder) -> Iterator[Finding]:
         yield Finding("checkpoint", str(checkpoints.path(step)), list(filter(None, [checkpoints.damage(step)])))
 
 
-def _base_model_faults(job: Job, record: Record) -> list[str]:
-    files = record["pins"]["model"]["files"]
-    if "://" in job.model.name:  # the files themselves, and not this machine's copy
-        return mismatches(place(job.model.name), files)
+def _model_faults(source: Source, section: str, files: dict[str, str]) -> list[str]:
+    if "://" in source.name:  # the files themselves, and not this machine's copy
+        return mismatches(place(source.name), files)
     try:
-        base = find_model(job.model)
+        base = find_model(source, section)
         fetch_weights(base)
     except InputError as error:
         return [str(error).rstrip(".")]

@@ -41,13 +41,13 @@ def files_in(folder: Place, pattern: str = "**/*") -> dict[str, Place]:
     return {"/".join(_parts(path)[depth:]): path for path in folder.glob(pattern) if path.is_file()}
 
 
-def write_file(path: Place, content: bytes) -> None:
+def write_file(path: Place, content: bytes, shared: bool = False) -> None:
     """Whole or not at all."""
     if isinstance(path, RemotePath):
         path.write_bytes(content)
     else:
         path.parent.mkdir(parents=True, exist_ok=True)
-        atomic.write_file(path, content)
+        atomic.write_file(path, content, shared)
 
 
 def remove_tree(folder: Place) -> None:

@@ -1,0 +1,1 @@
+"""What Python programs call. `truetune/__init__.py` lists the public names."""

@@ -1,0 +1,176 @@
+"""The job's loop and objectives, for a caller's own `nn.Module` and `DataLoader`s."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from pydantic import ValidationError
+from torch import nn
+
+from truetune.api.loaders import Loader, place_in_team
+from truetune.api.module_path import ModulePath
+from truetune.engine import loop
+from truetune.engine.device import Device, choose_device, configure_torch, count_gpus
+from truetune.engine.forward import Path
+from truetune.engine.learner import Extent, Learner
+from truetune.engine.model import Network
+from truetune.engine.objective import Distillation, Objective, cross_entropy
+from truetune.engine.state import Progress
+from truetune.engine.sums import sum_over_workers
+from truetune.engine.teacher import LiveTeacher, Taught
+from truetune.errors import InputError, nearest, quote
+from truetune.job.schema import FULL_LEARNING_RATE, Blend, Section, Train
+from truetune.runs.summary import summarise
+
+S = TypeVar("S", bound=Section)
+NOT_HERE = dict.fromkeys(["batch_size", "packs_per_step", "shuffle"], "The loader decides that") | dict.fromkeys(
+    ["checkpoint_every", "checkpoint_minutes"], "Only a job saves checkpoints"
+)
+
+
+class LanguageModelTrainer:
+    """Trains `model` in place, on cross-entropy. `settings` are the keys of a job's `train` section.
+
+    Where torch.distributed is set up, as in a TorchTrainer function, every worker calls `train` with its
+    own share of the batches, and all end with the same weights.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        gradient_accumulation_steps: int = 1,
+        device: str | torch.device | None = None,
+        pad_token_id: int | None = None,
+        **settings: Any,
+    ) -> None:
+        self.model = _unwrapped(model)
+        self.history: list[dict[str, float]] = []  # each step's metrics, in the last call of `train`
+        if not any(weight.requires_grad for weight in self.model.parameters()):
+            raise InputError("model: none of its parameters requires a gradient, so there is nothing to train.")
+        if not (isinstance(gradient_accumulation_steps, int) and gradient_accumulation_steps >= 1):
+            raise InputError(f"gradient_accumulation_steps is {quote(gradient_accumulation_steps)}. Make it 1 or more.")
+        for name in settings.keys() & NOT_HERE.keys():
+            raise InputError(f"{name} isn't a setting of a trainer. {NOT_HERE[name]}, so leave it out.")
+        if all(weight.requires_grad for weight in self.model.parameters()):
+            settings.setdefault("learning_rate", FULL_LEARNING_RATE)
+        self._settings = _checked(Train, settings)
+        self._group, self._pad_token_id = gradient_accumulation_steps, pad_token_id
+        self._device = _device(device, self._settings.precision)
+
+    def train(
+        self, train_loader: Iterable[Any], val_loader: Iterable[Any] | None = None, *, verbose: bool = False
+    ) -> dict[str, Any]:
+        """Returns what a run's summary.json holds. With `verbose`, the first worker prints a line for each epoch."""
+        settings, (rank, workers), progress = self._settings, place_in_team(), Progress()
+        training = Loader(train_loader, "train_loader", self._pad_token_id, self._group)
+        validation = training.sample() if val_loader is None else Loader(val_loader, "val_loader", self._pad_token_id)
+        extent = Extent(settings.max_steps or settings.epochs * training.steps_per_epoch(), self._group * workers)
+        self.history = []
+        _make_ready(self.model, self._device)
+        learner = Learner(Network(self.model), *self._task(), self._device, settings, extent)  # type: ignore[arg-type]
+        steps = training.epochs(settings.epochs, settings.max_steps)
+        with _torch_configured(self._device, settings.exact):
+            for report in loop.train(learner, progress, steps, validation.steps, settings.eval_every):
+                if report.kind == "training_step":
+                    self.history.append(report.metrics)
+                elif report.kind == "training" and verbose and rank == 0:
+                    print(_describe(progress.history[-2] | report.metrics), flush=True)
+        summary = summarise(progress.history, val_loader is not None, *sum_over_workers([validation.rows]))
+        return summary | {"validated_on": summary["validated_on"].replace("val manifest", "val_loader")}
+
+    def _task(self) -> tuple[Path, Objective]:
+        return ModulePath(self.model, self._device, "model"), cross_entropy
+
+
+class DistillationTrainer(LanguageModelTrainer):
+    """Trains `student` on `alpha * T² * KL(teacher ‖ student) + (1 - alpha) * CE`.
+
+    The teacher is moved to the device and put in evaluation mode, and gets no gradient.
+    """
+
+    def __init__(
+        self, student: nn.Module, teacher: nn.Module, temperature: float = 2.0, alpha: float = 0.7, **options: Any
+    ) -> None:
+        super().__init__(student, **options)
+        self.student, self.teacher = self.model, _unwrapped(teacher)
+        self._blend = _checked(Blend, {"temperature": temperature, "alpha": alpha})
+        trained = {weight for weight in self.student.parameters() if weight.requires_grad}
+        if trained.intersection(self.teacher.parameters()):
+            raise InputError("teacher: it shares weights that the student trains. Pass copy.deepcopy(teacher).")
+
+    def _task(self) -> tuple[Path, Objective]:
+        teacher, blend = self.teacher.to(self._device.place).eval(), self._blend
+        live = LiveTeacher(Network(teacher), ModulePath(teacher, self._device, "teacher"), blend.temperature)  # type: ignore[arg-type]
+        student = ModulePath(self.student, self._device, "student")
+        return Taught(student, live), Distillation(blend.temperature, blend.alpha)
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """The loop adds up gradients itself, so it has no use for what `prepare_model` wraps around a module."""
+    return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+
+
+def _checked(section: type[S], values: dict[str, Any]) -> S:
+    try:
+        return section.model_validate(values)
+    except ValidationError as errors:
+        error = errors.errors()[0]
+    name = str(error["loc"][0])
+    if error["type"] != "extra_forbidden":
+        raise InputError(f"{name} is {quote(error['input'])}, but {error['msg'].replace('Input should', 'it must')}.")
+    known = [each for each in section.model_fields if each not in NOT_HERE]
+    match = "learning_rate" if name == "lr" else nearest(name, [*known, "gradient_accumulation_steps"])
+    raise InputError(f"Unknown setting {name}. " + (f"Did you mean {match}?" if match else f"Use {', '.join(known)}."))
+
+
+def _device(name: str | torch.device | None, precision: str) -> Device:
+    place = None if name in (None, "auto") else torch.device(name)
+    if place and place.type != "cpu":
+        if place.type != ("cuda" if torch.cuda.is_available() else "mps") or (place.index or 0) >= count_gpus():
+            raise InputError(f'device is "{place}", which torch doesn\'t find. Leave it out to take the best there is.')
+        if place.type == "cuda" and place.index is not None:
+            torch.cuda.set_device(place)
+    device, warning = choose_device(place.type != "cpu" if place else bool(count_gpus()), precision)
+    if warning:
+        warnings.warn(warning.removeprefix("train."), stacklevel=3)
+    return device
+
+
+@torch.no_grad()
+def _make_ready(model: nn.Module, device: Device) -> None:
+    """Trained weights are at least fp32, and every worker starts from the first one's."""
+    model.to(device.place).zero_grad()
+    for weight in model.parameters():
+        if weight.requires_grad and weight.dtype in (torch.float16, torch.bfloat16):
+            weight.data = weight.data.float()
+    for tensor in (*model.parameters(), *model.buffers()) if place_in_team()[1] > 1 else ():
+        dist.broadcast(first := tensor.detach().contiguous(), src=0)
+        tensor.copy_(first)
+
+
+@contextmanager
+def _torch_configured(device: Device, exact: bool) -> Iterator[None]:
+    """The process is the caller's, so its switches are put back."""
+    strict, lenient = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    precision = torch.get_float32_matmul_precision()
+    configure_torch(device, torch.get_num_threads(), exact)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(strict, warn_only=lenient)
+        torch.set_float32_matmul_precision(precision)
+
+
+def _describe(epoch: dict[str, float]) -> str:
+    return (
+        f"epoch {epoch['epoch']}: train_loss {epoch['train_loss']:.4f}, val_loss {epoch['val_loss']:.4f}, "
+        f"val_perplexity {epoch['val_perplexity']:.2f}, val_accuracy {epoch['val_accuracy']:.1%}, "
+        f"lr {epoch['lr']:.2e}, {epoch['epoch_time_s']:.1f} s"
+    )

@@ -47,6 +47,15 @@ def manifest(split):
     return "".join(lines).encode()
 
 
+def text_manifest(split):
+    """The same sentences as plain text, forty to a document."""
+    sentences = [json.loads(line)["prompt"].removesuffix("JSON:") for line in manifest(split).splitlines()]
+    row = {"schema_version": "truetune-text-v1"}
+    rows = (row | {"id": f"{split}-{n}", "text": "".join(sentences[n : n + 40])} for n in range(0, len(sentences), 40))
+    return "".join(json.dumps(each) + "\n" for each in rows).encode()
+
+
 if __name__ == "__main__":
     for split in ROWS:
         Path(__file__).with_name(f"{split}.jsonl").write_bytes(manifest(split))
+        Path(__file__).with_name(f"text-{split}.jsonl").write_bytes(text_manifest(split))

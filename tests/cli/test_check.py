@@ -83,3 +83,4 @@ def test_the_demo_job_pins_what_its_generator_makes(cli, monkeypatch, tmp_path):
     assert cli("check", "jobs/demo.yaml", f"output={tmp_path}").returncode == 0
     for split in ("train", "val"):
         assert Path(f"jobs/demo/{split}.jsonl").read_bytes() == make_data.manifest(split)
+        assert Path(f"jobs/demo/text-{split}.jsonl").read_bytes() == make_data.text_manifest(split)

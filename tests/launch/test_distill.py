@@ -12,6 +12,7 @@ from tests.processes import Training, ray_actors
 from truetune.storage.places import files_in
 
 ROWS = tiny.rows(47)
+TEACHERS = "MapBatches(_work)"
 TRAIN = {"batch_size": 12, "epochs": 2, "learning_rate": 0.003}
 
 
@@ -83,8 +84,8 @@ def test_a_cache_on_s3_outlives_a_lost_teacher_and_is_repaired_and_shared(store,
     job, cache = job_of(tmp_path, llama, gemma, store, top_k=8), remote / "cache"
     overrides = [f"distill.cache={cache}", "cluster.workers=1", "model.from_scratch=true"]
     with Training(job, tmp_path / "first", *overrides) as first:
-        first.wait_until(lambda: ray_actors("MapWorker"), "the teacher")
-        ray_actors("MapWorker")[0].kill()
+        first.wait_until(lambda: ray_actors(TEACHERS), "the teacher")
+        ray_actors(TEACHERS)[0].kill()
         first.end(0)
     whole = stored(cache)
     gone, damaged, *_ = whole
@@ -92,7 +93,17 @@ def test_a_cache_on_s3_outlives_a_lost_teacher_and_is_repaired_and_shared(store,
     (cache / damaged).write_bytes(whole[damaged][::-1])
 
     second = truetune("train", job, *overrides, f"output={remote}/second", "cluster.shard=true", "distill.alpha=1")
-    assert f"Running the teacher on 2 of the {len(whole)} parts" in second.stderr
+    assert f"2 parts made, {len(whole) - 2} reused" in second.stderr
     assert stored(cache) == whole
     replay = truetune("verify", tmp_path / "first", "--replay", "--workers=2")
-    assert "Using the teacher cache" in replay.stderr
+    assert " 0 parts made" in replay.stderr
+
+
+@pytest.mark.slow
+def test_a_teacher_that_keeps_dying_is_given_up_on(cluster, store, tmp_path, llama, gemma):
+    job = job_of(tmp_path, llama, gemma, store, top_k=8)
+    with Training(job, tmp_path / "run", "cluster.workers=1", "cluster.max_restarts=0", cluster=cluster) as training:
+        # Once it imports torch, it has been counted.
+        training.wait_until(lambda: any("libtorch" in str(each.memory_maps()) for each in ray_actors(TEACHERS)), "it")
+        ray_actors(TEACHERS)[0].kill()
+        assert "The teacher's process was lost, and the 0 restarts" in training.end(1).stderr

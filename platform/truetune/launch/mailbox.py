@@ -1,5 +1,6 @@
 """The little that the driver, the workers and Ray Data tell each other while a run trains."""
 
+from collections import Counter
 from typing import Any
 
 import ray
@@ -9,6 +10,12 @@ class Mailbox:
     def __init__(self) -> None:
         self._first_step: int | None = None  # None while no workers are training
         self._stopping = False
+        self._counts = Counter[str]()
+
+    def count(self, name: str) -> int:
+        """How often it has been called with this name, this call included."""
+        self._counts[name] += 1
+        return self._counts[name]
 
     def begin(self, first_step: int) -> None:
         self._first_step = first_step

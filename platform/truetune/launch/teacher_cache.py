@@ -1,8 +1,10 @@
 """The Ray Data stage that runs a teacher once. It checks the parts that are there, and makes the rest."""
 
+import functools
 import json
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import ray
 import ray.data
@@ -10,6 +12,7 @@ import ray.data
 from truetune.data.lessons import TeacherCache
 from truetune.data.packs import examples_at
 from truetune.errors import InputError, TruetuneError, first_line
+from truetune.job.schema import Split
 from truetune.launch import WORKER_ENVIRONMENT
 from truetune.launch.assignment import Assignment
 from truetune.launch.datasets import Delivery
@@ -19,120 +22,103 @@ from truetune.runs.conditions import Conditions, library_versions
 from truetune.runs.failure import in_our_words
 from truetune.runs.record import read_record
 
-Batch = dict[str, Any]
+if TYPE_CHECKING:
+    from truetune.engine.teacher import LiveTeacher
+
 CARRY_ON = "Run the same command again: it keeps the parts that are done."
 
 
 def fill_caches(
-    assignment: Assignment, caches: Mapping[Any, TeacherCache], deliveries: Mapping[str, Delivery], display: Display
+    assignment: Assignment, caches: Mapping[Split, TeacherCache], deliveries: Mapping[str, Delivery], display: Display
 ) -> list[Conditions]:
-    """Both are by split. Returns the different conditions that the parts were computed with."""
-    parts = [{"split": split, "part": part} for split, cache in caches.items() for part in cache.parts]
-    stored = {(split, name) for split, cache in caches.items() for name in cache.folder.glob("part-*")}
-    there = [each for each in parts if (each["split"], caches[each["split"]].path(each["part"])) in stored]
-    conditions = set()
-    try:
-        for row in _results(there, lambda some: some.map_batches(_check, batch_size=None, fn_args=(deliveries,))):
-            if row["conditions"]:
-                conditions.add(row["conditions"])
-                parts.remove({"split": row["split"], "part": row["part"]})
-        total, root = sum(len(cache.parts) for cache in caches.values()), caches["train"].root
-        if not parts:
-            display.say(f"Using the teacher cache in {root}.")
-        else:
-            display.say(f"Running the teacher on {len(parts)} of the {total} parts of its cache in {root}.")
-        for done, row in enumerate(_results(parts, lambda some: _teach(some, assignment, deliveries, len(parts))), 1):
-            conditions.add(row["conditions"])
-            for message in row["warnings"]:
-                display.warn(message)
-            if done * 10 // len(parts) > (done - 1) * 10 // len(parts):
-                display.say(f"teacher cache: {done}/{len(parts)}")
-    except ray.exceptions.RayError as error:
-        raise TruetuneError(f"The teacher's stage failed ({first_line(error)}). {CARRY_ON}") from None
+    """Returns the different conditions that the parts were computed with."""
+    parts = [(split, part) for split, cache in caches.items() for part in cache.parts]
+    display.say(f"Teacher cache: {len(parts)} parts in {caches['train'].root}.")
+    conditions, made = set(), 0
+    for done, outcome in enumerate(_outcomes(assignment, deliveries, parts), 1):
+        if "error" in outcome:
+            raise (InputError if outcome["is_input"] else TruetuneError)(outcome["error"])
+        conditions.add(json.dumps(outcome["conditions"], sort_keys=True))
+        made += outcome["made"]
+        for message in outcome["warnings"]:
+            display.warn(message)
+        if outcome["made"] and done < len(parts) and done * 10 // len(parts) > (done - 1) * 10 // len(parts):
+            display.say(f"Teacher cache: {done}/{len(parts)}")
+    display.say(f"Teacher cache: {made} parts made, {len(parts) - made} reused.")
     return [json.loads(each) for each in sorted(conditions)]
 
 
-def _results(parts: list[Batch], stage: Callable[[Any], Any]) -> Iterator[Batch]:
-    """In any order. A block is one part."""
-    if not parts:
-        return
-    dataset = stage(ray.data.from_items(parts, override_num_blocks=len(parts)))
-    dataset.context.execution_options.preserve_order = False
-    for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-        for text in table["outcome"].to_pylist():
-            if "error" in (row := json.loads(text)):
-                raise (InputError if row["is_input"] else TruetuneError)(row["error"])
-            yield row
-
-
-def _outcome(batch: Batch, work: Callable[[str, int], Batch]) -> Batch:
-    """Our errors travel as data, which keeps them one message."""
-    [split], [part] = batch["split"], batch["part"].tolist()
-    try:
-        outcome = {"split": split, "part": part} | work(split, part)
-    except TruetuneError as error:
-        outcome = {"error": str(error), "is_input": isinstance(error, InputError)}
-    return {"outcome": [json.dumps(outcome)]}
-
-
-def _check(batch: Batch, deliveries: Mapping[str, Delivery]) -> Batch:
-    def check(split: str, part: int) -> Batch:
-        found = deliveries[split].open_cache().conditions_of(part)
-        return {"conditions": found and json.dumps(found, sort_keys=True)}
-
-    return _outcome(batch, check)
-
-
-def _teach(parts: Any, assignment: Assignment, deliveries: Mapping[str, Delivery], count: int) -> Any:
-    """On as many processes as there will be workers, each with a worker's resources."""
+def _outcomes(
+    assignment: Assignment, deliveries: Mapping[str, Delivery], parts: list[tuple[Split, int]]
+) -> Iterator[dict[str, Any]]:
+    """One for each part, as it is done. There is a task for each worker, with a worker's resources."""
     cluster = assignment.job.cluster
-    return parts.map_batches(
-        _Teaching,
+    count = min(cluster.most_workers, len(parts))
+    dataset = ray.data.from_items([{"share": share} for share in range(count)], override_num_blocks=count)
+    dataset.context.execution_options.preserve_order = False
+    dataset.context.target_max_block_size = 1  # or a task would keep its outcomes until it ends
+    dataset = dataset.map_batches(
+        _work,
         batch_size=None,
-        fn_constructor_args=(assignment, deliveries),
-        compute=ray.data.ActorPoolStrategy(
-            min_size=min(cluster.fewest_workers, count), max_size=min(cluster.most_workers, count)
-        ),
+        fn_args=(assignment, deliveries, [parts[share::count] for share in range(count)]),
         num_cpus=cluster.cpus_per_worker,
         num_gpus=cluster.gpus_per_worker,
-        max_restarts=cluster.max_restarts,
-        max_task_retries=cluster.max_restarts,
+        max_calls=1,  # the process ends, and with it the teacher's memory
         runtime_env={"env_vars": WORKER_ENVIRONMENT},
     )
+    try:
+        for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+            yield from map(json.loads, table["outcome"].to_pylist())
+    except ray.exceptions.RayError as error:
+        cause = first_line(getattr(error, "cause", error))
+        raise TruetuneError(f"The teacher's stage failed ({cause}). {CARRY_ON}") from None
 
 
-class _Teaching:
-    """It loads the teacher for its first part, since Ray Data would retry a failing constructor."""
+def _work(
+    batch: dict[str, Any], assignment: Assignment, deliveries: Mapping[str, Delivery], shares: list[Any]
+) -> Iterator[dict[str, list[str]]]:
+    for share in batch["share"].tolist():
+        task = _Task(assignment, ray.get(assignment.mailbox.count.remote(f"teacher {share}")))
+        for split, part in shares[share]:
+            try:
+                with in_our_words(assignment.folder):
+                    outcome = task.ensure(deliveries[split], part)
+            except TruetuneError as error:  # as data, it stays one message
+                outcome = {"error": str(error), "is_input": isinstance(error, InputError)}
+            yield {"outcome": [json.dumps(outcome)]}
 
-    def __init__(self, assignment: Assignment, deliveries: Mapping[str, Delivery]) -> None:
-        self._assignment, self._deliveries = assignment, deliveries
-        self._teacher: Any = None
-        self._conditions: Conditions = {}
-        self._warnings: list[str] = []
 
-    def __call__(self, batch: Batch) -> Batch:
-        return _outcome(batch, self._write)
+@dataclass
+class _Task:
+    assignment: Assignment
+    attempt: int  # Ray Data would run a lost task again for ever
 
-    def _write(self, split: str, part: int) -> Batch:
+    def ensure(self, delivery: Delivery, part: int) -> dict[str, Any]:
+        cache = delivery.open_cache()
+        if conditions := cache.conditions_of(part):
+            return {"conditions": conditions, "made": False, "warnings": []}
         from truetune.engine.teacher import write_lessons
 
-        delivery = self._deliveries[split]
-        with in_our_words(self._assignment.folder):
-            self._teacher = self._teacher or self._load()
-            cache = delivery.open_cache()
-            examples = list(examples_at(cache.rows_of(part), ray.get(delivery.tables)))
-            cache.write_part(part, write_lessons(self._teacher, examples, cache.format), self._conditions)
-        return {"conditions": json.dumps(self._conditions, sort_keys=True), "warnings": self._warnings}
+        teacher, conditions, warnings = self._loaded
+        examples = list(examples_at(cache.rows_of(part), ray.get(delivery.tables)))
+        cache.write_part(part, write_lessons(teacher, examples, cache.format), conditions)
+        return {"conditions": conditions, "made": True, "warnings": warnings}
 
-    def _load(self) -> Any:
+    @functools.cached_property
+    def _loaded(self) -> "tuple[LiveTeacher, Conditions, list[str]]":
         from truetune.engine.assembly import Assembly
         from truetune.engine.device import choose_device, configure_torch
 
-        job, base, record = self._assignment.job, self._assignment.teacher, read_record(self._assignment.folder)
+        job, base, record = self.assignment.job, self.assignment.teacher, read_record(self.assignment.folder)
         assert base
-        cluster, kernel = job.cluster, (record["device"] or {}).get("matmul")
-        device, _ = choose_device(bool(cluster.gpus_per_worker), job.train.precision, kernel)
-        configure_torch(device, cluster.cpus_per_worker, exact=True)
-        self._conditions = {"device": device.conditions, "versions": library_versions()}
-        assembly = Assembly(job, device, self._assignment.longest, {}, self._warnings.append)
-        return assembly.teacher(fetch_to_this_node(base, record["pins"][base.section]["files"]), shard=False)
+        if self.attempt > job.cluster.max_restarts + 1:
+            raise TruetuneError(
+                f"The teacher's process was lost, and the {job.cluster.max_restarts} restarts of cluster.max_restarts "
+                f"are used up. Each process holds the whole teacher, so check the nodes' memory. {CARRY_ON}"
+            )
+        kernel, warnings = (record["device"] or {}).get("matmul"), list[str]()
+        device, _ = choose_device(bool(job.cluster.gpus_per_worker), job.train.precision, kernel)
+        configure_torch(device, job.cluster.cpus_per_worker, exact=True)
+        assembly = Assembly(job, device, self.assignment.longest, {}, warnings.append)
+        teacher = assembly.teacher(fetch_to_this_node(base, record["pins"][base.section]["files"]), shard=False)
+        return teacher, {"device": device.conditions, "versions": library_versions()}, warnings

@@ -46,18 +46,9 @@ def run(command, cwd=None, **environment):
     return done.stdout
 
 
-def run_truetune(job, scratch):
-    output = scratch / "run"
-    run(
-        [
-            "-m",
-            "truetune",
-            "train",
-            job,
-            f"output={output}",
-            f"mlflow.tracking_uri=sqlite:///{scratch}/mlflow.db",
-        ]
-    )
+def run_truetune(job, scratch, overrides=()):
+    output, store = scratch / "run", f"sqlite:///{scratch}/mlflow.db"
+    run(["-m", "truetune", "train", job, f"output={output}", f"mlflow.tracking_uri={store}", *overrides])
     events = [json.loads(line) for line in run(["-m", "truetune", "logs", output, "--json"]).splitlines()]
     steps = [event for event in events if event["event_type"] == "training_step"]
     return Result(
@@ -89,11 +80,9 @@ def main():
     parser.add_argument("--packs", type=int)
     parser.add_argument("--sweep", action="store_true", help="also try micro-batch 8, which is slow and takes 10 GiB")
     options = parser.parse_args()
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
     peers = [trl_runner(*settings) for settings in TRL_SETTINGS[: None if options.sweep else -1]]
     runners = dict([("Truetune, 2 workers", run_truetune), *peers])
 
-    results = {name: [] for name in runners}
     with tempfile.TemporaryDirectory() as folder:
         rows = gsm8k.rows()
         train = {
@@ -111,11 +100,18 @@ def main():
             train=train | {"lr_scheduler": "constant", "warmup_steps": 0, "precision": "fp32"},
             cluster={"workers": CORES, "gpus_per_worker": 0},
         )
-        for _, (name, runner) in itertools.product(range(options.rounds), runners.items()):
-            with tempfile.TemporaryDirectory() as scratch:
-                results[name].append(result := runner(job, Path(scratch)))
-            print(f"{name}: {result.tokens_per_sec:.0f} tokens/s, {result.peak_mb} MiB", file=sys.stderr)
-    report(results)
+        report(alternate(runners, job, options.rounds))
+
+
+def alternate(runners, job, rounds):
+    """Each runner's results. They take turns on the same cores."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
+    results = {name: [] for name in runners}
+    for _, (name, runner) in itertools.product(range(rounds), runners.items()):
+        with tempfile.TemporaryDirectory() as scratch:
+            results[name].append(result := runner(job, Path(scratch)))
+        print(f"{name}: {result.tokens_per_sec:.0f} tokens/s, {result.peak_mb} MiB", file=sys.stderr)
+    return results
 
 
 def report(results):

@@ -73,8 +73,16 @@ def test_small_passes_and_chunks_change_nothing(model_of, monkeypatch, family, k
 
 
 @pytest.mark.skipif(choose_kernel("onednn") != "onednn", reason="needs x86")
-@pytest.mark.parametrize(("name", "kernel"), [("Intel Xeon 2.00GHz", "torch"), ("AMD EPYC 9B14", "onednn")])
-def test_the_kernel_follows_the_processor_unless_a_run_recorded_one(monkeypatch, name, kernel):
+@pytest.mark.parametrize(
+    ("name", "vectors", "kernel"),
+    [
+        ("Intel Xeon 2.00GHz", "AVX512", "torch"),
+        ("AMD EPYC 9B14", "AVX512", "onednn"),
+        ("AMD EPYC 7B13", "AVX2", "torch"),
+    ],
+)
+def test_the_kernel_follows_the_processor_unless_a_run_recorded_one(monkeypatch, name, vectors, kernel):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name})
     devices = [choose_device(False, "fp32", recorded)[0] for recorded in (None, "torch", "onednn")]
     assert [device.kernel for device in devices] == [kernel, "torch", "onednn"]

@@ -16,12 +16,12 @@ def processor() -> str:
 def choose_kernel(recorded: Kernel | None = None) -> Kernel:
     """Goes by the kind of processor, never by timing: the kernel is part of what makes the bytes.
 
-    torch sends fp32 matmuls to MKL, which is the faster on Intel's processors but leaves AVX-512
-    unused on AMD's. oneDNN ships in the same wheel and goes by instruction set alone.
+    torch sends fp32 matmuls to MKL, which is the faster on Intel's processors and with AVX2, but leaves
+    AVX-512 unused on AMD's. oneDNN ships in the same wheel and goes by instruction set alone.
     """
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512") or not torch.backends.mkldnn.is_available():
         return "torch"
-    return recorded or ("torch" if processor().startswith("Intel") else "onednn")
+    return recorded or ("onednn" if processor().endswith("AVX512") and not processor().startswith("Intel") else "torch")
 
 
 def linear(kernel: Kernel, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+SIDE_BY_SIDE := --numprocesses 2 --dist loadgroup
 export PATH := $(PATH):$(CURDIR)/.venv/weed/bin
 
 .PHONY: setup demo test test-all test-cuda lint bench chaos several-nodes
@@ -10,7 +11,8 @@ setup: $(READY)
 
 $(READY): pyproject.toml constraints.txt jobs/demo.yaml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,bench]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev,bench]"
+	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true  # on every core, where pip would use one
 	$(BIN)/python jobs/demo/fetch_model.py
 	touch $@
 
@@ -20,10 +22,10 @@ demo: setup
 	@printf '\nSee the run in MLflow: $(BIN)/truetune ui\n'
 
 test: setup
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest $(SIDE_BY_SIDE) -m "not slow"
 
 test-all: setup
-	$(BIN)/pytest
+	$(BIN)/pytest $(SIDE_BY_SIDE)
 
 # Without the other tests' fixtures, so that it needs neither Ray nor MLflow.
 test-cuda:

@@ -2,6 +2,7 @@ import functools
 import os
 
 import pytest
+import torch
 from hypothesis import settings
 
 from tests import tiny
@@ -14,6 +15,16 @@ for name in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS"):  # tests never touch the dev
     os.environ.pop(name, None)
 
 pytest_plugins = ["tests.commands", "tests.finished", "tests.mlflow_server", "tests.s3_server"]
+
+
+torch.set_num_threads(1)  # the models are tiny, and `make test` runs two processes
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under pytest-xdist, one process takes all tests of the shared cluster, and any other file stays together."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("cluster" if "cluster" in item.fixturenames else item.path.stem))
 
 
 @pytest.fixture(autouse=True)

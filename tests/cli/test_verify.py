@@ -81,6 +81,7 @@ def test_a_replay_from_a_checkpoint_gives_the_same_bytes_and_leaves_no_trace(clu
     assert before == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_replay_keeps_the_recorded_kernels_warns_of_changes_and_can_fail(cluster, run):
     record = read_json(run / "run.json")
     record["device"] |= {"path": "plain", "matmul": "torch", "threads": 2}

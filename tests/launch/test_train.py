@@ -53,7 +53,8 @@ def test_two_workers_give_the_plain_loops_numbers(cluster, store, tmp_path, mode
     assert plain.score(plain.load(run / "model"), val)[0].item() == pytest.approx(final.item(), rel=1e-4)
 
 
-@pytest.mark.parametrize("workers", [1, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 3])
 def test_the_bytes_follow_the_job_and_not_the_workers(cluster, lora_run, tmp_path, workers):
     overrides = [f"cluster.workers={workers}", "train.checkpoint_every=null", "output=other"]
     truetune("train", lora_run.job, *overrides, env=cluster)

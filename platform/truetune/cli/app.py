@@ -15,7 +15,7 @@ from truetune.errors import InputError, Stopped, TruetuneError
 from truetune.storage.places import place
 
 app = typer.Typer(
-    help="Fine-tune language models on Ray. The same job gives the same bytes on any number of workers.",
+    help="Fine-tune and distil language models on Ray. The same job gives the same bytes on any number of workers.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 
 from truetune.data.packs import examples_at, gather, read_steps
-from truetune.data.tokens import tokenise_all
+from truetune.data.token_cache import TokenCache
 from truetune.engine import loop
 from truetune.engine.assembly import Assembly
 from truetune.engine.device import choose_device
@@ -55,7 +55,8 @@ def engine(job_path, *overrides, device=None, path=None, load=None):
     inputs = check_inputs(load_job(job_path, overrides), job_path)
     job = inputs.job
     outline = outline_model(job, inputs.base, inputs.teacher)
-    tables = {split: list(tokenise_all(manifest, outline.encoder)) for split, manifest in inputs.manifests.items()}
+    cache = TokenCache.of(outline.encoder, job.data.cache)
+    tables = {split: list(cache.tables(each.chunks)) for split, each in inputs.manifests.items()}
     data = examine(inputs, outline, tables)
     device = device or choose_device(False, "fp32")[0]
     assembly = Assembly(job, device, data.longest, {}, print)

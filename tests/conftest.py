@@ -3,6 +3,7 @@ import os
 
 import pytest
 import torch
+from huggingface_hub.utils import _cache_assets
 from hypothesis import settings
 
 from tests import tiny
@@ -25,6 +26,12 @@ def pytest_collection_modifyitems(items):
     """Under pytest-xdist, one process takes all tests of the shared cluster, and any other file stays together."""
     for item in items:
         item.add_marker(pytest.mark.xdist_group("cluster" if "cluster" in item.fixturenames else item.path.stem))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_caches(tmp_path_factory):
+    """For this process, and for those that it starts."""
+    os.environ["HF_ASSETS_CACHE"] = _cache_assets.HF_ASSETS_CACHE = str(tmp_path_factory.mktemp("assets"))
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -84,3 +85,29 @@ def test_the_demo_job_pins_what_its_generator_makes(cli, monkeypatch, tmp_path):
     for split in ("train", "val"):
         assert Path(f"jobs/demo/{split}.jsonl").read_bytes() == make_data.manifest(split)
         assert Path(f"jobs/demo/text-{split}.jsonl").read_bytes() == make_data.text_manifest(split)
+
+
+def test_check_shows_rows_and_a_histogram(cli, tmp_path, llama):
+    rows = [tiny.row("a", "[red]\x1b⟦x\n", "cat"), *tiny.rows(30)]
+    said = cli("check", tiny.write_job(tmp_path, llama, rows), "--samples", "2").stdout
+    assert f'line 1, id "a"\n    [red]\\x1b\\u27e6x\\n⟦cat{tiny.EOS}⟧\n' in said
+    assert f"    {rows[15]['prompt']}⟦{rows[15]['target']}{tiny.EOS}⟧\n" in said
+    lengths = [len(tokens) for tokens, _ in plain.encode(llama, rows)]
+    bars = [tuple(map(int, bar)) for bar in re.findall(r"^ +(\d+)-(\d+) +(\d+)", said, re.MULTILINE)]
+    assert [count for *_, count in bars] == [sum(low <= n <= high for n in lengths) for low, high, _ in bars]
+    assert sum(count for *_, count in bars) == len(rows)
+
+
+def test_a_job_that_will_not_fit_is_told_what_to_change(cli, tmp_path):
+    def peak(*overrides):
+        said = cli("check", job, "cluster.workers=1", "cluster.gpus_per_worker=0", "--memory", "3", *overrides)
+        return said, re.search(r"per worker: ([\d.]+ GiB)", said.stdout)[1]
+
+    job = tiny.write_job(tmp_path, "HuggingFaceTB/SmolLM2-135M", tiny.rows(8))
+    full, _ = peak()
+    assert f"gradients and optimizer  {134_515_008 * 20 / 2**30:.2f} GiB" in full.stdout
+    sharded, size = peak("cluster.shard=true", "cluster.workers=2")
+    assert f"cluster.shard=true cluster.workers=2 ({size})" in full.stderr
+    assert "Try lora.r=16 (" in full.stderr
+    assert sharded.returncode == full.returncode == 0
+    assert "Warning" not in peak("lora.r=16")[0].stderr

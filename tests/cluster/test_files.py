@@ -21,7 +21,7 @@ from packaging.utils import canonicalize_name
 
 import truetune
 from tests.commands import ROOT
-from truetune.data.manifest import open_manifest
+from truetune.data.manifest import open_manifests
 from truetune.job.file import load_job
 
 LINES = (ROOT / "constraints.txt").read_text().splitlines()
@@ -119,5 +119,5 @@ def test_the_mlflow_server_fits_composes_schema_and_mlflows_options():
 @pytest.mark.parametrize("path", sorted((ROOT / "jobs").glob("*.yaml")), ids=lambda path: path.name)
 def test_every_job_loads_and_its_pins_hold(path, monkeypatch):
     monkeypatch.chdir(ROOT)
-    for split, pin in load_job(path).data.pins.items():
-        assert open_manifest(split, pin, path).sha256 == pin.sha256
+    data = load_job(path).data
+    assert open_manifests(data, path)["train"].sha256 == data.train.sha256

@@ -22,7 +22,7 @@ LONG = "the cat sees a dog, and then sleeps.\n" * 9
 
 @given(st.text(min_size=1), st.integers(3, 30), st.sampled_from([TOKENIZER, WITH_BOS]))
 def test_every_token_and_one_eos_is_a_target_once_after_the_token_before_it(text, limit, tokenizer):
-    windows, rejected = tokenise([Row("a", None, text, "")], tokenizer, limit)
+    windows, rejected = tokenise([Row("a", None, text)], tokenizer, limit)
     tokens = [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id]
     opening = tokenizer.bos_token_id or tokenizer.eos_token_id
     pairs = [(w.tokens[at - 1], w.tokens[at]) for w in windows for at in range(len(w.tokens)) if w.supervised[at]]

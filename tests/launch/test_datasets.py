@@ -12,6 +12,7 @@ import json, sys
 from pathlib import Path
 from truetune.data import manifest
 from truetune.data.packs import read_steps
+from truetune.data.token_cache import TokenCache
 from truetune.job.file import load_job
 from truetune.launch import datasets
 from truetune.launch.cluster import ray_cluster
@@ -23,7 +24,7 @@ job = load_job(Path("job.yaml"))
 inputs = check_inputs(job, Path("job.yaml"))
 outline = outline_model(job, inputs.base)
 with ray_cluster(job.cluster):
-    tokens = datasets.tokenise_manifest(inputs.manifests["train"], outline.encoder)
+    tokens = datasets.tokenise_manifests(inputs.manifests["train"], TokenCache.of(outline.encoder, None))
     delivery = datasets.Delivery.of(examine(inputs, outline, {"train": tokens.index_tables()}).training, tokens)
     for rank in range(3):
         tables = delivery.dataset(rank, 3).iter_batches(batch_size=None, batch_format="pyarrow")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests import tiny
-from tests.commands import free_port, truetune
+from tests.commands import ROOT, free_port, truetune
 from tests.processes import Training
 from tests.ray_head import ray_head
 
@@ -74,13 +74,14 @@ def test_an_autoscaling_cluster_is_waited_for_unless_it_could_never_be_enough(jo
     (tmp_path / "scaling.yaml").write_text(json.dumps(config))
     identity = dict.fromkeys(["RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"], FAKE_HEAD_NODE_ID)
     switches = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1", "RAY_NODE_TYPE_NAME": "ray.head.default"}
+    switches["PYTHONPATH"] = str(ROOT / "platform")
     options = ["--num-cpus=0", f"--autoscaling-config={tmp_path}/scaling.yaml"]
     with ray_head(*options, environment=identity | switches, port=port) as head:
-        refused = head.submit("train", job, f"output={tmp_path}/run", "cluster.workers=2")
-        accepted = head.submit("train", job, f"output={tmp_path}/run", "cluster.workers=1")
-    assert "and no autoscaler can add enough. Lower cluster.workers" in refused.stdout
-    assert "Waiting for the cluster to add nodes: the job needs 1 CPU" in accepted.stdout
-    assert accepted.returncode == 0, accepted.stdout
+        # Not submitted: this provider's nodes share the head's folders, and a new one deletes a job's upload.
+        refused = truetune("train", job, "cluster.workers=2", env=head.environment, expect=2)
+        accepted = truetune("train", job, "cluster.workers=1", env=head.environment)
+    assert "and no autoscaler can add enough. Lower cluster.workers" in refused.stderr
+    assert "Waiting for the cluster to add nodes: the job needs 1 CPU" in accepted.stderr
 
 
 @pytest.mark.slow

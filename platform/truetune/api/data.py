@@ -50,7 +50,7 @@ def load_manifest(path: str | os.PathLike[str], sha256: str, split: Split = "tra
 
 
 def tokenise(rows: Iterable[Row], tokenizer: Any, max_seq_len: int = 1024) -> Tokenised:
-    """With one of transformers' tokenizers. A pair over `max_seq_len` is rejected, and a text is cut into windows."""
+    """With one of transformers' tokenizers. A text over `max_seq_len` is cut into windows; other rows are rejected."""
     if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.eos_token_id is None:
         raise InputError("tokenizer: it must be one of transformers' with a tokenizer.json and an EOS token.")
     if max_seq_len < 3:
@@ -67,7 +67,7 @@ def tokenise(rows: Iterable[Row], tokenizer: Any, max_seq_len: int = 1024) -> To
                 result.rejected.append(json.loads(record["rejection"]))
             else:
                 result.accepted.append(
-                    Example(record["id"], np.array(record["tokens"]), np.array(record["supervised"]))
+                    Example(record["id"], np.array(record["tokens"]), np.frombuffer(record["supervised"], bool).copy())
                 )
     return result
 

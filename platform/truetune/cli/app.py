@@ -11,6 +11,7 @@ from typing import Annotated
 
 import typer
 
+from truetune.cli.data import app as data_commands
 from truetune.errors import InputError, Stopped, TruetuneError
 from truetune.storage.places import place
 
@@ -21,6 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(data_commands, name="data")
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="The job file (YAML).")]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder or its URI: a job's output.")]
@@ -49,14 +51,21 @@ def train(job: JobFile, overrides: Overrides = None) -> None:
 
 
 @app.command()
-def check(job: JobFile, overrides: Overrides = None) -> None:
-    """Make every check of `train` and show the plan, without Ray and without loading weights."""
+def check(
+    job: JobFile,
+    overrides: Overrides = None,
+    samples: Annotated[int, typer.Option(min=0, metavar="N", help="How many rows to show.")] = 3,
+    memory: Annotated[
+        float | None, typer.Option(min=0, metavar="GIB", help="What each worker will have, if not on this machine.")
+    ] = None,
+) -> None:
+    """Make every check of `train`, and show rows, the plan and the memory, without Ray and without loading weights."""
     from truetune.job.file import load_job
 
     loaded = load_job(job, overrides or ())
 
     from truetune.cli.reports import describe_plan
-    from truetune.data.tokens import tokenise_all
+    from truetune.data.token_cache import TokenCache
     from truetune.runs.checks import check_inputs, examine
     from truetune.runs.outline import outline_model
     from truetune.tracking.store import resolve_uri
@@ -64,11 +73,16 @@ def check(job: JobFile, overrides: Overrides = None) -> None:
     inputs = check_inputs(loaded, job)
     resolve_uri(loaded.mlflow.tracking_uri)
     outline = outline_model(loaded, inputs.base, inputs.teacher)
-    tables = {split: tokenise_all(manifest, outline.encoder) for split, manifest in inputs.manifests.items()}
-    data = examine(inputs, outline, tables)
-    for warning in data.warnings:
+    cache = TokenCache.of(outline.encoder, loaded.data.cache)
+    data = examine(inputs, outline, {split: cache.tables(each.chunks) for split, each in inputs.manifests.items()})
+
+    from truetune.cli.previews import memory_warnings
+    from truetune.runs.memory import Load
+
+    load = Load.of(inputs.job, outline, data)
+    for warning in (*data.warnings, *memory_warnings(load, memory)):
         print(f"Warning: {warning}", file=sys.stderr)
-    print(describe_plan(inputs, outline, data))
+    print(describe_plan(inputs, outline, data, load, samples))
 
 
 @app.command()

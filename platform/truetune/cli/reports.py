@@ -1,6 +1,6 @@
 """The results that `check` and `train` print."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from rich.filesize import decimal
@@ -10,6 +10,9 @@ from truetune.job.schema import Job
 from truetune.runs.checks import Examined, Inputs
 from truetune.runs.outline import Outline
 from truetune.storage.places import place
+
+if TYPE_CHECKING:
+    from truetune.runs.memory import Load
 
 FIXED = ("teacher_loss", "top_k_mass")  # training doesn't change them
 PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
@@ -30,14 +33,16 @@ def _named(base: BaseModel) -> str:
     return base.name + (f" at {base.revision}" if base.revision else "")
 
 
-def describe_plan(inputs: Inputs, outline: Outline, data: Examined) -> str:
+def describe_plan(inputs: Inputs, outline: Outline, data: Examined, load: "Load", samples: int) -> str:
+    from truetune.cli import previews  # it imports torch, which a finished run has no need of
+
     plan = data.training
     lines = [
         f"model: {_named(inputs.base)}" + ", from scratch" * inputs.job.model.from_scratch,
-        f"  {parameters(outline.total_parameters, outline.trainable_parameters)}",
+        f"  {parameters(outline.sizes.total, outline.sizes.trainable)}",
     ]
     if inputs.teacher and outline.teacher:
-        lines += [f"teacher: {_named(inputs.teacher)}", f"  {_count(outline.teacher.total_parameters)} parameters"]
+        lines += [f"teacher: {_named(inputs.teacher)}", f"  {_count(outline.teacher.sizes.total)} parameters"]
     if data.caches:
         size, cache = sum(each.size for each in data.caches.values()), data.caches["train"]
         there = sum(len(list(each.folder.glob("part-*"))) for each in data.caches.values())
@@ -50,7 +55,7 @@ def describe_plan(inputs: Inputs, outline: Outline, data: Examined) -> str:
         examples = index.examples
         lengths = np.percentile(examples.lengths, list(PERCENTILES.values()), method="inverted_cdf")
         lines += [
-            f"{split}: {index.manifest.path}",
+            f"{split}: {index.manifests}",
             f"  examples           {len(examples)}",
             f"  tokens             {examples.lengths.sum()}",
             f"  supervised tokens  {examples.supervised.sum()}",
@@ -59,6 +64,8 @@ def describe_plan(inputs: Inputs, outline: Outline, data: Examined) -> str:
         ]
     if "val" not in data.indexes:
         lines.append(f"val: none, so a sample of {len(data.validation.examples)} train rows stands in")
+    lines += ["lengths of the train examples, in tokens:", *previews.histogram(plan.examples.lengths)]
+    lines += previews.samples(data.indexes["train"], outline.encoder, samples)
     lines += [
         "plan:",
         f"  steps              {plan.total_steps}",
@@ -67,7 +74,7 @@ def describe_plan(inputs: Inputs, outline: Outline, data: Examined) -> str:
         f"  packs per step     {plan.packs_per_step}",
         f"  tokens per step    {plan.tokens_per_step:.0f}",
     ]
-    return "\n".join(lines)
+    return "\n".join([*lines, *previews.memory(load)])
 
 
 def describe_run(job: Job, summary: dict[str, Any]) -> str:

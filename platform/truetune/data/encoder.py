@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from truetune.data.chat_template import ChatTemplate
 from truetune.data.strict_json import RowError
 from truetune.errors import quote
 
@@ -18,6 +19,7 @@ class Encoder:
     vocab_size: int  # the model's, which may be smaller than the tokenizer's
     max_seq_len: int
     bos_id: int | None = None  # if the tokenizer puts it before a text
+    template: ChatTemplate | None = None
     teacher: "Encoder | None" = None  # where a teacher's tokenizer isn't the very same
 
     @staticmethod
@@ -25,7 +27,8 @@ class Encoder:
         """From one of transformers' tokenizers."""
         backend, bos = tokenizer.backend_tokenizer, tokenizer.bos_token_id
         settings = backend.to_str(), backend.encode_special_tokens, tokenizer.eos_token_id
-        return Encoder(*settings, vocab_size, max_seq_len, bos if tokenizer.encode("a")[:1] == [bos] else None)
+        bos = bos if tokenizer.encode("a")[:1] == [bos] else None
+        return Encoder(*settings, vocab_size, max_seq_len, bos, ChatTemplate.of(tokenizer))
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -38,7 +41,7 @@ class Encoder:
         """`teachers` are the tokens that the teacher's tokenizer gives for the same text."""
         if not tokens:
             raise RowError(f"the {field} encodes to no token. Fill it in or delete the row.")
-        if self.eos_id in tokens:
+        if field != "conversation" and self.eos_id in tokens:
             fix = "Give each document its own row" if field == "text" else "Delete it"
             eos = self.tokenizer.id_to_token(self.eos_id)
             raise RowError(f"the {field} holds the EOS token {quote(eos)}. {fix}: one is appended for you.")
@@ -48,7 +51,7 @@ class Encoder:
                 f"but a model of this job has only {self.vocab_size} embeddings. "
                 "Delete the token, or use a model that fits its tokenizer."
             )
-        if teachers != tokens:
+        if teachers is not tokens and teachers != tokens:
             raise RowError(
                 f"in the {field}, {self.difference(tokens, teachers)}. "
                 "Change the text, or use a teacher with the student's tokenizer."
@@ -73,6 +76,7 @@ def _tokenizer(tokenizer_json: str, split_special_tokens: bool) -> Tokenizer:
     # A saved tokenizer can carry settings that would cut, pad or randomise examples.
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    tokenizer.post_processor = None  # it adds nothing that we ask for, and may trim the offsets that masks rely on
     if getattr(tokenizer.model, "dropout", None):
         tokenizer.model.dropout = None
     tokenizer.encode_special_tokens = split_special_tokens

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from truetune.data.manifest import Manifest
+from truetune.data.manifest import Manifests
 from truetune.data.rows import Row, parse_row
 from truetune.data.tokens import INDEX_SCHEMA
 from truetune.errors import ManifestError, quote
@@ -15,7 +15,7 @@ from truetune.job.schema import Data
 
 @dataclass(frozen=True)
 class Examples:
-    """The accepted examples of one manifest, as parallel arrays in file order."""
+    """The accepted examples of one split, as parallel arrays in file order."""
 
     rows: np.ndarray  # places in the token tables
     lengths: np.ndarray
@@ -30,7 +30,7 @@ class Examples:
 
 @dataclass(frozen=True)
 class Index:
-    manifest: Manifest
+    manifests: Manifests
     examples: Examples
     rejections: list[str]
     line_starts: np.ndarray  # each line's first place in the token tables
@@ -39,21 +39,24 @@ class Index:
     example_hashes: np.ndarray
 
     def row_at(self, row: int) -> Row:
-        """On line `row` + 1."""
-        return parse_row(self.manifest.line(row + 1), self.manifest.split)
+        return parse_row(self.manifests.line(row), self.manifests.split)
 
-    def line_of(self, place: int) -> int:
-        return int(np.searchsorted(self.line_starts, place, side="right"))
+    def row_of(self, place: int) -> int:
+        """The row that a place in the token tables came from."""
+        return int(np.searchsorted(self.line_starts, place, side="right")) - 1
+
+    def where(self, place: int) -> str:
+        return self.manifests.where(self.row_of(place))
 
 
-def build_index(manifest: Manifest, tables: Iterable[pa.Table], data: Data) -> Index:
-    """Joins the tables of a manifest's chunks, given in file order."""
+def build_index(manifests: Manifests, tables: Iterable[pa.Table], data: Data) -> Index:
+    """Joins the tables of a split's chunks, given in file order."""
     table = pa.concat_tables(table.select(INDEX_SCHEMA.names) for table in tables)
     lengths = table["length"].to_numpy().astype(np.int64)
     every = Examples(np.arange(len(table)), lengths, table["supervised_count"].to_numpy().astype(np.int64))
     line_starts = np.flatnonzero(table["starts_line"].to_numpy())
     index = Index(
-        manifest,
+        manifests,
         every.take(lengths <= data.max_seq_len),
         table["rejection"].drop_null().to_pylist(),
         line_starts,
@@ -64,7 +67,7 @@ def build_index(manifest: Manifest, tables: Iterable[pa.Table], data: Data) -> I
         row = int(np.argmax(lengths > data.max_seq_len))
         other_fix = ", or set data.overlength to exclude" if index.examples else ""
         raise ManifestError(
-            f"{manifest.path} line {index.line_of(row)}: the row is {lengths[row]:,} tokens, over data.max_seq_len "
+            f"{index.where(row)}: the row is {lengths[row]:,} tokens, over data.max_seq_len "
             f"({data.max_seq_len}); {len(index.rejections):,} of {len(line_starts):,} rows are overlength. "
             f"Raise data.max_seq_len to {lengths.max()}{other_fix}."
         )
@@ -80,10 +83,13 @@ def refuse_leaks(train: Index, val: Index) -> None:
         if len(leaked):
             row = int(leaked[0])
             other = int(np.argmax(ours == theirs[row]))
-            content = "the text is" if val.row_at(row).prompt is None else "the prompt and target are"
-            thing = f"id {quote(val.row_at(row).id)} is" if what == "id" else content
+            found = val.row_at(row)
+            content = "the text is" if found.prompt is None else "the prompt and target are"
+            thing = (
+                f"id {quote(found.id)} is" if what == "id" else "the conversation is" if found.conversation else content
+            )
             raise ManifestError(
-                f"{val.manifest.path} line {row + 1}: {thing} also in {train.manifest.path} line {other + 1} "
+                f"{val.manifests.where(row)}: {thing} also in {train.manifests.where(other)} "
                 f"({len(leaked):,} such in all). Keep each {what} in one manifest only."
             )
 
@@ -102,7 +108,9 @@ def _refuse_repeated_ids(index: Index) -> None:
     repeats = np.flatnonzero(firsts[groups] != np.arange(len(groups)))
     if len(repeats):
         row = int(repeats[0])
+        (again, _), (first, line) = map(index.manifests.locate, (row, int(firsts[groups[row]])))
+        earlier, fix = ("", "") if again is first else (f" of {first.path}", ", as `data import --id-prefix` does")
         raise ManifestError(
-            f"{index.manifest.path} line {row + 1}: id {quote(index.row_at(row).id)} is already on "
-            f"line {firsts[groups[row]] + 1}. Give each row its own id."
+            f"{index.manifests.where(row)}: id {quote(index.row_at(row).id)} is already on line {line}{earlier}. "
+            f"Give each row its own id{fix}."
         )

@@ -60,7 +60,7 @@ def _checksum(example: Example, content: bytes) -> bytes:
 
 @dataclass(frozen=True)
 class TeacherCache:
-    """Of one manifest. A part holds some examples' lessons, then JSON, then the SHA-256 of both."""
+    """Of one split. A part holds some examples' lessons, then JSON, then the SHA-256 of both."""
 
     root: Place
     key: dict[str, Any]  # all that the lessons depend on
@@ -145,9 +145,10 @@ def teacher_cache(job: Job, teacher_pin: str, encoder: Encoder, index: Index) ->
     format = LessonFormat(min(job.distill.top_k, encoder.vocab_size), encoder.vocab_size)
     key = vars(format) | {
         "teacher": teacher_pin,
-        "data": index.manifest.sha256,
+        "data": index.manifests.sha256,
         "tokenizer": hashlib.sha256(encoder.tokenizer_json.encode()).hexdigest(),
         "special_tokens": [encoder.eos_id, encoder.bos_id, encoder.split_special_tokens],
+        "chat_template": encoder.template and hashlib.sha256(json.dumps(encoder.template.sources).encode()).hexdigest(),
         "max_seq_len": job.data.max_seq_len,
         "temperature": job.distill.temperature,
         "precision": job.train.precision,

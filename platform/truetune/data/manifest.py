@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 from truetune.errors import ManifestError, quote
+from truetune.job.hashes import joint_pin
 from truetune.job.pins import unreadable
-from truetune.job.schema import ManifestPin, Split
+from truetune.job.schema import Data, ManifestPin, Split
 from truetune.storage.places import Place, place
 
 MAX_ROW_BYTES = 16 * 2**20
@@ -22,6 +23,7 @@ class Chunk:
     """Whole lines of a manifest. Its hash was taken in the same reading as the file's."""
 
     split: Split
+    key: str  # such as data.train
     path: str  # as the job names it, for messages
     file: Place  # absolute, because tasks run in other directories
     start: int
@@ -36,7 +38,7 @@ class Chunk:
                 file.seek(self.start)
                 content = file.read(self.size)
         except OSError as error:
-            raise unreadable(f"data.{self.split}.path", self.path, error) from None
+            raise unreadable(f"{self.key}.path", self.path, error) from None
         if hashlib.sha256(content).digest() != self.sha256:
             raise ManifestError(
                 f"{self.path}: changed after its pin was checked. Let whatever writes it finish, and run again."
@@ -48,18 +50,60 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Manifest:
-    split: Split
+    key: str
     path: str
+    file: Place
     sha256: str
     chunks: tuple[Chunk, ...]
+    rows: int
 
-    def line(self, number: int) -> bytes:
-        chunk = next(chunk for chunk in reversed(self.chunks) if chunk.first_line <= number)
+
+@dataclass(frozen=True)
+class Manifests:
+    """A split's manifests, read as if they were one file. Its rows count from 0."""
+
+    split: Split
+    each: tuple[Manifest, ...]
+
+    def __str__(self) -> str:
+        return self.each[0].path + f" and {len(self.each) - 1} more" * (len(self.each) > 1)
+
+    @property
+    def chunks(self) -> list[Chunk]:
+        return [chunk for manifest in self.each for chunk in manifest.chunks]
+
+    @property
+    def sha256(self) -> str:
+        return joint_pin([manifest.sha256 for manifest in self.each])
+
+    def locate(self, row: int) -> tuple[Manifest, int]:
+        """The manifest and the line."""
+        for manifest in self.each:
+            if row < manifest.rows:
+                break
+            row -= manifest.rows
+        return manifest, row + 1
+
+    def where(self, row: int) -> str:
+        manifest, line = self.locate(row)
+        return f"{manifest.path} line {line}"
+
+    def line(self, row: int) -> bytes:
+        manifest, number = self.locate(row)
+        chunk = next(chunk for chunk in reversed(manifest.chunks) if chunk.first_line <= number)
         return chunk.lines()[number - chunk.first_line]
 
 
-def open_manifest(split: Split, pin: ManifestPin, job_path: Place | None) -> Manifest:
+def open_manifests(data: Data, job_path: Place) -> dict[Split, Manifests]:
+    return {
+        split: Manifests(split, tuple(open_manifest(split, pin, job_path, key) for key, pin in pins.items()))
+        for split, pins in data.splits.items()
+    }
+
+
+def open_manifest(split: Split, pin: ManifestPin, job_path: Place | None, key: str = "") -> Manifest:
     """With no `job_path`, the pin is a function's argument."""
+    key = key or f"data.{split}"
     location = place(pin.path).resolve()
     digest = hashlib.sha256()
     chunks = []
@@ -76,15 +120,15 @@ def open_manifest(split: Split, pin: ManifestPin, job_path: Place | None) -> Man
                     )
                 digest.update(content)
                 sha256 = hashlib.sha256(content).digest()
-                chunks.append(Chunk(split, pin.path, location, start, len(content), line, sha256))
+                chunks.append(Chunk(split, key, pin.path, location, start, len(content), line, sha256))
                 start += len(content)
-                line += content.count(b"\n")
+                line += content.count(b"\n") + (not content.endswith(b"\n"))
     except OSError as error:
-        raise unreadable(f"data.{split}.path", pin.path, error) from None
+        raise unreadable(f"{key}.path", pin.path, error) from None
     if not chunks:
         raise ManifestError(f"{pin.path}: the file is empty. A manifest needs at least one row.")
-    _check_pin(split, pin, digest.hexdigest(), job_path)
-    return Manifest(split, pin.path, digest.hexdigest(), tuple(chunks))
+    _check_pin(key, pin, digest.hexdigest(), job_path)
+    return Manifest(key, pin.path, location, digest.hexdigest(), tuple(chunks), line - 1)
 
 
 def _cut(file: BinaryIO) -> Iterator[bytes]:
@@ -93,8 +137,8 @@ def _cut(file: BinaryIO) -> Iterator[bytes]:
         yield content if content.endswith(b"\n") else content + file.readline(MAX_ROW_BYTES + 2)
 
 
-def _check_pin(split: Split, pin: ManifestPin, actual: str, job_path: Place | None) -> None:
-    key = f"data.{split}.sha256" if job_path else "sha256"
+def _check_pin(section: str, pin: ManifestPin, actual: str, job_path: Place | None) -> None:
+    key = f"{section}.sha256" if job_path else "sha256"
     command = f"`truetune pin {shlex.quote(str(job_path))}`, or pass {key}={actual}"
     command = command if job_path else f'again with sha256="{actual}"'
     if not pin.sha256:

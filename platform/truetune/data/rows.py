@@ -4,54 +4,72 @@ import hashlib
 from dataclasses import dataclass, field
 from typing import Any
 
+from truetune.data.conversation import Conversation, parse_conversation
 from truetune.data.strict_json import RowError, canonical, kind, parse_object
 from truetune.errors import nearest, quote
 from truetune.job.schema import Split
 
-PAIR, TEXT = "barun-sft-example-v1", "truetune-text-v1"
-TEXT_FIELDS = {PAIR: ("prompt", "target"), TEXT: ("text",)}
+PAIR, CHAT, TEXT = "barun-sft-example-v1", "truetune-chat-v1", "truetune-text-v1"
+FIELDS = {PAIR: ("prompt", "target"), CHAT: ("messages", "tools"), TEXT: ("text",)}
+NEEDS = {PAIR: '"id", "prompt" and "target"', CHAT: '"id" and "messages"', TEXT: '"id" and "text"'}
 HELD_OUT = ("eval", "evaluation", "final_eval", "test")
 DERIVED_SPLITS = {"train": ("train",), "val": ("dev", "val", "validation")}
 
 
 @dataclass(frozen=True)
 class Row:
-    """A row of plain text has it as its target, and no prompt."""
+    """A row of plain text has it as its target, and no prompt. A chat row has only its conversation."""
 
     id: str
     prompt: str | None
     target: str
-    content_sha256: str
-    metadata: dict[str, Any] = field(default_factory=dict, compare=False)
+    fields: dict[str, Any] = field(default_factory=dict, repr=False)  # as they are in the file
+    conversation: Conversation | None = None
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self.fields.get("metadata", {})
+
+    @property
+    def content_sha256(self) -> str:
+        return hashlib.sha256(canonical(self.fields)).hexdigest()
 
 
 def parse_row(line: bytes, split: Split) -> Row:
     row = parse_object(line)
-    content = canonical(row)
-    if (version := _string(row, "schema_version")) not in TEXT_FIELDS:
-        raise RowError(f'schema_version is {quote(version)}. This release reads "{PAIR}" and "{TEXT}" rows only.')
-    known = ("schema_version", "id", *TEXT_FIELDS[version], "metadata")
+    if b"\\ud" in line or b"\\uD" in line:
+        canonical(row)  # refuses half a character
+    if (version := _string(row, "schema_version")) not in FIELDS:
+        raise RowError(f"schema_version is {quote(version)}. This release reads only {', '.join(FIELDS)}.")
+    known = ("schema_version", "id", *FIELDS[version], "metadata")
     for name in row:
         if name not in known:
             fix = f'Did you mean "{match}"?' if (match := nearest(name, known)) else "Move it into metadata."
-            for other in (other for other, names in TEXT_FIELDS.items() if name in names):
+            for other in (other for other, names in FIELDS.items() if name in names):
                 fix = f'It belongs to the schema_version "{other}".'
             raise RowError(f"unknown field {quote(name)}. {fix}")
     if not _string(row, "id").strip():
         raise RowError("id is blank. Give each row its own id.")
-    _check_metadata(metadata := row.get("metadata", {}), split)
-    prompt, target = (
-        (_string(row, "prompt"), _string(row, "target")) if version == PAIR else (None, _string(row, "text"))
-    )
-    return Row(row["id"], prompt, target, hashlib.sha256(content).hexdigest(), metadata)
+    _check_metadata(row.get("metadata", {}), split)
+    if version == PAIR:
+        return Row(row["id"], _string(row, "prompt"), _string(row, "target"), row)
+    if version == TEXT:
+        return Row(row["id"], None, _string(row, "text"), row)
+    return Row(row["id"], None, "", row, parse_conversation(_required(row, "messages"), row.get("tools")))
+
+
+def _required(row: dict[str, Any], name: str) -> Any:
+    if name not in row:
+        version = row.get("schema_version") or (CHAT if "messages" in row else TEXT if "text" in row else PAIR)
+        fix = " `truetune data import` makes a manifest of another file." * (name == "schema_version")
+        raise RowError(
+            f'the field "{name}" is missing. A row needs "schema_version": "{version}", {NEEDS[version]}.{fix}'
+        )
+    return row[name]
 
 
 def _string(row: dict[str, Any], name: str) -> str:
-    if name not in row:
-        is_text = "text" in row or row.get("schema_version") == TEXT
-        needs = f'"{TEXT}", "id" and "text"' if is_text else f'"{PAIR}", "id", "prompt" and "target"'
-        raise RowError(f'the field "{name}" is missing. A row needs "schema_version": {needs}.')
-    if not isinstance(row[name], str):
+    if not isinstance(_required(row, name), str):
         raise RowError(f"{name} is {kind(row[name])}. Make it a string.")
     if not row[name]:
         raise RowError(f"{name} is empty. Fill it in or delete the row.")

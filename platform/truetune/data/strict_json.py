@@ -31,15 +31,21 @@ def parse_object(line: bytes) -> dict[str, Any]:
             f"({error.msg.removesuffix(' at')}). Write one JSON object a line, in UTF-8, with LF or CRLF."
         ) from None
     except RecursionError:
-        _too_deep()
+        too_deep()
     if not isinstance(value, dict):
         raise RowError(f"the row is {kind(value)}, not an object. Write one JSON object a line.")
+    if text.count("{") + text.count("[") > MAX_DEPTH:
+        refuse_deep(value)
+    return value
+
+
+def refuse_deep(value: dict[str, Any]) -> None:
     level: list[Any] = [value]
     for _ in range(MAX_DEPTH):
         children = (item for parent in level for item in (parent.values() if type(parent) is dict else parent))
         if not (level := [child for child in children if isinstance(child, dict | list)]):
-            return value
-    _too_deep()
+            return
+    too_deep()
 
 
 def canonical(value: dict[str, Any]) -> bytes:
@@ -59,7 +65,7 @@ def kind(value: Any) -> str:
     return names.get(type(value), "a number")
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     value = dict(pairs)
     if len(value) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
@@ -83,9 +89,9 @@ def _constant(name: str) -> NoReturn:
     raise RowError(f"{name} isn't a JSON number. Write null or a string.")
 
 
-def _too_deep() -> NoReturn:
+def too_deep() -> NoReturn:
     raise RowError(f"the row is nested over {MAX_DEPTH} deep, the limit. Flatten it.") from None
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_float, parse_int=_int, parse_constant=_constant)
+_DECODER = json.JSONDecoder(object_pairs_hook=unique_keys, parse_float=_float, parse_int=_int, parse_constant=_constant)
 _ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False)

@@ -1,16 +1,18 @@
-"""A chunk of a manifest into a table of tokens: a table row for each pair, and for each window of a text."""
+"""A chunk of a manifest into a table of tokens: a table row for each pair, conversation, and window of a text."""
 
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from truetune.data.encoder import Encoder
-from truetune.data.manifest import Chunk, Manifest
+from truetune.data.manifest import Chunk
+from truetune.data.masks import mask_conversation
 from truetune.data.rows import Row, parse_row
-from truetune.data.strict_json import RowError
+from truetune.data.strict_json import RowError, canonical
 from truetune.errors import ManifestError
 
 Record = dict[str, Any]  # one table row
@@ -45,17 +47,12 @@ def tokenise(chunk: Chunk, encoder: Encoder) -> pa.Table:
             records += next(encoded)
     except RowError as error:
         raise ManifestError(f"{chunk.path} line {chunk.first_line + place}: {error}") from None
-    return pa.Table.from_pylist(records, TABLE_SCHEMA)
-
-
-def tokenise_all(manifest: Manifest, encoder: Encoder) -> Iterator[pa.Table]:
-    """Every chunk in turn, in this process."""
-    return (tokenise(chunk, encoder) for chunk in manifest.chunks)
+    return _table(records)
 
 
 def encode_rows(rows: Sequence[Row], encoder: Encoder) -> Iterator[list[Record]]:
     """Each row's records in turn, or a RowError in its turn."""
-    texts = [text for row in rows for text in (row.prompt, row.target) if text is not None]
+    texts = [text for row in rows if not row.conversation for text in (row.prompt, row.target) if text is not None]
     ours = encoder.encode(texts)
     encoded = zip(ours, encoder.teacher.encode(texts) if encoder.teacher else ours, strict=True)
 
@@ -65,40 +62,56 @@ def encode_rows(rows: Sequence[Row], encoder: Encoder) -> Iterator[list[Record]]
         return tokens
 
     for row in rows:
-        if row.prompt is None:
-            prompt_hash = example_hash = _hash(b"\xff" + row.target.encode())  # no prompt starts with that byte
+        # Each kind's hashes start with a byte that no prompt does.
+        if chat := row.conversation:
+            prompt_hash = _hash(b"\xfe" + canonical({"messages": chat.opening, "tools": chat.tools}))
+            example_hash = _hash(prompt_hash + canonical({"messages": chat.messages}))
+            records = [_whole(row, *mask_conversation(chat, encoder), encoder)]
+        elif row.prompt is None:
+            prompt_hash = example_hash = _hash(b"\xff" + row.target.encode())
             records = list(_windows(row, [*take("text"), encoder.eos_id], encoder))
         else:
             prompt_hash = _hash(row.prompt.encode())
             example_hash = _hash(prompt_hash + row.target.encode())
-            records = [_pair(row, take("prompt"), [*take("target"), encoder.eos_id], encoder)]
-        hashes = {"id_hash": _hash(row.id.encode()), "prompt_hash": prompt_hash, "example_hash": example_hash}
-        yield [record | hashes | {"starts_line": not place} for place, record in enumerate(records)]
+            records = [_whole(row, *_joined(take("prompt"), [*take("target"), encoder.eos_id]), encoder)]
+        id_hash = _hash(row.id.encode())
+        for place, record in enumerate(records):
+            record.update(id_hash=id_hash, prompt_hash=prompt_hash, example_hash=example_hash, starts_line=not place)
+        yield records
 
 
-def _example(name: str, context: list[int], target: list[int]) -> Record:
-    return {
-        "length": len(context) + len(target),
-        "supervised_count": len(target),
-        "id": name,
-        "tokens": context + target,
-        "supervised": [False] * len(context) + [True] * len(target),
-    }
+def _table(records: list[Record]) -> pa.Table:
+    """Arrow takes the masks far faster as one buffer than as lists."""
+    table = pa.Table.from_pylist(records, TABLE_SCHEMA.remove(len(TABLE_SCHEMA) - 1))
+    masks = [record.get("supervised", b"") for record in records]
+    offsets = np.cumsum([0, *map(len, masks)], dtype=np.int32)
+    return table.append_column("supervised", pa.ListArray.from_arrays(offsets, np.frombuffer(b"".join(masks), bool)))
 
 
-def _pair(row: Row, prompt: list[int], target: list[int], encoder: Encoder) -> Record:
-    if (length := len(prompt) + len(target)) <= encoder.max_seq_len:
-        return _example(row.id, prompt, target)
+def _joined(context: list[int], target: list[int]) -> tuple[list[int], bytes]:
+    return context + target, bytes(len(context)) + b"\1" * len(target)
+
+
+def _example(name: str, tokens: list[int], mask: bytes) -> Record:
+    """`mask` has a byte for each token: 1 where it is supervised."""
+    return {"length": len(tokens), "supervised_count": mask.count(1), "id": name, "tokens": tokens, "supervised": mask}
+
+
+def _whole(row: Row, tokens: list[int], mask: bytes, encoder: Encoder) -> Record:
+    """A row that can't be cut."""
+    if len(tokens) <= encoder.max_seq_len:
+        return _example(row.id, tokens, mask)
+    length, supervised = len(tokens), mask.count(1)
     rejection = {
         "id": row.id,
         "reason": "overlength",
         "encoded_tokens": length,
         "max_tokens": encoder.max_seq_len,
-        "prompt_tokens": len(prompt),
-        "target_tokens": len(target),
+        "prompt_tokens": length - supervised,
+        "target_tokens": supervised,
         "content_sha256": row.content_sha256,
     }
-    return {"length": length, "supervised_count": len(target), "id": row.id, "rejection": json.dumps(rejection)}
+    return {"length": length, "supervised_count": supervised, "id": row.id, "rejection": json.dumps(rejection)}
 
 
 def _windows(row: Row, tokens: list[int], encoder: Encoder) -> Iterator[Record]:
@@ -108,7 +121,7 @@ def _windows(row: Row, tokens: list[int], encoder: Encoder) -> Iterator[Record]:
     while start < len(tokens):
         context = [*bos, tokens[start - 1]] if start else bos or [encoder.eos_id]
         end = start + encoder.max_seq_len - len(context)
-        yield _example(f"{row.id}#{number}" if start else row.id, context, tokens[start:end])
+        yield _example(f"{row.id}#{number}" if start else row.id, *_joined(context, tokens[start:end]))
         start, number = end, number + 1
 
 

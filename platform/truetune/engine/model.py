@@ -8,13 +8,24 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from truetune.data.plan import key
+from truetune.data.tokenizer import load_tokenizer, stop_ids
 from truetune.engine.device import Device
 from truetune.errors import InputError, first_line, nearest, quote
 from truetune.job.base_model import WEIGHT_FILES, BaseModel
 from truetune.job.schema import Lora
+
+
+@dataclass(frozen=True)
+class Sizes:
+    total: int  # weights
+    trainable: int
+    traffic: int  # the numbers that enter or leave the layers' matrices for one token
+    layers: int
+    width: int
+    vocabulary: int
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,22 @@ class Network:
     @property
     def trainable_parameters(self) -> int:
         return sum(weight.numel() for weight in self.trained.values())
+
+    @property
+    def sizes(self) -> Sizes:
+        model, config = self.model, self.model.config.get_text_config()
+        ends: list[Any] = [model.get_input_embeddings(), model.get_output_embeddings()]
+        tables = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+        apart = {weight for module in filter(None, ends + tables) for weight in module.parameters()}
+        experts = getattr(config, "num_experts_per_tok", None) or 1
+        traffic = sum(
+            sum(weight.shape[-2:]) * (experts if weight.ndim == 3 else 1)
+            for name, weight in model.named_parameters()
+            if weight.ndim > 1 and weight not in apart and "lora_" not in name
+        )
+        vocabulary, width = ends[0].weight.shape
+        layers = getattr(config, "num_hidden_layers", None) or 1
+        return Sizes(self.total_parameters, self.trainable_parameters, traffic, layers, width, vocabulary)
 
 
 def load_network(base: BaseModel, lora: Lora | None, seed: int, device: Device) -> Network:
@@ -130,15 +157,14 @@ def save_model(model: PreTrainedModel, base: BaseModel, folder: Path) -> None:
 
 def save_trimmings(model: PreTrainedModel, base: BaseModel, folder: Path) -> None:
     """Saves the tokenizer, and fits the model's generation config to it."""
-    tokenizer = AutoTokenizer.from_pretrained(base.folder, trust_remote_code=base.trust_remote_code)
+    tokenizer = load_tokenizer(base)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     tokenizer.save_pretrained(folder)
-    # Training taught the model to end on the tokenizer's EOS, so generation has to stop there.
     if (generation := model.generation_config) is not None:
         stops = generation.eos_token_id
         stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
-        if tokenizer.eos_token_id not in stops:
-            generation.eos_token_id = [*stops, tokenizer.eos_token_id]
+        if more := [end for end in stop_ids(tokenizer) if end not in stops]:
+            generation.eos_token_id = [*stops, *more]
 
 
 def base_dtype(base: BaseModel) -> torch.dtype:

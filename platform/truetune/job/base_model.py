@@ -9,6 +9,7 @@ from pathlib import Path
 from truetune.errors import InputError, first_line, quote
 from truetune.job.hashes import hash_files
 from truetune.job.model_cache import cached_folder, fetch_missing
+from truetune.job.named_template import read_template
 from truetune.job.schema import Model, Source
 from truetune.job.submission import left_out
 from truetune.storage.places import Place, place
@@ -26,6 +27,7 @@ class BaseModel:
     trust_remote_code: bool = False
     section: str = "model"  # of the job file, for messages
     has_weights: bool = True  # False if only its config and tokenizer are used
+    chat_template: str | None = None  # the text of one that the job names in place of the tokenizer's own
 
     @property
     def patterns(self) -> list[str]:
@@ -36,7 +38,8 @@ class BaseModel:
 def find_model(model: Source, section: str = "model") -> BaseModel:
     """Resolves the revision and fetches everything but the weights."""
     has_weights = not (isinstance(model, Model) and model.from_scratch)
-    base = BaseModel(model.name, model.revision, Path(), model.trust_remote_code, section, has_weights)
+    template = read_template(model.chat_template) if isinstance(model, Model) and model.chat_template else None
+    base = BaseModel(model.name, model.revision, Path(), model.trust_remote_code, section, has_weights, template)
     folder = place(model.name)
     if "://" in model.name or folder.is_dir():
         if not (folder / "config.json").is_file():

@@ -41,14 +41,27 @@ def _override(values: dict[str, Any], text: str) -> Key:
     key = tuple(dotted.strip().split("."))
     if not equals or not all(key):
         raise InputError(f"The override {quote(redacted(text))} isn't key=value. Write it like train.epochs=3.")
-    for name in key[:-1]:
-        section = values.get(name)
-        if name in ("train", "val") and key[0] == "data" and isinstance(section, str):
+    holder: Any = values
+    for depth, name in enumerate(key):
+        at: Any = name
+        if isinstance(holder, list):
+            if name not in map(str, range(len(holder))):
+                listed = ".".join(key[:depth])
+                raise InputError(
+                    f"The override {quote(redacted(text))}: {listed} is a list of {len(holder)}. "
+                    f"Name one by its place from 0, as in {listed}.0.path."
+                )
+            at = int(name)
+        if depth == len(key) - 1:
+            break
+        section = holder[at] if isinstance(holder, list) else holder.get(name)
+        is_manifest = key[:2] in (("data", "train"), ("data", "val")) and (depth == 1 or isinstance(holder, list))
+        if is_manifest and isinstance(section, str):
             section = {"path": section}
-        values[name] = section if isinstance(section, dict) else {}
-        values = values[name]
+        holder[at] = section if isinstance(section, dict | list if is_manifest else dict) else {}
+        holder = holder[at]
     is_yaml = value in ("", "null", "~") or value[0] in "[{\"'"
-    values[key[-1]] = parse(value, f"The override {quote(text)}").values if is_yaml else value
+    holder[at] = parse(value, f"The override {quote(text)}").values if is_yaml else value
     return key
 
 
@@ -85,7 +98,8 @@ def _suggest(key: Key) -> str:
 
 
 def _keys_beside(key: Key) -> list[str]:
-    return [known[-1] for known in known_keys() if known[:-1] == key[:-1]]
+    section = tuple(name for name in key[:-1] if not name.isdigit())  # a list's members are alike
+    return [known[-1] for known in known_keys() if known[:-1] == section]
 
 
 def known_keys(section: type[Section] = Job, prefix: Key = ()) -> Iterator[Key]:

@@ -1,7 +1,7 @@
 """The SHA-256 of files, and what no longer matches it."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from truetune.storage.places import Place, files_in
 
@@ -15,6 +15,11 @@ def hash_files(folder: Place, patterns: Iterable[str] = ("**/*",)) -> dict[str, 
     """By their names within `folder`, in order."""
     files = {name: path for pattern in patterns for name, path in files_in(folder, pattern).items()}
     return {name: hash_file(files[name]) for name in sorted(files)}
+
+
+def joint_pin(pins: Sequence[str]) -> str:
+    """One SHA-256 for several manifests, in their order. That of one is its own."""
+    return pins[0] if len(pins) == 1 else hashlib.sha256(" ".join(pins).encode()).hexdigest()
 
 
 def mismatches(folder: Place, recorded: Mapping[str, str]) -> list[str]:

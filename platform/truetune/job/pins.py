@@ -18,7 +18,7 @@ def pin_job(path: Path) -> dict[str, tuple[str | None, str]]:
     """Pins every manifest and hub model. Returns each pin's key with its old and new value."""
     job = load_job(path)
     pins: dict[Key, str] = {
-        ("data", split, "sha256"): _sha256(f"data.{split}.path", pin.path) for split, pin in job.data.pins.items()
+        (*key.split("."), "sha256"): _sha256(f"{key}.path", pin.path) for key, pin in job.data.pins.items()
     }
     for section, source in job.sources.items():
         if revision := find_model(source, section).revision:

@@ -13,6 +13,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    TypeAdapter,
     ValidationError,
     ValidationInfo,
     field_validator,
@@ -64,6 +65,7 @@ class Source(Section):
 
 
 class Model(Source):
+    chat_template: PlaceName | None = None
     from_scratch: bool = False
     config: dict[str, Any] | None = None
 
@@ -99,14 +101,37 @@ class ManifestPin(Section):
 
 
 class Data(Section):
-    train: ManifestPin
-    val: ManifestPin | None = None
+    train: ManifestPin | list[ManifestPin]
+    val: ManifestPin | list[ManifestPin] | None = None
     max_seq_len: Count = Field(default=1024, ge=3)
     overlength: Literal["error", "exclude"] = "error"
+    cache: PlaceName | None = None
+
+    @field_validator("train", "val", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        """Left to the union, a mistake would be reported once for each of its members."""
+        if isinstance(value, list):
+            if not value:
+                raise ValueError("it must name at least one manifest")
+            return TypeAdapter(list[ManifestPin]).validate_python(value)
+        return value if value is None else ManifestPin.model_validate(value)
 
     @property
-    def pins(self) -> dict[Split, ManifestPin]:
-        return {"train": self.train, "val": self.val} if self.val else {"train": self.train}
+    def splits(self) -> dict[Split, dict[str, ManifestPin]]:
+        """Each split's manifests by their keys, such as data.train, or data.train.0 in a list."""
+        given: dict[Split, Any] = {"train": self.train, "val": self.val}
+        return {
+            split: {f"data.{split}.{n}": pin for n, pin in enumerate(pins)}
+            if isinstance(pins, list)
+            else {f"data.{split}": pins}
+            for split, pins in given.items()
+            if pins
+        }
+
+    @property
+    def pins(self) -> dict[str, ManifestPin]:
+        return {key: pin for pins in self.splits.values() for key, pin in pins.items()}
 
 
 class Lora(Section):
@@ -242,9 +267,11 @@ class Job(Section):
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
 
 
-def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings by their dotted keys."""
+def flatten(values: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by their dotted keys. A list of manifests has its places as keys."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        if isinstance(value, list) and f"{prefix}{key}" in ("data.train", "data.val"):
+            value = dict(enumerate(value))
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat

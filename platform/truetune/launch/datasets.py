@@ -11,52 +11,55 @@ import ray.data
 from ray.data import TaskPoolStrategy
 from ray.data.block import BlockMetadata
 
-from truetune.data.encoder import Encoder
 from truetune.data.lessons import TeacherCache
-from truetune.data.manifest import Chunk, Manifest
+from truetune.data.manifest import Chunk, Manifests
 from truetune.data.packs import gather
 from truetune.data.plan import Plan
-from truetune.data.tokens import INDEX_SCHEMA, TABLE_SCHEMA, tokenise
+from truetune.data.token_cache import TokenCache
+from truetune.data.tokens import INDEX_SCHEMA, TABLE_SCHEMA
 from truetune.errors import ManifestError
 
+TASKS, CHUNKS_PER_TASK = 32, 16  # past so many tasks, each takes more chunks, up to this
 EXAMPLES_PER_TASK = 8192
 # The first step waits for a task to read its lessons, one request each.
 LESSONS_PER_TASK, LESSON_BYTES_PER_TASK = 1024, 2**27
 
 
-@dataclass(frozen=True)
+@dataclass
 class Tokenised:
-    """A manifest's token tables, which stay in Ray's object store."""
+    """A split's token tables, which stay in Ray's object store."""
 
     dataset: ray.data.Dataset
+    reused: int = 0  # how many of the rows that `index_tables` gave came from the cache
 
     def index_tables(self) -> Iterator[pa.Table]:
         """The lengths and hashes, in file order. Raises the first refusal among the rows."""
-        columns = self.dataset.select_columns([*INDEX_SCHEMA.names, "refusal"])
+        columns = self.dataset.select_columns([*INDEX_SCHEMA.names, "refusal", "reused"])
         for table in columns.iter_batches(batch_size=None, batch_format="pyarrow"):
             if refusals := table["refusal"].drop_null():
                 raise ManifestError(refusals[0].as_py())
+            self.reused += int(table["reused"].to_numpy()[table["starts_line"].to_numpy()].sum())
             yield table
 
 
-def tokenise_manifest(manifest: Manifest, encoder: Encoder) -> Tokenised:
+def tokenise_manifests(manifests: Manifests, cache: TokenCache) -> Tokenised:
     # Ray Data's own readers split on U+2028 and coerce types, so each task reads a byte range.
-    count = len(manifest.chunks)
-    dataset = ray.data.range(count, override_num_blocks=count).map_batches(
-        _tokenise, batch_size=None, fn_args=(ray.put((manifest.chunks, encoder)),)
-    )
+    count = len(chunks := manifests.chunks)
+    dataset = ray.data.range(count, override_num_blocks=-(-count // max(1, min(count // TASKS, CHUNKS_PER_TASK))))
+    dataset = dataset.map_batches(_tokenise, batch_size=None, fn_args=(ray.put((chunks, cache)),))
     return Tokenised(dataset.materialize())
 
 
-def _tokenise(batch: dict[str, Any], work: "ray.ObjectRef[tuple[Sequence[Chunk], Encoder]]") -> Iterator[pa.Table]:
-    chunks, encoder = ray.get(work)
+def _tokenise(batch: dict[str, Any], work: "ray.ObjectRef[tuple[Sequence[Chunk], TokenCache]]") -> Iterator[pa.Table]:
+    chunks, cache = ray.get(work)
     for place in batch["id"]:
         # A refusal travels as data. Raised here, the fastest task's would win, not the first line's.
         try:
-            table, refusal = tokenise(chunks[place], encoder), None
+            (table, reused), refusal = cache.table(chunks[place]), None
         except ManifestError as error:
-            table, refusal = pa.Table.from_pylist([{}], TABLE_SCHEMA), str(error)
-        yield table.append_column("refusal", pa.repeat(pa.scalar(refusal, pa.string()), len(table)))
+            table, reused, refusal = pa.Table.from_pylist([{}], TABLE_SCHEMA), False, str(error)
+        table = table.append_column("refusal", pa.repeat(pa.scalar(refusal, pa.string()), len(table)))
+        yield table.append_column("reused", pa.repeat(reused, len(table)))
 
 
 @dataclass(frozen=True)

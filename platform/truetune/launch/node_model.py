@@ -1,6 +1,7 @@
 """A model on a worker's node: fetched there once, and the same as the one on record."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import ray.train
 
@@ -35,4 +36,4 @@ def fetch_to_this_node(base: BaseModel, recorded: Mapping[str, str]) -> BaseMode
 
 def _find(base: BaseModel) -> BaseModel:
     source = Source(name=base.name, revision=base.revision, trust_remote_code=base.trust_remote_code)
-    return find_model(source, base.section)
+    return replace(base, folder=find_model(source, base.section).folder)

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from truetune.data.token_cache import TokenCache
 from truetune.job.schema import Split
 from truetune.launch.assignment import Assignment
 from truetune.launch.capacity import size_workers
-from truetune.launch.datasets import Delivery, tokenise_manifest
+from truetune.launch.datasets import Delivery, tokenise_manifests
 from truetune.launch.display import Display
 from truetune.launch.mailbox import open_mailbox
 from truetune.runs.checks import Examined, Inputs, examine
@@ -20,8 +21,12 @@ class Prepared:
 
 
 def prepare(inputs: Inputs, outline: Outline, display: Display) -> Prepared:
-    tokens = {split: tokenise_manifest(manifest, outline.encoder) for split, manifest in inputs.manifests.items()}
+    cache = TokenCache.of(outline.encoder, inputs.job.data.cache)
+    tokens = {split: tokenise_manifests(manifests, cache) for split, manifests in inputs.manifests.items()}
     data = examine(inputs, outline, {split: each.index_tables() for split, each in tokens.items()})
+    if reused := sum(each.reused for each in tokens.values()):
+        rows = sum(len(index.line_starts) for index in data.indexes.values())
+        display.say(f"Reused the tokens of {reused:,} of {rows:,} rows.")
     for warning in data.warnings:
         display.warn(warning)
     packs = data.training.packs_per_step
@@ -29,8 +34,8 @@ def prepare(inputs: Inputs, outline: Outline, display: Display) -> Prepared:
     job = job.model_copy(update={"cluster": size_workers(job.cluster, packs)})
     display.event(
         "config",
-        total_parameters=outline.total_parameters,
-        trainable_parameters=outline.trainable_parameters,
+        total_parameters=outline.sizes.total,
+        trainable_parameters=outline.sizes.trainable,
         examples=len(data.training.examples),
         total_steps=data.training.total_steps,
         tokens_per_step=data.training.tokens_per_step,

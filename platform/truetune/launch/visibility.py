@@ -20,7 +20,7 @@ SHARE_IT = "Use storage that every node reaches: a URI such as s3://bucket/folde
 def check_nodes(inputs: Inputs) -> None:
     """Any node with a CPU may tokenise, or read a cache. Those with room for a worker also need the rest."""
     job, name = inputs.job, f".seen-{uuid.uuid4().hex}"  # a file that no earlier run can have left on a node's own disk
-    data = {f"data.{split}.path": each.chunks[0].file for split, each in inputs.manifests.items()}
+    data = {f"{each.key}.path": each.file for manifests in inputs.manifests.values() for each in manifests.each}
     models = {
         f"{section}.name": place(base.name) / "config.json"
         for section, base in inputs.models.items()

@@ -1,5 +1,6 @@
 """Everything that can be refused before any weights load. `train` and `check` share it."""
 
+import hashlib
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import pyarrow as pa
 from truetune.data.encoder import Encoder
 from truetune.data.index import Index, build_index, refuse_leaks, shared_prompts
 from truetune.data.lessons import TeacherCache, teacher_cache
-from truetune.data.manifest import Manifest, open_manifest
+from truetune.data.manifest import Manifests, open_manifests
 from truetune.data.plan import Plan, training_plan, validation_plan
 from truetune.errors import InputError, ManifestError, StorageError, quote
 from truetune.job.base_model import BaseModel, find_model, folder_pin, model_files
@@ -25,7 +26,7 @@ from truetune.storage.places import Place, place
 @dataclass(frozen=True)
 class Inputs:
     job: Job
-    manifests: dict[Split, Manifest]
+    manifests: dict[Split, Manifests]
     models: dict[str, BaseModel]  # by their sections
     model_files: dict[str, dict[str, str]]  # but for hub models, whose weights are fetched last
     identity: dict[str, Any]
@@ -80,9 +81,11 @@ def check_inputs(job: Job, job_path: Place) -> Inputs:
 
 
 def _check_inputs(job: Job, job_path: Place) -> Inputs:
-    manifests = {split: open_manifest(split, pin, job_path) for split, pin in job.data.pins.items()}
+    manifests = open_manifests(job.data, job_path)
     folder = RunFolder(place(str(job.output)).absolute())
     _check_writable("output", folder.path)
+    if job.data.cache:
+        _check_writable("data.cache", place(job.data.cache).absolute())
     if job.distill and job.distill.top_k:
         _check_writable("distill.cache", place(str(job.distill.cache)).absolute())
     recorded = flatten(record["job"]) if (record := earlier_record(folder)) else {}
@@ -94,7 +97,11 @@ def _check_inputs(job: Job, job_path: Place) -> Inputs:
         models[section] = find_model(job.sources[section], section)
         job = job.with_source(section, revision=models[section].revision)
     files = {section: model_files(base) for section, base in models.items() if not base.revision}
-    named = identity(job, {section: base.revision or folder_pin(files[section]) for section, base in models.items()})
+    pins = {section: base.revision or folder_pin(files[section]) for section, base in models.items()}
+    pins |= {f"data.{split}.sha256": each.sha256 for split, each in manifests.items()}
+    if template := models["model"].chat_template:
+        pins["model.chat_template"] = hashlib.sha256(template.encode()).hexdigest()
+    named = identity(job, pins)
     if record and began(record):  # a later release may choose another default
         job = job.with_values("train", packs_per_step=record["job"]["train"]["packs_per_step"])
     inputs = Inputs(job, manifests, models, files, named, folder)
@@ -112,13 +119,13 @@ def examine(inputs: Inputs, outline: Outline, tables: Mapping[Split, Iterable[pa
         refuse_leaks(train, val)
         if shared := shared_prompts(train, val):
             warnings.append(
-                f"{train.manifest.path} and {val.manifest.path} share {shared:,} of their prompts, "
+                f"{train.manifests} and {val.manifests} share {shared:,} of their prompts, "
                 "so validation will flatter the model. Split the data by prompt."
             )
     for index in indexes.values():
         if index.rejections:
             warnings.append(
-                f"{index.manifest.path}: {len(index.rejections):,} of {len(index.id_hashes):,} rows are over "
+                f"{index.manifests}: {len(index.rejections):,} of {len(index.id_hashes):,} rows are over "
                 f"data.max_seq_len ({job.data.max_seq_len}) and left out. A run lists them in rejections.jsonl."
             )
         warnings += _check_context(index, outline, "model")
@@ -167,7 +174,7 @@ def _check_context(index: Index, outline: Outline, who: str) -> list[str]:
     if outline.context is None or length - 1 <= outline.context:  # the last token isn't fed in
         return []
     message = (
-        f"{index.manifest.path} line {index.line_of(index.examples.rows[place])}: the row is {length:,} tokens, "
+        f"{index.where(index.examples.rows[place])}: the row is {length:,} tokens, "
         f"but the {who} was made for {outline.context:,}. Set data.max_seq_len to that, and data.overlength to exclude."
     )
     if outline.extrapolates:

@@ -1,31 +1,34 @@
 """What the driver writes into a run folder as a run starts and as it finishes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
+from truetune.data.index import Index
+from truetune.data.manifest import Manifest
 from truetune.errors import InputError
 from truetune.job.base_model import SMALL_FILES, WEIGHT_FILES, BaseModel, find_model, model_files
 from truetune.job.hashes import hash_files, mismatches
+from truetune.job.named_template import BUILT_IN
 from truetune.job.schema import Job, Source
 from truetune.runs.checks import Examined, Inputs
 from truetune.runs.folder import RunFolder, write_json
-from truetune.runs.record import began, read_record, write_record
+from truetune.runs.record import began, pin_name, read_record, write_record
 from truetune.runs.summary import Metrics, summarise
-from truetune.storage.places import new_folder, write_file
+from truetune.storage.places import new_folder, place, write_file
 
 
 def record_start(inputs: Inputs, job: Job, data: Examined) -> None:
     """`job` is the resolved one."""
     earlier = inputs.earlier()
     pins: dict[str, Any] = {
-        split: {
-            "path": index.manifest.path,
-            "file": str(index.manifest.chunks[0].file),
-            "sha256": index.manifest.sha256,
-            "examples": len(index.examples),
-        }
-        for split, index in data.indexes.items()
+        key: {"path": manifest.path, "file": str(manifest.file), "sha256": manifest.sha256, "examples": examples}
+        for index in data.indexes.values()
+        for key, manifest, examples in _counted(index)
     }
+    if job.model.chat_template and job.model.chat_template not in BUILT_IN:
+        pins["chat_template"] = {"file": str(place(job.model.chat_template).resolve())}
     for section, base in inputs.models.items():
         files = inputs.model_files.get(section) or model_files(base)
         for name, sha256 in earlier["pins"][section]["files"].items() if earlier and began(earlier) else ():
@@ -35,10 +38,18 @@ def record_start(inputs: Inputs, job: Job, data: Examined) -> None:
                 )
         pins[section] = {"name": base.name, "pin": inputs.identity[section], "files": files}
     for split, cache in data.caches.items():
-        pins[split]["teacher_cache"] = str(cache.folder)
+        pins[pin_name(inputs.manifests[split].each[0].key)]["teacher_cache"] = str(cache.folder)
     identity = earlier["identity"] if earlier else inputs.identity
     write_record(inputs.folder, earlier, job=job.model_dump(), identity=identity, pins=pins)
     write_file(inputs.folder.rejections, "".join(f"{line}\n" for line in data.rejections).encode())
+
+
+def _counted(index: Index) -> Iterator[tuple[str, Manifest, int]]:
+    """Each manifest, with its name in the record and the number of its accepted examples."""
+    each = index.manifests.each
+    firsts = index.line_starts[np.cumsum([0, *(manifest.rows for manifest in each[:-1])])]
+    counts = np.diff(np.searchsorted(index.examples.rows, firsts), append=len(index.examples))
+    return ((pin_name(manifest.key), manifest, int(count)) for manifest, count in zip(each, counts, strict=True))
 
 
 def write_start(inputs: Inputs, config: Any) -> BaseModel:

@@ -1,7 +1,7 @@
 """What can be known of a job's models without their weights."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from truetune.data.encoder import Encoder
 from truetune.data.shared_tokens import shared_encoder
@@ -9,13 +9,15 @@ from truetune.errors import InputError, first_line
 from truetune.job.base_model import BaseModel
 from truetune.job.schema import Job, flatten
 
+if TYPE_CHECKING:
+    from truetune.engine.model import Sizes
+
 
 @dataclass(frozen=True)
 class Outline:
     config: Any
     encoder: Encoder
-    total_parameters: int
-    trainable_parameters: int
+    sizes: "Sizes"
     context: int | None  # the positions that the model was made for
     extrapolates: bool  # whether it can be trained past them
     teacher: "Outline | None" = None
@@ -31,14 +33,15 @@ def outline_model(job: Job, base: BaseModel, teacher: BaseModel | None = None) -
 
 def _outline(job: Job, base: BaseModel, is_student: bool) -> Outline:
     # These take seconds to import, and a wrong pin or a finished run shouldn't wait for them.
-    from transformers import AutoConfig, AutoTokenizer
+    from transformers import AutoConfig
 
+    from truetune.data.tokenizer import load_tokenizer
     from truetune.engine.model import outline_network
     from truetune.engine.scratch import reshape
 
     try:
         config = AutoConfig.from_pretrained(base.folder, trust_remote_code=base.trust_remote_code)
-        tokenizer = AutoTokenizer.from_pretrained(base.folder, trust_remote_code=base.trust_remote_code)
+        tokenizer = load_tokenizer(base)
     except Exception as error:  # transformers has no error of its own for a file that it can't use
         if "trust_remote_code" in str(error):
             raise InputError(
@@ -69,8 +72,7 @@ def _outline(job: Job, base: BaseModel, is_student: bool) -> Outline:
     return Outline(
         config,
         Encoder.of(tokenizer, text.vocab_size, job.data.max_seq_len),
-        network.total_parameters,
-        network.trainable_parameters,
+        network.sizes,
         context=getattr(text, "max_position_embeddings", None),
         # Past its context, dynamic RoPE remembers the longest row that the worker has seen.
         extrapolates=bool(rope) and "dynamic" not in rope.values(),

@@ -20,11 +20,13 @@ FREE_SETTINGS = (
     "mlflow.",
     "model.name",
     "model.revision",
+    "model.chat_template",
     "distill.teacher.name",
     "distill.teacher.revision",
     "distill.cache",
-    "data.train.path",
-    "data.val.path",
+    "data.train.",
+    "data.val.",
+    "data.cache",
     "train.activation_checkpointing",
     "train.eval_every",
     "train.checkpoint_",
@@ -62,13 +64,18 @@ def began(record: Record | None) -> bool:
     return bool(record and record["device"])
 
 
-def identity(job: Job, model_pins: dict[str, str]) -> dict[str, Any]:
+def pin_name(key: str) -> str:
+    """A manifest's name among the record's pins: train, or train.0 in a list."""
+    return key.removeprefix("data.")
+
+
+def identity(job: Job, pins: dict[str, str]) -> dict[str, Any]:
     """What names the model that a job trains. A key that is off is left out, as in a release that lacked it."""
     values = job.model_dump()
     values["model"]["from_scratch"] = job.model.from_scratch or None
     values["model"]["config"] = job.model.config and json.dumps(job.model.config, sort_keys=True)
     settings = {key: value for key, value in flatten(values).items() if value is not None}
-    return model_pins | {key: value for key, value in settings.items() if not key.startswith(FREE_SETTINGS)}
+    return pins | {key: value for key, value in settings.items() if not key.startswith(FREE_SETTINGS)}
 
 
 def refuse_another_job(folder: RunFolder, record: Record, now: dict[str, Any]) -> None:

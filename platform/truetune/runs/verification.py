@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from truetune.errors import InputError
 from truetune.job.base_model import fetch_weights, find_model
 from truetune.job.hashes import mismatches
-from truetune.job.schema import Job, Source
+from truetune.job.schema import Job, Model, Source
 from truetune.runs.checkpoints import Checkpoints
 from truetune.runs.folder import RunFolder
-from truetune.runs.record import Record, read_record
+from truetune.runs.record import Record, pin_name, read_record
 from truetune.storage.places import files_in, place
 
 
@@ -33,13 +33,18 @@ def recorded_job(record: Record) -> Job:
     for section, source in job.sources.items():
         if not source.revision:
             job = job.with_source(section, name=_whereabouts(record["pins"][section]["name"], source.name))
-    if cache := record["pins"]["train"].get("teacher_cache"):
+    if cache := record["pins"][pin_name(next(iter(job.data.pins)))].get("teacher_cache"):
         job = job.with_values(
             "distill", cache=_whereabouts(str(place(cache).parent), record["job"]["distill"]["cache"])
         )
-    for split, pin in job.data.pins.items():
-        file = _whereabouts(record["pins"][split]["file"], pin.path)
-        job = job.with_values("data", **{split: pin.model_copy(update={"path": file})})
+    if template := record["pins"].get("chat_template"):
+        job = job.with_values("model", chat_template=_whereabouts(template["file"], str(job.model.chat_template)))
+    for split, pins in job.data.splits.items():
+        found = [
+            pin.model_copy(update={"path": _whereabouts(record["pins"][pin_name(key)]["file"], pin.path)})
+            for key, pin in pins.items()
+        ]
+        job = job.with_values("data", **{split: found[0] if f"data.{split}" in pins else found})
     return job
 
 
@@ -51,9 +56,9 @@ def _whereabouts(recorded: str, named: str) -> str:
 def verify(folder: RunFolder) -> Iterator[Finding]:
     record = finished_record(folder)
     job = recorded_job(record)
-    for split, pin in job.data.pins.items():
+    for key, pin in job.data.pins.items():
         path = place(pin.path)
-        yield Finding(f"{split} data", pin.path, mismatches(path.parent, {path.name: str(pin.sha256)}))
+        yield Finding(f"{key.split('.')[1]} data", pin.path, mismatches(path.parent, {path.name: str(pin.sha256)}))
     for section, source in job.sources.items():
         faults = _model_faults(source, section, record["pins"][section]["files"])
         yield Finding("base model" if section == "model" else "teacher", source.name, faults)
@@ -68,6 +73,8 @@ def verify(folder: RunFolder) -> Iterator[Finding]:
 
 
 def _model_faults(source: Source, section: str, files: dict[str, str]) -> list[str]:
+    if isinstance(source, Model):  # a template is no part of the base, and the outputs hold the one that was used
+        source = source.model_copy(update={"chat_template": None})
     if "://" in source.name:  # the files themselves, and not this machine's copy
         return mismatches(place(source.name), files)
     try:

@@ -83,6 +83,19 @@ def local_copy(source: Place) -> Iterator[Path]:
 
 
 @contextmanager
+def new_file(path: Place) -> Iterator[Path]:
+    """Yields the name of a local file that takes the place of `path` if the block ends well."""
+    if isinstance(path, Path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic.new_file(path.resolve(), shared=True) as draft:
+            yield draft
+        return
+    with temporary_folder() as scratch:
+        yield scratch / "draft"
+        path.upload(scratch / "draft")
+
+
+@contextmanager
 def new_folder(folder: Place) -> Iterator[Path]:
     """Yields an empty local folder that takes the place of `folder` if the block ends well.
 

@@ -103,7 +103,8 @@ class MlflowRun:
                 [InputTag("mlflow.data.context", context), InputTag("sha256", pin["sha256"])],
             )
             for split, context in (("train", "training"), ("val", "validation"))
-            if (pin := self.record["pins"].get(split))
+            for name, pin in self.record["pins"].items()
+            if name.partition(".")[0] == split
         ]
         self.client.log_inputs(self.id, inputs)
         params = [Param(key, str(value)[:MAX_PARAM_LENGTH]) for key, value in settings.items() if value is not None]

@@ -1,0 +1,72 @@
+"""What `check` shows of the data and the memory: sample rows, a histogram, and the estimate."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+import numpy as np
+
+from truetune.data.encoder import Encoder
+from truetune.data.index import Index
+from truetune.data.tokens import encode_rows
+from truetune.errors import quote
+from truetune.runs.memory import GIB, Load
+
+BARS, BAR_WIDTH = 8, 40
+SHOWN = 160  # characters from each end of a longer stretch
+STRETCHES = 12
+
+
+def samples(index: Index, encoder: Encoder, count: int) -> Iterator[str]:
+    """Evenly spaced examples, decoded from the very tokens that would be trained on."""
+    count = min(count, total := len(index.examples))
+    yield from ["samples, with the supervised tokens in ⟦ ⟧:"] if count else []
+    for place in index.examples.rows[np.arange(count) * total // max(count, 1)]:
+        row = index.row_of(place)
+        record = next(encode_rows([index.row_at(row)], encoder))[place - index.line_starts[row]]
+        stretches = []
+        for supervised, pairs in groupby(
+            zip(record["tokens"], record["supervised"], strict=True), lambda pair: pair[1]
+        ):
+            text = _visible(encoder.tokenizer.decode([token for token, _ in pairs], skip_special_tokens=False))
+            stretches.append(f"⟦{text}⟧" if supervised else text)
+        yield f"  {index.where(place)}, id {quote(record['id'])}"
+        yield "    " + "".join(stretches[:STRETCHES]) + " […]" * (len(stretches) > STRETCHES)
+
+
+def _visible(text: str) -> str:
+    """On one line, with no control codes, and none of our own marks."""
+    if len(text) > 3 * SHOWN:
+        text = f"{text[:SHOWN]} […{len(text) - 2 * SHOWN} characters…] {text[-SHOWN:]}"
+    return "".join(char if char.isprintable() and char not in "⟦⟧\\" else ascii(char)[1:-1] for char in text)
+
+
+def histogram(lengths: np.ndarray) -> Iterator[str]:
+    low, high = int(lengths.min()), int(lengths.max())
+    step = (high - low) // BARS + 1
+    counts = np.bincount((lengths - low) // step)
+    for bar, count in enumerate(counts):
+        span = f"{low + bar * step}-{min(high, low + (bar + 1) * step - 1)}"
+        yield f"  {span:>13} {count:>8} {'█' * int(np.ceil(count / counts.max() * BAR_WIDTH))}".rstrip()
+
+
+def memory(load: Load) -> Iterator[str]:
+    where = "GPU memory; never measured on a GPU" if load.device == "cuda" else "resident memory"
+    yield f"estimated peak memory per worker: {_gib(load.peak)} ({where})"
+    yield from (f"  {name:<24} {_gib(size)}" for name, size in load.parts.items())
+
+
+def memory_warnings(load: Load, given_gib: float | None) -> Iterator[str]:
+    room = load.room() if given_gib is None else given_gib * GIB
+    if room is None or load.peak <= room:
+        return
+    here = f" on this machine, with {load.workers} of them" if given_gib is None else ""
+    changes = [f"{change} ({_gib(peak)})" for change, peak in load.remedies()]
+    changes += ["a lower cluster.workers"] if here and load.device == "cpu" and load.workers > 1 else []
+    yield (
+        f"The job may not fit: a worker needs about {_gib(load.peak)} and has {_gib(room)}{here}. "
+        f"Try {'; '.join([*changes, 'a smaller model.name'])}."
+    )
+
+
+def _gib(size: float) -> str:
+    return f"{size / GIB:.2f} GiB"

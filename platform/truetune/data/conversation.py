@@ -1,0 +1,94 @@
+"""The rules for a chat row's messages and tools."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from truetune.data.strict_json import RowError, canonical, kind, parse_object
+from truetune.errors import nearest, quote
+
+Message = dict[str, Any]
+
+ROLES = ("system", "user", "assistant", "tool")
+KEYS = ("role", "content", "name", "tool_call_id", "tool_calls", "reasoning_content", "weight")
+ASSISTANT_KEYS = ("tool_calls", "reasoning_content", "weight")
+MAX_MESSAGES = 1000  # masking takes time in the square of their number
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """In the form that chat templates expect: no nulls, and a tool call's arguments as an object."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+
+    @property
+    def turns(self) -> list[int]:
+        """The places of the assistant's messages."""
+        return [place for place, message in enumerate(self.messages) if message["role"] == "assistant"]
+
+    @property
+    def opening(self) -> list[Message]:
+        """Its prompt: what comes before the assistant's first answer, but for a greeting."""
+        asked = next((place for place, message in enumerate(self.messages) if message["role"] == "user"), None)
+        return self.messages if asked is None else self.messages[: next((n for n in self.turns if n > asked), None)]
+
+
+def parse_conversation(messages: Any, tools: Any) -> Conversation:
+    if not isinstance(messages, list):
+        raise RowError(f"messages is {kind(messages)}. Make it an array of objects with a role and a content.")
+    if len(messages) > MAX_MESSAGES:
+        raise RowError(f"there are over {MAX_MESSAGES:,} messages, the limit. Cut the conversation into several rows.")
+    parsed = [_message(message, f"message {number}") for number, message in enumerate(messages, 1)]
+    if not any(message["role"] == "assistant" and message.get("weight", 1) for message in parsed):
+        raise RowError("there is no assistant message to learn from. Add one or delete the row.")
+    if not isinstance(tools, list | None):
+        raise RowError(f"tools is {kind(tools)}. Make it an array or leave it out.")
+    for number, tool in enumerate(tools or (), 1):
+        _function(tool, f"tool {number}")
+    return Conversation(parsed, tools or None)
+
+
+def _message(given: Any, where: str) -> Message:
+    if not isinstance(given, dict):
+        raise RowError(f"{where} is {kind(given)}. Make it an object with a role and a content.")
+    message = {key: value for key, value in given.items() if value is not None and value != []}
+    if (role := message.get("role")) not in ROLES:
+        raise RowError(f"the role of {where} is {quote(role)}. Make it one of {', '.join(ROLES)}.")
+    for key, value in message.items():
+        if key not in KEYS:
+            fix = f'Did you mean "{match}"?' if (match := nearest(key, KEYS)) else "Delete it."
+            raise RowError(f"{where} has the unknown field {quote(key)}. {fix}")
+        if key in ASSISTANT_KEYS and role != "assistant":
+            raise RowError(f"{where} has {key}, which only an assistant's can have. Delete it or correct the role.")
+        if key not in ("tool_calls", "weight") and not isinstance(value, str):
+            raise RowError(f"the {key} of {where} is {kind(value)}. Make it a string.")
+    if message.get("weight", 1) not in (0, 1):
+        raise RowError(f"the weight of {where} is {quote(message['weight'])}. Make it 0 or 1.")
+    if "tool_calls" in message:
+        if not isinstance(calls := message["tool_calls"], list):
+            raise RowError(f"the tool_calls of {where} is {kind(calls)}. Make it an array.")
+        message["tool_calls"] = [_call(call, f"tool call {n} of {where}") for n, call in enumerate(calls, 1)]
+    elif role in ("user", "assistant") and not message.get("content", "").strip():
+        raise RowError(f"the content of {where} is empty. Fill it in or delete the message.")
+    message.setdefault("content", "")
+    return message
+
+
+def _call(call: Any, where: str) -> dict[str, Any]:
+    function = _function(call, where)
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):  # as OpenAI's files have them; a template would quote them a second time
+        try:
+            canonical(arguments := parse_object(arguments.encode()))
+        except RowError:
+            raise RowError(f"the arguments of {where} aren't a valid JSON object. Correct them.") from None
+    if not isinstance(arguments, dict):
+        raise RowError(f"the arguments of {where} are {kind(arguments)}. Make them an object.")
+    return call | {"function": function | {"arguments": arguments}}
+
+
+def _function(holder: Any, where: str) -> dict[str, Any]:
+    function = holder.get("function") if isinstance(holder, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str) and function["name"]):
+        raise RowError(f'{where} has no function.name. Write it like {{"function": {{"name": ...}}}}.')
+    return function

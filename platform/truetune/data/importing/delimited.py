@@ -1,0 +1,94 @@
+"""CSV and TSV. Every cell stays the text that was typed."""
+
+import csv
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Any
+
+from truetune.data.importing.record import Reading, Record, Records, Repeated
+from truetune.data.manifest import MAX_ROW_BYTES
+from truetune.errors import InputError, quote
+from truetune.storage.places import Place
+
+DELIMITERS = ",;\t|"
+TITLE_LINES = 20  # how far below a title a header is looked for
+
+
+def read_delimited(path: Place, lines: Iterator[str], reading: Reading, is_tsv: bool) -> Records:
+    csv.field_size_limit(MAX_ROW_BYTES - 1)
+    numbered = islice(enumerate(lines, 1), (reading.header_line or 1) - 1, None)
+    top = list(islice(chain(islice((each for each in numbered if _filled(each[1])), 1), numbered), TITLE_LINES))
+    if not top:
+        return
+    first, heading = top[0]
+    delimiter = reading.delimiter or ("\t" if is_tsv and "\t" in heading else _delimiter(path, first, heading))
+    if not reading.header_line:
+        _refuse_title(path, top, delimiter)
+    quoting: Any = csv.QUOTE_MINIMAL if reading.quoting else csv.QUOTE_NONE
+    reader = csv.reader((line for _, line in chain(top, numbered)), delimiter=delimiter, quoting=quoting, strict=True)
+    header, start = list[str](), first
+    try:
+        for cells in reader:
+            if not header:
+                header = [cell.strip() for cell in cells]
+                repeated = {name: Repeated() for name, count in Counter(header).items() if count > 1}
+            elif any(cell.strip() for cell in cells):
+                values: dict[str, Any] = dict(zip(header, cells, strict=False)) | repeated
+                values.pop("", None)
+                yield Record(f"line {start}", values, _fault(header, cells, delimiter))
+            start = first + reader.line_num
+    except csv.Error as error:
+        fix = "Close the quote, and double any quote inside it; or pass --no-quoting if quotes are only text here"
+        fix = "A cell has at most 16 MiB" if "limit" in str(error) else fix
+        raise InputError(f"{path} line {start}: the row can't be read ({error}). {fix}.") from None
+
+
+def _fault(header: list[str], cells: list[str], delimiter: str) -> str | None:
+    named = len(header) - next(n for n, name in enumerate([*reversed(header), "?"]) if name)
+    if len(cells) < named or any(cell.strip() for cell in cells[named:]):
+        return (
+            f"the row has {len(cells)} cells, but the header names {named}. Give it one for each column, "
+            f"with quotes around any that holds a line break or {quote(delimiter)}."
+        )
+    if [cell.strip().removeprefix("\ufeff") for cell in cells] == header:
+        return "the row repeats the header. Delete it."
+    return None
+
+
+def _filled(line: str) -> bool:
+    return bool(line.strip(f'{DELIMITERS} "\n'))
+
+
+def _cells(line: str, delimiter: str) -> Iterable[str]:
+    return next(csv.reader([line[:10_000]], delimiter=delimiter))
+
+
+def _width(line: str, delimiter: str) -> int:
+    return sum(bool(cell.strip()) for cell in _cells(line, delimiter))
+
+
+def _delimiter(path: Place, number: int, heading: str) -> str:
+    """The one that cuts the header into the most names."""
+    widths = {delimiter: _width(heading, delimiter) for delimiter in DELIMITERS}
+    best, *rivals = (delimiter for delimiter, width in widths.items() if width == max(widths.values()))
+    if rivals and widths[best] > 1:
+        raise InputError(
+            f"{path} line {number}: the columns could be parted by {quote(best)} or by {quote(rivals[0])}. "
+            "Say which with --delimiter."
+        )
+    return best
+
+
+def _refuse_title(path: Place, top: list[tuple[int, str]], delimiter: str) -> None:
+    """A line of one cell, above lines of several."""
+    first, heading = top[0]
+    if _width(heading, delimiter) > 1:
+        return
+    for candidate in DELIMITERS:
+        widths = [(number, _width(line, candidate)) for number, line in top[1:] if _filled(line)]
+        if (wide := [number for number, width in widths if width > 1]) and 2 * len(wide) > len(widths):
+            raise InputError(
+                f"{path} line {first}: {quote(heading.strip(f'{DELIMITERS} ' + chr(10)))} looks like a title above the "
+                f"header. Delete it or pass --header-line {wide[0]}; if it is the header, pass --header-line {first}."
+            )

@@ -1,0 +1,150 @@
+"""What --prompt, --target and --text take: a column, a nested field, or a template of them. Nothing is evaluated."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from truetune.data.importing.record import Repeated, Typed
+from truetune.data.strict_json import RowError, kind
+from truetune.errors import InputError, nearest, quote
+
+ESCAPES = {"\\n": "\n", "\\t": "\t", "\\\\": "\\", "{{": "{", "}}": "}"}
+_PART = re.compile(r"\\[nt\\]|\{\{|\}\}|\{([^{}]+)\}|[{}]")
+
+
+class MissingField(RowError):
+    pass
+
+
+@dataclass(frozen=True)
+class Template:
+    texts: tuple[str, ...]  # one more than the fields, which lie between them
+    fields: tuple[str, ...]
+
+    @staticmethod
+    def parse(flag: str, source: str) -> "Template":
+        if "{" not in source and "}" not in source:
+            return Template(("", ""), (source,))
+        texts, fields, at = [""], list[str](), 0
+        for found in _PART.finditer(source):
+            if not found[1] and found[0] not in ESCAPES:
+                raise InputError(f"{flag}: {quote(source)} has a lone brace. Write {{{{ or }}}} for one that is text.")
+            texts[-1] += source[at : found.start()] + ESCAPES.get(found[0], "")
+            if found[1]:
+                fields.append(found[1].strip())
+                texts.append("")
+            at = found.end()
+        texts[-1] += source[at:]
+        if not fields:
+            raise InputError(f"{flag}: {quote(source)} names no column. Put one in braces, as in {{question}}.")
+        return Template(tuple(texts), tuple(fields))
+
+    def render(self, values: Mapping[str, Any]) -> str:
+        cells = [as_text(name, look_up(values, name)) for name in self.fields]
+        if not any(cell.strip() for cell in cells):
+            raise RowError(f"{' and '.join(map(quote, self.fields))} is empty. Fill it in or delete the row.")
+        return "".join(text + cell for text, cell in zip(self.texts, [*cells, ""], strict=True))
+
+
+def as_text(name: str, value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if value is None or value != value:  # pandas writes NaN for an empty cell
+        return ""
+    if isinstance(value, Repeated):
+        raise RowError(f"several columns are named {quote(name)}. Give each its own name.")
+    if isinstance(value, dict | list):
+        inside = ", ".join(map(quote, list(names_in({name: value}))[:5]))
+        raise RowError(f"{quote(name)} is {kind(value)}, not text. Name a field inside it, such as {inside}.")
+    if isinstance(value, bytes):
+        raise RowError(f"{quote(name)} holds bytes, not text. Store it as a string.")
+    return value.text if isinstance(value, Typed) else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def key_in(values: Mapping[str, Any], name: str) -> str | None:
+    """The very name, or else the only one that differs from it in letter case or the spaces around it."""
+    if name in values:
+        return name
+    alike = [key for key in values if str(key).strip().casefold() == name.strip().casefold()]
+    if len(alike) > 1:
+        raise RowError(f"{quote(name)} could be {' or '.join(map(quote, alike))}. Rename one, or spell it exactly.")
+    return next(iter(alike), None)
+
+
+def steps_of(values: Mapping[str, Any], name: str) -> list[str]:
+    """A column may have dots in its name."""
+    return (
+        [name] if key_in(values, name) is not None else re.sub(r"\[(\d+)\]", r".\1", name).replace("[]", "").split(".")
+    )
+
+
+def look_up(values: Mapping[str, Any], name: str) -> Any:
+    value: Any = values
+    for step in steps_of(values, name):
+        if (at := _position(value, step)) is None:
+            known = {str(each).casefold(): each for each in names_in(values)}
+            match = nearest(name, known)
+            raise MissingField(
+                f"there is no {quote(name)}." + (f" Did you mean {quote(known[match])}?" if match else "")
+            )
+        value = value[at]
+    return value
+
+
+def spread(values: dict[str, Any], names: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """A name that goes through an array with no index, as in instances.input, makes a row of each of its items."""
+    paths = [steps_of(values, name) for name in names]
+    arrays = {array for steps in paths if (array := _array_on(values, steps))}
+    if len(arrays) > 1:
+        one, other, *_ = (quote(".".join(map(str, array))) for array in sorted(arrays, key=str))
+        raise RowError(
+            f"{one} and {other} are both arrays, so their items can't be paired. Give one an index, as in .0."
+        )
+    if not arrays:
+        yield values
+        return
+    [array] = arrays
+    items: Any = values
+    for at in array:
+        items = items[at]
+    if not items:
+        raise RowError(f"{quote('.'.join(map(str, array)))} is empty. Fill it in or delete the row.")
+    for item in items:
+        yield from spread(_with(values, array, item), names)
+
+
+def names_in(values: Mapping[str, Any], prefix: str = "") -> Iterable[str]:
+    """Every field that holds text, as the flags name it."""
+    for key, value in values.items():
+        value = value[0] if isinstance(value, list) and value and isinstance(value[0], dict) else value
+        if isinstance(value, dict) and value:
+            yield from names_in(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}" + ".0" * isinstance(value, list)
+
+
+def _position(holder: Any, step: str) -> str | int | None:
+    if isinstance(holder, list):
+        return int(step) if re.fullmatch("[0-9]{1,9}", step) and int(step) < len(holder) else None
+    return key_in(holder, step) if isinstance(holder, dict) else None
+
+
+def _array_on(value: Any, steps: list[str]) -> tuple[str | int, ...] | None:
+    route: list[str | int] = []
+    for step in steps:
+        if isinstance(value, list) and not step.isdigit():
+            return tuple(route)
+        if (at := _position(value, step)) is None:
+            break
+        route.append(at)
+        value = value[at]
+    return None
+
+
+def _with(holder: Any, route: Sequence[str | int], item: Any) -> Any:
+    if not route:
+        return item
+    copy = holder.copy()
+    copy[route[0]] = _with(holder[route[0]], route[1:], item)
+    return copy

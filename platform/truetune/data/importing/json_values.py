@@ -1,0 +1,130 @@
+"""JSON Lines, a JSON array, or objects one after another, a value at a time. The content says which."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+from truetune.data.importing.record import Record, Records, Typed
+from truetune.data.manifest import MAX_ROW_BYTES
+from truetune.data.strict_json import MAX_DEPTH, RowError, kind, refuse_deep, unique_keys
+from truetune.errors import InputError, quote
+from truetune.storage.places import Place
+
+READ_AHEAD = 2**16
+_SPACE = re.compile(r"\s*")
+_DECODER = json.JSONDecoder(object_pairs_hook=unique_keys, parse_float=Typed, parse_constant=Typed)
+
+
+def read_json(path: Place, pieces: Iterator[str]) -> Records:
+    number, first = next(((number, line) for number, line in enumerate(pieces, 1) if line.strip()), (1, ""))
+    rest = chain([first], pieces)
+    # An object that is laid out over several lines opens on a line that doesn't end with it.
+    by_line = not first.lstrip().startswith("[") and not first.rstrip().endswith(("{", "[", ","))
+    return _lines(path, rest, number) if by_line else _Stream(path, rest, number).records()
+
+
+def _lines(path: Place, lines: Iterator[str], first: int) -> Records:
+    for number, line in enumerate(lines, first):
+        if len(line) >= MAX_ROW_BYTES:
+            raise InputError(f"{path} line {number}: {_TOO_LONG}")
+        if line := line.removeprefix("\ufeff").strip():  # joined files keep their BOMs
+            try:
+                yield _record(f"line {number}", _DECODER.decode(line))
+            except (ValueError, RecursionError, RowError) as error:
+                yield Record(f"line {number}", {}, _explain(error))
+
+
+class _Stream:
+    """Holds about one value's text. After a fault there is no telling where the next value starts, so it ends there."""
+
+    def __init__(self, path: Place, pieces: Iterator[str], line: int) -> None:
+        self._path, self._pieces = path, pieces
+        self._text, self._at, self._line = "", 0, line
+
+    def records(self) -> Records:
+        if not self._take("["):
+            while self._peek():
+                yield self._value("")
+            return
+        count = 0
+        while not self._take("]"):
+            if count and not self._take(","):
+                raise self._error('a "," or the closing "]" is missing. Check that the file is whole.')
+            count += 1
+            yield self._value(f", item {count}")
+        if self._peek():
+            raise self._error("there is more after the array's end. Put every row into one array.")
+
+    def _value(self, item: str) -> Record:
+        self._peek()
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                # A value that the buffer cuts short fails near the cut, or at the start of a string.
+                is_cut = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
+                if is_cut and len(self._text) - self._at > MAX_ROW_BYTES:
+                    raise self._error(_TOO_LONG) from None
+                if is_cut and self._read():
+                    continue
+                self._advance(error.pos)
+                raise self._error(_explain(error)) from None
+            except (ValueError, RecursionError, RowError) as error:
+                raise self._error(_explain(error)) from None
+            record = _record(f"line {self._line}{item}", value)
+            self._advance(end)
+            return record
+
+    def _peek(self) -> str:
+        while True:
+            self._advance(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._read():
+                return self._text[self._at : self._at + 1]
+
+    def _take(self, char: str) -> bool:
+        found = self._peek() == char
+        self._at += found
+        return found
+
+    def _advance(self, to: int) -> None:
+        self._line, self._at = self._line + self._text.count("\n", self._at, to), to
+
+    def _read(self) -> bool:
+        """At least doubles what is held, so that a long value isn't parsed again and again."""
+        parts, size = [self._text[self._at :]], 0
+        with suppress(StopIteration):
+            while size < max(READ_AHEAD, len(parts[0])):
+                parts.append(next(self._pieces))
+                size += len(parts[-1])
+        self._text, self._at = "".join(parts), 0
+        return size > 0
+
+    def _error(self, message: str) -> InputError:
+        return InputError(f"{self._path} line {self._line}: {message}")
+
+
+def _record(place: str, value: Any) -> Record:
+    if not isinstance(value, dict):
+        return Record(place, {}, f"the row is {kind(value)}. Make it an object.")
+    try:
+        refuse_deep(value)
+    except RowError as error:
+        return Record(place, {}, str(error))
+    return Record(place, value)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        near = quote(error.doc[error.pos : error.pos + 40], 30)
+        return f"invalid JSON at {near} ({error.msg.removesuffix(' at')}). Correct it."
+    if isinstance(error, RecursionError):
+        return f"the row is nested over {MAX_DEPTH} deep, the limit. Flatten it."
+    return str(error) if isinstance(error, RowError) else "a number has thousands of digits. Write it as a string."
+
+
+_TOO_LONG = (
+    f"the row is over {MAX_ROW_BYTES // 2**20} MiB, the limit. Write the rows as JSON Lines, or as a bare array."
+)

@@ -1,0 +1,154 @@
+"""What a file's columns mean: as the flags say, or as a known kind of file has them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from truetune.data.conversation import Message
+from truetune.data.importing.chats import messages_of, tools_of
+from truetune.data.importing.fields import Template, as_text, key_in, look_up, spread, steps_of
+from truetune.data.rows import CHAT, PAIR, TEXT
+from truetune.data.strict_json import RowError
+
+Fields = dict[str, Any]  # of a manifest's row, but for its id and its metadata
+
+ALPACA = "### Instruction:\n{instruction}\n\n### Response:\n"
+ALPACA_WITH_INPUT = "### Instruction:\n{instruction}\n\n### Input:\n{input}\n\n### Response:\n"
+ASIDE = ("id", "metadata", "schema_version", "split")  # columns that say nothing of a file's kind
+
+
+class Cells:
+    """A record's values, and which of its columns have been read."""
+
+    def __init__(self, values: dict[str, Any], unused: set[str]) -> None:
+        self.values, self.unused, self.read = values, unused, set[str | None]()
+
+    def get(self, name: str) -> Any:
+        self.read.add(key := key_in(self.values, name))
+        return None if key is None else self.values[key]
+
+    def render(self, template: Template, values: Mapping[str, Any] | None = None) -> str:
+        self.read.update(key_in(self.values, steps_of(self.values, name)[0]) for name in template.fields)
+        return template.render(self.values if values is None else values)
+
+    def text(self, name: str) -> str:
+        return self.render(Template(("", ""), (name,)))
+
+    def optional(self, name: str) -> str:
+        return text if (text := as_text(name, self.get(name))).strip() else ""
+
+
+@dataclass(frozen=True)
+class Named:
+    """Columns that the flags name. With no prompt, the target is plain text."""
+
+    prompt: Template | None
+    target: Template
+    as_chat: bool = False
+    name: str = "the columns that you named"
+
+    def rows(self, cells: Cells) -> Iterator[Fields]:
+        for values in spread(cells.values, [*self.target.fields, *(self.prompt.fields if self.prompt else ())]):
+            if self.prompt is None:
+                yield {"schema_version": TEXT, "text": cells.render(self.target, values)}
+            else:
+                yield _pair(cells.render(self.prompt, values), cells.render(self.target, values), self.as_chat)
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Alpaca's columns, or a prompt and its completion."""
+
+    name: str
+    prompt: str
+    target: str
+    as_chat: bool
+
+    def rows(self, cells: Cells) -> Iterator[Fields]:
+        before = [*_system(cells), *_history(cells.get("history"))]
+        if before and not self.as_chat:
+            raise RowError("the row has a system prompt or a history, which a pair has no place for. Pass --chat.")
+        prompt = cells.text(self.prompt)
+        if self.prompt == "instruction":
+            more = cells.optional("input")
+            if self.as_chat:
+                prompt += f"\n\n{more}" * bool(more)
+            else:
+                prompt = (ALPACA_WITH_INPUT if more else ALPACA).format(instruction=prompt, input=more)
+        yield _pair(prompt, cells.text(self.target), self.as_chat, before)
+
+
+@dataclass(frozen=True)
+class Chats:
+    name: str
+    column: str
+    context: str | None = None  # a column of messages that come first, and aren't to be learnt
+
+    def rows(self, cells: Cells) -> Iterator[Fields]:
+        def messages(name: str) -> list[Message]:
+            cells.get(name)
+            return messages_of(name, look_up(cells.values, name), cells.unused)
+
+        before = messages(self.context) if self.context else []
+        own = [each | {"weight": 0} if each["role"] == "assistant" else each for each in before] + messages(self.column)
+        system = _system(cells)
+        row: Fields = {"schema_version": CHAT, "messages": own if own[:1] == system else system + own}
+        tools = tools_of(cells.get("tools") or cells.get("functions") or [])
+        yield row | {"tools": tools} if tools else row
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str = field(default="a manifest", init=False)
+
+    def rows(self, cells: Cells) -> Iterator[Fields]:
+        cells.read.update(cells.values)
+        yield {key: value for key, value in cells.values.items() if key != "metadata"}
+
+
+Layout = Named | Pairs | Chats | Manifest
+
+
+def recognise(sample: Sequence[dict[str, Any]], as_chat: bool) -> Layout | None:
+    """From the first records of a file."""
+    columns = {str(key).strip().casefold(): value for values in sample[::-1] for key, value in values.items()}
+    if columns.get("schema_version") in (PAIR, CHAT, TEXT) and not as_chat:
+        return Manifest()
+    if "messages" in columns:
+        return Chats("OpenAI chat", "messages")
+    if column := next((name for name in ("conversations", "conversation") if name in columns), None):
+        return Chats("ShareGPT", column)
+    if isinstance(columns.get("prompt"), list) and isinstance(columns.get("completion"), list):
+        return Chats("prompt/completion messages", "completion", context="prompt")
+    as_chat = as_chat or any(
+        values.get(key_in(values, name) or "") for values in sample for name in ("system", "history")
+    )
+    if {"instruction", "output"} <= columns.keys():
+        return Pairs("Alpaca", "instruction", "output", as_chat)
+    for target in ("completion", "target"):
+        if {"prompt", target} <= columns.keys():
+            return Pairs(f"prompt/{target}", "prompt", target, as_chat)
+    # Beside a label, say, a text is more likely a prompt.
+    if columns.keys() - ASIDE == {"text"} and not as_chat:
+        return Named(None, Template(("", ""), ("text",)), name="plain text")
+    return None
+
+
+def _pair(prompt: str, target: str, as_chat: bool, before: Sequence[Message] = ()) -> Fields:
+    if not as_chat:
+        return {"schema_version": PAIR, "prompt": prompt, "target": target}
+    return {"schema_version": CHAT, "messages": [*before, *_exchange(prompt, target)]}
+
+
+def _exchange(prompt: str, answer: str) -> list[Message]:
+    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+
+
+def _system(cells: Cells) -> list[Message]:
+    return [{"role": "system", "content": text}] if (text := cells.optional("system")) else []
+
+
+def _history(pairs: Any) -> list[Message]:
+    if pairs and not (isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs)):
+        raise RowError("history isn't an array of [question, answer] pairs. Make it one or leave it out.")
+    return [message for pair in pairs or () for message in _exchange(*pair)]

@@ -1,0 +1,123 @@
+"""Opens a user's file and streams its records."""
+
+import codecs
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import PurePath
+from typing import Any, BinaryIO, get_args
+
+from truetune.data.importing.delimited import read_delimited
+from truetune.data.importing.json_values import read_json
+from truetune.data.importing.record import Format, Reading, Record, Records
+from truetune.data.manifest import MAX_ROW_BYTES
+from truetune.errors import InputError, first_line, quote
+from truetune.storage.places import Place
+
+SUFFIXES = {name: name for name in get_args(Format)} | {"ndjson": "jsonl", "tab": "tsv", "pq": "parquet", "md": "txt"}
+LONGEST_DOCUMENT = 2**21  # characters; in any script, that is well within a manifest's row
+_UNDECODED = re.compile("[\0\udc80-\udcff]")
+
+
+def format_of(path: Place, reading: Reading) -> str:
+    suffix = PurePath(path.name.lower().removesuffix(".gz")).suffix[1:]
+    if found := reading.format or SUFFIXES.get(suffix):
+        return found
+    if suffix in ("xlsx", "xls", "ods", "numbers"):
+        raise InputError(f"{path}: a workbook can't be imported. Save the sheet as CSV UTF-8, and import that.")
+    raise InputError(f"{path}: the name doesn't say what it holds. Pass --format {'|'.join(get_args(Format))}.")
+
+
+def read_records(path: Place, reading: Reading) -> Records:
+    format = format_of(path, reading)
+    try:
+        with ExitStack() as stack:
+            file: Any = stack.enter_context(path.open("rb"))
+            if path.name.lower().endswith(".gz"):
+                file = stack.enter_context(gzip.open(file))
+            if format == "parquet":
+                yield from _parquet(path, file)
+            elif format == "txt":
+                yield from _documents(_pieces(path, file, reading.encoding), reading)
+            elif format in ("csv", "tsv"):
+                yield from read_delimited(path, _pieces(path, file, reading.encoding), reading, format == "tsv")
+            else:
+                yield from read_json(path, _pieces(path, file, reading.encoding))
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path}: isn't a whole gzip file ({first_line(error)}). Fetch or pack it again.") from None
+    except OSError as error:
+        raise InputError(f"{path}: can't be read ({error.strerror or first_line(error)}). Check the path.") from None
+
+
+def _pieces(path: Place, file: BinaryIO, encoding: str) -> Iterator[str]:
+    """Its lines, each ending in LF however it was saved. One that is longer than a row may be comes in pieces."""
+    number = 1
+    try:
+        codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+        text = io.TextIOWrapper(file, codec, errors="surrogateescape")
+    except LookupError:
+        raise InputError(f"--encoding: {quote(encoding)} is unknown. Name one such as cp1252 or utf-16.") from None
+    try:
+        while (piece := text.readline(MAX_ROW_BYTES)) and not _UNDECODED.search(piece):
+            yield piece
+            number += piece.endswith("\n")
+        if not piece:
+            return
+    except UnicodeError:
+        pass
+    raise InputError(
+        f"{path} line {number}: the bytes aren't {encoding.upper()} text. Save the file as UTF-8, or name its "
+        "encoding, such as --encoding cp1252 or --encoding utf-16."
+    )
+
+
+def _documents(lines: Iterator[str], reading: Reading) -> Records:
+    """A file that is too long for one row is cut between lines."""
+    held, size, first = list[str](), 0, 1
+    for number, line in enumerate(lines, 1):
+        parts = reading.documents == "line" or (reading.documents == "paragraph" and not line.strip())
+        if held and (parts or size + len(line) > LONGEST_DOCUMENT):
+            yield _document(first, held, reading)
+            held, size = [], 0
+        if held or line.strip() or reading.documents == "file":
+            first, size = first if held else number, size + len(line)
+            held.append(line)
+    if held:
+        yield _document(first, held, reading)
+
+
+def _document(first: int, lines: list[str], reading: Reading) -> Record:
+    text = "".join(lines)
+    return Record(f"line {first}", {"text": text if reading.documents == "file" else text.removesuffix("\n")})
+
+
+def _parquet(path: Place, file: BinaryIO) -> Records:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    def values(name: str, column: Any) -> list[Any]:
+        if pa.types.is_primitive(column.type) or pa.types.is_decimal(column.type):
+            return [None if text == "nan" else text for text in column.cast(pa.string()).to_pylist()]
+        cells = column.to_pylist(maps_as_pydicts="strict")
+        return list(map(_without_nulls, cells)) if name in ("messages", "tools") else cells
+
+    try:
+        batches = pq.ParquetFile(file).iter_batches(1024)
+        rows = (
+            dict(zip(batch.column_names, row, strict=True))
+            for batch in batches
+            for row in zip(*map(values, batch.column_names, batch.columns), strict=True)
+        )
+        yield from (Record(f"row {number}", row) for number, row in enumerate(rows, 1))
+    except (pa.ArrowException, UnicodeError, KeyError) as error:
+        raise InputError(f"{path}: can't be read as Parquet ({first_line(error)}). Write or fetch it again.") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object every key that any other has, so each tool would have the others' parameters."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

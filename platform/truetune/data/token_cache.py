@@ -1,0 +1,80 @@
+"""Token tables kept on disk, one file for each chunk, so that a later command needn't make them again."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import zlib
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import pyarrow as pa
+
+from truetune.data.encoder import Encoder
+from truetune.data.manifest import Chunk
+from truetune.data.tokens import tokenise
+from truetune.storage.places import Place, place, write_file
+
+FORMAT_VERSION = 1
+THREADS = 3  # one reads rows and one builds a table while the tokenizer, which has its own, works for the third
+
+
+@dataclass(frozen=True)
+class TokenCache:
+    encoder: Encoder
+    root: Place | None  # None is each machine's own
+    key: str
+
+    @staticmethod
+    def of(encoder: Encoder, folder: str | None) -> "TokenCache":
+        """Its key covers the code that tokenises, so that no release takes another's tables for its own."""
+        code = [path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
+        made_by = [dataclasses.asdict(encoder), code, version("tokenizers"), version("transformers")]
+        key = hashlib.sha256(json.dumps(made_by).encode()).hexdigest()[:32]
+        return TokenCache(encoder, place(folder).absolute() if folder else None, key)
+
+    def table(self, chunk: Chunk) -> tuple[pa.Table, bool]:
+        """Also says whether it was there. A cache that is damaged, or can't be written, only costs time."""
+        name = f"{chunk.split}-{'first-' * (chunk.start == 0)}{chunk.sha256.hex()}.arrow"
+        with suppress(OSError):
+            whole = (self._folder / name).read_bytes()
+            if whole[-4:] == _checksum(name, content := memoryview(whole)[:-4]):
+                return pa.ipc.open_stream(content).read_all(), True
+        table, sink = tokenise(chunk, self.encoder), pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table)
+        written = sink.getvalue().to_pybytes()
+        with suppress(OSError):
+            write_file(self._folder / name, written + _checksum(name, written), shared=True)
+        return table, False
+
+    def tables(self, chunks: Sequence[Chunk]) -> Iterator[pa.Table]:
+        """In order, in this process, with only a few in memory at a time."""
+        ahead: deque[Future[tuple[pa.Table, bool]]] = deque()
+        self.encoder.tokenizer  # noqa: B018 - built once, and not by each thread
+        with ThreadPoolExecutor(THREADS) as pool:
+            for chunk in chunks:
+                ahead.append(pool.submit(self.table, chunk))
+                if len(ahead) > THREADS:
+                    yield ahead.popleft().result()[0]
+            yield from (each.result()[0] for each in ahead)
+
+    @property
+    def _folder(self) -> Place:
+        return (self.root or _own_root()) / f"v{FORMAT_VERSION}-{self.key}"
+
+
+@functools.cache
+def _own_root() -> Path:
+    from huggingface_hub import cached_assets_path
+
+    return cached_assets_path("truetune", "tokens", "tables")
+
+
+def _checksum(name: str, content: bytes | memoryview) -> bytes:
+    return zlib.crc32(content, zlib.crc32(name.encode())).to_bytes(4, "little")

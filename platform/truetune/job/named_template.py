@@ -1,0 +1,28 @@
+"""The chat template that a job names, in place of its model's own."""
+
+from pathlib import Path
+
+from truetune.errors import InputError, quote
+from truetune.job.submission import left_out
+from truetune.storage.places import place
+
+BUILT_IN = ("chatml", "plain")
+MAX_BYTES = 2**20
+
+
+def read_template(name: str) -> str:
+    """As transformers reads one: with any line ending as LF."""
+    path = Path(__file__).with_name("templates") / f"{name}.jinja" if name in BUILT_IN else place(name)
+    where = f"model.chat_template: {quote(name, 300)}"
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        cause = left_out(path) or f"can't be read ({error.strerror}). Name {', '.join(BUILT_IN)} or a .jinja file."
+        raise InputError(f"{where} {cause}") from None
+    if len(content) > MAX_BYTES or b"messages" not in content:
+        raise InputError(f"{where} is no chat template. Name a .jinja file of under 1 MiB that renders `messages`.")
+    try:
+        return content.decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise InputError(f"{where} isn't UTF-8. Save it as UTF-8.") from None

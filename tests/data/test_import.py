@@ -1,0 +1,343 @@
+"""`truetune data import`."""
+
+import csv
+import datetime
+import gzip
+import hashlib
+import io
+import json
+import os
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tests import tiny
+from tests.chat_shapes import CALL, FUNCTION, TOOLS, assistant, user
+from truetune import load_manifest
+from truetune.data.importing import json_values, sources
+from truetune.job.file import load_job
+
+PAIRS = [("007", "NA"), ("=1+1", "2024-03-01"), ('a, "b"; c\nd', " {q} é\u2028"), ("007", "NA"), ("1.50", "true")]
+RECORDS = [{"q": q, "a": a} for q, a in PAIRS]
+NAMED = ("--prompt", "q", "--target", "a")
+SHARED = [HealthCheck.function_scoped_fixture]
+
+
+def delimited(rows=PAIRS, header=("q", "a"), **dialect):
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n", **dialect).writerows([header, *rows])
+    return text.getvalue()
+
+
+def json_lines(records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def parquet(table):
+    pq.write_table(table, sink := io.BytesIO())
+    return sink.getvalue()
+
+
+def read(name="out.jsonl"):
+    return [json.loads(line) for line in Path(name).read_bytes().split(b"\n")[:-1]]
+
+
+@pytest.fixture
+def run(cli):
+    def run(name, content, *flags):
+        content = json_lines(content) if isinstance(content, list) else content
+        Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return cli("data", "import", name, "--output", "out.jsonl", *flags)
+
+    return run
+
+
+@pytest.fixture
+def imported(run):
+    def imported(*arguments):
+        outcome = run(*arguments)
+        assert outcome.returncode == 0, outcome.stderr
+        return read()
+
+    return imported
+
+
+def pairs(rows):
+    return [(row["prompt"], row["target"]) for row in rows]
+
+
+SAVED = {
+    "windows.csv": ["\ufeff" + delimited().replace("\n", "\r\n")],
+    "semicolons.CSV": [delimited(delimiter=";")],
+    "quoted.csv": [delimited(quoting=csv.QUOTE_ALL).removesuffix("\n")],
+    "gaps.csv": ["\n,\n" + delimited([("", ""), *PAIRS, (), (" ", "")])],
+    "margins.csv": [delimited([("", *pair, "") for pair in PAIRS], ("", " Q", "A ", ""))],
+    "titled.csv": ["Export of March,\n\n" + delimited(), "--header-line", "3"],
+    "excel.txt": [delimited(delimiter="\t").encode("utf-16"), "--encoding", "utf-16", "--format", "tsv"],
+    "a.tsv.gz": [gzip.compress(delimited(delimiter="\t").encode())],
+    "a.jsonl": ["\ufeff" + json_lines(RECORDS).replace("\n", "\r\n\r\n")],
+    "lines.json": [RECORDS],
+    "array.json": [json.dumps(RECORDS)],
+    "pretty.json.gz": [gzip.compress(json.dumps(RECORDS, indent=2).encode())],
+    "objects.json": ["\n".join(json.dumps(record, indent=2) for record in RECORDS)],
+    "typed.jsonl": [json_lines(RECORDS[:-1]) + '{"q": 1.50, "a": true, "unused": NaN}'],
+    "a.parquet": [parquet(pa.Table.from_pylist(RECORDS))],
+    "a.parquet.gz": [gzip.compress(parquet(pa.Table.from_pylist(RECORDS)))],
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_however_it_was_saved_a_file_gives_the_same_bytes(run, imported, name):
+    said = run("clean.csv", delimited(), *NAMED).stdout
+    clean = Path("out.jsonl").read_bytes()
+    assert f"5 rows, sha256 {(pin := hashlib.sha256(clean).hexdigest())}" in said
+    assert "1 duplicate rows were kept" in said
+    assert [(row.prompt, row.target) for row in load_manifest("out.jsonl", pin)] == PAIRS
+    imported(name, *SAVED[name], *NAMED)
+    assert Path("out.jsonl").read_bytes() == clean
+
+
+CELLS = st.text(
+    st.characters(codec="utf-8", exclude_characters="\r\0\ufeff") | st.sampled_from(',;"\n\t{}\\'), min_size=1
+)
+
+
+@settings(suppress_health_check=SHARED, max_examples=30)
+@given(st.lists(st.tuples(*[CELLS.filter(str.strip)] * 2), min_size=1, max_size=5), st.integers(1, 40), st.booleans())
+def test_any_text_arrives_as_it_was(imported, monkeypatch, rows, read_ahead, indented):
+    monkeypatch.setattr(json_values, "READ_AHEAD", read_ahead)
+    array = json.dumps([{"q": q, "a": a, "n": [1e5, None]} for q, a in rows], indent=1 if indented else None)
+    assert pairs(imported("a.json", array, *NAMED)) == rows
+    assert pairs(imported("a.csv", delimited(rows, ("one", "two")), "--prompt", "one", "--target", "two")) == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", "Export of March\n" + delimited(), 'line 1: "Export of March" looks like a title'),
+        ("a.csv", "sep=;\n" + delimited(delimiter=";"), "pass --header-line 2"),
+        ("a.csv", "q,a\n1,2\né,3".encode("cp1252"), "line 3: the bytes aren't UTF-8 text"),
+        ("a.csv", delimited().encode("utf-16-le"), "--encoding utf-16"),
+        ("a.csv", 'q,a\n"1\n1",2\n3,4,5', "line 4: the row has 3 cells, but the header names 2"),
+        ("a.csv", "q,a,note\n1,2\n", "line 2: the row has 2 cells"),
+        ("a.csv", 'q,a\n1,2\n"3,4\n5,6\n', "line 3: the row can't be read"),
+        ("a.tsv", 'q\ta\n"Hi," he said\t2\n', "--no-quoting"),
+        ("a.csv", "q,a\n1,2\nq,a\n", "line 3: the row repeats the header"),
+        ("a.csv", "q,a\n1,2\n3, \n", 'line 3: "a" is empty'),
+        ("a.csv", "q,a,a\n1,2,3\n", 'several columns are named "a"'),
+        ("a.csv", "q,a;b\n1,2;3\n", "Say which with --delimiter"),
+        ("a.csv", "qq,answer\n1,2\n", 'there is no "q". Did you mean "qq"? The columns are "qq", "answer"'),
+        ("a.csv", "q,a\n", "holds no rows"),
+        ("a.csv", "q,a,Split\n1,2,train\n3,4,test\n", 'line 3: metadata.source_split is "test", which is held-out'),
+        ("a.jsonl", [RECORDS[0], {"q": "1"}], 'line 2: there is no "a"'),
+        ("a.jsonl", [{"q": "1", "a": {"b": "2"}}], 'Name a field inside it, such as "a.b"'),
+        ("a.jsonl", '{"q": "1", "a": "2", "a": "3"}', 'line 1: the key "a" is repeated'),
+        ("a.jsonl", '{"q": "\\ud83d", "a": "2"}', "line 1: \\ud83d is a lone surrogate"),
+        ("a.jsonl", '{"q": ' + "[" * 100_000 + "}", "nested over 64 deep"),
+        ("a.jsonl", '{"q": "' + "x" * 2**24 + '"}', "line 1: the row is over 16 MiB"),
+        ("a.json", '[\n{"q": "1", "a": "2"},\n7]', "line 3, item 2: the row is a number"),
+        ("a.json", '[{"q": "1", "a": "2"},\n{"q": \'3\'}]', "line 2: invalid JSON"),
+        ("a.json", json.dumps(RECORDS)[:-1], "Check that the file is whole"),
+        ("a.json", json.dumps(RECORDS) * 2, "more after the array's end"),
+        ("a.csv.gz", gzip.compress(delimited().encode())[:-9], "isn't a whole gzip file"),
+        ("a.parquet", "q,a\n1,2\n", "can't be read as Parquet"),
+        ("a.xlsx", "PK", "Save the sheet as CSV"),
+        ("a", "q,a\n1,2\n", "Pass --format"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
+)
+def test_a_fault_names_its_place_and_cause_and_nothing_is_written(run, name, content, cause):
+    assert cause in run(name, content, *NAMED).refusal()
+    assert list(Path().iterdir()) == [Path(name)]
+
+
+def test_a_template_is_only_text_and_fields(run, imported):
+    record = {"q": "{a} {0.__class__} \\n", "a.b": 5, "n": {"x": ["y", "z"]}, "none": None}
+    [row] = imported("a.jsonl", [record], "--prompt", "{{{q}}}\\n{ none }{N.x[1]}", "--target", "a.b")
+    assert pairs([row]) == [("{{a} {0.__class__} \\n}\nz", "5")]
+    for template, cause in [("{q.__class__}", "there is no"), ("{q!r}", "there is no"), ("{q", "lone brace")]:
+        assert cause in run("a.jsonl", [record], "--prompt", template, "--target", "q").refusal()
+
+
+def test_a_field_inside_an_array_makes_a_row_of_each_item(run, imported):
+    task = {"ask": "Add", "cases": [{"in": "1", "out": "2"}, {"in": "3", "out": "4"}], "more": [{"x": "5"}]}
+    rows = imported(
+        "a.json", json.dumps({"data": [task]}), "--prompt", "{data.ask} {data.cases.in}", "--target", "data.cases.out"
+    )
+    assert pairs(rows) == [("Add 1", "2"), ("Add 3", "4")]
+    assert "can't be paired" in run("a.jsonl", [task], "--prompt", "cases.in", "--target", "more.x").refusal()
+
+
+def test_parquets_typed_cells_read_as_they_were_meant(imported):
+    table = pa.table({"q": [datetime.date(2024, 3, 1)], "a": pa.array([0.1], pa.float32())})
+    assert pairs(imported("a.parquet", parquet(table), *NAMED)) == [("2024-03-01", "0.1")]
+
+
+OPENAI = {"messages": [user("go"), {"role": "assistant", "tool_calls": [CALL]}], "tools": TOOLS}
+OTHER_TOOLS = [{"type": "function", "function": {"name": "land", "parameters": {"required": ["x"]}}}]
+SHAREGPT = [("human", "go"), ("function_call", json.dumps(FUNCTION)), ("observation", "up"), ("gpt", "done")]
+
+
+@pytest.mark.parametrize(
+    ("record", "kind", "expected"),
+    [
+        (
+            {"instruction": "Add {x}", "input": "1", "output": "{{2}}"},
+            "Alpaca",
+            {"prompt": "### Instruction:\nAdd {x}\n\n### Input:\n1\n\n### Response:\n", "target": "{{2}}"},
+        ),
+        (
+            {"instruction": "c", "input": "", "output": "d", "system": "s", "history": [["a", "b"]]},
+            "Alpaca",
+            {"messages": [{"role": "system", "content": "s"}, user("a"), assistant("b"), user("c"), assistant("d")]},
+        ),
+        ({"Prompt": "a", "Completion": " b"}, "prompt/completion", {"prompt": "a", "target": " b"}),
+        (
+            {"prompt": [user("a"), assistant("b"), user("c")], "completion": [assistant("d")]},
+            "prompt/completion messages",
+            {"messages": [user("a"), assistant("b", weight=0), user("c"), assistant("d")]},
+        ),
+        (OPENAI, "OpenAI chat", OPENAI),
+        (
+            {"messages": [user([{"type": "text", "text": "go"}]), assistant(function_call=CALL["function"])]},
+            "OpenAI chat",
+            {
+                "messages": [
+                    user("go"),
+                    {"role": "assistant", "tool_calls": [{"type": "function", "function": CALL["function"]}]},
+                ]
+            },
+        ),
+        (
+            {
+                "id": 7,
+                "conversations": [{"from": f, "value": v} for f, v in SHAREGPT],
+                "tools": json.dumps([TOOLS[0]["function"]]),
+            },
+            "ShareGPT",
+            {
+                "messages": [
+                    user("go"),
+                    {"role": "assistant", "tool_calls": [{"type": "function", "function": FUNCTION}]},
+                    {"role": "tool", "content": "up"},
+                    assistant("done"),
+                ],
+                "tools": TOOLS,
+                "metadata": {"source_id": "7"},
+            },
+        ),
+        ({"text": "a"}, "plain text", {"text": "a"}),
+    ],
+)
+def test_known_kinds_of_file_need_no_flags(run, record, kind, expected):
+    assert f" as {kind}.\n" in run("a.jsonl", [record]).stdout
+    [row] = read()
+    assert row == {"schema_version": row["schema_version"], "id": row["id"], **expected}
+
+
+def test_what_is_not_used_or_not_known_is_listed(run):
+    assert 'The columns are "text", "label.name"' in run("a.jsonl", [{"text": "a", "label": {"name": "b"}}]).refusal()
+    said = run("a.jsonl", [{"messages": [user("a") | {"mood": "x"}, assistant("b")], "score": 1}]).stdout
+    assert 'Not used: "messages.mood", "score".' in said
+    assert "such as an image" in run("a.jsonl", [{"messages": [user([{"image_url": "x"}]), assistant("b")]}]).refusal()
+
+
+def test_parquet_gives_no_tool_the_parameters_of_another(imported):
+    records = [OPENAI, OPENAI | {"tools": OTHER_TOOLS}]
+    assert imported("a.parquet", parquet(pa.Table.from_pylist(records))) == imported("a.jsonl", records)
+
+
+def test_a_text_file_is_one_row_or_paragraphs_or_lines(imported, monkeypatch):
+    def texts(*flags):
+        return [row["text"] for row in imported("a.txt", "one\r\ntwo\r\n\r\n three\r\n", *flags)]
+
+    assert texts() == ["one\ntwo\n\n three\n"]
+    assert texts("--documents", "paragraph") == ["one\ntwo", " three"]
+    assert texts("--documents", "line") == ["one", "two", " three"]
+    monkeypatch.setattr(sources, "LONGEST_DOCUMENT", 10)
+    assert texts() == ["one\ntwo\n\n", " three\n"]
+
+
+def test_ids_stay_when_rows_are_added_and_duplicates_go_only_on_request(imported):
+    ids = [row["id"] for row in imported("a.jsonl", RECORDS, *NAMED)]
+    assert len(set(ids)) == 5
+    assert [row["id"] for row in imported("b.jsonl", [{"q": "new", "a": "row"}, *RECORDS], *NAMED)][1:] == ids
+    kept = imported("a.jsonl", RECORDS, *NAMED, "--drop-duplicates", "--id-prefix", "a/")
+    assert [row["id"] for row in kept] == [f"a/{name}" for name in ids[:3] + ids[4:]]
+
+
+def test_on_request_bad_rows_go_into_a_report(run):
+    outcome = run("a.jsonl", '{"q": "1", "a": "2"}\n{"q":\n\n{"q": "3", "a": ""}\n', *NAMED, "--skipped", "bad.jsonl")
+    assert "2 rows were left out" in outcome.stdout
+    assert pairs(read()) == [("1", "2")]
+    assert [line["place"] for line in read("bad.jsonl")] == ["line 2", "line 4"]
+
+
+@settings(suppress_health_check=SHARED, max_examples=25)
+@given(
+    st.lists(st.integers(0, 12), min_size=2, max_size=60).filter(lambda keys: len(set(keys)) > 1), st.floats(0.01, 0.99)
+)
+def test_a_split_keeps_every_row_and_shares_no_prompt(imported, keys, fraction):
+    rows = [(f"{'Qq'[n % 2]} {key}", str(n)) for n, key in enumerate(keys)]
+    train = imported("a.csv", delimited(rows), *NAMED, "--val-output", "val.jsonl", "--val-fraction", fraction)
+    train, val = pairs(train), pairs(read("val.jsonl"))
+    assert train and val
+    assert sorted(train + val) == sorted(rows)
+    assert not {prompt.lower() for prompt, _ in train} & {prompt.lower() for prompt, _ in val}
+    assert abs(len(val) - fraction * len(rows)) <= max(map(keys.count, keys))
+
+
+def test_no_file_of_the_users_is_lost(run, cli):
+    Path("out.jsonl").write_text("my notes")
+    assert "holds something else" in run("a.jsonl", RECORDS, *NAMED).refusal()
+    assert "is also the input" in cli("data", "import", "a.jsonl", "--output", "./a.jsonl", "--overwrite").refusal()
+    assert run("a.jsonl", RECORDS, *NAMED, "--overwrite").returncode == 0
+    assert "is empty" in run("a.jsonl", [RECORDS[0], {"q": "1", "a": ""}], *NAMED).refusal()
+    assert pairs(read()) == PAIRS
+
+
+def test_the_job_that_it_writes_passes_check(run, cli, llama):
+    records = [
+        {"messages": [user(f"go {n} " + "x" * 1100 * (n == 3)), OPENAI["messages"][1]], "tools": TOOLS}
+        for n in range(9)
+    ]
+    flags = ["--val-output", "my data/val: 1.jsonl", "--job", "job.yaml", "--model", llama]
+    assert "sets model.chat_template to plain" in run("a.jsonl", records, *flags).stderr
+    checked = cli("check", "job.yaml")
+    assert (checked.returncode, checked.stderr) == (0, "")
+    assert f"max {load_job(Path('job.yaml')).data.max_seq_len}\n" in checked.stdout
+    before = read()
+    assert "job.yaml is already there" in run("a.jsonl", records[1:], *flags).refusal()
+    assert read() == before
+
+
+def test_a_manifest_can_be_split_and_keeps_its_ids(imported):
+    train = imported("a.jsonl", tiny.rows(10), "--val-output", "val.jsonl")
+    assert sorted(row["id"] for row in train + read("val.jsonl")) == [f"t{n}" for n in range(10)]
+
+
+@pytest.mark.skipif("TRUETUNE_TEST_DATA" not in os.environ, reason="needs TRUETUNE_TEST_DATA")
+@pytest.mark.parametrize(
+    ("name", "rows", "fields"),
+    [
+        ("gsm8k/train.jsonl", 7473, ("{question}\\n", "answer")),
+        ("gsm8k/test.jsonl", 1319, ("question", "answer")),
+        ("e2e-nlg/devset.csv", 4672, ("mr", "ref")),
+        ("e2e-nlg/testset_w_refs.csv", 4693, ("mr", "ref")),
+        ("self-instruct/seed_tasks.jsonl", 175, ("{instruction}\\n{instances.input}", "instances.output")),
+        ("alpaca/identity.json", 91, None),
+        ("sharegpt/dummy_conversation.json", 500, None),
+        ("openai-chat/drone_training.jsonl", 103, None),
+        ("openai-chat/toy_chat_fine_tuning.jsonl", 5, None),
+        ("tinyshakespeare/input.txt", 1, None),
+    ],
+)
+def test_public_data_imports_whole(cli, name, rows, fields):
+    flags = ("--prompt", fields[0], "--target", fields[1]) if fields else ()
+    outcome = cli("data", "import", Path(os.environ["TRUETUNE_TEST_DATA"], name), "--output", "out.jsonl", *flags)
+    assert len(load_manifest("out.jsonl", outcome.stdout.split()[-1])) == rows
+    assert ("held-out" in outcome.stderr) == ("/test" in name)

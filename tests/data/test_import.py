@@ -131,6 +131,7 @@ def test_any_text_arrives_as_it_was(imported, monkeypatch, rows, read_ahead, ind
         ("a.csv", "q,a,a\n1,2,3\n", 'several columns are named "a"'),
         ("a.csv", "q,a;b\n1,2;3\n", "Say which with --delimiter"),
         ("a.csv", "qq,answer\n1,2\n", 'there is no "q". Did you mean "qq"? The columns are "qq", "answer"'),
+        ("a.csv", "q,a\none,two\0\n", "line 2: holds a NUL"),
         ("a.csv", "q,a\n", "holds no rows"),
         ("a.csv", "q,a,Split\n1,2,train\n3,4,test\n", 'line 3: metadata.source_split is "test", which is held-out'),
         ("a.jsonl", [RECORDS[0], {"q": "1"}], 'line 2: there is no "a"'),
@@ -153,6 +154,10 @@ def test_any_text_arrives_as_it_was(imported, monkeypatch, rows, read_ahead, ind
 def test_a_fault_names_its_place_and_cause_and_nothing_is_written(run, name, content, cause):
     assert cause in run(name, content, *NAMED).refusal()
     assert list(Path().iterdir()) == [Path(name)]
+
+
+def test_a_space_after_each_comma_is_no_part_of_a_cell(imported):
+    assert pairs(imported("a.csv", 'q, a\n1, "2, 3"\n', *NAMED)) == [("1", "2, 3")]
 
 
 def test_a_template_is_only_text_and_fields(run, imported):

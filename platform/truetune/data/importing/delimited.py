@@ -25,8 +25,13 @@ def read_delimited(path: Place, lines: Iterator[str], reading: Reading, is_tsv: 
     delimiter = reading.delimiter or ("\t" if is_tsv and "\t" in heading else _delimiter(path, first, heading))
     if not reading.header_line:
         _refuse_title(path, top, delimiter)
-    quoting: Any = csv.QUOTE_MINIMAL if reading.quoting else csv.QUOTE_NONE
-    reader = csv.reader((line for _, line in chain(top, numbered)), delimiter=delimiter, quoting=quoting, strict=True)
+    dialect: dict[str, Any] = {
+        "delimiter": delimiter,
+        "quoting": csv.QUOTE_MINIMAL if reading.quoting else csv.QUOTE_NONE,
+        # Where the header has a space after every delimiter, that space is no part of a cell.
+        "skipinitialspace": 0 < heading.count(delimiter) == heading.count(f"{delimiter} "),
+    }
+    reader = csv.reader((line for _, line in chain(top, numbered)), strict=True, **dialect)
     header, start = list[str](), first
     try:
         for cells in reader:

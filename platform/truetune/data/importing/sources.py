@@ -54,7 +54,7 @@ def read_records(path: Place, reading: Reading) -> Records:
 
 def _pieces(path: Place, file: BinaryIO, encoding: str) -> Iterator[str]:
     """Its lines, each ending in LF however it was saved. One that is longer than a row may be comes in pieces."""
-    number = 1
+    number, piece = 1, ""
     try:
         codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
         text = io.TextIOWrapper(file, codec, errors="surrogateescape")
@@ -68,6 +68,8 @@ def _pieces(path: Place, file: BinaryIO, encoding: str) -> Iterator[str]:
             return
     except UnicodeError:
         pass
+    if piece.count("\0") * 4 < len(piece) and _UNDECODED.findall(piece)[:1] == ["\0"]:
+        raise InputError(f"{path} line {number}: holds a NUL character, which is no text. Delete it.")
     raise InputError(
         f"{path} line {number}: the bytes aren't {encoding.upper()} text. Save the file as UTF-8, or name its "
         "encoding, such as --encoding cp1252 or --encoding utf-16."

@@ -10,6 +10,7 @@ pip:
   - --constraint ${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}/constraints.txt
   - filelock==4.7.0
   - huggingface-hub==2.8.0
+  - jinja2==3.1.6
   - mlflow==3.18.2
   - numpy==2.4.6
   - peft==0.22.0
@@ -20,6 +21,7 @@ pip:
   - rich==15.0.0
   - ruamel.yaml==0.19.1
   - safetensors==0.8.0
+  - threadpoolctl==3.8.0
   - tokenizers==0.23.3
   - torch==2.13.0
   - transformers==5.27.1

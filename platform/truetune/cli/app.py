@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 from truetune.cli.data import app as data_commands
+from truetune.cli.options import ManyAdapters, option
 from truetune.errors import InputError, Stopped, TruetuneError
 from truetune.storage.places import place
 
@@ -92,6 +93,31 @@ def pin(job: JobFile) -> None:
 
     for key, (old, new) in pin_job(job).items():
         print(f"{key}: {new} ({'unchanged' if old == new else 'changed' if old else 'new'})")
+
+
+@app.command(cls=ManyAdapters)
+def merge(
+    base_model: Annotated[str, option("M", "A hub id, a folder or its URI.")],
+    adapters: Annotated[list[str], option("A [B ...]", "In order. Each is a PEFT folder, a hub id or a run.")],
+    output: Annotated[str, option("DIR", "A new or empty folder, or its URI.")],
+    dtype: Annotated[str, option("D", "float32, fp32, float16, fp16, bfloat16 or bf16.")] = "bf16",
+    device_map: Annotated[str, option("DEV", "auto, cpu, cuda or cuda:N.")] = "auto",
+    revision: Annotated[
+        str | None, option("COMMIT", "The base's, if not the one that the first adapter names.")
+    ] = None,
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Let the base run its code.")] = False,
+    shard_gb: Annotated[float, option("GB", "The size at which a new file starts.", min=0, max=10**6)] = 5,
+    registered_model: Annotated[str | None, option("NAME", "Log the model in MLflow, and register it.")] = None,
+    mlflow: Annotated[str | None, option("URI", "The tracking URI; by default as in a job.")] = None,
+    experiment: Annotated[str | None, option("NAME", "MLflow's experiment; truetune if left out.")] = None,
+) -> None:
+    """Merge LoRA adapters into a model that stands alone, in little memory."""
+    from truetune.cli.merging import Request, merge_models
+
+    tracking = {"registered_model": registered_model, "tracking_uri": mlflow, "experiment": experiment}
+    request = Request(base_model, revision, trust_remote_code, adapters, output, dtype, device_map, shard_gb, tracking)
+    with _interruptible("Interrupted."):
+        merge_models(request)
 
 
 @app.command()

@@ -1,9 +1,10 @@
 """The `truetune data` commands."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from truetune.cli.options import option
 from truetune.data.importing.record import Documents, Format, Reading
 from truetune.errors import InputError, quote
 from truetune.storage.places import place
@@ -13,36 +14,30 @@ STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 app = typer.Typer(help="Make manifests.", no_args_is_help=True, rich_markup_mode=None)
 
 
-def _option(metavar: str, text: str, **more: Any) -> Any:
-    return typer.Option(metavar=metavar, help=text, **more)
-
-
 @app.command("import")
 def import_(
     file: Annotated[str, typer.Argument(metavar="FILE", help="CSV, TSV, JSON, JSON Lines, Parquet or text; or .gz.")],
-    output: Annotated[str, _option("OUT", "The manifest to write.")],
-    prompt: Annotated[
-        str | None, _option("P", r"A column, a nested field (a.b), or a template: 'Q: {q}\nA: '.")
-    ] = None,
-    target: Annotated[str | None, _option("T", "The same, for what the model is to learn.")] = None,
-    text: Annotated[str | None, _option("T", "The same, for rows of plain text.")] = None,
+    output: Annotated[str, option("OUT", "The manifest to write.")],
+    prompt: Annotated[str | None, option("P", r"A column, a nested field (a.b), or a template: 'Q: {q}\nA: '.")] = None,
+    target: Annotated[str | None, option("T", "The same, for what the model is to learn.")] = None,
+    text: Annotated[str | None, option("T", "The same, for rows of plain text.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Make each pair a user's and an assistant's message.")] = False,
-    val_output: Annotated[str | None, _option("OUT", "Split off a validation manifest, by prompt.")] = None,
-    val_fraction: Annotated[float | None, _option("F", "Its share of the rows; 0.1 if left out.")] = None,
-    job: Annotated[str | None, _option("FILE", "Also write a job file that is ready to run.")] = None,
-    model: Annotated[str | None, _option("NAME", f"That job's model; {STARTER_MODEL} if left out.")] = None,
-    skipped: Annotated[str | None, _option("FILE", "List rows that can't be used here, and go on.")] = None,
+    val_output: Annotated[str | None, option("OUT", "Split off a validation manifest, by prompt.")] = None,
+    val_fraction: Annotated[float | None, option("F", "Its share of the rows; 0.1 if left out.")] = None,
+    job: Annotated[str | None, option("FILE", "Also write a job file that is ready to run.")] = None,
+    model: Annotated[str | None, option("NAME", f"That job's model; {STARTER_MODEL} if left out.")] = None,
+    skipped: Annotated[str | None, option("FILE", "List rows that can't be used here, and go on.")] = None,
     drop_duplicates: Annotated[bool, typer.Option("--drop-duplicates", help="Keep the first of equal rows.")] = False,
-    id_prefix: Annotated[str, _option("TEXT", "Starts each id, to tell several manifests' rows apart.")] = "",
+    id_prefix: Annotated[str, option("TEXT", "Starts each id, to tell several manifests' rows apart.")] = "",
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a job, or a file that is no manifest.")
     ] = False,
     format: Annotated[Format | None, typer.Option(help="If the file's name doesn't say.")] = None,
-    encoding: Annotated[str, _option("NAME", "Such as cp1252 or utf-16.")] = "utf-8",
+    encoding: Annotated[str, option("NAME", "Such as cp1252 or utf-16.")] = "utf-8",
     delimiter: Annotated[
-        str | None, _option("CHAR", r"Between cells, if the header doesn't show it; \t for a tab.")
+        str | None, option("CHAR", r"Between cells, if the header doesn't show it; \t for a tab.")
     ] = None,
-    header_line: Annotated[int | None, _option("N", "The header's line, below a title.", min=1)] = None,
+    header_line: Annotated[int | None, option("N", "The header's line, below a title.", min=1)] = None,
     quoting: Annotated[bool, typer.Option(help="Whether quotes enclose cells, or are only text.")] = True,
     documents: Annotated[Documents, typer.Option(help="What makes one row of a text file.")] = "file",
 ) -> None:

@@ -5,9 +5,7 @@ import functools
 import hashlib
 import json
 import zlib
-from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -19,9 +17,9 @@ from truetune.data.encoder import Encoder
 from truetune.data.manifest import Chunk
 from truetune.data.tokens import tokenise
 from truetune.storage.places import Place, place, write_file
+from truetune.threads import in_order
 
 FORMAT_VERSION = 1
-THREADS = 3  # one reads rows and one builds a table while the tokenizer, which has its own, works for the third
 
 
 @dataclass(frozen=True)
@@ -55,14 +53,8 @@ class TokenCache:
 
     def tables(self, chunks: Sequence[Chunk]) -> Iterator[pa.Table]:
         """In order, in this process, with only a few in memory at a time."""
-        ahead: deque[Future[tuple[pa.Table, bool]]] = deque()
         self.encoder.tokenizer  # noqa: B018 - built once, and not by each thread
-        with ThreadPoolExecutor(THREADS) as pool:
-            for chunk in chunks:
-                ahead.append(pool.submit(self.table, chunk))
-                if len(ahead) > THREADS:
-                    yield ahead.popleft().result()[0]
-            yield from (each.result()[0] for each in ahead)
+        return (table for table, _ in in_order(self.table, chunks))
 
     @property
     def _folder(self) -> Place:

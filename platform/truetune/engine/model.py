@@ -146,6 +146,10 @@ def save_adapter(
     config.target_modules = sorted(config.target_modules)  # type: ignore[attr-defined]
     weights = gathered and {f"base_model.model.{name}": weight for name, weight in gathered.items()}
     adapter.save_pretrained(str(folder), save_embedding_layers=False, state_dict=weights)
+    # Whoever merges it then gets the job's chat template, and a model that stops where it was taught to.
+    save_trimmings(model := adapter.get_base_model(), base, folder)  # type: ignore[arg-type]
+    if (generation := getattr(model, "generation_config", None)) is not None:
+        (folder / "generation_config.json").write_text(generation.to_json_string(use_diff=True))
 
 
 def save_model(model: PreTrainedModel, base: BaseModel, folder: Path) -> None:

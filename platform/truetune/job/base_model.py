@@ -71,6 +71,15 @@ def fetch_weights(base: BaseModel) -> None:
         fetch_missing(source, WEIGHT_FILES, base.folder)
 
 
+def fetch_adapter(name: str) -> Path:
+    """From the hub."""
+    adapter = BaseModel(name, None, Path(), section="adapter")
+    try:
+        return _fetch(adapter, [*SMALL_FILES, "adapter_model.safetensors"])
+    except InputError as error:
+        raise InputError(str(error).replace("adapter.name", "--adapters", 1)) from None
+
+
 def model_files(base: BaseModel) -> dict[str, str]:
     """The SHA-256 of each file that can affect training. It fetches the weights."""
     fetch_weights(base)

@@ -7,8 +7,8 @@ from truetune.runs.checkpoints import Checkpoints
 from truetune.runs.checks import check_inputs
 from truetune.runs.failure import in_our_words
 from truetune.runs.folder import RunFolder
-from truetune.runs.record import read_record, write_record
-from truetune.runs.verification import Finding, finished_record, recorded_job
+from truetune.runs.record import finished_record, read_record, write_record
+from truetune.runs.verification import Finding, recorded_job
 from truetune.storage.places import copy_tree, remove_tree
 
 

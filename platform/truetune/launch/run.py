@@ -16,6 +16,8 @@ from truetune.launch.prepare import prepare
 from truetune.launch.teacher_cache import fill_caches
 from truetune.launch.trainer import fit
 from truetune.launch.visibility import check_nodes
+from truetune.merge.adapters import read_adapter
+from truetune.merge.merging import check_merge, write_merge
 from truetune.runs.checks import Inputs, check_inputs
 from truetune.runs.failure import failure_recorded, in_our_words
 from truetune.runs.folder import read_json
@@ -65,9 +67,9 @@ def make_model(inputs: Inputs, display: Display, on_start: Callable[[], None] = 
             assignment = replace(assignment, cache_conditions=fill_caches(assignment, caches, deliveries, display))
         history = fit(assignment, deliveries, display)
     if job.lora:
-        from truetune.merge.adapter import merge_adapter
-
         display.say("Merging the adapter into the model.")
         with local_copy(folder.adapter) as adapter, new_folder(folder.model) as output:
-            merge_adapter(base, adapter, output)
+            merge = check_merge(base, [read_adapter(str(folder.adapter), adapter)], dtype=None)
+            for warning in write_merge(merge, output).warnings:
+                display.warn(warning)
     record_finish(folder, prepared.data, history)

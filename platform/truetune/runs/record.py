@@ -45,6 +45,13 @@ def read_record(folder: RunFolder) -> Record:
     return record
 
 
+def finished_record(folder: RunFolder) -> Record:
+    record = read_record(folder)
+    if not (folder.summary.exists() and record["outputs"]):
+        raise InputError(f"{folder.path}: the run isn't finished, so it has no model. Run its job again to finish it.")
+    return record
+
+
 def earlier_record(folder: RunFolder) -> Record | None:
     """The record of the run that the folder holds, or None if a run can start there."""
     if folder.record.exists():

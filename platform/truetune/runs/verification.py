@@ -9,7 +9,7 @@ from truetune.job.hashes import mismatches
 from truetune.job.schema import Job, Model, Source
 from truetune.runs.checkpoints import Checkpoints
 from truetune.runs.folder import RunFolder
-from truetune.runs.record import Record, pin_name, read_record
+from truetune.runs.record import Record, finished_record, pin_name
 from truetune.storage.places import files_in, place
 
 
@@ -18,13 +18,6 @@ class Finding:
     part: str
     place: str
     faults: list[str]
-
-
-def finished_record(folder: RunFolder) -> Record:
-    record = read_record(folder)
-    if not (folder.summary.exists() and record["outputs"]):
-        raise InputError(f"{folder.path}: the run isn't finished, so it has no model. Run its job again to finish it.")
-    return record
 
 
 def recorded_job(record: Record) -> Job:

@@ -1,72 +1,127 @@
-"""A run's model/ as its one logged model in MLflow."""
+"""A model's folder as an MLflow run's one logged model, and as a registered version."""
 
+import json
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from truetune.storage.places import local_copy, remove_tree, temporary_folder
+from truetune.job.base_model import folder_pin
+from truetune.job.schema import TEACHER
+from truetune.merge.adapters import CONFIG, WEIGHTS
+from truetune.runs.record import read_record
+from truetune.storage.places import Place, local_copy, remove_tree, temporary_folder
 from truetune.tracking.mlflow_run import MlflowRun
 from truetune.tracking.store import request_timeout
 
 NAME = "model"
+NEEDS = ("torch", "transformers")
 SLOWEST_STORE = 10 * 2**20  # bytes a second; a server is silent while it passes a file on to its bucket
+MAX_TAG_LENGTH = 5000
+PARAMS: list[tuple[Any, ...]] = [
+    ("max_new_tokens", "long", 256),
+    ("do_sample", "boolean", False),
+    ("temperature", "double", 1.0),
+    ("top_p", "double", 1.0),
+]
 
 
-def log_model(run: MlflowRun, step: int) -> None:
+@dataclass(frozen=True)
+class Shipment:
+    client: Any
+    experiment_id: str
+    run_id: str
+    folder: Place
+    scratch: Place  # for a copy of the model, which /tmp may have no room for
+    versions: dict[str, str]  # of the libraries that it needs
+
+
+def log_run_model(run: MlflowRun, step: int) -> None:
+    folder, record = run.folder, run.record
+    shipment = Shipment(
+        run.client, run.experiment_id, run.id, folder.model, folder.scratch("package"), record["versions"]
+    )
+    model = log_model(shipment, step)
+    if name := record["job"]["mlflow"]["registered_model"]:
+        pins, outputs = record["pins"], read_record(folder)["outputs"]
+        adapters = (
+            [folder_pin({file: outputs["adapter"][file] for file in (CONFIG, WEIGHTS)})] if "adapter" in outputs else []
+        )
+        tags = {
+            "base_model": pins["model"]["name"],
+            "base_model.pin": pins["model"]["pin"],
+            "adapters": json.dumps([str(folder.adapter)] * len(adapters)),
+            "adapters.pins": json.dumps(adapters),
+        }
+        tags |= {f"data.{key}.sha256": pin["sha256"] for key, pin in pins.items() if "sha256" in pin}
+        if teacher := pins.get(TEACHER):
+            tags |= {"teacher": teacher["name"], "teacher.pin": teacher["pin"]}
+        register(shipment, model, name, tags)
+
+
+def log_model(run: Shipment, step: int) -> Any:
     """Takes `mlflow.transformers.log_model`'s steps one at a time, so that a crash between any two
     leaves a model that the next call completes."""
     from mlflow.entities import LoggedModelOutput
 
     client = run.client
-    found = client.search_logged_models([run.experiment_id], f"source_run_id = '{run.id}'")
-    outputs = client.get_run(run.id).outputs
+    found = client.search_logged_models([run.experiment_id], f"source_run_id = '{run.run_id}'")
+    outputs = client.get_run(run.run_id).outputs
     linked = {output.model_id for output in (outputs.model_outputs if outputs else ())}
     ours = sorted((each for each in found if each.name == NAME), key=lambda each: each.model_id not in linked)
-    model, *twins = ours or [client.create_logged_model(run.experiment_id, NAME, run.id)]
+    model, *twins = ours or [client.create_logged_model(run.experiment_id, NAME, run.run_id)]
     for twin in twins:
         if twin.status == "PENDING":  # from a request that a hanging server acted on late
             client.delete_logged_model(twin.model_id)
     if model.model_id not in linked:
-        client.log_outputs(run.id, [LoggedModelOutput(model.model_id, step)])
+        client.log_outputs(run.run_id, [LoggedModelOutput(model.model_id, step)])
     if model.status != "READY":
         _upload(run, model.model_id, model.artifact_location)
         client.finalize_logged_model(model.model_id, "READY")
-    if name := run.record["job"]["mlflow"]["registered_model"]:
-        _register(run, name, model.model_id, model.artifact_location)
+    return model
 
 
-def _upload(run: MlflowRun, model_id: str, location: str) -> None:
+def _upload(run: Shipment, model_id: str, location: str) -> None:
     import mlflow.transformers
-    from mlflow.models import Model
+    from mlflow.models import Model, ModelSignature
+    from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
-    versions = run.record["versions"]
+    text = Schema([ColSpec("string")])
+
     with ExitStack() as stack:
-        packaged = run.folder.scratch("package")  # the size of the model, which /tmp may have no room for
+        packaged = run.scratch
         if not isinstance(packaged, Path):
             packaged = stack.enter_context(temporary_folder())
         remove_tree(packaged)
         stack.callback(remove_tree, packaged)
         mlflow.transformers.save_model(
-            str(stack.enter_context(local_copy(run.folder.model))),
+            str(stack.enter_context(local_copy(run.folder))),
             str(packaged),
             task="text-generation",
-            mlflow_model=Model(artifact_path=location, run_id=run.id, model_uuid=model_id, model_id=model_id),
+            # MLflow ignores, in silence, any param of a request that the signature doesn't list.
+            signature=ModelSignature(text, text, ParamSchema([ParamSpec(*each) for each in PARAMS])),
+            mlflow_model=Model(artifact_path=location, run_id=run.run_id, model_uuid=model_id, model_id=model_id),
             # Left to infer these, MLflow imports torchvision.
-            pip_requirements=[f"{name}=={versions[name].partition('+')[0]}" for name in ("torch", "transformers")],
+            pip_requirements=[f"{name}=={run.versions[name].partition('+')[0]}" for name in NEEDS],
         )
         largest = max(path.stat().st_size for path in packaged.rglob("*"))
         with request_timeout(largest // SLOWEST_STORE):
             run.client.log_model_artifacts(model_id, str(packaged))
 
 
-def _register(run: MlflowRun, name: str, model_id: str, location: str) -> None:
+def register(run: Shipment, model: Any, name: str, tags: dict[str, str]) -> str:
+    """Returns the version, which is made only if the run has none under that name."""
     from mlflow import MlflowException
 
-    if any(version.name == name for version in run.client.search_model_versions(f"run_id = '{run.id}'")):
-        return
+    for version in run.client.search_model_versions(f"run_id = '{run.run_id}'"):
+        if version.name == name:
+            return str(version.version)
     try:
         run.client.create_registered_model(name)
     except MlflowException as error:
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
+    ours = {f"truetune.{key}": value[:MAX_TAG_LENGTH] for key, value in tags.items()}
     # A SQL store would look a models:/ source up under the process's global tracking URI, not its own.
-    run.client.create_model_version(name, location, run.id, model_id=model_id)
+    version = run.client.create_model_version(name, model.artifact_location, run.run_id, ours, model_id=model.model_id)
+    return str(version.version)

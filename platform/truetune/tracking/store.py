@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from filelock import FileLock
 
 from truetune import atomic
-from truetune.errors import InputError
+from truetune.errors import InputError, first_line
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -85,6 +85,16 @@ def connect(uri: str, experiment: str) -> tuple["MlflowClient", str]:
             if not (found := client.get_experiment_by_name(experiment)):
                 raise
     return client, found.experiment_id
+
+
+def describe_outage(error: BaseException, uri: str) -> str:
+    """The system's reason if there is one, and not the layers that HTTP libraries wrap it in."""
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, ConnectionError | TimeoutError):
+            error = cause
+        cause = cause.__cause__ or cause.__context__
+    return first_line(error).replace(uri, without_credentials(uri))
 
 
 def _create(database: Path) -> None:

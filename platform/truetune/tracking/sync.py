@@ -6,14 +6,14 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from truetune.errors import TruetuneError, first_line
+from truetune.errors import TruetuneError
 from truetune.runs.failure import is_failure
 from truetune.runs.folder import RunFolder, read_json, write_json
 from truetune.runs.record import read_record
 from truetune.signals.log_files import LogReader
-from truetune.tracking.logged_model import log_model
+from truetune.tracking.logged_model import log_run_model
 from truetune.tracking.mlflow_run import MlflowRun
-from truetune.tracking.store import connect, request_timeout, resolve_uri, without_credentials
+from truetune.tracking.store import connect, describe_outage, request_timeout, resolve_uri, without_credentials
 
 SEND_EVERY_S = 3.0
 PATIENCE_S = 25.0  # how long the end of a run waits for a store that doesn't answer
@@ -49,7 +49,7 @@ def sync_run(folder: RunFolder, uri: str | None) -> str:
                 _publish(MlflowRun(folder, uri), LogReader())
         except Exception as error:
             raise TruetuneError(
-                f"MLflow at {without_credentials(uri)} is not up to date ({_describe(error, uri)}). "
+                f"MLflow at {without_credentials(uri)} is not up to date ({describe_outage(error, uri)}). "
                 "Try again when it answers, or name another store with --mlflow."
             ) from None
     return without_credentials(uri)
@@ -87,7 +87,7 @@ class _Tracker:
             _publish(self._run or MlflowRun(self._folder, self._uri), self._reader, self.failed)
             self._problem = None
         except Exception as error:
-            self._problem = _describe(error, self._uri)
+            self._problem = describe_outage(error, self._uri)
         finally:
             self._answered.set()
 
@@ -104,7 +104,7 @@ class _Tracker:
             except Exception as error:  # the next round starts afresh, from what the store really has
                 self._run, self._reader = None, LogReader()
                 if not (warned or self._ending.is_set()):
-                    self._on_outage(_describe(error, self._uri))
+                    self._on_outage(describe_outage(error, self._uri))
                 warned = True
             self._ending.wait(SEND_EVERY_S)
         self._ending.wait()
@@ -117,7 +117,7 @@ def _publish(run: MlflowRun, reader: LogReader, failed: bool = False) -> None:
         summary = read_json(folder.summary)
         if summary["mlflow_run_id"] != run.id:
             write_json(folder.summary, summary | {"mlflow_run_id": run.id})
-        log_model(run, summary["total_steps"])
+        log_run_model(run, summary["total_steps"])
         status = "FINISHED"
     elif folder.failure.exists():
         status = read_json(folder.failure)["status"]
@@ -126,13 +126,3 @@ def _publish(run: MlflowRun, reader: LogReader, failed: bool = False) -> None:
     run.send_files()
     run.drop_twins()
     run.set_status(status)
-
-
-def _describe(error: BaseException, uri: str) -> str:
-    """The system's reason if there is one, and not the layers that HTTP libraries wrap it in."""
-    cause: BaseException | None = error
-    while cause:
-        if isinstance(cause, ConnectionError | TimeoutError):
-            error = cause
-        cause = cause.__cause__ or cause.__context__
-    return first_line(error).replace(uri, without_credentials(uri))

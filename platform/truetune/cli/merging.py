@@ -1,0 +1,175 @@
+"""`truetune merge`: finds its inputs, guards its output, and shows the work."""
+
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from pydantic import ValidationError
+from rich.filesize import decimal
+
+from truetune.errors import InputError, TruetuneError, first_line, quote
+from truetune.job.base_model import BaseModel, fetch_adapter, fetch_weights, find_model
+from truetune.job.hashes import mismatches
+from truetune.job.schema import Mlflow, Source
+from truetune.merge.adapters import Adapter, read_adapter
+from truetune.merge.device import choose_product
+from truetune.merge.floats import NAMES
+from truetune.merge.merging import Merge, check_merge, write_merge
+from truetune.merge.report import METADATA
+from truetune.runs.folder import RunFolder, read_json
+from truetune.runs.record import finished_record
+from truetune.storage.places import Place, local_copy, new_folder, place
+
+DTYPES = {"fp32": "F32", "fp16": "F16", "bf16": "BF16"} | {name: code for code, name in NAMES.items()}
+
+
+@dataclass(frozen=True)
+class Request:
+    base_model: str
+    revision: str | None
+    trust_remote_code: bool
+    adapters: Sequence[str]
+    output: str
+    dtype: str
+    device_map: str
+    shard_gb: float
+    mlflow: dict[str, str | None]  # a job's section of that name
+
+
+def merge_models(request: Request) -> None:
+    if not (dtype := DTYPES.get(request.dtype.lower())):
+        raise InputError(f"--dtype: {quote(request.dtype)} is unknown. Use one of {', '.join(DTYPES)}.")
+    product, output, registry = choose_product(request.device_map), place(request.output).resolve(), _registry(request)
+    if output in [place(name).resolve() for name in (request.base_model, *request.adapters)]:
+        raise InputError(f"--output: {request.output} is one of the inputs. Name a new folder.")
+    # Only to register it may the same merge be asked for again.
+    if not (is_made := bool(registry and (output / METADATA).is_file())):
+        _refuse_contents(output)
+    with ExitStack() as copies:
+        adapters = [_find_adapter(name, copies) for name in request.adapters]
+        merge = check_merge(_find_base(request, adapters[0]), adapters, dtype)
+        _warn(merge.warnings)
+        if is_made and _holds(output, merge):
+            print(f"{request.output} already holds this merge.")
+        else:
+            with _draft(output, merge.size) as draft, _progress(merge.size) as advance:
+                report = write_merge(merge, draft, int(request.shard_gb * 10**9), product, advance)
+            _warn(report.warnings)
+            print("\n".join([*report.lines, f"output: {request.output}"]))
+    if registry:
+        from truetune.tracking.merged_model import register_merged
+
+        print(f"Registered as {registry.registered_model}, version {register_merged(output, registry)}.")
+
+
+def _registry(request: Request) -> Mlflow | None:
+    from truetune.tracking.store import resolve_uri
+
+    if not (given := {key: value for key, value in request.mlflow.items() if value is not None}):
+        return None
+    if "registered_model" not in given:
+        raise InputError("--mlflow and --experiment say where to register the model. Add --registered-model NAME.")
+    try:
+        return Mlflow(**given | {"tracking_uri": resolve_uri(given.get("tracking_uri"))})
+    except ValidationError:
+        raise InputError(
+            "--registered-model, --experiment: a name is one line of up to 250 characters, and a model's has no / or :."
+        ) from None
+
+
+def _find_base(request: Request, first: Adapter) -> BaseModel:
+    made_for = first.settings.revision if first.settings.base_model_name_or_path == request.base_model else None
+    try:
+        source = Source(
+            name=request.base_model, revision=request.revision or made_for, trust_remote_code=request.trust_remote_code
+        )
+        fetch_weights(base := find_model(source, "base"))
+    except ValidationError as errors:
+        raise InputError(f"--base-model: {errors.errors()[0]['msg'].removeprefix('Value error, ')}.") from None
+    except InputError as error:  # in a job's words
+        raise InputError(
+            str(error).replace("base.name", "--base-model", 1).replace("base.revision", "--revision", 1)
+        ) from None
+    return base
+
+
+def _find_adapter(name: str, copies: ExitStack) -> Adapter:
+    folder = place(name)
+    if (run := RunFolder(folder)).record.is_file():
+        if not (recorded := finished_record(run)["outputs"].get("adapter")):
+            raise InputError(
+                f"{name}: the run trained every weight, so it has no adapter. Its model is in {run.model}."
+            )
+        if faults := mismatches(folder := run.adapter, recorded):
+            raise InputError(f"{run.adapter}: {faults[0]} since the run ended. Restore it, or name that folder itself.")
+    if isinstance(folder, Path) and not folder.exists():
+        return read_adapter(name, fetch_adapter(name))
+    return read_adapter(name, copies.enter_context(local_copy(folder)))
+
+
+def _refuse_contents(output: Place) -> None:
+    if output.is_file() or any(output.glob("*")):
+        raise InputError(f"--output: {output} already holds something. Name a new or an empty folder.")
+
+
+def _holds(output: Place, merge: Merge) -> bool:
+    made: dict[str, Any] = read_json(output / METADATA)
+    is_same = (made.get("dtype"), made.get("input_sha256")) == (merge.changes["dtype"], merge.input_hashes())
+    return is_same and not mismatches(output, made["output_sha256"])
+
+
+@contextmanager
+def _draft(output: Place, size: int) -> Iterator[Path]:
+    try:
+        with _claim(output, size) if isinstance(output, Path) else nullcontext():
+            _refuse_contents(output)
+            with new_folder(output) as draft:
+                yield draft
+                _refuse_contents(output)  # which it would replace
+    except OSError as error:
+        raise TruetuneError(f"{output}: can't be written ({first_line(error)}). Nothing was left there.") from None
+
+
+@contextmanager
+def _claim(output: Path, size: int) -> Iterator[None]:
+    nearest = next(folder for folder in output.parents if folder.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise InputError(f"--output: {nearest} is a file or is read-only. Name a folder that you can write.")
+    if (free := shutil.disk_usage(nearest).free) < size:
+        raise InputError(
+            f"--output: the model takes {decimal(size)}, and {nearest} has {decimal(free)} free. Make room."
+        )
+    lock = output.with_name(f".{output.name}.lock")
+    try:
+        held = FileLock(lock).acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"--output: another merge is writing {output}. Name another folder.") from None
+    with held:
+        try:
+            yield
+        finally:
+            lock.unlink(missing_ok=True)
+
+
+@contextmanager
+def _progress(size: int) -> Iterator[Callable[[int], None]]:
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+
+    with Progress("Merging", BarColumn(), DownloadColumn(), TimeRemainingColumn(), console=Console(stderr=True)) as bar:
+        task = bar.add_task("", total=size)
+        yield lambda done: bar.advance(task, done)
+
+
+def _warn(warnings: list[str]) -> None:
+    for warning in warnings:
+        print(f"Warning: {warning}", file=sys.stderr)

@@ -1,0 +1,32 @@
+"""The floating-point types of weights, by safetensors' names. NumPy has no bfloat16, so that is kept as its bits."""
+
+import numpy as np
+
+STORED_AS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+LARGEST = {"F16": 65504.0, "BF16": float.fromhex("0x1.fep127")}
+
+
+def widen(stored: np.ndarray) -> np.ndarray:
+    """To fp32."""
+    if stored.dtype == np.uint16:
+        return np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
+    return stored.astype(np.float32, copy=False)
+
+
+def narrow(values: np.ndarray, dtype: str) -> tuple[np.ndarray, int]:
+    """fp32 to the nearest, with ties to even. A number that is too large becomes the largest, and is counted."""
+    overflows = 0
+    if (largest := LARGEST.get(dtype)) and not -largest <= values.min(initial=0) <= values.max(initial=0) <= largest:
+        too_large = np.isfinite(values) & (np.abs(values) > largest)
+        values, overflows = np.where(too_large, np.copysign(largest, values), values), int(too_large.sum())
+        values[np.isnan(values)] = np.nan  # one whose bits survive the rounding
+    if dtype != "BF16":
+        return values.astype(STORED_AS[dtype], copy=False), overflows
+    bits = values.view(np.uint32)
+    rounded = bits >> 16
+    rounded &= 1
+    rounded += 0x7FFF
+    rounded += bits
+    rounded >>= 16
+    return rounded.astype(np.uint16), overflows

@@ -1,0 +1,60 @@
+"""The output of `truetune merge` as a run, a logged model and a registered version in MLflow."""
+
+import hashlib
+import json
+from importlib.metadata import version
+
+from truetune.errors import TruetuneError
+from truetune.job.base_model import folder_pin
+from truetune.job.schema import Mlflow
+from truetune.merge.report import LOG, METADATA
+from truetune.runs.folder import read_json
+from truetune.storage.places import Place, local_copy
+from truetune.tracking.logged_model import NEEDS, Shipment, log_model, register
+from truetune.tracking.store import connect, describe_outage, request_timeout, without_credentials
+
+TAG = "truetune.merge"
+TIMEOUT_S = 60
+
+
+def register_merged(folder: Place, settings: Mlflow) -> str:
+    """Returns the version. The same files are the same model wherever they lie, so it is safe to repeat."""
+    made, uri, name = read_json(folder / METADATA), str(settings.tracking_uri), str(settings.registered_model)
+    key = hashlib.sha256(json.dumps(made["output_sha256"], sort_keys=True).encode()).hexdigest()
+    inputs = made["input_sha256"]
+    tags = {
+        "base_model": made["base_model"],
+        "base_model.pin": made["base_revision"] or folder_pin(inputs["base_model"]),
+        "adapters": json.dumps(made["adapters_merged"]),
+        "adapters.pins": json.dumps(list(map(folder_pin, inputs["adapters"]))),
+        "dtype": made["dtype"],
+    }
+    try:
+        client, experiment_id = connect(uri, settings.experiment)
+        with request_timeout(TIMEOUT_S):
+            for found in client.search_model_versions(f"tags.`{TAG}` = '{key}'"):
+                if found.name == name:
+                    return str(found.version)
+            runs = client.search_runs([experiment_id], f"tags.`{TAG}` = '{key}'")
+            run = (
+                runs[0]
+                if runs
+                else client.create_run(
+                    experiment_id, None, {TAG: key, "mlflow.source.name": "truetune merge"}, folder.name
+                )
+            )
+            for file in (METADATA, LOG):
+                with local_copy(folder / file) as copy:
+                    client.log_artifact(run.info.run_id, str(copy))
+            scratch = folder.parent / f".{folder.name}.package.partial"
+            shipment = Shipment(
+                client, experiment_id, run.info.run_id, folder, scratch, {each: version(each) for each in NEEDS}
+            )
+            model = log_model(shipment, 0)
+            client.set_terminated(run.info.run_id)
+            return register(shipment, model, name, tags | {"merge": key})
+    except Exception as error:  # MLflow passes on the errors of its HTTP and SQL libraries
+        raise TruetuneError(
+            f"{folder} is merged, but {without_credentials(uri)} didn't take it ({describe_outage(error, uri)}). "
+            "Run the same command again to register it."
+        ) from None

@@ -8,12 +8,12 @@ from pathlib import Path
 import mlflow
 import pytest
 
-from tests import tiny
+from tests import chat_shapes, tiny
 from tests.commands import truetune
 
 VAL = tiny.rows(11, "v")
 LORA = {"r": 4, "dropout": 0.2}
-TIMINGS = ("tokens_per_sec", "time_ms", "epoch_time_s", "total_training_time_s")
+TIMINGS = ("tokens_per_sec", "time_ms", "epoch_time_s", "total_training_time_s", "peak_memory_mb")
 
 
 def read_json(path):
@@ -109,3 +109,30 @@ def lora_run(cluster, store, tmp_path_factory, llama):
 def full_run(cluster, store, tmp_path_factory, model_of):
     job = write_job(tmp_path_factory.mktemp("full"), model_of("gpt2", resid_pdrop=0.2, attn_pdrop=0.2), store, None)
     return Run(job, job.with_name("run"), truetune("train", job, "cluster.workers=1", env=cluster))
+
+
+@pytest.fixture(scope="session")
+def chat_run(cluster, store, tmp_path_factory):
+    """On a chat log and a spreadsheet, both imported, under a template of the job's own."""
+    folder, sheet = tmp_path_factory.mktemp("chat"), "<img src=x> *sheet*.jsonl"
+    chat_shapes.tokenizer(None).save_pretrained(model := tiny.save_model(folder / "base", vocab_size=340))
+    (folder / "mine.jinja").write_text(chat_shapes.CHATML)
+    chats = [{"messages": [chat_shapes.user(word), chat_shapes.assistant(" cat")] * 2} for word in tiny.WORDS[:5]]
+    (folder / "chats.json").write_text(json.dumps(chats))
+    (folder / "sheet.csv").write_text("prompt;completion\r\n<b>the</b>; dog\r\na; dog\r\n")
+    for source, output in (("chats.json", "chats.jsonl"), ("sheet.csv", sheet)):
+        truetune("data", "import", source, "--output", output, cwd=folder)
+    job = {
+        "name": "chat",
+        "output": str(folder / "run"),
+        "model": {"name": str(model), "chat_template": str(folder / "mine.jinja")},
+        "data": {"train": [str(folder / "chats.jsonl"), str(folder / sheet)], "cache": str(folder / "tokens")},
+        "lora": {"r": 4},
+        "train": {"epochs": 10, "learning_rate": 0.02, "samples": 7},
+        "cluster": {"workers": 1},
+        "mlflow": {"tracking_uri": store},
+    }
+    (path := folder / "job.yaml").write_text(json.dumps(job))
+    for command in ("pin", "check"):
+        truetune(command, path)
+    return Run(path, folder / "run", truetune("train", path, env=cluster))

@@ -11,11 +11,13 @@ if TYPE_CHECKING:
     from truetune.api.jobs import run_job
     from truetune.api.trainers import DistillationTrainer, LanguageModelTrainer
     from truetune.errors import InputError, ManifestError, TruetuneError
+    from truetune.signals.interpreter import Interpreter
 
 __version__ = "0.1.0"
 __all__ = [
     "DistillationTrainer",
     "InputError",
+    "Interpreter",
     "LanguageModelTrainer",
     "ManifestError",
     "TruetuneError",
@@ -25,7 +27,7 @@ __all__ = [
     "run_job",
     "tokenise",
 ]
-_MODULES = ("errors", "api.jobs", "api.data", "api.trainers")  # the quickest to import first
+_MODULES = ("errors", "signals.interpreter", "api.jobs", "api.data", "api.trainers")  # the quickest to import first
 
 
 def __getattr__(name: str) -> Any:

@@ -83,9 +83,8 @@ def main():
     print("| merge | seconds, median (range) | ratio | peak MiB | ratio |\n| --- | --- | --- | --- | --- |")
     for merge, label in ((pefts, "PEFT"), (ours, "Truetune")):
         time = f"{times[merge]:.1f} ({min(seconds[merge]):.1f} to {max(seconds[merge]):.1f})"
-        print(
-            f"| {label}, 360M | {time} | {times[merge] / times[pefts]:.2f} | {peaks[merge]} | {peaks[merge] / peaks[pefts]:.2f} |"
-        )
+        memory = f"{peaks[merge]} | {peaks[merge] / peaks[pefts]:.2f}"
+        print(f"| {label}, 360M | {time} | {times[merge] / times[pefts]:.2f} | {memory} |")
     print(f"| Truetune, {size} | {large.seconds:.1f} | | {large.peak_mib} | |")
     if times[ours] > times[pefts] / 2 or peaks[ours] > peaks[pefts] / 3 or large.peak_mib > 2 * peaks[ours]:
         sys.exit(

@@ -124,13 +124,38 @@ def merge(
 def logs(
     paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Run folders, log files, or - for stdin.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print each event as one line of JSON.")] = False,
+    events: Annotated[bool, typer.Option("--events", help="Print each event as one line of text.")] = False,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on reading as the files grow.")] = False,
+    mlflow: Annotated[str | None, option("URI", "Make or update one run at this tracking URI.")] = None,
+    experiment: Annotated[str, option("NAME", "That run's experiment.")] = "truetune",
+    run_name: Annotated[str | None, option("NAME", "That run's name; the first file's if left out.")] = None,
+    encoding: Annotated[str, option("NAME", "Such as utf-16, which PowerShell writes.")] = "utf-8",
 ) -> None:
-    """Print the events in a run's logs."""
-    from truetune.cli.logs import describe_event, events_in
+    """Read any trainer's log: a summary with the loss curve, its events, or a run in MLflow."""
+    from truetune.cli.logs import Request, show_logs
 
-    for path in paths:
-        for event in events_in(place(path)):
-            print(event.to_json() if as_json else describe_event(event))
+    with _interruptible("Interrupted."):
+        show_logs(Request(paths, as_json, events, follow, encoding, mlflow, experiment, run_name))
+
+
+@app.command()
+def generate(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A run, an adapter or a model: a folder or a hub id.")],
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text, or - for stdin.")],
+    system: Annotated[str | None, option("TEXT", "A system message.")] = None,
+    chat: Annotated[bool | None, typer.Option(help="Apply the chat template. By default, as it was trained.")] = None,
+    max_new_tokens: Annotated[int, option("N", "The most that it may write.", min=1)] = 256,
+    temperature: Annotated[float, option("T", "Above 0, it samples.", min=0, max=100)] = 0,
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Let the model run its code.")] = False,
+) -> None:
+    """Print a model's answer to a prompt."""
+    from truetune.cli import generating
+
+    text = sys.stdin.read() if prompt == "-" else prompt
+    with _interruptible("Interrupted."):
+        generating.generate(
+            generating.Request(model, text, system, chat, max_new_tokens, temperature, trust_remote_code)
+        )
 
 
 @app.command()

@@ -1,35 +1,108 @@
-"""What `truetune logs` reads and prints."""
+"""`truetune logs`: where the events come from, and where they go."""
 
+import codecs
+import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 
+from truetune.cli.log_summary import describe_event, describe_log
 from truetune.errors import InputError, quote
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import read_record
+from truetune.signals.digest import TROUBLE, Digest
 from truetune.signals.event import Event
-from truetune.signals.log_files import LogReader, stream_events
-from truetune.storage.places import Place
+from truetune.signals.log_files import LogReader, LogStream
+from truetune.storage.places import Place, place
+
+POLL_S = 0.5
+NOT_TEXT = {b"\xff\xfe": "is UTF-16. Pass --encoding utf-16", b"\xfe\xff": "is UTF-16. Pass --encoding utf-16"}
+NOT_TEXT |= {b"\x1f\x8b": "is gzipped. Pipe it through zcat, into `truetune logs -`"}
 
 
-def events_in(path: Place) -> Iterator[Event]:
-    if str(path) == "-":
-        yield from stream_events(sys.stdin.buffer)
-        return
-    files = [path]
-    if path.is_dir():
-        read_record(RunFolder(path))
-        files = RunFolder(path).log_files()
+@dataclass(frozen=True)
+class Request:
+    paths: Sequence[str]
+    as_json: bool
+    each_event: bool
+    follow: bool
+    encoding: str
+    mlflow: str | None
+    experiment: str
+    run_name: str | None
+
+
+def show_logs(request: Request) -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL if not request.mlflow else signal.SIG_IGN)  # as `| head` expects
+    paths, digest, sink = list(map(place, request.paths)), Digest(), None
+    runs = [RunFolder(path.absolute()) for path in paths if _check(path, request.encoding)]
+    if request.mlflow and runs and len(paths) > 1:
+        raise InputError("--mlflow makes one run, and a run folder is one already. Give the folder by itself.")
+    if request.mlflow and not runs:
+        from truetune.tracking.log_run import LogRun
+
+        sink = LogRun(request.mlflow, request.experiment, request.run_name, paths)
+    is_listed = request.as_json or request.each_event
+    with suppress(*[KeyboardInterrupt] * (request.follow or "-" in request.paths)):
+        for events in _batches(paths, request):
+            if sink or not is_listed:
+                for event in events:
+                    digest.add(event)
+            if is_listed or request.follow:
+                shown = events if is_listed else [each for each in events if each.metrics or each.event_type in TROUBLE]
+                lines = map(Event.to_json if request.as_json else describe_event, shown)
+                print("".join([f"{line}\n" for line in lines]), end="", flush=True)
+            if sink:
+                sink.add(events)
+    if not is_listed:
+        print("\n".join(describe_log(digest)))
+    if sink:
+        print(f"MLflow run {sink.finish(digest)} is up to date.", file=sys.stderr)
+    elif request.mlflow:
+        from truetune.tracking.sync import sync_run
+
+        print(f"{sync_run(runs[0], request.mlflow)} is up to date.", file=sys.stderr)
+
+
+def _check(path: Place, encoding: str) -> bool:
+    """Whether it is a run folder."""
     try:
-        yield from LogReader().new_events(files)
-    except OSError as error:
-        raise InputError(f"{path}: can't be read ({error.strerror}). Name a run folder or a log file.") from None
+        "".encode(encoding)
+        is_utf8 = codecs.lookup(encoding).name == "utf-8"
+    except LookupError:
+        raise InputError(f"--encoding: {quote(encoding)} is unknown. Name one such as cp1252 or utf-16.") from None
+    if str(path) == "-":
+        return False
+    if path.is_dir():
+        return bool(read_record(RunFolder(path)))
+    if is_utf8 and path.is_file():
+        with suppress(OSError), path.open("rb") as file:
+            if fault := NOT_TEXT.get(file.read(2)):
+                raise InputError(f"{path}: {fault}.")
+    return False
 
 
-def describe_event(event: Event) -> str:
-    values = (
-        f"{quote(name)[1:-1]}={f'{value:.6g}' if isinstance(value, float) else quote(value, 300)}"
-        for name, value in event.data.items()
-    )
-    clock = time.strftime("%H:%M:%S", time.localtime(min(max(event.timestamp, 0), 2**33)))
-    return f"{clock} {quote(event.event_type)[1:-1]:<13} {' '.join(values)}"
+def _batches(paths: Sequence[Place], request: Request) -> Iterator[list[Event]]:
+    """To follow, it goes on until Ctrl-C, or until every path is a pipe that has closed or a run that has ended."""
+    reader, left = LogReader(request.encoding), list(paths)
+    while left:
+        for path in list(left):
+            run = RunFolder(path) if path.is_dir() and str(path) != "-" else None
+            has_ended = run.summary.exists() or run.failure.exists() if run else not path.is_file() or str(path) == "-"
+            if final := has_ended or not request.follow:
+                left.remove(path)
+            try:
+                if path == Path("-"):
+                    yield from LogStream(request.encoding).batches(sys.stdin.buffer, None, final=True)
+                else:
+                    yield from reader.batches(run.log_files() if run else [path], final)
+            except OSError as error:
+                raise InputError(
+                    f"{path}: can't be read ({error.strerror}). Name a run folder or a log file."
+                ) from None
+            except UnicodeError:
+                raise InputError(f"{path}: isn't {request.encoding} text. Correct --encoding.") from None
+        time.sleep(POLL_S * bool(left))

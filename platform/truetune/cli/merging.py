@@ -13,18 +13,16 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 from rich.filesize import decimal
 
+from truetune.cli.models import find_adapter, find_base
 from truetune.errors import InputError, TruetuneError, first_line, quote
-from truetune.job.base_model import BaseModel, fetch_adapter, fetch_weights, find_model
 from truetune.job.hashes import mismatches
-from truetune.job.schema import Mlflow, Source
-from truetune.merge.adapters import Adapter, read_adapter
+from truetune.job.schema import Mlflow
 from truetune.merge.device import choose_product
 from truetune.merge.floats import NAMES
 from truetune.merge.merging import Merge, check_merge, write_merge
 from truetune.merge.report import METADATA
-from truetune.runs.folder import RunFolder, read_json
-from truetune.runs.record import finished_record
-from truetune.storage.places import Place, local_copy, new_folder, place
+from truetune.runs.folder import read_json
+from truetune.storage.places import Place, new_folder, place
 
 DTYPES = {"fp32": "F32", "fp16": "F16", "bf16": "BF16"} | {name: code for code, name in NAMES.items()}
 
@@ -52,8 +50,11 @@ def merge_models(request: Request) -> None:
     if not (is_made := bool(registry and (output / METADATA).is_file())):
         _refuse_contents(output)
     with ExitStack() as copies:
-        adapters = [_find_adapter(name, copies) for name in request.adapters]
-        merge = check_merge(_find_base(request, adapters[0]), adapters, dtype)
+        adapters = [find_adapter(name, copies) for name in request.adapters]
+        first = adapters[0].settings
+        revision = request.revision or (first.revision if first.base_model_name_or_path == request.base_model else None)
+        base = find_base(request.base_model, revision, request.trust_remote_code, "--base-model")
+        merge = check_merge(base, adapters, dtype)
         _warn(merge.warnings)
         if is_made and _holds(output, merge):
             print(f"{request.output} already holds this merge.")
@@ -81,36 +82,6 @@ def _registry(request: Request) -> Mlflow | None:
         raise InputError(
             "--registered-model, --experiment: a name is one line of up to 250 characters, and a model's has no / or :."
         ) from None
-
-
-def _find_base(request: Request, first: Adapter) -> BaseModel:
-    made_for = first.settings.revision if first.settings.base_model_name_or_path == request.base_model else None
-    try:
-        source = Source(
-            name=request.base_model, revision=request.revision or made_for, trust_remote_code=request.trust_remote_code
-        )
-        fetch_weights(base := find_model(source, "base"))
-    except ValidationError as errors:
-        raise InputError(f"--base-model: {errors.errors()[0]['msg'].removeprefix('Value error, ')}.") from None
-    except InputError as error:  # in a job's words
-        raise InputError(
-            str(error).replace("base.name", "--base-model", 1).replace("base.revision", "--revision", 1)
-        ) from None
-    return base
-
-
-def _find_adapter(name: str, copies: ExitStack) -> Adapter:
-    folder = place(name)
-    if (run := RunFolder(folder)).record.is_file():
-        if not (recorded := finished_record(run)["outputs"].get("adapter")):
-            raise InputError(
-                f"{name}: the run trained every weight, so it has no adapter. Its model is in {run.model}."
-            )
-        if faults := mismatches(folder := run.adapter, recorded):
-            raise InputError(f"{run.adapter}: {faults[0]} since the run ended. Restore it, or name that folder itself.")
-    if isinstance(folder, Path) and not folder.exists():
-        return read_adapter(name, fetch_adapter(name))
-    return read_adapter(name, copies.enter_context(local_copy(folder)))
 
 
 def _refuse_contents(output: Place) -> None:

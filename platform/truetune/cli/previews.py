@@ -7,7 +7,7 @@ import numpy as np
 
 from truetune.data.encoder import Encoder
 from truetune.data.index import Index
-from truetune.data.tokens import encode_rows
+from truetune.data.samples import evenly_spaced, record_at
 from truetune.errors import quote
 from truetune.runs.memory import GIB, Load
 
@@ -18,11 +18,9 @@ STRETCHES = 12
 
 def samples(index: Index, encoder: Encoder, count: int) -> Iterator[str]:
     """Evenly spaced examples, decoded from the very tokens that would be trained on."""
-    count = min(count, total := len(index.examples))
     yield from ["samples, with the supervised tokens in ⟦ ⟧:"] if count else []
-    for place in index.examples.rows[np.arange(count) * total // max(count, 1)]:
-        row = index.row_of(place)
-        record = next(encode_rows([index.row_at(row)], encoder))[place - index.line_starts[row]]
+    for place in evenly_spaced(index.examples, count):
+        record = record_at(index, place, encoder)
         stretches = []
         for supervised, pairs in groupby(
             zip(record["tokens"], record["supervised"], strict=True), lambda pair: pair[1]

@@ -35,7 +35,8 @@ class RunDisplay:
         self._stop_bar()
 
     def show(self, event: Event) -> None:
-        data = event.data
+        if "raw_message" in (data := event.data):  # what a library printed
+            return
         match event.event_type:
             case "config":
                 self._total_steps = data["total_steps"]
@@ -56,6 +57,8 @@ class RunDisplay:
                 self._say(f"step {data['step']}: val_loss {data['val_loss']:.4f}, accuracy {data['val_accuracy']:.1%}")
             case "warning" if "message" in data:
                 self._say(f"Warning: {data['message']}")
+            case "anomaly" if "message" in data:
+                self._say(f"Warning: at step {data.get('step')}, {data['message']}")
             case "state_change" if "message" in data:
                 self._stop_bar()
                 self._say(data["message"])

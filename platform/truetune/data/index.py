@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from truetune.data.manifest import Manifests
 from truetune.data.rows import Row, parse_row
-from truetune.data.tokens import INDEX_SCHEMA
+from truetune.data.tokens import INDEX_SCHEMA, KINDS
 from truetune.errors import ManifestError, quote
 from truetune.job.schema import Data
 
@@ -32,6 +32,7 @@ class Examples:
 class Index:
     manifests: Manifests
     examples: Examples
+    kinds: list[str]  # the schema versions of its rows
     rejections: list[str]
     line_starts: np.ndarray  # each line's first place in the token tables
     id_hashes: np.ndarray  # this and the next two, for each line
@@ -58,6 +59,7 @@ def build_index(manifests: Manifests, tables: Iterable[pa.Table], data: Data) ->
     index = Index(
         manifests,
         every.take(lengths <= data.max_seq_len),
+        [KINDS[kind] for kind in np.unique(table["kind"].to_numpy())],
         table["rejection"].drop_null().to_pylist(),
         line_starts,
         *(_hashes(table[name])[line_starts] for name in ("id_hash", "prompt_hash", "example_hash")),

@@ -11,16 +11,18 @@ import pyarrow as pa
 from truetune.data.encoder import Encoder
 from truetune.data.manifest import Chunk
 from truetune.data.masks import mask_conversation
-from truetune.data.rows import Row, parse_row
+from truetune.data.rows import CHAT, FIELDS, PAIR, TEXT, Row, parse_row
 from truetune.data.strict_json import RowError, canonical
 from truetune.errors import ManifestError
 
 Record = dict[str, Any]  # one table row
+KINDS = list(FIELDS)
 
 # What the driver sees of a row: lengths and hashes.
 INDEX_SCHEMA = pa.schema(
     [
         ("starts_line", pa.bool_()),  # false for a text's later windows
+        ("kind", pa.int8()),  # the place of its schema_version in KINDS
         ("length", pa.int32()),
         ("supervised_count", pa.int32()),
         ("id_hash", pa.binary(16)),
@@ -74,9 +76,10 @@ def encode_rows(rows: Sequence[Row], encoder: Encoder) -> Iterator[list[Record]]
             prompt_hash = _hash(row.prompt.encode())
             example_hash = _hash(prompt_hash + row.target.encode())
             records = [_whole(row, *_joined(take("prompt"), [*take("target"), encoder.eos_id]), encoder)]
-        id_hash = _hash(row.id.encode())
+        id_hash, kind = _hash(row.id.encode()), KINDS.index(CHAT if chat else TEXT if row.prompt is None else PAIR)
         for place, record in enumerate(records):
-            record.update(id_hash=id_hash, prompt_hash=prompt_hash, example_hash=example_hash, starts_line=not place)
+            record.update(id_hash=id_hash, prompt_hash=prompt_hash, example_hash=example_hash)
+            record["kind"], record["starts_line"] = kind, not place
         yield records
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -78,6 +78,14 @@ def fetch_adapter(name: str) -> Path:
         return _fetch(adapter, [*SMALL_FILES, "adapter_model.safetensors"])
     except InputError as error:
         raise InputError(str(error).replace("adapter.name", "--adapters", 1)) from None
+
+
+def is_hub_adapter(name: str) -> bool:
+    from huggingface_hub import hf_hub_download
+
+    with suppress(InputError), _hub_errors(BaseModel(name, None, Path())):
+        return bool(hf_hub_download(name, "adapter_config.json"))
+    return False
 
 
 def model_files(base: BaseModel) -> dict[str, str]:

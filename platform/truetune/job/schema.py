@@ -180,6 +180,7 @@ class Train(Section):
     shuffle: bool = True
     exact: bool = True
     activation_checkpointing: bool = False
+    samples: int = Field(default=4, ge=0, le=100)
     eval_every: Count | None = None
     checkpoint_every: Count | None = None
     checkpoint_minutes: float = Field(default=10, gt=0)

@@ -8,6 +8,7 @@ import ray
 
 from truetune.data.lessons import LessonFormat
 from truetune.data.plan import Plan
+from truetune.data.samples import Sample
 from truetune.job.base_model import BaseModel
 from truetune.job.schema import Job
 from truetune.runs.conditions import Conditions
@@ -24,4 +25,5 @@ class Assignment:
     mailbox: Any  # a handle to the Mailbox actor
     teacher: BaseModel | None = None
     lessons: LessonFormat | None = None  # if the teacher is cached, and then workers never load it
+    samples: Sequence[Sample] = ()
     cache_conditions: Sequence[Conditions] = ()  # what the cache was computed with

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from truetune.data.samples import choose_samples
 from truetune.data.token_cache import TokenCache
 from truetune.job.schema import Split
 from truetune.launch.assignment import Assignment
@@ -46,7 +47,10 @@ def prepare(inputs: Inputs, outline: Outline, display: Display) -> Prepared:
         "val": Delivery.of(data.validation, tokens[validates_on], data.caches.get(validates_on)),
     }
     lessons = data.caches["train"].format if data.caches else None
+    index, examples = data.indexes[validates_on], data.validation.examples
+    samples = choose_samples(index, examples, outline.encoder, job.train.samples, outline.context)
+    plan, mailbox = deliveries["train"].plan, open_mailbox()
     assignment = Assignment(
-        job, inputs.base, inputs.folder, deliveries["train"].plan, data.longest, open_mailbox(), inputs.teacher, lessons
+        job, inputs.base, inputs.folder, plan, data.longest, mailbox, inputs.teacher, lessons, samples
     )
     return Prepared(data, assignment, deliveries)

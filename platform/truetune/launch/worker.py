@@ -28,6 +28,7 @@ from truetune.job.schema import TEACHER
 from truetune.launch.assignment import Assignment
 from truetune.launch.node_model import model_on_this_node
 from truetune.launch.process_group import join_group
+from truetune.launch.samples import log_answers
 from truetune.launch.saver import Saver
 from truetune.launch.visibility import SHARE_IT, this_node
 from truetune.runs.checkpoints import Checkpoints
@@ -80,6 +81,8 @@ def _train(assignment: Assignment, log: EventLog) -> list[Metrics]:
     if leads:
         if done:
             log.write("checkpoint", "state_change", step=done, message=f"Resuming after step {done}.")
+        else:
+            log_answers(assignment, learner.network, device, log, "before")
         ray.get(assignment.mailbox.begin.remote(done + 1))
     barrier()  # the first worker to ask for a dataset has Ray Data read the mailbox
 
@@ -87,8 +90,13 @@ def _train(assignment: Assignment, log: EventLog) -> list[Metrics]:
     steps = saver.between(_steps("train") if done < plan.total_steps else ())
     for report in train(learner, progress, steps, lambda: saver.between(_steps("val")), job.train.eval_every):
         if leads:  # every worker gets the same report
-            log.write("evaluator" if report.kind == "validation" else "trainer", report.kind, **report.metrics)
+            memory = {"peak_memory_mb": _peak_memory_mb()} if report.kind == "training_step" else {}
+            log.write(
+                "evaluator" if report.kind == "validation" else "trainer", report.kind, **report.metrics, **memory
+            )
     saver.save()
+    if leads:
+        log_answers(assignment, learner.network, device, log, "after")
     _save_result(assignment, learner.network, leads)
     log.write("trainer", "state_change", state="trained", peak_memory_mb=_peak_memory_mb())
     return progress.history

@@ -40,7 +40,8 @@ def record_start(inputs: Inputs, job: Job, data: Examined) -> None:
     for split, cache in data.caches.items():
         pins[pin_name(inputs.manifests[split].each[0].key)]["teacher_cache"] = str(cache.folder)
     identity = earlier["identity"] if earlier else inputs.identity
-    write_record(inputs.folder, earlier, job=job.model_dump(), identity=identity, pins=pins)
+    found = {"kinds": data.indexes["train"].kinds, "warnings": data.warnings}
+    write_record(inputs.folder, earlier, job=job.model_dump(), identity=identity, pins=pins, **found)
     write_file(inputs.folder.rejections, "".join(f"{line}\n" for line in data.rejections).encode())
 
 

@@ -29,6 +29,7 @@ FREE_SETTINGS = (
     "data.cache",
     "train.activation_checkpointing",
     "train.eval_every",
+    "train.samples",
     "train.checkpoint_",
 )
 

@@ -1,1 +1,1 @@
-"""Log lines into events."""
+"""Any log line or value into an event. `interpreter.py` is the way in."""

@@ -1,44 +1,82 @@
-"""Reads events from log files that may still be growing."""
+"""Reads events from pipes, and from log files that may still be growing."""
 
+import codecs
+import io
 import time
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from truetune.signals.event import Event
-from truetune.signals.interpreter import interpret_line
+from truetune.signals.interpreter import Interpreter
+from truetune.signals.prefixes import plain
 from truetune.storage.places import Place
+
+READ_BYTES = 2**16
+MAX_LINE = 2**20  # characters; a longer line is read as several
+HELD = 4  # the last events, which a later line may still complete
+
+
+class LogStream:
+    """One log's bytes, in whatever pieces they come."""
+
+    def __init__(self, encoding: str = "utf-8") -> None:
+        self.interpreter, self.offset = Interpreter(), 0
+        self._decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
+        self._rest, self._held = "", list[Event]()
+
+    def batches(self, file: Any, now: float | None, final: bool) -> Iterator[list[Event]]:
+        """Up to the end of what there is. A line that has no end yet is left for later, unless this is `final`."""
+        while content := file.read1(READ_BYTES):
+            self.offset += len(content)
+            text = self._rest + self._decoder.decode(content)
+            end = max(text.rfind("\n"), text.rfind("\r")) + 1 if len(text) < MAX_LINE else len(text)
+            self._rest = text[end:]
+            events = self._held + self._events(text[:end], now)
+            keep = HELD if len(content) == READ_BYTES else 0  # a writer that has paused isn't waited for
+            events, self._held = (
+                events[: len(events) - keep] if len(events) > keep else [],
+                events[-keep:] if keep else [],
+            )
+            yield events
+        last, self._held = self._held, []
+        if final:
+            last, self._rest = last + self._events(self._rest, now) + self.interpreter.unfinished(), ""
+        yield last
+
+    def _events(self, text: str, now: float | None) -> list[Event]:
+        read, now = self.interpreter.read_line, now or time.time()
+        return [event for line in plain(text.replace("\ufeff", "")).split("\n") for event in read(line, now)]
 
 
 class LogReader:
-    """Gives each line once, however often it is asked."""
+    """Gives each line of some files once, however often it is asked."""
 
-    def __init__(self) -> None:
-        self._offsets: dict[Place, int] = {}
+    def __init__(self, encoding: str = "utf-8") -> None:
+        self._encoding, self._streams = encoding, dict[Place, LogStream]()
 
     def skip(self, paths: Iterable[Place]) -> None:
         """Passes over what the files hold now."""
-        self._offsets |= {path: path.stat().st_size for path in paths}
+        for path in paths:
+            self._stream(path).offset = path.stat().st_size
 
     def new_events(self, paths: Iterable[Place], final: bool = True) -> Iterator[Event]:
-        """File by file. A line that has no end yet is left for later, unless this reading is `final`."""
+        return (event for batch in self.batches(paths, final) for event in batch)
+
+    def batches(self, paths: Iterable[Place], final: bool = True) -> Iterator[list[Event]]:
+        """File by file. One that has become shorter is a new log."""
         for path in paths:
-            stat, offset = path.stat(), self._offsets.setdefault(path, 0)
-            if offset and stat.st_size <= offset:
+            stat, stream = path.stat(), self._stream(path)
+            if stat.st_size < stream.offset and path.is_file():
+                stream = self._streams[path] = LogStream(self._encoding)
+            if stream.offset and stat.st_size <= stream.offset:
+                yield from stream.batches(io.BytesIO(), stat.st_mtime, final)
                 continue
             with path.open("rb") as file:
-                if offset:  # a pipe can't seek
-                    file.seek(offset)
-                for line in file:
-                    if not (final or line.endswith(b"\n")):
-                        break
-                    self._offsets[path] += len(line)
-                    yield from _events(line, stat.st_mtime)
+                if stream.offset:  # a pipe can't seek
+                    file.seek(stream.offset)
+                yield from stream.batches(file, stat.st_mtime, final)
 
-
-def stream_events(lines: Iterable[bytes]) -> Iterator[Event]:
-    for line in lines:
-        yield from _events(line, time.time())
-
-
-def _events(line: bytes, timestamp: float) -> Iterator[Event]:
-    if text := line.decode("utf-8-sig", errors="replace").strip():
-        yield interpret_line(text, timestamp)
+    def _stream(self, path: Place) -> LogStream:
+        if path not in self._streams:
+            self._streams[path] = LogStream(self._encoding)
+        return self._streams[path]

@@ -1,14 +1,22 @@
 """A run folder's one run in MLflow. Each method sends only what is missing, so any can be repeated."""
 
+import io
 import json
 from collections.abc import Iterable
 from typing import Any
 
+from ruamel.yaml import YAML
+
 from truetune.job.schema import flatten
-from truetune.runs.folder import RunFolder
+from truetune.merge.report import METADATA
+from truetune.runs.folder import RunFolder, read_json
 from truetune.runs.record import read_record
+from truetune.signals.digest import TROUBLE, Digest
 from truetune.signals.event import Event
+from truetune.signals.log_files import LogReader
 from truetune.storage.places import local_copy, place
+from truetune.tracking.curves import Curves
+from truetune.tracking.review import JOB, describe_run, samples_in, send_review
 from truetune.tracking.store import connect
 
 RUN_TAG = "truetune.run_id"
@@ -28,23 +36,25 @@ class MlflowRun:
         self.id: str = run.info.run_id
         self.experiment_id: str = run.info.experiment_id
         self.status: str = run.info.status
-        self._sent = {
-            (name, point.step) for name in run.data.metrics for point in self.client.get_metric_history(self.id, name)
-        }
+        self._curves = Curves(self.client, run)
         self._describe(has_params=bool(run.data.params))
 
     def send_metrics(self, events: Iterable[Event]) -> None:
-        """One point for each metric and step: the first that was logged, with its own timestamp."""
-        from mlflow.entities import Metric
+        """What a library printed in a worker is no metric of the run."""
+        self._curves.send(event for event in events if "raw_message" not in event.data)
 
-        points: dict[tuple[str, int], Metric] = {}
-        for event in events:
-            for name, value in event.metrics.items():
-                if (place := (name, event.data["step"])) not in self._sent:
-                    points.setdefault(place, Metric(name, value, round(event.timestamp * 1000), event.data["step"]))
-        if points:
-            self.client.log_batch(self.id, metrics=list(points.values()), synchronous=True)
-            self._sent.update(points)
+    def send_review(self) -> None:
+        folder, record, digest, answers = self.folder, read_record(self.folder), Digest(), []
+        merged = read_json(folder.model / METADATA) if (folder.model / METADATA).exists() else {}
+        for message in (*record.get("warnings", ()), *merged.get("warnings", ())):
+            digest.add(Event(record["started"], "system", "warning", {"message": message}))
+        for event in LogReader().new_events(folder.log_files()):
+            if "raw_message" not in event.data or event.event_type in TROUBLE:
+                digest.add(event)
+                answers += [event] * (event.event_type == "inference")
+        samples = samples_in(answers)
+        send_review(self.client, self.id, describe_run(folder, record, digest, bool(samples)), digest, samples)
+        self.client.log_text(self.id, _job_file(record["job"]), JOB)
 
     def send_files(self) -> None:
         folder = self.folder
@@ -116,3 +126,9 @@ class MlflowRun:
         names = {key: key if key == "mlflow.runName" else f"truetune.{key}" for key in values}
         tags = [RunTag(names[key], str(value)) for key, value in values.items() if value is not None]
         self.client.log_batch(self.id, tags=tags, synchronous=True)
+
+
+def _job_file(job: dict[str, Any]) -> str:
+    """With every pin, and every default that the run chose."""
+    YAML().dump(job, text := io.StringIO())
+    return text.getvalue()

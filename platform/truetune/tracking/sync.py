@@ -100,6 +100,7 @@ class _Tracker:
                 if self._run is None:
                     self._run = MlflowRun(self._folder, self._uri)
                     self._run.set_status("RUNNING")
+                    self._run.send_review()
                 self._run.send_metrics(self._reader.new_events(self._folder.log_files(), final=False))
             except Exception as error:  # the next round starts afresh, from what the store really has
                 self._run, self._reader = None, LogReader()
@@ -124,5 +125,6 @@ def _publish(run: MlflowRun, reader: LogReader, failed: bool = False) -> None:
     else:
         status = "FAILED" if failed or run.status == "FAILED" else "KILLED"
     run.send_files()
+    run.send_review()
     run.drop_twins()
     run.set_status(status)

@@ -1,0 +1,63 @@
+"""What `truetune logs` prints for people."""
+
+import time
+from collections.abc import Iterator
+
+from truetune.errors import quote
+from truetune.signals.digest import Digest, Series
+from truetune.signals.event import Event
+
+WIDTH, HEIGHT, TROUBLES, METRICS = 64, 10, 8, 12
+MARKS = {"loss": "•", "val_loss": "o"}
+
+
+def describe_event(event: Event) -> str:
+    data = {name: value for name, value in event.data.items() if name != "raw_message" or not event.metrics}
+    values = (
+        f"{_text(name)}={f'{value:.6g}' if isinstance(value, float) else quote(value, 300)}"
+        for name, value in data.items()
+    )
+    clock = time.strftime("%H:%M:%S", time.localtime(min(max(event.timestamp, 0), 2**33)))
+    return f"{clock} {_text(event.event_type):<13} {' '.join(values)}"
+
+
+def describe_log(digest: Digest) -> Iterator[str]:
+    kinds = ", ".join(f"{count:,} {_text(kind)}" for kind, count in digest.kinds.most_common(METRICS))
+    yield f"{digest.kinds.total():,} events: {kinds or 'none'}"
+    curves = {name: series for name, series in digest.curves.items() if series.count}
+    for name, series in curves.items():
+        assert series.least
+        first, last, least = (
+            f"{value:.5g} at step {step}" for step, value in (series.points[0], series.last, series.least)
+        )
+        yield f"{MARKS[name]} {name}: {series.count:,} points, from {first} to {last}; least {least}"
+    yield from _plot(curves) if curves else ["No loss was found. --events shows how each line was read."]
+    if others := [f"{_text(name)} {value:.5g}" for name, value in digest.latest.items() if name not in curves]:
+        yield "latest: " + ", ".join(others[:METRICS]) + ", ..." * (len(others) > METRICS)
+    for trouble in digest.troubles[:TROUBLES]:
+        where = f" at step {trouble.step}" * (trouble.step is not None) + f", {trouble.count:,} times" * (
+            trouble.count > 1
+        )
+        yield f"{trouble.kind}{where}: {_text(trouble.message, 160)}"
+    if len(digest.troubles) > TROUBLES:
+        yield "There are more; --events shows them all."
+
+
+def _plot(curves: dict[str, Series]) -> Iterator[str]:
+    drawn = [(MARKS[name], *point) for name, series in curves.items() for point in (*series.points, series.last)]
+    (first, last), (low, high) = ((min(axis), max(axis)) for axis in list(zip(*drawn, strict=True))[1:])
+    rows = [[" "] * WIDTH for _ in range(HEIGHT)]
+    for mark, step, value in drawn:
+        share = (high / 2 - value / 2) / ((high / 2 - low / 2) or 1)
+        rows[round(share * (HEIGHT - 1))][round((step - first) / ((last - first) or 1) * (WIDTH - 1))] = mark
+    for number, row in enumerate(rows):
+        label = f"{high:.4g}" if number == 0 else f"{low:.4g}" if number == HEIGHT - 1 else ""
+        yield f"{label:>10} │{''.join(row)}".rstrip()
+    yield f"{'':>10} └{'─' * WIDTH}"
+    yield f"{'':>12}{first:<{WIDTH // 2}}{f'step {last}':>{WIDTH // 2}}"
+
+
+def _text(text: str, limit: int = 60) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:limit]) + "..." * (
+        len(text) > limit
+    )

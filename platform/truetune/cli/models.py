@@ -1,0 +1,44 @@
+"""The models and adapters that a command's arguments name."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from truetune.errors import InputError
+from truetune.job.base_model import BaseModel, fetch_adapter, fetch_weights, find_model
+from truetune.job.hashes import mismatches
+from truetune.job.schema import Source
+from truetune.merge.adapters import Adapter, read_adapter
+from truetune.runs.folder import RunFolder
+from truetune.runs.record import finished_record
+from truetune.storage.places import local_copy, place
+
+
+def find_base(name: str, revision: str | None, trust_remote_code: bool, argument: str) -> BaseModel:
+    """With its weights. An error names the `argument`."""
+    try:
+        fetch_weights(
+            base := find_model(Source(name=name, revision=revision, trust_remote_code=trust_remote_code), "base")
+        )
+    except ValidationError as errors:
+        raise InputError(f"{argument}: {errors.errors()[0]['msg'].removeprefix('Value error, ')}.") from None
+    except InputError as error:  # in a job's words
+        raise InputError(
+            str(error).replace("base.name", argument, 1).replace("base.revision", "--revision", 1)
+        ) from None
+    return base
+
+
+def find_adapter(name: str, copies: ExitStack) -> Adapter:
+    folder = place(name)
+    if (run := RunFolder(folder)).record.is_file():
+        if not (recorded := finished_record(run)["outputs"].get("adapter")):
+            raise InputError(
+                f"{name}: the run trained every weight, so it has no adapter. Its model is in {run.model}."
+            )
+        if faults := mismatches(folder := run.adapter, recorded):
+            raise InputError(f"{run.adapter}: {faults[0]} since the run ended. Restore it, or name that folder itself.")
+    if isinstance(folder, Path) and not folder.exists():
+        return read_adapter(name, fetch_adapter(name))
+    return read_adapter(name, copies.enter_context(local_copy(folder)))

@@ -1,0 +1,46 @@
+"""A few validation prompts, for a model to answer before and after training."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from truetune.data.encoder import Encoder
+from truetune.data.index import Examples, Index
+from truetune.data.rows import TEXT
+from truetune.data.tokens import KINDS, Record, encode_rows
+
+NEW_TOKENS = 48
+TEXT_PROMPT = 64  # tokens of a text that stand in for a prompt
+
+
+@dataclass(frozen=True)
+class Sample:
+    id: str
+    prompt: list[int]
+    target: list[int]
+    room: int  # how many tokens may follow
+
+
+def record_at(index: Index, place: int, encoder: Encoder) -> Record:
+    """An example, tokenised again from its row."""
+    row = index.row_of(place)
+    return next(encode_rows([index.row_at(row)], encoder))[place - index.line_starts[row]]
+
+
+def evenly_spaced(examples: Examples, count: int) -> list[int]:
+    count = min(count, len(examples))
+    return examples.rows[np.arange(count) * len(examples) // max(count, 1)].tolist()
+
+
+def choose_samples(index: Index, examples: Examples, encoder: Encoder, count: int, context: int | None) -> list[Sample]:
+    """Of a conversation, the first answer."""
+    samples = []
+    for record in (record_at(index, place, encoder) for place in evenly_spaced(examples, count)):
+        tokens, start = record["tokens"], record["supervised"].index(1)
+        end = (record["supervised"] + b"\0").index(0, start)
+        if KINDS[record["kind"]] == TEXT:
+            start = max(start, min(TEXT_PROMPT, end // 2))
+            end = min(end, start + NEW_TOKENS)
+        room = max(1, min(NEW_TOKENS, (context or 2**31) - start))
+        samples.append(Sample(record["id"], tokens[:start], tokens[start:end], room))
+    return samples

@@ -1,0 +1,64 @@
+"""Numbers that a healthy run doesn't give."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+SETTLED = 5  # points before any is judged against the others
+MEMORY = 20  # points that the running mean mostly reflects
+HUGE_GRADIENT = 1e4
+UNBOUNDED = ("best", "min", "max", "limit", "clip")  # such a value often starts out as infinity
+
+
+@dataclass(slots=True)
+class _Running:
+    count: int = 0
+    mean: float = 0.0
+    variance: float = 0.0
+
+    def add(self, value: float) -> None:
+        self.count += 1
+        share, gap = 1 / min(self.count, MEMORY), value - self.mean
+        self.mean += share * gap
+        self.variance = (1 - share) * (self.variance + share * gap * gap)
+
+
+@dataclass(slots=True)
+class Watch:
+    """Over one curve."""
+
+    losses: _Running = field(default_factory=_Running)
+    norms: _Running = field(default_factory=_Running)
+    nans: float = 0  # the most that the log's own counter has shown
+
+    def look(self, data: dict[str, Any]) -> dict[str, Any] | None:
+        """What is wrong with a point, if anything."""
+        found = None
+        if isinstance(norm := data.get("grad_norm"), (int, float)) and abs(norm) < 1e100:
+            usual = self.norms
+            if (usual.count >= SETTLED and norm > 10 * usual.mean > 0) or norm > HUGE_GRADIENT > 10 * usual.mean:
+                found = _anomaly("exploding_gradient", "grad_norm", norm, usual)
+            usual.add(norm)
+        if isinstance(loss := data.get("loss"), (int, float)) and abs(loss) < 1e100:
+            usual = self.losses
+            if (
+                usual.count >= SETTLED
+                and usual.mean > 0
+                and (rise := loss - usual.mean) > max(0.5 * usual.mean, 0.1)
+                and rise * rise > 36 * usual.variance
+            ):
+                found = _anomaly("loss_spike", "loss", loss, usual)
+            usual.add(loss)
+        return found
+
+
+def not_finite(data: dict[str, Any]) -> dict[str, Any] | None:
+    for name, value in data.items():
+        if type(value) is float and not math.isfinite(value) and not any(word in name.lower() for word in UNBOUNDED):
+            return {"anomaly": "not_finite", "metric": name, "value": value, "message": f"{name} is {value}."}
+    return None
+
+
+def _anomaly(kind: str, name: str, value: float, usual: _Running) -> dict[str, Any]:
+    before = f", after about {usual.mean:.4g}" if usual.count else ""
+    return {"anomaly": kind, "metric": name, "value": value, "message": f"{name} jumped to {value:.4g}{before}."}

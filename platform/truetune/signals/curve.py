@@ -1,0 +1,165 @@
+"""Which readings are points on one worker's curve, and at which step. This is all that depends on earlier lines."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from truetune.signals.anomalies import Watch
+from truetune.signals.shapes import Shape
+
+Data = dict[str, Any]
+NO_MEASUREMENTS = ("config", "checkpoint")
+
+
+@dataclass(slots=True)
+class Curve:
+    watch: Watch = field(default_factory=Watch)
+    header: list[str] = field(default_factory=list)  # of a table whose rows may follow
+    is_wiped: bool = False  # whether a bar was just rubbed out, to print above it
+    _epoch: float | None = None
+    _step: int | None = None  # the latest that any line gave
+    _from_bar: bool = False
+    # A counter that starts again in each epoch:
+    _counted_in: float | None = None
+    _peak: int = 0
+    _total: int = 0
+    _offset: int = 0
+    # The last point:
+    _point: Data | None = None
+    _point_label: str = ""
+    _point_shape: Shape | None = None
+    _had_step: bool = False
+    _validated: int = -1
+    _guessed: list[Data] = field(default_factory=list)  # the last point and validation, if they named no step
+    _drawn: tuple[Any, Any, Any] = (
+        None,
+        None,
+        None,
+    )  # a bar's training figures, its others, and the epoch that it ended
+
+    def place(self, shape: Shape, data: Data, kind: str) -> str:
+        """Gives `data` its step and epoch, leaves `loss` in it only if it is a point, and returns the event's type."""
+        if kind in NO_MEASUREMENTS and not shape.is_bar:
+            for name in ("loss", "val_loss"):
+                if name in data:
+                    data[f"{kind}_{name}"] = data.pop(name)
+            return kind
+        has_step, has_epoch = "step" in data, "epoch" in data
+        if has_epoch:
+            self._epoch = data["epoch"]
+        if shape.is_bar:
+            self._bar(shape, data)
+            has_step = shape.counts_steps
+        is_validation = "val_loss" in data or "val_accuracy" in data or "val_perplexity" in data
+        if has_step:
+            self._count(shape, data, is_validation and "loss" not in data)
+        if "loss" in data:
+            if self._is_point(shape, data, has_step, has_epoch):
+                kind = "training_step"
+            else:
+                kind = "validation" if is_validation else "training"
+        elif is_validation:
+            kind = "validation"
+        elif shape.is_bar:
+            return "progress"
+        elif kind in ("state_change", "training") and shape.has_metrics:
+            if self._step is None:
+                return "config" if "lr" in data else kind
+            kind = "training"
+        else:
+            return "progress" if has_step and kind == "state_change" else kind
+        if "step" not in data:
+            is_stuck = is_validation and self._point is None and self._validated >= (self._step or 0)
+            data["step"] = self._validated + 1 if is_stuck else self._step or 0
+            self._guessed = [*self._guessed[-1:], data] if is_validation else self._guessed
+        if is_validation:
+            self._validated = data["step"]
+        if not has_epoch and self._epoch is not None:
+            data["epoch"] = self._epoch
+        return kind
+
+    def _count(self, shape: Shape, data: Data, is_validation: bool) -> None:
+        step, total = data["step"], data.get("total_steps", 0)
+        if not abs(step) < 2**62:
+            del data["step"]
+            return
+        step = int(step)
+        if shape.is_bar and total != self._total and not is_validation:  # another bar
+            self._peak = 0
+        if self._epoch != self._counted_in and not is_validation:
+            is_later = self._counted_in is not None and self._epoch is not None and self._epoch > self._counted_in
+            if is_later and (step < self._peak or step == self._peak == total):
+                self._offset, self._peak = self._offset + max(self._peak, self._total), 0
+            self._counted_in = self._epoch
+        if not is_validation:
+            self._peak, self._total = max(self._peak, step), int(total) if 0 < total < 2**62 else 0
+        data["step"] = self._step = step + self._offset
+        if self._guessed:
+            # A bar skips steps, but is drawn afresh after whatever is printed above it.
+            for earlier in self._guessed if shape.is_bar and self.is_wiped and not self._had_step else ():
+                earlier["step"] = max(earlier["step"], self._step)
+                self._validated = earlier["step"] if "val_loss" in earlier else self._validated
+            self._guessed = []
+        self._from_bar, self.is_wiped = shape.is_bar, False
+        if shape.is_bar and step == total and self._point is None and "loss" not in data:
+            self._step = None  # the bar has ended, so the figures that follow were held back in a buffer
+
+    def _bar(self, shape: Shape, data: Data) -> None:
+        """A bar shows its last figures again each time that it is drawn."""
+        done, total = data["step"], data["total_steps"]
+        data["progress_pct"] = round(100 * done / total, 2) if 0 < total < 2**62 and abs(done) < 2**62 else 0
+        if not shape.counts_steps:
+            data["completed"] = data.pop("step")
+        training = repr((data["loss"], data.get("accuracy"))) if "loss" in data else None
+        others = (
+            repr([value for name, value in data.items() if name.startswith("val_")]) if "val_loss" in data else None
+        )
+        was_training, was_others, ended = self._drawn
+        is_next = done == total and ended is not None and ended != self._epoch  # each epoch has only its last line
+        if training and training == was_training and not is_next:
+            del data["loss"]
+        if (others == was_others and not is_next) or not (shape.counts_steps or done == total):
+            for name in [name for name in data if name.startswith("val_")] if others else ():
+                del data[name]
+        if shape.counts_steps or others:
+            self._drawn = training or was_training, others or was_others, self._epoch if done == total else None
+
+    def _is_point(self, shape: Shape, data: Data, has_step: bool, has_epoch: bool) -> bool:
+        last, has_step = self._point, has_step and "step" in data
+        if has_step:
+            # Beside a validation loss, a "train loss" is an estimate over some batches, and not that step's.
+            is_mean = shape.is_qualified and "val_loss" in data and not has_epoch and not shape.is_bar
+            is_mean = is_mean or (shape.is_closing and shape.is_qualified and last is not None)
+        else:
+            is_other = shape.loss_label != self._point_label and shape.is_qualified
+            is_mean = last is not None and (
+                shape.is_closing
+                or is_other
+                or (self._had_step and has_epoch and isinstance(data["epoch"], int) and "lr" not in data)
+            )
+            is_mean = is_mean or (shape.is_closing and shape.is_qualified)
+        if is_mean:
+            data["train_loss"] = data.pop("loss")
+            return False
+        if last is not None and not shape.is_bar and self._repeats(shape, data, last, has_step):
+            if len(repr(data["loss"])) > len(repr(last["loss"])):
+                last["loss"] = data["loss"]  # readers hold the last events back for this
+            del data["loss"]
+            data["step"], self._point_shape = last["step"], None
+            return False
+        if not has_step:
+            used = max(last["step"] if last else -1, self._validated if self._from_bar else -1)
+            carried = self._step if self._step or not self._from_bar else None
+            data["step"] = self._step = carried if carried is not None and carried > used else max(used, 0) + 1
+            self._guessed = [data]
+        self._point, self._point_label, self._point_shape, self._had_step = data, shape.loss_label, shape, has_step
+        return True
+
+    def _repeats(self, shape: Shape, data: Data, last: Data, has_step: bool) -> bool:
+        """The same loss again: from another worker or logger, or to other digits on a line of another shape."""
+        one, other = data["loss"], last.get("loss")
+        if has_step:
+            return data["step"] == last["step"] and one == other
+        if self._point_shape is None or other is None or shape.fields == self._point_shape.fields:
+            return False
+        digits = min(len(repr(value).partition(".")[2]) for value in (one, other))
+        return digits > 1 and abs(one - other) <= 0.6 * 10.0**-digits and (self._step == last["step"])

@@ -1,0 +1,65 @@
+"""What a reader of a log wants to know first, gathered in bounded memory."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from truetune.signals.event import Event, is_finite
+
+TROUBLE = ("warning", "error", "anomaly")
+MAX_POINTS, MAX_TROUBLES, MAX_NAMES = 512, 200, 200
+
+Point = tuple[int, float]
+
+
+@dataclass
+class Series:
+    count: int = 0
+    last: Point = (0, 0)
+    least: Point | None = None
+    points: list[Point] = field(default_factory=list)  # evenly thinned
+    _every: int = 1
+
+    def add(self, point: Point) -> None:
+        if self.count % self._every == 0:
+            self.points.append(point)
+            if len(self.points) > MAX_POINTS:
+                self.points, self._every = self.points[::2], 2 * self._every
+        self.count, self.last = self.count + 1, point
+        if self.least is None or point[1] < self.least[1]:
+            self.least = point
+
+
+@dataclass
+class Trouble:
+    kind: str
+    step: int | None
+    message: str
+    count: int = 0
+
+
+@dataclass
+class Digest:
+    kinds: Counter[str] = field(default_factory=Counter)
+    curves: dict[str, Series] = field(default_factory=lambda: {"loss": Series(), "val_loss": Series()})
+    latest: dict[str, float] = field(default_factory=dict)  # each metric's
+    _troubles: dict[tuple[str, str], Trouble] = field(default_factory=dict)
+
+    @property
+    def troubles(self) -> list[Trouble]:
+        """Each message once, with warnings last."""
+        return sorted(self._troubles.values(), key=lambda each: each.kind == "warning")
+
+    def add(self, event: Event) -> None:
+        self.kinds[event.event_type] += 1
+        if metrics := event.metrics:
+            if len(self.latest) < MAX_NAMES:
+                self.latest |= metrics
+            for name, series in self.curves.items():
+                if name in metrics:
+                    series.add((event.data["step"], metrics[name]))
+        elif event.event_type in TROUBLE:
+            message = str(event.data.get("message") or event.data.get("raw_message") or event.data)[:1000]
+            room = MAX_TROUBLES // (2 if event.event_type == "warning" else 1)  # warnings can't crowd the rest out
+            if (key := (event.event_type, message)) in self._troubles or len(self._troubles) < room:
+                step = event.data.get("step")
+                self._troubles.setdefault(key, Trouble(key[0], step if is_finite(step) else None, message)).count += 1

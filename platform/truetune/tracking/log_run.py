@@ -1,0 +1,74 @@
+"""Any trainer's log as one run in MLflow."""
+
+import hashlib
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from truetune.errors import TruetuneError
+from truetune.signals.digest import Digest
+from truetune.signals.event import Event
+from truetune.storage.places import Place
+from truetune.tracking.curves import Curves
+from truetune.tracking.review import describe_log, send_review
+from truetune.tracking.store import connect, describe_outage, request_timeout, resolve_uri, without_credentials
+
+TAG = "truetune.log"
+SEND_EVERY_S, SEND_EVERY_EVENTS, TIMEOUT_S = 3.0, 20_000, 60
+
+
+class LogRun:
+    """A log is known by its run name or else its paths, as long as its points are those that were sent before."""
+
+    def __init__(self, uri: str, experiment: str, name: str | None, paths: Sequence[Place]) -> None:
+        self._uri, self._paths = resolve_uri(uri), [str(path) for path in paths]
+        self._name = name or ("stdin" if self._paths[0] == "-" else paths[0].name)
+        known_as = name or [str(path.resolve()) if path.is_file() else uuid.uuid4().hex for path in paths]
+        self._key = hashlib.sha256(ascii(known_as).encode()).hexdigest()
+        self._waiting, self._sent_at = list[Event](), time.monotonic()
+        self._run: tuple[str, Curves] | None = None
+        with self._asking():
+            self._client, self._experiment_id = connect(self._uri, experiment)
+
+    def add(self, events: list[Event]) -> None:
+        self._waiting += (event for event in events if event.metrics)
+        if len(self._waiting) > SEND_EVERY_EVENTS or (
+            self._waiting and time.monotonic() > self._sent_at + SEND_EVERY_S
+        ):
+            self._send()
+
+    def finish(self, digest: Digest) -> str:
+        run_id = self._send()
+        with self._asking():
+            send_review(self._client, run_id, describe_log(self._paths, digest), digest, [])
+            self._client.set_terminated(run_id)
+        return run_id
+
+    def _send(self) -> str:
+        with self._asking(), request_timeout(TIMEOUT_S):
+            run_id, curves = self._run = self._run or self._find_or_create()
+            curves.send(self._waiting)
+        self._waiting, self._sent_at = [], time.monotonic()
+        return run_id
+
+    def _find_or_create(self) -> tuple[str, Curves]:
+        client: Any = self._client
+        for run in client.search_runs([self._experiment_id], f"tags.`{TAG}` = '{self._key}'"):
+            if (curves := Curves(client, run)).agree_with(self._waiting):
+                return run.info.run_id, curves
+        run = client.create_run(
+            self._experiment_id, None, {TAG: self._key, "mlflow.source.name": "truetune logs"}, self._name[:250]
+        )
+        return run.info.run_id, Curves(client, run)
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # MLflow passes on the errors of its HTTP and SQL libraries
+            raise TruetuneError(
+                f"MLflow at {without_credentials(self._uri)} is not up to date ({describe_outage(error, self._uri)}). "
+                "Run the same command again when it answers."
+            ) from None

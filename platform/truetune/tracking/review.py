@@ -1,0 +1,118 @@
+"""What a reviewer reads on a run's page: its description, and its tables of samples and troubles."""
+
+import json
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from truetune.job.schema import TEACHER
+from truetune.runs.folder import RunFolder, read_json
+from truetune.runs.record import Record
+from truetune.signals.digest import Digest
+from truetune.signals.event import Event
+
+MAX_DESCRIPTION = 7900  # characters; a tag takes 8,000
+SAMPLES, TROUBLES, JOB = "samples.json", "warnings.json", "job.yaml"
+NOTE, OURS = "mlflow.note.content", "truetune.description"
+SHOWN = 3  # troubles in the description
+
+Row = dict[str, Any]
+
+
+def send_review(client: Any, run_id: str, description: Iterable[str], digest: Digest, samples: list[Row]) -> None:
+    """Replaces what was there. MLflow's own `log_table` would append."""
+    from mlflow.entities import RunTag
+
+    troubles = [
+        {"kind": each.kind, "step": each.step, "times": each.count, "message": each.message} for each in digest.troubles
+    ]
+    tables = {name: rows for name, rows in ((SAMPLES, samples), (TROUBLES, troubles)) if rows}
+    for name, rows in tables.items():
+        client.log_text(
+            run_id, json.dumps({"columns": list(rows[0]), "data": [list(row.values()) for row in rows]}), name
+        )
+    text = "\n".join(description)
+    text = text if len(text) <= MAX_DESCRIPTION else text[:MAX_DESCRIPTION].rpartition("\n")[0]
+    tags = {"mlflow.loggedArtifacts": json.dumps([{"path": name, "type": "table"} for name in tables])}
+    there = client.get_run(run_id).data.tags
+    if NOTE not in there or there.get(OURS) == _checksum(there[NOTE]):  # a reviewer's own words stay
+        tags |= {NOTE: text, OURS: _checksum(text)}
+    client.log_batch(run_id, tags=[RunTag(*tag) for tag in tags.items()], synchronous=True)
+
+
+def _checksum(text: str) -> str:
+    return f"{zlib.crc32(text.encode()):08x}"
+
+
+def samples_in(events: Iterable[Event]) -> list[Row]:
+    rows: dict[str, Row] = {}
+    for data in (event.data for event in events if event.event_type == "inference" and "when" in event.data):
+        row = rows.setdefault(
+            data["id"], {key: data.get(key, "") for key in ("id", "prompt", "target", "before", "after")}
+        )
+        row[data["when"]] = data["output"]
+    return list(rows.values())
+
+
+def describe_run(folder: RunFolder, record: Record, digest: Digest, has_samples: bool) -> Iterator[str]:
+    job, pins = record["job"], record["pins"]
+    if folder.summary.exists():
+        summary = read_json(folder.summary)
+        before, after = summary["initial_val"], summary["final_val"]
+        yield (
+            f"**{'It learnt' if summary['loss_improved'] else 'It did not learn'}:** validation loss "
+            f"{before['loss']:.4f} → {after['loss']:.4f}, "
+            f"token accuracy {before['accuracy']:.1%} → {after['accuracy']:.1%}, "
+            f"in {summary['total_steps']:,} steps and {summary['total_training_time_s']:,.0f} s"
+            + (". With no val manifest, those are of train rows." if "train rows" in summary["validated_on"] else ".")
+        )
+    elif folder.failure.exists():
+        failure = read_json(folder.failure)
+        yield f"**It {'failed' if failure['status'] == 'FAILED' else 'was stopped'}:** {code(failure['cause'], 600)}"
+    else:
+        yield "**It has not finished.**"
+    lora = job["lora"]
+    method = (
+        f"LoRA of rank {lora['r']}" if lora else "from scratch" if job["model"].get("from_scratch") else "every weight"
+    )
+    yield ""
+    yield f"- **Model:** {code(pins['model']['name'])}, {method}; pin {code(pins['model']['pin'])}"
+    if teacher := pins.get(TEACHER):
+        yield f"- **Teacher:** {code(teacher['name'])}; pin {code(teacher['pin'])}"
+    manifests = [(key.partition(".")[0], pin) for key, pin in pins.items() if "examples" in pin]
+    for split, pin in manifests[:10]:
+        size = f"{pin['examples']:,} examples"
+        yield f"- **{split.capitalize()}:** {code(pin['path'])}, {size}; SHA-256 {code(pin['sha256'])}"
+    if (device := record["device"]) and (speed := digest.latest.get("tokens_per_sec")):
+        peak = digest.latest.get("peak_memory_mb")
+        yield f"- **Ran on:** {code(device['name'])} in {device['precision']}; lately {speed:,.0f} tokens/s" + (
+            f", in {peak:,} MiB a worker" if peak else ""
+        )
+    if has_samples:
+        yield f"- **Answers** before and after: Artifacts, {SAMPLES}"
+    yield from _troubles(digest)
+    yield f"- **Reproduce:** download {JOB} from Artifacts, and run `truetune train {JOB} output=runs/again`"
+
+
+def describe_log(paths: Sequence[str], digest: Digest) -> Iterator[str]:
+    yield f"Read by `truetune logs` from {', '.join(map(code, paths[:10]))}."
+    yield ""
+    for name, series in digest.curves.items():
+        if series.count:
+            yield f"- **{name}:** {series.points[0][1]:.5g} → {series.last[1]:.5g}, over {series.count:,} points"
+    yield from _troubles(digest)
+
+
+def _troubles(digest: Digest) -> Iterator[str]:
+    troubles = digest.troubles
+    yield f"- **Warnings and anomalies:** {f'{len(troubles)}, in Artifacts, {TROUBLES}' if troubles else 'none'}"
+    for trouble in troubles[:SHOWN]:
+        yield f"    - {code(trouble.message, 200)}"
+
+
+def code(text: str, limit: int = 300) -> str:
+    """A user's text as a Markdown code span, in which nothing is markup."""
+    text = " ".join(text[:limit].split()).encode(errors="replace").decode() + "…" * (len(text) > limit)
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text or ' '}`"

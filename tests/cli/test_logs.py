@@ -1,0 +1,76 @@
+"""`truetune logs` on other trainers' logs."""
+
+import json
+import signal
+import subprocess
+from pathlib import Path
+
+import mlflow
+import pytest
+
+from tests.commands import TRUETUNE, free_port
+
+LOG = "".join(f"2024-03-01T00:00:{n:02d}Z step {n} loss {9 - n / 4} a%b/../c=1\n" for n in range(1, 21))
+WARNING = "Warning: [red]`x` <b>\x07\n"
+
+
+def test_the_summary_has_the_curve_and_the_troubles(cli):
+    Path("a.log").write_text(LOG + WARNING * 2 + "step 21 val loss 5\nstep 22 loss nan\n")
+    said = cli("logs", "a.log").stdout
+    assert "loss: 20 points, from 8.75 at step 1 to 4 at step 20; least 4 at step 20\n" in said
+    assert "      8.75 │•  •\n" in said
+    assert said.endswith("anomaly at step 22: loss is nan.\nwarning, 2 times: Warning: [red]`x` <b>\\x07\n")
+    assert len(said.splitlines()) < 24
+    assert len(cli("logs", "a.log", "--events").stdout.splitlines()) == 24
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(None, "can't be read"), (LOG.encode("utf-16"), "Pass --encoding utf-16"), (b"\x1f\x8b", "gzipped")],
+    ids=["missing", "utf-16", "gzip"],
+)
+def test_a_file_that_cannot_be_read(cli, content, cause):
+    if content:
+        Path("a.log").write_bytes(content)
+    assert cause in cli("logs", "a.log").refusal()
+    assert ("20 points" in cli("logs", "a.log", "--encoding", "utf-16").stdout) == ("utf-16" in cause)
+
+
+@pytest.mark.parametrize("path", ["-", "a.log"])
+def test_it_follows_a_pipe_or_a_growing_file(path):
+    command = [*TRUETUNE, "logs", path, "--json", "--follow"]
+    with (
+        Path("a.log").open("w") as file,
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as reader,
+    ):
+        writer = reader.stdin if path == "-" else file
+        for piece, loss in (("step 1 loss 3\nstep 2 loss 2", 3), (".5\n", 2.5)):
+            print(piece, end="", file=writer, flush=True)
+            assert json.loads(reader.stdout.readline())["data"]["loss"] == loss
+        reader.send_signal(signal.SIGINT)
+        assert reader.wait(60) == 0
+
+
+def test_a_log_is_one_run_in_mlflow_until_another_takes_its_place(cli, tmp_path):
+    def send(text):
+        Path("a.log").write_text(text)
+        assert cli("logs", "a.log", "--mlflow", uri).returncode == 0
+        return client.search_runs([client.get_experiment_by_name("truetune").experiment_id])
+
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    client = mlflow.MlflowClient(uri)
+    [run] = send(LOG[: LOG.index("2024-03-01T00:00:11")] + WARNING)
+    assert "`` Warning: [red]`x` <b>\x07 ``" in run.data.tags["mlflow.note.content"]
+    client.set_tag(run.info.run_id, "mlflow.note.content", "My notes")
+    [run] = send(LOG)
+    points = sorted(
+        (each.step, each.value, each.timestamp) for each in client.get_metric_history(run.info.run_id, "loss")
+    )
+    assert points == [(n, 9 - n / 4, 1000 * (1709251200 + n)) for n in range(1, 21)]
+    assert (run.info.run_name, run.info.status, run.data.tags["mlflow.note.content"]) == (
+        "a.log",
+        "FINISHED",
+        "My notes",
+    )
+    assert len(send(LOG.replace("loss 8.5", "loss 8.4"))) == 2
+    assert "Connection refused" in cli("logs", "a.log", "--mlflow", f"http://127.0.0.1:{free_port()}").stderr

@@ -19,7 +19,9 @@ from truetune.runs.outline import Outline
 GIB = 2**30
 PROCESS = {"cpu": 0.65 * GIB, "cuda": 0.8 * GIB}  # Python, torch and Ray; or CUDA's context
 BESIDE_WORKERS = 2.5 * GIB  # the command and a private Ray
-KEPT = 1.25  # numbers that a layer keeps for its backward pass, for each that enters or leaves its matrices
+# Numbers that a layer keeps for its backward pass, for each that enters or leaves its matrices; and under
+# checkpointing, how many layers' worth are held. Both are fitted, and take in what the allocator can't reuse.
+KEPT, LAYERS_AT_ONCE = 1.6, 6
 LORA_SHARE = 0.01  # of the weights, for a job that hasn't chosen a rank
 
 
@@ -66,10 +68,9 @@ class Load:
         student, shares = self.student, self.workers if self.shard else 1
         frozen = student.total - student.trainable
         tokens = max(self.longest, min(self.pack_tokens, PASS_TOKENS[self.device]))
-        # Checkpointing keeps one layer's activations, and each layer's input.
-        kept = (
-            student.traffic / student.layers + student.layers * student.width if self.checkpointing else student.traffic
-        )
+        kept = float(student.traffic)
+        if self.checkpointing:
+            kept = min(kept, LAYERS_AT_ONCE * kept / student.layers + student.layers * student.width)
         chunk = min(CHUNK_LOGITS[self.device], tokens * student.vocabulary)
         parts = {
             "weights": (frozen * self.frozen_bytes + student.trainable * 4) / shares,

@@ -66,17 +66,17 @@ class Interpreter:
             event.data["raw_message"] = text
         return event
 
-    def read_line(self, line: str, now: float) -> list[Event]:
+    def read_line(self, line: str, now: float, worker: str | None = None) -> list[Event]:
         """`line` has been through `prefixes.plain`. `now` stands in until the log gives a time."""
         if not line or line.isspace():
             self._curve(None).is_wiped |= len(line) > 8
             return []
         self.signal_count += 1
-        text, worker, level, logger = line, None, None, None
+        text, level, logger = line, None, None
         if line[0] in prefixes.STARTS and (found := prefixes.PREFIX.match(line)) and found.end():
             if found["time"]:
                 self._clock = prefixes.seconds_of(found, now)
-            text, worker, level = line[found.end() :], found["actor"] or found["rank"], found["level"]
+            text, worker, level = line[found.end() :], found["actor"] or found["rank"] or worker, found["level"]
             logger = level and (
                 found["piped"] or found["dashed"] or found["logger"] or found["coloned"] or found["boxed"]
             )
@@ -123,8 +123,9 @@ class Interpreter:
             return self._read_mapping(row, worker, level, now, text)
         parts = NUMBER.split(text[:MAX_TEXT].replace(SLOT, " "))
         shape = self._shape(SLOT.join(parts[::2]), shape_of_text)
-        if shape.is_glued and (halves := split_glued(text))[1]:
-            return self._read_text(halves[0], worker, level, now) + self._read_tail(halves[1], worker, now)
+        if shape.is_glued and len(pieces := split_glued(text)) > 1:
+            self.signal_count -= len(pieces)
+            return [event for piece in pieces for event in self.read_line(piece, now, worker)]
         data = dict(shape.constants)
         for name, slot, scale in shape.fields:
             number = parts[2 * slot + 1]
@@ -133,15 +134,6 @@ class Interpreter:
         curve.header = shape.header or curve.header
         data["raw_message"] = text
         return self._events(shape, data, curve, level or shape.kind, now)
-
-    def _read_tail(self, text: str, worker: str | None, now: float) -> list[Event]:
-        """What was printed on a bar's heels. Further bars on the same line are drawn over it, so they count for one."""
-        while (halves := split_glued(text[:MAX_TEXT]))[1]:
-            text = text[len(halves[0]) :]
-        self.signal_count -= 1
-        return self.read_line(
-            f"({worker}) {text}" if worker and "pid=" in worker else f"[{worker}]:{text}" if worker else text, now
-        )
 
     def _read_value(self, signal: Any, now: float) -> list[Event]:
         if isinstance(signal, Mapping):

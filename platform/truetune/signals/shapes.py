@@ -5,6 +5,7 @@ so a shape that is remembered gives what a first reading would.
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from truetune.signals import names, topics
@@ -81,9 +82,11 @@ KNOWN = {"loss", "val_loss", "val_accuracy", "val_perplexity", "tokens_per_sec",
 COUNTERS = ("step", "epoch", "total_steps", "total_epochs", "progress_pct")
 
 
-def split_glued(line: str) -> tuple[str, str]:
-    found = _GLUED.search(line)
-    return (line[: found.end()], line[found.end() :]) if found else (line, "")
+def split_glued(line: str) -> list[str]:
+    """After each bar that has more text on its heels."""
+    return [
+        line[start:end] for start, end in pairwise([0, *(found.end() for found in _GLUED.finditer(line)), len(line)])
+    ]
 
 
 def shape_of_text(text: str) -> Shape:

@@ -1,6 +1,8 @@
 """`check`'s estimate of a worker's peak memory, beside the peak of a real run.
 
-python -m tests.benchmarks.memory_estimate
+python -m tests.benchmarks.memory_estimate [TEXT ...]
+
+With any TEXT, only the cases whose names hold one.
 """
 
 import re
@@ -23,7 +25,7 @@ CASES = [
     ("135M, LoRA, long rows", SMALL, 6, [LORA]),
     ("135M, LoRA, long rows, activation checkpointing", SMALL, 6, [LORA, "train.activation_checkpointing=true"]),
     ("360M, LoRA", LARGE, 1, [LORA]),
-    ("360M, every weight", LARGE, 1, []),
+    ("360M, every weight, one worker", LARGE, 1, ["cluster.workers=1"]),
     ("360M, LoRA, taught by 360M", LARGE, 1, [LORA, TEACHER]),
     ("360M, every weight, sharded over 2", LARGE, 1, ["cluster.shard=true"]),
 ]
@@ -40,6 +42,8 @@ def main():
     print("| job | estimate, MiB | measured, MiB | error |\n| --- | --- | --- | --- |")
     errors = []
     for name, model, problems, overrides in CASES:
+        if sys.argv[1:] and not any(text in name for text in sys.argv[1:]):
+            continue
         with tempfile.TemporaryDirectory() as folder:
             rows = rows_of(problems)
             settings = {"train": {"batch_size": len(rows) // 2, "packs_per_step": 2}, "data": {"max_seq_len": 2048}}

@@ -51,7 +51,7 @@ def test_it_follows_a_pipe_or_a_growing_file(path):
         assert reader.wait(60) == 0
 
 
-def test_a_log_is_one_run_in_mlflow_until_another_takes_its_place(cli, tmp_path):
+def test_a_log_is_one_run_in_mlflow_until_another_takes_its_place(cli, tmp_path, monkeypatch):
     def send(text):
         Path("a.log").write_text(text)
         assert cli("logs", "a.log", "--mlflow", uri).returncode == 0
@@ -72,5 +72,7 @@ def test_a_log_is_one_run_in_mlflow_until_another_takes_its_place(cli, tmp_path)
         "FINISHED",
         "My notes",
     )
-    assert len(send(LOG.replace("loss 8.5", "loss 8.4"))) == 2
+    monkeypatch.setattr("truetune.signals.log_files.READ_BYTES", 100)
+    monkeypatch.setattr("truetune.tracking.log_run.SEND_EVERY_EVENTS", 0)
+    assert len(send(LOG.replace("loss 4.5", "loss 8.4"))) == 2
     assert "Connection refused" in cli("logs", "a.log", "--mlflow", f"http://127.0.0.1:{free_port()}").stderr

@@ -11,6 +11,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoTokenizer
 
 from tests import bare, chat_shapes, plain, tiny
 from tests.chat_shapes import CALL, CHATML, FUNCTION, LLAMA, QWEN, SHAPES, TOOLS, assistant, row, user
@@ -75,6 +76,11 @@ def test_the_built_in_templates_lose_nothing(name, end):
 def test_reasoning_is_supervised_where_the_template_keeps_it():
     turns = [user("a"), assistant("b", reasoning_content="one"), user("c"), assistant("d", reasoning_content="two")]
     assert supervised(tokenizer_of(QWEN), *turns) == ["b<|im_end|>", "<think>\ntwo\n</think>\n\nd<|im_end|>"]
+
+
+def test_a_token_that_holds_the_headers_newline_is_not_supervised():
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M", chat_template=CHATML)
+    assert supervised(tokenizer, user("a"), assistant("  b")) == [" b<|im_end|>"]
 
 
 def test_a_turn_of_weight_zero_is_only_context():

@@ -251,6 +251,21 @@ def test_what_is_not_used_or_not_known_is_listed(run):
     assert "such as an image" in run("a.jsonl", [{"messages": [user([{"image_url": "x"}]), assistant("b")]}]).refusal()
 
 
+def test_a_bare_call_keeps_its_arguments(run, imported):
+    [row] = imported(
+        "a.jsonl", [{"messages": [assistant(tool_calls=[{"name": "fly", "args": {"height": 3}, "id": "c"}])]}]
+    )
+    assert row["messages"][0]["tool_calls"] == [{"id": "c", "type": "function", "function": FUNCTION}]
+    odd = {"function": {"name": "fly", "input": {"height": 3}}}
+    assert 'unknown field "input"' in run("a.jsonl", [{"messages": [assistant(tool_calls=[odd])]}]).refusal()
+
+
+def test_a_bad_item_of_an_array_takes_no_other_with_it(imported):
+    flags = ["--prompt", "data.q", "--target", "data.a", "--skipped", "bad.jsonl"]
+    assert pairs(imported("a.jsonl", [{"data": [{"q": "1", "a": ""}, RECORDS[0]]}], *flags)) == PAIRS[:1]
+    assert [line["place"] for line in read("bad.jsonl")] == ["line 1, entry 1"]
+
+
 def test_parquet_gives_no_tool_the_parameters_of_another(imported):
     records = [OPENAI, OPENAI | {"tools": OTHER_TOOLS}]
     assert imported("a.parquet", parquet(pa.Table.from_pylist(records))) == imported("a.jsonl", records)
@@ -297,7 +312,7 @@ def test_a_split_keeps_every_row_and_shares_no_prompt(imported, keys, fraction):
 
 
 def test_no_file_of_the_users_is_lost(run, cli):
-    Path("out.jsonl").write_text("my notes")
+    Path("out.jsonl").write_text('{"schema_version": 2}')
     assert "holds something else" in run("a.jsonl", RECORDS, *NAMED).refusal()
     assert "is also the input" in cli("data", "import", "a.jsonl", "--output", "./a.jsonl", "--overwrite").refusal()
     assert run("a.jsonl", RECORDS, *NAMED, "--overwrite").returncode == 0

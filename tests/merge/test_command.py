@@ -98,7 +98,7 @@ def test_the_output_stands_alone_and_says_how_it_was_made(merge, llama):
     (base / "chat_template.jinja").write_text(chat_shapes.CHATML)
     Path("out").mkdir()
     outcome = merge(base=base)
-    assert f'Warning: a was made for "{llama}", and not for' in outcome.stderr
+    assert f'Warning: a was made for "{llama}", not ' in outcome.stderr
     tokenizer = AutoTokenizer.from_pretrained("out")
     assert (tokenizer.pad_token, tokenizer.chat_template) == (tiny.EOS, chat_shapes.CHATML)
     assert GenerationConfig.from_pretrained("out").eos_token_id == 0
@@ -219,6 +219,16 @@ def test_damaged_or_quantised_files_are_refused(merge, llama):
     assert "is quantised" in merge(base=base).refusal()
     WEIGHTS.write_bytes(WEIGHTS.read_bytes()[:-1])
     assert "can't be read as safetensors" in merge().refusal()
+
+
+def test_a_later_adapter_takes_neither_tokens_nor_the_template_away(merge, llama):
+    (base := shutil.copytree(llama, Path("base"))).joinpath("chat_template.jinja").write_text(chat_shapes.CHATML)
+    tiny.tokenizer().save_pretrained(shutil.copytree("a", "b"))
+    (grown := tiny.tokenizer()).add_tokens([f"<{n}>" for n in range(30)])
+    grown.save_pretrained("a")
+    assert "but the model has embeddings for 320" in merge(base=base, adapters="ab").stderr
+    saved = AutoTokenizer.from_pretrained("out")
+    assert (len(saved), saved.chat_template) == (len(grown), chat_shapes.CHATML)
 
 
 def test_a_deeper_base_gets_a_warning(merge, model_of):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from truetune import Interpreter
 from truetune.signals import interpreter
+from truetune.signals.shapes import COUNTERS, KNOWN
 
 STEP, VAL = "training_step", "validation"
 LINES = [
@@ -175,6 +176,10 @@ def events_of(text):
         ("epoch 0 batch 5 loss 3\nepoch 0 batch 10 loss 2\nepoch 1 batch 5 loss 1", [(5, 3), (10, 2), (15, 1)]),
         ("step 9 loss 3\nstep 10 loss 2\nResuming\nstep 9 loss 3", [(9, 3), (10, 2), (9, 3)]),
         ("epoch,step,train_loss,val_loss\n0,100,2.5,\n0,200,,2.4\n1,300,2.0,", [(100, 2.5), (300, 2)]),
+        ("Epoch 1 train_loss 2.5\nEpoch 2 train_loss 2.0 (new best)", [(1, 2.5), (2, 2)]),
+        ("\n".join(f"step {n} train_loss {n} val_loss 9" for n in (5, 6, 7)), [(5, 5), (6, 6), (7, 7)]),
+        ("loss: 2.5\nEpoch 1 train_loss: 2.0\nEpoch 2 train_loss: 1.5", [(1, 2.5), (2, 2), (3, 1.5)]),
+        ("step=1 loss=2.0 total_steps=auto", [(1, 2)]),
         ("Step\tTraining Loss\n10\t2.5\n20\t2.0", [(10, 2.5), (20, 2)]),
         (
             " 10%|█| 1/10 [00:01<00:09, 1.0it/s]{'loss': 2.5}\n 50%|█| 5/10 [00:01<00:09, 1.0it/s]\n{'loss': 2.0}",
@@ -230,6 +235,7 @@ PARTS = [
     *(part for line, *_ in LINES for part in line.split()),
     *"\r\n\t[]{}|%/:=,'\"\x1b\ue000\ue001",
     "1e999",
+    *(f"{name}=x" for name in (*sorted(KNOWN), *COUNTERS)),
     "9" * 400,
     TRACEBACK,
 ]

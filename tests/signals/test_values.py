@@ -36,6 +36,11 @@ def test_a_dict_says_what_it_is_and_the_rest_is_data():
     )
 
 
+def test_a_logs_own_type_of_event_keeps_its_metrics():
+    event = interpret({"type": "train", "step": 1, "time": 0.5, "train_loss": 2.0, "note": "\ud83d"})
+    assert (event.event_type, event.metrics, event.timestamp > 1e9) == ("train", {"time": 0.5, "loss": 2}, True)
+
+
 def test_a_list():
     assert interpret([1, 2.5, np.float32(5.5)]).data == {"length": 3, "mean": 3, "min": 1, "max": 5.5}
     assert [interpret(each).data for each in ([], ["a", 1])] == [{"length": 0}, {"length": 2}]

@@ -29,6 +29,7 @@ S = TypeVar("S", bound=Section)
 NOT_HERE = dict.fromkeys(["batch_size", "packs_per_step", "shuffle"], "The loader decides that") | dict.fromkeys(
     ["checkpoint_every", "checkpoint_minutes"], "Only a job saves checkpoints"
 )
+NOT_HERE["samples"] = "Only a job has a tokenizer to answer prompts with"
 
 
 class LanguageModelTrainer:

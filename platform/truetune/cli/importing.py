@@ -1,6 +1,7 @@
 """`truetune data import`: its outputs, which appear together or not at all, and what it says."""
 
 import json
+import re
 import shlex
 import sys
 from contextlib import ExitStack
@@ -19,7 +20,8 @@ from truetune.job.schema import ManifestPin, Source, Split
 from truetune.storage.places import Place, new_file, place
 
 # How a file that we wrote begins. Another is replaced only on request.
-OURS = {"--output": b'{"schema_version"', "--val-output": b'{"schema_version"', "--skipped": b'{"place"'}
+_MANIFEST = rb'\{"schema_version": "(barun-sft-example|truetune-chat|truetune-text)-v1", "id": '
+OURS = {"--output": _MANIFEST, "--val-output": _MANIFEST, "--skipped": rb'\{"place": "(line|row) [^"]*", "cause": '}
 SPLITS: dict[Split, str] = {"train": "--output", "val": "--val-output"}
 
 
@@ -83,7 +85,7 @@ def _refuse_losses(source: Place, places: dict[str, Place], overwrite: bool) -> 
             raise InputError(f"{flag}: {path} would be plain text, whatever its name. Leave out the .gz.")
         if flag in OURS and path.exists() and not overwrite:
             with path.open("rb") as file:
-                if file.read(len(OURS[flag])) not in (b"", OURS[flag]):
+                if (start := file.read(200)) and not re.match(OURS[flag], start):
                     raise InputError(f"{flag}: {path} holds something else. Choose another name, or pass --overwrite.")
 
 

@@ -12,7 +12,7 @@ MARKS = {"loss": "•", "val_loss": "o"}
 
 
 def describe_event(event: Event) -> str:
-    data = {name: value for name, value in event.data.items() if name != "raw_message" or not event.metrics}
+    data = {name: value for name, value in event.data.items() if name != "raw_message" or not event.has_metrics}
     values = (
         f"{_text(name)}={f'{value:.6g}' if isinstance(value, float) else quote(value, 300)}"
         for name, value in data.items()

@@ -52,7 +52,9 @@ def show_logs(request: Request) -> None:
                 for event in events:
                     digest.add(event)
             if is_listed or request.follow:
-                shown = events if is_listed else [each for each in events if each.metrics or each.event_type in TROUBLE]
+                shown = (
+                    events if is_listed else [each for each in events if each.has_metrics or each.event_type in TROUBLE]
+                )
                 lines = map(Event.to_json if request.as_json else describe_event, shown)
                 print("".join([f"{line}\n" for line in lines]), end="", flush=True)
             if sink:

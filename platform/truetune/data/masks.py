@@ -20,8 +20,8 @@ def mask_conversation(conversation: Conversation, encoder: Encoder) -> tuple[lis
     mask = bytearray(len(tokens))
     for start, end in spans:
         first, last = bisect_right(ends, start), bisect_left(starts, end)
-        # A token may reach across the turn's start, as one with a leading space does.
-        if text[starts[first] : start].strip():
+        # A token may take a space from before the turn's start. One that takes more is the header's.
+        if text[starts[first] : start].strip(" "):
             if text[start : ends[first]].strip():
                 raise RowError(
                     f"the token {quote(text[starts[first] : ends[first]])} is part role header and part answer, so it "

@@ -19,6 +19,7 @@ class Sample:
     prompt: list[int]
     target: list[int]
     room: int  # how many tokens may follow
+    question: str | None  # of a conversation, to show in place of the whole prompt
 
 
 def record_at(index: Index, place: int, encoder: Encoder) -> Record:
@@ -35,12 +36,15 @@ def evenly_spaced(examples: Examples, count: int) -> list[int]:
 def choose_samples(index: Index, examples: Examples, encoder: Encoder, count: int, context: int | None) -> list[Sample]:
     """Of a conversation, the first answer."""
     samples = []
-    for record in (record_at(index, place, encoder) for place in evenly_spaced(examples, count)):
+    for place in evenly_spaced(examples, count):
+        record, chat = record_at(index, place, encoder), index.row_at(index.row_of(place)).conversation
+        answered = next((turn for turn in chat.turns if chat.messages[turn].get("weight", 1)), 0) if chat else 0
+        question = chat.messages[answered - 1]["content"] if chat and answered else None
         tokens, start = record["tokens"], record["supervised"].index(1)
         end = (record["supervised"] + b"\0").index(0, start)
         if KINDS[record["kind"]] == TEXT:
             start = max(start, min(TEXT_PROMPT, end // 2))
             end = min(end, start + NEW_TOKENS)
         room = max(1, min(NEW_TOKENS, (context or 2**31) - start))
-        samples.append(Sample(record["id"], tokens[:start], tokens[start:end], room))
+        samples.append(Sample(record["id"], tokens[:start], tokens[start:end], room, question))
     return samples

@@ -21,6 +21,7 @@ def log_answers(assignment: Assignment, network: Network, device: Device, log: E
             for sample in assignment.samples:
                 output = answer(network.model, sample.prompt, stop_ids(tokenizer), sample.room)
                 prompt, target, said = map(tokenizer.decode, (sample.prompt, sample.target, output))
+                prompt = sample.question or prompt
                 prompt = "…" * (len(prompt) > SHOWN) + prompt[-SHOWN:]
                 log.write(
                     "model", "inference", when=when, id=sample.id, prompt=prompt, target=target[:SHOWN], output=said

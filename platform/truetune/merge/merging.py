@@ -24,7 +24,7 @@ from truetune.merge.recipes import Recipes
 from truetune.merge.report import Report, write_report
 from truetune.merge.shards import Output, outputs_of, write_shards
 from truetune.merge.stored import read_object, tensors_of_model
-from truetune.merge.trimmings import Trimmings, trimmings_of
+from truetune.merge.trimmings import Trimmings, token_count, trimmings_of
 
 SHARD_BYTES = 5 * 10**9
 
@@ -71,6 +71,16 @@ def check_merge(base: BaseModel, adapters: Sequence[Adapter], dtype: str | None)
         warnings.append(
             f"The vocabulary is now {recipes.vocabulary:,} tokens, but no adapter brings a tokenizer, so the output "
             "has the base's. Save the tokenizer that you trained with over it."
+        )
+    rows = recipes.vocabulary or (config.get("text_config") or config).get("vocab_size")
+    if (
+        (owner := trimmings.tokenizer_from)
+        and rows
+        and (count := token_count(owner.folder)) > max(rows, token_count(base.folder))
+    ):
+        warnings.append(
+            f"The tokenizer of {owner.name} has {count:,} tokens, but the model has embeddings for {rows:,}. "
+            "If it was trained with more, save the adapter again with save_embedding_layers=True."
         )
     files = sorted({glob.escape(tensor.file.name) for tensor in stored.values()})
     return Merge(base, adapters, outputs_of(recipes.tensors, dtype), trimmings, changes, warnings, files, started)

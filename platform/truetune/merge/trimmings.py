@@ -29,7 +29,7 @@ GENERATION = "generation_config.json"
 @dataclass(frozen=True)
 class Trimmings:
     files: dict[str, Path]  # to copy
-    documents: dict[str, dict[str, Any]]  # to write
+    texts: dict[str, str]  # to write
     tokenizer: Any  # if it is to be saved anew
     tokenizer_from: Adapter | None
 
@@ -39,15 +39,16 @@ class Trimmings:
             shutil.copyfile(path, folder / name)
         if self.tokenizer is not None:
             self.tokenizer.save_pretrained(folder)
-        for name, document in self.documents.items():
-            (folder / name).write_text(json.dumps(document, indent=2, sort_keys=True) + "\n")
+        for name, text in self.texts.items():
+            (folder / name).write_text(text, "utf-8")
 
 
 def trimmings_of(
     base: BaseModel, config: dict[str, Any], adapters: Sequence[Adapter], changes: dict[str, Any]
 ) -> Trimmings:
-    """The tokenizer and the generation config are those of the last adapter that has one, or else the base's."""
-    owner = next((adapter for adapter in reversed(adapters) if _files(adapter.folder, VOCABULARIES)), None)
+    """Each is that of the last adapter that has one, or else the base's. But a tokenizer with more tokens wins."""
+    owners = [adapter for adapter in reversed(adapters) if _files(adapter.folder, VOCABULARIES)]
+    owner = max(owners, key=lambda adapter: token_count(adapter.folder), default=None)
     source = owner.folder if owner else base.folder
     if not _files(source, VOCABULARIES):
         raise InputError(
@@ -59,14 +60,41 @@ def trimmings_of(
         files |= _files(source, TOKENIZER_FILES)
     else:
         tokenizer = _padded(source, base)
+    texts: dict[str, str] = {}
     folders = [*(adapter.folder for adapter in reversed(adapters)), base.folder]
+    for folder in folders if not _template(source) else ():
+        if template := _template(folder):
+            files |= _files(folder, ["additional_chat_templates/*.jinja"])
+            texts["chat_template.jinja"] = template
+            break
     generation = next((read_object(folder / GENERATION) for folder in folders if (folder / GENERATION).is_file()), None)
     if generation is None:
         ids = (config.get("text_config") or {}) | config
         generation = {
             key: ids[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if ids.get(key) is not None
         }
-    return Trimmings(files, {"config.json": _changed(config, changes), GENERATION: generation}, tokenizer, owner)
+    for name, document in (("config.json", _changed(config, changes)), (GENERATION, generation)):
+        texts[name] = json.dumps(document, indent=2, sort_keys=True) + "\n"
+    return Trimmings(files, texts, tokenizer, owner)
+
+
+def token_count(folder: Path) -> int:
+    """0 where there is no tokenizer.json to say."""
+    if not (path := folder / VOCABULARIES[0]).is_file():
+        return 0
+    spec = read_object(path)
+    return max(
+        [len(spec.get("model", {}).get("vocab", ())), *(token["id"] + 1 for token in spec.get("added_tokens", ()))]
+    )
+
+
+def _template(folder: Path) -> str | None:
+    if (path := folder / "chat_template.jinja").is_file():
+        return path.read_text("utf-8", "replace")
+    named = read_object(folder / SETTINGS[0]).get("chat_template") if (folder / SETTINGS[0]).is_file() else None
+    if isinstance(named, list):
+        return next((each.get("template") for each in named if each.get("name") == "default"), None)
+    return named
 
 
 def _padded(folder: Path, base: BaseModel) -> Any:

@@ -17,8 +17,8 @@ class _Running:
     variance: float = 0.0
 
     def add(self, value: float) -> None:
-        self.count += 1
-        share, gap = 1 / min(self.count, MEMORY), value - self.mean
+        count = self.count = self.count + 1
+        share, gap = 1 / (count if count < MEMORY else MEMORY), value - self.mean
         self.mean += share * gap
         self.variance = (1 - share) * (self.variance + share * gap * gap)
 
@@ -44,7 +44,8 @@ class Watch:
             if (
                 usual.count >= SETTLED
                 and usual.mean > 0
-                and (rise := loss - usual.mean) > max(0.5 * usual.mean, 0.1)
+                and (rise := loss - usual.mean) > 0.5 * usual.mean
+                and rise > 0.1
                 and rise * rise > 36 * usual.variance
             ):
                 found = _anomaly("loss_spike", "loss", loss, usual)

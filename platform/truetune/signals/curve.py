@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from truetune.signals.anomalies import Watch
+from truetune.signals.event import Event
 from truetune.signals.shapes import Shape
 
 Data = dict[str, Any]
@@ -30,14 +31,14 @@ class Curve:
     _had_step: bool = False
     _validated: int = -1
     _guessed: list[Data] = field(default_factory=list)  # the last point and validation, if they named no step
-    _drawn: tuple[Any, Any, Any] = (
-        None,
-        None,
-        None,
-    )  # a bar's training figures, its others, and the epoch that it ended
+    _doubted: Event | None = None  # since that point, a loss that was taken for a mean or an estimate
+    _doubted_label: str = ""
+    # A bar's training figures, its others, and the epoch that it ended.
+    _drawn: tuple[Any, Any, Any] = (None, None, None)
 
-    def place(self, shape: Shape, data: Data, kind: str) -> str:
-        """Gives `data` its step and epoch, leaves `loss` in it only if it is a point, and returns the event's type."""
+    def place(self, shape: Shape, event: Event) -> str:
+        """Gives the event its step and epoch, leaves `loss` in it only if it is a point, and returns its type."""
+        data, kind = event.data, event.event_type
         if kind in NO_MEASUREMENTS and not shape.is_bar:
             for name in ("loss", "val_loss"):
                 if name in data:
@@ -53,7 +54,7 @@ class Curve:
         if has_step:
             self._count(shape, data, is_validation and "loss" not in data)
         if "loss" in data:
-            if self._is_point(shape, data, has_step, has_epoch):
+            if self._is_point(shape, event, has_step, has_epoch):
                 kind = "training_step"
             else:
                 kind = "validation" if is_validation else "training"
@@ -87,7 +88,7 @@ class Curve:
             self._peak = 0
         if self._epoch != self._counted_in and not is_validation:
             is_later = self._counted_in is not None and self._epoch is not None and self._epoch > self._counted_in
-            if is_later and (step < self._peak or step == self._peak == total):
+            if is_later and (step < self._peak or (step == self._peak == total and "loss" in data)):
                 self._offset, self._peak = self._offset + max(self._peak, self._total), 0
             self._counted_in = self._epoch
         if not is_validation:
@@ -106,10 +107,11 @@ class Curve:
     def _bar(self, shape: Shape, data: Data) -> None:
         """A bar shows its last figures again each time that it is drawn."""
         done, total = data["step"], data["total_steps"]
-        data["progress_pct"] = round(100 * done / total, 2) if 0 < total < 2**62 and abs(done) < 2**62 else 0
+        data["progress_pct"] = 100 * done / total if 0 < total < 2**62 and abs(done) < 2**62 else 0
         if not shape.counts_steps:
             data["completed"] = data.pop("step")
-        training = repr((data["loss"], data.get("accuracy"))) if "loss" in data else None
+        loss = data.get("loss")  # as text if it is NaN, which equals nothing
+        training = (loss if loss == loss else "nan", data.get("accuracy")) if "loss" in data else None
         others = (
             repr([value for name, value in data.items() if name.startswith("val_")]) if "val_loss" in data else None
         )
@@ -123,23 +125,28 @@ class Curve:
         if shape.counts_steps or others:
             self._drawn = training or was_training, others or was_others, self._epoch if done == total else None
 
-    def _is_point(self, shape: Shape, data: Data, has_step: bool, has_epoch: bool) -> bool:
-        last, has_step = self._point, has_step and "step" in data
-        if has_step:
+    def _is_point(self, shape: Shape, event: Event, has_step: bool, has_epoch: bool) -> bool:
+        data, last = event.data, self._point
+        if has_step := has_step and "step" in data:
+            is_mean = shape.is_closing and shape.is_qualified and last is not None
             # Beside a validation loss, a "train loss" is an estimate over some batches, and not that step's.
-            is_mean = shape.is_qualified and "val_loss" in data and not has_epoch and not shape.is_bar
-            is_mean = is_mean or (shape.is_closing and shape.is_qualified and last is not None)
+            is_doubtful = shape.is_qualified and "val_loss" in data and not (has_epoch or shape.is_bar)
+            is_doubtful = is_doubtful and not (last and "val_loss" in last)
         else:
-            is_other = shape.loss_label != self._point_label and shape.is_qualified
-            is_mean = last is not None and (
-                shape.is_closing
-                or is_other
-                or (self._had_step and has_epoch and isinstance(data["epoch"], int) and "lr" not in data)
-            )
-            is_mean = is_mean or (shape.is_closing and shape.is_qualified)
-        if is_mean:
+            ends_epoch = self._had_step and has_epoch and isinstance(data["epoch"], int) and "lr" not in data
+            is_mean = (shape.is_closing and (shape.is_qualified or last is not None)) or ends_epoch
+            is_doubtful = last is not None and shape.is_qualified and shape.loss_label != self._point_label
+        if is_doubtful and not is_mean and self._doubted and self._doubted_label == shape.loss_label:
+            # Twice, with no point between: this is the curve after all.
+            last = self._doubted.data
+            last["loss"], self._doubted.event_type = last.pop("train_loss"), "training_step"
+            if not has_step:
+                last["step"] = self._step = last["step"] + 1
+        elif is_mean or is_doubtful:
             data["train_loss"] = data.pop("loss")
+            self._doubted, self._doubted_label = None if is_mean else event, shape.loss_label
             return False
+        self._doubted = None
         if last is not None and not shape.is_bar and self._repeats(shape, data, last, has_step):
             if len(repr(data["loss"])) > len(repr(last["loss"])):
                 last["loss"] = data["loss"]  # readers hold the last events back for this

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 from truetune.signals.event import Event, is_finite
 
@@ -41,8 +42,13 @@ class Trouble:
 class Digest:
     kinds: Counter[str] = field(default_factory=Counter)
     curves: dict[str, Series] = field(default_factory=lambda: {"loss": Series(), "val_loss": Series()})
-    latest: dict[str, float] = field(default_factory=dict)  # each metric's
+    _latest: dict[str, Any] = field(default_factory=dict)
     _troubles: dict[tuple[str, str], Trouble] = field(default_factory=dict)
+
+    @property
+    def latest(self) -> dict[str, float]:
+        """Each metric's last value."""
+        return Event(0, "", "training", self._latest).metrics
 
     @property
     def troubles(self) -> list[Trouble]:
@@ -51,12 +57,13 @@ class Digest:
 
     def add(self, event: Event) -> None:
         self.kinds[event.event_type] += 1
-        if metrics := event.metrics:
-            if len(self.latest) < MAX_NAMES:
-                self.latest |= metrics
+        if event.has_metrics:
+            data = event.data
+            if len(self._latest) < MAX_NAMES:
+                self._latest.update(data)
             for name, series in self.curves.items():
-                if name in metrics:
-                    series.add((event.data["step"], metrics[name]))
+                if name in data and is_finite(data[name]):
+                    series.add((data["step"], data[name]))
         elif event.event_type in TROUBLE:
             message = str(event.data.get("message") or event.data.get("raw_message") or event.data)[:1000]
             room = MAX_TROUBLES // (2 if event.event_type == "warning" else 1)  # warnings can't crowd the rest out

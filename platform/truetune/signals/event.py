@@ -1,16 +1,19 @@
 """The one shape that every signal takes."""
 
 import json
-import math
 from dataclasses import dataclass
 from typing import Any
 
-# The events whose numbers are metrics.
-METRIC_EVENTS = ("training_step", "validation", "training")
+from pydantic_core import to_json
+
+# The numbers of these are no metrics. Those of training_step, validation, training and a log's own types are.
+ASIDES = frozenset(
+    "progress checkpoint config init inference warning error anomaly state_change "
+    "list_signal tensor_signal protobuf_signal".split()
+)
 NO_METRICS = frozenset(
     ["step", "total_steps", "total_epochs", "progress_pct", "completed", "pid", "PID", "rank", "RANK"]
 )
-_encode = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 
 
 @dataclass(slots=True)
@@ -29,25 +32,21 @@ class Event:
             "data": self.data,
         }
         try:
-            return _encode(fields)
-        except ValueError:
-            return _encode(_finite(fields))
+            return to_json(fields, inf_nan_mode="strings", ensure_ascii=True).decode()
+        except ValueError:  # half a character, which is no UTF-8
+            return json.dumps(json.loads(json.dumps(fields), parse_constant=str))
+
+    @property
+    def has_metrics(self) -> bool:
+        return self.event_type not in ASIDES and type(step := self.data.get("step")) is int and abs(step) < 2**63
 
     @property
     def metrics(self) -> dict[str, float]:
         """The numbers to plot against `data["step"]`."""
-        if self.event_type not in METRIC_EVENTS or type(step := self.data.get("step")) is not int or abs(step) >= 2**63:
+        if not self.has_metrics:
             return {}
         return {name: value for name, value in self.data.items() if name not in NO_METRICS and is_finite(value)}
 
 
 def is_finite(value: Any) -> bool:
     return type(value) in (int, float) and abs(value) < 1e308
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_finite, value))
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,5 +1,6 @@
 """Anything that a training process emits, into events."""
 
+import math
 import time
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any, TypeVar
 from truetune.signals import prefixes, topics, values
 from truetune.signals.anomalies import not_finite
 from truetune.signals.curve import Curve
-from truetune.signals.event import METRIC_EVENTS, Event
+from truetune.signals.event import ASIDES, Event
 from truetune.signals.mappings import SPECIAL, as_event, numbers_of, parse_mapping, table_row, take_special
 from truetune.signals.names import words_of
 from truetune.signals.shapes import NESTED, NUMBER, SLOT, Shape, shape_of_keys, shape_of_text, split_glued
@@ -17,6 +18,8 @@ from truetune.signals.tracebacks import OPENING, Traceback
 MAX_SHAPES, MAX_WORKERS = 1024, 256
 MAX_TEXT = 8192  # characters of a line that are searched for numbers, unless it is JSON
 WEIGHT = ("state_change", "progress", "training", "validation", "training_step", "error", "anomaly")
+COMPONENTS = {"training_step": "trainer", "validation": "evaluator"}
+_TRAILING = f" \t{NESTED}"
 K = TypeVar("K", bound=Hashable)
 
 
@@ -81,14 +84,10 @@ class Interpreter:
                 found["piped"] or found["dashed"] or found["logger"] or found["coloned"] or found["boxed"]
             )
         now = self._clock or now
-        if (self._tracebacks or text.endswith(OPENING)) and (
-            events := self._trace(text, line, worker, now)
-        ) is not None:
+        if (self._tracebacks or text.endswith(OPENING)) and (events := self._trace(text, worker, now)) is not None:
             return events
-        events = self._read_text(text.strip(), worker, topics.LEVELS.get(level or ""), now)
-        for event in events:
-            if "raw_message" in event.data:
-                event.data["raw_message"] = line.replace(NESTED, "").rstrip()
+        events = self._read_text(text.strip(), line.rstrip(_TRAILING), worker, level and topics.LEVELS.get(level), now)
+        for event in events if worker or logger else ():
             if worker:
                 event.data["worker"] = worker
             if logger and found and (found["piped"] or logger in topics.COMPONENTS):
@@ -103,7 +102,7 @@ class Interpreter:
             traceback.close()
         return [traceback.event for traceback in cut]
 
-    def _trace(self, text: str, line: str, worker: str | None, now: float) -> list[Event] | None:
+    def _trace(self, text: str, worker: str | None, now: float) -> list[Event] | None:
         """None for a line that is no part of a traceback."""
         if traceback := self._tracebacks.get(worker):
             is_told = "exception" in traceback.event.data
@@ -115,25 +114,30 @@ class Interpreter:
         self._tracebacks[worker] = Traceback(Event(now, "system", "error", {"worker": worker} if worker else {}))
         return []
 
-    def _read_text(self, text: str, worker: str | None, level: str | None, now: float) -> list[Event]:
+    def _read_text(self, text: str, line: str, worker: str | None, level: str | None, now: float) -> list[Event]:
         if text[:1] == "{" and (mapping := parse_mapping(text)) is not None:
-            return self._read_mapping(mapping, worker, level, now, text)
-        curve = self._curve(worker)
+            return self._read_mapping(mapping, worker, level, now, line)
+        curve = self._curves.get(worker) or self._curve(worker)
         if curve.header and (row := table_row(curve.header, text)):
-            return self._read_mapping(row, worker, level, now, text)
+            return self._read_mapping(row, worker, level, now, line)
         parts = NUMBER.split(text[:MAX_TEXT].replace(SLOT, " "))
         shape = self._shape(SLOT.join(parts[::2]), shape_of_text)
         if shape.is_glued and len(pieces := split_glued(text)) > 1:
             self.signal_count -= len(pieces)
             return [event for piece in pieces for event in self.read_line(piece, now, worker)]
-        data = dict(shape.constants)
+        data, total = shape.constants.copy(), 0.0
         for name, slot, scale in shape.fields:
             number = parts[2 * slot + 1]
-            value = int(number) if number.isdigit() and len(number) < 300 else float(number.replace(",", ""))
-            data[name] = value if scale == 1 else float(f"{value * scale:.12g}")
+            if number.isdigit() and len(number) < 300:
+                value: float = int(number)
+            else:
+                value = float(number.replace(",", "") if "," in number else number)
+            data[name] = value if scale == 1 else value / (1 / scale) if scale < 1 else value * scale
+            total += value
         curve.header = shape.header or curve.header
-        data["raw_message"] = text
-        return self._events(shape, data, curve, level or shape.kind, now)
+        data["raw_message"] = line
+        event = Event(now, shape.component, level or shape.kind, data)
+        return self._events(shape, event, curve, is_finite=not shape.constants and math.isfinite(total))
 
     def _read_value(self, signal: Any, now: float) -> list[Event]:
         if isinstance(signal, Mapping):
@@ -157,52 +161,51 @@ class Interpreter:
     def _read_mapping(
         self, given: dict[str, Any], worker: str | None, level: str | None, now: float, text: str | None
     ) -> list[Event]:
-        curve = self._curve(worker)
+        curve = self._curves.get(worker) or self._curve(worker)
         if len(given) == 4 and (event := as_event(given)):  # such as a line of our own logs
             return self._judged(event, curve)
         stated = {} if SPECIAL.isdisjoint(given) else take_special(given)
         numbers, rest, message = numbers_of(given)
-        shape = self._shape((*numbers, message), lambda key: shape_of_keys(key[:-1], key[-1]))
+        shape = self._shape((*numbers, message), _shape_of_mapping)
         found = list(numbers.values())
-        data: dict[str, Any] = {
-            name: found[slot] if scale == 1 else found[slot] * scale for name, slot, scale in shape.fields
-        }
-        data = rest | data if text is None else rest | data | {"raw_message": text}
+        for name, slot, scale in shape.fields:
+            rest[name] = found[slot] if scale == 1 else found[slot] * scale
+        if text is not None:
+            rest["raw_message"] = text
         kind = stated.get("event_type") or stated.get("level") or level or shape.kind
-        events = self._events(shape, data, curve, kind, stated.get("timestamp", now))
-        if "event_type" in stated and (events[0].event_type != "anomaly"):
-            events[0].event_type = stated["event_type"]
-        events[0].component = stated.get("component", events[0].component)
+        event = Event(stated.get("timestamp", now), shape.component, kind, rest)
+        events = self._events(shape, event, curve, math.isfinite(sum(found)))
+        if stated:
+            event.event_type = stated.get("event_type", event.event_type)
+            events[0].component = stated.get("component", events[0].component)
         return events
 
-    def _events(self, shape: Shape, data: dict[str, Any], curve: Curve, kind: str, now: float) -> list[Event]:
+    def _events(self, shape: Shape, event: Event, curve: Curve, is_finite: bool) -> list[Event]:
+        """`is_finite` is whether all of its numbers are known to be."""
+        data = event.data
         if shape.anomaly == "out_of_memory":
             data.pop("loss", None)
-            return [Event(now, "device", "anomaly", data | {"anomaly": shape.anomaly})]
-        if data.get("mfu", 0) < 0:  # as some write before they know it
+            return [Event(event.timestamp, "device", "anomaly", data | {"anomaly": shape.anomaly})]
+        if "mfu" in data and data["mfu"] < 0:  # as some write before they know it
             del data["mfu"]
-        kind = curve.place(shape, data, kind)
-        component = {"training_step": "trainer", "validation": "evaluator"}.get(kind, shape.component)
-        events = self._judged(Event(now, component, kind, data), curve)
-        if shape.anomaly and kind not in ("training_step", "validation"):
-            events[0].event_type, data["anomaly"] = "anomaly", shape.anomaly
-        if shape.nan_counter and (count := data.get(shape.nan_counter, 0)) > curve.watch.nans:
+        kind = event.event_type = curve.place(shape, event)
+        event.component = COMPONENTS.get(kind, event.component)
+        events = self._judged(event, curve, is_finite)
+        if shape.anomaly and kind not in COMPONENTS:
+            events[0].event_type, events[0].data["anomaly"] = "anomaly", shape.anomaly
+        if (name := shape.nan_counter) and (count := data.get(name, 0)) > curve.watch.nans:
             curve.watch.nans = count
-            found = {
-                "anomaly": "not_finite",
-                "metric": shape.nan_counter,
-                "value": count,
-                "message": f"{shape.nan_counter} is {count}.",
-            }
-            events.append(_beside(events[0], found))
+            found = {"anomaly": "not_finite", "metric": name, "value": count, "message": f"{name} is {count}."}
+            events.append(_beside(event, found))
         return events
 
-    def _judged(self, event: Event, curve: Curve) -> list[Event]:
+    def _judged(self, event: Event, curve: Curve, is_finite: bool = False) -> list[Event]:
         """A point that is an anomaly is still a point, unless its loss is no number."""
         data = event.data
         if event.event_type in ("config", "progress", "anomaly"):
             return [event]
-        found = not_finite(data) or (curve.watch.look(data) if event.event_type in METRIC_EVENTS else None)
+        found = None if is_finite else not_finite(data)
+        found = found or (None if event.event_type in ASIDES else curve.watch.look(data))
         if not found:
             return [event]
         if found["anomaly"] == "not_finite" and (
@@ -230,6 +233,10 @@ class Interpreter:
                 del self._curves[next(iter(self._curves))]
             curve = self._curves[worker] = Curve()
         return curve
+
+
+def _shape_of_mapping(key: tuple[str, ...]) -> Shape:
+    return shape_of_keys(key[:-1], key[-1])
 
 
 def _beside(event: Event, anomaly: dict[str, Any]) -> Event:

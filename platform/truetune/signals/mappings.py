@@ -14,16 +14,19 @@ SPECIAL = frozenset(["timestamp", "time", "component", "source", "event_type", "
 MAX_NUMBERS = 500
 _TELLING = ("message", "msg", "event", "phase", "split", "mode", "stage", "prefix")  # keys whose text says what it is
 _NUMERIC = re.compile(r"-?(?:(?:\d{1,20}\.?\d{0,30}|\.\d{1,30})(?:e[-+]?\d{1,3})?|nan|inf)", re.I | re.ASCII)
-_decode = json.JSONDecoder().decode
+_NUMBERS = frozenset([float])
+_decode = json.JSONDecoder().raw_decode
 
 
 def parse_mapping(text: str) -> dict[str, Any] | None:
     """None leaves the line to be read as text, which copes with a dict that holds more than JSON can."""
     try:
-        value = _decode(text if '"' in text else text.replace("'", '"'))
+        value, end = _decode(text if '"' in text else text.replace("'", '"'))
     except (ValueError, RecursionError):
         return None
-    return plain_data(value) if text.count("{") + text.count("[") > 8 else value
+    if end < len(text):
+        return None
+    return plain_data(value) if len(text) > 200 and text.count("{") + text.count("[") > 8 else value
 
 
 def table_row(header: list[str], text: str) -> dict[str, Any] | None:
@@ -47,7 +50,7 @@ def take_special(given: dict[str, Any]) -> dict[str, Any]:
     for key in ("timestamp", "time"):
         # Beside a loss, a small time is how long the step took.
         if (at := given_seconds(given.get(key))) is not None and (
-            key == "timestamp" or at > 1e8 or "loss" not in given
+            key == "timestamp" or at > 1e8 or not any("loss" in other for other in given)
         ):
             stated["timestamp"] = at
             del given[key]
@@ -61,13 +64,17 @@ def take_special(given: dict[str, Any]) -> dict[str, Any]:
 
 def numbers_of(given: dict[str, Any]) -> tuple[dict[str, float], dict[str, Any], str]:
     """Its numbers, quoted ones and those one level down too; the rest; and the words that say what it is."""
-    numbers, rest, told = dict[str, float](), dict[str, Any](), ""
+    if _NUMBERS.issuperset(map(type, given.values())) and len(given) < 20 and max(map(len, given), default=0) < 200:
+        return given, {}, ""  # as most are
+    numbers: dict[str, float] = {}
+    rest: dict[str, Any] = {}
+    told = ""
     for key, value in given.items():
         kind = type(value)
         if kind is str and _NUMERIC.fullmatch(value) and not (value[0] == "0" and value[1:2].isdigit()):
             value = int(value) if value.isdigit() else float(value)
         elif kind is not float and not (kind is int and abs(value) < 1e300):
-            rest[f"{key}_text" if key in KNOWN or key == "total_steps" else key] = value
+            rest[f"{key}_text" if key in KNOWN else key] = value
             if kind is dict:
                 told += f" {key[:40]}" * (key.lower() in CONFIG.split())
                 numbers |= {

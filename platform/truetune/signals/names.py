@@ -69,7 +69,8 @@ def words_of(text: str) -> list[str]:
 
 def meaning_of(label: str, unit: str = "", validating: bool = False) -> Meaning | None:
     """None for a number that keeps its own name. `validating` is whether the line has turned to validation."""
-    words = words_of(label)
+    if (words := words_of(label)) == ["total", "steps"]:
+        return Meaning("total_steps")
     words = list(SHORT.get(label.lower(), words))
     is_val = not VALIDATION.isdisjoint(words) or (validating and TRAINING.isdisjoint(words))
     prefix, rest = "val_" * is_val, [word for word in words if word not in VALIDATION]

@@ -12,9 +12,12 @@ from truetune.signals import names, topics
 from truetune.signals.names import Meaning, meaning_of, own_name, words_of
 
 SLOT, NESTED = "\ue000", "\ue001"  # for a number; after a progress bar that is drawn below another
+# It opens with a set of characters, and only then looks back, which lets the search skip ahead.
 NUMBER = re.compile(
-    r"(-?(?<![\w.])(?<![\w.]-)(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:[eE][-+]?\d+)?|(?<=\d-)\d+)",
-    re.ASCII,
+    r"""([-.0-9](?<![\w.].)
+    (?:(?<=\.)\d+ | (?<=-)\.\d+ | (?:(?<=-)\d|(?<=\d))(?:\d{0,2}(?:,\d{3})+(?!\d)|\d*)(?:\.\d+)?)
+    (?:[eE][-+]?\d+)?)""",
+    re.ASCII | re.VERBOSE,
 )
 _VALUE = re.compile(rf"{SLOT}|(?<![\w-])(?<!of )-?(?i:nan|inf(?:inity)?)\b(?![\w/-]|['\"]?\s*[:=])")
 _FILE = re.compile(
@@ -41,7 +44,7 @@ _BAR = re.compile(
 )
 _COUNTER = re.compile(rf"(?:\[\s*|\|\s+|^)(?P<at>{SLOT})\s*/\s*{SLOT}|\[{SLOT},\s*(?P<second>{SLOT})\]")
 _GLUED = re.compile(rf"(?:it/s|s/it|\w/s)[^\]\[]{{0,400}}\]{NESTED}?(?=[^\s{NESTED}])")
-_CLOSING = re.compile(r"runtime|\b(?:final|best|summary)\b|training (?:is )?(?:finished|completed?|done)", re.I)
+_CLOSING = re.compile(r"runtime|^\W*best\b|\b(?:final|summary)\b|training (?:is )?(?:finished|completed?|done)", re.I)
 SIZES = {"k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9}
 LOOK_BACK = 80  # characters before a number in which its name must lie
 
@@ -78,7 +81,16 @@ class Shape:
         return self.match_count / (self.match_count + 1) * (1 if is_known else 0.5)
 
 
-KNOWN = {"loss", "val_loss", "val_accuracy", "val_perplexity", "tokens_per_sec", "time_ms", *names.HEADS.values()}
+KNOWN = {
+    "loss",
+    "val_loss",
+    "val_accuracy",
+    "val_perplexity",
+    "tokens_per_sec",
+    "time_ms",
+    "total_steps",
+    *names.HEADS.values(),
+}
 COUNTERS = ("step", "epoch", "total_steps", "total_epochs", "progress_pct")
 
 

@@ -9,40 +9,41 @@ from truetune.signals.event import Event
 MAX_METRICS = 200
 
 
+Points = dict[tuple[str, int], tuple[float, int]]  # by metric and step: the value, and the time in milliseconds
+
+
 class Curves:
     def __init__(self, client: Any, run: Any) -> None:
-        self._client, self._id = client, run.info.run_id
-        self._names = dict[str, str]()
-        self._sent = {
-            name: {point.step: point.value for point in client.get_metric_history(self._id, name)}
-            for name in run.data.metrics
-        }
+        self._client, self.run_id = client, run.info.run_id
+        histories = (client.get_metric_history(self.run_id, name) for name in run.data.metrics)
+        self._sent = {(point.key, point.step): point.value for history in histories for point in history}
 
-    def send(self, events: Iterable[Event]) -> None:
-        """The first that was logged wins, with its own timestamp. After an error, start with a new `Curves`."""
+    def send(self, points: Points) -> None:
+        """Those that the run lacks."""
         from mlflow.entities import Metric
 
-        points = []
-        for name, step, value, event in self._points(events):
-            if step not in (sent := self._sent.setdefault(name, {})):
-                sent[step] = value
-                points.append(Metric(name, value, min(max(round(event.timestamp * 1000), 0), 2**53), step))
-        if points:
-            self._client.log_batch(self._id, metrics=points, synchronous=True)
+        new = {place: point for place, point in points.items() if place not in self._sent}
+        if new:
+            metrics = [Metric(name, value, at, step) for (name, step), (value, at) in new.items()]
+            self._client.log_batch(self.run_id, metrics=metrics, synchronous=True)
+            self._sent.update((place, value) for place, (value, _) in new.items())
 
-    def agree_with(self, events: Iterable[Event]) -> bool:
-        """Whether the events could be those that the run's points came from."""
-        firsts: dict[tuple[str, int], float] = {}
-        for name, step, value, _ in self._points(events):
-            firsts.setdefault((name, step), value)
-        return all(self._sent.get(name, {}).get(step, value) == value for (name, step), value in firsts.items())
+    def contradict(self, points: Points) -> bool:
+        return any(self._sent.get(place, value) != value for place, (value, _) in points.items())
 
-    def _points(self, events: Iterable[Event]) -> Iterable[tuple[str, int, float, Event]]:
-        for event in events:
-            for name, value in event.metrics.items():
-                if name not in self._names and len(self._names) < MAX_METRICS:
-                    # MLflow takes a name for a path.
-                    parts = (re.sub(r"[^\w.\- ]", "_", part).strip(". ") for part in name[:200].split("/"))
-                    self._names[name] = "/".join(filter(None, parts)) or "_"
-                if name in self._names:
-                    yield self._names[name], event.data["step"], float(value), event
+    def are_continued_by(self, points: Points) -> bool:
+        return not self._sent or (not self._sent.keys().isdisjoint(points) and not self.contradict(points))
+
+
+def points_of(events: Iterable[Event], names: dict[str, str]) -> Points:
+    """The first for each metric and step. `names` gathers MLflow's name for each metric, up to the limit."""
+    points: Points = {}
+    for event in events:
+        at = min(max(round(event.timestamp * 1000), 0), 2**53)
+        for name, value in event.metrics.items():
+            if name not in names and len(names) < MAX_METRICS:
+                parts = (re.sub(r"[^\w.\- ]", "_", part).strip(". ") for part in name[:200].split("/"))
+                names[name] = "/".join(filter(None, parts)) or "_"  # MLflow takes a name for a path
+            if name in names:
+                points.setdefault((names[name], event.data["step"]), (float(value), at))
+    return points

@@ -5,13 +5,12 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from truetune.errors import TruetuneError
 from truetune.signals.digest import Digest
 from truetune.signals.event import Event
 from truetune.storage.places import Place
-from truetune.tracking.curves import Curves
+from truetune.tracking.curves import Curves, Points, points_of
 from truetune.tracking.review import describe_log, send_review
 from truetune.tracking.store import connect, describe_outage, request_timeout, resolve_uri, without_credentials
 
@@ -28,12 +27,14 @@ class LogRun:
         known_as = name or [str(path.resolve()) if path.is_file() else uuid.uuid4().hex for path in paths]
         self._key = hashlib.sha256(ascii(known_as).encode()).hexdigest()
         self._waiting, self._sent_at = list[Event](), time.monotonic()
-        self._run: tuple[str, Curves] | None = None
+        self._curves: Curves | None = None
+        self._points: Points = {}
+        self._names: dict[str, str] = {}
         with self._asking():
             self._client, self._experiment_id = connect(self._uri, experiment)
 
     def add(self, events: list[Event]) -> None:
-        self._waiting += (event for event in events if event.metrics)
+        self._waiting += (event for event in events if event.has_metrics)
         if len(self._waiting) > SEND_EVERY_EVENTS or (
             self._waiting and time.monotonic() > self._sent_at + SEND_EVERY_S
         ):
@@ -47,21 +48,23 @@ class LogRun:
         return run_id
 
     def _send(self) -> str:
+        new = {
+            place: point for place, point in points_of(self._waiting, self._names).items() if place not in self._points
+        }
+        self._points |= new
         with self._asking(), request_timeout(TIMEOUT_S):
-            run_id, curves = self._run = self._run or self._find_or_create()
-            curves.send(self._waiting)
+            if self._curves is None or self._curves.contradict(new):
+                self._curves, new = self._find_or_create(), self._points
+            self._curves.send(new)
         self._waiting, self._sent_at = [], time.monotonic()
-        return run_id
+        return self._curves.run_id
 
-    def _find_or_create(self) -> tuple[str, Curves]:
-        client: Any = self._client
-        for run in client.search_runs([self._experiment_id], f"tags.`{TAG}` = '{self._key}'"):
-            if (curves := Curves(client, run)).agree_with(self._waiting):
-                return run.info.run_id, curves
-        run = client.create_run(
-            self._experiment_id, None, {TAG: self._key, "mlflow.source.name": "truetune logs"}, self._name[:250]
-        )
-        return run.info.run_id, Curves(client, run)
+    def _find_or_create(self) -> Curves:
+        for run in self._client.search_runs([self._experiment_id], f"tags.`{TAG}` = '{self._key}'"):
+            if (curves := Curves(self._client, run)).are_continued_by(self._points):
+                return curves
+        tags = {TAG: self._key, "mlflow.source.name": "truetune logs"}
+        return Curves(self._client, self._client.create_run(self._experiment_id, None, tags, self._name[:250]))
 
     @contextmanager
     def _asking(self) -> Iterator[None]:

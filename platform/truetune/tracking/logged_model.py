@@ -12,9 +12,11 @@ from truetune.merge.adapters import CONFIG, WEIGHTS
 from truetune.runs.record import read_record
 from truetune.storage.places import Place, local_copy, remove_tree, temporary_folder
 from truetune.tracking.mlflow_run import MlflowRun
+from truetune.tracking.review import NOTE, code
 from truetune.tracking.store import request_timeout
 
 NAME = "model"
+VERSIONS = "mlflow.modelVersions"
 NEEDS = ("torch", "transformers")
 SLOWEST_STORE = 10 * 2**20  # bytes a second; a server is silent while it passes a file on to its bucket
 MAX_TAG_LENGTH = 5000
@@ -42,8 +44,10 @@ def log_run_model(run: MlflowRun, step: int) -> None:
         run.client, run.experiment_id, run.id, folder.model, folder.scratch("package"), record["versions"]
     )
     model = log_model(shipment, step)
+    pins, outputs = record["pins"], read_record(folder)["outputs"]
+    about = f"{code(pins['model']['name'])} as the run {code(record['job']['name'])} trained it. The run has the curves and the samples."
+    run.client.set_logged_model_tags(model.model_id, {NOTE: about})
     if name := record["job"]["mlflow"]["registered_model"]:
-        pins, outputs = record["pins"], read_record(folder)["outputs"]
         adapters = (
             [folder_pin({file: outputs["adapter"][file] for file in (CONFIG, WEIGHTS)})] if "adapter" in outputs else []
         )
@@ -115,7 +119,7 @@ def register(run: Shipment, model: Any, name: str, tags: dict[str, str]) -> str:
 
     for version in run.client.search_model_versions(f"run_id = '{run.run_id}'"):
         if version.name == name:
-            return str(version.version)
+            return _link(run, model, version)
     try:
         run.client.create_registered_model(name)
     except MlflowException as error:
@@ -124,4 +128,12 @@ def register(run: Shipment, model: Any, name: str, tags: dict[str, str]) -> str:
     ours = {f"truetune.{key}": value[:MAX_TAG_LENGTH] for key, value in tags.items()}
     # A SQL store would look a models:/ source up under the process's global tracking URI, not its own.
     version = run.client.create_model_version(name, model.artifact_location, run.run_id, ours, model_id=model.model_id)
+    return _link(run, model, version)
+
+
+def _link(run: Shipment, model: Any, version: Any) -> str:
+    """Without this tag, the model's page calls it not registered."""
+    versions = json.loads(model.tags.get(VERSIONS, "[]"))
+    if (own := {"name": version.name, "version": version.version}) not in versions:
+        run.client.set_logged_model_tags(model.model_id, {VERSIONS: json.dumps([*versions, own])})
     return str(version.version)

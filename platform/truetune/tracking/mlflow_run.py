@@ -15,7 +15,7 @@ from truetune.signals.digest import TROUBLE, Digest
 from truetune.signals.event import Event
 from truetune.signals.log_files import LogReader
 from truetune.storage.places import local_copy, place
-from truetune.tracking.curves import Curves
+from truetune.tracking.curves import Curves, points_of
 from truetune.tracking.review import JOB, describe_run, samples_in, send_review
 from truetune.tracking.store import connect
 
@@ -41,7 +41,7 @@ class MlflowRun:
 
     def send_metrics(self, events: Iterable[Event]) -> None:
         """What a library printed in a worker is no metric of the run."""
-        self._curves.send(event for event in events if "raw_message" not in event.data)
+        self._curves.send(points_of((event for event in events if "raw_message" not in event.data), {}))
 
     def send_review(self) -> None:
         folder, record, digest, answers = self.folder, read_record(self.folder), Digest(), []
@@ -62,6 +62,13 @@ class MlflowRun:
             if path.exists():
                 with local_copy(path) as file:
                     self.client.log_artifact(self.id, str(file))
+        if not folder.failure.exists() and any(
+            file.path == folder.failure.name for file in self.client.list_artifacts(self.id)
+        ):
+            # MLflow's client can't delete an artifact.
+            self.client.log_dict(
+                self.id, {"status": "RESUMED", "cause": "The run went on after this."}, folder.failure.name
+            )
         if folder.logs.exists():
             with local_copy(folder.logs) as logs:
                 self.client.log_artifacts(self.id, str(logs), "logs")

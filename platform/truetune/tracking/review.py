@@ -49,7 +49,7 @@ def samples_in(events: Iterable[Event]) -> list[Row]:
     rows: dict[str, Row] = {}
     for data in (event.data for event in events if event.event_type == "inference" and "when" in event.data):
         row = rows.setdefault(
-            data["id"], {key: data.get(key, "") for key in ("id", "prompt", "target", "before", "after")}
+            data["id"], {key: data.get(key, "") for key in ("prompt", "target", "before", "after", "id")}
         )
         row[data["when"]] = data["output"]
     return list(rows.values())
@@ -72,15 +72,21 @@ def describe_run(folder: RunFolder, record: Record, digest: Digest, has_samples:
         yield f"**It {'failed' if failure['status'] == 'FAILED' else 'was stopped'}:** {code(failure['cause'], 600)}"
     else:
         yield "**It has not finished.**"
-    lora = job["lora"]
+    lora, manifests = job["lora"], [(key.partition(".")[0], pin) for key, pin in pins.items() if "examples" in pin]
     method = (
         f"LoRA of rank {lora['r']}" if lora else "from scratch" if job["model"].get("from_scratch") else "every weight"
     )
+    first, *more = (pin for split, pin in manifests if split == "train")
+    # MLflow folds all but the first few lines away.
     yield ""
-    yield f"- **Model:** {code(pins['model']['name'])}, {method}; pin {code(pins['model']['pin'])}"
+    yield (
+        f"{code(pins['model']['name'])}, {method}, on {code(first['path'])}{f' and {len(more)} more' * bool(more)}. "
+        f"Warnings and anomalies: {len(digest.troubles) or 'none'}."
+    )
+    yield ""
+    yield f"- **Model's pin:** {code(pins['model']['pin'])}"
     if teacher := pins.get(TEACHER):
         yield f"- **Teacher:** {code(teacher['name'])}; pin {code(teacher['pin'])}"
-    manifests = [(key.partition(".")[0], pin) for key, pin in pins.items() if "examples" in pin]
     for split, pin in manifests[:10]:
         size = f"{pin['examples']:,} examples"
         yield f"- **{split.capitalize()}:** {code(pin['path'])}, {size}; SHA-256 {code(pin['sha256'])}"
@@ -106,7 +112,7 @@ def describe_log(paths: Sequence[str], digest: Digest) -> Iterator[str]:
 
 def _troubles(digest: Digest) -> Iterator[str]:
     troubles = digest.troubles
-    yield f"- **Warnings and anomalies:** {f'{len(troubles)}, in Artifacts, {TROUBLES}' if troubles else 'none'}"
+    yield from [f"- **Warnings and anomalies:** Artifacts, {TROUBLES}"] if troubles else []
     for trouble in troubles[:SHOWN]:
         yield f"    - {code(trouble.message, 200)}"
 

@@ -80,7 +80,9 @@ def connect(uri: str, experiment: str) -> tuple["MlflowClient", str]:
     if not (found := client.get_experiment_by_name(experiment)):
         artifacts = database.with_name("mlartifacts").as_uri() if database else None
         try:
-            return client, client.create_experiment(experiment, artifacts)
+            return client, client.create_experiment(
+                experiment, artifacts, {"mlflow.experimentKind": "custom_model_development"}
+            )
         except MlflowException:  # another run may have just made it
             if not (found := client.get_experiment_by_name(experiment)):
                 raise

@@ -17,7 +17,8 @@ def serve_ui(port: int) -> NoReturn:
     database = Path(uri.removeprefix(SQLITE))
     if not database.is_file():
         raise InputError(f"{database}: no such store. Run this in the directory where you ran `truetune train`.")
-    print(f"MLflow is starting at http://127.0.0.1:{port}. Ctrl-C ends it.", flush=True)
+    address = f"http://127.0.0.1:{port}/#/experiments?workflowType=machine_learning"  # not its view for agents
+    print(f"MLflow is starting at {address} (Ctrl-C ends it).", flush=True)
     options = ["--backend-store-uri", uri, "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
     quiet = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     os.execve(sys.executable, [sys.executable, "-m", "mlflow", "server", *options], quiet | dict(os.environ))

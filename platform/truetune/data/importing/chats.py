@@ -41,7 +41,7 @@ def _message(name: str, given: Mapping[str, Any], unused: set[str]) -> Message:
     message["role"] = ROLES.get(speaker, speaker)
     calls = message.pop("content", None) if speaker == "function_call" else message.pop("function_call", None)
     if calls := _decoded("tool_calls", calls or message.pop("tool_calls", None) or []):
-        message["tool_calls"] = list(map(_wrapped, calls if isinstance(calls, list) else [calls]))
+        message["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))
     if "content" in message:
         message["content"] = _text(message["content"])
     weight = message.pop("weight", 1)
@@ -57,6 +57,16 @@ def _text(content: Any) -> str:
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
         raise RowError("a message has a part that isn't text, such as an image. Delete the part or the row.")
     return "".join(part["text"] for part in content)
+
+
+def _call(call: Any) -> Any:
+    """A bare one may have its id beside its name, and another word for its arguments."""
+    if not (isinstance(call, dict) and "name" in call):
+        return call
+    function = {
+        "arguments" if key in ("parameters", "args") else key: value for key, value in call.items() if key != "type"
+    }
+    return ({"id": function.pop("id")} if "id" in function else {}) | _wrapped(function)
 
 
 def _wrapped(function: Any) -> Any:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
 
-from truetune.data.importing.fields import MissingField, Template, as_text, names_in
+from truetune.data.importing.fields import MissingField, Template, as_text, names_in, spread
 from truetune.data.importing.layouts import Cells, Fields, Layout, Named, recognise
 from truetune.data.importing.record import Reading, Record
 from truetune.data.importing.sources import read_records
@@ -58,19 +58,29 @@ class Conversion:
         self.layout = self._choose(named)
 
     def __iter__(self) -> Iterator[Row]:
-        for record in self._records:
+        for record in (item for whole in self._records for item in self._items(whole)):
             try:
                 if record.fault:
                     raise RowError(record.fault)
                 cells = Cells(record.values, self.unused)
-                rows = [self._checked(fields, cells) for fields in self.layout.rows(cells)]
+                row = self._checked(self.layout.row(cells), cells)
             except RowError as error:
                 self._refuse(
                     record, f"{error} Add it or delete the row." if type(error) is MissingField else str(error)
                 )
                 continue
             self.unused.update(map(str, record.values.keys() - cells.read))
-            yield from filter(None, (self._identified(row, record) for row in rows))
+            yield from filter(None, [self._identified(row, record)])
+
+    def _items(self, record: Record, layout: Layout | None = None) -> list[Record]:
+        """The record; or one for each item of an array that a named field goes through."""
+        if record.fault or not isinstance(layout := layout or self.layout, Named):
+            return [record]
+        try:
+            items = list(spread(record.values, layout.fields))
+        except RowError as error:
+            return [record._replace(fault=str(error))]
+        return [Record(record.place + f", entry {n}" * (len(items) > 1), item) for n, item in enumerate(items, 1)]
 
     def _choose(self, named: Named | None) -> Layout:
         source, readable = self._request.source, [record.values for record in self._sample if record.values]
@@ -99,7 +109,8 @@ class Conversion:
 
     def _misnamed(self, layout: Layout, values: dict[str, Any]) -> str | None:
         try:
-            list(layout.rows(Cells(values, set())))
+            if not (first := self._items(Record("", values), layout)[0]).fault:
+                layout.row(Cells(first.values, set()))
         except RowError as error:
             return str(error) if type(error) is MissingField else None
         return None
@@ -112,7 +123,8 @@ class Conversion:
             | fields
             | ({"metadata": metadata} if metadata else {})
         )
-        if len(line := json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace")) > MAX_ROW_BYTES - 1024:
+        line = json.dumps(row, ensure_ascii=False, default=str).encode(errors="backslashreplace")
+        if len(line) > MAX_ROW_BYTES - 1024:
             raise RowError(f"the row is over {MAX_ROW_BYTES // 2**20} MiB, the limit. Shorten it.")
         derived = str(metadata.get("derived_split")).strip().casefold()
         return parse_row(line, "val" if derived in DERIVED_SPLITS["val"] else "train")

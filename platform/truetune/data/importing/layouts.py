@@ -1,12 +1,12 @@
 """What a file's columns mean: as the flags say, or as a known kind of file has them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from truetune.data.conversation import Message
 from truetune.data.importing.chats import messages_of, tools_of
-from truetune.data.importing.fields import Template, as_text, key_in, look_up, spread, steps_of
+from truetune.data.importing.fields import Template, as_text, key_in, look_up, steps_of
 from truetune.data.rows import CHAT, PAIR, TEXT
 from truetune.data.strict_json import RowError
 
@@ -27,9 +27,9 @@ class Cells:
         self.read.add(key := key_in(self.values, name))
         return None if key is None else self.values[key]
 
-    def render(self, template: Template, values: Mapping[str, Any] | None = None) -> str:
+    def render(self, template: Template) -> str:
         self.read.update(key_in(self.values, steps_of(self.values, name)[0]) for name in template.fields)
-        return template.render(self.values if values is None else values)
+        return template.render(self.values)
 
     def text(self, name: str) -> str:
         return self.render(Template(("", ""), (name,)))
@@ -47,12 +47,14 @@ class Named:
     as_chat: bool = False
     name: str = "the columns that you named"
 
-    def rows(self, cells: Cells) -> Iterator[Fields]:
-        for values in spread(cells.values, [*self.target.fields, *(self.prompt.fields if self.prompt else ())]):
-            if self.prompt is None:
-                yield {"schema_version": TEXT, "text": cells.render(self.target, values)}
-            else:
-                yield _pair(cells.render(self.prompt, values), cells.render(self.target, values), self.as_chat)
+    @property
+    def fields(self) -> list[str]:
+        return [*self.target.fields, *(self.prompt.fields if self.prompt else ())]
+
+    def row(self, cells: Cells) -> Fields:
+        if self.prompt is None:
+            return {"schema_version": TEXT, "text": cells.render(self.target)}
+        return _pair(cells.render(self.prompt), cells.render(self.target), self.as_chat)
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Pairs:
     target: str
     as_chat: bool
 
-    def rows(self, cells: Cells) -> Iterator[Fields]:
+    def row(self, cells: Cells) -> Fields:
         before = [*_system(cells), *_history(cells.get("history"))]
         if before and not self.as_chat:
             raise RowError("the row has a system prompt or a history, which a pair has no place for. Pass --chat.")
@@ -75,7 +77,7 @@ class Pairs:
                 prompt += f"\n\n{more}" * bool(more)
             else:
                 prompt = (ALPACA_WITH_INPUT if more else ALPACA).format(instruction=prompt, input=more)
-        yield _pair(prompt, cells.text(self.target), self.as_chat, before)
+        return _pair(prompt, cells.text(self.target), self.as_chat, before)
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ class Chats:
     column: str
     context: str | None = None  # a column of messages that come first, and aren't to be learnt
 
-    def rows(self, cells: Cells) -> Iterator[Fields]:
+    def row(self, cells: Cells) -> Fields:
         def messages(name: str) -> list[Message]:
             cells.get(name)
             return messages_of(name, look_up(cells.values, name), cells.unused)
@@ -94,16 +96,16 @@ class Chats:
         system = _system(cells)
         row: Fields = {"schema_version": CHAT, "messages": own if own[:1] == system else system + own}
         tools = tools_of(cells.get("tools") or cells.get("functions") or [])
-        yield row | {"tools": tools} if tools else row
+        return row | {"tools": tools} if tools else row
 
 
 @dataclass(frozen=True)
 class Manifest:
     name: str = field(default="a manifest", init=False)
 
-    def rows(self, cells: Cells) -> Iterator[Fields]:
+    def row(self, cells: Cells) -> Fields:
         cells.read.update(cells.values)
-        yield {key: value for key, value in cells.values.items() if key != "metadata"}
+        return {key: value for key, value in cells.values.items() if key != "metadata"}
 
 
 Layout = Named | Pairs | Chats | Manifest

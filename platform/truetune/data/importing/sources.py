@@ -19,6 +19,7 @@ from truetune.storage.places import Place
 
 SUFFIXES = {name: name for name in get_args(Format)} | {"ndjson": "jsonl", "tab": "tsv", "pq": "parquet", "md": "txt"}
 LONGEST_DOCUMENT = 2**21  # characters; in any script, that is well within a manifest's row
+CHAT_COLUMNS = ("messages", "conversations", "conversation", "prompt", "completion", "tools", "functions")
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
@@ -104,7 +105,7 @@ def _parquet(path: Place, file: BinaryIO) -> Records:
         if pa.types.is_primitive(column.type) or pa.types.is_decimal(column.type):
             return [None if text == "nan" else text for text in column.cast(pa.string()).to_pylist()]
         cells = column.to_pylist(maps_as_pydicts="strict")
-        return list(map(_without_nulls, cells)) if name in ("messages", "tools") else cells
+        return list(map(_without_nulls, cells)) if name.strip().casefold() in CHAT_COLUMNS else cells
 
     try:
         batches = pq.ParquetFile(file).iter_batches(1024)

@@ -39,7 +39,7 @@ def main():
             rows[-2:],
             lora={"r": 16, "alpha": 32, "dropout": 0},
             distill={"teacher": {"name": TEACHER}, "temperature": 2.0, "alpha": 0.7, "cache": f"{folder}/cache"},
-            train={"batch_size": BATCH, "packs_per_step": 2, "learning_rate": 2e-4, "shuffle": False},
+            train={"batch_size": BATCH, "packs_per_step": 2, "learning_rate": 2e-4, "shuffle": False, "samples": 0},
             cluster={"workers": CORES, "gpus_per_worker": 0},
         )
         runners = {

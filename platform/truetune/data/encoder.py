@@ -34,6 +34,10 @@ class Encoder:
     def tokenizer(self) -> Tokenizer:
         return _tokenizer(self.tokenizer_json, self.split_special_tokens)
 
+    @functools.cached_property
+    def _outgrows_model(self) -> bool:
+        return max(self.tokenizer.get_vocab().values()) >= self.vocab_size
+
     def encode(self, texts: list[str]) -> list[list[int]]:
         return [each.ids for each in self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
 
@@ -45,7 +49,7 @@ class Encoder:
             fix = "Give each document its own row" if field == "text" else "Delete it"
             eos = self.tokenizer.id_to_token(self.eos_id)
             raise RowError(f"the {field} holds the EOS token {quote(eos)}. {fix}: one is appended for you.")
-        if max(tokens) >= self.vocab_size:
+        if self._outgrows_model and max(tokens) >= self.vocab_size:
             raise RowError(
                 f"the {field} holds the token {quote(self.tokenizer.id_to_token(max(tokens)))} (id {max(tokens)}), "
                 f"but a model of this job has only {self.vocab_size} embeddings. "

@@ -45,7 +45,7 @@ def log_run_model(run: MlflowRun, step: int) -> None:
     )
     model = log_model(shipment, step)
     pins, outputs = record["pins"], read_record(folder)["outputs"]
-    about = f"{code(pins['model']['name'])} as the run {code(record['job']['name'])} trained it. The run has the curves and the samples."
+    about = f"{code(pins['model']['name'])} as the run {code(record['job']['name'])} trained it."
     run.client.set_logged_model_tags(model.model_id, {NOTE: about})
     if name := record["job"]["mlflow"]["registered_model"]:
         adapters = (

@@ -106,6 +106,7 @@ LINES = [
     ),
     ("Loading shards:  50%|██  | 1/2 [00:01<00:01,  1.0s/it]", "progress", {"progress_pct": 50, "total_steps": 2}),
     ("Saving checkpoint at step 100, loss=0.3", "checkpoint", {"step": 100}),
+    ("step 4 loss 0.5, saved a checkpoint", STEP, {"step": 4, "loss": 0.5}),
     ("Loaded runs/epoch=3-loss=0.25.pt", "init", {}),
     ("args: Namespace(loss=1.0, lr=0.1, clip=inf)", "config", {"lr": 0.1}),
     ('{"config": {"loss": 1.0}}', "config", {}),

@@ -8,11 +8,13 @@ from typing import Any, TypeVar
 
 from truetune.signals import prefixes, topics, values
 from truetune.signals.anomalies import not_finite
+from truetune.signals.bars import NESTED, split_glued
 from truetune.signals.curve import Curve
 from truetune.signals.event import ASIDES, Event
 from truetune.signals.mappings import SPECIAL, as_event, numbers_of, parse_mapping, table_row, take_special
 from truetune.signals.names import words_of
-from truetune.signals.shapes import NESTED, NUMBER, SLOT, Shape, shape_of_keys, shape_of_text, split_glued
+from truetune.signals.phrases import NUMBER, SLOT
+from truetune.signals.shapes import Shape, shape_of_keys, shape_of_text
 from truetune.signals.tracebacks import OPENING, Traceback
 
 MAX_SHAPES, MAX_WORKERS = 1024, 256

@@ -5,8 +5,9 @@ import re
 from typing import Any
 
 from truetune.signals.event import Event, is_finite
+from truetune.signals.phrases import NUMBER
 from truetune.signals.prefixes import given_seconds
-from truetune.signals.shapes import KNOWN, NUMBER, table_cells
+from truetune.signals.shapes import KNOWN, table_cells
 from truetune.signals.topics import CONFIG, LEVELS
 from truetune.signals.values import plain_data
 

@@ -28,14 +28,8 @@ TERMS = _set(
 )
 FILLERS = _set("a an and at by for from got in is of on the to with was info debug done now new rank worker")
 
-LOSSES = {
-    "loss": 0,
-    "losses": 0,
-    "nll": 4,
-    "ce": 4,
-    "xent": 4,
-    "crossentropy": 4,
-}  # how unwillingly each is the main one
+# Each with its rank, for a line that has several.
+LOSSES = {"loss": 0, "losses": 0, "nll": 4, "ce": 4, "xent": 4, "crossentropy": 4}
 HEADS = {
     **dict.fromkeys(["ppl", "perplexity"], "perplexity"),
     **dict.fromkeys(["acc", "accuracy"], "accuracy"),
@@ -77,12 +71,9 @@ def meaning_of(label: str, unit: str = "", validating: bool = False) -> Meaning 
     core = "".join(word for word in rest if word not in NEUTRAL)
     rank = 2 * (not MEANS.isdisjoint(words)) + 3 * ("test" in words)
     if (loss := core.removesuffix("loss") or core) in LOSSES or (loss := loss.replace("crossentropy", "ce")) in LOSSES:
-        is_term = "value" in words[: words.index("loss")] if "loss" in words else False  # unlike "loss value"
-        return (
-            None
-            if is_term
-            else Meaning(f"{prefix}loss", 1, rank + LOSSES[loss] + (not {"lm", "language"}.isdisjoint(words)))
-        )
+        if "loss" in words and "value" in words[: words.index("loss")]:  # unlike "loss value"
+            return None
+        return Meaning(f"{prefix}loss", 1, rank + LOSSES[loss] + ("lm" in words))
     head = HEADS.get(
         "".join(word for word in rest if word not in NEUTRAL | PLAIN_ACCURACY | {"loss", "optim", "optimizer"})
     )

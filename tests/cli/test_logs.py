@@ -1,7 +1,6 @@
 """`truetune logs` on other trainers' logs."""
 
 import json
-import signal
 import subprocess
 from pathlib import Path
 
@@ -47,7 +46,7 @@ def test_it_follows_a_pipe_or_a_growing_file(path):
         for piece, loss in (("step 1 loss 3\nstep 2 loss 2", 3), (".5\n", 2.5)):
             print(piece, end="", file=writer, flush=True)
             assert json.loads(reader.stdout.readline())["data"]["loss"] == loss
-        reader.send_signal(signal.SIGINT)
+        reader.terminate()  # as Ctrl-C, which a shell's background job would ignore
         assert reader.wait(60) == 0
 
 

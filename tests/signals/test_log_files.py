@@ -87,7 +87,7 @@ from trl import SFTConfig, SFTTrainer
 
 rows = Dataset.from_dict({"text": ["the cat sees a dog " * n for n in range(1, 9)]})
 settings = {"logging_steps": 2, "eval_steps": 4, "eval_strategy": "steps", "max_steps": 8, "bf16": False}
-config = SFTConfig("out", report_to=[], use_cpu=True, **settings)
+config = SFTConfig("out", report_to=[], use_cpu=True, disable_tqdm=False, **settings)
 trainer = SFTTrainer(sys.argv[1], config, train_dataset=rows, eval_dataset=rows)
 trainer.train()
 truth = {"trl": trainer.state.log_history, "plain": []}

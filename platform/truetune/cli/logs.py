@@ -1,7 +1,6 @@
 """`truetune logs`: where the events come from, and where they go."""
 
 import codecs
-import signal
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -36,7 +35,6 @@ class Request:
 
 
 def show_logs(request: Request) -> None:
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL if not request.mlflow else signal.SIG_IGN)  # as `| head` expects
     paths, digest, sink = list(map(place, request.paths)), Digest(), None
     runs = [RunFolder(path.absolute()) for path in paths if _check(path, request.encoding)]
     if request.mlflow and runs and len(paths) > 1:

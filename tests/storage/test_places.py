@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests import tiny
+from tests.adapters import save_adapter
 from tests.commands import free_port, truetune
 from tests.s3_server import CREDENTIALS
 from truetune.errors import InputError
@@ -109,3 +110,17 @@ def test_the_endpoint_may_be_in_the_uri_and_a_wrong_secret_is_not_repeated(s3, r
     assert "the storage failed" in message
     assert "AWS_SECRET_ACCESS_KEY" in message
     assert not any(secret in message for secret in ("wrong-4d2e", *CREDENTIALS.values()))
+
+
+def test_import_and_merge_read_and_write_uris(cli, remote, llama):
+    (remote / "a.csv").write_bytes(b"prompt,completion\n1,2\n")
+    assert cli("data", "import", remote / "a.csv", "--output", remote / "a.jsonl").returncode == 0
+    assert json.loads((remote / "a.jsonl").read_bytes())["target"] == "2"
+    copy_tree(Path(save_adapter("a", llama, target_modules="all-linear")), remote / "a")
+    for adapter, output in (("a", "here"), (remote / "a", remote / "there")):
+        assert cli("merge", "--base-model", llama, "--adapters", adapter, "--output", output).returncode == 0
+    assert (remote / "there/model.safetensors").read_bytes() == Path("here/model.safetensors").read_bytes()
+    assert (
+        "already holds"
+        in cli("merge", "--base-model", llama, "--adapters", "a", "--output", remote / "there").refusal()
+    )

@@ -11,7 +11,7 @@ from truetune.job.schema import Train
 
 def plan_of(lengths, **train):
     lengths = np.array(lengths)
-    return training_plan(Examples(np.arange(len(lengths)), lengths, lengths // 2), Train(**train))
+    return training_plan(Examples(np.arange(len(lengths)), lengths, lengths // 2, np.zeros((len(lengths), 0))), Train(**train))
 
 
 def rows(step):

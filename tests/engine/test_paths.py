@@ -16,7 +16,7 @@ from truetune.engine.proof import choose_path
 from truetune.job.base_model import find_model
 from truetune.job.schema import Lora, Model
 
-CPU = Device(torch.device("cpu"), kernel=choose_kernel())
+CPU = choose_device(False, "fp32")[0]
 FALL_BACK = {"bloom", "mpt", "mamba", "lfm2"}
 
 

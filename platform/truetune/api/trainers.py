@@ -13,7 +13,7 @@ from torch import nn
 from truetune.api.loaders import Loader, place_in_team
 from truetune.api.module_path import ModulePath
 from truetune.engine import loop
-from truetune.engine.device import Device, choose_device, configure_torch, count_gpus
+from truetune.engine.device import NO_KERNELS, Device, choose_device, configure_torch, count_gpus
 from truetune.engine.forward import Path
 from truetune.engine.learner import Extent, Learner
 from truetune.engine.model import Network
@@ -135,8 +135,8 @@ def _device(name: str | torch.device | None, precision: str) -> Device:
             raise InputError(f'device is "{place}", which torch doesn\'t find. Leave it out to take the best there is.')
         if place.type == "cuda" and place.index is not None:
             torch.cuda.set_device(place)
-    device, warning = choose_device(place.type != "cpu" if place else bool(count_gpus()), precision)
-    if warning:
+    device, cautions = choose_device(place.type != "cpu" if place else bool(count_gpus()), precision, NO_KERNELS)
+    for warning in cautions:
         warnings.warn(warning.removeprefix("train."), stacklevel=3)
     return device
 

@@ -39,7 +39,7 @@ def generate(request: Request) -> None:
         from transformers import AutoConfig
 
         from truetune.engine.answers import answer
-        from truetune.engine.device import choose_device, count_gpus
+        from truetune.engine.device import NO_KERNELS, choose_device, count_gpus
         from truetune.engine.model import load_frozen
 
         try:
@@ -51,7 +51,7 @@ def generate(request: Request) -> None:
             )
             raise InputError(f"MODEL: {request.model} can't be loaded ({first_line(error)}). {fix}.") from None
         prompt = _tokens(request, tokenizer, kinds)
-        model: Any = load_frozen(base, choose_device(bool(count_gpus()), "auto")[0]).model
+        model: Any = load_frozen(base, choose_device(bool(count_gpus()), "auto", NO_KERNELS)[0]).model
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
     if len(prompt) >= context:
         raise InputError(f"PROMPT: is {len(prompt):,} tokens, and the model was made for {context:,}. Shorten it.")

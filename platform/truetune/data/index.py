@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from truetune.data.manifest import Manifests
+from truetune.data.prefixes import telling
 from truetune.data.rows import Row, parse_row
 from truetune.data.tokens import INDEX_SCHEMA, KINDS
 from truetune.errors import ManifestError, quote
@@ -20,12 +21,13 @@ class Examples:
     rows: np.ndarray  # places in the token tables
     lengths: np.ndarray
     supervised: np.ndarray
+    marks: np.ndarray  # [N, depths], of their prefixes
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def take(self, places: np.ndarray) -> "Examples":
-        return Examples(self.rows[places], self.lengths[places], self.supervised[places])
+        return Examples(self.rows[places], self.lengths[places], self.supervised[places], self.marks[places])
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,8 @@ def build_index(manifests: Manifests, tables: Iterable[pa.Table], data: Data) ->
     """Joins the tables of a split's chunks, given in file order."""
     table = pa.concat_tables(table.select(INDEX_SCHEMA.names) for table in tables)
     lengths = table["length"].to_numpy().astype(np.int64)
-    every = Examples(np.arange(len(table)), lengths, table["supervised_count"].to_numpy().astype(np.int64))
+    marks = telling(_fixed(table["marks"]).view("<u4").reshape(len(table), -1))
+    every = Examples(np.arange(len(table)), lengths, table["supervised_count"].to_numpy().astype(np.int64), marks)
     line_starts = np.flatnonzero(table["starts_line"].to_numpy())
     index = Index(
         manifests,
@@ -62,7 +65,7 @@ def build_index(manifests: Manifests, tables: Iterable[pa.Table], data: Data) ->
         [KINDS[kind] for kind in np.unique(table["kind"].to_numpy())],
         table["rejection"].drop_null().to_pylist(),
         line_starts,
-        *(_hashes(table[name])[line_starts] for name in ("id_hash", "prompt_hash", "example_hash")),
+        *(_fixed(table[name])[line_starts] for name in ("id_hash", "prompt_hash", "example_hash")),
     )
     _refuse_repeated_ids(index)
     if index.rejections and (data.overlength == "error" or not index.examples):
@@ -100,9 +103,9 @@ def shared_prompts(train: Index, val: Index) -> int:
     return len(np.intersect1d(train.prompt_hashes, val.prompt_hashes))
 
 
-def _hashes(column: pa.ChunkedArray) -> np.ndarray:
-    array = column.combine_chunks()
-    return np.frombuffer(array.buffers()[1], "S16", len(array), 16 * array.offset)
+def _fixed(column: pa.ChunkedArray) -> np.ndarray:
+    array, width = column.combine_chunks(), column.type.byte_width
+    return np.frombuffer(array.buffers()[1], f"S{width}", len(array), width * array.offset)
 
 
 def _refuse_repeated_ids(index: Index) -> None:

@@ -1,14 +1,15 @@
-"""Which examples make each step and each pack: a pure function of lengths and settings."""
+"""Which examples make each step and each pack: a pure function of lengths, prefixes and settings."""
 
 import hashlib
-import heapq
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from truetune.data.dealing import cost, deal, into_packs
 from truetune.data.index import Examples
+from truetune.data.prefixes import mix
 from truetune.job.schema import Train
 
 TRAIN_SAMPLE = 64
@@ -23,8 +24,7 @@ class PlannedStep:
 
     def packs_of(self, rank: int, workers: int) -> list[int]:
         """The places of one worker's packs. Who computes a pack never changes its result."""
-        shares = _deal([int(_costs(pack).sum()) for pack in self.packs], workers)
-        return shares[rank]
+        return deal([cost(pack) for pack in self.packs], workers)[rank]
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,9 @@ class Plan:
             if order is None or place == 0:
                 order = self.order(epochs_done + 1)
             batch = self.examples.take(order[place * self.batch_size : (place + 1) * self.batch_size])
-            packs = _deal(_costs(batch).tolist(), min(self.packs_per_step, len(batch)))
+            packs = into_packs(batch, min(self.packs_per_step, len(batch)))
             ends_epoch = place + 1 == self.steps_per_epoch or number == self.total_steps
-            yield PlannedStep(number, epochs_done + 1, ends_epoch, tuple(batch.take(np.array(pack)) for pack in packs))
+            yield PlannedStep(number, epochs_done + 1, ends_epoch, packs)
 
 
 def training_plan(examples: Examples, train: Train) -> Plan:
@@ -83,20 +83,12 @@ def epoch_order(count: int, seed: int | None, epoch: int) -> np.ndarray:
     positions = np.arange(count, dtype=np.uint64)
     if seed is None:
         return positions
-    return np.argsort(_mix(positions, key("order", seed, epoch)), kind="stable")
+    return np.argsort(mix(positions, key("order", seed, epoch)), kind="stable")
 
 
 def key(*parts: object) -> int:
     """64 bits that depend on the parts alone: the source of all of a run's randomness."""
     return int.from_bytes(hashlib.sha256("/".join(map(str, parts)).encode()).digest()[:8], "big")
-
-
-def _mix(positions: np.ndarray, start: int) -> np.ndarray:
-    """SplitMix64 at each position. It is one-to-one, so no two positions tie."""
-    x = positions * np.uint64(0x9E3779B97F4A7C15) + np.uint64(start)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
 
 
 def _default_packs(step_tokens: int) -> int:
@@ -106,19 +98,3 @@ def _default_packs(step_tokens: int) -> int:
     while (packs < 8 and step_tokens >= 2 * packs * 256) or step_tokens > packs * 4096:
         packs *= 2
     return packs
-
-
-def _costs(examples: Examples) -> np.ndarray:
-    """Work in quarter tokens: the layers for each token, the head for supervised ones, attention."""
-    return 4 * examples.lengths + examples.supervised + examples.lengths**2 // 1024
-
-
-def _deal(costs: Sequence[int], hands: int) -> list[list[int]]:
-    """Splits places into hands of near-equal cost: the dearest first, each to the lightest hand."""
-    dealt: list[list[int]] = [[] for _ in range(hands)]
-    loads = [(0, hand) for hand in range(hands)]
-    for place in sorted(range(len(costs)), key=lambda place: -costs[place]):
-        load, hand = loads[0]
-        heapq.heapreplace(loads, (load + costs[place], hand))
-        dealt[hand].append(place)
-    return [sorted(hand) for hand in dealt]

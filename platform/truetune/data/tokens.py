@@ -11,6 +11,7 @@ import pyarrow as pa
 from truetune.data.encoder import Encoder
 from truetune.data.manifest import Chunk
 from truetune.data.masks import mask_conversation
+from truetune.data.prefixes import DEPTHS, prefix_marks
 from truetune.data.rows import CHAT, FIELDS, PAIR, TEXT, Row, parse_row
 from truetune.data.strict_json import RowError, canonical
 from truetune.errors import ManifestError
@@ -28,6 +29,7 @@ INDEX_SCHEMA = pa.schema(
         ("id_hash", pa.binary(16)),
         ("prompt_hash", pa.binary(16)),
         ("example_hash", pa.binary(16)),
+        ("marks", pa.binary(4 * len(DEPTHS))),
         ("rejection", pa.string()),  # an overlength row's line in rejections.jsonl, else null
     ]
 )
@@ -88,6 +90,10 @@ def _table(records: list[Record]) -> pa.Table:
     table = pa.Table.from_pylist(records, TABLE_SCHEMA.remove(len(TABLE_SCHEMA) - 1))
     masks = [record.get("supervised", b"") for record in records]
     offsets = np.cumsum([0, *map(len, masks)], dtype=np.int32)
+    marks = prefix_marks(table["tokens"].combine_chunks().flatten().to_numpy(), offsets).astype("<u4")
+    field = TABLE_SCHEMA.field("marks")
+    column = pa.FixedSizeBinaryArray.from_buffers(field.type, len(table), [None, pa.py_buffer(marks)])
+    table = table.set_column(TABLE_SCHEMA.get_field_index("marks"), field, column)
     return table.append_column("supervised", pa.ListArray.from_arrays(offsets, np.frombuffer(b"".join(masks), bool)))
 
 

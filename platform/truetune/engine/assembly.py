@@ -62,5 +62,6 @@ class Assembly:
             else choose_path(network, self.device, self.longest)
         )
         if reason:
-            self.warn(f"{who} takes the slower plain path, because {reason}.")
+            what = "takes the slower plain path" if path.name == PlainPath.name else "computes shared prefixes anew"
+            self.warn(f"{who} {what}, because {reason}.")
         return path

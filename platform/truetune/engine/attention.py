@@ -1,7 +1,5 @@
 """Attention over examples laid end to end, plugged in through transformers' attention interface."""
 
-import functools
-import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
+
+from truetune.engine.layout import Layout
+from truetune.engine.native import call
 
 PACKED = "truetune_packed"
 
@@ -31,7 +32,8 @@ def packed_attention(
     value: Tensor,
     attention_mask: Window,
     *,
-    example_lengths: list[int],
+    layout: Layout,
+    native: bool,
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
@@ -39,10 +41,16 @@ def packed_attention(
 ) -> tuple[Tensor, None]:
     """query[1, H, T, D] and key, value[1, K, T, D] into [1, T, H, D], each example by itself."""
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    if softcap is None and not dropout and query.shape[-1] == value.shape[-1] and _has_flash(value):
-        return _flash(query, key, value, tuple(example_lengths), attention_mask.size, scale), None
-    examples = zip(*(states.split(example_lengths, dim=2) for states in (query, key, value)), strict=True)
-    outputs = [_attend(q, k, v, attention_mask.size, scale, softcap, dropout) for q, k, v in examples]
+    window, is_usual = attention_mask.size, softcap is None and not dropout and query.shape[-1] == value.shape[-1]
+    if is_usual and native and max(layout.lengths) <= (window or torch.inf):
+        rows = (states[0].transpose(0, 1).contiguous() for states in (query, key, value))
+        return _Native.apply(*rows, layout, float(scale))[None], None
+    if layout.seen is not None:
+        key, value = (states.index_select(2, layout.seen) for states in (key, value))
+    if is_usual and _has_flash(value):
+        return _flash(query, key, value, layout, window, scale), None
+    examples = zip(query.split(layout.own, 2), key.split(layout.lengths, 2), value.split(layout.lengths, 2), strict=True)
+    outputs = [_attend(q, k, v, window, scale, softcap, dropout) for q, k, v in examples]
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1), None
 
 
@@ -55,25 +63,17 @@ def _has_flash(value: Tensor) -> bool:
     )
 
 
-def _flash(
-    query: Tensor, key: Tensor, value: Tensor, lengths: tuple[int, ...], window: int | None, scale: float
-) -> Tensor:
+def _flash(query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: int | None, scale: float) -> Tensor:
     """All of a pass's examples in one kernel. Its backward pass is deterministic when torch is told to be."""
     from torch.nn.attention.varlen import varlen_attn
 
     # The rotary embedding may have widened the queries and keys, and autocast doesn't know this operator.
     query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
-    starts, longest, before = _starts(lengths, value.device), max(lengths), -1 if window is None else window - 1
+    bounds, before = (*layout.starts, max(layout.own), max(layout.lengths)), -1 if window is None else window - 1
     output: Any = varlen_attn(
-        query, key, value, starts, starts, longest, longest, scale=scale, window_size=(before, 0), enable_gqa=True
+        query, key, value, *bounds, scale=scale, window_size=(before, 0), enable_gqa=True
     )
     return output[None]
-
-
-@functools.lru_cache(maxsize=1)
-def _starts(lengths: tuple[int, ...], place: torch.device) -> Tensor:
-    """Copied to the device once for a pass, and not in each layer."""
-    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=place)
 
 
 def _attend(
@@ -85,12 +85,14 @@ def _attend(
     cap: float | None,
     dropout: float,
 ) -> Tensor:
-    length = query.shape[2]
-    if cap is None and (window is None or window >= length):
+    """The queries are those of the last tokens."""
+    own, length = query.shape[2], key.shape[2]
+    if cap is None and own == length and (window is None or window >= length):
         return F.scaled_dot_product_attention(
             query, key, value, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=True
         )
-    seen = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - (window or length))
+    seen = torch.ones(own, length, dtype=torch.bool, device=query.device)
+    seen = seen.tril(length - own).triu(length - own + 1 - (window or length))
     if cap is None:
         return F.scaled_dot_product_attention(
             query, key, value, attn_mask=seen, dropout_p=dropout, scale=scale, enable_gqa=True
@@ -100,6 +102,35 @@ def _attend(
     scores = torch.tanh(query @ key.transpose(2, 3) * (scale / cap)) * cap
     weights = scores.masked_fill(~seen, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype)
     return F.dropout(weights, dropout) @ value
+
+
+class _Native(torch.autograd.Function):
+    """query[T, H, D] and key, value[T, K, D] into [T, H, D]. It reads a shared prefix where it lies."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float) -> Tensor:
+        assert query.dtype == key.dtype == value.dtype == torch.float32 and len(query) == sum(layout.own)
+        assert key.shape == value.shape and query.shape[::2] == key.shape[::2] and query.shape[1] % key.shape[1] == 0
+        out, totals = torch.empty_like(query), query.new_empty(query.shape[:2])
+        _each_example("attend", layout, scale, query, key, value, out, totals)
+        ctx.save_for_backward(query, key, value, out, totals)
+        ctx.layout, ctx.scale = layout, scale
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, *_ = saved = ctx.saved_tensors
+        grads = torch.empty_like(query), torch.zeros_like(key), torch.zeros_like(value)
+        _each_example("attend_backward", ctx.layout, ctx.scale, *saved, grad.contiguous(), *grads)
+        return *grads, None, None
+
+
+def _each_example(function: str, layout: Layout, scale: float, query: Tensor, key: Tensor, *others: Tensor) -> None:
+    heads, groups, width = query.shape[1], *key.shape[1:]
+    scratch = query.new_empty(call("attention_scratch", max(layout.lengths), width))
+    for span in layout.spans:
+        shape = len(span.places), span.shared, span.places, heads, groups, width
+        call(function, *shape, scale, query, key, *others, scratch)
 
 
 def _window(local_size: int | None = None, **_: Any) -> Window:

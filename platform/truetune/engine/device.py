@@ -1,14 +1,18 @@
 """The device, the precision and the kernels that a worker computes with."""
 
 import os
+from collections.abc import Mapping
+from typing import Any
 from dataclasses import dataclass
 
 import torch
 
 from truetune.engine.matmul import Kernel, choose_kernel, processor
+from truetune.engine.native import NotCompiled, library
 from truetune.errors import InputError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+NO_KERNELS = {"compiler": "none"}  # conditions for a caller that takes no fast path
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,7 @@ class Device:
     place: torch.device
     precision: str = "fp32"
     kernel: Kernel = "torch"
+    fused: bool = False  # whether it has the native kernels
 
     @property
     def dtype(self) -> torch.dtype:
@@ -36,6 +41,7 @@ class Device:
             "name": self.name,
             "precision": self.precision,
             "matmul": self.kernel,
+            "compiler": library().compiler if self.fused else "none",
             "threads": threads,
         }
 
@@ -47,23 +53,33 @@ def count_gpus() -> int:
     return torch.cuda.device_count() or int(torch.backends.mps.is_available())
 
 
-def choose_device(use_gpu: bool, precision: str, kernel: Kernel | None = None) -> tuple[Device, str | None]:
-    """The device, with `kernel` if it can, and a warning if it can't give the precision that was asked for."""
+def choose_device(
+    use_gpu: bool, precision: str, recorded: Mapping[str, Any] | None = None, threads: int = 1
+) -> tuple[Device, list[str]]:
+    """The device, with the kernels of the `recorded` conditions where it has them, and warnings."""
     if use_gpu and torch.cuda.is_available():
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
         if precision == "bf16" and not has_bf16:
             raise InputError(f"train.precision is bf16, which {torch.cuda.get_device_name()} lacks. Use fp16 or fp32.")
         if precision == "auto":
             precision = "bf16" if has_bf16 else "fp32"
-        return Device(torch.device("cuda", torch.cuda.current_device()), precision), None
+        return Device(torch.device("cuda", torch.cuda.current_device()), precision), []
     if use_gpu and not torch.backends.mps.is_available():
         raise InputError(
             "cluster.gpus_per_worker is 1, but torch finds no GPU. Install a CUDA build of torch, or set it to 0."
         )
-    device = Device(torch.device("mps")) if use_gpu else Device(torch.device("cpu"), kernel=choose_kernel(kernel))
-    if precision in ("auto", "fp32"):
-        return device, None
-    return device, f"train.precision is {precision}, which needs CUDA. Training in fp32."
+    warnings = [f"train.precision is {precision}, which needs CUDA. Training in fp32."] * (precision in ("bf16", "fp16"))
+    if use_gpu:
+        return Device(torch.device("mps")), warnings
+    recorded = recorded or {}
+    fused = threads == 1 and recorded.get("compiler") != "none"  # the kernels have no threads of their own
+    try:
+        if fused:
+            library()
+    except NotCompiled as error:
+        fused = False
+        warnings.append(f"Training is slower without its C kernels, which didn't compile ({error}). Install gcc, or set CC.")
+    return Device(torch.device("cpu"), kernel=choose_kernel(recorded.get("matmul"), fused), fused=fused), warnings
 
 
 def configure_torch(device: Device, threads: int, exact: bool) -> None:

@@ -1,9 +1,9 @@
 """The two paths from examples to losses and gradients: the plain one and the fast one."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from functools import partial
+from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -12,7 +12,10 @@ from truetune.data.packs import Example
 from truetune.engine.attention import PACKED
 from truetune.engine.device import Device
 from truetune.engine.head import Head
-from truetune.engine.linear import fuse_linears
+from truetune.engine.fused import fused_forward
+from truetune.data.prefixes import LEAST_SHARED
+from truetune.engine.layout import Layout, passes
+from truetune.engine.linear import fused_linear
 from truetune.engine.objective import Objective, Scores
 
 # Tokens in one forward and backward pass. A CPU is at full speed well before its limit, so a
@@ -20,6 +23,11 @@ from truetune.engine.objective import Objective, Scores
 PASS_TOKENS = {"cpu": 384, "mps": 4096, "cuda": 16384}
 # A sharded model's method for its layers without the head, which FSDP2 treats as a forward pass.
 BODY = "forward_body"
+
+
+def pass_tokens(device_type: str, fused: bool) -> int:
+    """Fused layers keep about half as much for each token."""
+    return PASS_TOKENS[device_type] * (5 if fused else 2) // 2
 
 
 class Path(Protocol):
@@ -65,33 +73,41 @@ class PlainPath:
 
     def _forward(self, example: Example, training: bool) -> tuple[Tensor, Tensor]:
         """logits[S, V] and targets[S]."""
-        inputs, places, targets = _tensors([example], self._device)
+        layout = Layout.of([example], self._device.place)
         with torch.set_grad_enabled(training), self._device.autocast():
-            return self._model(input_ids=inputs, use_cache=False).logits[0, places].float(), targets
+            logits = self._model(input_ids=layout.inputs, use_cache=False).logits
+            return logits[0, layout.predicting].float(), layout.targets
 
 
 class FastPath:
-    """Examples end to end with no padding, fused linear layers, and the head on supervised tokens only.
+    """Examples end to end with no padding, shared prefixes once, fused layers, and the head on supervised tokens only.
 
     It changes how `model` computes until `remove` is called.
     """
 
-    name = "fast"
-
-    def __init__(self, model: PreTrainedModel, device: Device) -> None:
+    def __init__(self, model: PreTrainedModel, device: Device, least_shared: int | None = LEAST_SHARED) -> None:
+        """A prefix of `least_shared` tokens or more is computed once. With None, none is."""
+        self.name, self.least_shared = "fast" if least_shared else "unshared", least_shared
         self.head = Head.of(model, device)
         self._model, self._device = model, device
         model.set_attn_implementation(PACKED)
         if model.config._attn_implementation != PACKED:
             raise NotImplementedError("it doesn't use transformers' attention interface")
-        self._unfuse = fuse_linears(model, device)
+        self._replaced, self._read = set[Any](), torch.empty(0)
+        for module in model.modules():
+            self._replace(module, fused_linear(module, device) or (fused_forward(module) if device.fused else None))
+        # Nothing follows the last layer's MLP but the head.
+        layers = getattr(model.base_model, "layers", None)
+        if layers and hasattr(last := getattr(layers[-1], "mlp", None), "down_proj"):
+            self._replace(last, partial(_only_where_read, layers[-1].mlp.forward, self._places_read))
 
     def remove(self) -> None:
         self._model.set_attn_implementation("eager")
-        self._unfuse()
+        while self._replaced:
+            del self._replaced.pop().forward
 
     def passes(self, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
-        return _passes(examples, PASS_TOKENS[self._device.place.type])
+        return passes(examples, pass_tokens(self._device.place.type, self._device.fused), self.least_shared)
 
     def run(self, examples: Sequence[Example], objective: Objective, loss_weight: float | None) -> Scores:
         return Scores.join([self._pass(some, objective, loss_weight) for some in self.passes(examples)])
@@ -109,37 +125,24 @@ class FastPath:
 
     def _body(self, examples: Sequence[Example], training: bool) -> tuple[Tensor, Tensor]:
         """hidden[S, D] and targets[S]."""
-        inputs, places, targets = _tensors(examples, self._device)
-        lengths = [len(example.tokens) - 1 for example in examples]
-        positions = torch.cat([torch.arange(length) for length in lengths])[None].to(inputs.device)
+        layout = Layout.of(examples, self._device.place, self.least_shared)
+        self._read = layout.predicting.unique()
+        options = {"position_ids": layout.positions, "layout": layout, "native": self._device.fused}
         with torch.set_grad_enabled(training), self._device.autocast():
-            body = getattr(self._model, BODY, self._model.base_model)(
-                input_ids=inputs, position_ids=positions, use_cache=False, example_lengths=lengths
-            )
-            return body.last_hidden_state[0].index_select(0, places), targets
+            body = getattr(self._model, BODY, self._model.base_model)(input_ids=layout.inputs, use_cache=False, **options)
+            return body.last_hidden_state[0].index_select(0, layout.predicting), layout.targets
+
+    def _replace(self, module: Any, forward: Callable[..., Any] | None) -> None:
+        if forward:
+            module.forward = forward
+            self._replaced.add(module)
+
+    def _places_read(self) -> Tensor | None:
+        """None while the model writes a sample answer, with its own attention."""
+        return self._read if self._model.config._attn_implementation == PACKED else None
 
 
-def _tensors(examples: Sequence[Example], device: Device) -> tuple[Tensor, Tensor, Tensor]:
-    """inputs[1, T], and the places[S] in them that predict the targets[S].
-
-    An example's last token is only ever a target, so it isn't fed in.
-    """
-    inputs = np.concatenate([example.tokens[:-1] for example in examples])
-    places = np.flatnonzero(np.concatenate([example.supervised[1:] for example in examples]))
-    targets = np.concatenate([example.tokens[1:] for example in examples])[places]
-
-    def tensor(values: np.ndarray) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=device.place)
-
-    return tensor(inputs)[None], tensor(places), tensor(targets)
-
-
-def _passes(examples: Sequence[Example], limit: int) -> Iterator[Sequence[Example]]:
-    """Runs of examples within `limit` tokens. A longer example goes alone."""
-    start = tokens = 0
-    for place, example in enumerate(examples):
-        if tokens and tokens + len(example.tokens) > limit:
-            yield examples[start:place]
-            start, tokens = place, 0
-        tokens += len(example.tokens)
-    yield examples[start:]
+def _only_where_read(forward: Callable[[Tensor], Tensor], read: Callable[[], Tensor | None], x: Tensor) -> Tensor:
+    if (places := read()) is None:
+        return forward(x)
+    return torch.zeros_like(x).index_copy_(1, places, forward(x.index_select(1, places)).to(x.dtype))

@@ -11,23 +11,13 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from truetune.engine.device import Device
-from truetune.engine.matmul import Kernel, linear
+from truetune.engine.matmul import linear, thin
 
 
-def fuse_linears(model: nn.Module, device: Device) -> Callable[[], None]:
-    """Gives each linear layer the fused forward pass. Returns the function that undoes it."""
-    fused = []
-    for module in model.modules():
-        base = module.base_layer if type(module) is lora.Linear else module
-        if type(base) in (nn.Linear, Conv1D):
-            module.forward = partial(_forward, module, base, device)
-            fused.append(module)
-
-    def undo() -> None:
-        for module in fused:
-            del module.forward
-
-    return undo
+def fused_linear(module: nn.Module, device: Device) -> Callable[[Tensor], Tensor] | None:
+    """What can take the place of the module's `forward`, if it is a linear layer."""
+    base = module.base_layer if type(module) is lora.Linear else module
+    return partial(_forward, module, base, device) if type(base) in (nn.Linear, Conv1D) else None
 
 
 def _forward(module: Any, base: Any, device: Device, x: Tensor) -> Tensor:
@@ -42,7 +32,7 @@ def _forward(module: Any, base: Any, device: Device, x: Tensor) -> Tensor:
         if module.training and (dropout := getattr(module.lora_dropout["default"], "p", 0)):
             keep, share = keep_mask(rows, dropout)
             scale /= share
-    out = _Linear.apply(rows, weight, bias, a, b, keep, scale, device.kernel)
+    out = _Linear.apply(rows, weight, bias, a, b, keep, scale, device)
     return out.view(*x.shape[:-1], weight.shape[0])
 
 
@@ -76,32 +66,33 @@ class _Linear(torch.autograd.Function):
         b: Tensor | None,
         keep: Tensor | None,
         scale: float,
-        kernel: Kernel,
+        device: Device,
     ) -> Tensor:
-        out = linear(kernel, x, weight, bias)
+        out = linear(device.kernel, x, weight, bias)
         low = None
         if a is not None and b is not None:
-            low = ((x if keep is None else x * keep) @ a.T).mul_(scale)
-            out.addmm_(low, b.T)
+            low = thin(device.fused, x if keep is None else x * keep, a.T).mul_(scale)
+            thin(device.fused, low, b.T, onto=out)
         ctx.save_for_backward(x if a is not None or ctx.needs_input_grad[1] else None, weight, a, b, keep, low)
-        ctx.scale, ctx.kernel = scale, kernel
+        ctx.scale, ctx.device = scale, device
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, a, b, keep, low = ctx.saved_tensors
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        grad_x = linear(ctx.kernel, grad, weight.T) if needs_x else None
-        grad_weight = linear(ctx.kernel, grad.T, x.T) if needs_weight else None
+        kernel, fused = ctx.device.kernel, ctx.device.fused
+        grad_x = linear(kernel, grad, weight.T) if needs_x else None
+        grad_weight = linear(kernel, grad.T, x.T) if needs_weight else None
         grad_bias = grad.sum(0) if needs_bias else None
         grad_a = grad_b = None
         if a is not None:
             keep = None if keep is None else keep.to(x.dtype)
-            grad_low = (grad @ b).mul_(ctx.scale)
-            grad_a = grad_low.T @ (x if keep is None else x * keep)
-            grad_b = grad.T @ low
+            grad_low = thin(fused, grad, b).mul_(ctx.scale)
+            grad_a = thin(fused, (x if keep is None else x * keep).T, grad_low).T
+            grad_b = thin(fused, grad.T, low)
             if grad_x is not None and keep is None:
-                grad_x.addmm_(grad_low, a)
+                thin(fused, grad_low, a, onto=grad_x)
             elif grad_x is not None and keep is not None:
-                grad_x.addcmul_(grad_low @ a, keep)
+                grad_x.addcmul_(thin(fused, grad_low, a), keep)
         return grad_x, grad_weight, grad_bias, grad_a, grad_b, None, None, None

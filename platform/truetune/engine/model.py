@@ -111,6 +111,8 @@ def load_weights(base: BaseModel, dtype: torch.dtype, loader: Any = AutoModelFor
             base.folder,
             dtype=dtype,
             attn_implementation="eager",
+            # By default, layers are swapped for unpinned code from the hub, and again at each `train()` and `eval()`.
+            use_kernels=False,
             use_safetensors=True,
             trust_remote_code=base.trust_remote_code,
             ignore_mismatched_sizes=True,

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from truetune.data.packs import Example
 from truetune.data.plan import key
+from truetune.data.prefixes import LEAST_SHARED
 from truetune.engine.device import Device
 from truetune.engine.forward import FastPath, Path, PlainPath
 from truetune.engine.head import Head
@@ -20,7 +21,9 @@ from truetune.engine.shards import fill, local, whole
 from truetune.engine.sums import sum_over_workers
 from truetune.errors import first_line
 
-LENGTHS = (13, 6, 9)
+LENGTHS = (13, 6, 9, 7)
+SHARED = (0, 0, 4, 3)  # tokens that each has in common with the one before
+NO_INPUTS = torch.empty(0, dtype=torch.int64), torch.empty(0, 0)
 # Relative error in the losses. Gradients get ten times as much.
 TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 1e-2, "bf16": 3e-2}
 
@@ -32,48 +35,63 @@ class Disproved(Exception):
 @dataclass(frozen=True)
 class _Outcome:
     losses: Tensor
-    input_gradient: Tensor
+    inputs: Tensor  # [T]
+    input_gradient: Tensor  # [T, D]
     gradient_norms: Tensor
+
+    @property
+    def token_gradient(self) -> Tensor:
+        """For each distinct token, since a shared prefix takes the gradients of all its examples."""
+        tokens, places = self.inputs.unique(return_inverse=True)
+        return torch.zeros(len(tokens), self.input_gradient.shape[1]).index_add_(0, places, self.input_gradient)
 
 
 def choose_path(network: Network, device: Device, longest: int) -> tuple[FastPath | PlainPath, str | None]:
-    """The fast path, or the plain one and the reason. `longest` is the longest example's length.
+    """The fastest path that is right, and why not a faster one. `longest` is the longest example's length.
 
     Every worker calls it, and all take the same path.
     """
     plain = PlainPath(network.model, device)
     examples = _examples(network.model, longest)
     tolerance = TOLERANCES["tf32" if (device.place.type, device.precision) == ("cuda", "fp32") else device.precision]
-    with _on_trial(network), ExitStack() as on_failure:
-        expected = _measure(plain, network, examples)
-        try:
-            _check_lengths(network.model, longest)
-            _check_head(network.model, Head.of(network.model, device), tolerance)
-            fast = FastPath(network.model, device)
-            on_failure.callback(fast.remove)
+
+    def prove(least_shared: int | None) -> FastPath:
+        _check_lengths(network.model, longest)
+        _check_head(network.model, Head.of(network.model, device), tolerance)
+        with ExitStack() as on_failure:
+            on_failure.callback((fast := FastPath(network.model, device, least_shared)).remove)
             actual = _measure(fast, network, examples)
             _agree("losses", actual.losses, expected.losses, tolerance)
-            _agree("input gradients", actual.input_gradient, expected.input_gradient, 10 * tolerance)
+            _agree("input gradients", actual.token_gradient, expected.token_gradient, 10 * tolerance)
             _agree("weight gradients", actual.gradient_norms, expected.gradient_norms, 10 * tolerance)
             _check_isolation(fast, network, examples)
-        except (Disproved, NotImplementedError) as error:
-            return plain, first_line(error)
-        except (torch.OutOfMemoryError, torch.distributed.DistError):  # no verdict on the path
-            raise
-        except Exception as error:  # a model can fail in any way when it's called in a way it doesn't expect
-            return plain, f"its packed forward pass raised {type(error).__name__}: {first_line(error)}"
-        on_failure.pop_all()
-    return fast, None
+            on_failure.pop_all()
+        fast.least_shared = least_shared and LEAST_SHARED
+        return fast
+
+    reason = None
+    with _on_trial(network):
+        expected = _measure(plain, network, examples)
+        for least_shared in (2, None):
+            try:
+                return prove(least_shared), reason
+            except (Disproved, NotImplementedError) as error:
+                reason = first_line(error)
+            except (torch.OutOfMemoryError, torch.distributed.DistError):  # no verdict on the path
+                raise
+            except Exception as error:  # a model can fail in any way when it's called in a way it doesn't expect
+                reason = f"its packed forward pass raised {type(error).__name__}: {first_line(error)}"
+            network.reshard()
+    return plain, reason
 
 
 def _examples(model: PreTrainedModel, longest: int) -> list[Example]:
     """The same on every worker. Each has a prompt of two tokens."""
-    vocabulary = model.config.get_text_config().vocab_size
-    lengths = [min(length, longest) for length in LENGTHS]
-    return [
-        Example("", np.array([key("proof", i, j) % vocabulary for j in range(length)]), np.arange(length) >= 2)
-        for i, length in enumerate(lengths)
-    ]
+    vocabulary, tokens, examples = model.config.get_text_config().vocab_size, list[int](), []
+    for i, (length, shared) in enumerate(zip(LENGTHS, SHARED, strict=True)):
+        tokens = [*tokens[:shared], *(key("proof", i, j) % vocabulary for j in range(shared, length))][:longest]
+        examples.append(Example("", np.array(tokens), np.arange(len(tokens)) >= 2))
+    return examples
 
 
 @contextmanager
@@ -97,19 +115,20 @@ def _measure(path: Path, network: Network, examples: list[Example], first_counts
     """Runs the examples forward and backward. Without `first_counts`, the first one adds no loss."""
     if not first_counts:
         examples = [Example("", examples[0].tokens, np.zeros_like(examples[0].supervised)), *examples[1:]]
-    probes: list[Tensor] = []
+    probes: list[tuple[Tensor, Tensor]] = []
 
-    def add_probe(_module: object, _inputs: object, embedded: Tensor) -> Tensor:
-        probes.append(torch.zeros_like(embedded, requires_grad=True))
-        return embedded + probes[-1]
+    def add_probe(_module: object, inputs: tuple[Tensor, ...], embedded: Tensor) -> Tensor:
+        probes.append((inputs[0], probe := torch.zeros_like(embedded, requires_grad=True)))
+        return embedded + probe
 
     for weight in network.trained.values():
         weight.grad = None
     with network.model.get_input_embeddings().register_forward_hook(add_probe):
         losses = path.run(examples, cross_entropy, loss_weight=1.0).losses
-    gradients = [probe.grad.flatten(0, -2) for probe in probes if probe.grad is not None]
+    found = [(ids.flatten(), probe.grad.flatten(0, -2).float()) for ids, probe in probes if probe.grad is not None]
+    inputs, gradient = (torch.cat(parts).cpu() for parts in zip(*found or [NO_INPUTS], strict=True))
     norms = [0.0 if weight.grad is None else float(whole(weight.grad.norm())) for weight in network.trained.values()]
-    return _Outcome(losses, torch.cat(gradients) if gradients else torch.empty(0), torch.tensor(norms))
+    return _Outcome(losses, inputs, gradient, torch.tensor(norms))
 
 
 def _agree(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> None:

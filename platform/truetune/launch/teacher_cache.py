@@ -116,8 +116,8 @@ class _Task:
                 f"The teacher's process was lost, and the {job.cluster.max_restarts} restarts of cluster.max_restarts "
                 f"are used up. Each process holds the whole teacher, so check the nodes' memory. {CARRY_ON}"
             )
-        kernel, warnings = (record["device"] or {}).get("matmul"), list[str]()
-        device, _ = choose_device(bool(job.cluster.gpus_per_worker), job.train.precision, kernel)
+        cluster, warnings = job.cluster, list[str]()
+        device, _ = choose_device(bool(cluster.gpus_per_worker), job.train.precision, record["device"], cluster.cpus_per_worker)
         configure_torch(device, job.cluster.cpus_per_worker, exact=True)
         assembly = Assembly(job, device, self.assignment.longest, {}, warnings.append)
         teacher = assembly.teacher(fetch_to_this_node(base, record["pins"][base.section]["files"]), shard=False)

@@ -18,6 +18,7 @@ NAMES = {
     "device.path": "the path",
     "device.teacher_path": "the teacher's path",
     "device.matmul": "the matmul kernel",
+    "device.compiler": "the kernels' compiler",
     "device.threads": "cluster.cpus_per_worker",
     "device.shard": "cluster.shard",
 }

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import torch
 
-from truetune.engine.forward import PASS_TOKENS
+from truetune.engine.forward import pass_tokens
 from truetune.engine.head import CHUNK_LOGITS
 from truetune.engine.model import Sizes
 from truetune.job.schema import Job
@@ -33,6 +33,7 @@ class Load:
     teacher: Sizes | None  # if the workers hold it
     distils: bool
     device: str
+    fused: bool  # taken to have a compiler
     frozen_bytes: int  # of a frozen weight, and of an activation
     longest: int
     most_lengths: int  # nine examples in ten are no longer
@@ -52,6 +53,7 @@ class Load:
             outline.teacher.sizes if outline.teacher and not data.caches else None,
             distils=bool(job.distill),
             device="cuda" if on_gpu else "cpu",
+            fused=not on_gpu and job.cluster.cpus_per_worker == 1,
             frozen_bytes=2 if on_gpu and job.train.precision != "fp32" else 4,
             longest=int(plan.examples.lengths.max()),
             most_lengths=int(np.percentile(plan.examples.lengths, 90, method="inverted_cdf")),
@@ -67,7 +69,7 @@ class Load:
         """In bytes."""
         student, shares = self.student, self.workers if self.shard else 1
         frozen = student.total - student.trainable
-        tokens = max(self.longest, min(self.pack_tokens, PASS_TOKENS[self.device]))
+        tokens = max(self.longest, min(self.pack_tokens, pass_tokens(self.device, self.fused)))
         kept = float(student.traffic)
         if self.checkpointing:
             kept = min(kept, LAYERS_AT_ONCE * kept / student.layers + student.layers * student.width)

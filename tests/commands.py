@@ -75,5 +75,5 @@ def free_port():
 @pytest.fixture(scope="session")
 def cluster():
     """The environment that joins the tests' one shared Ray cluster, which has three CPUs."""
-    with private_ray(cpus=3, gpus=0) as joining:
-        yield joining
+    with private_ray(cpus=3, gpus=0) as started:
+        yield started()

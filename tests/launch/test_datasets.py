@@ -23,7 +23,7 @@ manifest.CHUNK_BYTES, datasets.EXAMPLES_PER_TASK = 700, 14
 job = load_job(Path("job.yaml"))
 inputs = check_inputs(job, Path("job.yaml"))
 outline = outline_model(job, inputs.base)
-with ray_cluster(job.cluster):
+with ray_cluster(job.cluster, lambda: None):
     tokens = datasets.tokenise_manifests(inputs.manifests["train"], TokenCache.of(outline.encoder, None))
     delivery = datasets.Delivery.of(examine(inputs, outline, {"train": tokens.index_tables()}).training, tokens)
     for rank in range(3):

@@ -90,8 +90,8 @@ def test_a_range_of_workers_saves_on_a_preemption_notice_and_carries_on_with_few
     # Saving every step slows the run down enough for the notice to come in the middle of it.
     overrides = ["cluster.workers=[1, 2]", "train.checkpoint_every=1"]
     with (
-        private_ray(cpus=1, gpus=0) as joining,
-        subprocess.Popen(start, env=os.environ | joining, stdin=subprocess.PIPE) as node,
+        private_ray(cpus=1, gpus=0) as started,
+        subprocess.Popen(start, env=os.environ | (joining := started()), stdin=subprocess.PIPE) as node,
         Training(lora_run.job, folder, *overrides, cluster=joining | IMPATIENT) as training,
     ):
         training.wait_for_step(1)

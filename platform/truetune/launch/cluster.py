@@ -3,7 +3,9 @@
 import logging
 import os
 import signal
-from collections.abc import Iterator
+import sys
+from pathlib import Path
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import ray
@@ -15,19 +17,21 @@ from truetune.launch import on_existing_cluster
 from truetune.launch.capacity import cores
 from truetune.launch.private_ray import private_ray
 
+GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's and WSL's
+
 
 @contextmanager
-def ray_cluster(cluster: Cluster) -> Iterator[None]:
+def ray_cluster(cluster: Cluster, meanwhile: Callable[[], object]) -> Iterator[None]:
+    """Calls `meanwhile` while a private Ray starts."""
     with ExitStack() as stack:
         if on_existing_cluster():
             address = os.environ["RAY_ADDRESS"]
         else:
-            from truetune.engine.device import count_gpus
-
             # Logical CPUs, so there may be more workers than cores.
             cpus = max(cores(), cluster.fewest_workers * cluster.cpus_per_worker)
-            joining = stack.enter_context(private_ray(cpus, count_gpus()))
-            address = joining.pop("RAY_ADDRESS")
+            started = stack.enter_context(private_ray(cpus, _count_gpus()))
+            meanwhile()
+            address = (joining := started()).pop("RAY_ADDRESS")
             os.environ.update(joining, RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0")  # nothing drains its one node
         stack.callback(ray.shutdown)
         _join(address)
@@ -37,6 +41,15 @@ def ray_cluster(cluster: Cluster) -> Iterator[None]:
         for name in ("ray.data", "ray.train"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
         yield
+
+
+def _count_gpus() -> int:
+    """Without waiting for torch's import where there can be none."""
+    if sys.platform == "linux" and not any(Path(driver).exists() for driver in GPU_DRIVERS):
+        return 0
+    from truetune.engine.device import count_gpus
+
+    return count_gpus()
 
 
 def _join(address: str) -> None:

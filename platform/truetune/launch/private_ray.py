@@ -7,22 +7,25 @@ leaves the workers alive to save. The keeper ends it once its stdin closes.
 import logging
 import os
 import secrets
+import shlex
 import shutil
 import signal
 import site
+import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from truetune.errors import TruetuneError
+from truetune.launch import WORKER_ENVIRONMENT, forker
 
 
 @contextmanager
-def private_ray(cpus: int, gpus: int) -> Iterator[dict[str, str]]:
-    """Yields the environment that joins it."""
+def private_ray(cpus: int, gpus: int) -> Iterator[Callable[[], dict[str, str]]]:
+    """Yields at once. The function waits for Ray to be up, and gives the environment that joins it."""
     # Not under TMPDIR: Ray puts sockets here, and their paths have to be short.
     home = Path(tempfile.mkdtemp(prefix="truetune-", dir=os.environ.get("RAY_TMPDIR", "/tmp")))
     # Unless it finds this file in HOME, a Ray head asks cloud metadata addresses where it is.
@@ -50,23 +53,30 @@ def private_ray(cpus: int, gpus: int) -> Iterator[dict[str, str]]:
             start_new_session=True,
         ) as keeper,
     ):
-        assert keeper.stdin and keeper.stdout
-        try:
+
+        def wait() -> dict[str, str]:
+            assert keeper.stdout
             if not (address := keeper.stdout.readline().strip()):
                 log.seek(0)
                 cause = log.read().strip().rpartition("\n")[2]
                 raise TruetuneError(f"The local Ray didn't start ({cause}). Check the room in {home.parent}.")
-            yield joining | {"RAY_ADDRESS": address}
+            return joining | {"RAY_ADDRESS": address}
+
+        assert keeper.stdin
+        try:
+            yield wait
         finally:
             keeper.stdin.close()
             keeper.wait()
 
 
 def _keep(home: str, cpus: int, gpus: int) -> None:
-    import ray
-
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    # CUDA and macOS's frameworks don't survive a fork.
+    server = _fork_workers(Path(home)) if sys.platform == "linux" and not gpus else None
+    import ray
+
     try:
         context = ray.init(
             address="local",
@@ -84,7 +94,28 @@ def _keep(home: str, cpus: int, gpus: int) -> None:
         sys.stdin.read()
     finally:
         ray.shutdown(wait_for_processes=True)
+        if server:
+            server.kill()
+            server.wait()
         shutil.rmtree(home, ignore_errors=True)
+
+
+def _fork_workers(home: Path) -> "subprocess.Popen[bytes] | None":
+    address, stand_in = str(home / "forker"), home / "python"
+    names = {"python": sys.executable, "file": forker.__file__, "address": address}
+    stand_in.write_text(forker.STAND_IN.format(**{name: shlex.quote(value) for name, value in names.items()}))
+    stand_in.chmod(0o700)
+    if not os.access(stand_in, os.X_OK):  # mounted with noexec
+        return None
+    with socket.create_server(address, family=socket.AF_UNIX) as listener:
+        server = subprocess.Popen(
+            [sys.executable, "-m", forker.__name__, str(listener.fileno()), str(stand_in)],
+            env={"OMP_NUM_THREADS": "1"} | dict(os.environ) | WORKER_ENVIRONMENT,
+            stdin=subprocess.DEVNULL,
+            pass_fds=[listener.fileno()],
+        )
+    sys.executable = str(stand_in)
+    return server
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -52,17 +53,17 @@ def run_job(job: Job, job_path: Path, display: Display) -> dict[str, Any]:
 def make_model(inputs: Inputs, display: Display, on_start: Callable[[], None] = lambda: None) -> None:
     """Calls `on_start` once every check has passed and the run is on record."""
     job, base, folder = inputs.job, inputs.base, inputs.folder
-    with ray_cluster(job.cluster):
+    outlined = cache(partial(outline_model, job, base, inputs.teacher))
+    with ray_cluster(job.cluster, meanwhile=outlined):
         wait_for_room(job.cluster, display)
         if on_existing_cluster():
             check_nodes(inputs)
-        outline = outline_model(job, base, inputs.teacher)
-        prepared = prepare(inputs, outline, display)
+        prepared = prepare(inputs, outlined(), display)
         assignment, caches, deliveries = prepared.assignment, prepared.data.caches, prepared.deliveries
         record_start(inputs, assignment.job, prepared.data)
         on_start()
         if job.model.from_scratch:
-            assignment = replace(assignment, base=write_start(inputs, outline.config))
+            assignment = replace(assignment, base=write_start(inputs, outlined().config))
         if caches:
             assignment = replace(assignment, cache_conditions=fill_caches(assignment, caches, deliveries, display))
         history = fit(assignment, deliveries, display)

@@ -4,7 +4,7 @@ READY := .venv/.ready
 SIDE_BY_SIDE := --numprocesses 2 --dist loadgroup
 export PATH := $(PATH):$(CURDIR)/.venv/weed/bin
 
-.PHONY: setup demo test test-all test-cuda lint bench chaos several-nodes
+.PHONY: setup demo test test-all test-cuda lint bench bench-gpu chaos several-nodes
 
 # Every install and download happens here, once.
 setup: $(READY)
@@ -38,7 +38,10 @@ lint: setup
 	$(BIN)/lint-imports
 
 bench: setup
-	$(BIN)/python -m tests.benchmarks.lora_speed
+	$(BIN)/python -m tests.benchmarks.speed
+
+bench-gpu:
+	PYTHONPATH=platform $(PYTHON) -m tests.benchmarks.gpu_speed
 
 chaos: setup
 	$(BIN)/python -m tests.chaos

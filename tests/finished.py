@@ -13,7 +13,7 @@ from tests.commands import truetune
 
 VAL = tiny.rows(11, "v")
 LORA = {"r": 4, "dropout": 0.2}
-TIMINGS = ("tokens_per_sec", "time_ms", "epoch_time_s", "total_training_time_s", "peak_memory_mb")
+TIMINGS = ("tokens_per_sec", "time_ms", "wait_ms", "epoch_time_s", "total_training_time_s", "peak_memory_mb")
 
 
 def read_json(path):

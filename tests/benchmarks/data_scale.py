@@ -13,7 +13,7 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from tests import gsm8k, tiny
-from tests.benchmarks.lora_speed import MODEL
+from tests.benchmarks.timed_runs import MODEL
 from tests.benchmarks.whole_process import measure
 
 SIZES = (30_000, 300_000)

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from tests import gsm8k, tiny
-from tests.benchmarks.lora_speed import BATCH, CORES, Result, alternate, run, run_truetune
+from tests.benchmarks.timed_runs import BATCH, CORES, Result, alternate, run, run_truetune
 
 STUDENT, TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 TUNED, CACHED, ONLINE, PEER = "fine-tuning", "cached, top 64", "online", "plain full-logits loop"

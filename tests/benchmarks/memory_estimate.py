@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from tests import gsm8k, tiny
-from tests.benchmarks.lora_speed import run, run_truetune
+from tests.benchmarks.timed_runs import run, run_truetune
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 LORA, TEACHER = "lora.r=16", f"distill.teacher.name={LARGE}"

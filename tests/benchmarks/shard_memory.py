@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from tests import gsm8k, tiny
-from tests.benchmarks.lora_speed import run
+from tests.benchmarks.timed_runs import run
 from truetune.job.hashes import hash_files
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -25,9 +25,10 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("job", type=Path)
     parser.add_argument("result", type=Path)
-    parser.add_argument("--processes", type=int, default=1)
+    parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("--micro-batch", type=int, default=1)
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--padding-free", action="store_true")
     options = parser.parse_args()
     job = json.loads(options.job.read_text())
 
@@ -53,6 +54,8 @@ def main():
             gradient_checkpointing=False,
             ddp_find_unused_parameters=False,
             torch_compile=options.compile,
+            padding_free=options.padding_free,
+            max_length=None,
             use_cpu=True,
             bf16=False,
             logging_steps=1,
@@ -62,7 +65,8 @@ def main():
         ),
         train_dataset=Dataset.from_list(examples),
         processing_class=tokenizer,
-        peft_config=LoraConfig(
+        peft_config=lora
+        and LoraConfig(
             r=lora["r"], lora_alpha=lora["alpha"], lora_dropout=lora["dropout"], target_modules="all-linear"
         ),
         callbacks=[clock],

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.benchmarks.lora_speed import run
+from tests.benchmarks.timed_runs import run
 
 # A child's ru_maxrss would count what its parent held when it forked.
 MEASURED = """

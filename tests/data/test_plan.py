@@ -4,14 +4,18 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from truetune.data.dealing import deal
 from truetune.data.index import Examples
 from truetune.data.plan import training_plan, validation_plan
+from truetune.data.prefixes import prefix_marks, telling
 from truetune.job.schema import Train
 
 
 def plan_of(lengths, **train):
     lengths = np.array(lengths)
-    return training_plan(Examples(np.arange(len(lengths)), lengths, lengths // 2, np.zeros((len(lengths), 0))), Train(**train))
+    return training_plan(
+        Examples(np.arange(len(lengths)), lengths, lengths // 2, np.zeros((len(lengths), 0))), Train(**train)
+    )
 
 
 def rows(step):
@@ -80,3 +84,42 @@ def test_max_steps_runs_over_as_many_epochs_as_it_takes():
 def test_packs_cost_nearly_the_same():
     [step] = plan_of([400, 100, 100, 100, 300, 200], batch_size=6, packs_per_step=3).steps()
     assert [pack.lengths.sum() for pack in step.packs] == [400, 400, 400]
+
+
+def plan_of_tokens(examples, **train):
+    lengths = np.array([len(tokens) for tokens in examples])
+    marks = telling(prefix_marks(np.concatenate(examples), np.cumsum([0, *lengths])))
+    return training_plan(Examples(np.arange(len(examples)), lengths, np.ones_like(lengths), marks), Train(**train))
+
+
+def with_prefixes(prefixes, length=100):
+    return [np.concatenate([np.full(length, prefix), np.full(5 + n % 7, 99 + n)]) for n, prefix in enumerate(prefixes)]
+
+
+def test_examples_that_begin_alike_share_a_pack():
+    prefixes = [0, 1, 2, 3] * 4
+    [step] = plan_of_tokens(with_prefixes(prefixes), batch_size=16, packs_per_step=4).steps()
+    assert sorted([prefixes[row] for row in pack.rows] for pack in step.packs) == [[n] * 4 for n in range(4)]
+
+
+def test_a_prefix_that_all_share_leaves_every_worker_busy():
+    [step] = plan_of_tokens(with_prefixes([0] * 16), batch_size=16, packs_per_step=2).steps()
+    assert [len(pack) for pack in step.packs] == [8, 8]
+
+
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=40), st.integers(1, 12), st.integers(1, 12))
+def test_prefixes_change_no_step_and_leave_no_pack_empty(prefixes, batch_size, packs):
+    plans = [
+        plan_of_tokens(with_prefixes(prefixes, length), batch_size=batch_size, packs_per_step=packs)
+        for length in (100, 1)
+    ]
+    for alike, apart in zip(*(plan.steps() for plan in plans), strict=True):
+        rows = [sorted(row for pack in step.packs for row in pack.rows) for step in (alike, apart)]
+        assert rows[0] == rows[1]
+        assert len(alike.packs) == len(apart.packs)
+        assert all(map(len, alike.packs))
+
+
+def test_swaps_even_out_what_dealing_the_dearest_first_leaves():
+    costs = [30, 30, 20, 20, 20]
+    assert [sum(costs[place] for place in hand) for hand in deal(costs, 2)] == [60, 60]

@@ -15,7 +15,7 @@ from truetune.engine.state import load_state, save_state
 from truetune.errors import TruetuneError
 
 SAVED_AFTER = 3
-TIMINGS = ("tokens_per_sec", "time_ms", "epoch_time_s", "tflops", "mfu", "_gb")
+TIMINGS = ("tokens_per_sec", "time_ms", "wait_ms", "epoch_time_s", "tflops", "mfu", "_gb")
 
 
 def work(rank, folder, cases, cuda=False):

@@ -5,6 +5,7 @@ import torch
 from transformers import AttentionInterface
 
 from tests import bare, plain, tiny
+from tests.engine.faults import leaky_attention
 from truetune.engine import attention, learner, loop
 from truetune.engine.device import Device, choose_device
 from truetune.engine.forward import FastPath
@@ -41,10 +42,7 @@ def test_steps_match_the_plain_loop(tmp_path, llama, settings, exact):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
 def test_that_comparison_fails_when_examples_leak(tmp_path, model_of, monkeypatch, family):
-    def leaky(module, query, *others, example_lengths, **options):
-        return attention.packed_attention(module, query, *others, example_lengths=[query.shape[2]], **options)
-
-    monkeypatch.setitem(AttentionInterface._global_mapping, attention.PACKED, leaky)
+    monkeypatch.setitem(AttentionInterface._global_mapping, attention.PACKED, leaky_attention)
     model = model_of(family)
     steps = bare.engine(job_of(tmp_path, model), path=FastPath).train()
     expected = plain.train(plain.load(model), plain.encode(model, ROWS), **TRAIN)
@@ -131,7 +129,7 @@ def test_a_step_out_of_order_is_never_trained_on(tmp_path, llama):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_off_cuda_falls_back_with_a_warning(precision):
-    device, warning = choose_device(False, precision)
+    device, [warning] = choose_device(False, precision)
     assert device.precision == "fp32"
     assert precision in warning
 

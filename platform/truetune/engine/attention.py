@@ -49,7 +49,9 @@ def packed_attention(
         key, value = (states.index_select(2, layout.seen) for states in (key, value))
     if is_usual and _has_flash(value):
         return _flash(query, key, value, layout, window, scale), None
-    examples = zip(query.split(layout.own, 2), key.split(layout.lengths, 2), value.split(layout.lengths, 2), strict=True)
+    examples = zip(
+        query.split(layout.own, 2), key.split(layout.lengths, 2), value.split(layout.lengths, 2), strict=True
+    )
     outputs = [_attend(q, k, v, window, scale, softcap, dropout) for q, k, v in examples]
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1), None
 
@@ -69,10 +71,9 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: in
 
     # The rotary embedding may have widened the queries and keys, and autocast doesn't know this operator.
     query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
-    bounds, before = (*layout.starts, max(layout.own), max(layout.lengths)), -1 if window is None else window - 1
-    output: Any = varlen_attn(
-        query, key, value, *bounds, scale=scale, window_size=(before, 0), enable_gqa=True
-    )
+    bounds = layout.starts[0], layout.starts[1], max(layout.own), max(layout.lengths)
+    before = -1 if window is None else window - 1
+    output: Any = varlen_attn(query, key, value, *bounds, scale=scale, window_size=(before, 0), enable_gqa=True)
     return output[None]
 
 

@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -68,7 +68,9 @@ def choose_device(
         raise InputError(
             "cluster.gpus_per_worker is 1, but torch finds no GPU. Install a CUDA build of torch, or set it to 0."
         )
-    warnings = [f"train.precision is {precision}, which needs CUDA. Training in fp32."] * (precision in ("bf16", "fp16"))
+    warnings = [f"train.precision is {precision}, which needs CUDA. Training in fp32."] * (
+        precision in ("bf16", "fp16")
+    )
     if use_gpu:
         return Device(torch.device("mps")), warnings
     recorded = recorded or {}
@@ -78,7 +80,9 @@ def choose_device(
             library()
     except NotCompiled as error:
         fused = False
-        warnings.append(f"Training is slower without its C kernels, which didn't compile ({error}). Install gcc, or set CC.")
+        warnings.append(
+            f"Training is slower without its C kernels, which didn't compile ({error}). Install gcc, or set CC."
+        )
     return Device(torch.device("cpu"), kernel=choose_kernel(recorded.get("matmul"), fused), fused=fused), warnings
 
 

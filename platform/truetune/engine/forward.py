@@ -9,11 +9,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from truetune.data.packs import Example
+from truetune.data.prefixes import LEAST_SHARED
 from truetune.engine.attention import PACKED
 from truetune.engine.device import Device
-from truetune.engine.head import Head
 from truetune.engine.fused import fused_forward
-from truetune.data.prefixes import LEAST_SHARED
+from truetune.engine.head import Head
 from truetune.engine.layout import Layout, passes
 from truetune.engine.linear import fused_linear
 from truetune.engine.objective import Objective, Scores
@@ -129,7 +129,9 @@ class FastPath:
         self._read = layout.predicting.unique()
         options = {"position_ids": layout.positions, "layout": layout, "native": self._device.fused}
         with torch.set_grad_enabled(training), self._device.autocast():
-            body = getattr(self._model, BODY, self._model.base_model)(input_ids=layout.inputs, use_cache=False, **options)
+            body = getattr(self._model, BODY, self._model.base_model)(
+                input_ids=layout.inputs, use_cache=False, **options
+            )
             return body.last_hidden_state[0].index_select(0, layout.predicting), layout.targets
 
     def _replace(self, module: Any, forward: Callable[..., Any] | None) -> None:

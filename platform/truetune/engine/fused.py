@@ -31,7 +31,9 @@ def fused_forward(module: nn.Module) -> Callable[..., Any] | None:
     if ROTARY in names and _rotates_halves(own := forward.__globals__.get(ROTARY)):
         # The layer's own code, in a scope of its own, so that no other model is touched.
         scope = forward.__globals__ | {ROTARY: partial(_rotary, own)}
-        return MethodType(FunctionType(forward.__code__, scope, None, forward.__defaults__, forward.__closure__), module)
+        return MethodType(
+            FunctionType(forward.__code__, scope, None, forward.__defaults__, forward.__closure__), module
+        )
     return None
 
 
@@ -45,7 +47,7 @@ def _norm_of(module: Any) -> Callable[[Tensor], Tensor] | None:
         found = type(module).forward(trial, x)
         for offset in (0, 1) if len(inspect.signature(module.forward).parameters) == 1 else ():
             if torch.allclose(found, _Norm.apply(x, weight + offset, eps), atol=1e-5):
-                return lambda x: _Norm.apply(x, module.weight + 1 if offset else module.weight, eps)  # noqa: B023
+                return lambda x: _Norm.apply(x, module.weight + 1 if offset else module.weight, eps)
     return None
 
 
@@ -88,7 +90,9 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, inverses = ctx.saved_tensors
         grad_x, grad_weight = torch.empty_like(x), torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
-        call("norm_backward", inverses.numel(), len(weight), x, weight, inverses, grad.contiguous(), grad_x, grad_weight)
+        call(
+            "norm_backward", inverses.numel(), len(weight), x, weight, inverses, grad.contiguous(), grad_x, grad_weight
+        )
         return grad_x, grad_weight, None
 
 
@@ -100,7 +104,8 @@ class _Rotary(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _rotate(grad, *ctx.saved_tensors, backward=True), None, None
+        cos, sin = ctx.saved_tensors
+        return _rotate(grad, cos, sin, backward=True), None, None
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:

@@ -7,7 +7,9 @@ import torch
 import torch.distributed as dist
 
 from truetune.data.packs import Step
+from truetune.data.prefixes import LEAST_SHARED
 from truetune.engine.device import Device
+from truetune.engine.layout import Layout
 from truetune.engine.model import Network
 from truetune.engine.sums import sum_over_workers
 
@@ -56,9 +58,9 @@ class Cost:
         )
 
     def of_step(self, step: Step) -> int:
-        """Over all workers, which all have to ask."""
-        lengths = [len(example.tokens) - 1 for pack in step.packs for example in pack.examples]
-        tokens, pairs = sum_over_workers([sum(lengths), sum(length * (length + 1) // 2 for length in lengths)])
+        """Over all workers, which all have to ask. A prefix that a pack's examples share counts once."""
+        own = [Layout.of(pack.examples, torch.device("cpu"), LEAST_SHARED).positions for pack in step.packs]
+        tokens, pairs = sum_over_workers([sum(map(torch.numel, own)), sum(int((each + 1).sum()) for each in own)])
         return tokens * self.per_token + step.supervised * self.per_supervised + pairs * self.per_pair
 
 

@@ -8,9 +8,14 @@ from transformers import PreTrainedModel
 
 from truetune.engine.device import Device
 from truetune.engine.matmul import linear
-from truetune.engine.objective import Objective, Scores
+from truetune.engine.objective import Objective, Scores, cross_entropy
 
 CHUNK_LOGITS = {"cpu": 2**23, "mps": 2**25, "cuda": 2**27}
+
+
+def chunk_logits(device_type: str, distils: bool) -> int:
+    """Each chunk reads the whole head. Cross-entropy works in place, so it has room for larger ones."""
+    return CHUNK_LOGITS[device_type] * (1 if distils else 3)
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,7 @@ class Head:
         """
         dtype, kernel = self.device.dtype, self.device.kernel
         weight, bias = self._weights()
-        chunks = -(-len(targets) * len(weight) // CHUNK_LOGITS[hidden.device.type])
+        chunks = -(-len(targets) * len(weight) // chunk_logits(hidden.device.type, objective is not cross_entropy))
         grad_hidden = torch.empty_like(hidden)
         parts = []
         for rows, wanted, grad_rows in zip(*(t.chunk(chunks) for t in (hidden, targets, grad_hidden)), strict=True):

@@ -29,6 +29,7 @@ def train(
     for step in steps:
         if step.number != progress.step + 1:
             raise RuntimeError(f"Step {step.number} arrived after step {progress.step}")
+        waited = time.perf_counter() - started
         update = learner.update(step)
         # From the end of the step before, so that waiting for data, logging and saving all count.
         seconds = (ended := time.perf_counter()) - started
@@ -37,7 +38,8 @@ def train(
         progress.epoch_seconds += seconds
         progress.owes_epoch_end = step.ends_epoch
         progress.owes_validation = validates = step.ends_epoch or bool(eval_every and step.number % eval_every == 0)
-        yield _training_step(step, update, seconds, learner.gauges.read(step, seconds) if learner.gauges else {})
+        gauges = learner.gauges.read(step, seconds) if learner.gauges else {}
+        yield _training_step(step, update, seconds, gauges | {"wait_ms": 1000 * waited})
         yield from _settle(learner, progress, validation)
         started = time.perf_counter() if validates else ended
 

@@ -1,6 +1,5 @@
 """Whether the cluster has room for the workers, or will have."""
 
-import os
 import time
 from typing import Any
 
@@ -9,17 +8,13 @@ from ray.util.placement_group import placement_group, remove_placement_group
 
 from truetune.errors import InputError
 from truetune.job.schema import Cluster
-from truetune.launch import on_existing_cluster
+from truetune.launch import cores, on_existing_cluster
 from truetune.launch.display import Display
 
 Resources = dict[str, float]
 
 LOOK_EVERY_S = 2.0
 REMIND_EVERY_S = 300
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def worker_needs(cluster: Cluster) -> Resources:

@@ -1,7 +1,7 @@
 """Starts a private Ray's worker processes as forks of one that has done the imports.
 
 A run needs a dozen, for Ray Data's and Ray Train's own actors, and each would import for seconds. Ray is handed a
-stand-in for Python, which passes a worker's command to the server here and runs any other as it is.
+stand-in for Python, which passes a worker's command to the server here and runs most others as they are.
 The stand-in runs this file by its path, so it imports only the standard library at the top.
 """
 
@@ -12,8 +12,10 @@ import socket
 import sys
 
 PR_SET_PDEATHSIG = 1
+# A private Ray has no use for the autoscaler's monitor, or for the copying of logs to a driver.
 STAND_IN = """#!/bin/sh
 case "$1" in */workers/setup_worker.py|*/workers/default_worker.py) exec {python} -I -S {file} {address} "$@";; esac
+case "$1 $2" in "-u "*/monitor.py|"-u "*/log_monitor.py) exit;; esac
 exec {python} "$@"
 """
 
@@ -28,6 +30,8 @@ def serve(listener: socket.socket, stand_in: str) -> None:
     prctl = ctypes.CDLL(None).prctl
     prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     gc.disable()
+    import transformers.models.auto.tokenization_auto  # noqa: F401
+
     import truetune.launch.trainer
     import truetune.launch.worker  # noqa: F401
 

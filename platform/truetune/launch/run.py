@@ -10,13 +10,8 @@ from typing import Any
 from truetune.job.schema import Job
 from truetune.job.submission import refuse_temporary_results
 from truetune.launch import on_existing_cluster
-from truetune.launch.capacity import wait_for_room
 from truetune.launch.cluster import ray_cluster
 from truetune.launch.display import Display
-from truetune.launch.prepare import prepare
-from truetune.launch.teacher_cache import fill_caches
-from truetune.launch.trainer import fit
-from truetune.launch.visibility import check_nodes
 from truetune.merge.adapters import read_adapter
 from truetune.merge.merging import check_merge, write_merge
 from truetune.runs.checks import Inputs, check_inputs
@@ -55,18 +50,22 @@ def make_model(inputs: Inputs, display: Display, on_start: Callable[[], None] = 
     job, base, folder = inputs.job, inputs.base, inputs.folder
     outlined = cache(partial(outline_model, job, base, inputs.teacher))
     with ray_cluster(job.cluster, meanwhile=outlined):
-        wait_for_room(job.cluster, display)
+        # These import Ray, which a refusal or a finished run shouldn't wait for.
+        from truetune.launch import capacity, prepare, teacher_cache, trainer, visibility
+
+        capacity.wait_for_room(job.cluster, display)
         if on_existing_cluster():
-            check_nodes(inputs)
-        prepared = prepare(inputs, outlined(), display)
+            visibility.check_nodes(inputs)
+        prepared = prepare.prepare(inputs, outlined(), display)
         assignment, caches, deliveries = prepared.assignment, prepared.data.caches, prepared.deliveries
         record_start(inputs, assignment.job, prepared.data)
         on_start()
         if job.model.from_scratch:
             assignment = replace(assignment, base=write_start(inputs, outlined().config))
         if caches:
-            assignment = replace(assignment, cache_conditions=fill_caches(assignment, caches, deliveries, display))
-        history = fit(assignment, deliveries, display)
+            conditions = teacher_cache.fill_caches(assignment, caches, deliveries, display)
+            assignment = replace(assignment, cache_conditions=conditions)
+        history = trainer.fit(assignment, deliveries, display)
     if job.lora:
         display.say("Merging the adapter into the model.")
         with local_copy(folder.adapter) as adapter, new_folder(folder.model) as output:

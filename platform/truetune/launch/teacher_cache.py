@@ -117,7 +117,9 @@ class _Task:
                 f"are used up. Each process holds the whole teacher, so check the nodes' memory. {CARRY_ON}"
             )
         cluster, warnings = job.cluster, list[str]()
-        device, _ = choose_device(bool(cluster.gpus_per_worker), job.train.precision, record["device"], cluster.cpus_per_worker)
+        device, _ = choose_device(
+            bool(cluster.gpus_per_worker), job.train.precision, record["device"], cluster.cpus_per_worker
+        )
         configure_torch(device, job.cluster.cpus_per_worker, exact=True)
         assembly = Assembly(job, device, self.assignment.longest, {}, warnings.append)
         teacher = assembly.teacher(fetch_to_this_node(base, record["pins"][base.section]["files"]), shard=False)

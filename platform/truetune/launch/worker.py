@@ -122,7 +122,9 @@ def _take_device(assignment: Assignment, recorded: dict[str, Any], log: EventLog
     job, cluster = assignment.job, assignment.job.cluster
     if cluster.gpus_per_worker and torch.cuda.is_available():
         torch.cuda.set_device(ray.train.torch.get_device())
-    device, warnings = choose_device(bool(cluster.gpus_per_worker), job.train.precision, recorded, cluster.cpus_per_worker)
+    device, warnings = choose_device(
+        bool(cluster.gpus_per_worker), job.train.precision, recorded, cluster.cpus_per_worker
+    )
     for warning in warnings:
         _warn(log, warning)
     configure_torch(device, cluster.cpus_per_worker, job.train.exact)

@@ -9,8 +9,10 @@ import numpy as np
 import psutil
 import torch
 
+from truetune.data.prefixes import shared_with_previous
 from truetune.engine.forward import pass_tokens
-from truetune.engine.head import CHUNK_LOGITS
+from truetune.engine.head import chunk_logits
+from truetune.engine.layout import PREFIX_ALLOWANCE
 from truetune.engine.model import Sizes
 from truetune.job.schema import Job
 from truetune.runs.checks import Examined
@@ -20,8 +22,8 @@ GIB = 2**30
 PROCESS = {"cpu": 0.65 * GIB, "cuda": 0.8 * GIB}  # Python, torch and Ray; or CUDA's context
 BESIDE_WORKERS = 2.5 * GIB  # the command and a private Ray
 # Numbers that a layer keeps for its backward pass, for each that enters or leaves its matrices; and under
-# checkpointing, how many layers' worth are held. Both are fitted, and take in what the allocator can't reuse.
-KEPT, LAYERS_AT_ONCE = 1.6, 6
+# checkpointing, how many layers' worth are held. All are fitted, and take in what the allocator can't reuse.
+KEPT, KEPT_FUSED, LAYERS_AT_ONCE = 1.6, 1.05, 6
 LORA_SHARE = 0.01  # of the weights, for a job that hasn't chosen a rank
 
 
@@ -38,6 +40,7 @@ class Load:
     longest: int
     most_lengths: int  # nine examples in ten are no longer
     pack_tokens: int
+    prefix: int  # the longest that the first step's examples share
     workers: int
     shard: bool
     exact: bool
@@ -48,6 +51,7 @@ class Load:
         gpus, plan = torch.cuda.device_count(), data.training
         on_gpu = bool(gpus if job.cluster.gpus_per_worker is None else job.cluster.gpus_per_worker)
         usual = gpus if on_gpu else (os.cpu_count() or 1) // job.cluster.cpus_per_worker
+        shared = np.concatenate([shared_with_previous(pack.marks) for pack in next(plan.steps()).packs])
         return Load(
             outline.sizes,
             outline.teacher.sizes if outline.teacher and not data.caches else None,
@@ -57,7 +61,8 @@ class Load:
             frozen_bytes=2 if on_gpu and job.train.precision != "fp32" else 4,
             longest=int(plan.examples.lengths.max()),
             most_lengths=int(np.percentile(plan.examples.lengths, 90, method="inverted_cdf")),
-            pack_tokens=math.ceil(1.25 * plan.tokens_per_step / plan.packs_per_step),  # steps differ
+            pack_tokens=math.ceil(1.25 * (plan.tokens_per_step - shared.sum()) / plan.packs_per_step),  # steps differ
+            prefix=int(shared.max()),
             workers=job.cluster.fewest_workers if job.cluster.workers else max(1, min(usual, plan.packs_per_step)),
             shard=job.cluster.shard,
             exact=job.train.exact,
@@ -69,15 +74,17 @@ class Load:
         """In bytes."""
         student, shares = self.student, self.workers if self.shard else 1
         frozen = student.total - student.trainable
-        tokens = max(self.longest, min(self.pack_tokens, pass_tokens(self.device, self.fused)))
+        limit = pass_tokens(self.device, self.fused) + PREFIX_ALLOWANCE * self.prefix
+        tokens = max(self.longest, min(self.pack_tokens, limit))
         kept = float(student.traffic)
         if self.checkpointing:
             kept = min(kept, LAYERS_AT_ONCE * kept / student.layers + student.layers * student.width)
-        chunk = min(CHUNK_LOGITS[self.device], tokens * student.vocabulary)
+        chunk = min(chunk_logits(self.device, self.distils), tokens * student.vocabulary)
         parts = {
             "weights": (frozen * self.frozen_bytes + student.trainable * 4) / shares,
             "gradients and optimizer": student.trainable * (20 if self.exact else 16) / shares,
-            "activations": KEPT * kept * tokens * self.frozen_bytes + chunk * 4 * (6 if self.distils else 2),
+            "activations": (KEPT_FUSED if self.fused else KEPT) * kept * tokens * self.frozen_bytes
+            + chunk * 4 * (6 if self.distils else 1.5),
             "process": PROCESS[self.device],
         }
         if self.teacher:

@@ -1,0 +1,136 @@
+"""`truetune train` on two workers beside TRL at its best, in alternating runs on two cores.
+
+python -m tests.benchmarks.speed [--rounds 3] [WORK ...]
+
+The works are gsm8k, few-shot, short, full and start. TRL tries each of its settings in the first round, and
+only the fastest after that.
+"""
+
+import argparse
+import json
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests import tiny
+from tests.benchmarks import roof
+from tests.benchmarks.timed_runs import CORES, MODEL, Result, alternate, run, run_truetune
+from tests.benchmarks.works import WORKS
+
+OURS = "Truetune"
+HEADS = (
+    "work",
+    "ours, tokens/s",
+    "TRL's",
+    "ratio",
+    "target",
+    "of the roof",
+    "Ray etc.",
+    "MiB, ours",
+    "TRL's",
+    "TRL's best",
+)
+
+
+def trl_runner(settings):
+    def run_trl(job, scratch):
+        processes = 1 if "--processes=1" in settings else CORES
+        torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--master-addr=127.0.0.1"]
+        script = [Path(__file__).with_name("trl_peer.py"), job, scratch / "trl.json", *settings.split()]
+        run(torchrun * (processes > 1) + script, THP_MEM_ALLOC_ENABLE="1", OMP_NUM_THREADS=str(CORES // processes))
+        return Result(**json.loads((scratch / "trl.json").read_text()))
+
+    return run_trl
+
+
+def compare(work, folder, rounds):
+    """Prints a row, and returns the targets that it misses."""
+    rows = work.rows()
+    train = {"batch_size": work.batch, "packs_per_step": 2, "learning_rate": 2e-4 if work.lora else 2e-5, "samples": 0}
+    job = tiny.write_job(
+        folder,
+        MODEL,
+        rows[: work.steps * work.batch],
+        rows[-2:],
+        lora=work.lora,
+        train=train | {"shuffle": False, "lr_scheduler": "constant", "warmup_steps": 0, "precision": "fp32"},
+        data={"max_seq_len": 2048},
+        cluster={"workers": CORES, "gpus_per_worker": 0},
+    )
+    runners = {OURS: run_truetune} | {settings: trl_runner(settings) for settings in work.trl_settings}
+    results = alternate(runners, job, 1)
+    best = max(work.trl_settings, key=lambda settings: results[settings][0].tokens_per_sec)
+    later = alternate({name: runners[name] for name in (OURS, best)}, job, rounds - 1)
+    ours, theirs = (results[name] + later[name] for name in (OURS, best))
+    # LoRA starts from other random numbers in TRL, so only the first loss has to agree closely.
+    first, *others = (abs(one / other - 1) for one, other in zip(ours[0].losses, theirs[0].losses, strict=True))
+    if ours[0].tokens != theirs[0].tokens or first > 1e-4 or max(others) > (0.05 if work.lora else 1e-3):
+        sys.exit(f"Not comparable: TRL saw other tokens, or had the losses {theirs[0].losses} for {ours[0].losses}.")
+    speeds = [[result.tokens_per_sec for result in runs] for runs in (ours, theirs)]
+    ratio = statistics.median(speeds[0]) / statistics.median(speeds[1])
+    share = statistics.median(speeds[0]) * roof.flops_per_token(job) / roof.best_rate()
+    overhead = statistics.median(result.overhead for result in ours)
+    peaks = [max(result.peak_mb for result in runs) for runs in (ours, theirs)]
+    figures = *map(spread, speeds), f"{ratio:.2f}", work.target, f"{share:.0%}", f"{overhead:.1%}", *peaks
+    print_row(work.title, *figures, best)
+    return [work.title] * (ratio < work.target) + [f"Ray's share of {work.title}"] * (overhead >= 0.05)
+
+
+def start_up(folder, rounds):
+    job = tiny.write_job(folder, tiny.save_model(folder / "model"), tiny.rows(24), tiny.rows(4, "v"), lora={})
+
+    def to_first_step():
+        shutil.rmtree(folder / "run", ignore_errors=True)
+        started = time.time()
+        return run_truetune(job, folder).ends[0] - started
+
+    def to_exit(*arguments):
+        started = time.time()
+        subprocess.run([sys.executable, "-m", "truetune", *arguments], capture_output=True)
+        return time.time() - started
+
+    to_first_step()  # warms the caches
+    missed = []
+    print("\n| from the command to | seconds | target |\n| --- | --- | --- |")
+    for name, measure, target in [
+        ("the end of the first step", to_first_step, 20),
+        ("the end of `--help`", lambda: to_exit("--help"), 1),
+        ("the refusal of a mistyped key", lambda: to_exit("train", job, "train.epoch=2"), 1),
+    ]:
+        seconds = [measure() for _ in range(rounds)]
+        print_row(name, spread(seconds, 1), target)
+        missed += [name] * (statistics.median(seconds) > target)
+    return missed
+
+
+def spread(values, digits=0):
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def print_row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("works", nargs="*", default=[*WORKS, "start"])
+    parser.add_argument("--rounds", type=int, default=3)
+    options, missed = parser.parse_args(), []
+    print_row(*HEADS)
+    print_row(*["---"] * len(HEADS))
+    for name in options.works:
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch)
+            missed += (
+                start_up(folder, options.rounds) if name == "start" else compare(WORKS[name], folder, options.rounds)
+            )
+    if missed:
+        sys.exit(f"Missed the target: {'; '.join(missed)}.")
+
+
+if __name__ == "__main__":
+    main()

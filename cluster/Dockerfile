@@ -1,5 +1,5 @@
 # One image for the head and the workers. From the repository's root:
-#   docker build --file cluster/Dockerfile --tag truetune:0.1.0 .
+#   docker build --file cluster/Dockerfile --tag truetune:0.2.0 .
 # torch's wheel brings CUDA and NCCL, so a node needs only NVIDIA's driver and container toolkit.
 FROM python:3.11-slim
 

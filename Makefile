@@ -4,7 +4,7 @@ READY := .venv/.ready
 SIDE_BY_SIDE := --numprocesses 2 --dist loadgroup
 export PATH := $(PATH):$(CURDIR)/.venv/weed/bin
 
-.PHONY: setup demo test test-all test-cuda lint bench bench-gpu chaos several-nodes
+.PHONY: setup demo test test-all test-cuda lint bench bench-gpu reference chaos several-nodes
 
 # Every install and download happens here, once.
 setup: $(READY)
@@ -42,6 +42,11 @@ bench: setup
 
 bench-gpu:
 	PYTHONPATH=platform $(PYTHON) -m tests.benchmarks.gpu_speed
+
+# The JSON Schema, the table of keys and the list of what is public.
+reference: setup
+	$(BIN)/python -m tests.docs.reference
+	$(BIN)/python -m tests.compatibility.surface
 
 chaos: setup
 	$(BIN)/python -m tests.chaos

@@ -22,7 +22,7 @@ available_node_types:
   head:
     resources: {CPU: 0}
     node_config:
-      InstanceType: r6i.2xlarge  # 64 GiB: the head merges a LoRA run in fp32
+      InstanceType: r6i.2xlarge
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}
   gpus:

@@ -36,7 +36,7 @@ spec:
                 - secretRef:
                     name: truetune-storage
               resources:
-                # The head merges a LoRA run in fp32, and has the base model and the result on its disk.
+                # The head merges a LoRA run, and has the base model and the result on its disk.
                 requests: {cpu: "4", memory: 64Gi, ephemeral-storage: 100Gi}
                 limits: {cpu: "4", memory: 64Gi}
     workerGroupSpecs:

@@ -9,6 +9,7 @@ config:
 pip:
   - --constraint ${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}/constraints.txt
   - filelock==4.7.0
+  - httpx2==2.18.2
   - huggingface-hub==2.8.0
   - jinja2==3.1.6
   - mlflow==3.18.2

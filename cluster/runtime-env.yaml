@@ -1,4 +1,4 @@
-# For a cluster that has Truetune's dependencies. From the repository's root:
+# For a cluster that has Truetune's dependencies. From the folder that holds cluster/:
 #   ray job submit --runtime-env cluster/runtime-env.yaml -- python -m truetune train JOB
 # Put no secret here: Ray shows a job's runtime env to anyone who can list its jobs.
 working_dir: .

@@ -1,4 +1,5 @@
-# Teaches SmolLM2-135M to turn a sentence into JSON. Run it from the repository's root.
+# yaml-language-server: $schema=job.schema.json
+# Teaches SmolLM2-135M to turn a sentence into JSON. Run it from the folder that holds jobs/.
 # To start a job of your own: copy it, change the name and the paths, and run `truetune pin`.
 name: demo
 model:
@@ -6,7 +7,7 @@ model:
   revision: "93efa2f097d58c2a74874c7e644dbc9b0cee75a2"
 data:
   train:
-    path: jobs/demo/train.jsonl  # made by jobs/demo/make_data.py
+    path: jobs/demo/train.jsonl
     sha256: "67193c9e529c6cd1229af9b4869514737ba91853530af341aa46428d4a1743d0"
   val:
     path: jobs/demo/val.jsonl

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=job.schema.json
 # Distils SmolLM2-360M-Instruct into the 135M model. See docs/distillation.md.
 name: distill
 model:

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=job.schema.json
 # Every weight of an 8B model, sharded over eight GPUs of 80 GB.
 # See docs/clusters.md. This job has never run.
 name: qwen3-8b-full

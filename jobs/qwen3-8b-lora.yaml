@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=job.schema.json
 # LoRA on an 8B model, on eight GPUs of 40 GB or more. Each holds the whole model, 16 GB in bf16.
 # See docs/clusters.md. This job has never run.
 name: qwen3-8b-lora

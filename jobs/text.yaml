@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=job.schema.json
 # Trains a Llama of 7M parameters from scratch on plain text. See docs/manifests.md.
 name: text
 model:

@@ -106,6 +106,12 @@ def rows(count, prefix="t"):
     return [row(f"{prefix}{n}", f"{prefix}{n} {words(10)}:", " " + words(12)) for n in range(count)]
 
 
+def alike_rows(count):
+    """Two in three open with one of two long prefixes."""
+    openings = ["", "the red dog likes a blue cat " * 3, "a cat sleeps near the river " * 3]
+    return [each | {"prompt": openings[n % 3] + each["prompt"]} for n, each in enumerate(rows(count))]
+
+
 def write_manifest(path, content):
     """Writes rows, or bytes as they are, and returns the pin."""
     if not isinstance(content, bytes):

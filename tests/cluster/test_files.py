@@ -6,9 +6,7 @@ import re
 import shlex
 import shutil
 import subprocess
-import sys
 import tomllib
-import zipfile
 from importlib.resources import files
 from pathlib import Path
 
@@ -47,16 +45,15 @@ def test_the_pip_runtime_env_adds_every_dependency_at_its_pin(monkeypatch):
     ]
 
 
-def test_the_dockerfile_copies_enough_to_build_the_package(tmp_path):
-    before_install = (ROOT / "cluster" / "Dockerfile").read_text().partition("RUN pip install")[0]
+def test_the_dockerfile_installs_what_the_pip_runtime_env_does():
+    dockerfile = (ROOT / "cluster" / "Dockerfile").read_text()
     allowed = (ROOT / "cluster" / "Dockerfile.dockerignore").read_text().splitlines()
-    for name in " ".join(re.findall(r"^COPY (.*) \S+$", before_install, re.MULTILINE)).split():
+    for name in " ".join(re.findall(r"^COPY (?!--from)(.*) \S+$", dockerfile, re.MULTILINE)).split():
         assert f"!{name}" in allowed
-        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, name)
-    subprocess.run([sys.executable, "-c", "import setuptools.build_meta as b; b.build_wheel('.')"], check=True)
-    [wheel] = tmp_path.glob("*.whl")
-    modules = {str(path.relative_to(ROOT / "platform")) for path in (ROOT / "platform").rglob("*.py")}
-    assert modules <= set(zipfile.ZipFile(wheel).namelist())
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, Path(name).name)
+    [listing] = re.findall(r"^RUN (sed .*)", dockerfile, re.MULTILINE)
+    subprocess.run(listing, shell=True, check=True)
+    assert Path("requirements.txt").read_text().split() == read("runtime-env-pip.yaml")["pip"][1:]
 
 
 def test_the_rayjobs_pods_fit_kubernetes_schema_and_hold_its_job():

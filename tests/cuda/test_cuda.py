@@ -19,7 +19,7 @@ from truetune.runs.folder import RunFolder
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # before any test has started cuBLAS
 
-ROWS, VAL = tiny.rows(22), tiny.rows(7, "v")
+ROWS, VAL = tiny.alike_rows(22), tiny.rows(7, "v")
 TRAIN = {"batch_size": 7, "epochs": 2, "learning_rate": 0.001}
 WIDE = {"hidden_size": 128, "head_dim": 64}  # the narrowest heads that the packed flash kernel takes
 TOLERANCES = {"fp32": 5e-3, "fp16": 1e-2, "bf16": 5e-2}

@@ -35,7 +35,7 @@ plans = st.builds(
 
 @given(plans)
 def test_each_epoch_holds_each_example_once_in_full_batches(plan):
-    for epoch in range(1, plan.epochs + 1):
+    for epoch in range(1, -(-plan.total_steps // plan.steps_per_epoch) + 1):
         steps = [step for step in plan.steps() if step.epoch == epoch]
         assert sorted(row for step in steps for row in rows(step)) == list(range(len(plan.examples)))
         assert all(len(rows(step)) == plan.batch_size and not step.ends_epoch for step in steps[:-1])

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from tests import bare
 from truetune.engine import forward, learner, sharded_sum
 from truetune.engine.device import Device, configure_torch
-from truetune.engine.model import save_adapter
+from truetune.engine.saving import save_adapter
 from truetune.engine.sharded_model import load_sharded, save_sharded
 from truetune.engine.shards import whole
 from truetune.engine.state import load_state, save_state

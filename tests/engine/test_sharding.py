@@ -20,16 +20,17 @@ CHECKPOINTING = "train.activation_checkpointing=true"
 
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory, model_of, gemma):
-    def job(model, lora=None, **distill):
+    def job(model, lora=None, rows=ROWS, **distill):
         train = TRAIN | {"shuffle": False, "packs_per_step": 4}
         folder = tmp_path_factory.mktemp("job")
         sections = {"lora": lora, "train": train, "distill": distill or None, "output": str(folder / "run")}
-        return tiny.write_job(folder, model, ROWS, VAL, **sections)
+        return tiny.write_job(folder, model, rows, VAL, **sections)
 
     return {family: job(model_of(family)) for family in FAMILIES} | {
         "lora": job(model_of("llama"), {"r": 2, "dropout": 0.2}),  # so the third worker has no rows of lora_A
         "lora-plain": job(model_of("llama"), {"r": 2, "dropout": 0, "target_modules": ["embed_tokens", "v_proj"]}),
         "dropout": job(model_of("gpt2", resid_pdrop=0.2, attn_pdrop=0.2)),
+        "alike": job(model_of("llama"), {"r": 2, "dropout": 0.2}, tiny.alike_rows(22)),
         "taught": job(model_of("llama"), teacher={"name": str(gemma)}),
         "cached": job(model_of("llama"), teacher={"name": str(gemma)}, top_k=8),
         "plainly-taught": job(model_of("llama"), teacher={"name": str(model_of("bloom"))}),
@@ -40,6 +41,7 @@ def jobs(tmp_path_factory, model_of, gemma):
 def outcome(tmp_path_factory, jobs):
     cases = [(family, jobs[family], 3, {}) for family in [*FAMILIES, "lora-plain", "plainly-taught"]]
     cases += [(f"{kind}-{n}-{shard}", jobs[kind], n, {"shard": shard}) for kind, shard in TAUGHT for n in (1, 2, 3)]
+    cases += [(f"alike-{n}", jobs["alike"], n, {"shard": False}) for n in (1, 3)]
     for kind in ("lora", "dropout"):
         cases += [
             (f"{kind}-3", jobs[kind], 3, {}),
@@ -95,6 +97,10 @@ def test_lora_follows_the_plain_loop_from_the_unsharded_start(outcome, jobs, lla
     assert column(actual, "loss") == pytest.approx([step["loss"] for step in expected], abs=1e-4)
     loaded = PeftModel.from_pretrained(plain.load(llama), actual["saved"])
     assert plain.score(loaded, val)[0].item() == pytest.approx(plain.score(reference, val)[0].item(), abs=1e-4)
+
+
+def test_shared_prefixes_under_dropout_give_the_same_bytes_on_any_number_of_workers(outcome):
+    assert_same_bytes(outcome("alike-1"), outcome("alike-3"))
 
 
 @pytest.mark.parametrize("kind", ["lora", "dropout"])

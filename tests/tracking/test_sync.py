@@ -92,3 +92,11 @@ def test_a_run_stays_in_its_first_experiment(cli, run, lora_run, server):
 )
 def test_no_password_is_recorded(uri, recorded):
     assert our_store.without_credentials(uri) == recorded
+
+
+def test_a_deleted_experiment_is_no_outage(cli, server, tmp_path):
+    client = mlflow.MlflowClient(server.uri)
+    client.delete_experiment(number := client.create_experiment("gone"))
+    (tmp_path / "a.log").write_text("step 1 loss 2.5\n")
+    refusal = cli("logs", "a.log", "--mlflow", server.uri, "--experiment", "gone").refusal()
+    assert f"`mlflow experiments restore --experiment-id {number}`" in refusal

@@ -18,7 +18,7 @@ def run_job(job: str | os.PathLike[str], *overrides: str, verbose: bool = True) 
     It runs as a child process, so the caller's own Ray, signal handlers and torch settings stay as they are.
     """
     folder = RunFolder(place(str(load_job(Path(job), overrides).output)))
-    command = [sys.executable, "-m", "truetune", "train", "--", os.fspath(job), *overrides]
+    command = [sys.executable, "-P", "-m", "truetune", "train", "--", os.fspath(job), *overrides]
     last = ""
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as child:
         assert child.stderr

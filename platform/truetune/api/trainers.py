@@ -161,12 +161,15 @@ def _torch_configured(device: Device, exact: bool) -> Iterator[None]:
         torch.is_deterministic_algorithms_warn_only_enabled(),
     )
     precision = torch.get_float32_matmul_precision()
+    switches: Any = torch.utils.deterministic
+    fills = switches.fill_uninitialized_memory
     configure_torch(device, torch.get_num_threads(), exact)
     try:
         yield
     finally:
         torch.use_deterministic_algorithms(strict, warn_only=lenient)
         torch.set_float32_matmul_precision(precision)
+        switches.fill_uninitialized_memory = fills
 
 
 def _describe(epoch: dict[str, float]) -> str:

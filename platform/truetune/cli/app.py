@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and a refusal are quick."""
 
 import gc
+import json
 import os
 import signal
 import sys
@@ -17,7 +18,8 @@ from truetune.errors import InputError, Stopped, TruetuneError
 from truetune.storage.places import place
 
 app = typer.Typer(
-    help="Fine-tune and distil language models on Ray. The same job gives the same bytes on any number of workers.",
+    help="Fine-tune and distil language models on Ray. The same job gives the same bytes on any number of workers.\n\n"
+    "Start with `truetune data import` on your own file, or with `truetune init` for a demo.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -25,7 +27,7 @@ app = typer.Typer(
 )
 app.add_typer(data_commands, name="data")
 
-JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="The job file (YAML).")]
+JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="The job file. `truetune schema` lists its keys.")]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder or its URI: a job's output.")]
 Overrides = Annotated[
     list[str] | None,
@@ -34,8 +36,22 @@ Overrides = Annotated[
 
 
 @app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Made if it isn't there.")] = Path()) -> None:
+    """Write jobs to start from, and the files that a cluster needs.
+
+    A file that is already there is kept.
+    """
+    from truetune.cli.project import start_project
+
+    start_project(folder)
+
+
+@app.command()
 def train(job: JobFile, overrides: Overrides = None) -> None:
-    """Run a job, on the cluster that RAY_ADDRESS names or else on a private local Ray. Run again, it resumes."""
+    """Run a job, or resume it.
+
+    It runs on the cluster that RAY_ADDRESS names, or else on a private local Ray. Ctrl-C saves a checkpoint.
+    """
     from truetune.job.file import load_job
 
     loaded = load_job(job, overrides or ())
@@ -60,7 +76,10 @@ def check(
         float | None, typer.Option(min=0, metavar="GIB", help="What each worker will have, if not on this machine.")
     ] = None,
 ) -> None:
-    """Make every check of `train`, and show rows, the plan and the memory, without Ray and without loading weights."""
+    """Check a job, and show its rows, steps and memory.
+
+    It makes every check of `train`, without Ray and without loading weights.
+    """
     from truetune.job.file import load_job
 
     loaded = load_job(job, overrides or ())
@@ -88,11 +107,22 @@ def check(
 
 @app.command()
 def pin(job: JobFile) -> None:
-    """Write the manifests' hashes and the models' revisions into a job file, keeping the rest as it is."""
+    """Write data hashes and model revisions into a job file.
+
+    The rest of the file stays as it is.
+    """
     from truetune.job.pins import pin_job
 
     for key, (old, new) in pin_job(job).items():
         print(f"{key}: {new} ({'unchanged' if old == new else 'changed' if old else 'new'})")
+
+
+@app.command()
+def schema() -> None:
+    """Print the job file's keys, as a JSON Schema."""
+    from truetune.job.schema import Job
+
+    print(json.dumps(Job.model_json_schema(), indent=2))
 
 
 @app.command(cls=ManyAdapters)
@@ -111,7 +141,7 @@ def merge(
     mlflow: Annotated[str | None, option("URI", "The tracking URI; by default as in a job.")] = None,
     experiment: Annotated[str | None, option("NAME", "MLflow's experiment; truetune if left out.")] = None,
 ) -> None:
-    """Merge LoRA adapters into a model that stands alone, in little memory."""
+    """Merge LoRA adapters into a model that stands alone."""
     from truetune.cli.merging import Request, merge_models
 
     tracking = {"registered_model": registered_model, "tracking_uri": mlflow, "experiment": experiment}
@@ -131,7 +161,7 @@ def logs(
     run_name: Annotated[str | None, option("NAME", "That run's name; the first file's if left out.")] = None,
     encoding: Annotated[str, option("NAME", "Such as utf-16, which PowerShell writes.")] = "utf-8",
 ) -> None:
-    """Read any trainer's log: a summary with the loss curve, its events, or a run in MLflow."""
+    """Read any trainer's log into a summary, events or an MLflow run."""
     from truetune.cli.logs import Request, show_logs
 
     with _interruptible("Interrupted."):
@@ -182,7 +212,10 @@ def verify(
     ] = 0,
     workers: Annotated[int | None, typer.Option(min=1, help="Replay on this many workers.")] = None,
 ) -> None:
-    """Check a run's data, base model, teacher, adapter, model and checkpoints against its record."""
+    """Check a run against its record.
+
+    It covers the data, the base model, the teacher, the adapter, the model and the checkpoints.
+    """
     from truetune.cli.findings import report_findings
     from truetune.runs import verification
     from truetune.runs.folder import RunFolder

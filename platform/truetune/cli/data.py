@@ -11,7 +11,7 @@ from truetune.storage.places import place
 
 STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-app = typer.Typer(help="Make manifests.", no_args_is_help=True, rich_markup_mode=None)
+app = typer.Typer(help="Import your own files as manifests to train on.", no_args_is_help=True, rich_markup_mode=None)
 
 
 @app.command("import")

@@ -7,7 +7,8 @@ import numpy as np
 
 from truetune.data.encoder import Encoder
 from truetune.data.index import Index
-from truetune.data.samples import evenly_spaced, record_at
+from truetune.data.plan import evenly_spaced
+from truetune.data.samples import record_at
 from truetune.errors import quote
 from truetune.runs.memory import GIB, Load
 
@@ -19,7 +20,7 @@ STRETCHES = 12
 def samples(index: Index, encoder: Encoder, count: int) -> Iterator[str]:
     """Evenly spaced examples, decoded from the very tokens that would be trained on."""
     yield from ["samples, with the supervised tokens in ⟦ ⟧:"] if count else []
-    for place in evenly_spaced(index.examples, count):
+    for place in evenly_spaced(index.examples, count).rows.tolist():
         record = record_at(index, place, encoder)
         stretches = []
         for supervised, pairs in groupby(

@@ -1,6 +1,5 @@
 """Which examples make each step and each pack: a pure function of lengths, prefixes and settings."""
 
-import hashlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ import numpy as np
 
 from truetune.data.dealing import cost, deal, into_packs
 from truetune.data.index import Examples
-from truetune.data.prefixes import mix
+from truetune.data.randomness import key, mix
 from truetune.job.schema import Train
 
 TRAIN_SAMPLE = 64
@@ -38,10 +37,6 @@ class Plan:
     @property
     def steps_per_epoch(self) -> int:
         return math.ceil(len(self.examples) / self.batch_size)
-
-    @property
-    def epochs(self) -> int:
-        return math.ceil(self.total_steps / self.steps_per_epoch)
 
     @property
     def tokens_per_step(self) -> float:
@@ -73,10 +68,14 @@ def training_plan(examples: Examples, train: Train) -> Plan:
 def validation_plan(examples: Examples | None, training: Plan) -> Plan:
     """One pass in file order. With no val manifest, over evenly spaced train examples."""
     if examples is None:
-        count = min(TRAIN_SAMPLE, len(training.examples))
-        examples = training.examples.take(np.arange(count) * len(training.examples) // count)
+        examples = evenly_spaced(training.examples, TRAIN_SAMPLE)
     steps = math.ceil(len(examples) / training.batch_size)
     return Plan(examples, training.batch_size, training.packs_per_step, steps, None)
+
+
+def evenly_spaced(examples: Examples, most: int) -> Examples:
+    count = min(most, len(examples))
+    return examples.take(np.arange(count) * len(examples) // max(count, 1))
 
 
 def epoch_order(count: int, seed: int | None, epoch: int) -> np.ndarray:
@@ -84,11 +83,6 @@ def epoch_order(count: int, seed: int | None, epoch: int) -> np.ndarray:
     if seed is None:
         return positions
     return np.argsort(mix(positions, key("order", seed, epoch)), kind="stable")
-
-
-def key(*parts: object) -> int:
-    """64 bits that depend on the parts alone: the source of all of a run's randomness."""
-    return int.from_bytes(hashlib.sha256("/".join(map(str, parts)).encode()).digest()[:8], "big")
 
 
 def _default_packs(step_tokens: int) -> int:

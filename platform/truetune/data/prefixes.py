@@ -5,6 +5,8 @@ They only decide which examples go together. What is computed once is found from
 
 import numpy as np
 
+from truetune.data.randomness import mix
+
 # A mark is a hash of so many first tokens, or 0 in an example that is no longer.
 DEPTHS = np.array([size << shift for shift in range(9) for size in (16, 24)])
 LEAST_SHARED = int(DEPTHS[0])
@@ -32,11 +34,3 @@ def shared_with_previous(marks: np.ndarray) -> np.ndarray:
     """For each example, the tokens that it is known to share with the one before."""
     alike = np.logical_and.accumulate((marks[1:] == marks[:-1]) & (marks[1:] > 0), axis=1)
     return np.append(0, np.append(0, DEPTHS)[alike.sum(1)])
-
-
-def mix(positions: np.ndarray, start: int) -> np.ndarray:
-    """SplitMix64 at each position. It is one-to-one, so no two positions tie."""
-    x = positions * np.uint64(0x9E3779B97F4A7C15) + np.uint64(start)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))

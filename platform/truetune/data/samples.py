@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from truetune.data.encoder import Encoder
 from truetune.data.index import Examples, Index
+from truetune.data.plan import evenly_spaced
 from truetune.data.rows import TEXT
 from truetune.data.tokens import KINDS, Record, encode_rows
 
@@ -28,15 +27,10 @@ def record_at(index: Index, place: int, encoder: Encoder) -> Record:
     return next(encode_rows([index.row_at(row)], encoder))[place - index.line_starts[row]]
 
 
-def evenly_spaced(examples: Examples, count: int) -> list[int]:
-    count = min(count, len(examples))
-    return examples.rows[np.arange(count) * len(examples) // max(count, 1)].tolist()
-
-
 def choose_samples(index: Index, examples: Examples, encoder: Encoder, count: int, context: int | None) -> list[Sample]:
     """Of a conversation, the first answer."""
     samples = []
-    for place in evenly_spaced(examples, count):
+    for place in evenly_spaced(examples, count).rows.tolist():
         record, chat = record_at(index, place, encoder), index.row_at(index.row_of(place)).conversation
         answered = next((turn for turn in chat.turns if chat.messages[turn].get("weight", 1)), 0) if chat else 0
         question = chat.messages[answered - 1]["content"] if chat and answered else None

@@ -1,6 +1,6 @@
 """A layer's norms, rotary embedding and gated activation, each as one native sweep.
 
-A module gets one only if it is seen to compute just that. The proof then checks the whole model.
+Norms and rotations are recognised by trying them, and a gated MLP by its parts. The proof then checks the whole model.
 """
 
 import copy

@@ -43,17 +43,13 @@ class Cost:
         model, config = network.model, network.model.config.get_text_config()
 
         def flops(weight: torch.Tensor) -> int:
-            used = getattr(config, "num_experts_per_tok", len(weight)) / len(weight) if weight.ndim == 3 else 1
-            return round(weight.numel() * used) * (6 if weight.requires_grad else 4)  # frozen: no gradient of its own
+            return weight.shape[-2:].numel() * (6 if weight.requires_grad else 4)  # frozen: no gradient of its own
 
-        ends = [model.get_input_embeddings(), model.get_output_embeddings()]
-        lookups = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
-        outside = {weight for module in (*ends, *lookups) for weight in module.parameters()}
         heads = getattr(config, "num_attention_heads", 0)
         width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
         return Cost(
-            sum(flops(weight) for weight in model.parameters() if weight.ndim > 1 and weight not in outside),
-            sum(flops(weight) for weight in ends[1].parameters() if weight.ndim > 1),
+            sum(flops(weight) * met for _, weight, met in network.matrices()),
+            sum(flops(weight) for weight in model.get_output_embeddings().parameters() if weight.ndim > 1),
             12 * config.num_hidden_layers * width,
         )
 

@@ -77,7 +77,7 @@ class Layout:
 
 
 def passes(examples: Sequence[Example], limit: int, least_shared: int | None) -> Iterator[Sequence[Example]]:
-    """Runs of examples within `limit` tokens. A longer example goes alone."""
+    """Runs of examples within `limit` tokens and the prefix allowance. A longer example goes alone."""
     start = tokens = 0
     for place, shared in enumerate(_shared(examples, least_shared)):
         length = len(examples[place].tokens)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from truetune.data.packs import Example, Pack, Step
-from truetune.data.plan import Plan, key
+from truetune.data.plan import Plan
+from truetune.data.randomness import key
 from truetune.engine.adamw import RowwiseAdamW
 from truetune.engine.device import Device
 from truetune.engine.forward import Path

@@ -1,20 +1,19 @@
-"""The base model as transformers builds it, with LoRA from PEFT, and its saved forms."""
+"""The base model as transformers builds it, with LoRA from PEFT."""
 
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from truetune.data.plan import key
-from truetune.data.tokenizer import load_tokenizer, stop_ids
+from truetune.data.randomness import key
 from truetune.engine.device import Device
 from truetune.errors import InputError, first_line, nearest, quote
-from truetune.job.base_model import WEIGHT_FILES, BaseModel
+from truetune.job.base_model import BaseModel
 from truetune.job.schema import Lora
 
 
@@ -57,20 +56,23 @@ class Network:
     def trainable_parameters(self) -> int:
         return sum(weight.numel() for weight in self.trained.values())
 
-    @property
-    def sizes(self) -> Sizes:
+    def matrices(self) -> Iterator[tuple[str, torch.Tensor, int]]:
+        """The layers', each with how many of its kind a token meets: one, or some of a stack of experts."""
         model, config = self.model, self.model.config.get_text_config()
         ends: list[Any] = [model.get_input_embeddings(), model.get_output_embeddings()]
         tables = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
         apart = {weight for module in filter(None, ends + tables) for weight in module.parameters()}
-        experts = getattr(config, "num_experts_per_tok", None) or 1
-        traffic = sum(
-            sum(weight.shape[-2:]) * (experts if weight.ndim == 3 else 1)
-            for name, weight in model.named_parameters()
-            if weight.ndim > 1 and weight not in apart and "lora_" not in name
-        )
-        vocabulary, width = ends[0].weight.shape
-        layers = getattr(config, "num_hidden_layers", None) or 1
+        experts = getattr(config, "num_experts_per_tok", None)
+        for name, weight in model.named_parameters():
+            if weight.ndim > 1 and weight not in apart:
+                yield name, weight, (experts or 1) if weight.ndim == 3 else 1
+
+    @property
+    def sizes(self) -> Sizes:
+        traffic = sum(sum(weight.shape[-2:]) * met for name, weight, met in self.matrices() if "lora_" not in name)
+        embedding: Any = self.model.get_input_embeddings()
+        vocabulary, width = embedding.weight.shape
+        layers = getattr(self.model.config.get_text_config(), "num_hidden_layers", None) or 1
         return Sizes(self.total_parameters, self.trainable_parameters, traffic, layers, width, vocabulary)
 
 
@@ -137,49 +139,6 @@ def checkpoint_activations(network: Network) -> None:
     if not getattr(network.model, "supports_gradient_checkpointing", False):
         raise InputError("train.activation_checkpointing: this model doesn't support it. Set it to false.")
     network.model.activation_checkpointing_enable()
-
-
-def save_adapter(
-    adapter: PeftModel, base: BaseModel, folder: Path, gathered: dict[str, torch.Tensor] | None = None
-) -> None:
-    """`gathered` are a sharded network's trained weights, whole."""
-    config = adapter.peft_config["default"]
-    config.base_model_name_or_path, config.revision = base.name, base.revision
-    config.target_modules = sorted(config.target_modules)  # type: ignore[attr-defined]
-    weights = gathered and {f"base_model.model.{name}": weight for name, weight in gathered.items()}
-    adapter.save_pretrained(str(folder), save_embedding_layers=False, state_dict=weights)
-    # Whoever merges it then gets the job's chat template, and a model that stops where it was taught to.
-    save_trimmings(model := adapter.get_base_model(), base, folder)  # type: ignore[arg-type]
-    if (generation := getattr(model, "generation_config", None)) is not None:
-        (folder / "generation_config.json").write_text(generation.to_json_string(use_diff=True))
-
-
-def save_model(model: PreTrainedModel, base: BaseModel, folder: Path) -> None:
-    """A standalone model in the base's dtype, with its tokenizer. It casts `model` in place."""
-    save_trimmings(model, base, folder)
-    torch.nn.Module.to(model, base_dtype(base))
-    model.save_pretrained(folder)
-
-
-def save_trimmings(model: PreTrainedModel, base: BaseModel, folder: Path) -> None:
-    """Saves the tokenizer, and fits the model's generation config to it."""
-    tokenizer = load_tokenizer(base)
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    tokenizer.save_pretrained(folder)
-    if (generation := model.generation_config) is not None:
-        stops = generation.eos_token_id
-        stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
-        if more := [end for end in stop_ids(tokenizer) if end not in stops]:
-            generation.eos_token_id = [*stops, *more]
-
-
-def base_dtype(base: BaseModel) -> torch.dtype:
-    config = AutoConfig.from_pretrained(base.folder, trust_remote_code=base.trust_remote_code)
-    if config.dtype is not None:
-        return config.dtype
-    with safe_open(min(base.folder.glob(WEIGHT_FILES[0])), "pt") as file:
-        tensors = map(file.get_tensor, file.keys())
-        return next(tensor.dtype for tensor in tensors if tensor.is_floating_point())
 
 
 def with_lora(model: PreTrainedModel, lora: Lora | None, base: BaseModel) -> Network:

@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from truetune.data.packs import Example
-from truetune.data.plan import key
 from truetune.data.prefixes import LEAST_SHARED
+from truetune.data.randomness import key
 from truetune.engine.device import Device
 from truetune.engine.forward import FastPath, Path, PlainPath
 from truetune.engine.head import Head
@@ -163,6 +163,8 @@ def _check_lengths(model: PreTrainedModel, longest: int) -> None:
     config = model.config.get_text_config()
     if longest > (getattr(config, "attention_chunk_size", None) or longest):
         raise Disproved("its attention works in chunks that are shorter than the longest example")
+    if getattr(config, "attn_temperature_tuning", False):
+        raise Disproved("its attention is scaled by a token's place in the pass")
     rope = getattr(config, "rope_parameters", None) or {}
     for settings in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
         if settings.get("rope_type") in ("dynamic", "longrope"):

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from truetune.data.plan import key
-from truetune.engine.model import save_trimmings
+from truetune.data.randomness import key
+from truetune.engine.saving import save_trimmings
 from truetune.errors import InputError, first_line, nearest, quote
 from truetune.job.base_model import BaseModel
 

@@ -16,10 +16,11 @@ from torch.distributed.tensor import DTensor, Shard
 from transformers import AutoConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from truetune.data.plan import key
+from truetune.data.randomness import key
 from truetune.engine.device import Device
 from truetune.engine.forward import BODY
-from truetune.engine.model import Network, base_dtype, load_weights, outline_network, save_trimmings, with_lora
+from truetune.engine.model import Network, load_weights, outline_network, with_lora
+from truetune.engine.saving import base_dtype, save_trimmings
 from truetune.engine.shards import local, rows_of, whole
 from truetune.errors import InputError
 from truetune.job.base_model import BaseModel
@@ -88,8 +89,6 @@ def save_sharded(network: Network, base: BaseModel, folder: Path | None) -> None
         save_trimmings(model, base, folder)
         model.config.dtype, model.config.architectures = dtype, [type(model).__name__.removeprefix("FSDP")]
         model.config.save_pretrained(folder)
-        if model.generation_config is not None:
-            model.generation_config.save_pretrained(folder)
 
 
 def _load_own_rows(base: BaseModel, dtype: torch.dtype) -> tuple[PreTrainedModel, dict[Tensor, Tensor]]:

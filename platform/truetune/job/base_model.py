@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from truetune.errors import InputError, first_line, quote
+from truetune.errors import InputError, StorageError, first_line, quote
 from truetune.job.hashes import hash_files
 from truetune.job.model_cache import cached_folder, fetch_missing
 from truetune.job.named_template import read_template
@@ -119,6 +119,7 @@ def _require_weights(base: BaseModel, folder: Place) -> None:
 
 @contextmanager
 def _hub_errors(base: BaseModel) -> Iterator[None]:
+    from httpx2 import TransportError
     from huggingface_hub import errors
 
     name, revision = base.name, base.revision
@@ -146,3 +147,7 @@ def _hub_errors(base: BaseModel) -> Iterator[None]:
         ) from None
     except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
         raise InputError(f"{where}: the hub answered: {first_line(error)}. Check the name.") from None
+    except TransportError as error:
+        raise StorageError(
+            f"{where} didn't arrive from the hub ({first_line(error)}). Check the network and any proxy."
+        ) from None

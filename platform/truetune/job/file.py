@@ -105,6 +105,11 @@ def _keys_beside(key: Key) -> list[str]:
 def known_keys(section: type[Section] = Job, prefix: Key = ()) -> Iterator[Key]:
     for name, field in section.model_fields.items():
         yield (*prefix, name)
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, Section):
-                yield from known_keys(kind, (*prefix, name))
+        if inner := _section_in(field.annotation):
+            yield from known_keys(inner, (*prefix, name))
+
+
+def _section_in(kind: Any) -> type[Section] | None:
+    if isinstance(kind, type) and issubclass(kind, Section):
+        return kind
+    return next(filter(None, map(_section_in, get_args(kind))), None)

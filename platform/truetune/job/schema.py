@@ -1,7 +1,8 @@
-"""The keys of a job file, with their types, ranges and defaults."""
+"""The keys of a job file. `make reference` turns them and their docstrings into the JSON Schema and the manual."""
 
 import json
 import math
+import re
 import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,6 +12,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     TypeAdapter,
@@ -53,27 +55,35 @@ Count = Annotated[int, Field(ge=1, lt=2**31)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
 
 class Source(Section):
     """Where a model comes from."""
 
     name: PlaceName
+    """A hub id, a folder or a folder's URI."""
     revision: Text | None = None
+    """The commit. Left out: the hub's latest, or offline the cache's. A run records it and keeps to it."""
     trust_remote_code: bool = False
+    """Lets the model run its own code."""
 
 
 class Model(Source):
     chat_template: PlaceName | None = None
+    """`chatml`, `plain` or a `.jinja` file, in place of the tokenizer's own template for conversations."""
     from_scratch: bool = False
+    """Takes only the config and the tokenizer, and starts from random weights."""
     config: dict[str, Any] | None = None
+    """With `from_scratch`, changes to the config, such as `{num_hidden_layers: 4}`."""
 
     @field_validator("config")
     @classmethod
     def _typed(cls, value: dict[str, Any] | None, info: ValidationInfo) -> dict[str, Any] | None:
         if value and not info.data.get("from_scratch"):
             raise ValueError("only a model that is trained anew can be reshaped, so it needs model.from_scratch: true")
+        if not all(re.fullmatch(r"[\w.-]+", key) for key in flatten(value or {})):  # or MLflow would refuse the run
+            raise ValueError("its keys must be names, such as num_hidden_layers")
         return _as_json(value) or None
 
 
@@ -91,8 +101,10 @@ def _as_json(value: Any) -> Any:
 
 class ManifestPin(Section):
     path: PlaceName
+    """A manifest's path or URI."""
     # Any text passes here, so that `truetune pin` can open a job whose pin is a placeholder.
     sha256: Annotated[str, AfterValidator(str.lower)] | None = None
+    """Its pin, which `truetune pin` writes."""
 
     @model_validator(mode="before")
     @classmethod
@@ -100,22 +112,31 @@ class ManifestPin(Section):
         return {"path": value} if isinstance(value, str) else value
 
 
-class Data(Section):
-    train: ManifestPin | list[ManifestPin]
-    val: ManifestPin | list[ManifestPin] | None = None
-    max_seq_len: Count = Field(default=1024, ge=3)
-    overlength: Literal["error", "exclude"] = "error"
-    cache: PlaceName | None = None
+def _one_or_several(value: Any) -> Any:
+    """Left to the union, a mistake would be reported once for each of its members."""
+    if not isinstance(value, list):
+        return ManifestPin.model_validate(value)
+    if not value:
+        raise ValueError("it must name at least one manifest")
+    return TypeAdapter(list[ManifestPin]).validate_python(value)
 
-    @field_validator("train", "val", mode="before")
-    @classmethod
-    def _one_or_several(cls, value: Any) -> Any:
-        """Left to the union, a mistake would be reported once for each of its members."""
-        if isinstance(value, list):
-            if not value:
-                raise ValueError("it must name at least one manifest")
-            return TypeAdapter(list[ManifestPin]).validate_python(value)
-        return value if value is None else ManifestPin.model_validate(value)
+
+Pins = Annotated[
+    ManifestPin | list[ManifestPin], BeforeValidator(_one_or_several, ManifestPin | str | list[ManifestPin | str])
+]
+
+
+class Data(Section):
+    train: Pins
+    """A manifest, or a list of them."""
+    val: Pins | None = None
+    """As `train`. Left out, at most 64 evenly spaced train rows stand in."""
+    max_seq_len: Count = Field(default=1024, ge=3)
+    """The most tokens in an example, EOS included. Nothing is ever truncated, and a text is cut into windows."""
+    overlength: Literal["error", "exclude"] = "error"
+    """The second leaves longer pairs and conversations out, and records them."""
+    cache: PlaceName | None = None
+    """A folder or a URI for cached tokens. Left out, each machine has its own."""
 
     @property
     def splits(self) -> dict[Split, dict[str, ManifestPin]]:
@@ -136,9 +157,13 @@ class Data(Section):
 
 class Lora(Section):
     r: Count = 16
+    """The rank."""
     alpha: float = Field(default=32, gt=0)
+    """The update is scaled by `alpha` / `r`."""
     dropout: float = Field(default=0.05, ge=0, le=0.99)
+    """The share of an adapter's inputs that is dropped in training."""
     target_modules: str | list[str] = "all-linear"
+    """Or a list, such as `[q_proj, v_proj]`. Each name must match a module."""
 
     @field_validator("target_modules", mode="before")
     @classmethod
@@ -155,44 +180,80 @@ class Blend(Section):
     """Distillation's loss."""
 
     temperature: float = Field(default=2.0, ge=0.01, le=100)
+    """Of both distributions in the KL term, from 0.01 to 100."""
     alpha: float = Field(default=0.7, ge=0, le=1)
+    """The KL term's weight, from 0 to 1. Cross-entropy has the rest."""
 
 
 class Distill(Blend):
     teacher: Source
+    """A model with the student's tokenizer."""
     top_k: Count | None = None
+    """Runs the teacher once, and caches this many logits for each token."""
     cache: PlaceName | None = None
+    """A folder or a URI for them. Left out: `teacher-cache`, beside `output`."""
 
 
 class Train(Section):
     epochs: Count = 1
+    """Passes over the data."""
     max_steps: Count | None = None
+    """When set, the run's length, over as many epochs as it takes."""
     batch_size: Count = 8
+    """Examples in an optimizer step, over all workers. An epoch's last step may be short."""
     packs_per_step: Count | None = None
+    """The pieces that a step is cut into, and so the most workers that it can keep busy.
+
+    Left out, a power of two from 2: up to 8 while each keeps 256 tokens, and more once each would pass 4,096.
+    """
     learning_rate: float = Field(default=2e-4, ge=0)
+    """For AdamW, with betas (0.9, 0.999) and epsilon 1e-8. Without `lora`, the default is 2e-5."""
     weight_decay: float = Field(default=0.0, ge=0)
+    """Applies to every trained weight, norms and biases too."""
     lr_scheduler: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the rate falls after the warm-up."""
     warmup_steps: int = Field(default=100, ge=0)
+    """Cut to a fifth of the run."""
     lr_min_factor: float = Field(default=0.1, ge=0, le=1)
+    """The rate falls towards this share of `learning_rate`."""
     max_grad_norm: float = Field(default=1.0, ge=0)
+    """0 turns clipping off."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    """`auto` is bf16 on a GPU that has it, else fp32."""
     seed: int = Field(default=0, ge=0, lt=2**63)
+    """Fixes the order, the random start and dropout."""
     shuffle: bool = True
+    """`false` keeps file order."""
     exact: bool = True
+    """`false` gives up the same bytes for a float sum of gradients and, on CUDA, any kernel."""
     activation_checkpointing: bool = False
+    """Saves memory by computing each layer twice. It changes no byte."""
     samples: int = Field(default=4, ge=0, le=100)
+    """Validation prompts that the model answers before and after. It changes no byte."""
     eval_every: Count | None = None
+    """Steps between validations. There is always one before the first step and after each epoch."""
     checkpoint_every: Count | None = None
+    """Steps between checkpoints."""
     checkpoint_minutes: float = Field(default=10, gt=0)
+    """The longest time between checkpoints."""
 
 
 class Cluster(Section):
     workers: Count | tuple[Count, Count] | None = None
+    """A number, or a range such as `[2, 8]`. A private Ray accepts more workers than cores.
+
+    Left out: one for each GPU, else as many as cores and packs allow.
+    """
     cpus_per_worker: Count = 1
+    """Also the number of threads. The C kernels need 1."""
     gpus_per_worker: int | None = Field(default=None, ge=0, le=1)
+    """0 or 1. Left out: 1 if there are GPUs."""
     shard: bool = False
+    """Shards the weights and the optimizer over the workers."""
     wait_for_nodes: bool = False
+    """Waits for a cluster that is too small, where it would be refused."""
     max_restarts: int = Field(default=3, ge=0, lt=2**31)
+    """How often one command recovers from a lost worker."""
 
     @property
     def fewest_workers(self) -> int:
@@ -201,6 +262,10 @@ class Cluster(Section):
     @property
     def most_workers(self) -> int:
         return self.workers[1] if isinstance(self.workers, tuple) else self.workers or 1
+
+    def usual_workers(self, room: int, on_gpus: bool, packs_per_step: int) -> int:
+        """A sharded worker with no pack still holds its share of the weights."""
+        return max(1, room if self.shard and on_gpus else min(room, packs_per_step))
 
     @field_validator("workers", mode="wrap")
     @classmethod
@@ -214,25 +279,38 @@ class Cluster(Section):
 
 class Mlflow(Section):
     tracking_uri: Text | None = None
+    """Left out: `MLFLOW_TRACKING_URI`, else `sqlite:///runs/mlflow.db`."""
     experiment: Text = Field(default="truetune", max_length=250)
-    registered_model: Text | None = Field(default=None, max_length=250, pattern=r"^[^/:]*$")
+    """It is made if it isn't there."""
+    registered_model: Text | None = Field(default=None, max_length=250, pattern=r"^(\.?[^./:][^/:]*)$")
+    """Registers the finished model under this name."""
+
+
+def _may_be_empty(section: type[Section]) -> BeforeValidator:
+    return BeforeValidator(lambda value: {} if value is None else value, section | None)
 
 
 class Job(Section):
-    name: Annotated[Text, AfterValidator(_short_names)] = Field(max_length=200)
-    output: PlaceName | None = None
-    model: Model
-    data: Data
-    lora: Lora | None = None
-    distill: Distill | None = None
-    train: Train = Train()
-    cluster: Cluster = Cluster()
-    mlflow: Mlflow = Mlflow()
+    """A Truetune job."""
 
-    @field_validator("train", "cluster", "mlflow", mode="before")
-    @classmethod
-    def _empty_section(cls, value: Any) -> Any:
-        return {} if value is None else value
+    name: Annotated[Text, AfterValidator(_short_names)] = Field(max_length=200)
+    """The run's name, in MLflow too."""
+    output: PlaceName | None = None
+    """The run folder: a path or a URI. Left out: `runs/` and the name."""
+    model: Model
+    """The model to train."""
+    data: Data
+    """What it trains and is validated on."""
+    lora: Lora | None = None
+    """Without it every weight is trained. `lora: {}` takes the defaults."""
+    distill: Distill | None = None
+    """With it, the model learns from a teacher."""
+    train: Annotated[Train, _may_be_empty(Train)] = Train()
+    """The steps and the optimizer."""
+    cluster: Annotated[Cluster, _may_be_empty(Cluster)] = Cluster()
+    """The workers."""
+    mlflow: Annotated[Mlflow, _may_be_empty(Mlflow)] = Mlflow()
+    """Where the run is recorded."""
 
     @field_validator("lora")
     @classmethod

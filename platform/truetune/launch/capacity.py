@@ -8,8 +8,9 @@ from ray.util.placement_group import placement_group, remove_placement_group
 
 from truetune.errors import InputError
 from truetune.job.schema import Cluster
-from truetune.launch import cores, on_existing_cluster
+from truetune.launch import on_existing_cluster
 from truetune.launch.display import Display
+from truetune.threads import cores
 
 Resources = dict[str, float]
 
@@ -34,8 +35,7 @@ def size_workers(cluster: Cluster, packs_per_step: int) -> Cluster:
     most = _room_in_cluster(needs)
     if not (on_existing_cluster() or "GPU" in needs):
         most = cores() // cluster.cpus_per_worker
-    # A sharded worker with no pack still holds its share of the weights.
-    workers = cluster.workers or max(1, most if cluster.shard and "GPU" in needs else min(most, packs_per_step))
+    workers = cluster.workers or cluster.usual_workers(most, "GPU" in needs, packs_per_step)
     return cluster.model_copy(update={"workers": workers, "gpus_per_worker": int("GPU" in needs)})
 
 

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from truetune.errors import InputError, first_line
 from truetune.job.schema import Cluster
-from truetune.launch import cores, on_existing_cluster
+from truetune.launch import on_existing_cluster
 from truetune.launch.private_ray import private_ray
+from truetune.threads import cores
 
 GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's and WSL's
 

@@ -26,6 +26,7 @@ def serve(listener: socket.socket, stand_in: str) -> None:
     import gc
     import json
     import runpy
+    from contextlib import suppress
 
     prctl = ctypes.CDLL(None).prctl
     prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -40,8 +41,9 @@ def serve(listener: socket.socket, stand_in: str) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
         connection, _ = listener.accept()
-        if not os.fork():
-            break
+        with suppress(OSError):  # the stand-in then runs its command itself
+            if not os.fork():
+                break
         connection.close()
 
     prctl(PR_SET_PDEATHSIG, signal.SIGKILL)

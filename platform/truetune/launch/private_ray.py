@@ -35,8 +35,10 @@ def private_ray(cpus: int, gpus: int) -> Iterator[Callable[[], dict[str, str]]]:
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means loopback only
     }
-    defaults = {
+    defaults = {  # the first four would otherwise follow HOME
         "HF_HOME": str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")),
+        "AWS_CONFIG_FILE": str(Path.home() / ".aws" / "config"),
+        "AWS_SHARED_CREDENTIALS_FILE": str(Path.home() / ".aws" / "credentials"),
         "PYTHONUSERBASE": site.getuserbase(),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "NCCL_SOCKET_IFNAME": "lo",
@@ -44,7 +46,7 @@ def private_ray(cpus: int, gpus: int) -> Iterator[Callable[[], dict[str, str]]]:
     with (
         (home / "keeper.log").open("a+") as log,
         subprocess.Popen(
-            [sys.executable, "-m", __name__, str(home), str(cpus), str(gpus)],
+            [sys.executable, "-P", "-m", __name__, str(home), str(cpus), str(gpus)],
             env=defaults | dict(os.environ) | joining | {"HOME": str(home)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -109,7 +111,7 @@ def _fork_workers(home: Path) -> "subprocess.Popen[bytes] | None":
         return None
     with socket.create_server(address, family=socket.AF_UNIX) as listener:
         server = subprocess.Popen(
-            [sys.executable, "-m", forker.__name__, str(listener.fileno()), str(stand_in)],
+            [sys.executable, "-P", "-m", forker.__name__, str(listener.fileno()), str(stand_in)],
             env={"OMP_NUM_THREADS": "1"} | dict(os.environ) | WORKER_ENVIRONMENT,
             stdin=subprocess.DEVNULL,
             pass_fds=[listener.fileno()],

@@ -59,7 +59,7 @@ def _outcomes(
     dataset.context.target_max_block_size = 1  # or a task would keep its outcomes until it ends
     dataset = dataset.map_batches(
         _work,
-        batch_size=None,
+        batch_size=1,
         fn_args=(assignment, deliveries, [parts[share::count] for share in range(count)]),
         num_cpus=cluster.cpus_per_worker,
         num_gpus=cluster.gpus_per_worker,

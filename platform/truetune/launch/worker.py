@@ -19,7 +19,8 @@ from truetune.data.packs import Step, read_steps
 from truetune.engine.assembly import Assembly
 from truetune.engine.device import Device, choose_device, configure_torch
 from truetune.engine.loop import train
-from truetune.engine.model import Network, save_adapter, save_model
+from truetune.engine.model import Network
+from truetune.engine.saving import save_adapter, save_model
 from truetune.engine.shards import whole
 from truetune.engine.state import Progress, load_state
 from truetune.errors import InputError, Stopped

@@ -28,7 +28,6 @@ LARGE_LOSS = 0.25
 
 @dataclass(frozen=True)
 class Report:
-    metadata: dict[str, Any]
     lines: list[str]
     warnings: list[str]  # those that only the writing could show
 
@@ -70,7 +69,7 @@ def write_report(
     text = "".join(f"{line}\n" for line in [*lines, *(f"Warning: {each}" for each in metadata["warnings"])])
     (folder / LOG).write_text(text, "utf-8", "backslashreplace")
     (folder / METADATA).write_text(json.dumps(metadata, indent=2) + "\n")
-    return Report(metadata, lines, warnings)
+    return Report(lines, warnings)
 
 
 def _described(number: int, adapter: Adapter) -> Iterator[str]:

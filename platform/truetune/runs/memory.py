@@ -1,7 +1,6 @@
 """A worker's peak memory, worked out from the models' shapes and the plan, and what would lower it."""
 
 import math
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -17,6 +16,7 @@ from truetune.engine.model import Sizes
 from truetune.job.schema import Job
 from truetune.runs.checks import Examined
 from truetune.runs.outline import Outline
+from truetune.threads import cores
 
 GIB = 2**30
 PROCESS = {"cpu": 0.65 * GIB, "cuda": 0.8 * GIB}  # Python, torch and Ray; or CUDA's context
@@ -50,7 +50,8 @@ class Load:
     def of(job: Job, outline: Outline, data: Examined) -> "Load":
         gpus, plan = torch.cuda.device_count(), data.training
         on_gpu = bool(gpus if job.cluster.gpus_per_worker is None else job.cluster.gpus_per_worker)
-        usual = gpus if on_gpu else (os.cpu_count() or 1) // job.cluster.cpus_per_worker
+        room = gpus if on_gpu else cores() // job.cluster.cpus_per_worker
+        usual = job.cluster.usual_workers(room, on_gpu, plan.packs_per_step)
         shared = np.concatenate([shared_with_previous(pack.marks) for pack in next(plan.steps()).packs])
         return Load(
             outline.sizes,
@@ -63,7 +64,7 @@ class Load:
             most_lengths=int(np.percentile(plan.examples.lengths, 90, method="inverted_cdf")),
             pack_tokens=math.ceil(1.25 * (plan.tokens_per_step - shared.sum()) / plan.packs_per_step),  # steps differ
             prefix=int(shared.max()),
-            workers=job.cluster.fewest_workers if job.cluster.workers else max(1, min(usual, plan.packs_per_step)),
+            workers=job.cluster.fewest_workers if job.cluster.workers else usual,
             shard=job.cluster.shard,
             exact=job.train.exact,
             checkpointing=job.train.activation_checkpointing,

@@ -12,7 +12,7 @@ from truetune.runs.folder import FORMAT_VERSION, RunFolder, read_json, write_jso
 
 Record = dict[str, Any]
 
-# Settings that can't affect the weights, or for which a pin stands in.
+# Settings that a resume may change. A pin stands in for some, and conditions.py warns of those that make the bytes.
 FREE_SETTINGS = (
     "name",
     "output",

@@ -61,6 +61,8 @@ class Digest:
             data = event.data
             if len(self._latest) < MAX_NAMES:
                 self._latest.update(data)
+            else:
+                self._latest.update((name, data[name]) for name in data if name in self._latest)
             for name, series in self.curves.items():
                 if name in data and is_finite(data[name]):
                     series.add((data["step"], data[name]))

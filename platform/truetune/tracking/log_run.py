@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from truetune.errors import TruetuneError
+from truetune.errors import InputError, TruetuneError
 from truetune.signals.digest import Digest
 from truetune.signals.event import Event
 from truetune.storage.places import Place
@@ -70,6 +70,8 @@ class LogRun:
     def _asking(self) -> Iterator[None]:
         try:
             yield
+        except InputError:
+            raise
         except Exception as error:  # MLflow passes on the errors of its HTTP and SQL libraries
             raise TruetuneError(
                 f"MLflow at {without_credentials(self._uri)} is not up to date ({describe_outage(error, self._uri)}). "

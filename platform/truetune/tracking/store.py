@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from filelock import FileLock
 
 from truetune import atomic
-from truetune.errors import InputError, first_line
+from truetune.errors import InputError, first_line, quote
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -86,6 +86,11 @@ def connect(uri: str, experiment: str) -> tuple["MlflowClient", str]:
         except MlflowException:  # another run may have just made it
             if not (found := client.get_experiment_by_name(experiment)):
                 raise
+    if found.lifecycle_stage == "deleted":
+        raise InputError(
+            f"The experiment {quote(experiment)} is deleted in {without_credentials(uri)}. Restore it with "
+            f"`mlflow experiments restore --experiment-id {found.experiment_id}`, or name another."
+        )
     return client, found.experiment_id
 
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from truetune.errors import TruetuneError
+from truetune.errors import InputError, TruetuneError
 from truetune.runs.failure import is_failure
 from truetune.runs.folder import RunFolder, read_json, write_json
 from truetune.runs.record import read_record
@@ -47,6 +47,8 @@ def sync_run(folder: RunFolder, uri: str | None) -> str:
             connect(uri, settings["experiment"])
             with request_timeout(SYNC_TIMEOUT_S):
                 _publish(MlflowRun(folder, uri), LogReader())
+        except InputError:
+            raise
         except Exception as error:
             raise TruetuneError(
                 f"MLflow at {without_credentials(uri)} is not up to date ({describe_outage(error, uri)}). "

@@ -21,4 +21,4 @@ def serve_ui(port: int) -> NoReturn:
     print(f"MLflow is starting at {address} (Ctrl-C ends it).", flush=True)
     options = ["--backend-store-uri", uri, "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
     quiet = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    os.execve(sys.executable, [sys.executable, "-m", "mlflow", "server", *options], quiet | dict(os.environ))
+    os.execve(sys.executable, [sys.executable, "-P", "-m", "mlflow", "server", *options], quiet | dict(os.environ))

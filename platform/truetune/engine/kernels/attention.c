@@ -37,7 +37,7 @@ void attend(long length, long shared, const long *places, long heads, long group
             long count = least(QUERIES, length - t), seen = t + count, at = places[t] * stride + h * width;
             multiply(count, padded(seen), width, query + at, stride, 1, keys, width, scores, span, 0);
             for (long i = 0; i < count; i++) {
-                totals[(places[t] + i) * heads + h] = softmax(t + i + 1, scores + i * span, scale, 1);
+                totals[(places[t] + i) * heads + h] = softmax(t + i + 1, scores + i * span, scale);
                 memset(scores + i * span + t + i + 1, 0, 4 * (count - i - 1));
             }
             multiply(count, width, seen, scores, span, 1, values, length, out + at, stride, 0);

@@ -26,8 +26,8 @@ INLINE float dot(long count, const float *a, const float *b) {
     return total;
 }
 
-/* Each value becomes its softmax at this scale, times `weight`. Returns the log of the softmax's denominator. */
-INLINE float softmax(long count, float *restrict values, float scale, float weight) {
+/* Each value becomes its softmax at this scale. Returns the log of the softmax's denominator. */
+INLINE float softmax(long count, float *restrict values, float scale) {
     float top = values[0];
     _Pragma("omp simd reduction(max:top)") for (long i = 0; i < count; i++) top = values[i] > top ? values[i] : top;
     for (long i = 0; i < count; i++) values[i] = exponential((values[i] - top) * scale);
@@ -36,7 +36,7 @@ INLINE float softmax(long count, float *restrict values, float scale, float weig
     for (; i + LANES <= count; i += LANES) sums += *(const vector *)(values + i);
     float total = across(sums);
     for (; i < count; i++) total += values[i];
-    weight /= total;
+    float weight = 1 / total;
     for (i = 0; i < count; i++) values[i] *= weight;
     return top * scale + logf(total);
 }

@@ -1,0 +1,36 @@
+"""`truetune init`: the repository's jobs and cluster files, for someone who has only the installed package."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+
+from truetune import atomic
+from truetune.errors import InputError
+
+PACKAGE = Path(__file__).parents[1]
+IN_CHECKOUT = "platform/truetune"
+PATTERNS = ("jobs/*.yaml", "jobs/*.json", "jobs/demo/*.jsonl", "cluster/*", "constraints.txt", ".rayignore")
+
+
+def project_files() -> dict[str, bytes]:
+    """setup.py copies them into a wheel. An editable install reads them from its checkout."""
+    root = PACKAGE / "project" if (PACKAGE / "project").is_dir() else PACKAGE.parents[1]
+    files = {str(path.relative_to(root)): path.read_bytes() for each in PATTERNS for path in sorted(root.glob(each))}
+    here = json.dumps(str(PACKAGE), ensure_ascii=False).encode()
+    return {name: content.replace(IN_CHECKOUT.encode(), here) for name, content in files.items()}
+
+
+def start_project(folder: Path) -> None:
+    try:
+        for name, content in project_files().items():
+            if not (path := folder / name).exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                atomic.write_file(path, content)
+                print(path)
+            elif path.read_bytes() != content:
+                print(f"Warning: {path} is kept as it is. Delete it to get this release's.", file=sys.stderr)
+    except OSError as error:
+        raise InputError(f"{error.filename}: can't be written ({error.strerror}). Name another folder.") from None
+    enter = "" if folder == Path() else f"cd {shlex.quote(str(folder))} && "
+    print(f"Next: {enter}truetune train jobs/demo.yaml")

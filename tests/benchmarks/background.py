@@ -1,5 +1,6 @@
 """The processor time that a run spends beside its workers' own threads: Ray, the command, logging and MLflow."""
 
+import math
 import os
 import threading
 import time
@@ -17,12 +18,11 @@ def background_time(run):
         while not ended.wait(0.2):
             steps = sum(log.read_bytes().count(b'"training_step"') for log in run.glob("logs/*/worker-0.jsonl"))
             if steps and steps not in readings:
-                with suppress(psutil.Error):
-                    readings[steps] = time.time(), _seconds()
+                readings[steps] = time.time(), _seconds()
 
     def share():
         if len(readings) < 2:
-            return 0
+            return math.nan
         (start, before), *_, (end, after) = readings.values()
         spent = sum(seconds - before.get(pid, 0) for pid, seconds in after.items())
         return spent / (end - start) / len(os.sched_getaffinity(0))
@@ -38,10 +38,16 @@ def background_time(run):
 def _seconds():
     found = {}
     for process in psutil.Process().children(recursive=True):
-        found[process.pid] = sum(process.cpu_times()[:2])
-        if "".join(process.cmdline()).startswith("ray::RayTrainWorker"):
-            # The loop's thread, and gloo's, which add up the gradient.
-            threads = {thread.id: thread.user_time + thread.system_time for thread in process.threads()}
-            gloo = [spent for thread, spent in threads.items() if "gloo" in psutil.Process(thread).name()]
-            found[process.pid] -= max(threads.values()) + sum(gloo)
+        with suppress(psutil.NoSuchProcess):
+            found[process.pid] = _beside_the_loop(process)
     return found
+
+
+def _beside_the_loop(process):
+    seconds = sum(process.cpu_times()[:2])
+    if not "".join(process.cmdline()).startswith("ray::RayTrainWorker"):
+        return seconds
+    # The loop's thread, and gloo's, which add up the gradient.
+    threads = {thread.id: thread.user_time + thread.system_time for thread in process.threads()}
+    gloo = [spent for thread, spent in threads.items() if "gloo" in psutil.Process(thread).name()]
+    return seconds - max(threads.values()) - sum(gloo)

@@ -38,10 +38,9 @@ HEADS = (
 
 def trl_runner(settings):
     def run_trl(job, scratch):
-        processes = 1 if "--processes=1" in settings else CORES
-        torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--master-addr=127.0.0.1"]
+        torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={CORES}", "--master-addr=127.0.0.1"]
         script = [Path(__file__).with_name("trl_peer.py"), job, scratch / "trl.json", *settings.split()]
-        run(torchrun * (processes > 1) + script, THP_MEM_ALLOC_ENABLE="1", OMP_NUM_THREADS=str(CORES // processes))
+        run(torchrun + script, THP_MEM_ALLOC_ENABLE="1", OMP_NUM_THREADS="1")
         return Result(**json.loads((scratch / "trl.json").read_text()))
 
     return run_trl
@@ -77,7 +76,7 @@ def compare(work, folder, rounds):
     peaks = [max(result.peak_mb for result in runs) for runs in (ours, theirs)]
     figures = *map(spread, speeds), f"{ratio:.2f}", work.target, f"{share:.0%}", f"{overhead:.1%}", *peaks
     print_row(work.title, *figures, best)
-    return [work.title] * (ratio < work.target) + [f"Ray's share of {work.title}"] * (overhead >= 0.05)
+    return [work.title] * (ratio < work.target) + [f"Ray's share of {work.title}"] * (not overhead < 0.05)
 
 
 def start_up(folder, rounds):

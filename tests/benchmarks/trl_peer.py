@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import resource
 import time
 from pathlib import Path
@@ -25,7 +26,6 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("job", type=Path)
     parser.add_argument("result", type=Path)
-    parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("--micro-batch", type=int, default=1)
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--padding-free", action="store_true")
@@ -46,7 +46,7 @@ def main():
         SFTConfig(
             str(options.result.with_suffix("")),
             per_device_train_batch_size=options.micro_batch,
-            gradient_accumulation_steps=batch // (options.micro_batch * options.processes),
+            gradient_accumulation_steps=batch // (options.micro_batch * int(os.environ["WORLD_SIZE"])),
             num_train_epochs=1,
             learning_rate=job["train"]["learning_rate"],
             lr_scheduler_type="constant",

@@ -3,13 +3,16 @@
 
 #ifdef __AVX512F__
 #define LANES 16
-#define TILE_ROWS 12
+#define TILE_ROWS 8
+#define TILE_PANELS 3
 #elif defined __AVX__
 #define LANES 8
 #define TILE_ROWS 6
+#define TILE_PANELS 1
 #else
 #define LANES 4
 #define TILE_ROWS 4
+#define TILE_PANELS 1
 #endif
 #define PANEL 16 /* columns */
 #define VECTORS (PANEL / LANES)
@@ -43,47 +46,52 @@ static void lay_out(long depth, long columns, const float *b, long b_row, long b
             panels[whole * depth + p * PANEL + j - whole] = j < columns ? b[p * b_row + j * b_column] : 0;
 }
 
-/* c = some rows of a times one panel, summed in registers; or, with `add`, c += that. */
-INLINE void tile(int rows, long depth, const float *a, long a_row, long a_column, const float *panel, float *c,
-                 long c_row, int add) {
-    vector sums[TILE_ROWS][VECTORS];
+/* c = some rows of a times `count` panels that lie `apart`, summed in registers; or, with `add`, c += that. */
+INLINE void tile(int rows, int count, long depth, const float *a, long a_row, long a_column, const float *panel,
+                 long apart, float *c, long c_row, int add) {
+    vector sums[TILE_ROWS][TILE_PANELS * VECTORS];
     UNROLLED for (int i = 0; i < rows; i++) {
-        __builtin_prefetch(c + i * c_row, 1);
-        UNROLLED for (int j = 0; j < VECTORS; j++) sums[i][j] = (vector){0};
+        UNROLLED for (int j = 0; j < count; j++) __builtin_prefetch(c + i * c_row + j * PANEL, 1);
+        UNROLLED for (int j = 0; j < count * VECTORS; j++) sums[i][j] = (vector){0};
     }
     _Pragma("GCC unroll 4") for (long p = 0; p < depth; p++)
         UNROLLED for (int i = 0; i < rows; i++)
-            UNROLLED for (int j = 0; j < VECTORS; j++)
-                sums[i][j] += a[i * a_row + p * a_column] * ((const vector *)(panel + p * PANEL))[j];
+            UNROLLED for (int j = 0; j < count * VECTORS; j++)
+                sums[i][j] += a[i * a_row + p * a_column] * ((const vector *)(panel + j / VECTORS * apart + p * PANEL))[j % VECTORS];
     UNROLLED for (int i = 0; i < rows; i++)
-        UNROLLED for (int j = 0; j < VECTORS; j++) {
+        UNROLLED for (int j = 0; j < count * VECTORS; j++) {
             if (add) sums[i][j] += ((vector *)(c + i * c_row))[j];
             ((vector *)(c + i * c_row))[j] = sums[i][j];
         }
 }
 
 /* Each shape is a function of its own. Side by side in one, they would run out of registers. */
-#define TILE(name, rows, row, column)                                                                         \
+#define TILE(name, rows, count, row, column)                                                                  \
     static __attribute__((noinline)) void name(long depth, const float *a, long a_row, long a_column,         \
-                                               const float *panel, float *c, long c_row, int add) {           \
-        tile(rows, depth, a, row, column, panel, c, c_row, add);                                              \
+                                               const float *panel, long apart, float *c, long c_row, int add) { \
+        tile(rows, count, depth, a, row, column, panel, apart, c, c_row, add);                                \
     }
-TILE(along, TILE_ROWS, a_row, 1)
-TILE(down, TILE_ROWS, 1, a_column)
-TILE(three, 3, a_row, a_column)
-TILE(one, 1, a_row, a_column)
+TILE(wide_along, TILE_ROWS, TILE_PANELS, a_row, 1)
+TILE(wide_down, TILE_ROWS, TILE_PANELS, 1, a_column)
+TILE(along, TILE_ROWS, 1, a_row, 1)
+TILE(down, TILE_ROWS, 1, 1, a_column)
+TILE(three, 3, 1, a_row, a_column)
+TILE(one, 1, 1, a_row, a_column)
 
 /* c = a[rows][depth] times the first `depth` rows of the panels; or, with `add`, c += that. */
 static void multiply(long rows, long columns, long depth, const float *a, long a_row, long a_column,
                      const float *panels, long panel_depth, float *c, long c_row, int add) {
     while (rows) {
         int full = rows >= TILE_ROWS && (a_row == 1 || a_column == 1), height = full ? TILE_ROWS : rows >= 3 ? 3 : 1;
+        __typeof__(one) *wide = a_column == 1 ? wide_along : wide_down;
         __typeof__(one) *some = !full ? (height == 3 ? three : one) : a_column == 1 ? along : down;
         long j = 0;
-        for (; j + PANEL <= columns; j += PANEL) some(depth, a, a_row, a_column, panels + j * panel_depth, c + j, c_row, add);
+        for (; full && j + TILE_PANELS * PANEL <= columns; j += TILE_PANELS * PANEL)
+            wide(depth, a, a_row, a_column, panels + j * panel_depth, PANEL * panel_depth, c + j, c_row, add);
+        for (; j + PANEL <= columns; j += PANEL) some(depth, a, a_row, a_column, panels + j * panel_depth, 0, c + j, c_row, add);
         if (j < columns) {
             float edge[TILE_ROWS * PANEL];
-            some(depth, a, a_row, a_column, panels + j * panel_depth, edge, PANEL, 0);
+            some(depth, a, a_row, a_column, panels + j * panel_depth, 0, edge, PANEL, 0);
             for (int i = 0; i < height; i++)
                 for (long l = j; l < columns; l++) c[i * c_row + l] = edge[i * PANEL + l - j] + (add ? c[i * c_row + l] : 0);
         }

@@ -41,7 +41,7 @@ def main():
             training.wait_for_step(3)
             training.process.terminate()
             training.end(1)
-        shutil.copytree(".", kept, ignore=shutil.ignore_patterns("runs", ".*"))
+        shutil.copytree(".", kept, ignore=shutil.ignore_patterns("runs", ".*", "*.log"))  # tracebacks hold paths
         truetune("train", "job.yaml")
         summary = json.loads(Path("run/summary.json").read_text())
     (kept / "ending.json").write_text(json.dumps({key: summary[key] for key in ("total_steps", "final_val")}, indent=2))

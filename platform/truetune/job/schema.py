@@ -131,7 +131,7 @@ class Data(Section):
     """A manifest, or a list of them."""
     val: Pins | None = None
     """As `train`. Left out, at most 64 evenly spaced train rows stand in."""
-    max_seq_len: Count = Field(default=1024, ge=3)
+    max_seq_len: int = Field(default=1024, ge=3, lt=2**31)
     """The most tokens in an example, EOS included. Nothing is ever truncated, and a text is cut into windows."""
     overlength: Literal["error", "exclude"] = "error"
     """The second leaves longer pairs and conversations out, and records them."""

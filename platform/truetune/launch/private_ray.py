@@ -22,6 +22,14 @@ from pathlib import Path
 from truetune.errors import TruetuneError
 from truetune.launch import WORKER_ENVIRONMENT, forker
 
+SYSTEM_CONFIG = {
+    # Else each validation would start a new process for its data task, which takes seconds.
+    "idle_worker_killing_time_threshold_ms": 24 * 3600 * 1000,
+    # Only a dashboard reads these, and they take the workers' cores.
+    "enable_metrics_collection": False,
+    "task_events_report_interval_ms": 0,
+}
+
 
 @contextmanager
 def private_ray(cpus: int, gpus: int) -> Iterator[Callable[[], dict[str, str]]]:
@@ -88,8 +96,7 @@ def _keep(home: str, cpus: int, gpus: int) -> None:
             log_to_driver=False,
             logging_level=logging.ERROR,
             _temp_dir=home,
-            # Else each validation would start a new process for its data task, which takes seconds.
-            _system_config={"idle_worker_killing_time_threshold_ms": 24 * 3600 * 1000},
+            _system_config=SYSTEM_CONFIG,
         )
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         print(context["gcs_address"], file=answer, flush=True)  # type: ignore[index]

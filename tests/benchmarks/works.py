@@ -40,9 +40,10 @@ def short_rows():
 
 ONE, FOUR = "--micro-batch=1", "--micro-batch=4"
 COMPILED, UNPADDED = f"{ONE} --compile", f"{FOUR} --padding-free"
+# Compiled, the unpadded setting is over ten times slower.
 WORKS = {
     "gsm8k": Work("GSM8K", gsm8k.rows, 8, 5, 2, [COMPILED, ONE], LORA),
-    "short": Work("Short rows", short_rows, 8, 9, 2, [f"{UNPADDED} --compile", UNPADDED, FOUR], LORA),
+    "short": Work("Short rows", short_rows, 8, 9, 2, [UNPADDED, FOUR], LORA),
     "full": Work("Every weight", gsm8k.rows, 8, 4, 1.3, [COMPILED, ONE], None),
     "few-shot": Work("Shared prompt", few_shot_rows, 16, 2, 7, [COMPILED], LORA),
 }

@@ -142,7 +142,7 @@ def _hub_errors(base: BaseModel) -> Iterator[None]:
     except errors.LocalEntryNotFoundError:
         at = f" at revision {quote(revision)}" if revision else ""
         raise InputError(
-            f"{where} is not a folder, is not in the cache{at}, and the hub didn't supply it. "
+            f"{where} is not a folder, is not whole in the cache{at}, and the hub didn't supply it. "
             f"Check the spelling and the network, and that HF_HUB_OFFLINE is unset.{as_folder}"
         ) from None
     except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from truetune.data.packs import Example
+from truetune.data.prefixes import LEAST_SHARED
 from truetune.engine.attention import PACKED
 from truetune.engine.device import Device
 from truetune.engine.fused import fused_forward
@@ -84,7 +85,7 @@ class FastPath:
     It changes how `model` computes until `remove` is called.
     """
 
-    def __init__(self, model: PreTrainedModel, device: Device, least_shared: int | None) -> None:
+    def __init__(self, model: PreTrainedModel, device: Device, least_shared: int | None = LEAST_SHARED) -> None:
         """A prefix of `least_shared` tokens or more is computed once. With None, none is."""
         self.name, self.least_shared = "fast" if least_shared else "unshared", least_shared
         self.head = Head.of(model, device)

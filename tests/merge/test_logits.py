@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 from tests import plain
 from tests.adapters import attached, logits, save_adapter
 from truetune.engine import model as engine
+from truetune.engine import saving
 from truetune.engine.device import Device
-from truetune.engine.saving import save_adapter
 from truetune.job.base_model import find_model
 from truetune.job.schema import Lora, Model
 from truetune.merge import stored
@@ -172,7 +172,7 @@ def test_our_own_adapters_load_in_peft_and_merge(merge, model_of, family, target
     network = engine.load_network(base, Lora(r=4, dropout=0, target_modules=targets), 0, Device(torch.device("cpu")))
     for weight in network.trained.values():
         weight.data.normal_(std=0.1)
-    save_adapter(network.adapter, base, Path("a"))
+    saving.save_adapter(network.adapter, base, Path("a"))
     assert "Warning" not in merge(base.folder, "a").stderr
     assert_logits("merged", expected := logits(network.model))
     torch.testing.assert_close(attached(base.folder, "a"), expected, atol=1e-3, rtol=1e-3)

@@ -1,6 +1,6 @@
 """Keeps a run that the installed release stopped midway, with its inputs, under releases/.
 
-python -m tests.compatibility.make_fixture [--no-teacher]
+python -m tests.compatibility.make_fixture [--sharded]
 """
 
 import json
@@ -20,22 +20,25 @@ JOB = """name: kept
 output: run
 model: {name: base}
 data: {train: train.jsonl, val: val.jsonl}
-lora: {r: 2, dropout: 0, target_modules: [q_proj, v_proj]}
 train: {batch_size: 4, epochs: 10, learning_rate: 0.01, checkpoint_every: 1}
-cluster: {workers: 1}
 """
-TEACHER = "distill: {teacher: {name: teacher}, top_k: 4, cache: teacher-cache}\n"
+DISTILLED = """lora: {r: 2, dropout: 0, target_modules: [q_proj, v_proj]}
+cluster: {workers: 1}
+distill: {teacher: {name: teacher}, top_k: 4, cache: teacher-cache}
+"""
+SHARDED = "cluster: {workers: 2, shard: true}\n"
 
 
 def main():
-    kept = Path(__file__).with_name("releases") / __version__
+    sharded = "--sharded" in sys.argv
+    kept = Path(__file__).with_name("releases") / (__version__ + "-sharded" * sharded)
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         tiny.save_model(Path("base"), **SMALL)
-        if taught := "--no-teacher" not in sys.argv:
+        if not sharded:
             tiny.save_model(Path("teacher"), spread=0.3, **SMALL)
         tiny.write_manifest(Path("train.jsonl"), tiny.rows(12))
         tiny.write_manifest(Path("val.jsonl"), tiny.rows(4, "v"))
-        Path("job.yaml").write_text(JOB + TEACHER * taught)
+        Path("job.yaml").write_text(JOB + (SHARDED if sharded else DISTILLED))
         truetune("pin", "job.yaml")
         with Training("job.yaml", Path("run")) as training:
             training.wait_for_step(3)

@@ -88,12 +88,27 @@ def save_model(folder, family="llama", spread=0.2, dtype=torch.float32, **settin
     return folder
 
 
+def save_with_vision_tower(folder):
+    """A Gemma 3 of several parts, whose vision tower no text reaches."""
+    text = FAMILIES["gemma3_text"] | {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 0}
+    vision = SIZE | {"num_hidden_layers": 1, "image_size": 8, "patch_size": 4}
+    config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
 def row(name, prompt="the cat", target=" sees a dog", **more):
     return {"schema_version": "barun-sft-example-v1", "id": name, "prompt": prompt, "target": target, **more}
 
 
 def text_row(name, text):
     return {"schema_version": "truetune-text-v1", "id": name, "text": text}
+
+
+def chat_row(name, *messages):
+    return {"schema_version": "truetune-chat-v1", "id": name, "messages": list(messages)}
 
 
 def rows(count, prefix="t"):

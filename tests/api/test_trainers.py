@@ -3,6 +3,7 @@
 import math
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -174,3 +175,13 @@ def test_a_nan_names_its_batch_and_never_reaches_the_weights():
 def test_the_api_needs_neither_ray_nor_mlflow():
     program = "import sys; sys.modules.update(ray=None, mlflow=None); from truetune import *; print(collate.__name__)"
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "collate\n"
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_callers_random_state_is_left_as_it_was(fails):
+    trainer = LanguageModelTrainer(Bigram(dropout=0.5), **SETTINGS)
+    loader = DataLoader(TensorDataset(*joined(pairs(5))), batch_size=4, shuffle=True)
+    before = torch.manual_seed(7).get_state()
+    with pytest.raises(InputError) if fails else nullcontext():
+        trainer.train([(X, Y), (X, Y + 99)] if fails else loader, [(X, Y)])
+    assert torch.equal(torch.get_rng_state(), before)

@@ -1,13 +1,17 @@
+import json
+import sys
+import zlib
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from tests import tiny
+import truetune
+from tests import chat_shapes, tiny
 from truetune.data.encoder import Encoder
 from truetune.data.manifest import open_manifest
-from truetune.data.token_cache import TokenCache
-from truetune.data.tokens import tokenise
+from truetune.data.token_cache import TokenCache, source_files
+from truetune.data.tokens import TOKENIZING_VERSION, tokenise
 from truetune.errors import ManifestError
 from truetune.job.schema import ManifestPin
 
@@ -44,3 +48,27 @@ def test_a_damaged_table_is_made_again(damage):
 def test_a_cache_that_cannot_be_written_changes_nothing():
     chunk = chunk_of(tiny.rows(5))
     assert TokenCache.of(ENCODER, "t.jsonl").table(chunk) == (tokenise(chunk, ENCODER), False)
+
+
+def test_the_key_covers_all_code_that_makes_a_table():
+    chats = [tiny.chat_row("c", chat_shapes.user("the"), chat_shapes.assistant(" cat"))]
+    encoder = Encoder.of(chat_shapes.tokenizer(chat_shapes.CHATML), 340, 64)
+    chunk, called = chunk_of([*tiny.rows(2), tiny.text_row("x", "a cat " * 50), *chats]), set()
+    sys.setprofile(lambda frame, *_: called.add(Path(frame.f_code.co_filename)))
+    try:
+        tokenise(chunk, encoder)
+    finally:
+        sys.setprofile(None)
+    ours = {path for path in called if Path(truetune.__file__).parent in path.parents}
+    assert len(ours) > 6
+    assert {path for path in ours if path.parent.name != "storage"} <= set(source_files())
+
+
+def test_tokens_and_masks_change_only_with_the_version_of_tokenizing():
+    """If this fails, raise TOKENIZING_VERSION and add its digest, or old teacher caches would be taken for new."""
+    turns = [chat_shapes.user("the dog"), chat_shapes.assistant(" a cat")] * 2
+    rows = [*tiny.rows(3), tiny.text_row("x", "a cat " * 50), tiny.chat_row("c", *turns)]
+    templates = chat_shapes.CHATML, chat_shapes.LLAMA, chat_shapes.GEMMA
+    tables = [tokenise(chunk_of(rows), Encoder.of(chat_shapes.tokenizer(each), 340, 200)) for each in templates]
+    made = json.dumps([table.select(["tokens", "supervised"]).to_pydict() for table in tables])
+    assert zlib.crc32(made.encode()) == {1: 1440729071}[TOKENIZING_VERSION]

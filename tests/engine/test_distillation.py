@@ -163,3 +163,20 @@ def test_half_precision_stays_near_fp32(tmp_path, llama, gemma, monkeypatch, pre
     engine = bare.engine(job_of(tmp_path, llama, gemma, top_k=top_k), device=Device(torch.device("cpu"), precision))
     expected = [step["loss"] for step in plain_steps(llama, gemma, top_k=top_k)]
     assert [step["loss"] for step in engine.train()] == pytest.approx(expected, rel=0.05)
+
+
+@pytest.mark.parametrize("top_k", [None, 8])
+def test_a_student_with_no_opinion_does_not_agree_with_its_teacher(tmp_path, gemma, top_k):
+    student = plain.load(folder := tiny.save_model(tmp_path / "student", tie_word_embeddings=False))
+    student.lm_head.weight.data.zero_()
+    student.save_pretrained(folder)
+    _, terms = plain.distilled_from(plain.load(gemma))(student, plain.encode(folder, VAL))
+    first = next(bare.engine(job_of(tmp_path, folder, gemma, top_k=top_k)).reports()).metrics
+    assert first["val_teacher_agreement"] == terms["teacher_agreement"] < 0.2
+
+
+def test_a_change_to_tokenizing_names_another_cache(tmp_path, llama, gemma, monkeypatch):
+    job = job_of(tmp_path, llama, gemma, top_k=4)
+    before = bare.engine(job).data.caches["train"].folder
+    monkeypatch.setattr(lessons, "TOKENIZING_VERSION", lessons.TOKENIZING_VERSION + 1)
+    assert bare.engine(job).data.caches["train"].folder != before

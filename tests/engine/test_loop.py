@@ -9,6 +9,7 @@ from tests.engine.faults import leaky_attention
 from truetune.engine import attention, learner, loop
 from truetune.engine.device import Device, choose_device
 from truetune.engine.forward import FastPath
+from truetune.engine.state import Progress
 from truetune.errors import InputError, TruetuneError
 
 ROWS, VAL = tiny.rows(21), tiny.rows(7, "v")
@@ -62,8 +63,12 @@ def test_validation_runs_first_after_each_epoch_and_on_request(tmp_path, llama):
 def test_dropout_follows_the_seed_and_not_what_ran_before(tmp_path, model_of, family, lora):
     model = model_of(family, **({} if lora else {"resid_pdrop": 0.2, "attn_pdrop": 0.2}))
 
+    job = job_of(tmp_path, model, lora)
+    start = bare.engine(job).learner.network.model.state_dict()
+
     def trained(*overrides):
-        engine = bare.engine(job_of(tmp_path, model, lora), *overrides)
+        engine = bare.engine(job, *overrides)
+        engine.learner.network.model.load_state_dict(start)  # or LoRA's start alone would follow the seed
         for _ in engine.reports():
             torch.rand(len(overrides))
         return engine.weights()
@@ -140,3 +145,25 @@ def test_weights_that_are_missing_are_refused_and_never_made_up(tmp_path):
     config.write_text(config.read_text().replace('"num_hidden_layers": 2', '"num_hidden_layers": 3'))
     with pytest.raises(InputError, match=r"no weights of the right shape .* model\.layers\.2"):
         bare.engine(job_of(tmp_path, model))
+
+
+def test_a_tie_is_correct_only_for_the_token_that_greedy_decoding_takes(tmp_path):
+    model = plain.load(folder := tiny.save_model(tmp_path / "model", tie_word_embeddings=False))
+    model.lm_head.weight.data.zero_()
+    model.save_pretrained(folder)
+    _, accuracy = plain.score(model, plain.encode(folder, VAL))
+    assert next(bare.engine(job_of(tmp_path, folder)).reports()).metrics["val_accuracy"] == accuracy < 0.2
+
+
+@pytest.mark.parametrize("lora", [None, {"dropout": 0}])
+def test_weights_that_get_no_gradient_are_not_decayed(tmp_path, lora):
+    engine = bare.engine(job_of(tmp_path, tiny.save_with_vision_tower(tmp_path / "model"), lora, weight_decay=0.5))
+    before = {name: weight.detach().clone() for name, weight in engine.learner.network.trained.items()}
+    engine.train()
+    changed = {name for name, weight in engine.learner.network.trained.items() if not weight.equal(before[name])}
+    assert changed == {name for name in before if "language_model" in name} != before.keys()
+
+
+def test_the_best_step_is_the_earliest_lowest_after_step_0():
+    history = [{"step": step, "val_loss": loss} for step, loss in [(0, 1.0), (2, 3.0), (4, 2.0), (6, 2.0)]]
+    assert [Progress(history=history[:count]).best_step for count in (1, 2, 3, 4)] == [None, 2, 4, 4]

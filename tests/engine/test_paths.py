@@ -142,6 +142,7 @@ def test_the_kernel_follows_the_processor_unless_a_run_recorded_one(monkeypatch,
 
 
 def test_lora_dropout_has_the_gradient_of_its_own_mask():
+    torch.manual_seed(0)
     x, weight, a, b = (torch.randn(*shape, requires_grad=True) for shape in [(9, 8), (6, 8), (2, 8), (6, 2)])
     keep, _ = linear.keep_mask(x, 0.4)
     fused = linear._Linear.apply(x, weight, None, a, b, keep, 1.5, CPU)

@@ -28,6 +28,7 @@ def jobs(tmp_path_factory, model_of, gemma):
 
     return {family: job(model_of(family)) for family in FAMILIES} | {
         "lora": job(model_of("llama"), {"r": 2, "dropout": 0.2}),  # so the third worker has no rows of lora_A
+        "tower": job(tiny.save_with_vision_tower(tmp_path_factory.mktemp("tower"))),
         "lora-plain": job(model_of("llama"), {"r": 2, "dropout": 0, "target_modules": ["embed_tokens", "v_proj"]}),
         "dropout": job(model_of("gpt2", resid_pdrop=0.2, attn_pdrop=0.2)),
         "alike": job(model_of("llama"), {"r": 2, "dropout": 0.2}, tiny.alike_rows(22)),
@@ -39,7 +40,7 @@ def jobs(tmp_path_factory, model_of, gemma):
 
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory, jobs):
-    cases = [(family, jobs[family], 3, {}) for family in [*FAMILIES, "lora-plain", "plainly-taught"]]
+    cases = [(family, jobs[family], 3, {}) for family in [*FAMILIES, "lora-plain", "plainly-taught", "tower"]]
     cases += [(f"{kind}-{n}-{shard}", jobs[kind], n, {"shard": shard}) for kind, shard in TAUGHT for n in (1, 2, 3)]
     cases += [(f"alike-{n}", jobs["alike"], n, {"shard": False}) for n in (1, 3)]
     for kind in ("lora", "dropout"):
@@ -117,6 +118,7 @@ def test_the_bytes_are_the_same_on_any_number_of_workers_and_after_a_resume(outc
 def test_half_precision_keeps_the_promise_and_stays_near_fp32(outcome, precision, like):
     half = outcome(f"{precision}-2")
     assert_same_bytes(half, outcome(f"{precision}-1"))
+    assert half["path"] == "fast"
     assert bool(column(half, "skipped")) == (precision == "fp16")
     first_update = next(report for report in half["reports"] if "grad_norm" in report)
     assert first_update["grad_norm"] == pytest.approx(column(outcome(like), "grad_norm")[0], rel=0.5)
@@ -155,6 +157,12 @@ def test_a_sharded_checkpoint_resumes_unsharded(outcome):
 def test_a_worker_holds_one_layer_at_a_time_and_its_share_of_the_optimizer(outcome):
     assert outcome("llama")["most_layers_gathered"] == 1
     assert outcome("llama")["share_of_moments"] == pytest.approx(1 / 3, abs=0.02)
+
+
+def test_shards_that_get_no_gradient_are_not_decayed(outcome, jobs):
+    before = bare.engine(jobs["tower"]).learner.network.trained
+    changed = {name for name, weight in outcome("tower")["weights"].items() if not weight.equal(before[name])}
+    assert changed == {name for name in before if "language_model" in name} != before.keys()
 
 
 def test_one_workers_bad_gradient_stops_them_all(outcome):

@@ -73,7 +73,11 @@ def test_two_adapters_are_added_in_fp32_and_rounded_once(merge, model_of, name, 
             assert torch.equal(after[key], weight.to(dtype))
             continue
         delta = factors[f"{prefix}lora_B.weight"].double() @ a.double() * (2 * 6 / 4)
-        assert (after[key] != (weight + delta).to(dtype)).float().mean() < 0.01 or dtype == torch.float32
+        assert after[key].dtype == dtype
+        if dtype == torch.float32:
+            torch.testing.assert_close(after[key], (weight + delta).float(), rtol=0, atol=1e-6)
+        else:  # a sum in fp32 now and then falls on the other side of a rounding boundary
+            assert (after[key] != (weight + delta).to(dtype)).float().mean() < 0.01
         update, error = update + delta.square().sum(), error + (after[key].double() - weight - delta).square().sum()
     assert read_json(Path("out/merge_metadata.json"))["update_lost"] == pytest.approx(
         (error / update).sqrt().item(), abs=1e-5

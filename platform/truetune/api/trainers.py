@@ -66,6 +66,10 @@ class LanguageModelTrainer:
         self, train_loader: Iterable[Any], val_loader: Iterable[Any] | None = None, *, verbose: bool = False
     ) -> dict[str, Any]:
         """Returns what a run's summary.json holds. With `verbose`, the first worker prints a line for each epoch."""
+        with _torch_borrowed(self._device, self._settings.exact):
+            return self._train(train_loader, val_loader, verbose)
+
+    def _train(self, train_loader: Iterable[Any], val_loader: Iterable[Any] | None, verbose: bool) -> dict[str, Any]:
         settings, (rank, workers), progress = self._settings, place_in_team(), Progress()
         training = Loader(train_loader, "train_loader", self._pad_token_id, self._group)
         validation = training.sample() if val_loader is None else Loader(val_loader, "val_loader", self._pad_token_id)
@@ -74,12 +78,11 @@ class LanguageModelTrainer:
         _make_ready(self.model, self._device)
         learner = Learner(Network(self.model), *self._task(), self._device, settings, extent)  # type: ignore[arg-type]
         steps = training.epochs(settings.epochs, settings.max_steps)
-        with _torch_configured(self._device, settings.exact):
-            for report in loop.train(learner, progress, steps, validation.steps, settings.eval_every):
-                if report.kind == "training_step":
-                    self.history.append(report.metrics)
-                elif report.kind == "training" and verbose and rank == 0:
-                    print(_describe(progress.history[-2] | report.metrics), flush=True)
+        for report in loop.train(learner, progress, steps, validation.steps, settings.eval_every):
+            if report.kind == "training_step":
+                self.history.append(report.metrics)
+            elif report.kind == "training" and verbose and rank == 0:
+                print(_describe(progress.history[-2] | report.metrics), flush=True)
         summary = summarise(progress.history, val_loader is not None, *sum_over_workers([validation.rows]))
         return summary | {"validated_on": summary["validated_on"].replace("val manifest", "val_loader")}
 
@@ -154,8 +157,8 @@ def _make_ready(model: nn.Module, device: Device) -> None:
 
 
 @contextmanager
-def _torch_configured(device: Device, exact: bool) -> Iterator[None]:
-    """The process is the caller's, so its switches are put back."""
+def _torch_borrowed(device: Device, exact: bool) -> Iterator[None]:
+    """Configures torch for training, and afterwards restores the caller's switches and random state."""
     strict, lenient = (
         torch.are_deterministic_algorithms_enabled(),
         torch.is_deterministic_algorithms_warn_only_enabled(),
@@ -164,8 +167,10 @@ def _torch_configured(device: Device, exact: bool) -> Iterator[None]:
     switches: Any = torch.utils.deterministic
     fills = switches.fill_uninitialized_memory
     configure_torch(device, torch.get_num_threads(), exact)
+    gpus = [] if device.place.type == "cpu" else [device.place]
     try:
-        yield
+        with torch.random.fork_rng(gpus, device_type=device.place.type if gpus else "cuda"):
+            yield
     finally:
         torch.use_deterministic_algorithms(strict, warn_only=lenient)
         torch.set_float32_matmul_precision(precision)

@@ -14,6 +14,7 @@ import numpy as np
 from truetune.data.encoder import Encoder
 from truetune.data.index import Examples, Index
 from truetune.data.packs import Example
+from truetune.data.tokens import TOKENIZING_VERSION
 from truetune.errors import TruetuneError, quote
 from truetune.job.schema import Job
 from truetune.storage.places import Place, place, write_file
@@ -153,4 +154,6 @@ def teacher_cache(job: Job, teacher_pin: str, encoder: Encoder, index: Index) ->
         "temperature": job.distill.temperature,
         "precision": job.train.precision,
     }
+    if TOKENIZING_VERSION > 1:  # caches of version 1 don't name it
+        key["tokenizing"] = TOKENIZING_VERSION
     return TeacherCache(place(job.distill.cache).absolute(), key, format, index.examples)

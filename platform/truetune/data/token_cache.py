@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+import truetune.data
 from truetune.data.encoder import Encoder
 from truetune.data.manifest import Chunk
 from truetune.data.tokens import tokenise
@@ -31,7 +32,7 @@ class TokenCache:
     @staticmethod
     def of(encoder: Encoder, folder: str | None) -> "TokenCache":
         """Its key covers the code that tokenises, so that no release takes another's tables for its own."""
-        code = [path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
+        code = [path.read_text("utf-8") for path in source_files()]
         made_by = [dataclasses.asdict(encoder), code, version("tokenizers"), version("transformers")]
         key = hashlib.sha256(json.dumps(made_by).encode()).hexdigest()[:32]
         return TokenCache(encoder, place(folder).absolute() if folder else None, key)
@@ -59,6 +60,11 @@ class TokenCache:
     @property
     def _folder(self) -> Place:
         return (self.root or _own_root()) / f"v{FORMAT_VERSION}-{self.key}"
+
+
+def source_files() -> list[Path]:
+    """Returns the code that a token table depends on: all of `truetune.data`."""
+    return sorted(Path(truetune.data.__file__).parent.rglob("*.py"))
 
 
 @functools.cache

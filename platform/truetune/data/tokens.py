@@ -18,6 +18,8 @@ from truetune.errors import ManifestError
 
 Record = dict[str, Any]  # one table row
 KINDS = list(FIELDS)
+# Raise it whenever some row would get other tokens or another mask. It is part of the teacher cache's key.
+TOKENIZING_VERSION = 1
 
 # What the driver sees of a row: lengths and hashes.
 INDEX_SCHEMA = pa.schema(

@@ -25,7 +25,7 @@ class RowwiseAdamW(torch.optim.Optimizer):
     def step(self) -> None:  # type: ignore[override]
         [group] = self.param_groups
         rate, (first, second) = group["lr"], group["betas"]
-        for weight in group["params"]:
+        for weight in (each for each in group["params"] if each.grad is not None):
             if not (state := self.state[weight]):
                 state.update(
                     step=torch.zeros(()), exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight)

@@ -5,15 +5,21 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from transformers import GenerationConfig
 
 
 @torch.no_grad()
 def answer(model: Any, prompt: Sequence[int], stops: list[int], most: int, temperature: float = 0) -> list[int]:
-    """The likeliest tokens, unless there is a temperature, up to and with a stop."""
+    """Returns up to `most` tokens that follow `prompt`, with the stop token if it comes. At temperature 0, greedily."""
     inputs = torch.tensor([prompt], device=model.device)
-    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {"do_sample": False}
     limits = {"max_new_tokens": most, "eos_token_id": stops or None, "pad_token_id": stops[0] if stops else 0}
-    tokens = model.generate(inputs, attention_mask=torch.ones_like(inputs), use_cache=True, **sampling | limits)
+    # `generate` takes whatever we don't set from the model's generation config, such as a repetition penalty.
+    inherited, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        tokens = model.generate(inputs, attention_mask=torch.ones_like(inputs), use_cache=True, **sampling | limits)
+    finally:
+        model.generation_config = inherited
     return tokens[0, len(prompt) :].tolist()
 
 

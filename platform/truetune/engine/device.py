@@ -45,6 +45,12 @@ class Device:
             "threads": threads,
         }
 
+    def seed(self, seed: int) -> None:
+        """Seeds the generators of the CPU and of this device, and those of no other GPU."""
+        torch.default_generator.manual_seed(seed)
+        if self.place.type != "cpu":
+            torch.get_device_module(self.place).manual_seed(seed)
+
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.place.type, self.dtype, enabled=self.precision != "fp32")
 

@@ -90,10 +90,17 @@ class FastPath:
         self.name, self.least_shared = "fast" if least_shared else "unshared", least_shared
         self.head = Head.of(model, device)
         self._model, self._device = model, device
+        self._replaced, self._read = set[Any](), torch.empty(0)
+        try:
+            self._install(model, device)
+        except BaseException:
+            self.remove()
+            raise
+
+    def _install(self, model: PreTrainedModel, device: Device) -> None:
         model.set_attn_implementation(PACKED)
         if model.config._attn_implementation != PACKED:
             raise NotImplementedError("it doesn't use transformers' attention interface")
-        self._replaced, self._read = set[Any](), torch.empty(0)
         for module in model.modules():
             self._replace(module, fused_linear(module, device) or (fused_forward(module) if device.fused else None))
         # Nothing follows the last layer's MLP but the head.

@@ -48,7 +48,7 @@ class Learner:
         self, network: Network, path: Path, objective: Objective, device: Device, train: Train, plan: Plan | Extent
     ) -> None:
         self.network, self._path, self._objective = network, path, objective
-        self._train, self._total_steps = train, plan.total_steps
+        self._device, self._train, self._total_steps = device, train, plan.total_steps
         self.weights = {name: local(weight) for name, weight in network.trained.items()}
         self._weights = list(self.weights.values())
         self._gradient: GradientSum | ShardedSum
@@ -74,7 +74,7 @@ class Learner:
         if isinstance(self._gradient, ShardedSum):
             self._gradient.loss_scale = self.loss_scale
         for pack in step.packs:
-            torch.manual_seed(key("dropout", self._train.seed, step.number, pack.place))
+            self._device.seed(key("dropout", self._train.seed, step.number, pack.place))
             scores = self._path.run(pack.examples, self._objective, self.loss_scale / step.supervised)
             if not self._gradient.add_pack(self.loss_scale):
                 bad_gradients += pack.examples

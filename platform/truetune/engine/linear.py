@@ -20,7 +20,15 @@ def fused_linear(module: nn.Module, device: Device) -> Callable[[Tensor], Tensor
     return partial(_forward, module, base, device) if type(base) in (nn.Linear, Conv1D) else None
 
 
+def _is_plain_lora(layer: Any) -> bool:
+    """Whether PEFT would now add just the default adapter, and not skip it, as under `disable_adapter()`."""
+    is_on = layer.active_adapters == ["default"] and not (layer.disable_adapters or layer.merged or layer.lora_variant)
+    return is_on and type(layer.lora_dropout["default"]) in (nn.Dropout, nn.Identity)
+
+
 def _forward(module: Any, base: Any, device: Device, x: Tensor) -> Tensor:
+    if module is not base and not _is_plain_lora(module):
+        return type(module).forward(module, x)
     weight = (base.weight.T if isinstance(base, Conv1D) else base.weight).to(device.dtype)
     bias = None if base.bias is None else base.bias.to(device.dtype)
     rows = x.reshape(-1, x.shape[-1]).to(device.dtype)

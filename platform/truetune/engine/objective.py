@@ -40,11 +40,12 @@ class Objective(Protocol):
 
 def cross_entropy(logits: Tensor, targets: Tensor, lesson: Lesson | None = None) -> tuple[Scores, Tensor]:
     rows = torch.arange(len(targets), device=targets.device)
+    correct = logits.argmax(-1) == targets  # of equals the first, as greedy decoding takes
     margins = logits.sub_(logits.amax(-1, keepdim=True))[rows, targets]
     totals = logits.exp_().sum(-1)
     gradient = logits.div_(totals[:, None])
     gradient[rows, targets] -= 1
-    return Scores(totals.log() - margins, margins == 0), gradient
+    return Scores(totals.log() - margins, correct), gradient
 
 
 @dataclass(frozen=True)
@@ -74,8 +75,8 @@ def _against_all(soft: Tensor, lesson: Lesson) -> tuple[dict[str, Tensor], Tenso
 def _against_top(soft: Tensor, lesson: Lesson, ids: Tensor) -> tuple[dict[str, Tensor], Tensor]:
     """As `_against_all`, with the tokens outside `ids` as one. The student shares that one's mass out as it likes."""
     top = soft.gather(-1, ids)
-    rest, largest, shares = pool_the_rest(soft, ids)
-    agreement = top[:, 0] >= torch.maximum(top.amax(-1), largest)
+    agreement = soft.argmax(-1) == ids[:, 0]
+    rest, _, shares = pool_the_rest(soft, ids)
     divergence, slope = _divergence(lesson.log_probs, torch.cat([top, rest[:, None]], -1))
     terms = {"kl_loss": divergence, "teacher_agreement": agreement, "top_k_mass": 1 - lesson.log_probs[:, -1].exp()}
     return terms, shares.mul_(slope[:, -1:]).scatter_(-1, ids, slope[:, :-1])

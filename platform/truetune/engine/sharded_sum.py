@@ -6,6 +6,7 @@ because its own reduction adds floats, in an order that depends on the number of
 
 import math
 from collections.abc import Iterator
+from itertools import compress
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from truetune.engine.model import Network
 from truetune.engine.shards import is_sharded
-from truetune.engine.sums import GRADIENT_UNIT, SLICE
+from truetune.engine.sums import GRADIENT_UNIT, SLICE, sum_over_workers
 
 BUCKET = {"cpu": 2**20, "cuda": 2**24}  # elements in one reduce-scatter
 LIMB = 2.0**30
@@ -40,6 +41,7 @@ class ShardedSum:
             self._totals[unit] = torch.zeros(sum(sizes), dtype=self._dtype, device=self._place)
             self._parts |= zip(gathered, self._totals[unit].split(sizes), strict=True)
         self._largest = torch.zeros((), device=self._place)
+        self._used = set[str]()
         self._open: nn.Module | None = None  # the layer that the backward pass is in
         self.counts = True  # whether the pass under way is a real one
         self._root.set_requires_gradient_sync(False)
@@ -61,7 +63,8 @@ class ShardedSum:
     def finish(self) -> Tensor:
         """Leaves the sum in the `.grad` of this worker's rows, and returns the norm of the whole."""
         grads = []
-        for name, weight in self._weights.items():
+        used = sum_over_workers([name in self._used for name in self._weights])
+        for name, weight in compress(self._weights.items(), used):
             grad = self._parts[name][: weight.numel()].to(torch.float32, copy=True).view(weight.shape)
             weight.grad = grad.mul_(GRADIENT_UNIT) if self._exact else grad
             grads.append(grad.view(-1))
@@ -69,6 +72,7 @@ class ShardedSum:
         return _norm(grads, self._exact)
 
     def discard(self) -> None:
+        self._used.clear()
         for total in self._totals.values():
             total.zero_()
 
@@ -89,6 +93,7 @@ class ShardedSum:
         for name, weight in self._gathered[unit].items():
             if self.counts and weight.grad is not None:
                 grads[name] = weight.grad.reshape(-1)
+                self._used.add(name)
                 self._largest = torch.maximum(self._largest, torch.stack(weight.grad.aminmax()).abs().max())
             weight.grad = None
         total, width = self._totals[unit], max(1, BUCKET[self._place.type] // self._workers)

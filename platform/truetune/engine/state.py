@@ -41,6 +41,12 @@ class Progress:
         """By step."""
         return {int(point["step"]): point["val_loss"] for point in self.history if "val_loss" in point}
 
+    @property
+    def best_step(self) -> int | None:
+        """The earliest step with the lowest validation loss. Step 0 doesn't count, since it is never saved."""
+        losses = self.val_losses
+        return min(filter(None, losses), key=losses.__getitem__, default=None)
+
 
 def save_state(learner: Learner, progress: Progress, folder: Path) -> None:
     """This worker's files. Unless the network is sharded, those are all there are."""

@@ -99,11 +99,13 @@ class GradientSum:
         sizes = [weight.numel() for weight in weights]
         self._total = torch.zeros(sum(sizes), dtype=torch.int64 if exact else torch.float32, device=place)
         self._parts = self._total.split(sizes)
+        self._used = [False] * len(weights)
         self._slice = SLICE * 64 if place.type == "cuda" else SLICE
 
     def add_pack(self, loss_scale: float = 1.0) -> bool:
         """Moves the weights' `.grad` into the sum. False, with nothing added, on NaN or overflow."""
         grads = [(w.grad, part) for w, part in zip(self._weights, self._parts, strict=True) if w.grad is not None]
+        self._used = [used or w.grad is not None for used, w in zip(self._used, self._weights, strict=True)]
         for weight in self._weights:
             weight.grad = None
         extremes = torch.stack([extreme for grad, _ in grads for extreme in grad.aminmax()])
@@ -122,7 +124,9 @@ class GradientSum:
     def finish(self) -> Tensor:
         """Leaves the sum over all workers in the weights' `.grad`, starts again from zero, and returns its norm."""
         _all_reduce(self._total)
-        for weight, part in zip(self._weights, self._parts, strict=True):
+        for weight, part, used in zip(self._weights, self._parts, sum_over_workers(self._used), strict=True):
+            if not used:  # AdamW then leaves it alone
+                continue
             grad = part.to(weight.dtype, copy=True).view(weight.shape).to(weight.device)
             weight.grad = grad.mul_(GRADIENT_UNIT) if self._exact else grad
         self.discard()
@@ -130,6 +134,7 @@ class GradientSum:
 
     def discard(self) -> None:
         self._total.zero_()
+        self._used = [False] * len(self._weights)
 
 
 def _all_reduce(values: Tensor) -> None:

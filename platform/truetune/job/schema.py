@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -49,6 +49,12 @@ def _place(name: str) -> str:
     return str(Path(name).expanduser()) if name.startswith("~/") else name
 
 
+T = TypeVar("T")
+# Every key makes the model, and so can't change on a resume, but those that are marked as one of these.
+NOT_IDENTITY = "not part of a run's identity"
+MayChange = Annotated[T, NOT_IDENTITY]  # it changes no byte, or the run's environment records it
+Pinned = Annotated[T, NOT_IDENTITY]  # it says where something is, whose hash takes its place
+
 Text = Annotated[str, Field(max_length=4096), AfterValidator(_one_line)]
 PlaceName = Annotated[Text, AfterValidator(_place), AfterValidator(_short_names)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
@@ -57,20 +63,33 @@ Count = Annotated[int, Field(ge=1, lt=2**31)]
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
+    def identity(self, prefix: str = "") -> dict[str, Any]:
+        """Returns the settings that make the model, by their dotted keys. Those that are null are left out."""
+        settings = {}
+        for name, field in type(self).model_fields.items():
+            value = getattr(self, name)
+            if value is None or NOT_IDENTITY in field.metadata:
+                continue
+            if isinstance(value, Section):
+                settings |= value.identity(f"{prefix}{name}.")
+            else:
+                settings[prefix + name] = json.dumps(value, sort_keys=True) if isinstance(value, dict) else value
+        return settings
+
 
 class Source(Section):
     """Where a model comes from."""
 
-    name: PlaceName
+    name: Pinned[PlaceName]
     """A hub id, a folder or a folder's URI."""
-    revision: Text | None = None
+    revision: Pinned[Text | None] = None
     """The commit. Left out: the hub's latest, or offline the cache's. A run records it and keeps to it."""
     trust_remote_code: bool = False
     """Lets the model run its own code."""
 
 
 class Model(Source):
-    chat_template: PlaceName | None = None
+    chat_template: Pinned[PlaceName | None] = None
     """`chatml`, `plain` or a `.jinja` file, in place of the tokenizer's own template for conversations."""
     from_scratch: bool = False
     """Takes only the config and the tokenizer, and starts from random weights."""
@@ -127,15 +146,15 @@ Pins = Annotated[
 
 
 class Data(Section):
-    train: Pins
+    train: Pinned[Pins]
     """A manifest, or a list of them."""
-    val: Pins | None = None
+    val: Pinned[Pins | None] = None
     """As `train`. Left out, at most 64 evenly spaced train rows stand in."""
     max_seq_len: int = Field(default=1024, ge=3, lt=2**31)
     """The most tokens in an example, EOS included. Nothing is ever truncated, and a text is cut into windows."""
     overlength: Literal["error", "exclude"] = "error"
     """The second leaves longer pairs and conversations out, and records them."""
-    cache: PlaceName | None = None
+    cache: MayChange[PlaceName | None] = None
     """A folder or a URI for cached tokens. Left out, each machine has its own."""
 
     @property
@@ -190,7 +209,7 @@ class Distill(Blend):
     """A model with the student's tokenizer."""
     top_k: Count | None = None
     """Runs the teacher once, and caches this many logits for each token."""
-    cache: PlaceName | None = None
+    cache: MayChange[PlaceName | None] = None
     """A folder or a URI for them. Left out: `teacher-cache`, beside `output`."""
 
 
@@ -226,15 +245,15 @@ class Train(Section):
     """`false` keeps file order."""
     exact: bool = True
     """`false` gives up the same bytes for a float sum of gradients and, on CUDA, any kernel."""
-    activation_checkpointing: bool = False
+    activation_checkpointing: MayChange[bool] = False
     """Saves memory by computing each layer twice. It changes no byte."""
-    samples: int = Field(default=4, ge=0, le=100)
+    samples: MayChange[int] = Field(default=4, ge=0, le=100)
     """Validation prompts that the model answers before and after. It changes no byte."""
-    eval_every: Count | None = None
+    eval_every: MayChange[Count | None] = None
     """Steps between validations. There is always one before the first step and after each epoch."""
-    checkpoint_every: Count | None = None
+    checkpoint_every: MayChange[Count | None] = None
     """Steps between checkpoints."""
-    checkpoint_minutes: float = Field(default=10, gt=0)
+    checkpoint_minutes: MayChange[float] = Field(default=10, gt=0)
     """The longest time between checkpoints."""
 
 
@@ -293,9 +312,9 @@ def _may_be_empty(section: type[Section]) -> BeforeValidator:
 class Job(Section):
     """A Truetune job."""
 
-    name: Annotated[Text, AfterValidator(_short_names)] = Field(max_length=200)
+    name: MayChange[Annotated[Text, AfterValidator(_short_names)]] = Field(max_length=200)
     """The run's name, in MLflow too."""
-    output: PlaceName | None = None
+    output: MayChange[PlaceName | None] = None
     """The run folder: a path or a URI. Left out: `runs/` and the name."""
     model: Model
     """The model to train."""
@@ -307,9 +326,9 @@ class Job(Section):
     """With it, the model learns from a teacher."""
     train: Annotated[Train, _may_be_empty(Train)] = Train()
     """The steps and the optimizer."""
-    cluster: Annotated[Cluster, _may_be_empty(Cluster)] = Cluster()
+    cluster: MayChange[Annotated[Cluster, _may_be_empty(Cluster)]] = Cluster()
     """The workers."""
-    mlflow: Annotated[Mlflow, _may_be_empty(Mlflow)] = Mlflow()
+    mlflow: MayChange[Annotated[Mlflow, _may_be_empty(Mlflow)]] = Mlflow()
     """Where the run is recorded."""
 
     @field_validator("lora")

@@ -87,12 +87,7 @@ class Saver:
         step, every = self._progress.step, self._train.checkpoint_every
         if self._progress.owes_validation:
             return False
-        if every and step % every == 0:
-            return True
-        if self._progress.history[-1]["step"] != step:
-            return False
-        losses = self._progress.val_losses
-        return losses[step] == min(losses.values())
+        return bool(every and step % every == 0) or step == self._progress.best_step
 
     def _newly_preempted(self) -> bool:
         notice = ray.train.get_preemption_info()

@@ -19,7 +19,7 @@ from truetune.job.base_model import BaseModel, find_model, folder_pin, model_fil
 from truetune.job.schema import TEACHER, Job, Split, flatten
 from truetune.runs.folder import RunFolder
 from truetune.runs.outline import Outline
-from truetune.runs.record import Record, began, earlier_record, identity, refuse_another_job
+from truetune.runs.record import Record, began, earlier_record, refuse_another_job
 from truetune.storage.places import Place, place
 
 
@@ -101,7 +101,7 @@ def _check_inputs(job: Job, job_path: Place) -> Inputs:
     pins |= {f"data.{split}.sha256": each.sha256 for split, each in manifests.items()}
     if template := models["model"].chat_template:
         pins["model.chat_template"] = hashlib.sha256(template.encode()).hexdigest()
-    named = identity(job, pins)
+    named = pins | job.identity()
     if record and began(record):  # a later release may choose another default
         job = job.with_values("train", packs_per_step=record["job"]["train"]["packs_per_step"])
     inputs = Inputs(job, manifests, models, files, named, folder)

@@ -14,7 +14,7 @@ from truetune.job.named_template import BUILT_IN
 from truetune.job.schema import Job, Source
 from truetune.runs.checks import Examined, Inputs
 from truetune.runs.folder import RunFolder, write_json
-from truetune.runs.record import began, pin_name, read_record, write_record
+from truetune.runs.record import began, pin_name, read_record, recorded_identity, write_record
 from truetune.runs.summary import Metrics, summarise
 from truetune.storage.places import new_folder, place, write_file
 
@@ -39,7 +39,7 @@ def record_start(inputs: Inputs, job: Job, data: Examined) -> None:
         pins[section] = {"name": base.name, "pin": inputs.identity[section], "files": files}
     for split, cache in data.caches.items():
         pins[pin_name(inputs.manifests[split].each[0].key)]["teacher_cache"] = str(cache.folder)
-    identity = earlier["identity"] if earlier else inputs.identity
+    identity = recorded_identity(earlier) if earlier else inputs.identity
     found = {"kinds": data.indexes["train"].kinds, "warnings": data.warnings}
     write_record(inputs.folder, earlier, job=job.model_dump(), identity=identity, pins=pins, **found)
     write_file(inputs.folder.rejections, "".join(f"{line}\n" for line in data.rejections).encode())

@@ -1,6 +1,5 @@
 """run.json: which job a run folder holds, and what it was computed with."""
 
-import json
 import time
 import uuid
 from typing import Any
@@ -11,27 +10,6 @@ from truetune.runs.conditions import library_versions
 from truetune.runs.folder import FORMAT_VERSION, RunFolder, read_json, write_json
 
 Record = dict[str, Any]
-
-# Settings that a resume may change. A pin stands in for some, and conditions.py warns of those that make the bytes.
-FREE_SETTINGS = (
-    "name",
-    "output",
-    "cluster.",
-    "mlflow.",
-    "model.name",
-    "model.revision",
-    "model.chat_template",
-    "distill.teacher.name",
-    "distill.teacher.revision",
-    "distill.cache",
-    "data.train.",
-    "data.val.",
-    "data.cache",
-    "train.activation_checkpointing",
-    "train.eval_every",
-    "train.samples",
-    "train.checkpoint_",
-)
 
 
 def read_record(folder: RunFolder) -> Record:
@@ -77,22 +55,22 @@ def pin_name(key: str) -> str:
     return key.removeprefix("data.")
 
 
-def identity(job: Job, pins: dict[str, str]) -> dict[str, Any]:
-    """What names the model that a job trains. A key that is off is left out, as in a release that lacked it."""
-    values = job.model_dump()
-    values["model"]["from_scratch"] = job.model.from_scratch or None
-    values["model"]["config"] = job.model.config and json.dumps(job.model.config, sort_keys=True)
-    settings = {key: value for key, value in flatten(values).items() if value is not None}
-    return pins | {key: value for key, value in settings.items() if not key.startswith(FREE_SETTINGS)}
+def recorded_identity(record: Record) -> dict[str, Any]:
+    """Returns the pins and settings that a run began with. A key that its release lacked has its default."""
+    known = flatten(record["job"])
+    settings = Job.model_validate(record["job"]).identity()
+    return {key: value for key, value in settings.items() if key not in known} | record["identity"]
 
 
 def refuse_another_job(folder: RunFolder, record: Record, now: dict[str, Any]) -> None:
-    then, resolved = record["identity"], flatten(record["job"])
+    """Raises unless the identity `now` is that of the recorded run."""
+    then = recorded_identity(record)
+    # Writing out a value that the run chose by itself is no change.
+    then |= {key: value for key, value in flatten(record["job"]).items() if key in now and key not in then}
     changes = [
         f"{key} was {quote(then.get(key), 70)} and is now {quote(now.get(key), 70)}"
         for key in sorted(then.keys() | now.keys())
-        # Writing out a value that the run chose by itself is no change.
-        if now.get(key) != then.get(key) and (key not in now or now[key] != resolved.get(key))
+        if now.get(key) != then.get(key)
     ]
     if changes:
         raise InputError(

@@ -5,18 +5,18 @@ from dataclasses import dataclass, field
 import torch
 
 from truetune.data.packs import examples_at, gather, read_steps
-from truetune.data.token_cache import TokenCache
-from truetune.engine import loop
-from truetune.engine.assembly import Assembly
-from truetune.engine.device import choose_device
-from truetune.engine.learner import Learner
-from truetune.engine.model import load_network
-from truetune.engine.objective import cross_entropy
-from truetune.engine.state import Progress
-from truetune.engine.teacher import write_lessons
+from truetune.data.tokenize.cache import TokenCache
 from truetune.job.file import load_job
-from truetune.runs.checks import check_inputs, examine
-from truetune.runs.outline import outline_model
+from truetune.losses.objective import cross_entropy
+from truetune.losses.teacher import write_lessons
+from truetune.model.device import choose_device
+from truetune.model.loading import load_model
+from truetune.preflight.checks import check_inputs, examine
+from truetune.preflight.model_info import read_model_info
+from truetune.train import loop
+from truetune.train.build import Assembly
+from truetune.train.state import TrainState
+from truetune.train.trainer import Trainer
 
 
 @dataclass
@@ -24,9 +24,9 @@ class Engine:
     inputs: object
     data: object
     tables: dict
-    learner: Learner
+    trainer: Trainer
     paths: dict
-    progress: Progress = field(default_factory=Progress)
+    progress: TrainState = field(default_factory=TrainState)
     share: tuple = (0, 1)  # rank, workers
 
     def steps(self, first=1):
@@ -41,10 +41,10 @@ class Engine:
 
     def reports(self):
         steps = self.steps(self.progress.step + 1)
-        return loop.train(self.learner, self.progress, steps, self.validation, self.inputs.job.train.eval_every)
+        return loop.train(self.trainer, self.progress, steps, self.validation, self.inputs.job.train.eval_every)
 
     def weights(self):
-        return torch.cat([weight.detach().flatten() for weight in self.learner.network.trained.values()])
+        return torch.cat([weight.detach().flatten() for weight in self.trainer.loaded.trained.values()])
 
     def train(self, kind="training_step"):
         return [report.metrics for report in self.reports() if report.kind == kind]
@@ -54,20 +54,20 @@ def engine(job_path, *overrides, device=None, path=None, load=None):
     """`path` builds the path from the model and the device, in place of the proof."""
     inputs = check_inputs(load_job(job_path, overrides), job_path)
     job = inputs.job
-    outline = outline_model(job, inputs.base, inputs.teacher)
-    cache = TokenCache.of(outline.encoder, job.data.cache)
+    info = read_model_info(job, inputs.base, inputs.teacher)
+    cache = TokenCache.of(info.tokenizer, job.data.cache)
     tables = {split: list(cache.tables(each.chunks)) for split, each in inputs.manifests.items()}
-    data = examine(inputs, outline, tables)
+    data = examine(inputs, info, tables)
     device = device or choose_device(False, "fp32")[0]
     assembly = Assembly(job, device, data.longest, {}, print)
     if path:
-        network = (load or load_network)(inputs.base, job.lora, job.train.seed, device)
-        learner = Learner(network, path(network.model, device), cross_entropy, device, job.train, data.training)
-        return Engine(inputs, data, tables, learner, {})
+        loaded = (load or load_model)(inputs.base, job.lora, job.train.seed, device)
+        trainer = Trainer(loaded, path(loaded.model, device), cross_entropy, device, job.train, data.training)
+        return Engine(inputs, data, tables, trainer, {})
     for split, cache in data.caches.items():
         teacher = assembly.teacher(inputs.teacher, shard=False)
         for part in cache.parts:
             examples = list(examples_at(cache.rows_of(part), tables[split]))
             cache.write_part(part, write_lessons(teacher, examples, cache.format), {"made": "here"})
     teacher = data.caches["train"].format if data.caches else inputs.teacher
-    return Engine(inputs, data, tables, *assembly.learner(data.training, inputs.base, teacher))
+    return Engine(inputs, data, tables, *assembly.trainer(data.training, inputs.base, teacher))

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from truetune.cli.app import main
-from truetune.launch.private_ray import private_ray
+from truetune.launch.cluster.private_ray import private_ray
 
 ROOT = Path(__file__).parents[1]
 TRUETUNE = [sys.executable, "-m", "truetune"]

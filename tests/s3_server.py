@@ -57,6 +57,6 @@ def s3(tmp_path_factory):
 @pytest.fixture
 def remote(s3):
     """An empty folder in the bucket."""
-    from truetune.storage.places import place
+    from truetune.storage.location import locate
 
-    return place(f"s3://{BUCKET}/{uuid.uuid4().hex}")
+    return locate(f"s3://{BUCKET}/{uuid.uuid4().hex}")

@@ -28,7 +28,7 @@ from tests.finished import LORA, Run, write_job
 from tests.mlflow_server import mlflow_server
 from tests.ray_head import RAY, STARTED, Head, node_environment
 from tests.s3_server import BUCKET, CREDENTIALS, s3_server
-from truetune.storage.places import copy_tree, files_in, place
+from truetune.storage.location import copy_tree, files_in, locate
 
 OURS, HEAD, WORKERS = "10.77.0.1", "10.77.0.10", ["10.77.0.11", "10.77.0.12"]
 KILL_AFTER_STEP = 14
@@ -114,7 +114,7 @@ def main(scratch, stack, overrides):
     )
     os.environ.update(storage := stack.enter_context(s3_server(scratch)))
     tracking = stack.enter_context(mlflow_server(scratch, OURS)).uri
-    model, bucket = tiny.save_model(scratch / "base"), place(f"s3://{BUCKET}")
+    model, bucket = tiny.save_model(scratch / "base"), locate(f"s3://{BUCKET}")
     job = write_job(scratch, model, tracking, LORA)
     truetune("train", job, "cluster.workers=1", *overrides)
     expected = Run(job, scratch / "run").results()

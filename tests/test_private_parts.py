@@ -10,7 +10,7 @@ from tests.commands import ROOT
 
 RAYS_SWITCHES = {
     name
-    for path in (ROOT / "platform" / "truetune" / "launch").glob("*.py")
+    for path in (ROOT / "platform" / "truetune" / "launch").rglob("*.py")
     for name in re.findall(r"\bRAY_[A-Z_]+", path.read_text())
 }
 

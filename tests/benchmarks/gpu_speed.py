@@ -19,14 +19,14 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from truetune.data.packs import Example, Pack, Step
-from truetune.engine.device import choose_device, configure_torch
-from truetune.engine.gauges import Cost, peak_flops
-from truetune.engine.learner import Extent, Learner
-from truetune.engine.model import with_lora
-from truetune.engine.objective import cross_entropy
-from truetune.engine.proof import choose_path
-from truetune.job.base_model import BaseModel
+from truetune.job.base_model import ModelFiles
 from truetune.job.schema import Lora, Train
+from truetune.losses.objective import cross_entropy
+from truetune.model.device import choose_device, configure_torch
+from truetune.model.loading import with_lora
+from truetune.model.parity import choose_forward
+from truetune.train.device_metrics import Cost, peak_flops
+from truetune.train.trainer import Extent, Trainer
 
 KEYS = (
     "vocab_size",
@@ -41,12 +41,12 @@ SHORTEST, LONGEST = 256, 768
 RATE = 2e-4
 
 
-def network_of(shape, device):
+def load(shape, device):
     torch.manual_seed(0)
-    with device.place:
+    with device.torch_device:
         config = LlamaConfig(**dict(zip(KEYS, SHAPES[shape], strict=True)), tie_word_embeddings=shape != "8B")
         model = AutoModelForCausalLM.from_config(config, dtype=device.dtype, attn_implementation="eager")
-        return with_lora(model, Lora(r=16, dropout=0), BaseModel(shape, None, Path()))
+        return with_lora(model, Lora(r=16, dropout=0), ModelFiles(shape, None, Path()))
 
 
 def steps_of(vocabulary, count, batch):
@@ -60,14 +60,14 @@ def steps_of(vocabulary, count, batch):
 
 
 def ours(exact):
-    def start(network, device):
+    def start(loaded, device):
         configure_torch(device, torch.get_num_threads(), exact)
-        path, reason = choose_path(network, device, LONGEST)
+        path, reason = choose_forward(loaded, device, LONGEST)
         if path.name == "plain":
             sys.exit(f"The proof failed: {reason}.")
         train = Train(learning_rate=RATE, lr_scheduler="constant", warmup_steps=0, exact=exact)
-        learner = Learner(network, path, cross_entropy, device, train, Extent(10**6, 1))
-        return lambda step: learner.update(step).tally.loss
+        trainer = Trainer(loaded, path, cross_entropy, device, train, Extent(10**6, 1))
+        return lambda step: trainer.update(step).tally.loss
 
     return start
 
@@ -75,15 +75,15 @@ def ours(exact):
 def peer(micro_batch):
     """SDPA on padded micro-batches of like lengths, and fused AdamW."""
 
-    def start(network, device):
+    def start(loaded, device):
         configure_torch(device, torch.get_num_threads(), exact=False)
-        model, weights = network.model.train(), list(network.trained.values())
+        model, weights = loaded.model.train(), list(loaded.trained.values())
         model.set_attn_implementation("sdpa")
         optimizer = torch.optim.AdamW(weights, RATE, weight_decay=0, fused=True)
 
         def padded(arrays, value):
             rows = [torch.from_numpy(each) for each in arrays]
-            return torch.nn.utils.rnn.pad_sequence(rows, True, value).to(device.place)
+            return torch.nn.utils.rnn.pad_sequence(rows, True, value).to(device.torch_device)
 
         def update(step):
             examples, total = sorted(step.packs[0].examples, key=lambda example: len(example.tokens)), 0
@@ -108,16 +108,16 @@ def measure(start, shape, device, steps):
     """Tokens and FLOPs per second from the second step, the peak in GiB, and the first loss."""
     gc.collect()
     torch.use_deterministic_algorithms(False)
-    if on_gpu := device.place.type == "cuda":
+    if on_gpu := device.torch_device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    update = start(network := network_of(shape, device), device)
+    update = start(loaded := load(shape, device), device)
     first, started = update(steps[0]), time.perf_counter()
     for step in steps[1:]:
         update(step)
     if on_gpu:
         torch.cuda.synchronize()
-    seconds, cost = time.perf_counter() - started, Cost.of(network)
+    seconds, cost = time.perf_counter() - started, Cost.of(loaded)
     tokens, flops = sum(step.tokens for step in steps[1:]), sum(map(cost.of_step, steps[1:]))
     return tokens / seconds, flops / seconds, torch.cuda.max_memory_allocated() / 2**30 if on_gpu else 0, first
 

@@ -8,9 +8,9 @@ import torch
 
 from tests import bare
 from tests.benchmarks.timed_runs import CORES
-from truetune.engine.device import choose_device
-from truetune.engine.gauges import Cost
-from truetune.engine.matmul import choose_kernel, linear
+from truetune.kernels.cpu import choose_kernel, linear
+from truetune.model.device import choose_device
+from truetune.train.device_metrics import Cost
 
 
 def best_rate():
@@ -35,5 +35,5 @@ def _one_core(seconds):
 def flops_per_token(job):
     """Over the timed steps, with a shared prefix counted once in each pack."""
     engine = bare.engine(job)
-    cost, steps = Cost.of(engine.learner.network), list(engine.steps(first=2))
+    cost, steps = Cost.of(engine.trainer.loaded), list(engine.steps(first=2))
     return sum(map(cost.of_step, steps)) / sum(step.tokens for step in steps)

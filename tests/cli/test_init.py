@@ -12,7 +12,7 @@ import yaml
 from tests.commands import ROOT, truetune
 from truetune.data.manifest import open_manifests
 from truetune.job.file import load_job
-from truetune.storage.places import files_in
+from truetune.storage.location import files_in
 
 
 def build(kind, folder):

@@ -13,7 +13,7 @@ from tests.commands import wait_for
 from tests.finished import VAL
 from tests.ray_head import ray_head
 from tests.s3_server import CREDENTIALS
-from truetune.storage.places import copy_tree, files_in, local_copy
+from truetune.storage.location import copy_tree, files_in, local_copy
 
 ROWS = tiny.rows(23)
 TRAIN = {"batch_size": 6, "epochs": 6, "learning_rate": 0.001}

@@ -11,8 +11,7 @@ import pytest
 import torch
 import torch.multiprocessing
 
-from tests import tiny
-from tests.engine import sharded
+from tests import tiny, workers
 
 RECORDED = Path(__file__).with_name("curves.json")
 TRAIN = {"batch_size": 7, "packs_per_step": 3, "epochs": 2, "learning_rate": 0.003, "weight_decay": 0.1}
@@ -40,7 +39,7 @@ def train_all(folder):
         )
         for n, options in enumerate(CASES.values())
     ]
-    torch.multiprocessing.spawn(sharded.work, (folder, cases), nprocs=2)
+    torch.multiprocessing.spawn(workers.work, (folder, cases), nprocs=2)
     curves = {}
     for n, name in enumerate(CASES):
         reports = torch.load(folder / str(n) / "outcome")["reports"]

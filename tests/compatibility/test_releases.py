@@ -8,7 +8,7 @@ import pytest
 from tests.commands import logged, truetune
 from tests.finished import read_json
 from truetune import __version__
-from truetune.storage.places import files_in
+from truetune.storage.location import files_in
 
 RELEASES = Path(__file__).with_name("releases")
 

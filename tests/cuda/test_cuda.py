@@ -8,13 +8,12 @@ import pytest
 import torch
 import torch.multiprocessing
 
-from tests import bare, plain, tiny
-from tests.engine import sharded
-from truetune.engine.device import choose_device, configure_torch
-from truetune.engine.state import load_state, save_state
-from truetune.engine.sums import SLICE, GradientSum
+from tests import bare, plain, tiny, workers
+from truetune.distributed.reducer import SLICE, GradientSum
+from truetune.model.device import choose_device, configure_torch
 from truetune.runs.failure import lasting_cause
 from truetune.runs.folder import RunFolder
+from truetune.train.state import load_state, save_state
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # before any test has started cuBLAS
@@ -56,9 +55,9 @@ def plain_losses(model):
 @pytest.mark.parametrize("precision", TOLERANCES)
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])  # flash; with a window; with a soft cap
 def test_the_fast_path_follows_the_plain_loop(tmp_path, wide, on_gpu, monkeypatch, family, precision, exact):
-    monkeypatch.setattr("truetune.engine.learner.FIRST_LOSS_SCALE", 256.0)  # so that no step is skipped
+    monkeypatch.setattr("truetune.train.trainer.FIRST_LOSS_SCALE", 256.0)  # so that no step is skipped
     engine = on_gpu(job_of(tmp_path, wide(family)), f"train.exact={exact}", precision=precision)
-    assert engine.learner._path.name == "fast"
+    assert engine.trainer._path.name == "fast"
     losses = [step["loss"] for step in engine.train()]
     assert losses == pytest.approx(plain_losses(wide(family)), rel=TOLERANCES[precision])
 
@@ -69,8 +68,8 @@ def test_a_second_run_and_a_resume_give_the_same_bytes(tmp_path, wide, on_gpu, l
     first, second, resumed = on_gpu(job), on_gpu(job, "train.activation_checkpointing=true"), on_gpu(job)
     start = first.weights()
     next(report for report in first.reports() if report.metrics["step"] == 3)
-    save_state(first.learner, first.progress, tmp_path)
-    resumed.progress = load_state(resumed.learner, tmp_path)
+    save_state(first.trainer, first.progress, tmp_path)
+    resumed.progress = load_state(resumed.trainer, tmp_path)
     assert [len(engine.train()) for engine in (first, second, resumed)] == [5, 8, 5]
     assert not torch.equal(first.weights(), start)
     assert torch.equal(first.weights(), second.weights())
@@ -78,7 +77,7 @@ def test_a_second_run_and_a_resume_give_the_same_bytes(tmp_path, wide, on_gpu, l
 
 
 def test_a_step_reports_memory_and_mfu(tmp_path, wide, on_gpu, monkeypatch):
-    monkeypatch.setattr("truetune.engine.gauges.PEAKS", {".*": 100})
+    monkeypatch.setattr("truetune.train.device_metrics.PEAKS", {".*": 100})
     engine = on_gpu(job_of(tmp_path, wide("llama")), precision="fp16")
     step = next(report.metrics for report in engine.reports() if report.kind == "training_step")
     assert step["max_allocated_gb"] == torch.cuda.max_memory_allocated() / 2**30
@@ -110,7 +109,7 @@ def test_nccl_follows_the_plain_loop_with_the_same_bytes_on_each_number_of_gpus(
     """With one GPU, that is a group of one."""
     job, counts = job_of(tmp_path, wide("llama")), range(1, min(3, torch.cuda.device_count()) + 1)
     cases = [(str(count), job, count, {"precision": "bf16", "shard": shard}) for count in counts]
-    torch.multiprocessing.spawn(sharded.work, (tmp_path, cases, True), nprocs=counts[-1])
+    torch.multiprocessing.spawn(workers.work, (tmp_path, cases, True), nprocs=counts[-1])
     alone, *others = (torch.load(tmp_path / str(count) / "outcome") for count in counts)
     losses = [report["loss"] for report in alone["reports"] if "loss" in report]
     assert losses == pytest.approx(plain_losses(wide("llama")), rel=TOLERANCES["bf16"])

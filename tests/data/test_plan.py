@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from truetune.data.dealing import deal
-from truetune.data.index import Examples
+from truetune.data.index import ExampleIndex
+from truetune.data.packing import balance
 from truetune.data.plan import training_plan, validation_plan
 from truetune.data.prefixes import prefix_marks, telling
 from truetune.job.schema import Train
@@ -14,7 +14,7 @@ from truetune.job.schema import Train
 def plan_of(lengths, **train):
     lengths = np.array(lengths)
     return training_plan(
-        Examples(np.arange(len(lengths)), lengths, lengths // 2, np.zeros((len(lengths), 0))), Train(**train)
+        ExampleIndex(np.arange(len(lengths)), lengths, lengths // 2, np.zeros((len(lengths), 0))), Train(**train)
     )
 
 
@@ -89,7 +89,7 @@ def test_packs_cost_nearly_the_same():
 def plan_of_tokens(examples, **train):
     lengths = np.array([len(tokens) for tokens in examples])
     marks = telling(prefix_marks(np.concatenate(examples), np.cumsum([0, *lengths])))
-    return training_plan(Examples(np.arange(len(examples)), lengths, np.ones_like(lengths), marks), Train(**train))
+    return training_plan(ExampleIndex(np.arange(len(examples)), lengths, np.ones_like(lengths), marks), Train(**train))
 
 
 def with_prefixes(prefixes, length=100):
@@ -122,4 +122,4 @@ def test_prefixes_change_no_step_and_leave_no_pack_empty(prefixes, batch_size, p
 
 def test_swaps_even_out_what_dealing_the_dearest_first_leaves():
     costs = [30, 30, 20, 20, 20]
-    assert [sum(costs[place] for place in hand) for hand in deal(costs, 2)] == [60, 60]
+    assert [sum(costs[place] for place in hand) for hand in balance(costs, 2)] == [60, 60]

@@ -8,14 +8,14 @@ import pytest
 
 import truetune
 from tests import chat_shapes, tiny
-from truetune.data.encoder import Encoder
 from truetune.data.manifest import open_manifest
-from truetune.data.token_cache import TokenCache, source_files
-from truetune.data.tokens import TOKENIZING_VERSION, tokenise
+from truetune.data.tokenize.cache import TokenCache, source_files
+from truetune.data.tokenize.row_tokenizer import RowTokenizer
+from truetune.data.tokenize.tables import TOKENIZING_VERSION, tokenise
 from truetune.errors import ManifestError
 from truetune.job.schema import ManifestPin
 
-ENCODER = Encoder.of(tiny.tokenizer(), tiny.VOCABULARY, 64)
+TOKENIZER = RowTokenizer.of(tiny.tokenizer(), tiny.VOCABULARY, 64)
 
 
 def chunk_of(rows):
@@ -25,20 +25,20 @@ def chunk_of(rows):
 
 def test_a_table_is_reused_only_for_the_same_rows_and_settings():
     chunk = chunk_of([*tiny.rows(5), tiny.row("x", metadata={"derived_split": "train"})])
-    expected = tokenise(chunk, ENCODER)
-    assert [TokenCache.of(ENCODER, "cache").table(chunk) for _ in "12"] == [(expected, False), (expected, True)]
+    expected = tokenise(chunk, TOKENIZER)
+    assert [TokenCache.of(TOKENIZER, "cache").table(chunk) for _ in "12"] == [(expected, False), (expected, True)]
     for change in ({"max_seq_len": 9}, {"eos_id": 319}):
-        table, reused = TokenCache.of(replace(ENCODER, **change), "cache").table(chunk)
+        table, reused = TokenCache.of(replace(TOKENIZER, **change), "cache").table(chunk)
         assert not reused
         assert table != expected
     with pytest.raises(ManifestError, match="derived_split"):
-        TokenCache.of(ENCODER, "cache").table(replace(chunk, split="val"))
-    assert not TokenCache.of(ENCODER, "cache").table(chunk_of(tiny.rows(6)))[1]
+        TokenCache.of(TOKENIZER, "cache").table(replace(chunk, split="val"))
+    assert not TokenCache.of(TOKENIZER, "cache").table(chunk_of(tiny.rows(6)))[1]
 
 
 @pytest.mark.parametrize("damage", [lambda whole: b"", lambda whole: whole[:-40] + b"\7" + whole[-39:]])
 def test_a_damaged_table_is_made_again(damage):
-    chunk, cache = chunk_of(tiny.rows(5)), TokenCache.of(ENCODER, "cache")
+    chunk, cache = chunk_of(tiny.rows(5)), TokenCache.of(TOKENIZER, "cache")
     expected, _ = cache.table(chunk)
     [file] = Path("cache").rglob("*.arrow")
     file.write_bytes(damage(file.read_bytes()))
@@ -47,16 +47,16 @@ def test_a_damaged_table_is_made_again(damage):
 
 def test_a_cache_that_cannot_be_written_changes_nothing():
     chunk = chunk_of(tiny.rows(5))
-    assert TokenCache.of(ENCODER, "t.jsonl").table(chunk) == (tokenise(chunk, ENCODER), False)
+    assert TokenCache.of(TOKENIZER, "t.jsonl").table(chunk) == (tokenise(chunk, TOKENIZER), False)
 
 
 def test_the_key_covers_all_code_that_makes_a_table():
     chats = [tiny.chat_row("c", chat_shapes.user("the"), chat_shapes.assistant(" cat"))]
-    encoder = Encoder.of(chat_shapes.tokenizer(chat_shapes.CHATML), 340, 64)
+    tokenizer = RowTokenizer.of(chat_shapes.tokenizer(chat_shapes.CHATML), 340, 64)
     chunk, called = chunk_of([*tiny.rows(2), tiny.text_row("x", "a cat " * 50), *chats]), set()
     sys.setprofile(lambda frame, *_: called.add(Path(frame.f_code.co_filename)))
     try:
-        tokenise(chunk, encoder)
+        tokenise(chunk, tokenizer)
     finally:
         sys.setprofile(None)
     ours = {path for path in called if Path(truetune.__file__).parent in path.parents}
@@ -69,6 +69,6 @@ def test_tokens_and_masks_change_only_with_the_version_of_tokenizing():
     turns = [chat_shapes.user("the dog"), chat_shapes.assistant(" a cat")] * 2
     rows = [*tiny.rows(3), tiny.text_row("x", "a cat " * 50), tiny.chat_row("c", *turns)]
     templates = chat_shapes.CHATML, chat_shapes.LLAMA, chat_shapes.GEMMA
-    tables = [tokenise(chunk_of(rows), Encoder.of(chat_shapes.tokenizer(each), 340, 200)) for each in templates]
+    tables = [tokenise(chunk_of(rows), RowTokenizer.of(chat_shapes.tokenizer(each), 340, 200)) for each in templates]
     made = json.dumps([table.select(["tokens", "supervised"]).to_pydict() for table in tables])
     assert zlib.crc32(made.encode()) == {1: 1440729071}[TOKENIZING_VERSION]

@@ -12,12 +12,12 @@ import json, sys
 from pathlib import Path
 from truetune.data import manifest
 from truetune.data.packs import read_steps
-from truetune.data.token_cache import TokenCache
+from truetune.data.tokenize.cache import TokenCache
 from truetune.job.file import load_job
 from truetune.launch import datasets
-from truetune.launch.cluster import ray_cluster
-from truetune.runs.checks import check_inputs, examine
-from truetune.runs.outline import outline_model
+from truetune.launch.cluster.connect import ray_cluster
+from truetune.preflight.checks import check_inputs, examine
+from truetune.preflight.model_info import outline_model
 
 manifest.CHUNK_BYTES, datasets.EXAMPLES_PER_TASK = 700, 14
 job = load_job(Path("job.yaml"))

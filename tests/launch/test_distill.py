@@ -9,7 +9,7 @@ from tests import plain, tiny
 from tests.commands import logged, truetune
 from tests.finished import VAL, Run, read_json
 from tests.processes import Training, ray_actors
-from truetune.storage.places import files_in
+from truetune.storage.location import files_in
 
 ROWS = tiny.rows(47)
 TEACHERS = "MapBatches(_work)"

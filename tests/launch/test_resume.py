@@ -12,7 +12,7 @@ import pytest
 from tests.commands import truetune
 from tests.finished import Run, mlflow_runs, read_json
 from tests.processes import Training, kill, ray_actors
-from truetune.launch.private_ray import private_ray
+from truetune.launch.cluster.private_ray import private_ray
 
 # Ray Train would wait a minute for the lost node's worker before it tried with fewer.
 IMPATIENT = {"RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "0.2", "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "12"}

@@ -8,7 +8,7 @@ import pytest
 
 from truetune.errors import InputError
 from truetune.job.file import load_job
-from truetune.runs.checks import check_inputs
+from truetune.preflight.checks import check_inputs
 
 RELEASE = Path(__file__).parents[1] / "compatibility" / "releases" / "0.2.0"
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from truetune import Interpreter
 from truetune.signals import interpreter
-from truetune.signals.shapes import COUNTERS, KNOWN
+from truetune.signals.parsing.shapes import COUNTERS, KNOWN
 
 STEP, VAL = "training_step", "validation"
 LINES = [

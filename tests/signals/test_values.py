@@ -10,7 +10,7 @@ import torch
 from google.protobuf.descriptor_pb2 import DescriptorProto
 
 from truetune import Interpreter
-from truetune.signals import values
+from truetune.signals.parsing import values
 
 
 def interpret(signal):

@@ -9,7 +9,7 @@ import mlflow
 from tests import chat_shapes, plain, tiny
 from tests.browser import mlflow_ui
 from tests.finished import mlflow_runs, read_json
-from truetune.data.samples import NEW_TOKENS
+from truetune.preflight.samples import NEW_TOKENS
 
 
 def test_the_samples_are_the_models_own_answers_before_and_after(chat_run, store):

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from pydantic import ValidationError
 
-from truetune.data.encoder import Encoder
 from truetune.data.manifest import open_manifest
 from truetune.data.packs import Example
 from truetune.data.plan import epoch_order
 from truetune.data.rows import Row, parse_row
 from truetune.data.strict_json import RowError
-from truetune.data.tokens import encode_rows
+from truetune.data.tokenize.row_tokenizer import RowTokenizer
+from truetune.data.tokenize.tables import encode_rows
 from truetune.errors import InputError, ManifestError, quote
 from truetune.job.schema import ManifestPin, Split
 
@@ -56,7 +56,7 @@ def tokenise(rows: Iterable[Row], tokenizer: Any, max_seq_len: int = 1024) -> To
     if max_seq_len < 3:
         raise InputError(f"max_seq_len is {max_seq_len}. Make it 3 or more.")
     rows, result = list(rows), Tokenised([], [])
-    encoded = encode_rows(rows, Encoder.of(tokenizer, 2**31, max_seq_len))
+    encoded = encode_rows(rows, RowTokenizer.of(tokenizer, 2**31, max_seq_len))
     for row in rows:
         try:
             records = next(encoded)
@@ -91,10 +91,10 @@ def collate(examples: Sequence[Example], pad_token_id: int = 0) -> dict[str, Any
         raise InputError("collate: there are no examples. Give it at least one.")
     shape = (len(examples), max(len(example.tokens) for example in examples))
     inputs, labels, mask = (torch.full(shape, fill) for fill in (pad_token_id, IGNORED, 0))
-    for place, example in enumerate(examples):
+    for position, example in enumerate(examples):
         length = len(example.tokens)
-        inputs[place, :length], mask[place, :length] = torch.tensor(example.tokens), 1
-        labels[place, :length] = torch.tensor(np.where(example.supervised, example.tokens, IGNORED))
+        inputs[position, :length], mask[position, :length] = torch.tensor(example.tokens), 1
+        labels[position, :length] = torch.tensor(np.where(example.supervised, example.tokens, IGNORED))
     return {
         "input_ids": inputs,
         "labels": labels,

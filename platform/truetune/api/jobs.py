@@ -9,7 +9,7 @@ from typing import Any
 from truetune.errors import InputError, TruetuneError
 from truetune.job.file import load_job
 from truetune.runs.folder import RunFolder, read_json
-from truetune.storage.places import place
+from truetune.storage.location import locate
 
 
 def run_job(job: str | os.PathLike[str], *overrides: str, verbose: bool = True) -> dict[str, Any]:
@@ -17,7 +17,7 @@ def run_job(job: str | os.PathLike[str], *overrides: str, verbose: bool = True) 
 
     It runs as a child process, so the caller's own Ray, signal handlers and torch settings stay as they are.
     """
-    folder = RunFolder(place(str(load_job(Path(job), overrides).output)))
+    folder = RunFolder(locate(str(load_job(Path(job), overrides).output)))
     command = [sys.executable, "-P", "-m", "truetune", "train", "--", os.fspath(job), *overrides]
     last = ""
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as child:

@@ -14,7 +14,7 @@ from torch import Tensor
 from truetune.api.data import IGNORED
 from truetune.data.packs import Example, Pack, Step
 from truetune.data.plan import TRAIN_SAMPLE
-from truetune.engine.sums import sum_over_workers
+from truetune.distributed.reducer import sum_over_workers
 from truetune.errors import InputError
 
 SHAPES = "(x, y), (x, y, attention_mask), or a dict with input_ids and labels"

@@ -11,19 +11,19 @@ from pydantic import ValidationError
 from torch import nn
 
 from truetune.api.loaders import Loader, place_in_team
-from truetune.api.module_path import ModulePath
-from truetune.engine import loop
-from truetune.engine.device import NO_KERNELS, Device, choose_device, configure_torch, count_gpus
-from truetune.engine.forward import Path
-from truetune.engine.learner import Extent, Learner
-from truetune.engine.model import Network
-from truetune.engine.objective import Distillation, Objective, cross_entropy
-from truetune.engine.state import Progress
-from truetune.engine.sums import sum_over_workers
-from truetune.engine.teacher import LiveTeacher, Taught
+from truetune.api.module_forward import ModuleForward
+from truetune.distributed.reducer import sum_over_workers
 from truetune.errors import InputError, nearest, quote
 from truetune.job.schema import FULL_LEARNING_RATE, Blend, Section, Train
+from truetune.losses.objective import Distillation, Objective, cross_entropy
+from truetune.losses.teacher import LiveTeacher, Taught
+from truetune.model.device import NO_KERNELS, Device, choose_device, configure_torch, count_gpus
+from truetune.model.forward import Path
+from truetune.model.loading import LoadedModel
 from truetune.runs.summary import summarise
+from truetune.train import loop
+from truetune.train.state import TrainState
+from truetune.train.trainer import Extent, Trainer
 
 S = TypeVar("S", bound=Section)
 NOT_HERE = dict.fromkeys(["batch_size", "packs_per_step", "shuffle"], "The loader decides that") | dict.fromkeys(
@@ -70,15 +70,15 @@ class LanguageModelTrainer:
             return self._train(train_loader, val_loader, verbose)
 
     def _train(self, train_loader: Iterable[Any], val_loader: Iterable[Any] | None, verbose: bool) -> dict[str, Any]:
-        settings, (rank, workers), progress = self._settings, place_in_team(), Progress()
+        settings, (rank, workers), progress = self._settings, place_in_team(), TrainState()
         training = Loader(train_loader, "train_loader", self._pad_token_id, self._group)
         validation = training.sample() if val_loader is None else Loader(val_loader, "val_loader", self._pad_token_id)
         extent = Extent(settings.max_steps or settings.epochs * training.steps_per_epoch(), self._group * workers)
         self.history = []
         _make_ready(self.model, self._device)
-        learner = Learner(Network(self.model), *self._task(), self._device, settings, extent)  # type: ignore[arg-type]
+        trainer = Trainer(LoadedModel(self.model), *self._task(), self._device, settings, extent)  # type: ignore[arg-type]
         steps = training.epochs(settings.epochs, settings.max_steps)
-        for report in loop.train(learner, progress, steps, validation.steps, settings.eval_every):
+        for report in loop.train(trainer, progress, steps, validation.steps, settings.eval_every):
             if report.kind == "training_step":
                 self.history.append(report.metrics)
             elif report.kind == "training" and verbose and rank == 0:
@@ -87,7 +87,7 @@ class LanguageModelTrainer:
         return summary | {"validated_on": summary["validated_on"].replace("val manifest", "val_loader")}
 
     def _task(self) -> tuple[Path, Objective]:
-        return ModulePath(self.model, self._device, "model"), cross_entropy
+        return ModuleForward(self.model, self._device, "model"), cross_entropy
 
 
 class DistillationTrainer(LanguageModelTrainer):
@@ -107,9 +107,9 @@ class DistillationTrainer(LanguageModelTrainer):
             raise InputError("teacher: it shares weights that the student trains. Pass copy.deepcopy(teacher).")
 
     def _task(self) -> tuple[Path, Objective]:
-        teacher, blend = self.teacher.to(self._device.place).eval(), self._blend
-        live = LiveTeacher(Network(teacher), ModulePath(teacher, self._device, "teacher"), blend.temperature)  # type: ignore[arg-type]
-        student = ModulePath(self.student, self._device, "student")
+        teacher, blend = self.teacher.to(self._device.torch_device).eval(), self._blend
+        live = LiveTeacher(LoadedModel(teacher), ModuleForward(teacher, self._device, "teacher"), blend.temperature)  # type: ignore[arg-type]
+        student = ModuleForward(self.student, self._device, "student")
         return Taught(student, live), Distillation(blend.temperature, blend.alpha)
 
 
@@ -147,7 +147,7 @@ def _device(name: str | torch.device | None, precision: str) -> Device:
 @torch.no_grad()
 def _make_ready(model: nn.Module, device: Device) -> None:
     """Trained weights are at least fp32, and every worker starts from the first one's."""
-    model.to(device.place).zero_grad()
+    model.to(device.torch_device).zero_grad()
     for weight in model.parameters():
         if weight.requires_grad and weight.dtype in (torch.float16, torch.bfloat16):
             weight.data = weight.data.float()
@@ -167,9 +167,9 @@ def _torch_borrowed(device: Device, exact: bool) -> Iterator[None]:
     switches: Any = torch.utils.deterministic
     fills = switches.fill_uninitialized_memory
     configure_torch(device, torch.get_num_threads(), exact)
-    gpus = [] if device.place.type == "cpu" else [device.place]
+    gpus = [] if device.torch_device.type == "cpu" else [device.torch_device]
     try:
-        with torch.random.fork_rng(gpus, device_type=device.place.type if gpus else "cuda"):
+        with torch.random.fork_rng(gpus, device_type=device.torch_device.type if gpus else "cuda"):
             yield
     finally:
         torch.use_deterministic_algorithms(strict, warn_only=lenient)

@@ -15,7 +15,7 @@ import typer
 from truetune.cli.data import app as data_commands
 from truetune.cli.options import ManyAdapters, option
 from truetune.errors import InputError, Stopped, TruetuneError
-from truetune.storage.places import place
+from truetune.storage.location import locate
 
 app = typer.Typer(
     help="Fine-tune and distil language models on Ray. The same job gives the same bytes on any number of workers.\n\n"
@@ -85,24 +85,24 @@ def check(
     loaded = load_job(job, overrides or ())
 
     from truetune.cli.reports import describe_plan
-    from truetune.data.token_cache import TokenCache
-    from truetune.runs.checks import check_inputs, examine
-    from truetune.runs.outline import outline_model
+    from truetune.data.tokenize.cache import TokenCache
+    from truetune.preflight.checks import check_inputs, examine
+    from truetune.preflight.model_info import read_model_info
     from truetune.tracking.store import resolve_uri
 
     inputs = check_inputs(loaded, job)
     resolve_uri(loaded.mlflow.tracking_uri)
-    outline = outline_model(loaded, inputs.base, inputs.teacher)
-    cache = TokenCache.of(outline.encoder, loaded.data.cache)
-    data = examine(inputs, outline, {split: cache.tables(each.chunks) for split, each in inputs.manifests.items()})
+    info = read_model_info(loaded, inputs.base, inputs.teacher)
+    cache = TokenCache.of(info.tokenizer, loaded.data.cache)
+    data = examine(inputs, info, {split: cache.tables(each.chunks) for split, each in inputs.manifests.items()})
 
     from truetune.cli.previews import memory_warnings
-    from truetune.runs.memory import Load
+    from truetune.preflight.memory import Load
 
-    load = Load.of(inputs.job, outline, data)
+    load = Load.of(inputs.job, info, data)
     for warning in (*data.warnings, *memory_warnings(load, memory)):
         print(f"Warning: {warning}", file=sys.stderr)
-    print(describe_plan(inputs, outline, data, load, samples))
+    print(describe_plan(inputs, info, data, load, samples))
 
 
 @app.command()
@@ -142,12 +142,14 @@ def merge(
     experiment: Annotated[str | None, option("NAME", "MLflow's experiment; truetune if left out.")] = None,
 ) -> None:
     """Merge LoRA adapters into a model that stands alone."""
-    from truetune.cli.merging import Request, merge_models
+    from truetune.cli.merging import MergeOptions, merge_models
 
     tracking = {"registered_model": registered_model, "tracking_uri": mlflow, "experiment": experiment}
-    request = Request(base_model, revision, trust_remote_code, adapters, output, dtype, device_map, shard_gb, tracking)
+    options = MergeOptions(
+        base_model, revision, trust_remote_code, adapters, output, dtype, device_map, shard_gb, tracking
+    )
     with _interruptible("Interrupted."):
-        merge_models(request)
+        merge_models(options)
 
 
 @app.command()
@@ -162,10 +164,10 @@ def logs(
     encoding: Annotated[str, option("NAME", "Such as utf-16, which PowerShell writes.")] = "utf-8",
 ) -> None:
     """Read any trainer's log into a summary, events or an MLflow run."""
-    from truetune.cli.logs import Request, show_logs
+    from truetune.cli.logs import LogsOptions, show_logs
 
     with _interruptible("Interrupted."):
-        show_logs(Request(paths, as_json, events, follow, encoding, mlflow, experiment, run_name))
+        show_logs(LogsOptions(paths, as_json, events, follow, encoding, mlflow, experiment, run_name))
 
 
 @app.command()
@@ -184,7 +186,7 @@ def generate(
     text = sys.stdin.read() if prompt == "-" else prompt
     with _interruptible("Interrupted."):
         generating.generate(
-            generating.Request(model, text, system, chat, max_new_tokens, temperature, trust_remote_code)
+            generating.GenerateOptions(model, text, system, chat, max_new_tokens, temperature, trust_remote_code)
         )
 
 
@@ -200,7 +202,7 @@ def sync(
     from truetune.runs.folder import RunFolder
     from truetune.tracking.sync import sync_run
 
-    print(f"{sync_run(RunFolder(place(run).absolute()), mlflow)} is up to date.")
+    print(f"{sync_run(RunFolder(locate(run).absolute()), mlflow)} is up to date.")
 
 
 @app.command()
@@ -222,7 +224,7 @@ def verify(
 
     if (after_step or workers) and not replay:
         raise InputError("--from and --workers are options of a replay. Add --replay.")
-    folder = RunFolder(place(run).absolute())
+    folder = RunFolder(locate(run).absolute())
     report_findings(verification.verify(folder), f"{run} doesn't match its record")
     if replay:
         from truetune.cli.progress import RunDisplay

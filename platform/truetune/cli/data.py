@@ -7,7 +7,7 @@ import typer
 from truetune.cli.options import option
 from truetune.data.importing.record import Documents, Format, Reading
 from truetune.errors import InputError, quote
-from truetune.storage.places import place
+from truetune.storage.location import locate
 
 STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -56,7 +56,7 @@ def import_(
     if model and not job:
         raise InputError("--model names the model of a job file. Add --job FILE.")
     reading = Reading(format, encoding, delimiter, header_line, quoting, documents)
-    request = Request(place(file), reading, prompt, target, text, chat, id_prefix, drop_duplicates)
+    request = Request(locate(file), reading, prompt, target, text, chat, id_prefix, drop_duplicates)
     names = {"--output": output, "--val-output": val_output, "--skipped": skipped, "--job": job}
     given = {flag: name for flag, name in names.items() if name is not None}
     import_file(request, Outputs(given, val_fraction or 0.1, model or STARTER_MODEL, overwrite))

@@ -8,20 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from truetune.cli.models import find_adapter, find_base
-from truetune.data.chat_template import ChatTemplate
 from truetune.data.rows import CHAT, PAIR
 from truetune.data.strict_json import RowError
-from truetune.data.tokenizer import load_tokenizer, stop_ids
+from truetune.data.tokenize.chat_template import ChatTemplate
+from truetune.data.tokenize.loading import load_tokenizer, stop_ids
 from truetune.errors import InputError, first_line
-from truetune.job.base_model import BaseModel, is_hub_adapter
-from truetune.merge.adapters import CONFIG
+from truetune.export.merge.adapters import CONFIG
+from truetune.job.base_model import ModelFiles, is_hub_adapter
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import finished_record, read_record
-from truetune.storage.places import place, temporary_folder
+from truetune.storage.location import locate, temporary_folder
 
 
 @dataclass(frozen=True)
-class Request:
+class GenerateOptions:
     model: str
     prompt: str
     system: str | None
@@ -31,16 +31,16 @@ class Request:
     trust_remote_code: bool
 
 
-def generate(request: Request) -> None:
+def generate(options: GenerateOptions) -> None:
     with ExitStack() as stack:
-        base, kinds = _find(request, stack)
+        base, kinds = _find(options, stack)
 
         import torch
         from transformers import AutoConfig
 
-        from truetune.engine.answers import answer
-        from truetune.engine.device import NO_KERNELS, choose_device, count_gpus
-        from truetune.engine.model import load_frozen
+        from truetune.model.device import NO_KERNELS, choose_device, count_gpus
+        from truetune.model.loading import load_frozen
+        from truetune.model.sampler import answer
 
         try:
             tokenizer = load_tokenizer(base)
@@ -49,57 +49,57 @@ def generate(request: Request) -> None:
             fix = (
                 "Read its code, then pass --trust-remote-code" if "trust_remote_code" in str(error) else "Name another"
             )
-            raise InputError(f"MODEL: {request.model} can't be loaded ({first_line(error)}). {fix}.") from None
-        prompt = _tokens(request, tokenizer, kinds)
+            raise InputError(f"MODEL: {options.model} can't be loaded ({first_line(error)}). {fix}.") from None
+        prompt = _tokens(options, tokenizer, kinds)
         model: Any = load_frozen(base, choose_device(bool(count_gpus()), "auto", NO_KERNELS)[0]).model
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
     if len(prompt) >= context:
         raise InputError(f"PROMPT: is {len(prompt):,} tokens, and the model was made for {context:,}. Shorten it.")
-    own, most = model.generation_config.eos_token_id, min(request.max_new_tokens, context - len(prompt))
+    own, most = model.generation_config.eos_token_id, min(options.max_new_tokens, context - len(prompt))
     stops = [*stop_ids(tokenizer), *(own if isinstance(own, list) else [own] * (own is not None))]
     torch.seed()
-    tokens = answer(model, prompt, stops, most, request.temperature)
+    tokens = answer(model, prompt, stops, most, options.temperature)
     text = tokenizer.decode(tokens[:-1] if tokens[-1] in stops else tokens)
     print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: ascii(code[0])[1:-1], text))
     if tokens[-1] not in stops:
         print(f"Warning: it was cut off after {most:,} tokens. Raise --max-new-tokens.", file=sys.stderr)
 
 
-def _find(request: Request, stack: ExitStack) -> tuple[BaseModel, list[str] | None]:
+def _find(options: GenerateOptions, stack: ExitStack) -> tuple[ModelFiles, list[str] | None]:
     """Also the kinds of row that it was trained on, if it is a run or part of one."""
-    path, name, kinds = place(request.model), request.model, None
+    path, name, kinds = locate(options.model), options.model, None
     if (run := RunFolder(path)).record.is_file():
         kinds, name, path = finished_record(run).get("kinds", [PAIR]), str(run.model), run.model
     elif path.name in ("model", "adapter") and (run := RunFolder(path.parent)).record.is_file():
         kinds = read_record(run).get("kinds", [PAIR])
     if (path / CONFIG).is_file() or (isinstance(path, Path) and not path.exists() and is_hub_adapter(name)):
-        from truetune.merge.merging import check_merge, write_merge
+        from truetune.export.merge.merging import check_merge, write_merge
 
         adapter = find_adapter(name, stack)
         if not (made_for := adapter.settings.base_model_name_or_path):
             raise InputError(
                 f"{name}: doesn't name its base model. Give it one with `truetune merge`, and try the result."
             )
-        base = find_base(made_for, adapter.settings.revision, request.trust_remote_code, f"The base of {name}")
+        base = find_base(made_for, adapter.settings.revision, options.trust_remote_code, f"The base of {name}")
         name = str(merged := stack.enter_context(temporary_folder()))
         write_merge(check_merge(base, [adapter], "F32"), merged)
-    return find_base(name, None, request.trust_remote_code, "MODEL"), kinds
+    return find_base(name, None, options.trust_remote_code, "MODEL"), kinds
 
 
-def _tokens(request: Request, tokenizer: Any, kinds: list[str] | None) -> list[int]:
+def _tokens(options: GenerateOptions, tokenizer: Any, kinds: list[str] | None) -> list[int]:
     template = ChatTemplate.of(tokenizer)
-    is_chat = (CHAT in kinds if kinds else bool(template)) if request.chat is None else request.chat
-    if not request.prompt:
+    is_chat = (CHAT in kinds if kinds else bool(template)) if options.chat is None else options.chat
+    if not options.prompt:
         raise InputError("PROMPT: is empty. Give the model some text.")
     if not is_chat:
-        if request.system:
+        if options.system:
             raise InputError("--system: the model is given plain text, which has no system message. Add --chat.")
-        return tokenizer.encode(request.prompt, add_special_tokens=PAIR not in (kinds or ()))
+        return tokenizer.encode(options.prompt, add_special_tokens=PAIR not in (kinds or ()))
     if template is None:
-        raise InputError(f"--chat: {request.model} has no chat template. Leave it out.")
-    system = [{"role": "system", "content": request.system}] if request.system else []
+        raise InputError(f"--chat: {options.model} has no chat template. Leave it out.")
+    system = [{"role": "system", "content": options.system}] if options.system else []
     try:
-        text = template.render([*system, {"role": "user", "content": request.prompt}], prompting=True)
+        text = template.render([*system, {"role": "user", "content": options.prompt}], prompting=True)
     except RowError as error:
         raise InputError(
             f"PROMPT: {str(error).partition('. Change')[0]}. Leave out --system, or pass --no-chat."

@@ -17,7 +17,7 @@ from truetune.data.rows import HELD_OUT
 from truetune.errors import InputError, first_line, quote
 from truetune.job.base_model import find_model
 from truetune.job.schema import ManifestPin, Source, Split
-from truetune.storage.places import Place, new_file, place
+from truetune.storage.location import Location, locate, new_file
 
 # How a file that we wrote begins. Another is replaced only on request.
 _MANIFEST = rb'\{"schema_version": "(barun-sft-example|truetune-chat|truetune-text)-v1", "id": '
@@ -34,7 +34,7 @@ class Outputs:
 
 
 def import_file(request: Request, outputs: Outputs) -> None:
-    places = {flag: place(name) for flag, name in outputs.names.items()}
+    places = {flag: locate(name) for flag, name in outputs.names.items()}
     _refuse_losses(request.source, places, outputs.overwrite)
     base = find_model(Source(name=outputs.model)) if "--job" in places else None
     try:
@@ -50,7 +50,7 @@ def import_file(request: Request, outputs: Outputs) -> None:
                 raise InputError(f"{request.source}: no row can be used. Run without --skipped to see why.")
             notes: list[str] = []
             if base:
-                from truetune.runs.starter import starter_job
+                from truetune.preflight.starter import starter_job
 
                 pins = {
                     s: ManifestPin(path=outputs.names[SPLITS[s]], sha256=each.sha256) for s, each in written.items()
@@ -74,7 +74,7 @@ def import_file(request: Request, outputs: Outputs) -> None:
         print(f"Warning: {note}", file=sys.stderr)
 
 
-def _refuse_losses(source: Place, places: dict[str, Place], overwrite: bool) -> None:
+def _refuse_losses(source: Location, places: dict[str, Location], overwrite: bool) -> None:
     taken = {source.resolve(): "the input"}
     for flag, path in places.items():
         if (other := taken.setdefault(path.resolve(), flag)) != flag:

@@ -15,7 +15,7 @@ from truetune.runs.record import read_record
 from truetune.signals.digest import TROUBLE, Digest
 from truetune.signals.event import Event
 from truetune.signals.log_files import LogReader, LogStream
-from truetune.storage.places import Place, place
+from truetune.storage.location import Location, locate
 
 POLL_S = 0.5
 NOT_TEXT = {b"\xff\xfe": "is UTF-16. Pass --encoding utf-16", b"\xfe\xff": "is UTF-16. Pass --encoding utf-16"}
@@ -23,7 +23,7 @@ NOT_TEXT |= {b"\x1f\x8b": "is gzipped. Pipe it through zcat, into `truetune logs
 
 
 @dataclass(frozen=True)
-class Request:
+class LogsOptions:
     paths: Sequence[str]
     as_json: bool
     each_event: bool
@@ -34,26 +34,26 @@ class Request:
     run_name: str | None
 
 
-def show_logs(request: Request) -> None:
-    paths, digest, sink = list(map(place, request.paths)), Digest(), None
-    runs = [RunFolder(path.absolute()) for path in paths if _check(path, request.encoding)]
-    if request.mlflow and runs and len(paths) > 1:
+def show_logs(options: LogsOptions) -> None:
+    paths, digest, sink = list(map(locate, options.paths)), Digest(), None
+    runs = [RunFolder(path.absolute()) for path in paths if _check(path, options.encoding)]
+    if options.mlflow and runs and len(paths) > 1:
         raise InputError("--mlflow makes one run, and a run folder is one already. Give the folder by itself.")
-    if request.mlflow and not runs:
+    if options.mlflow and not runs:
         from truetune.tracking.log_run import LogRun
 
-        sink = LogRun(request.mlflow, request.experiment, request.run_name, paths)
-    is_listed = request.as_json or request.each_event
-    with suppress(*[KeyboardInterrupt] * (request.follow or "-" in request.paths)):
-        for events in _batches(paths, request):
+        sink = LogRun(options.mlflow, options.experiment, options.run_name, paths)
+    is_listed = options.as_json or options.each_event
+    with suppress(*[KeyboardInterrupt] * (options.follow or "-" in options.paths)):
+        for events in _batches(paths, options):
             if sink or not is_listed:
                 for event in events:
                     digest.add(event)
-            if is_listed or request.follow:
+            if is_listed or options.follow:
                 shown = (
                     events if is_listed else [each for each in events if each.has_metrics or each.event_type in TROUBLE]
                 )
-                lines = map(Event.to_json if request.as_json else describe_event, shown)
+                lines = map(Event.to_json if options.as_json else describe_event, shown)
                 print("".join([f"{line}\n" for line in lines]), end="", flush=True)
             if sink:
                 sink.add(events)
@@ -61,13 +61,13 @@ def show_logs(request: Request) -> None:
         print("\n".join(describe_log(digest)))
     if sink:
         print(f"MLflow run {sink.finish(digest)} is up to date.", file=sys.stderr)
-    elif request.mlflow:
+    elif options.mlflow:
         from truetune.tracking.sync import sync_run
 
-        print(f"{sync_run(runs[0], request.mlflow)} is up to date.", file=sys.stderr)
+        print(f"{sync_run(runs[0], options.mlflow)} is up to date.", file=sys.stderr)
 
 
-def _check(path: Place, encoding: str) -> bool:
+def _check(path: Location, encoding: str) -> bool:
     """Whether it is a run folder."""
     try:
         "".encode(encoding)
@@ -85,18 +85,18 @@ def _check(path: Place, encoding: str) -> bool:
     return False
 
 
-def _batches(paths: Sequence[Place], request: Request) -> Iterator[list[Event]]:
+def _batches(paths: Sequence[Location], options: LogsOptions) -> Iterator[list[Event]]:
     """To follow, it goes on until Ctrl-C, or until every path is a pipe that has closed or a run that has ended."""
-    reader, left = LogReader(request.encoding), list(paths)
+    reader, left = LogReader(options.encoding), list(paths)
     while left:
         for path in list(left):
             run = RunFolder(path) if path.is_dir() and str(path) != "-" else None
             has_ended = run.summary.exists() or run.failure.exists() if run else not path.is_file() or str(path) == "-"
-            if final := has_ended or not request.follow:
+            if final := has_ended or not options.follow:
                 left.remove(path)
             try:
                 if path == Path("-"):
-                    yield from LogStream(request.encoding).batches(sys.stdin.buffer, None, final=True)
+                    yield from LogStream(options.encoding).batches(sys.stdin.buffer, None, final=True)
                 else:
                     yield from reader.batches(run.log_files() if run else [path], final)
             except OSError as error:
@@ -104,5 +104,5 @@ def _batches(paths: Sequence[Place], request: Request) -> Iterator[list[Event]]:
                     f"{path}: can't be read ({error.strerror}). Name a run folder or a log file."
                 ) from None
             except UnicodeError:
-                raise InputError(f"{path}: isn't {request.encoding} text. Correct --encoding.") from None
+                raise InputError(f"{path}: isn't {options.encoding} text. Correct --encoding.") from None
         time.sleep(POLL_S * bool(left))

@@ -15,20 +15,20 @@ from rich.filesize import decimal
 
 from truetune.cli.models import find_adapter, find_base
 from truetune.errors import InputError, TruetuneError, first_line, quote
+from truetune.export.floats import NAMES
+from truetune.export.merge.device import choose_product
+from truetune.export.merge.merging import Merge, check_merge, write_merge
+from truetune.export.merge.report import METADATA
 from truetune.job.hashes import mismatches
 from truetune.job.schema import Mlflow
-from truetune.merge.device import choose_product
-from truetune.merge.floats import NAMES
-from truetune.merge.merging import Merge, check_merge, write_merge
-from truetune.merge.report import METADATA
 from truetune.runs.folder import read_json
-from truetune.storage.places import Place, new_folder, place
+from truetune.storage.location import Location, locate, new_folder
 
 DTYPES = {"fp32": "F32", "fp16": "F16", "bf16": "BF16"} | {name: code for code, name in NAMES.items()}
 
 
 @dataclass(frozen=True)
-class Request:
+class MergeOptions:
     base_model: str
     revision: str | None
     trust_remote_code: bool
@@ -40,39 +40,39 @@ class Request:
     mlflow: dict[str, str | None]  # a job's section of that name
 
 
-def merge_models(request: Request) -> None:
-    if not (dtype := DTYPES.get(request.dtype.lower())):
-        raise InputError(f"--dtype: {quote(request.dtype)} is unknown. Use one of {', '.join(DTYPES)}.")
-    product, output, registry = choose_product(request.device_map), place(request.output).resolve(), _registry(request)
-    if output in [place(name).resolve() for name in (request.base_model, *request.adapters)]:
-        raise InputError(f"--output: {request.output} is one of the inputs. Name a new folder.")
+def merge_models(options: MergeOptions) -> None:
+    if not (dtype := DTYPES.get(options.dtype.lower())):
+        raise InputError(f"--dtype: {quote(options.dtype)} is unknown. Use one of {', '.join(DTYPES)}.")
+    product, output, registry = choose_product(options.device_map), locate(options.output).resolve(), _registry(options)
+    if output in [locate(name).resolve() for name in (options.base_model, *options.adapters)]:
+        raise InputError(f"--output: {options.output} is one of the inputs. Name a new folder.")
     # Only to register it may the same merge be asked for again.
     if not (is_made := bool(registry and (output / METADATA).is_file())):
         _refuse_contents(output)
     with ExitStack() as copies:
-        adapters = [find_adapter(name, copies) for name in request.adapters]
+        adapters = [find_adapter(name, copies) for name in options.adapters]
         first = adapters[0].settings
-        revision = request.revision or (first.revision if first.base_model_name_or_path == request.base_model else None)
-        base = find_base(request.base_model, revision, request.trust_remote_code, "--base-model")
+        revision = options.revision or (first.revision if first.base_model_name_or_path == options.base_model else None)
+        base = find_base(options.base_model, revision, options.trust_remote_code, "--base-model")
         merge = check_merge(base, adapters, dtype)
         _warn(merge.warnings)
         if is_made and _holds(output, merge):
-            print(f"{request.output} already holds this merge.")
+            print(f"{options.output} already holds this merge.")
         else:
             with _draft(output, merge.size) as draft, _progress(merge.size) as advance:
-                report = write_merge(merge, draft, int(request.shard_gb * 10**9), product, advance)
+                report = write_merge(merge, draft, int(options.shard_gb * 10**9), product, advance)
             _warn(report.warnings)
-            print("\n".join([*report.lines, f"output: {request.output}"]))
+            print("\n".join([*report.lines, f"output: {options.output}"]))
     if registry:
         from truetune.tracking.merged_model import register_merged
 
         print(f"Registered as {registry.registered_model}, version {register_merged(output, registry)}.")
 
 
-def _registry(request: Request) -> Mlflow | None:
+def _registry(options: MergeOptions) -> Mlflow | None:
     from truetune.tracking.store import resolve_uri
 
-    if not (given := {key: value for key, value in request.mlflow.items() if value is not None}):
+    if not (given := {key: value for key, value in options.mlflow.items() if value is not None}):
         return None
     if "registered_model" not in given:
         raise InputError("--mlflow and --experiment say where to register the model. Add --registered-model NAME.")
@@ -84,19 +84,19 @@ def _registry(request: Request) -> Mlflow | None:
         ) from None
 
 
-def _refuse_contents(output: Place) -> None:
+def _refuse_contents(output: Location) -> None:
     if output.is_file() or any(output.glob("*")):
         raise InputError(f"--output: {output} already holds something. Name a new or an empty folder.")
 
 
-def _holds(output: Place, merge: Merge) -> bool:
+def _holds(output: Location, merge: Merge) -> bool:
     made: dict[str, Any] = read_json(output / METADATA)
     is_same = (made.get("dtype"), made.get("input_sha256")) == (merge.changes["dtype"], merge.input_hashes())
     return is_same and not mismatches(output, made["output_sha256"])
 
 
 @contextmanager
-def _draft(output: Place, size: int) -> Iterator[Path]:
+def _draft(output: Location, size: int) -> Iterator[Path]:
     try:
         with _claim(output, size) if isinstance(output, Path) else nullcontext():
             _refuse_contents(output)

@@ -6,16 +6,16 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from truetune.errors import InputError
-from truetune.job.base_model import BaseModel, fetch_adapter, fetch_weights, find_model
+from truetune.export.merge.adapters import Adapter, read_adapter
+from truetune.job.base_model import ModelFiles, fetch_adapter, fetch_weights, find_model
 from truetune.job.hashes import mismatches
 from truetune.job.schema import Source
-from truetune.merge.adapters import Adapter, read_adapter
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import finished_record
-from truetune.storage.places import local_copy, place
+from truetune.storage.location import local_copy, locate
 
 
-def find_base(name: str, revision: str | None, trust_remote_code: bool, argument: str) -> BaseModel:
+def find_base(name: str, revision: str | None, trust_remote_code: bool, argument: str) -> ModelFiles:
     """With its weights. An error names the `argument`."""
     try:
         fetch_weights(
@@ -31,7 +31,7 @@ def find_base(name: str, revision: str | None, trust_remote_code: bool, argument
 
 
 def find_adapter(name: str, copies: ExitStack) -> Adapter:
-    folder = place(name)
+    folder = locate(name)
     if (run := RunFolder(folder)).record.is_file():
         if not (recorded := finished_record(run)["outputs"].get("adapter")):
             raise InputError(

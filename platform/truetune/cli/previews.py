@@ -5,30 +5,30 @@ from itertools import groupby
 
 import numpy as np
 
-from truetune.data.encoder import Encoder
-from truetune.data.index import Index
+from truetune.data.index import SplitIndex
 from truetune.data.plan import evenly_spaced
-from truetune.data.samples import record_at
+from truetune.data.tokenize.row_tokenizer import RowTokenizer
 from truetune.errors import quote
-from truetune.runs.memory import GIB, Load
+from truetune.preflight.memory import GIB, Load
+from truetune.preflight.samples import token_row_at
 
 BARS, BAR_WIDTH = 8, 40
 SHOWN = 160  # characters from each end of a longer stretch
 STRETCHES = 12
 
 
-def samples(index: Index, encoder: Encoder, count: int) -> Iterator[str]:
+def samples(index: SplitIndex, tokenizer: RowTokenizer, count: int) -> Iterator[str]:
     """Evenly spaced examples, decoded from the very tokens that would be trained on."""
     yield from ["samples, with the supervised tokens in ⟦ ⟧:"] if count else []
-    for place in evenly_spaced(index.examples, count).rows.tolist():
-        record = record_at(index, place, encoder)
+    for position in evenly_spaced(index.examples, count).rows.tolist():
+        token_row = token_row_at(index, position, tokenizer)
         stretches = []
         for supervised, pairs in groupby(
-            zip(record["tokens"], record["supervised"], strict=True), lambda pair: pair[1]
+            zip(token_row["tokens"], token_row["supervised"], strict=True), lambda pair: pair[1]
         ):
-            text = _visible(encoder.tokenizer.decode([token for token, _ in pairs], skip_special_tokens=False))
+            text = _visible(tokenizer.backend.decode([token for token, _ in pairs], skip_special_tokens=False))
             stretches.append(f"⟦{text}⟧" if supervised else text)
-        yield f"  {index.where(place)}, id {quote(record['id'])}"
+        yield f"  {index.where(position)}, id {quote(token_row['id'])}"
         yield "    " + "".join(stretches[:STRETCHES]) + " […]" * (len(stretches) > STRETCHES)
 
 

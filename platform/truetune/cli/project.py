@@ -5,8 +5,8 @@ import shlex
 import sys
 from pathlib import Path
 
-from truetune import atomic
 from truetune.errors import InputError
+from truetune.storage import atomic
 
 PACKAGE = Path(__file__).parents[1]
 IN_CHECKOUT = "platform/truetune"

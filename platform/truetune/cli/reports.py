@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from rich.filesize import decimal
 
-from truetune.job.base_model import BaseModel
+from truetune.job.base_model import ModelFiles
 from truetune.job.schema import Job
-from truetune.runs.checks import Examined, Inputs
-from truetune.runs.outline import Outline
-from truetune.storage.places import place
+from truetune.preflight.checks import Examined, Inputs
+from truetune.preflight.model_info import ModelInfo
+from truetune.storage.location import locate
 
 if TYPE_CHECKING:
-    from truetune.runs.memory import Load
+    from truetune.preflight.memory import Load
 
 FIXED = ("teacher_loss", "top_k_mass")  # training doesn't change them
 PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
@@ -29,20 +29,20 @@ def _count(number: int) -> str:
     return f"{number / size:.2f}{unit}"
 
 
-def _named(base: BaseModel) -> str:
+def _named(base: ModelFiles) -> str:
     return base.name + (f" at {base.revision}" if base.revision else "")
 
 
-def describe_plan(inputs: Inputs, outline: Outline, data: Examined, load: "Load", samples: int) -> str:
+def describe_plan(inputs: Inputs, info: ModelInfo, data: Examined, load: "Load", samples: int) -> str:
     from truetune.cli import previews  # it imports torch, which a finished run has no need of
 
     plan = data.training
     lines = [
         f"model: {_named(inputs.base)}" + ", from scratch" * inputs.job.model.from_scratch,
-        f"  {parameters(outline.sizes.total, outline.sizes.trainable)}",
+        f"  {parameters(info.sizes.total, info.sizes.trainable)}",
     ]
-    if inputs.teacher and outline.teacher:
-        lines += [f"teacher: {_named(inputs.teacher)}", f"  {_count(outline.teacher.sizes.total)} parameters"]
+    if inputs.teacher and info.teacher:
+        lines += [f"teacher: {_named(inputs.teacher)}", f"  {_count(info.teacher.sizes.total)} parameters"]
     if data.caches:
         size, cache = sum(each.size for each in data.caches.values()), data.caches["train"]
         there = sum(len(list(each.folder.glob("part-*"))) for each in data.caches.values())
@@ -65,7 +65,7 @@ def describe_plan(inputs: Inputs, outline: Outline, data: Examined, load: "Load"
     if "val" not in data.indexes:
         lines.append(f"val: none, so a sample of {len(data.validation.examples)} train rows stands in")
     lines += ["lengths of the train examples, in tokens:", *previews.histogram(plan.examples.lengths)]
-    lines += previews.samples(data.indexes["train"], outline.encoder, samples)
+    lines += previews.samples(data.indexes["train"], info.tokenizer, samples)
     lines += [
         "plan:",
         f"  steps              {plan.total_steps}",
@@ -84,6 +84,6 @@ def describe_run(job: Job, summary: dict[str, Any]) -> str:
         f"validated on {summary['validated_on']}",
     ]
     rows = {name: f"{before[name]:.4f}" + f" -> {after[name]:.4f}" * (name not in FIXED) for name in before}
-    rows |= {"model": str(place(str(job.output)) / "model"), "MLflow run": summary["mlflow_run_id"]}
+    rows |= {"model": str(locate(str(job.output)) / "model"), "MLflow run": summary["mlflow_run_id"]}
     width = max(map(len, rows)) + 1
     return "\n".join([*lines, *(f"  {name:<{width}} {value}" for name, value in rows.items() if value)])

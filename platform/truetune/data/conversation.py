@@ -24,12 +24,12 @@ class Conversation:
     @property
     def turns(self) -> list[int]:
         """The places of the assistant's messages."""
-        return [place for place, message in enumerate(self.messages) if message["role"] == "assistant"]
+        return [position for position, message in enumerate(self.messages) if message["role"] == "assistant"]
 
     @property
     def opening(self) -> list[Message]:
         """Its prompt: what comes before the assistant's first answer, but for a greeting."""
-        asked = next((place for place, message in enumerate(self.messages) if message["role"] == "user"), None)
+        asked = next((position for position, message in enumerate(self.messages) if message["role"] == "user"), None)
         return self.messages if asked is None else self.messages[: next((n for n in self.turns if n > asked), None)]
 
 

@@ -9,13 +9,13 @@ import pyarrow as pa
 from truetune.data.manifest import Manifests
 from truetune.data.prefixes import telling
 from truetune.data.rows import Row, parse_row
-from truetune.data.tokens import INDEX_SCHEMA, KINDS
+from truetune.data.tokenize.tables import INDEX_SCHEMA, KINDS
 from truetune.errors import ManifestError, quote
 from truetune.job.schema import Data
 
 
 @dataclass(frozen=True)
-class Examples:
+class ExampleIndex:
     """The accepted examples of one split, as parallel arrays in file order."""
 
     rows: np.ndarray  # places in the token tables
@@ -26,14 +26,16 @@ class Examples:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def take(self, places: np.ndarray) -> "Examples":
-        return Examples(self.rows[places], self.lengths[places], self.supervised[places], self.marks[places])
+    def take(self, positions: np.ndarray) -> "ExampleIndex":
+        return ExampleIndex(
+            self.rows[positions], self.lengths[positions], self.supervised[positions], self.marks[positions]
+        )
 
 
 @dataclass(frozen=True)
-class Index:
+class SplitIndex:
     manifests: Manifests
-    examples: Examples
+    examples: ExampleIndex
     kinds: list[str]  # the schema versions of its rows
     rejections: list[str]
     line_starts: np.ndarray  # each line's first place in the token tables
@@ -44,22 +46,22 @@ class Index:
     def row_at(self, row: int) -> Row:
         return parse_row(self.manifests.line(row), self.manifests.split)
 
-    def row_of(self, place: int) -> int:
+    def row_of(self, position: int) -> int:
         """The row that a place in the token tables came from."""
-        return int(np.searchsorted(self.line_starts, place, side="right")) - 1
+        return int(np.searchsorted(self.line_starts, position, side="right")) - 1
 
-    def where(self, place: int) -> str:
-        return self.manifests.where(self.row_of(place))
+    def where(self, position: int) -> str:
+        return self.manifests.where(self.row_of(position))
 
 
-def build_index(manifests: Manifests, tables: Iterable[pa.Table], data: Data) -> Index:
+def build_index(manifests: Manifests, tables: Iterable[pa.Table], data: Data) -> SplitIndex:
     """Joins the tables of a split's chunks, given in file order."""
     table = pa.concat_tables(table.select(INDEX_SCHEMA.names) for table in tables)
     lengths = table["length"].to_numpy().astype(np.int64)
     marks = telling(_fixed(table["marks"]).view("<u4").reshape(len(table), -1))
-    every = Examples(np.arange(len(table)), lengths, table["supervised_count"].to_numpy().astype(np.int64), marks)
+    every = ExampleIndex(np.arange(len(table)), lengths, table["supervised_count"].to_numpy().astype(np.int64), marks)
     line_starts = np.flatnonzero(table["starts_line"].to_numpy())
-    index = Index(
+    index = SplitIndex(
         manifests,
         every.take(lengths <= data.max_seq_len),
         [KINDS[kind] for kind in np.unique(table["kind"].to_numpy())],
@@ -79,7 +81,7 @@ def build_index(manifests: Manifests, tables: Iterable[pa.Table], data: Data) ->
     return index
 
 
-def refuse_leaks(train: Index, val: Index) -> None:
+def refuse_leaks(train: SplitIndex, val: SplitIndex) -> None:
     for what, ours, theirs in (
         ("id", train.id_hashes, val.id_hashes),
         ("example", train.example_hashes, val.example_hashes),
@@ -99,7 +101,7 @@ def refuse_leaks(train: Index, val: Index) -> None:
             )
 
 
-def shared_prompts(train: Index, val: Index) -> int:
+def shared_prompts(train: SplitIndex, val: SplitIndex) -> int:
     return len(np.intersect1d(train.prompt_hashes, val.prompt_hashes))
 
 
@@ -108,7 +110,7 @@ def _fixed(column: pa.ChunkedArray) -> np.ndarray:
     return np.frombuffer(array.buffers()[1], f"S{width}", len(array), width * array.offset)
 
 
-def _refuse_repeated_ids(index: Index) -> None:
+def _refuse_repeated_ids(index: SplitIndex) -> None:
     _, firsts, groups = np.unique(index.id_hashes, return_index=True, return_inverse=True)
     repeats = np.flatnonzero(firsts[groups] != np.arange(len(groups)))
     if len(repeats):

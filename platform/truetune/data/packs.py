@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from truetune.data.plan import PlannedStep
-from truetune.data.tokens import EXAMPLE_SCHEMA
+from truetune.data.tokenize.tables import EXAMPLE_SCHEMA
 
 _EXAMPLE = pa.struct([*EXAMPLE_SCHEMA, ("lesson", pa.large_binary())])
 SHARE_SCHEMA = pa.schema(
@@ -40,7 +40,7 @@ class Example:
 
 @dataclass(frozen=True)
 class Pack:
-    place: int  # among all the packs of its step
+    index: int  # among all the packs of its step
     examples: Sequence[Example]
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from truetune.data.dealing import cost, deal, into_packs
-from truetune.data.index import Examples
+from truetune.data.index import ExampleIndex
+from truetune.data.packing import balance, cost, split_into_packs
 from truetune.data.randomness import key, mix
 from truetune.job.schema import Train
 
@@ -19,16 +19,16 @@ class PlannedStep:
     number: int  # from 1
     epoch: int  # from 1
     ends_epoch: bool  # also true of a last step in mid-epoch
-    packs: tuple[Examples, ...]
+    packs: tuple[ExampleIndex, ...]
 
     def packs_of(self, rank: int, workers: int) -> list[int]:
         """The places of one worker's packs. Who computes a pack never changes its result."""
-        return deal([cost(pack) for pack in self.packs], workers)[rank]
+        return balance([cost(pack) for pack in self.packs], workers)[rank]
 
 
 @dataclass(frozen=True)
 class Plan:
-    examples: Examples
+    examples: ExampleIndex
     batch_size: int
     packs_per_step: int
     total_steps: int
@@ -49,23 +49,23 @@ class Plan:
         """Steps `first` to `last`, both included, with no work for those before."""
         order = None
         for number in range(first, min(last or self.total_steps, self.total_steps) + 1):
-            epochs_done, place = divmod(number - 1, self.steps_per_epoch)
-            if order is None or place == 0:
+            epochs_done, position = divmod(number - 1, self.steps_per_epoch)
+            if order is None or position == 0:
                 order = self.order(epochs_done + 1)
-            batch = self.examples.take(order[place * self.batch_size : (place + 1) * self.batch_size])
-            packs = into_packs(batch, min(self.packs_per_step, len(batch)))
-            ends_epoch = place + 1 == self.steps_per_epoch or number == self.total_steps
+            batch = self.examples.take(order[position * self.batch_size : (position + 1) * self.batch_size])
+            packs = split_into_packs(batch, min(self.packs_per_step, len(batch)))
+            ends_epoch = position + 1 == self.steps_per_epoch or number == self.total_steps
             yield PlannedStep(number, epochs_done + 1, ends_epoch, packs)
 
 
-def training_plan(examples: Examples, train: Train) -> Plan:
+def training_plan(examples: ExampleIndex, train: Train) -> Plan:
     steps = train.max_steps or train.epochs * math.ceil(len(examples) / train.batch_size)
     batch_size = min(train.batch_size, len(examples))
     packs = train.packs_per_step or _default_packs(int(examples.lengths.sum()) * batch_size // len(examples))
     return Plan(examples, train.batch_size, min(packs, batch_size), steps, train.seed if train.shuffle else None)
 
 
-def validation_plan(examples: Examples | None, training: Plan) -> Plan:
+def validation_plan(examples: ExampleIndex | None, training: Plan) -> Plan:
     """One pass in file order. With no val manifest, over evenly spaced train examples."""
     if examples is None:
         examples = evenly_spaced(training.examples, TRAIN_SAMPLE)
@@ -73,7 +73,7 @@ def validation_plan(examples: Examples | None, training: Plan) -> Plan:
     return Plan(examples, training.batch_size, training.packs_per_step, steps, None)
 
 
-def evenly_spaced(examples: Examples, most: int) -> Examples:
+def evenly_spaced(examples: ExampleIndex, most: int) -> ExampleIndex:
     count = min(most, len(examples))
     return examples.take(np.arange(count) * len(examples) // max(count, 1))
 

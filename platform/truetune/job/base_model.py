@@ -12,7 +12,7 @@ from truetune.job.model_cache import cached_folder, fetch_missing
 from truetune.job.named_template import read_template
 from truetune.job.schema import Model, Source
 from truetune.job.submission import left_out
-from truetune.storage.places import Place, place
+from truetune.storage.location import Location, locate
 from truetune.storage.remote import RemotePath
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
@@ -20,7 +20,7 @@ WEIGHT_FILES = ["model*.safetensors"]
 
 
 @dataclass(frozen=True)
-class BaseModel:
+class ModelFiles:
     name: str  # a hub id, a URI, or a folder's absolute path
     revision: str | None  # the hub's commit; None for a folder
     folder: Path  # on this machine; holds the config and the tokenizer, and the weights after `fetch_weights`
@@ -35,12 +35,12 @@ class BaseModel:
         return SMALL_FILES + WEIGHT_FILES * self.has_weights
 
 
-def find_model(model: Source, section: str = "model") -> BaseModel:
+def find_model(model: Source, section: str = "model") -> ModelFiles:
     """Resolves the revision and fetches everything but the weights."""
     has_weights = not (isinstance(model, Model) and model.from_scratch)
     template = read_template(model.chat_template) if isinstance(model, Model) and model.chat_template else None
-    base = BaseModel(model.name, model.revision, Path(), model.trust_remote_code, section, has_weights, template)
-    folder = place(model.name)
+    base = ModelFiles(model.name, model.revision, Path(), model.trust_remote_code, section, has_weights, template)
+    folder = locate(model.name)
     if "://" in model.name or folder.is_dir():
         if not (folder / "config.json").is_file():
             raise InputError(
@@ -62,18 +62,18 @@ def find_model(model: Source, section: str = "model") -> BaseModel:
     return replace(base, folder=_fetch(base, SMALL_FILES))
 
 
-def fetch_weights(base: BaseModel) -> None:
+def fetch_weights(base: ModelFiles) -> None:
     if not base.has_weights:
         return
     if base.revision:
         _require_weights(base, _fetch(base, WEIGHT_FILES))
-    elif isinstance(source := place(base.name), RemotePath):
+    elif isinstance(source := locate(base.name), RemotePath):
         fetch_missing(source, WEIGHT_FILES, base.folder)
 
 
 def fetch_adapter(name: str) -> Path:
     """From the hub."""
-    adapter = BaseModel(name, None, Path(), section="adapter")
+    adapter = ModelFiles(name, None, Path(), section="adapter")
     try:
         return _fetch(adapter, [*SMALL_FILES, "adapter_model.safetensors"])
     except InputError as error:
@@ -83,12 +83,12 @@ def fetch_adapter(name: str) -> Path:
 def is_hub_adapter(name: str) -> bool:
     from huggingface_hub import hf_hub_download
 
-    with suppress(InputError), _hub_errors(BaseModel(name, None, Path())):
+    with suppress(InputError), _hub_errors(ModelFiles(name, None, Path())):
         return bool(hf_hub_download(name, "adapter_config.json"))
     return False
 
 
-def model_files(base: BaseModel) -> dict[str, str]:
+def model_files(base: ModelFiles) -> dict[str, str]:
     """The SHA-256 of each file that can affect training. It fetches the weights."""
     fetch_weights(base)
     return hash_files(base.folder, base.patterns)
@@ -99,7 +99,7 @@ def folder_pin(files: dict[str, str]) -> str:
     return hashlib.sha256("".join(f"{sha256}  {name}\n" for name, sha256 in files.items()).encode()).hexdigest()
 
 
-def _fetch(base: BaseModel, patterns: list[str]) -> Path:
+def _fetch(base: ModelFiles, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     with _hub_errors(base):
@@ -108,7 +108,7 @@ def _fetch(base: BaseModel, patterns: list[str]) -> Path:
         )
 
 
-def _require_weights(base: BaseModel, folder: Place) -> None:
+def _require_weights(base: ModelFiles, folder: Location) -> None:
     if not any(folder.glob(WEIGHT_FILES[0])):
         anew = " To train it from its config, set model.from_scratch to true." if base.section == "model" else ""
         raise InputError(
@@ -118,7 +118,7 @@ def _require_weights(base: BaseModel, folder: Place) -> None:
 
 
 @contextmanager
-def _hub_errors(base: BaseModel) -> Iterator[None]:
+def _hub_errors(base: ModelFiles) -> Iterator[None]:
     from httpx2 import TransportError
     from huggingface_hub import errors
 

@@ -11,7 +11,7 @@ from truetune.errors import InputError, nearest, quote
 from truetune.job.document import Key, parse, read_text
 from truetune.job.schema import Job, Section
 from truetune.job.submission import left_out
-from truetune.storage.places import redacted
+from truetune.storage.location import redacted
 
 
 def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:

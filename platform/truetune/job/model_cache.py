@@ -6,8 +6,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from truetune import atomic
-from truetune.storage.places import Place, files_in
+from truetune.storage import atomic
+from truetune.storage.location import Location, files_in
 from truetune.storage.remote import RemotePath
 
 FORMAT_VERSION = 1
@@ -31,5 +31,5 @@ def fetch_missing(source: RemotePath, patterns: Iterable[str], folder: Path) -> 
                     path.download(partial)
 
 
-def _matching(source: RemotePath, patterns: Iterable[str]) -> list[tuple[str, Place]]:
+def _matching(source: RemotePath, patterns: Iterable[str]) -> list[tuple[str, Location]]:
     return sorted(file for file in files_in(source, "*").items() if any(map(Path(file[0]).match, patterns)))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from truetune.errors import InputError, quote
 from truetune.job.submission import left_out
-from truetune.storage.places import place
+from truetune.storage.location import locate
 
 BUILT_IN = ("chatml", "plain")
 MAX_BYTES = 2**20
@@ -12,7 +12,7 @@ MAX_BYTES = 2**20
 
 def read_template(name: str) -> str:
     """As transformers reads one: with any line ending as LF."""
-    path = Path(__file__).with_name("templates") / f"{name}.jinja" if name in BUILT_IN else place(name)
+    path = Path(__file__).with_name("templates") / f"{name}.jinja" if name in BUILT_IN else locate(name)
     where = f"model.chat_template: {quote(name, 300)}"
     try:
         with path.open("rb") as file:

@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-from truetune import atomic
 from truetune.errors import InputError, ManifestError
 from truetune.job.base_model import find_model
 from truetune.job.document import Key, parse, read_text
@@ -11,7 +10,8 @@ from truetune.job.file import load_job
 from truetune.job.hashes import hash_file
 from truetune.job.schema import flatten
 from truetune.job.submission import left_out
-from truetune.storage.places import place
+from truetune.storage import atomic
+from truetune.storage.location import locate
 
 
 def pin_job(path: Path) -> dict[str, tuple[str | None, str]]:
@@ -39,13 +39,13 @@ def pin_job(path: Path) -> dict[str, tuple[str | None, str]]:
 
 def _sha256(key: str, path: str) -> str:
     try:
-        return hash_file(place(path))
+        return hash_file(locate(path))
     except OSError as error:
         raise unreadable(key, path, error) from None
 
 
 def unreadable(key: str, path: str, error: OSError) -> ManifestError:
-    if cause := left_out(place(path)):
+    if cause := left_out(locate(path)):
         return ManifestError(f"{path}: the manifest ({key}) {cause}")
     hint = "" if "://" in path else "; a relative path starts at the current directory"
     return ManifestError(f"{path}: can't read the manifest ({error.strerror}). Check {key}{hint}.")

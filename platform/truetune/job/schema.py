@@ -22,7 +22,7 @@ from pydantic import (
     model_validator,
 )
 
-from truetune.storage.places import place, redacted
+from truetune.storage.location import locate, redacted
 
 Split = Literal["train", "val"]
 TEACHER = "distill.teacher"
@@ -56,7 +56,7 @@ MayChange = Annotated[T, NOT_IDENTITY]  # it changes no byte, or the run's envir
 Pinned = Annotated[T, NOT_IDENTITY]  # it says where something is, whose hash takes its place
 
 Text = Annotated[str, Field(max_length=4096), AfterValidator(_one_line)]
-PlaceName = Annotated[Text, AfterValidator(_place), AfterValidator(_short_names)]
+LocationName = Annotated[Text, AfterValidator(_place), AfterValidator(_short_names)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 
 
@@ -65,7 +65,7 @@ class Section(BaseModel):
 
     def identity(self, prefix: str = "") -> dict[str, Any]:
         """Returns the settings that make the model, by their dotted keys. Those that are null are left out."""
-        settings = {}
+        settings: dict[str, Any] = {}
         for name, field in type(self).model_fields.items():
             value = getattr(self, name)
             if value is None or NOT_IDENTITY in field.metadata:
@@ -80,7 +80,7 @@ class Section(BaseModel):
 class Source(Section):
     """Where a model comes from."""
 
-    name: Pinned[PlaceName]
+    name: Pinned[LocationName]
     """A hub id, a folder or a folder's URI."""
     revision: Pinned[Text | None] = None
     """The commit. Left out: the hub's latest, or offline the cache's. A run records it and keeps to it."""
@@ -89,7 +89,7 @@ class Source(Section):
 
 
 class Model(Source):
-    chat_template: Pinned[PlaceName | None] = None
+    chat_template: Pinned[LocationName | None] = None
     """`chatml`, `plain` or a `.jinja` file, in place of the tokenizer's own template for conversations."""
     from_scratch: bool = False
     """Takes only the config and the tokenizer, and starts from random weights."""
@@ -119,7 +119,7 @@ def _as_json(value: Any) -> Any:
 
 
 class ManifestPin(Section):
-    path: PlaceName
+    path: LocationName
     """A manifest's path or URI."""
     # Any text passes here, so that `truetune pin` can open a job whose pin is a placeholder.
     sha256: Annotated[str, AfterValidator(str.lower)] | None = None
@@ -154,7 +154,7 @@ class Data(Section):
     """The most tokens in an example, EOS included. Nothing is ever truncated, and a text is cut into windows."""
     overlength: Literal["error", "exclude"] = "error"
     """The second leaves longer pairs and conversations out, and records them."""
-    cache: MayChange[PlaceName | None] = None
+    cache: MayChange[LocationName | None] = None
     """A folder or a URI for cached tokens. Left out, each machine has its own."""
 
     @property
@@ -209,7 +209,7 @@ class Distill(Blend):
     """A model with the student's tokenizer."""
     top_k: Count | None = None
     """Runs the teacher once, and caches this many logits for each token."""
-    cache: MayChange[PlaceName | None] = None
+    cache: MayChange[LocationName | None] = None
     """A folder or a URI for them. Left out: `teacher-cache`, beside `output`."""
 
 
@@ -314,7 +314,7 @@ class Job(Section):
 
     name: MayChange[Annotated[Text, AfterValidator(_short_names)]] = Field(max_length=200)
     """The run's name, in MLflow too."""
-    output: MayChange[PlaceName | None] = None
+    output: MayChange[LocationName | None] = None
     """The run folder: a path or a URI. Left out: `runs/` and the name."""
     model: Model
     """The model to train."""
@@ -346,7 +346,7 @@ class Job(Section):
         if self.lora is None and "learning_rate" not in self.train.model_fields_set:
             object.__setattr__(self, "train", self.train.model_copy(update={"learning_rate": FULL_LEARNING_RATE}))
         if self.distill and self.distill.top_k and not self.distill.cache:
-            beside = str(place(str(self.output)).parent / "teacher-cache")
+            beside = str(locate(str(self.output)).parent / "teacher-cache")
             object.__setattr__(self, "distill", self.distill.model_copy(update={"cache": beside}))
         return self
 

@@ -11,12 +11,12 @@ import ray.data
 from ray.data import TaskPoolStrategy
 from ray.data.block import BlockMetadata
 
-from truetune.data.lessons import TeacherCache
 from truetune.data.manifest import Chunk, Manifests
 from truetune.data.packs import gather
 from truetune.data.plan import Plan
-from truetune.data.token_cache import TokenCache
-from truetune.data.tokens import INDEX_SCHEMA, TABLE_SCHEMA
+from truetune.data.teacher_cache import TeacherCache
+from truetune.data.tokenize.cache import TokenCache
+from truetune.data.tokenize.tables import INDEX_SCHEMA, TABLE_SCHEMA
 from truetune.errors import ManifestError
 
 TASKS, CHUNKS_PER_TASK = 32, 16  # past so many tasks, each takes more chunks, up to this
@@ -63,7 +63,7 @@ def _tokenise(batch: dict[str, Any], work: "ray.ObjectRef[tuple[Sequence[Chunk],
 
 
 @dataclass(frozen=True)
-class Delivery:
+class PlanDataset:
     """A plan and the token tables that it indexes, by reference."""
 
     plan: "ray.ObjectRef[Plan]"
@@ -73,12 +73,12 @@ class Delivery:
     cache: "ray.ObjectRef[TeacherCache] | None" = None
 
     @staticmethod
-    def of(plan: Plan, tokenised: Tokenised, cache: TeacherCache | None = None) -> "Delivery":
+    def of(plan: Plan, tokenised: Tokenised, cache: TeacherCache | None = None) -> "PlanDataset":
         examples = EXAMPLES_PER_TASK
         if cache:
             examples = min(LESSONS_PER_TASK, LESSON_BYTES_PER_TASK * len(cache.examples) // cache.size)
         tables, steps_per_task = tokenised.dataset.to_arrow_refs(), max(1, examples // plan.batch_size)
-        return Delivery(ray.put(plan), tables, plan.total_steps, steps_per_task, ray.put(cache) if cache else None)
+        return PlanDataset(ray.put(plan), tables, plan.total_steps, steps_per_task, ray.put(cache) if cache else None)
 
     def open_cache(self) -> TeacherCache:
         assert self.cache is not None

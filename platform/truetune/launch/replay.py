@@ -3,13 +3,13 @@
 from truetune.errors import InputError
 from truetune.launch.display import Display
 from truetune.launch.run import make_model
+from truetune.preflight.checks import check_inputs
 from truetune.runs.checkpoints import Checkpoints
-from truetune.runs.checks import check_inputs
-from truetune.runs.failure import in_our_words
+from truetune.runs.failure import translate_errors
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import finished_record, read_record, write_record
 from truetune.runs.verification import Finding, recorded_job
-from truetune.storage.places import copy_tree, remove_tree
+from truetune.storage.location import copy_tree, remove_tree
 
 
 def replay(folder: RunFolder, after_step: int, workers: int | None, display: Display) -> Finding:
@@ -20,7 +20,7 @@ def replay(folder: RunFolder, after_step: int, workers: int | None, display: Dis
         choices = ", ".join(map(str, [0, *kept.steps()]))
         raise InputError(f"--from: {folder.path} has no checkpoint of step {after_step}. Choose from {choices}.")
     job = recorded_job(record).with_values("cluster", workers=workers).model_copy(update={"output": str(scratch.path)})
-    with folder.lock(), in_our_words(folder):
+    with folder.lock(), translate_errors(folder):
         remove_tree(scratch.path)
         try:
             write_record(scratch, record, outputs=None)  # so that the workers take the recorded kernels

@@ -6,21 +6,21 @@ from typing import Any
 import ray.train
 
 from truetune.errors import StorageError, first_line
-from truetune.launch.assignment import Assignment
+from truetune.launch.worker.config import WorkerConfig
 from truetune.runs.event_log import EventLog
 from truetune.runs.failure import lasting_cause
 
 
 class RestartsOnlyIfItHelps(ray.train.UserCallback):
-    def __init__(self, assignment: Assignment) -> None:
-        self._folder, self._mailbox = assignment.folder, assignment.mailbox
+    def __init__(self, config: WorkerConfig) -> None:
+        self._folder, self._coordinator = config.folder, config.coordinator
 
     def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
         for error in worker_exceptions.values():
             # Ray Train restarts workers after any error of theirs, but after none of a callback's.
             if cause := lasting_cause(error, self._folder):
                 raise cause
-        self._mailbox.end.remote()
+        self._coordinator.end.remote()
         with suppress(OSError, StorageError):
             logs = self._folder.attempt_logs(max(1, self._folder.last_attempt()))
             # An object can't be appended to, and workers can be lost twice before they log anything.

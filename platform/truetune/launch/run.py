@@ -7,19 +7,19 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from truetune.export.merge.adapters import read_adapter
+from truetune.export.merge.merging import check_merge, write_merge
 from truetune.job.schema import Job
 from truetune.job.submission import refuse_temporary_results
 from truetune.launch import on_existing_cluster
-from truetune.launch.cluster import ray_cluster
+from truetune.launch.cluster.connect import ray_cluster
 from truetune.launch.display import Display
-from truetune.merge.adapters import read_adapter
-from truetune.merge.merging import check_merge, write_merge
-from truetune.runs.checks import Inputs, check_inputs
-from truetune.runs.failure import failure_recorded, in_our_words
+from truetune.launch.milestones import record_finish, record_start, record_tracking, write_start
+from truetune.preflight.checks import Inputs, check_inputs
+from truetune.preflight.model_info import read_model_info
+from truetune.runs.failure import failure_recorded, translate_errors
 from truetune.runs.folder import read_json
-from truetune.runs.milestones import record_finish, record_start, record_tracking, write_start
-from truetune.runs.outline import outline_model
-from truetune.storage.places import local_copy, new_folder, place
+from truetune.storage.location import local_copy, locate, new_folder
 from truetune.tracking.store import database_of, resolve_uri, without_credentials
 from truetune.tracking.sync import tracked
 
@@ -27,10 +27,10 @@ from truetune.tracking.sync import tracked
 def run_job(job: Job, job_path: Path, display: Display) -> dict[str, Any]:
     """Runs a job to its end, from wherever an earlier command left it, and returns its summary."""
     uri = resolve_uri(job.mlflow.tracking_uri)
-    refuse_temporary_results(place(str(job.output)), database_of(uri))
+    refuse_temporary_results(locate(str(job.output)), database_of(uri))
     inputs = check_inputs(job.with_values("mlflow", tracking_uri=without_credentials(uri)), job_path)
     folder = inputs.folder
-    with folder.lock(), in_our_words(folder), ExitStack() as until_the_end:
+    with folder.lock(), translate_errors(folder), ExitStack() as until_the_end:
 
         def track() -> None:
             until_the_end.enter_context(tracked(folder, uri, display.warn))
@@ -48,24 +48,25 @@ def run_job(job: Job, job_path: Path, display: Display) -> dict[str, Any]:
 def make_model(inputs: Inputs, display: Display, on_start: Callable[[], None] = lambda: None) -> None:
     """Calls `on_start` once every check has passed and the run is on record."""
     job, base, folder = inputs.job, inputs.base, inputs.folder
-    outlined = cache(partial(outline_model, job, base, inputs.teacher))
-    with ray_cluster(job.cluster, meanwhile=outlined):
+    info = cache(partial(read_model_info, job, base, inputs.teacher))
+    with ray_cluster(job.cluster, meanwhile=info):
         # These import Ray, which a refusal or a finished run shouldn't wait for.
-        from truetune.launch import capacity, prepare, teacher_cache, trainer, visibility
+        from truetune.launch import fit, prepare, teacher_cache
+        from truetune.launch.cluster import capacity, visibility
 
         capacity.wait_for_room(job.cluster, display)
         if on_existing_cluster():
             visibility.check_nodes(inputs)
-        prepared = prepare.prepare(inputs, outlined(), display)
-        assignment, caches, deliveries = prepared.assignment, prepared.data.caches, prepared.deliveries
-        record_start(inputs, assignment.job, prepared.data)
+        prepared = prepare.prepare(inputs, info(), display)
+        config, caches, plan_datasets = prepared.config, prepared.data.caches, prepared.plan_datasets
+        record_start(inputs, config.job, prepared.data)
         on_start()
         if job.model.from_scratch:
-            assignment = replace(assignment, base=write_start(inputs, outlined().config))
+            config = replace(config, base=write_start(inputs, info().config))
         if caches:
-            conditions = teacher_cache.fill_caches(assignment, caches, deliveries, display)
-            assignment = replace(assignment, cache_conditions=conditions)
-        history = trainer.fit(assignment, deliveries, display)
+            environment = teacher_cache.fill_caches(config, caches, plan_datasets, display)
+            config = replace(config, cache_environments=environment)
+        history = fit.fit(config, plan_datasets, display)
     if job.lora:
         display.say("Merging the adapter into the model.")
         with local_copy(folder.adapter) as adapter, new_folder(folder.model) as output:

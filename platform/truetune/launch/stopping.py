@@ -13,7 +13,7 @@ ANSWER_WITHIN_S = 5.0
 
 
 @contextmanager
-def saving_on_signals(mailbox: Any, say: Callable[[str], None]) -> Iterator[None]:
+def saving_on_signals(coordinator: Any, say: Callable[[str], None]) -> Iterator[None]:
     """Passes a signal on to the workers, which then raise Stopped. With none at work, it interrupts."""
     asked, ended = threading.Event(), threading.Event()
 
@@ -26,7 +26,7 @@ def saving_on_signals(mailbox: Any, say: Callable[[str], None]) -> Iterator[None
 
     def pass_on() -> None:
         with suppress(ray.exceptions.RayError):
-            if ray.get(mailbox.stop.remote(), timeout=ANSWER_WITHIN_S):
+            if ray.get(coordinator.stop.remote(), timeout=ANSWER_WITHIN_S):
                 say("Saving a checkpoint before stopping. Ctrl-C stops at once.")
                 return
         if not ended.is_set():

@@ -9,50 +9,53 @@ from typing import TYPE_CHECKING, Any
 import ray
 import ray.data
 
-from truetune.data.lessons import TeacherCache
 from truetune.data.packs import examples_at
+from truetune.data.teacher_cache import TeacherCache
 from truetune.errors import InputError, TruetuneError, first_line
 from truetune.job.schema import Split
 from truetune.launch import WORKER_ENVIRONMENT
-from truetune.launch.assignment import Assignment
-from truetune.launch.datasets import Delivery
+from truetune.launch.datasets import PlanDataset
 from truetune.launch.display import Display
-from truetune.launch.node_model import fetch_to_this_node
-from truetune.runs.conditions import Conditions, library_versions
-from truetune.runs.failure import in_our_words
+from truetune.launch.worker.config import WorkerConfig
+from truetune.launch.worker.node_model import fetch_to_this_node
+from truetune.runs.environment import Environment, library_versions
+from truetune.runs.failure import translate_errors
 from truetune.runs.record import read_record
 
 if TYPE_CHECKING:
-    from truetune.engine.teacher import LiveTeacher
+    from truetune.losses.teacher import LiveTeacher
 
 CARRY_ON = "Run the same command again: it keeps the parts that are done."
 
 
 def fill_caches(
-    assignment: Assignment, caches: Mapping[Split, TeacherCache], deliveries: Mapping[str, Delivery], display: Display
-) -> list[Conditions]:
+    config: WorkerConfig,
+    caches: Mapping[Split, TeacherCache],
+    plan_datasets: Mapping[str, PlanDataset],
+    display: Display,
+) -> list[Environment]:
     """Returns the different conditions that the parts were computed with."""
     parts = [(split, part) for split, cache in caches.items() for part in cache.parts]
     display.say(f"Teacher cache: {len(parts)} parts in {caches['train'].root}.")
-    conditions, made = set(), 0
-    for done, outcome in enumerate(_outcomes(assignment, deliveries, parts), 1):
+    environment, made = set(), 0
+    for done, outcome in enumerate(_outcomes(config, plan_datasets, parts), 1):
         if "error" in outcome:
             raise (InputError if outcome["is_input"] else TruetuneError)(outcome["error"])
-        conditions.add(json.dumps(outcome["conditions"], sort_keys=True))
+        environment.add(json.dumps(outcome["conditions"], sort_keys=True))
         made += outcome["made"]
         for message in outcome["warnings"]:
             display.warn(message)
         if outcome["made"] and done < len(parts) and done * 10 // len(parts) > (done - 1) * 10 // len(parts):
             display.say(f"Teacher cache: {done}/{len(parts)}")
     display.say(f"Teacher cache: {made} parts made, {len(parts) - made} reused.")
-    return [json.loads(each) for each in sorted(conditions)]
+    return [json.loads(each) for each in sorted(environment)]
 
 
 def _outcomes(
-    assignment: Assignment, deliveries: Mapping[str, Delivery], parts: list[tuple[Split, int]]
+    config: WorkerConfig, plan_datasets: Mapping[str, PlanDataset], parts: list[tuple[Split, int]]
 ) -> Iterator[dict[str, Any]]:
     """One for each part, as it is done. There is a task for each worker, with a worker's resources."""
-    cluster = assignment.job.cluster
+    cluster = config.job.cluster
     count = min(cluster.most_workers, len(parts))
     dataset = ray.data.from_items([{"share": share} for share in range(count)], override_num_blocks=count)
     dataset.context.execution_options.preserve_order = False
@@ -60,7 +63,7 @@ def _outcomes(
     dataset = dataset.map_batches(
         _work,
         batch_size=1,
-        fn_args=(assignment, deliveries, [parts[share::count] for share in range(count)]),
+        fn_args=(config, plan_datasets, [parts[share::count] for share in range(count)]),
         num_cpus=cluster.cpus_per_worker,
         num_gpus=cluster.gpus_per_worker,
         max_calls=1,  # the process ends, and with it the teacher's memory
@@ -75,14 +78,14 @@ def _outcomes(
 
 
 def _work(
-    batch: dict[str, Any], assignment: Assignment, deliveries: Mapping[str, Delivery], shares: list[Any]
+    batch: dict[str, Any], config: WorkerConfig, plan_datasets: Mapping[str, PlanDataset], shares: list[Any]
 ) -> Iterator[dict[str, list[str]]]:
     for share in batch["share"].tolist():
-        task = _Task(assignment, ray.get(assignment.mailbox.count.remote(f"teacher {share}")))
+        task = _Task(config, ray.get(config.coordinator.count.remote(f"teacher {share}")))
         for split, part in shares[share]:
             try:
-                with in_our_words(assignment.folder):
-                    outcome = task.ensure(deliveries[split], part)
+                with translate_errors(config.folder):
+                    outcome = task.ensure(plan_datasets[split], part)
             except TruetuneError as error:  # as data, it stays one message
                 outcome = {"error": str(error), "is_input": isinstance(error, InputError)}
             yield {"outcome": [json.dumps(outcome)]}
@@ -90,26 +93,26 @@ def _work(
 
 @dataclass
 class _Task:
-    assignment: Assignment
+    config: WorkerConfig
     attempt: int  # Ray Data would run a lost task again for ever
 
-    def ensure(self, delivery: Delivery, part: int) -> dict[str, Any]:
-        cache = delivery.open_cache()
-        if conditions := cache.conditions_of(part):
-            return {"conditions": conditions, "made": False, "warnings": []}
-        from truetune.engine.teacher import write_lessons
+    def ensure(self, plan_dataset: PlanDataset, part: int) -> dict[str, Any]:
+        cache = plan_dataset.open_cache()
+        if environment := cache.environment_of(part):
+            return {"conditions": environment, "made": False, "warnings": []}
+        from truetune.losses.teacher import write_lessons
 
-        teacher, conditions, warnings = self._loaded
-        examples = list(examples_at(cache.rows_of(part), ray.get(delivery.tables)))
-        cache.write_part(part, write_lessons(teacher, examples, cache.format), conditions)
-        return {"conditions": conditions, "made": True, "warnings": warnings}
+        teacher, environment, warnings = self._loaded
+        examples = list(examples_at(cache.rows_of(part), ray.get(plan_dataset.tables)))
+        cache.write_part(part, write_lessons(teacher, examples, cache.format), environment)
+        return {"conditions": environment, "made": True, "warnings": warnings}
 
     @functools.cached_property
-    def _loaded(self) -> "tuple[LiveTeacher, Conditions, list[str]]":
-        from truetune.engine.assembly import Assembly
-        from truetune.engine.device import choose_device, configure_torch
+    def _loaded(self) -> "tuple[LiveTeacher, Environment, list[str]]":
+        from truetune.model.device import choose_device, configure_torch
+        from truetune.train.build import Assembly
 
-        job, base, record = self.assignment.job, self.assignment.teacher, read_record(self.assignment.folder)
+        job, base, record = self.config.job, self.config.teacher, read_record(self.config.folder)
         assert base
         if self.attempt > job.cluster.max_restarts + 1:
             raise TruetuneError(
@@ -121,6 +124,6 @@ class _Task:
             bool(cluster.gpus_per_worker), job.train.precision, record["device"], cluster.cpus_per_worker
         )
         configure_torch(device, job.cluster.cpus_per_worker, exact=True)
-        assembly = Assembly(job, device, self.assignment.longest, {}, warnings.append)
+        assembly = Assembly(job, device, self.config.longest, {}, warnings.append)
         teacher = assembly.teacher(fetch_to_this_node(base, record["pins"][base.section]["files"]), shard=False)
-        return teacher, {"device": device.conditions, "versions": library_versions()}, warnings
+        return teacher, {"device": device.environment, "versions": library_versions()}, warnings

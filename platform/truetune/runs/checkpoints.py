@@ -10,12 +10,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from truetune import atomic
+from truetune.distributed.group import ALONE, Group
 from truetune.errors import InputError, first_line
 from truetune.job.hashes import hash_files, mismatches
 from truetune.runs.folder import RunFolder
-from truetune.runs.team import ALONE, Team
-from truetune.storage.places import Place, copy_tree, remove_tree, temporary_folder, write_file
+from truetune.storage import atomic
+from truetune.storage.location import Location, copy_tree, remove_tree, temporary_folder, write_file
 
 FORMAT_VERSION = 2  # 1 is the same, without sharded files
 INDEX = "checkpoint.json"
@@ -27,7 +27,7 @@ class Checkpoints:
     folder: RunFolder
     run_id: str
 
-    def path(self, step: int) -> Place:
+    def path(self, step: int) -> Location:
         return self.folder.checkpoints / f"step-{step:06d}"
 
     def steps(self) -> list[int]:
@@ -35,17 +35,17 @@ class Checkpoints:
         return [step for step in self._folders() if isinstance(self.folder.path, Path) or self._has_index(step)]
 
     @contextmanager
-    def new(self, step: int, team: Team = ALONE) -> Iterator[Path]:
+    def new(self, step: int, group: Group = ALONE) -> Iterator[Path]:
         """Yields each of the team a folder. Their files become the checkpoint if every block ends well."""
         path, scratch = self.path(step), self.folder.scratch("checkpoint")
         draft = scratch if isinstance(path, Path) else path
         with ExitStack() as stack:
-            if team.leads and isinstance(path, Path):
+            if group.leads and isinstance(path, Path):
                 path.parent.mkdir(exist_ok=True)
                 stack.enter_context(atomic.new_folder(path, Path(str(scratch))))
-            elif team.leads:
+            elif group.leads:
                 self._remove(step)
-            team.wait()
+            group.wait()
             with temporary_folder(draft) as own:
                 yield own
                 own_hashes = hash_files(own)
@@ -54,9 +54,9 @@ class Checkpoints:
                 else:
                     copy_tree(own, draft)
             hashes = {
-                name: sha for text in team.gather([json.dumps(own_hashes)]) for name, sha in json.loads(text).items()
+                name: sha for text in group.gather([json.dumps(own_hashes)]) for name, sha in json.loads(text).items()
             }
-            if team.leads:
+            if group.leads:
                 index = {"format_version": FORMAT_VERSION, "run_id": self.run_id, "step": step, "sha256": hashes}
                 write_file(draft / INDEX, json.dumps(index, indent=2).encode())
 
@@ -68,17 +68,17 @@ class Checkpoints:
             if old <= step:
                 self._remove(old)
 
-    def newest(self, warn: Callable[[str], None], team: Team = ALONE) -> int:
+    def newest(self, warn: Callable[[str], None], group: Group = ALONE) -> int:
         """The step of the newest checkpoint that is whole, or 0. Later ones are set aside."""
-        for step in map(int, team.gather([str(step) for step in reversed(self.steps())] if team.leads else [])):
-            if not (damage := team.gather(list(filter(None, [self.damage(step, team)])))):
+        for step in map(int, group.gather([str(step) for step in reversed(self.steps())] if group.leads else [])):
+            if not (damage := group.gather(list(filter(None, [self.damage(step, group)])))):
                 return step
-            if team.leads:
+            if group.leads:
                 warn(f"Passing over the damaged checkpoint {self.path(step)}: {damage[0]}.")
                 self._set_aside(step)
         return 0
 
-    def damage(self, step: int, team: Team = ALONE) -> str | None:
+    def damage(self, step: int, group: Group = ALONE) -> str | None:
         """In this member's share of the files."""
         path = self.path(step)
         try:
@@ -91,7 +91,7 @@ class Checkpoints:
                 )
             if (index["run_id"], index["step"]) != (self.run_id, step):
                 return "it belongs to another run or step"
-            share = sorted(index["sha256"].items())[team.rank :: team.size]
+            share = sorted(index["sha256"].items())[group.rank :: group.size]
             return next(iter(mismatches(path, dict(share))), None)
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             return f"its {INDEX} can't be read ({first_line(error)})"

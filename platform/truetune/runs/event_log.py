@@ -10,13 +10,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-from truetune.runs.log_shipper import LogShipper
 from truetune.signals.event import Event
-from truetune.storage.places import Place
+from truetune.storage.location import Location
+from truetune.storage.log_shipper import LogShipper
 
 
 class EventLog:
-    def __init__(self, folder: Place, name: str) -> None:
+    def __init__(self, folder: Location, name: str) -> None:
         local = folder if isinstance(folder, Path) else Path(tempfile.mkdtemp(prefix="truetune-logs-"))
         local.mkdir(parents=True, exist_ok=True)
         self._files = events, self._printed = [local / f"{name}.jsonl", local / f"{name}.log"]

@@ -44,7 +44,7 @@ def is_failure(error: BaseException) -> bool:
 
 
 @contextmanager
-def in_our_words(folder: RunFolder) -> Iterator[None]:
+def translate_errors(folder: RunFolder) -> Iterator[None]:
     try:
         yield
     except TruetuneError:

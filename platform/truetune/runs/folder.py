@@ -8,62 +8,62 @@ from typing import Any
 
 from truetune.errors import InputError, first_line
 from truetune.runs.lock import locked
-from truetune.storage.places import Place, write_file
+from truetune.storage.location import Location, write_file
 
 FORMAT_VERSION = 1  # of the folder as a whole: its layout, its JSON files and its logs
 
 
 @dataclass(frozen=True)
 class RunFolder:
-    path: Place
+    path: Location
 
     @property
-    def record(self) -> Place:
+    def record(self) -> Location:
         return self.path / "run.json"
 
     @property
-    def summary(self) -> Place:
+    def summary(self) -> Location:
         return self.path / "summary.json"
 
     @property
-    def failure(self) -> Place:
+    def failure(self) -> Location:
         return self.path / "failure.json"
 
     @property
-    def rejections(self) -> Place:
+    def rejections(self) -> Location:
         return self.path / "rejections.jsonl"
 
     @property
-    def logs(self) -> Place:
+    def logs(self) -> Location:
         return self.path / "logs"
 
     @property
-    def checkpoints(self) -> Place:
+    def checkpoints(self) -> Location:
         return self.path / "checkpoints"
 
     @property
-    def start(self) -> Place:
+    def start(self) -> Location:
         return self.path / "start"
 
     @property
-    def adapter(self) -> Place:
+    def adapter(self) -> Location:
         return self.path / "adapter"
 
     @property
-    def model(self) -> Place:
+    def model(self) -> Location:
         return self.path / "model"
 
-    def scratch(self, purpose: str) -> Place:
+    def scratch(self, purpose: str) -> Location:
         """A place for unfinished work. Its next user clears whatever a crash left there."""
         return self.path / f".{purpose}.partial"
 
-    def attempt_logs(self, attempt: int) -> Place:
+    def attempt_logs(self, attempt: int) -> Location:
         return self.logs / f"attempt-{attempt:03d}"
 
     def last_attempt(self) -> int:
         return max((_numbers(path) or [0])[0] for path in [self.logs, *self.logs.glob("attempt-*")])
 
-    def log_files(self) -> list[Place]:
+    def log_files(self) -> list[Location]:
         """By attempt, then by worker and part, then the controller's."""
         files = [path for path in self.logs.glob("attempt-*/[!.]*") if path.name.endswith((".jsonl", ".log"))]
         return sorted(
@@ -75,15 +75,15 @@ class RunFolder:
         return locked(self.path, self.record)
 
 
-def _numbers(path: Place) -> list[int]:
+def _numbers(path: Location) -> list[int]:
     return [int(digits) for digits in re.findall(r"-([0-9]+)", path.name)]
 
 
-def write_json(path: Place, value: dict[str, Any]) -> None:
+def write_json(path: Location, value: dict[str, Any]) -> None:
     write_file(path, (json.dumps(value, indent=2, allow_nan=False) + "\n").encode())
 
 
-def read_json(path: Place) -> dict[str, Any]:
+def read_json(path: Location) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:

@@ -8,13 +8,13 @@ from filelock import FileLock, Timeout
 
 from truetune.errors import InputError, StorageError
 from truetune.storage.lease import Held, lease
-from truetune.storage.places import Place
+from truetune.storage.location import Location
 
 LOCK = ".lock"
 
 
 @contextmanager
-def locked(folder: Place, record: Place) -> Iterator[None]:
+def locked(folder: Location, record: Location) -> Iterator[None]:
     """It makes a local folder, and takes it away again if `record` wasn't written there."""
     with ExitStack() as stack:
         try:
@@ -33,7 +33,7 @@ def locked(folder: Place, record: Place) -> Iterator[None]:
 
 
 @contextmanager
-def _on_disk(folder: Path, record: Place) -> Iterator[None]:
+def _on_disk(folder: Path, record: Location) -> Iterator[None]:
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / LOCK, blocking=False):

@@ -6,13 +6,13 @@ from typing import Any
 
 from truetune.errors import InputError, quote
 from truetune.job.schema import Job, flatten
-from truetune.runs.conditions import library_versions
+from truetune.runs.environment import library_versions
 from truetune.runs.folder import FORMAT_VERSION, RunFolder, read_json, write_json
 
-Record = dict[str, Any]
+RunRecord = dict[str, Any]
 
 
-def read_record(folder: RunFolder) -> Record:
+def read_record(folder: RunFolder) -> RunRecord:
     if not folder.record.is_file():
         raise InputError(f"{folder.path}: not a run folder, since it has no run.json. Name a job's output.")
     record = read_json(folder.record)
@@ -24,14 +24,14 @@ def read_record(folder: RunFolder) -> Record:
     return record
 
 
-def finished_record(folder: RunFolder) -> Record:
+def finished_record(folder: RunFolder) -> RunRecord:
     record = read_record(folder)
     if not (folder.summary.exists() and record["outputs"]):
         raise InputError(f"{folder.path}: the run isn't finished, so it has no model. Run its job again to finish it.")
     return record
 
 
-def earlier_record(folder: RunFolder) -> Record | None:
+def earlier_record(folder: RunFolder) -> RunRecord | None:
     """The record of the run that the folder holds, or None if a run can start there."""
     if folder.record.exists():
         return read_record(folder)
@@ -45,7 +45,7 @@ def earlier_record(folder: RunFolder) -> Record | None:
     return None
 
 
-def began(record: Record | None) -> bool:
+def began(record: RunRecord | None) -> bool:
     """Whether the run's workers ever loaded the model. Until then it has nothing to lose."""
     return bool(record and record["device"])
 
@@ -55,14 +55,14 @@ def pin_name(key: str) -> str:
     return key.removeprefix("data.")
 
 
-def recorded_identity(record: Record) -> dict[str, Any]:
+def recorded_identity(record: RunRecord) -> dict[str, Any]:
     """Returns the pins and settings that a run began with. A key that its release lacked has its default."""
     known = flatten(record["job"])
     settings = Job.model_validate(record["job"]).identity()
     return {key: value for key, value in settings.items() if key not in known} | record["identity"]
 
 
-def refuse_another_job(folder: RunFolder, record: Record, now: dict[str, Any]) -> None:
+def refuse_another_job(folder: RunFolder, record: RunRecord, now: dict[str, Any]) -> None:
     """Raises unless the identity `now` is that of the recorded run."""
     then = recorded_identity(record)
     # Writing out a value that the run chose by itself is no change.
@@ -79,8 +79,8 @@ def refuse_another_job(folder: RunFolder, record: Record, now: dict[str, Any]) -
         )
 
 
-def write_record(folder: RunFolder, earlier: Record | None, **entries: Any) -> None:
-    start: Record = {
+def write_record(folder: RunFolder, earlier: RunRecord | None, **entries: Any) -> None:
+    start: RunRecord = {
         "format_version": FORMAT_VERSION,
         "run_id": uuid.uuid4().hex,
         "started": time.time(),

@@ -9,8 +9,8 @@ from truetune.job.hashes import mismatches
 from truetune.job.schema import Job, Model, Source
 from truetune.runs.checkpoints import Checkpoints
 from truetune.runs.folder import RunFolder
-from truetune.runs.record import Record, finished_record, pin_name
-from truetune.storage.places import files_in, place
+from truetune.runs.record import RunRecord, finished_record, pin_name
+from truetune.storage.location import files_in, locate
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Finding:
     faults: list[str]
 
 
-def recorded_job(record: Record) -> Job:
+def recorded_job(record: RunRecord) -> Job:
     """The run's job, in a form that means the same from any directory."""
     job = Job.model_validate(record["job"])
     for section, source in job.sources.items():
@@ -28,7 +28,7 @@ def recorded_job(record: Record) -> Job:
             job = job.with_source(section, name=_whereabouts(record["pins"][section]["name"], source.name))
     if cache := record["pins"][pin_name(next(iter(job.data.pins)))].get("teacher_cache"):
         job = job.with_values(
-            "distill", cache=_whereabouts(str(place(cache).parent), record["job"]["distill"]["cache"])
+            "distill", cache=_whereabouts(str(locate(cache).parent), record["job"]["distill"]["cache"])
         )
     if template := record["pins"].get("chat_template"):
         job = job.with_values("model", chat_template=_whereabouts(template["file"], str(job.model.chat_template)))
@@ -43,14 +43,14 @@ def recorded_job(record: Record) -> Job:
 
 def _whereabouts(recorded: str, named: str) -> str:
     """Where it was; or, if the project has moved or was an upload, where the job names it from here."""
-    return recorded if place(recorded).exists() or not place(named).exists() else named
+    return recorded if locate(recorded).exists() or not locate(named).exists() else named
 
 
 def verify(folder: RunFolder) -> Iterator[Finding]:
     record = finished_record(folder)
     job = recorded_job(record)
     for key, pin in job.data.pins.items():
-        path = place(pin.path)
+        path = locate(pin.path)
         yield Finding(f"{key.split('.')[1]} data", pin.path, mismatches(path.parent, {path.name: str(pin.sha256)}))
     for section, source in job.sources.items():
         faults = _model_faults(source, section, record["pins"][section]["files"])
@@ -69,7 +69,7 @@ def _model_faults(source: Source, section: str, files: dict[str, str]) -> list[s
     if isinstance(source, Model):  # a template is no part of the base, and the outputs hold the one that was used
         source = source.model_copy(update={"chat_template": None})
     if "://" in source.name:  # the files themselves, and not this machine's copy
-        return mismatches(place(source.name), files)
+        return mismatches(locate(source.name), files)
     try:
         base = find_model(source, section)
         fetch_weights(base)

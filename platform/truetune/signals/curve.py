@@ -5,7 +5,7 @@ from typing import Any
 
 from truetune.signals.anomalies import Watch
 from truetune.signals.event import Event
-from truetune.signals.shapes import Shape
+from truetune.signals.parsing.shapes import Shape
 
 Data = dict[str, Any]
 NO_MEASUREMENTS = ("config", "checkpoint")

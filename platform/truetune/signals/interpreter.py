@@ -6,16 +6,16 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from truetune.signals import prefixes, topics, values
 from truetune.signals.anomalies import not_finite
-from truetune.signals.bars import NESTED, split_glued
 from truetune.signals.curve import Curve
 from truetune.signals.event import ASIDES, Event
-from truetune.signals.mappings import SPECIAL, as_event, numbers_of, parse_mapping, table_row, take_special
-from truetune.signals.names import words_of
-from truetune.signals.phrases import NUMBER, SLOT
-from truetune.signals.shapes import Shape, shape_of_keys, shape_of_text
-from truetune.signals.tracebacks import OPENING, Traceback
+from truetune.signals.parsing import prefixes, topics, values
+from truetune.signals.parsing.bars import NESTED, split_glued
+from truetune.signals.parsing.mappings import SPECIAL, as_event, numbers_of, parse_mapping, table_row, take_special
+from truetune.signals.parsing.names import words_of
+from truetune.signals.parsing.phrases import NUMBER, SLOT
+from truetune.signals.parsing.shapes import Shape, shape_of_keys, shape_of_text
+from truetune.signals.parsing.tracebacks import OPENING, Traceback
 
 MAX_SHAPES, MAX_WORKERS = 1024, 256
 MAX_TEXT = 8192  # characters of a line that are searched for numbers, unless it is JSON

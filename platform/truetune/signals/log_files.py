@@ -8,8 +8,8 @@ from typing import Any
 
 from truetune.signals.event import Event
 from truetune.signals.interpreter import Interpreter
-from truetune.signals.prefixes import plain
-from truetune.storage.places import Place
+from truetune.signals.parsing.prefixes import plain
+from truetune.storage.location import Location
 
 READ_BYTES = 2**16
 MAX_LINE = 2**20  # characters; a longer line is read as several
@@ -52,17 +52,17 @@ class LogReader:
     """Gives each line of some files once, however often it is asked."""
 
     def __init__(self, encoding: str = "utf-8") -> None:
-        self._encoding, self._streams = encoding, dict[Place, LogStream]()
+        self._encoding, self._streams = encoding, dict[Location, LogStream]()
 
-    def skip(self, paths: Iterable[Place]) -> None:
+    def skip(self, paths: Iterable[Location]) -> None:
         """Passes over what the files hold now."""
         for path in paths:
             self._stream(path).offset = path.stat().st_size
 
-    def new_events(self, paths: Iterable[Place], final: bool = True) -> Iterator[Event]:
+    def new_events(self, paths: Iterable[Location], final: bool = True) -> Iterator[Event]:
         return (event for batch in self.batches(paths, final) for event in batch)
 
-    def batches(self, paths: Iterable[Place], final: bool = True) -> Iterator[list[Event]]:
+    def batches(self, paths: Iterable[Location], final: bool = True) -> Iterator[list[Event]]:
         """File by file. One that has become shorter is a new log."""
         for path in paths:
             stat, stream = path.stat(), self._stream(path)
@@ -76,7 +76,7 @@ class LogReader:
                     file.seek(stream.offset)
                 yield from stream.batches(file, stat.st_mtime, final)
 
-    def _stream(self, path: Place) -> LogStream:
+    def _stream(self, path: Location) -> LogStream:
         if path not in self._streams:
             self._streams[path] = LogStream(self._encoding)
         return self._streams[path]

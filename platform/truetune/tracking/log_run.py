@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from truetune.errors import InputError, TruetuneError
 from truetune.signals.digest import Digest
 from truetune.signals.event import Event
-from truetune.storage.places import Place
+from truetune.storage.location import Location
 from truetune.tracking.curves import Curves, Points, points_of
 from truetune.tracking.review import describe_log, send_review
 from truetune.tracking.store import connect, describe_outage, request_timeout, resolve_uri, without_credentials
@@ -21,7 +21,7 @@ SEND_EVERY_S, SEND_EVERY_EVENTS, TIMEOUT_S = 3.0, 20_000, 60
 class LogRun:
     """A log is known by its run name or else its paths, as long as its points are those that were sent before."""
 
-    def __init__(self, uri: str, experiment: str, name: str | None, paths: Sequence[Place]) -> None:
+    def __init__(self, uri: str, experiment: str, name: str | None, paths: Sequence[Location]) -> None:
         self._uri, self._paths = resolve_uri(uri), [str(path) for path in paths]
         self._name = name or ("stdin" if self._paths[0] == "-" else paths[0].name)
         known_as = name or [str(path.resolve()) if path.is_file() else uuid.uuid4().hex for path in paths]

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from truetune.export.merge.adapters import CONFIG, WEIGHTS
 from truetune.job.base_model import folder_pin
 from truetune.job.schema import TEACHER
-from truetune.merge.adapters import CONFIG, WEIGHTS
 from truetune.runs.record import read_record
-from truetune.storage.places import Place, local_copy, remove_tree, temporary_folder
+from truetune.storage.location import Location, local_copy, remove_tree, temporary_folder
 from truetune.tracking.mlflow_run import MlflowRun
 from truetune.tracking.review import NOTE, code
 from truetune.tracking.store import request_timeout
@@ -33,8 +33,8 @@ class Shipment:
     client: Any
     experiment_id: str
     run_id: str
-    folder: Place
-    scratch: Place  # for a copy of the model, which /tmp may have no room for
+    folder: Location
+    scratch: Location  # for a copy of the model, which /tmp may have no room for
     versions: dict[str, str]  # of the libraries that it needs
 
 

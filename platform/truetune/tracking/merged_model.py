@@ -5,11 +5,11 @@ import json
 from importlib.metadata import version
 
 from truetune.errors import TruetuneError
+from truetune.export.merge.report import LOG, METADATA
 from truetune.job.base_model import folder_pin
 from truetune.job.schema import Mlflow
-from truetune.merge.report import LOG, METADATA
 from truetune.runs.folder import read_json
-from truetune.storage.places import Place, local_copy
+from truetune.storage.location import Location, local_copy
 from truetune.tracking.logged_model import NEEDS, Shipment, log_model, register
 from truetune.tracking.store import connect, describe_outage, request_timeout, without_credentials
 
@@ -17,7 +17,7 @@ TAG = "truetune.merge"
 TIMEOUT_S = 60
 
 
-def register_merged(folder: Place, settings: Mlflow) -> str:
+def register_merged(folder: Location, settings: Mlflow) -> str:
     """Returns the version. The same files are the same model wherever they lie, so it is safe to repeat."""
     made, uri, name = read_json(folder / METADATA), str(settings.tracking_uri), str(settings.registered_model)
     key = hashlib.sha256(json.dumps(made["output_sha256"], sort_keys=True).encode()).hexdigest()

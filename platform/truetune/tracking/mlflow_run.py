@@ -7,14 +7,14 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
+from truetune.export.merge.report import METADATA
 from truetune.job.schema import flatten
-from truetune.merge.report import METADATA
 from truetune.runs.folder import RunFolder, read_json
 from truetune.runs.record import read_record
 from truetune.signals.digest import TROUBLE, Digest
 from truetune.signals.event import Event
 from truetune.signals.log_files import LogReader
-from truetune.storage.places import local_copy, place
+from truetune.storage.location import local_copy, locate
 from truetune.tracking.curves import Curves, points_of
 from truetune.tracking.review import JOB, describe_run, samples_in, send_review
 from truetune.tracking.store import connect
@@ -111,7 +111,7 @@ class MlflowRun:
         inputs = [
             DatasetInput(
                 Dataset(
-                    name=place(pin["path"]).name,
+                    name=locate(pin["path"]).name,
                     digest=pin["sha256"][:DIGEST_LENGTH],
                     source_type=pin["file"].partition("://")[0] if "://" in pin["file"] else "local",
                     source=json.dumps({"uri": pin["path"]}),

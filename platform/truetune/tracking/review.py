@@ -8,7 +8,7 @@ from typing import Any
 
 from truetune.job.schema import TEACHER
 from truetune.runs.folder import RunFolder, read_json
-from truetune.runs.record import Record
+from truetune.runs.record import RunRecord
 from truetune.signals.digest import Digest
 from truetune.signals.event import Event
 
@@ -55,7 +55,7 @@ def samples_in(events: Iterable[Event]) -> list[Row]:
     return list(rows.values())
 
 
-def describe_run(folder: RunFolder, record: Record, digest: Digest, has_samples: bool) -> Iterator[str]:
+def describe_run(folder: RunFolder, record: RunRecord, digest: Digest, has_samples: bool) -> Iterator[str]:
     job, pins = record["job"], record["pins"]
     if folder.summary.exists():
         summary = read_json(folder.summary)

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
-from truetune import atomic
 from truetune.errors import InputError, first_line, quote
+from truetune.storage import atomic
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

@@ -16,14 +16,14 @@ from truetune.data.manifest import MAX_ROW_BYTES
 from truetune.data.rows import DERIVED_SPLITS, Row, parse_row
 from truetune.data.strict_json import RowError, canonical
 from truetune.errors import InputError, quote
-from truetune.storage.places import Place
+from truetune.storage.location import Location
 
 SAMPLE = 100  # records by which a file's kind is told
 
 
 @dataclass(frozen=True)
 class Request:
-    source: Place
+    source: Location
     reading: Reading = field(default_factory=Reading)
     prompt: str | None = None
     target: str | None = None

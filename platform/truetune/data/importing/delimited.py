@@ -9,13 +9,13 @@ from typing import Any
 from truetune.data.importing.record import Reading, Record, Records, Repeated
 from truetune.data.manifest import MAX_ROW_BYTES
 from truetune.errors import InputError, quote
-from truetune.storage.places import Place
+from truetune.storage.location import Location
 
 DELIMITERS = ",;\t|"
 TITLE_LINES = 20  # how far below a title a header is looked for
 
 
-def read_delimited(path: Place, lines: Iterator[str], reading: Reading, is_tsv: bool) -> Records:
+def read_delimited(path: Location, lines: Iterator[str], reading: Reading, is_tsv: bool) -> Records:
     csv.field_size_limit(MAX_ROW_BYTES - 1)
     numbered = islice(enumerate(lines, 1), (reading.header_line or 1) - 1, None)
     top = list(islice(chain(islice((each for each in numbered if _filled(each[1])), 1), numbered), TITLE_LINES))
@@ -73,7 +73,7 @@ def _width(line: str, delimiter: str) -> int:
     return sum(bool(cell.strip()) for cell in _cells(line, delimiter))
 
 
-def _delimiter(path: Place, number: int, heading: str) -> str:
+def _delimiter(path: Location, number: int, heading: str) -> str:
     """The one that cuts the header into the most names."""
     widths = {delimiter: _width(heading, delimiter) for delimiter in DELIMITERS}
     best, *rivals = (delimiter for delimiter, width in widths.items() if width == max(widths.values()))
@@ -85,7 +85,7 @@ def _delimiter(path: Place, number: int, heading: str) -> str:
     return best
 
 
-def _refuse_title(path: Place, top: list[tuple[int, str]], delimiter: str) -> None:
+def _refuse_title(path: Location, top: list[tuple[int, str]], delimiter: str) -> None:
     """A line of one cell, above lines of several."""
     first, heading = top[0]
     if _width(heading, delimiter) > 1:

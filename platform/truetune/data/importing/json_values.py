@@ -11,14 +11,14 @@ from truetune.data.importing.record import Record, Records, Typed
 from truetune.data.manifest import MAX_ROW_BYTES
 from truetune.data.strict_json import MAX_DEPTH, RowError, kind, refuse_deep, unique_keys
 from truetune.errors import InputError, quote
-from truetune.storage.places import Place
+from truetune.storage.location import Location
 
 READ_AHEAD = 2**16
 _SPACE = re.compile(r"\s*")
 _DECODER = json.JSONDecoder(object_pairs_hook=unique_keys, parse_float=Typed, parse_constant=Typed)
 
 
-def read_json(path: Place, pieces: Iterator[str]) -> Records:
+def read_json(path: Location, pieces: Iterator[str]) -> Records:
     number, first = next(((number, line) for number, line in enumerate(pieces, 1) if line.strip()), (1, ""))
     rest = chain([first], pieces)
     # An object that is laid out over several lines opens on a line that doesn't end with it.
@@ -26,7 +26,7 @@ def read_json(path: Place, pieces: Iterator[str]) -> Records:
     return _lines(path, rest, number) if by_line else _Stream(path, rest, number).records()
 
 
-def _lines(path: Place, lines: Iterator[str], first: int) -> Records:
+def _lines(path: Location, lines: Iterator[str], first: int) -> Records:
     for number, line in enumerate(lines, first):
         if len(line) >= MAX_ROW_BYTES:
             raise InputError(f"{path} line {number}: {_TOO_LONG}")
@@ -40,7 +40,7 @@ def _lines(path: Place, lines: Iterator[str], first: int) -> Records:
 class _Stream:
     """Holds about one value's text. After a fault there is no telling where the next value starts, so it ends there."""
 
-    def __init__(self, path: Place, pieces: Iterator[str], line: int) -> None:
+    def __init__(self, path: Location, pieces: Iterator[str], line: int) -> None:
         self._path, self._pieces = path, pieces
         self._text, self._at, self._line = "", 0, line
 

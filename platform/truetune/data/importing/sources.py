@@ -15,7 +15,7 @@ from truetune.data.importing.json_values import read_json
 from truetune.data.importing.record import Format, Reading, Record, Records
 from truetune.data.manifest import MAX_ROW_BYTES
 from truetune.errors import InputError, first_line, quote
-from truetune.storage.places import Place
+from truetune.storage.location import Location
 
 SUFFIXES = {name: name for name in get_args(Format)} | {"ndjson": "jsonl", "tab": "tsv", "pq": "parquet", "md": "txt"}
 LONGEST_DOCUMENT = 2**21  # characters; in any script, that is well within a manifest's row
@@ -23,7 +23,7 @@ CHAT_COLUMNS = ("messages", "conversations", "conversation", "prompt", "completi
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
-def format_of(path: Place, reading: Reading) -> str:
+def format_of(path: Location, reading: Reading) -> str:
     suffix = PurePath(path.name.lower().removesuffix(".gz")).suffix[1:]
     if found := reading.format or SUFFIXES.get(suffix):
         return found
@@ -32,7 +32,7 @@ def format_of(path: Place, reading: Reading) -> str:
     raise InputError(f"{path}: the name doesn't say what it holds. Pass --format {'|'.join(get_args(Format))}.")
 
 
-def read_records(path: Place, reading: Reading) -> Records:
+def read_records(path: Location, reading: Reading) -> Records:
     format = format_of(path, reading)
     try:
         with ExitStack() as stack:
@@ -53,7 +53,7 @@ def read_records(path: Place, reading: Reading) -> Records:
         raise InputError(f"{path}: can't be read ({error.strerror or first_line(error)}). Check the path.") from None
 
 
-def _pieces(path: Place, file: BinaryIO, encoding: str) -> Iterator[str]:
+def _pieces(path: Location, file: BinaryIO, encoding: str) -> Iterator[str]:
     """Its lines, each ending in LF however it was saved. One that is longer than a row may be comes in pieces."""
     number, piece = 1, ""
     try:
@@ -97,7 +97,7 @@ def _document(first: int, lines: list[str], reading: Reading) -> Record:
     return Record(f"line {first}", {"text": text if reading.documents == "file" else text.removesuffix("\n")})
 
 
-def _parquet(path: Place, file: BinaryIO) -> Records:
+def _parquet(path: Location, file: BinaryIO) -> Records:
     import pyarrow as pa
     import pyarrow.parquet as pq
 

@@ -1,0 +1,1 @@
+"""Turns a manifest's rows into tokens and loss masks."""

@@ -1,0 +1,78 @@
+"""Token tables kept on disk, one file for each chunk, so that a later command needn't make them again."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import pyarrow as pa
+
+import truetune.data
+from truetune.data.manifest import Chunk
+from truetune.data.tokenize.row_tokenizer import RowTokenizer
+from truetune.data.tokenize.tables import tokenise
+from truetune.storage.location import Location, locate, write_file
+from truetune.threads import in_order
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class TokenCache:
+    tokenizer: RowTokenizer
+    root: Location | None  # None is each machine's own
+    key: str
+
+    @staticmethod
+    def of(tokenizer: RowTokenizer, folder: str | None) -> "TokenCache":
+        """Its key covers the code that tokenises, so that no release takes another's tables for its own."""
+        code = [path.read_text("utf-8") for path in source_files()]
+        made_by = [dataclasses.asdict(tokenizer), code, version("tokenizers"), version("transformers")]
+        key = hashlib.sha256(json.dumps(made_by).encode()).hexdigest()[:32]
+        return TokenCache(tokenizer, locate(folder).absolute() if folder else None, key)
+
+    def table(self, chunk: Chunk) -> tuple[pa.Table, bool]:
+        """Also says whether it was there. A cache that is damaged, or can't be written, only costs time."""
+        name = f"{chunk.split}-{'first-' * (chunk.start == 0)}{chunk.sha256.hex()}.arrow"
+        with suppress(OSError):
+            whole = (self._folder / name).read_bytes()
+            if whole[-4:] == _checksum(name, content := memoryview(whole)[:-4]):
+                return pa.ipc.open_stream(content).read_all(), True
+        table, sink = tokenise(chunk, self.tokenizer), pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table)
+        written = sink.getvalue().to_pybytes()
+        with suppress(OSError):
+            write_file(self._folder / name, written + _checksum(name, written), shared=True)
+        return table, False
+
+    def tables(self, chunks: Sequence[Chunk]) -> Iterator[pa.Table]:
+        """In order, in this process, with only a few in memory at a time."""
+        self.tokenizer.backend  # noqa: B018 - built once, and not by each thread
+        return (table for table, _ in in_order(self.table, chunks))
+
+    @property
+    def _folder(self) -> Location:
+        return (self.root or _own_root()) / f"v{FORMAT_VERSION}-{self.key}"
+
+
+def source_files() -> list[Path]:
+    """Returns the code that a token table depends on: all of `truetune.data`."""
+    return sorted(Path(truetune.data.__file__).parent.rglob("*.py"))
+
+
+@functools.cache
+def _own_root() -> Path:
+    from huggingface_hub import cached_assets_path
+
+    return cached_assets_path("truetune", "tokens", "tables")
+
+
+def _checksum(name: str, content: bytes | memoryview) -> bytes:
+    return zlib.crc32(content, zlib.crc32(name.encode())).to_bytes(4, "little")

@@ -1,0 +1,140 @@
+"""A chunk of a manifest into a table of tokens: a table row for each pair, conversation, and window of a text."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from truetune.data.manifest import Chunk
+from truetune.data.prefixes import DEPTHS, prefix_marks
+from truetune.data.rows import CHAT, FIELDS, PAIR, TEXT, Row, parse_row
+from truetune.data.strict_json import RowError, canonical
+from truetune.data.tokenize.masks import mask_conversation
+from truetune.data.tokenize.row_tokenizer import RowTokenizer
+from truetune.errors import ManifestError
+
+TokenRow = dict[str, Any]  # one table row
+KINDS = list(FIELDS)
+# Raise it whenever some row would get other tokens or another mask. It is part of the teacher cache's key.
+TOKENIZING_VERSION = 1
+
+# What the driver sees of a row: lengths and hashes.
+INDEX_SCHEMA = pa.schema(
+    [
+        ("starts_line", pa.bool_()),  # false for a text's later windows
+        ("kind", pa.int8()),  # the place of its schema_version in KINDS
+        ("length", pa.int32()),
+        ("supervised_count", pa.int32()),
+        ("id_hash", pa.binary(16)),
+        ("prompt_hash", pa.binary(16)),
+        ("example_hash", pa.binary(16)),
+        ("marks", pa.binary(4 * len(DEPTHS))),
+        ("rejection", pa.string()),  # an overlength row's line in rejections.jsonl, else null
+    ]
+)
+EXAMPLE_SCHEMA = pa.schema(
+    [("id", pa.string()), ("tokens", pa.list_(pa.int32())), ("supervised", pa.list_(pa.bool_()))]
+)
+TABLE_SCHEMA = pa.unify_schemas([INDEX_SCHEMA, EXAMPLE_SCHEMA])
+
+
+def tokenise(chunk: Chunk, tokenizer: RowTokenizer) -> pa.Table:
+    """Validates and tokenises every line."""
+    rows: list[Row] = []
+    token_rows: list[TokenRow] = []
+    try:
+        for position, line in enumerate(chunk.lines()):  # noqa: B007 - the handler reads `place`
+            rows.append(parse_row(line, chunk.split))
+        encoded = encode_rows(rows, tokenizer)
+        for position in range(len(rows)):  # noqa: B007
+            token_rows += next(encoded)
+    except RowError as error:
+        raise ManifestError(f"{chunk.path} line {chunk.first_line + position}: {error}") from None
+    return _table(token_rows)
+
+
+def encode_rows(rows: Sequence[Row], tokenizer: RowTokenizer) -> Iterator[list[TokenRow]]:
+    """Each row's records in turn, or a RowError in its turn."""
+    texts = [text for row in rows if not row.conversation for text in (row.prompt, row.target) if text is not None]
+    ours = tokenizer.encode(texts)
+    encoded = zip(ours, tokenizer.teacher.encode(texts) if tokenizer.teacher else ours, strict=True)
+
+    def take(field: str) -> list[int]:
+        tokens, teachers = next(encoded)
+        tokenizer.check(field, tokens, teachers)
+        return tokens
+
+    for row in rows:
+        # Each kind's hashes start with a byte that no prompt does.
+        if chat := row.conversation:
+            prompt_hash = _hash(b"\xfe" + canonical({"messages": chat.opening, "tools": chat.tools}))
+            example_hash = _hash(prompt_hash + canonical({"messages": chat.messages}))
+            token_rows = [_whole(row, *mask_conversation(chat, tokenizer), tokenizer)]
+        elif row.prompt is None:
+            prompt_hash = example_hash = _hash(b"\xff" + row.target.encode())
+            token_rows = list(_windows(row, [*take("text"), tokenizer.eos_id], tokenizer))
+        else:
+            prompt_hash = _hash(row.prompt.encode())
+            example_hash = _hash(prompt_hash + row.target.encode())
+            token_rows = [_whole(row, *_joined(take("prompt"), [*take("target"), tokenizer.eos_id]), tokenizer)]
+        id_hash, kind = _hash(row.id.encode()), KINDS.index(CHAT if chat else TEXT if row.prompt is None else PAIR)
+        for position, token_row in enumerate(token_rows):
+            token_row.update(id_hash=id_hash, prompt_hash=prompt_hash, example_hash=example_hash)
+            token_row["kind"], token_row["starts_line"] = kind, not position
+        yield token_rows
+
+
+def _table(token_rows: list[TokenRow]) -> pa.Table:
+    """Arrow takes the masks far faster as one buffer than as lists."""
+    table = pa.Table.from_pylist(token_rows, TABLE_SCHEMA.remove(len(TABLE_SCHEMA) - 1))
+    masks = [token_row.get("supervised", b"") for token_row in token_rows]
+    offsets = np.cumsum([0, *map(len, masks)], dtype=np.int32)
+    marks = prefix_marks(table["tokens"].combine_chunks().flatten().to_numpy(), offsets).astype("<u4")
+    field = TABLE_SCHEMA.field("marks")
+    column = pa.FixedSizeBinaryArray.from_buffers(field.type, len(table), [None, pa.py_buffer(marks)])
+    table = table.set_column(TABLE_SCHEMA.get_field_index("marks"), field, column)
+    return table.append_column("supervised", pa.ListArray.from_arrays(offsets, np.frombuffer(b"".join(masks), bool)))
+
+
+def _joined(context: list[int], target: list[int]) -> tuple[list[int], bytes]:
+    return context + target, bytes(len(context)) + b"\1" * len(target)
+
+
+def _example(name: str, tokens: list[int], mask: bytes) -> TokenRow:
+    """`mask` has a byte for each token: 1 where it is supervised."""
+    return {"length": len(tokens), "supervised_count": mask.count(1), "id": name, "tokens": tokens, "supervised": mask}
+
+
+def _whole(row: Row, tokens: list[int], mask: bytes, tokenizer: RowTokenizer) -> TokenRow:
+    """A row that can't be cut."""
+    if len(tokens) <= tokenizer.max_seq_len:
+        return _example(row.id, tokens, mask)
+    length, supervised = len(tokens), mask.count(1)
+    rejection = {
+        "id": row.id,
+        "reason": "overlength",
+        "encoded_tokens": length,
+        "max_tokens": tokenizer.max_seq_len,
+        "prompt_tokens": length - supervised,
+        "target_tokens": supervised,
+        "content_sha256": row.content_sha256,
+    }
+    return {"length": length, "supervised_count": supervised, "id": row.id, "rejection": json.dumps(rejection)}
+
+
+def _windows(row: Row, tokens: list[int], tokenizer: RowTokenizer) -> Iterator[TokenRow]:
+    """Each token is a target once. A window opens with BOS, where the model expects one, and the token before it."""
+    bos = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
+    start, number = 0, 1
+    while start < len(tokens):
+        context = [*bos, tokens[start - 1]] if start else bos or [tokenizer.eos_id]
+        end = start + tokenizer.max_seq_len - len(context)
+        yield _example(f"{row.id}#{number}" if start else row.id, *_joined(context, tokens[start:end]))
+        start, number = end, number + 1
+
+
+def _hash(content: bytes) -> bytes:
+    return hashlib.blake2b(content, digest_size=16).digest()

@@ -1,0 +1,1 @@
+"""Sums over workers that don't depend on their number, and sharding."""

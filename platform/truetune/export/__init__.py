@@ -1,0 +1,1 @@
+"""Writes adapters and models, in the files that PEFT and transformers load."""

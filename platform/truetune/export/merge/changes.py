@@ -1,0 +1,140 @@
+"""What adapters do to one stored tensor, as steps that can be taken for any block of its rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from itertools import pairwise
+from typing import Protocol
+
+import numpy as np
+
+from truetune.export.stored import Shape, Stored, as_matrix, blocks
+
+Product = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+class Change(Protocol):
+    def apply(self, values: np.ndarray, rows: slice, product: Product) -> np.ndarray:
+        """The new fp32 values of those rows. It leaves `values` as they are."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """An adapter's whole tensor takes the place of the start, and of every change before it."""
+
+    original: Stored
+    start: Stored
+    changes: tuple[Change, ...] = ()
+    taken: np.ndarray | None = None  # the rows of `start`, if it is a parameter that the files cut up
+
+    @property
+    def shape(self) -> Shape:
+        return self.start.shape if self.taken is None else self.original.shape
+
+    @property
+    def is_changed(self) -> bool:
+        return bool(self.changes) or self.start is not self.original
+
+    def then(self, change: Change) -> "Recipe":
+        return replace(self, changes=(*self.changes, change))
+
+    def started(self, rows: slice) -> np.ndarray:
+        if self.taken is None:
+            return self.start.read(rows)
+        wanted = self.taken[rows]
+        return self.start.read(slice(wanted.min(), wanted.max() + 1))[wanted - wanted.min()]
+
+    def values(self, rows: slice, product: Product = np.matmul, start: np.ndarray | None = None) -> np.ndarray:
+        values = self.started(rows) if start is None else start
+        for change in self.changes:
+            values = change.apply(values, rows, product)
+        return values
+
+    def equals(self, other: "Recipe") -> bool:
+        same = (np.array_equal(self.values(rows), other.values(rows)) for rows in blocks(self.shape))
+        return self.shape == other.shape and all(same)
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """Adds `scale * b @ a`, or its transpose. With experts, a[E * R, I] and b[O, R * E] hold one product for each."""
+
+    a: Stored
+    b: Stored
+    scale: float
+    transposed: bool
+    experts: int = 1
+    taken: np.ndarray | None = None  # the parameter's rows that this tensor holds, if not all
+
+    def apply(self, values: np.ndarray, rows: slice, product: Product) -> np.ndarray:
+        left, right = _factors(self.a, self.b, self.experts, self.transposed)
+        wanted = np.arange(rows.start, rows.stop) if self.taken is None else self.taken[rows]
+        experts, own = np.divmod(wanted, left.shape[1])
+        starts = [0, *np.flatnonzero(np.diff(experts)) + 1, len(wanted)]
+        parts = [product(left[experts[at], own[at:to]], right[experts[at]]) for at, to in pairwise(starts)]
+        update = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        update *= np.float32(self.scale)
+        update += values
+        return update
+
+
+@lru_cache(maxsize=8)  # one tensor's blocks come one after another
+def _factors(a: Stored, b: Stored, experts: int, transposed: bool) -> tuple[np.ndarray, np.ndarray]:
+    """[E, rows, R] and [E, R, columns]."""
+    down = a.read().reshape(experts, -1, a.shape[1])
+    up = b.read().reshape(b.shape[0], -1, experts).transpose(2, 0, 1)
+    left, right = (down.swapaxes(1, 2), up.swapaxes(1, 2)) if transposed else (up, down)
+    return np.ascontiguousarray(left), np.ascontiguousarray(right)
+
+
+@dataclass(frozen=True)
+class Magnitudes:
+    """DoRA: each output's weights are scaled to a trained length."""
+
+    lengths: Stored
+    whole: Recipe | None = None  # so far, where an output is a column and spans the blocks
+    taken: np.ndarray | None = None
+
+    def apply(self, values: np.ndarray, rows: slice, product: Product) -> np.ndarray:
+        if self.whole:
+            return values * _ratio(self.lengths.read()[0], self._column_norms)
+        lengths = self.lengths.read()[0, rows if self.taken is None else self.taken[rows]]
+        return values * _ratio(lengths, np.linalg.norm(values, axis=1))[:, None]
+
+    @cached_property
+    def _column_norms(self) -> np.ndarray:
+        assert self.whole
+        squares = np.zeros(as_matrix(self.whole.shape)[1])
+        for rows in blocks(self.whole.shape):
+            squares += np.square(self.whole.values(rows), dtype=np.float64).sum(0)
+        return np.sqrt(squares).astype(np.float32)
+
+
+def _ratio(lengths: np.ndarray, norms: np.ndarray) -> np.ndarray:
+    return lengths / np.where(norms > 0, norms, 1)
+
+
+@dataclass(frozen=True)
+class Offset:
+    """`lora_bias`."""
+
+    bias: Stored
+    scale: float
+
+    def apply(self, values: np.ndarray, rows: slice, product: Product) -> np.ndarray:
+        return values + self.bias.read() * np.float32(self.scale)
+
+
+@dataclass(frozen=True)
+class NewRows:
+    """Trainable tokens."""
+
+    rows: Stored
+    places: list[int]
+
+    def apply(self, values: np.ndarray, rows: slice, product: Product) -> np.ndarray:
+        values = values.copy()
+        for own, place in enumerate(self.places):
+            if rows.start <= place < rows.stop:
+                values[place - rows.start] = self.rows.read(slice(own, own + 1))
+        return values

@@ -1,0 +1,111 @@
+"""The whole story of a merge: check everything, then write it."""
+
+import glob
+import os
+import re
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from truetune.errors import InputError, quote
+from truetune.export.assets import ModelAssets, merged_assets, token_count
+from truetune.export.floats import NAMES
+from truetune.export.merge.adapters import CONFIG, WEIGHTS, Adapter
+from truetune.export.merge.changes import Product
+from truetune.export.merge.recipes import Recipes
+from truetune.export.merge.report import Report, write_report
+from truetune.export.merge.tensors import Output, outputs_of, write_shards
+from truetune.export.merge.weight_map import weight_map_of
+from truetune.export.stored import read_object, tensors_of_model
+from truetune.job.base_model import SMALL_FILES, ModelFiles
+from truetune.job.hashes import hash_files
+
+SHARD_BYTES = 5 * 10**9
+
+
+@dataclass(frozen=True)
+class Merge:
+    """One that has passed every check."""
+
+    base: ModelFiles
+    adapters: Sequence[Adapter]
+    outputs: list[Output]
+    assets: ModelAssets
+    changes: dict[str, Any]  # to the config
+    warnings: list[str]
+    base_files: list[str]
+    started: float
+
+    @property
+    def size(self) -> int:
+        return sum(output.size for output in self.outputs)
+
+    def input_hashes(self) -> dict[str, Any]:
+        adapters = [hash_files(adapter.folder, [CONFIG, WEIGHTS]) for adapter in self.adapters]
+        return {"base_model": hash_files(self.base.folder, [*SMALL_FILES, *self.base_files]), "adapters": adapters}
+
+
+def check_merge(base: ModelFiles, adapters: Sequence[Adapter], dtype: str | None) -> Merge:
+    """`dtype` is safetensors' name of one; None keeps the base's."""
+    started, config, stored = time.monotonic(), read_object(base.folder / "config.json"), tensors_of_model(base.folder)
+    if config.get("quantization_config") or any(
+        tensor.dtype.startswith(("F8", "F6", "F4")) for tensor in stored.values()
+    ):
+        raise InputError(f"{base.name}: is quantised. Merge into the unquantised model, and quantise the result.")
+    weight_map = weight_map_of(base, config, stored, adapters)
+    recipes = Recipes(weight_map, stored)
+    for adapter in adapters:
+        recipes.add(adapter)
+    changes: dict[str, Any] = {"dtype": NAMES[dtype]} if dtype else {}
+    changes |= {"tie_word_embeddings": False} if weight_map.tied and not recipes.tied else {}
+    changes |= {"vocab_size": recipes.vocabulary} if recipes.vocabulary else {}
+    assets = merged_assets(base, config, adapters, changes)
+    warnings = [warning for adapter in adapters if (warning := _made_for_another(adapter, base))] + recipes.warnings
+    if recipes.vocabulary and not assets.tokenizer_from:
+        warnings.append(
+            f"The vocabulary is now {recipes.vocabulary:,} tokens, but no adapter brings a tokenizer, so the output "
+            "has the base's. Save the tokenizer that you trained with over it."
+        )
+    rows = recipes.vocabulary or (config.get("text_config") or config).get("vocab_size")
+    if (
+        (owner := assets.tokenizer_from)
+        and rows
+        and (count := token_count(owner.folder)) > max(rows, token_count(base.folder))
+    ):
+        warnings.append(
+            f"The tokenizer of {owner.name} has {count:,} tokens, but the model has embeddings for {rows:,}. "
+            "If it was trained with more, save the adapter again with save_embedding_layers=True."
+        )
+    files = sorted({glob.escape(tensor.file.name) for tensor in stored.values()})
+    return Merge(base, adapters, outputs_of(recipes.tensors, dtype), assets, changes, warnings, files, started)
+
+
+def write_merge(
+    merge: Merge,
+    folder: Path,
+    shard_bytes: int = SHARD_BYTES,
+    product: Product = np.matmul,
+    advance: Callable[[int], None] = lambda size: None,
+) -> Report:
+    """Into an empty folder."""
+    # With one thread for each product, no number depends on how many cores there are.
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(1) as pool:
+        inputs = pool.submit(merge.input_hashes)
+        hashes, rounding = write_shards(merge.outputs, folder, shard_bytes, product, advance)
+        merge.assets.write(folder)
+        return write_report(merge, folder, inputs.result(), hashes, rounding)
+
+
+def _made_for_another(adapter: Adapter, base: ModelFiles) -> str | None:
+    name, revision = adapter.settings.base_model_name_or_path, adapter.settings.revision
+    if name and name.casefold() != base.name.casefold() and os.path.realpath(name) != str(base.folder.resolve()):
+        return f"{adapter.name} was made for {quote(name, 300)}, not {base.name}. Check that they are one model."
+    if revision and base.revision and re.fullmatch("[0-9a-f]{40}", revision) and revision != base.revision:
+        return f"{adapter.name} was made for the revision {revision}, and not for {base.revision}. Pass --revision."
+    return None

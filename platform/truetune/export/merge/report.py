@@ -1,0 +1,103 @@
+"""What a merged model says of how it was made: merge.log for people, merge_metadata.json for programs."""
+
+import json
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich.filesize import decimal
+
+from truetune.export.floats import LARGEST, NAMES
+from truetune.export.merge.adapters import Adapter
+from truetune.export.merge.tensors import Rounding
+from truetune.job.hashes import hash_file
+from truetune.storage.location import files_in
+
+if TYPE_CHECKING:
+    from truetune.export.merge.merging import Merge
+
+FORMAT_VERSION = 1
+METADATA, LOG = "merge_metadata.json", "merge.log"
+LARGE_LOSS = 0.25
+
+
+@dataclass(frozen=True)
+class Report:
+    lines: list[str]
+    warnings: list[str]  # those that only the writing could show
+
+
+def write_report(
+    merge: "Merge", folder: Path, inputs: dict[str, Any], hashes: dict[str, str], rounding: Rounding
+) -> Report:
+    """`hashes` are those of the files that were hashed as they were written."""
+    files, base = files_in(folder), merge.base
+    [(dtype, _)] = Counter(output.dtype for output in merge.outputs if output.recipe.start.is_float).most_common(1)
+    name = NAMES.get(dtype, dtype)
+    warnings = list(_warnings(rounding, dtype))
+    metadata: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "base_model": base.name,
+        "base_revision": base.revision,
+        "adapters_merged": [adapter.name for adapter in merge.adapters],
+        "adapter_count": len(merge.adapters),
+        "dtype": name,
+        "parameters": sum(math.prod(output.recipe.shape) for output in merge.outputs),
+        "size_bytes": sum(path.stat().st_size for path in files.values()),
+        "update_lost": rounding.lost,
+        "overflows": rounding.overflows,
+        "warnings": merge.warnings + warnings,
+        "merge_time_seconds": round(time.monotonic() - merge.started, 3),
+        "timestamp": datetime.now(UTC).isoformat(timespec="seconds"),
+        "input_sha256": inputs,
+        "output_sha256": {file: hashes.get(file) or hash_file(files[file]) for file in sorted(files)},
+    }
+    lines = [f"base model: {base.name}" + (f" at {base.revision}" if base.revision else "")]
+    lines += [line for number, adapter in enumerate(merge.adapters, 1) for line in _described(number, adapter)]
+    lines += [f"config: {key} is now {json.dumps(value)}" for key, value in merge.changes.items() if key != "dtype"]
+    lines += [
+        f"tokenizer: from {(merge.assets.tokenizer_from or base).name}",
+        f"parameters: {metadata['parameters']:,} in {name}",
+        f"size on disk: {decimal(metadata['size_bytes'])}",
+        f"rounding lost {rounding.lost:.1%} of the update",
+    ]
+    text = "".join(f"{line}\n" for line in [*lines, *(f"Warning: {each}" for each in metadata["warnings"])])
+    (folder / LOG).write_text(text, "utf-8", "backslashreplace")
+    (folder / METADATA).write_text(json.dumps(metadata, indent=2) + "\n")
+    return Report(lines, warnings)
+
+
+def _described(number: int, adapter: Adapter) -> Iterator[str]:
+    settings = adapter.settings
+    flags = [name for name, is_on in (("DoRA", settings.use_dora), ("rsLoRA", settings.use_rslora)) if is_on]
+    flags += [
+        f"{key} {json.dumps(value)}" for key in ("rank_pattern", "alpha_pattern") if (value := getattr(settings, key))
+    ]
+    yield f"adapter {number}: {adapter.name}"
+    yield "  " + ", ".join([f"rank {settings.r}", f"alpha {settings.lora_alpha}", *flags])
+    kinds = {
+        "modules": [module.rpartition(".")[2] for module, _ in adapter.factors],
+        "trained tokens in": [module.rpartition(".")[2] for module in adapter.tokens],
+        "whole tensors": [".".join(name.split(".")[-2:]) for name in adapter.in_place | adapter.copies],
+    }
+    for kind, names in kinds.items():
+        if names:
+            yield f"  {kind}: " + ", ".join(f"{name} ({count})" for name, count in sorted(Counter(names).items()))
+
+
+def _warnings(rounding: Rounding, dtype: str) -> Iterator[str]:
+    if not rounding.lost <= LARGE_LOSS:
+        yield (
+            f"Rounding to {NAMES[dtype]} lost {rounding.lost:.0%} of the update. "
+            "To keep it, use `truetune merge` with --dtype fp32."
+        )
+    if rounding.overflows:
+        yield (
+            f"{rounding.overflows:,} values overflow {NAMES[dtype]}, and were cut to {LARGEST[dtype]:g}. "
+            "Use `truetune merge` with --dtype bf16 or fp32."
+        )

@@ -1,0 +1,47 @@
+"""A model with seeded random weights, from a config."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from truetune.data.randomness import key
+from truetune.errors import InputError, first_line, nearest, quote
+from truetune.export.trained import save_trimmings
+from truetune.job.base_model import ModelFiles
+
+
+def reshape(config: Any, base: ModelFiles, changes: dict[str, Any] | None) -> Any:
+    """Made anew from the file's values, so that those derived from others, such as a head's width, follow."""
+    if not changes:
+        return config
+    known = sorted(name for name in config.to_dict() if name[0] != "_" and name != "model_type")
+    for name in changes.keys() - known:
+        match = config.attribute_map.get(name) or nearest(name, known)
+        fix = f"Did you mean {match}?" if match else "Use the keys of its config.json."
+        raise InputError(f"model.config: {base.name} has no setting {quote(name)}. {fix}")
+    try:
+        return type(config).from_dict(config.get_config_dict(base.folder)[0] | changes)
+    except Exception as error:  # transformers has no error of its own for values that don't fit
+        raise _misfit(error.__cause__ or error) from None
+
+
+def save_start(config: Any, base: ModelFiles, seed: int, folder: Path) -> None:
+    """In fp32, initialised as the model's own class does it, with the base's tokenizer."""
+    torch.manual_seed(key("start", seed))
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=base.trust_remote_code)
+    try:
+        with torch.no_grad():
+            model(input_ids=torch.zeros((1, 2), dtype=torch.int64), use_cache=False)
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise _misfit(error) from None
+    save_trimmings(model, base, folder)
+    model.save_pretrained(folder)
+
+
+def _misfit(error: BaseException) -> InputError:
+    return InputError(
+        f"model.config: the settings don't make a working model ({first_line(error)}). "
+        "Check their types, and that the widths and the numbers of heads divide each other."
+    )

@@ -1,0 +1,132 @@
+"""A Ray of the command's own, on loopback, which ends when the command does, however that ends.
+
+A keeper process starts it in a session of its own, so that a signal to the command's process group
+leaves the workers alive to save. The keeper ends it once its stdin closes.
+"""
+
+import logging
+import os
+import secrets
+import shlex
+import shutil
+import signal
+import site
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from truetune.errors import TruetuneError
+from truetune.launch import WORKER_ENVIRONMENT
+from truetune.launch.cluster import forker
+
+SYSTEM_CONFIG = {
+    # Else each validation would start a new process for its data task, which takes seconds.
+    "idle_worker_killing_time_threshold_ms": 24 * 3600 * 1000,
+    # Only a dashboard reads these, and they take the workers' cores.
+    "enable_metrics_collection": False,
+    "task_events_report_interval_ms": 0,
+}
+
+
+@contextmanager
+def private_ray(cpus: int, gpus: int) -> Iterator[Callable[[], dict[str, str]]]:
+    """Yields at once. The function waits for Ray to be up, and gives the environment that joins it."""
+    # Not under TMPDIR: Ray puts sockets here, and their paths have to be short.
+    home = Path(tempfile.mkdtemp(prefix="truetune-", dir=os.environ.get("RAY_TMPDIR", "/tmp")))
+    # Unless it finds this file in HOME, a Ray head asks cloud metadata addresses where it is.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    joining = {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means loopback only
+    }
+    defaults = {  # the first four would otherwise follow HOME
+        "HF_HOME": str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")),
+        "AWS_CONFIG_FILE": str(Path.home() / ".aws" / "config"),
+        "AWS_SHARED_CREDENTIALS_FILE": str(Path.home() / ".aws" / "credentials"),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+    with (
+        (home / "keeper.log").open("a+") as log,
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, str(home), str(cpus), str(gpus)],
+            env=defaults | dict(os.environ) | joining | {"HOME": str(home)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+            start_new_session=True,
+        ) as keeper,
+    ):
+
+        def wait() -> dict[str, str]:
+            assert keeper.stdout
+            if not (address := keeper.stdout.readline().strip()):
+                log.seek(0)
+                cause = log.read().strip().rpartition("\n")[2]
+                raise TruetuneError(f"The local Ray didn't start ({cause}). Check the room in {home.parent}.")
+            return joining | {"RAY_ADDRESS": address}
+
+        assert keeper.stdin
+        try:
+            yield wait
+        finally:
+            keeper.stdin.close()
+            keeper.wait()
+
+
+def _keep(home: str, cpus: int, gpus: int) -> None:
+    answer = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    # CUDA and macOS's frameworks don't survive a fork.
+    server = _fork_workers(Path(home)) if sys.platform == "linux" and not gpus else None
+    import ray
+
+    try:
+        context = ray.init(
+            address="local",
+            num_cpus=cpus,
+            num_gpus=gpus,
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+            _temp_dir=home,
+            _system_config=SYSTEM_CONFIG,
+        )
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        print(context["gcs_address"], file=answer, flush=True)  # type: ignore[index]
+        sys.stdin.read()
+    finally:
+        ray.shutdown(wait_for_processes=True)
+        if server:
+            server.kill()
+            server.wait()
+        shutil.rmtree(home, ignore_errors=True)
+
+
+def _fork_workers(home: Path) -> "subprocess.Popen[bytes] | None":
+    address, stand_in = str(home / "forker"), home / "python"
+    names = {"python": sys.executable, "file": forker.__file__, "address": address}
+    stand_in.write_text(forker.STAND_IN.format(**{name: shlex.quote(value) for name, value in names.items()}))
+    stand_in.chmod(0o700)
+    if not os.access(stand_in, os.X_OK):  # mounted with noexec
+        return None
+    with socket.create_server(address, family=socket.AF_UNIX) as listener:
+        server = subprocess.Popen(
+            [sys.executable, "-P", "-m", forker.__name__, str(listener.fileno()), str(stand_in)],
+            env={"OMP_NUM_THREADS": "1"} | dict(os.environ) | WORKER_ENVIRONMENT,
+            stdin=subprocess.DEVNULL,
+            pass_fds=[listener.fileno()],
+        )
+    sys.executable = str(stand_in)
+    return server
+
+
+if __name__ == "__main__":
+    _keep(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))

@@ -1,0 +1,129 @@
+"""Runs the workers under Ray Train's TorchTrainer.
+
+Ray Train's controller and helpers each import this module, so it imports torch only where needed.
+"""
+
+import gc
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import ray.data
+import ray.train
+from ray.train.backend import Backend, BackendConfig
+
+from truetune.errors import TruetuneError, first_line
+from truetune.launch import WORKER_ENVIRONMENT
+from truetune.launch.datasets import PlanDataset
+from truetune.launch.display import Display
+from truetune.launch.restarts import RestartsOnlyIfItHelps, describe_loss
+from truetune.launch.stopping import saving_on_signals
+from truetune.launch.worker.config import WorkerConfig
+from truetune.runs.failure import lasting_cause
+from truetune.runs.summary import Metrics
+from truetune.storage.location import Location
+from truetune.storage.remote import RemotePath
+
+# Ray Train's list of checkpoints. It isn't written atomically, and it is refused once one is gone.
+SNAPSHOT = "checkpoint_manager_snapshot.json"
+CARRY_ON = "Run the same command again to carry on from the last checkpoint."
+
+
+class _SharedGpus(Backend):
+    share_cuda_visible_devices = True
+
+
+@dataclass
+class OwnProcessGroup(BackendConfig):
+    """Stands in for TorchConfig, and leaves torch.distributed to `process_group`."""
+
+    backend: str = "own"
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _SharedGpus
+
+
+class ByRank(ray.train.DataConfig):
+    """Gives each worker a dataset of its own. Ray's default split deals blocks in no fixed order."""
+
+    def __init__(self, plan_datasets: dict[str, PlanDataset], coordinator: Any) -> None:
+        super().__init__(datasets_to_split=[])
+        self._plan_datasets, self._coordinator = plan_datasets, coordinator
+
+    def configure(
+        self, datasets: dict[str, ray.data.Dataset], world_size: int, **_: Any
+    ) -> list[dict[str, ray.data.DataIterator]]:
+        """Called anew in each attempt, when the first of its workers asks for a dataset."""
+        first = {"train": ray.get(self._coordinator.first_step.remote()), "val": 1}
+        return [
+            {name: self._plan_datasets[name].dataset(rank, world_size, first[name]).iterator() for name in datasets}
+            for rank in range(world_size)
+        ]
+
+
+def fit(config: WorkerConfig, plan_datasets: dict[str, PlanDataset], display: Display) -> list[Metrics]:
+    """Trains to the end, through the loss of workers. Returns what the summary needs."""
+    folder = config.folder
+    (folder.checkpoints / SNAPSHOT).unlink(missing_ok=True)
+    trainer = _trainer(config, plan_datasets)
+    try:
+        with display.following(folder), saving_on_signals(config.coordinator, display.say):
+            return trainer.fit().return_value
+    except ray.train.ControllerError as error:
+        raise lasting_cause(error.controller_failure, folder) or TruetuneError(
+            f"Ray Train's controller failed: {first_line(error.controller_failure)}. {CARRY_ON}"
+        ) from None
+    except ray.train.WorkerGroupError as error:
+        raise TruetuneError(
+            f"{describe_loss(error.worker_failures)}, and the {config.job.cluster.max_restarts} restarts of "
+            f"cluster.max_restarts are used up. See {folder.logs}. {CARRY_ON}"
+        ) from None
+    except ray.exceptions.RayError as error:
+        raise lasting_cause(error, folder) or TruetuneError(f"Ray Train's controller was lost. {CARRY_ON}") from None
+
+
+def _trainer(config: WorkerConfig, plan_datasets: dict[str, PlanDataset]) -> Any:
+    from ray.train.torch import TorchTrainer
+
+    class Uninterrupted(TorchTrainer):
+        def _register_sigint_handler(self, controller: Any) -> None:
+            """Ray Train's handler would abort without a checkpoint, and exit with status 0."""
+
+    # A worker can report one checkpoint for each poll by the controller, which by default takes 2 s.
+    os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
+    cluster, folder = config.job.cluster, config.folder
+    return Uninterrupted(
+        _work,
+        train_loop_config={"config": config},
+        torch_config=OwnProcessGroup(),
+        scaling_config=ray.train.ScalingConfig(
+            num_workers=cluster.workers,
+            use_gpu=bool(cluster.gpus_per_worker),
+            resources_per_worker={"CPU": cluster.cpus_per_worker},
+        ),
+        run_config=ray.train.RunConfig(
+            name=folder.checkpoints.name,
+            **_storage(folder.path),
+            worker_runtime_env={"env_vars": WORKER_ENVIRONMENT},
+            failure_config=ray.train.FailureConfig(max_failures=cluster.max_restarts),
+            callbacks=[RestartsOnlyIfItHelps(config)],
+        ),
+        datasets={name: plan_dataset.dataset(0, 1) for name, plan_dataset in plan_datasets.items()},
+        dataset_config=ByRank(plan_datasets, config.coordinator),
+    )
+
+
+def _storage(path: Location) -> dict[str, Any]:
+    if isinstance(path, RemotePath):
+        return {"storage_path": path.address, "storage_filesystem": path.filesystem}
+    return {"storage_path": str(path)}
+
+
+def _work(arguments: dict[str, Any]) -> list[Metrics]:
+    gc.disable()  # the imports make many objects and no garbage
+    from truetune.launch.worker.main import work
+
+    gc.freeze()
+    gc.enable()
+    return work(arguments["config"])

@@ -1,0 +1,80 @@
+"""What the driver writes into a run folder as a run starts and as it finishes."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from truetune.data.index import SplitIndex
+from truetune.data.manifest import Manifest
+from truetune.errors import InputError
+from truetune.job.base_model import SMALL_FILES, WEIGHT_FILES, ModelFiles, find_model, model_files
+from truetune.job.hashes import hash_files, mismatches
+from truetune.job.named_template import BUILT_IN
+from truetune.job.schema import Job, Source
+from truetune.preflight.checks import Examined, Inputs
+from truetune.runs.folder import RunFolder, write_json
+from truetune.runs.record import began, pin_name, read_record, recorded_identity, write_record
+from truetune.runs.summary import Metrics, summarise
+from truetune.storage.location import locate, new_folder, write_file
+
+
+def record_start(inputs: Inputs, job: Job, data: Examined) -> None:
+    """`job` is the resolved one."""
+    earlier = inputs.earlier()
+    pins: dict[str, Any] = {
+        key: {"path": manifest.path, "file": str(manifest.file), "sha256": manifest.sha256, "examples": examples}
+        for index in data.indexes.values()
+        for key, manifest, examples in _counted(index)
+    }
+    if job.model.chat_template and job.model.chat_template not in BUILT_IN:
+        pins["chat_template"] = {"file": str(locate(job.model.chat_template).resolve())}
+    for section, base in inputs.models.items():
+        files = inputs.model_files.get(section) or model_files(base)
+        for name, sha256 in earlier["pins"][section]["files"].items() if earlier and began(earlier) else ():
+            if files.get(name) != sha256:
+                raise InputError(
+                    f"{base.folder / name}: has changed since the run began. Delete it, to fetch it again."
+                )
+        pins[section] = {"name": base.name, "pin": inputs.identity[section], "files": files}
+    for split, cache in data.caches.items():
+        pins[pin_name(inputs.manifests[split].each[0].key)]["teacher_cache"] = str(cache.folder)
+    identity = recorded_identity(earlier) if earlier else inputs.identity
+    found = {"kinds": data.indexes["train"].kinds, "warnings": data.warnings}
+    write_record(inputs.folder, earlier, job=job.model_dump(), identity=identity, pins=pins, **found)
+    write_file(inputs.folder.rejections, "".join(f"{line}\n" for line in data.rejections).encode())
+
+
+def _counted(index: SplitIndex) -> Iterator[tuple[str, Manifest, int]]:
+    """Each manifest, with its name in the record and the number of its accepted examples."""
+    each = index.manifests.each
+    firsts = index.line_starts[np.cumsum([0, *(manifest.rows for manifest in each[:-1])])]
+    counts = np.diff(np.searchsorted(index.examples.rows, firsts), append=len(index.examples))
+    return ((pin_name(manifest.key), manifest, int(count)) for manifest, count in zip(each, counts, strict=True))
+
+
+def write_start(inputs: Inputs, config: Any) -> ModelFiles:
+    """A from-scratch run's random weights. Written once, they are its base model on every node."""
+    from truetune.export.random_start import save_start
+
+    folder, record = inputs.folder, read_record(inputs.folder)
+    if "start" not in record or mismatches(folder.start, record["start"]):
+        with new_folder(folder.start) as draft:
+            save_start(config, inputs.base, inputs.job.train.seed, draft)
+            files = hash_files(draft, SMALL_FILES + WEIGHT_FILES)
+        write_record(folder, record, start=files)
+    return find_model(Source(name=str(folder.start), trust_remote_code=inputs.base.trust_remote_code))
+
+
+def record_finish(folder: RunFolder, data: Examined, history: Sequence[Metrics]) -> None:
+    """The summary comes last: it is what marks a run as finished."""
+    outputs = {path.name: hash_files(path) for path in (folder.adapter, folder.model) if path.exists()}
+    write_record(folder, read_record(folder), outputs=outputs)
+    write_json(folder.summary, summarise(history, "val" in data.indexes, len(data.validation.examples)))
+
+
+def record_tracking(inputs: Inputs) -> None:
+    """The only settings that can still change on a finished run."""
+    record = inputs.earlier() or read_record(inputs.folder)
+    if record["job"]["mlflow"] != (settings := inputs.job.mlflow.model_dump()):
+        write_record(inputs.folder, record, job=record["job"] | {"mlflow": settings})

@@ -1,0 +1,1 @@
+"""What each of Ray Train's workers runs. `main.py` is the way in."""

@@ -1,0 +1,38 @@
+"""The workers' torch.distributed group, listening on the node's Ray address alone.
+
+Ray Train's own set-up has torch's store listen on every interface, even on a loopback-only Ray.
+"""
+
+import os
+import socket
+from datetime import timedelta
+
+import psutil
+import ray
+import ray.train
+import torch.distributed as dist
+from ray.train.collective import broadcast_from_rank_zero
+
+from truetune.distributed.group import Group
+from truetune.distributed.reducer import gather_from_workers
+
+TIMEOUT = timedelta(minutes=30)
+
+
+def join_group(cuda: bool) -> Group:
+    context = ray.train.get_context()
+    rank, workers = context.get_world_rank(), context.get_world_size()
+    host = ray.util.get_node_ip_address()
+    # Left alone, gloo goes by the host's name, which on many machines means loopback.
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(each.address == host for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    address = descriptor = None
+    if rank == 0:
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        address, descriptor = listener.getsockname()[:2], listener.detach()
+    host, port = broadcast_from_rank_zero(address)
+    store = dist.TCPStore(host, port, workers, rank == 0, TIMEOUT, master_listen_fd=descriptor)
+    backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=workers, timeout=TIMEOUT)
+    return Group(rank, workers, gather_from_workers)

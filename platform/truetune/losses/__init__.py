@@ -1,0 +1,1 @@
+"""The objectives, one to a file. `objective.py` has their contract."""

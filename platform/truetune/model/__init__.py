@@ -1,0 +1,1 @@
+"""Loading a model with LoRA, its forward passes, the parity check between them, and the sampler."""

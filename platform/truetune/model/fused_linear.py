@@ -1,0 +1,106 @@
+"""Linear layers as one autograd function each, with LoRA's matmuls folded into the base's."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from truetune.kernels.cpu import linear, thin
+from truetune.model.device import Device
+
+
+def fused_linear(module: nn.Module, device: Device) -> Callable[[Tensor], Tensor] | None:
+    """What can take the place of the module's `forward`, if it is a linear layer."""
+    base = module.base_layer if type(module) is lora.Linear else module
+    return partial(_forward, module, base, device) if type(base) in (nn.Linear, Conv1D) else None
+
+
+def _is_plain_lora(layer: Any) -> bool:
+    """Whether PEFT would now add just the default adapter, and not skip it, as under `disable_adapter()`."""
+    is_on = layer.active_adapters == ["default"] and not (layer.disable_adapters or layer.merged or layer.lora_variant)
+    return is_on and type(layer.lora_dropout["default"]) in (nn.Dropout, nn.Identity)
+
+
+def _forward(module: Any, base: Any, device: Device, x: Tensor) -> Tensor:
+    if module is not base and not _is_plain_lora(module):
+        return type(module).forward(module, x)
+    weight = (base.weight.T if isinstance(base, Conv1D) else base.weight).to(device.dtype)
+    bias = None if base.bias is None else base.bias.to(device.dtype)
+    rows = x.reshape(-1, x.shape[-1]).to(device.dtype)
+    a = b = keep = None
+    scale = 1.0
+    if module is not base:
+        a, b = (matrix["default"].weight.to(device.dtype) for matrix in (module.lora_A, module.lora_B))
+        scale = module.scaling["default"]
+        if module.training and (dropout := getattr(module.lora_dropout["default"], "p", 0)):
+            keep, share = dropout_mask(rows, dropout)
+            scale /= share
+    out = _Linear.apply(rows, weight, bias, a, b, keep, scale, device)
+    return out.view(*x.shape[:-1], weight.shape[0])
+
+
+def dropout_mask(x: Tensor, dropout: float) -> tuple[Tensor, float]:
+    """Dropout's mask, as uint8 and drawn from torch's seeded generator, and the share it keeps.
+
+    On a CPU, torch's own draw costs as much as the layer's matmul. NumPy's raw bits, sixteen for
+    each element, cost a tenth of that.
+    """
+    if x.device.type != "cpu":
+        return torch.empty_like(x, dtype=torch.uint8).bernoulli_(1 - dropout), 1 - dropout
+    threshold = round(dropout * 2**16)
+    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-x.numel() // 4))
+    keep = bits.view(np.uint16)[: x.numel()] >= threshold
+    return torch.from_numpy(keep.view(np.uint8)).view(x.shape), 1 - threshold / 2**16
+
+
+class _Linear(torch.autograd.Function):
+    """`x[T, I] @ weight[O, I].T + bias + scale * (x * keep) @ a[R, I].T @ b[O, R].T`
+
+    It keeps only `x`, which sibling layers share, the mask and a [T, R] product for the backward pass.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        a: Tensor | None,
+        b: Tensor | None,
+        keep: Tensor | None,
+        scale: float,
+        device: Device,
+    ) -> Tensor:
+        out = linear(device.kernel, x, weight, bias)
+        low = None
+        if a is not None and b is not None:
+            low = thin(device.fused, x if keep is None else x * keep, a.T).mul_(scale)
+            thin(device.fused, low, b.T, onto=out)
+        ctx.save_for_backward(x if a is not None or ctx.needs_input_grad[1] else None, weight, a, b, keep, low)
+        ctx.scale, ctx.device = scale, device
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, a, b, keep, low = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        kernel, fused = ctx.device.kernel, ctx.device.fused
+        grad_x = linear(kernel, grad, weight.T) if needs_x else None
+        grad_weight = linear(kernel, grad.T, x.T) if needs_weight else None
+        grad_bias = grad.sum(0) if needs_bias else None
+        grad_a = grad_b = None
+        if a is not None:
+            keep = None if keep is None else keep.to(x.dtype)
+            grad_low = thin(fused, grad, b).mul_(ctx.scale)
+            grad_a = thin(fused, (x if keep is None else x * keep).T, grad_low).T
+            grad_b = thin(fused, grad.T, low)
+            if grad_x is not None and keep is None:
+                thin(fused, grad_low, a, onto=grad_x)
+            elif grad_x is not None and keep is not None:
+                grad_x.addcmul_(thin(fused, grad_low, a), keep)
+        return grad_x, grad_weight, grad_bias, grad_a, grad_b, None, None, None

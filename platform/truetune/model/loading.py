@@ -1,0 +1,171 @@
+"""The base model as transformers builds it, with LoRA from PEFT."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from truetune.data.randomness import key
+from truetune.errors import InputError, first_line, nearest, quote
+from truetune.job.base_model import ModelFiles
+from truetune.job.schema import Lora
+from truetune.model.device import Device
+
+
+@dataclass(frozen=True)
+class Sizes:
+    total: int  # weights
+    trainable: int
+    traffic: int  # the numbers that enter or leave the layers' matrices for one token
+    layers: int
+    width: int
+    vocabulary: int
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    model: PreTrainedModel  # with the LoRA layers in place, if any
+    adapter: PeftModel | None = None
+    units: tuple[Any, ...] = ()  # when sharded, what FSDP2 gathers at one go: the model's root, then each layer
+    shards: dict[str, torch.nn.Parameter] = field(default_factory=dict)  # which leave the model while it computes
+
+    @property
+    def sharded(self) -> bool:
+        return bool(self.units)
+
+    @property
+    def trained(self) -> dict[str, torch.nn.Parameter]:
+        weights = self.shards.items() if self.sharded else self.model.named_parameters()
+        return {name: weight for name, weight in weights if weight.requires_grad}
+
+    def reshard(self) -> None:
+        """Frees whatever is gathered, after a pass that had no backward half or broke off."""
+        if self.sharded:
+            self.units[0].reset_iter_state()
+
+    @property
+    def total_parameters(self) -> int:
+        return sum(weight.numel() for weight in self.model.parameters())
+
+    @property
+    def trainable_parameters(self) -> int:
+        return sum(weight.numel() for weight in self.trained.values())
+
+    def matrices(self) -> Iterator[tuple[str, torch.Tensor, int]]:
+        """The layers', each with how many of its kind a token meets: one, or some of a stack of experts."""
+        model, config = self.model, self.model.config.get_text_config()
+        ends: list[Any] = [model.get_input_embeddings(), model.get_output_embeddings()]
+        tables = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+        apart = {weight for module in filter(None, ends + tables) for weight in module.parameters()}
+        experts = getattr(config, "num_experts_per_tok", None)
+        for name, weight in model.named_parameters():
+            if weight.ndim > 1 and weight not in apart:
+                yield name, weight, (experts or 1) if weight.ndim == 3 else 1
+
+    @property
+    def sizes(self) -> Sizes:
+        traffic = sum(sum(weight.shape[-2:]) * met for name, weight, met in self.matrices() if "lora_" not in name)
+        embedding: Any = self.model.get_input_embeddings()
+        vocabulary, width = embedding.weight.shape
+        layers = getattr(self.model.config.get_text_config(), "num_hidden_layers", None) or 1
+        return Sizes(self.total_parameters, self.trainable_parameters, traffic, layers, width, vocabulary)
+
+
+def load_model(base: ModelFiles, lora: Lora | None, seed: int, device: Device) -> LoadedModel:
+    """Trained weights are fp32. Frozen ones are in the device's precision."""
+    model = load_weights(base, device.dtype if lora else torch.float32)
+    # LoRA's start is drawn on the CPU, so it is the same whatever the device.
+    torch.manual_seed(key("start", seed))
+    loaded = with_lora(model, lora, base)
+    torch.nn.Module.to(model, device.torch_device)
+    return loaded
+
+
+def load_frozen(base: ModelFiles, device: Device) -> LoadedModel:
+    """A teacher."""
+    model = load_weights(base, device.dtype).requires_grad_(False).eval()
+    torch.nn.Module.to(model, device.torch_device)
+    return LoadedModel(model)
+
+
+def load_meta_model(base: ModelFiles, config: Any, lora: Lora | None) -> LoadedModel:
+    """The modules and shapes with no weights, to check the job against."""
+    try:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config, trust_remote_code=base.trust_remote_code)
+    except (ValueError, RuntimeError, TypeError, LookupError, ArithmeticError) as error:
+        raise InputError(
+            f"{base.section}.name: {base.name} can't be built as a causal language model ({first_line(error)}). "
+            + ("Name another model." if base.has_weights else "Check model.config.")
+        ) from None
+    with torch.device("meta"):
+        return with_lora(model, lora, base)
+
+
+def load_weights(base: ModelFiles, dtype: torch.dtype, loader: Any = AutoModelForCausalLM) -> PreTrainedModel:
+    try:
+        loaded: Any = loader.from_pretrained(
+            base.folder,
+            dtype=dtype,
+            attn_implementation="eager",
+            # By default, layers are swapped for unpinned code from the hub, and again at each `train()` and `eval()`.
+            use_kernels=False,
+            use_safetensors=True,
+            trust_remote_code=base.trust_remote_code,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"{base.section}.name: the weights of {base.name} can't be read ({first_line(error)}). Fetch them again."
+        ) from None
+    model, report = loaded
+    # transformers fills these with random numbers and carries on.
+    if unfilled := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
+        raise InputError(
+            f"{base.section}.name: {base.name} has no weights of the right shape for {len(unfilled)} tensors, such as "
+            f"{unfilled[0]}. Name a whole causal language model whose config.json fits its weights."
+        )
+    return model
+
+
+def checkpoint_activations(loaded: LoadedModel) -> None:
+    """Keeps each layer's input only, and computes the rest again in the backward pass, with the same dropout."""
+    if not getattr(loaded.model, "supports_gradient_checkpointing", False):
+        raise InputError("train.activation_checkpointing: this model doesn't support it. Set it to false.")
+    loaded.model.activation_checkpointing_enable()
+
+
+def with_lora(model: PreTrainedModel, lora: Lora | None, base: ModelFiles) -> LoadedModel:
+    if lora is None:
+        return LoadedModel(model)
+    names = [name for name, _ in model.named_modules()]
+    # PEFT ignores a name that matches nothing as long as another matches.
+    for target in lora.target_modules if isinstance(lora.target_modules, list) else ():
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            match = nearest(target, {name.rpartition(".")[2] for name in names})
+            fix = f"Did you mean {match}?" if match else "Use all-linear."
+            raise InputError(f"lora.target_modules: {base.name} has no module {quote(target)}. {fix}")
+    config = LoraConfig(
+        r=lora.r,
+        lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,  # type: ignore[arg-type]
+        lora_dropout=lora.dropout,
+        target_modules=lora.target_modules,
+        task_type="CAUSAL_LM",
+    )
+    try:
+        # PEFT warns of transposed and tied layers, which the fast path and the merge both handle.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            adapter = get_peft_model(model, config)
+    except ValueError as error:
+        raise InputError(
+            f"lora: PEFT can't adapt {base.name} ({first_line(error)}). "
+            "Name linear or embedding layers in lora.target_modules."
+        ) from None
+    assert isinstance(adapter, PeftModel)
+    return LoadedModel(model, adapter)

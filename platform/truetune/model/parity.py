@@ -1,0 +1,234 @@
+"""The parity check: a model trains packed only after that has given its own eager losses and gradients."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from truetune.data.packs import Example
+from truetune.data.prefixes import LEAST_SHARED
+from truetune.data.randomness import key
+from truetune.distributed.reducer import _all_reduce, sum_over_workers
+from truetune.distributed.shards import fill, local, whole
+from truetune.errors import first_line
+from truetune.losses.objective import cross_entropy
+from truetune.model.device import Device
+from truetune.model.forward import EagerForward, PackedForward, Path
+from truetune.model.fused_linear import dropout_mask
+from truetune.model.head import Head
+from truetune.model.loading import LoadedModel
+
+# Each probe example's length, and how many of its tokens it shares with the one before.
+SHORT = ((13, 0), (6, 0), (9, 4), (7, 3))
+LONG = ((136, 0), (76, 70))  # past the tiles of 64 and 128 that kernels work in
+# The relative error that is allowed in losses. Gradients get GRADIENT_SLACK times as much.
+TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 1e-2, "bf16": 3e-2}
+GRADIENT_SLACK = 20
+
+
+class ParityError(Exception):
+    """Why the packed forward pass can't be trusted with a model."""
+
+
+@dataclass(frozen=True)
+class _Measurement:
+    losses: Tensor  # [S]
+    inputs: Tensor  # [T]
+    input_gradient: Tensor  # [T, D]
+    weight_gradients: dict[str, Tensor]  # this worker's rows, each projected by `_project`
+
+    @property
+    def token_gradient(self) -> Tensor:
+        """The input gradient summed by token id, since a shared prefix gets that of all its examples."""
+        tokens, indices = self.inputs.unique(return_inverse=True)
+        return torch.zeros(len(tokens), self.input_gradient.shape[1]).index_add_(0, indices, self.input_gradient)
+
+
+def choose_forward(
+    loaded: LoadedModel, device: Device, longest: int
+) -> tuple[PackedForward | EagerForward, str | None]:
+    """Returns the fastest forward pass that passes the check, and why a faster one didn't.
+
+    `longest` is the length of the job's longest example. Every worker calls it, and all get the same answer.
+    """
+    plain = EagerForward(loaded.model, device)
+    examples = _probe_examples(loaded.model, longest)
+    short = examples[: len(SHORT)]
+    tolerance = TOLERANCES[
+        "tf32" if (device.torch_device.type, device.precision) == ("cuda", "fp32") else device.precision
+    ]
+
+    def checked(least_shared: int | None) -> PackedForward:
+        _check_lengths(loaded.model, longest)
+        _check_head(loaded.model, Head.of(loaded.model, device), tolerance)
+        fast = PackedForward(loaded.model, device, least_shared)
+        with ExitStack() as on_failure:
+            on_failure.callback(fast.remove)
+            _compare(_measure(fast, loaded, examples), expected, tolerance)
+            _check_isolation(fast, loaded, short)
+            _check_dropout(fast, loaded, short, tolerance)
+            on_failure.pop_all()
+        fast.least_shared = least_shared and LEAST_SHARED
+        return fast
+
+    reason = None
+    with _probing(loaded):
+        expected = _measure(plain, loaded, examples)
+        for least_shared in (2, None):
+            try:
+                return checked(least_shared), reason
+            except (ParityError, NotImplementedError) as error:
+                reason = first_line(error)
+            except (torch.OutOfMemoryError, torch.distributed.DistError):  # these say nothing about parity
+                raise
+            except Exception as error:  # a model can fail in any way when it's called in a way it doesn't expect
+                reason = f"its packed forward pass raised {type(error).__name__}: {first_line(error)}"
+            loaded.reshard()
+    return plain, reason
+
+
+def _probe_examples(model: PreTrainedModel, longest: int) -> list[Example]:
+    """Returns examples of hashed tokens, none over `longest`. Where that cuts the long ones, there are more."""
+    vocabulary, tokens, examples = model.config.get_text_config().vocab_size, list[int](), []
+    repeats = -(-LONG[0][0] // longest)
+    for i, (length, shared) in enumerate(SHORT + LONG * repeats):
+        tokens = tokens[:shared] + [key("proof", i, j) % vocabulary for j in range(shared, length)]
+        prompt = max(2, min(length, longest) // 4)
+        examples.append(Example("", np.array(tokens[:longest]), np.arange(min(length, longest)) >= prompt))
+    return examples
+
+
+@contextmanager
+def _probing(loaded: LoadedModel) -> Iterator[None]:
+    """Turns dropout off, and fills LoRA's zero matrices, which would hide any fault in its matmuls."""
+    zeros = [weight for weight in loaded.trained.values() if loaded.adapter and not whole(weight).any()]
+    generator = torch.Generator().manual_seed(0)
+    loaded.model.eval()
+    for weight in zeros:
+        fill(weight, torch.randn(weight.shape, generator=generator) * 0.02)
+    try:
+        yield
+    finally:
+        loaded.reshard()
+        for weight in zeros:
+            local(weight).data.zero_()
+        loaded.model.zero_grad()
+
+
+def _measure(path: Path, loaded: LoadedModel, examples: list[Example]) -> _Measurement:
+    """Runs the examples forward and backward, from a fixed seed."""
+    probes: list[tuple[Tensor, Tensor]] = []
+
+    def add_probe(_module: object, inputs: tuple[Tensor, ...], embedded: Tensor) -> Tensor:
+        probes.append((inputs[0], torch.zeros_like(embedded, requires_grad=True)))
+        return embedded + probes[-1][1]
+
+    for weight in loaded.trained.values():
+        weight.grad = None
+    torch.manual_seed(0)
+    with loaded.model.get_input_embeddings().register_forward_hook(add_probe):
+        losses = path.run(examples, cross_entropy, loss_weight=1.0).losses
+    found = [(ids.flatten(), probe.grad.flatten(0, -2).float()) for ids, probe in probes if probe.grad is not None]
+    found = found or [(torch.empty(0, dtype=torch.int64), torch.empty(0, 0))]  # a model that bypasses its embedding
+    inputs, gradient = (torch.cat(parts).cpu() for parts in zip(*found, strict=True))
+    return _Measurement(losses, inputs, gradient, {name: _project(w.grad) for name, w in loaded.trained.items()})
+
+
+def _project(gradient: Tensor | None) -> Tensor:
+    """Multiplies gradient[..., N] by a fixed random [N, 4], which keeps any fault and little of the memory."""
+    if gradient is None:
+        return torch.zeros(())
+    rows = local(gradient).float()
+    if rows.ndim > 1:
+        width = rows.shape[-1]
+        rows = rows @ torch.randn(width, 4, generator=torch.Generator().manual_seed(0)).to(rows.device) / 2
+    return rows.cpu()
+
+
+def _compare(actual: _Measurement, expected: _Measurement, tolerance: float, when: str = "") -> None:
+    _require_close(f"losses{when}", actual.losses, expected.losses, tolerance)
+    tolerance *= GRADIENT_SLACK
+    _require_close(f"input gradients{when}", actual.token_gradient, expected.token_gradient, tolerance)
+    if not expected.weight_gradients:  # a teacher
+        return
+    pairs = zip(actual.weight_gradients.values(), expected.weight_gradients.values(), strict=True)
+    squares = torch.tensor([[(ours - theirs).square().sum(), theirs.square().sum()] for ours, theirs in pairs])
+    _all_reduce(squares)
+    errors, norms = squares.sqrt().T
+    # Each weight is judged by itself, with a floor: the true gradient of some, such as a key's bias, is zero.
+    errors = errors / (norms + 0.1 * norms[norms > 0].median().nan_to_num(1))
+    if not errors.max() <= tolerance:
+        name = list(expected.weight_gradients)[int(errors.argmax())]
+        raise ParityError(f"its gradient of {name}{when} differs from the eager model's by {errors.max():.1e}")
+
+
+def _require_close(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> None:
+    error, norm = float((actual.float() - expected.float()).norm()), float(expected.float().norm())
+    if any(sum_over_workers([not error <= tolerance * norm])):
+        raise ParityError(f"its {what} differ from the eager model's by {error / (norm or 1):.1e}")
+
+
+def _check_isolation(fast: PackedForward, loaded: LoadedModel, examples: list[Example]) -> None:
+    """Requires that an example with no loss gets no gradient. A leak can be too faint to show in the losses."""
+    first = replace(examples[0], supervised=np.zeros_like(examples[0].supervised))
+    gradient = _measure(fast, loaded, [first, *examples[1:]]).input_gradient
+    if any(sum_over_workers([bool(gradient[: len(first.tokens) - 1].any())])):
+        raise ParityError("the examples of a pack would see each other")
+
+
+class _SameMaskDropout(nn.Module):
+    """Draws the fused LoRA layer's mask. Since it is no `nn.Dropout`, that layer leaves the work to PEFT."""
+
+    def __init__(self, p: float) -> None:
+        super().__init__()
+        self.p = p
+
+    def forward(self, x: Tensor) -> Tensor:
+        keep, share = dropout_mask(x, self.p)
+        return x * keep / share
+
+
+def _check_dropout(fast: PackedForward, loaded: LoadedModel, examples: list[Example], tolerance: float) -> None:
+    """Compares the fused LoRA layers with PEFT's own, with dropout on and the same masks."""
+    layers: list[Any] = [module for module in loaded.model.modules() if hasattr(module, "lora_dropout")]
+    dropouts = {layer.train(): layer.lora_dropout["default"] for layer in layers}
+    try:
+        if any(isinstance(dropout, nn.Dropout) for dropout in dropouts.values()):
+            actual = _measure(fast, loaded, examples)
+            for layer, dropout in dropouts.items():
+                layer.lora_dropout["default"] = _SameMaskDropout(dropout.p)
+            _compare(actual, _measure(fast, loaded, examples), tolerance, " under dropout")
+    finally:
+        for layer, dropout in dropouts.items():
+            layer.lora_dropout["default"] = dropout
+        loaded.model.eval()
+
+
+@torch.no_grad()
+def _check_head(model: PreTrainedModel, head: Head, tolerance: float) -> None:
+    """Sends large logits through the model's last lines, where small ones would hide a soft cap."""
+    ramp = torch.linspace(-100, 100, head.layer.out_features, device=head.device.torch_device)
+    inputs = torch.zeros((1, 2), dtype=torch.int64, device=head.device.torch_device)
+    with head.layer.register_forward_hook(lambda _, __, logits: ramp.expand_as(logits).clone()), head.device.autocast():
+        expected = model(input_ids=inputs, use_cache=False).logits[0, 0]
+    _require_close("scaled logits", head.finish(ramp), expected, tolerance)
+
+
+def _check_lengths(model: PreTrainedModel, longest: int) -> None:
+    """Refuses settings that differ only in examples longer than the probes."""
+    config = model.config.get_text_config()
+    if longest > (getattr(config, "attention_chunk_size", None) or longest):
+        raise ParityError("its attention works in chunks that are shorter than the longest example")
+    if getattr(config, "attn_temperature_tuning", False):
+        raise ParityError("its attention is scaled by a token's position in the micro-batch")
+    rope = getattr(config, "rope_parameters", None) or {}
+    for settings in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        if settings.get("rope_type") in ("dynamic", "longrope"):
+            limit = settings.get("original_max_position_embeddings") or config.max_position_embeddings
+            if longest > limit:
+                raise ParityError("its rotary embedding would change with a pack's longest example")

@@ -1,0 +1,1 @@
+"""The checks and estimates before a run, which `train` and `check` share."""

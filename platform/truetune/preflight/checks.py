@@ -1,0 +1,182 @@
+"""Everything that can be refused before any weights load. `train` and `check` share it."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from truetune.data.index import SplitIndex, build_index, refuse_leaks, shared_prompts
+from truetune.data.manifest import Manifests, open_manifests
+from truetune.data.plan import Plan, training_plan, validation_plan
+from truetune.data.teacher_cache import TeacherCache, teacher_cache
+from truetune.data.tokenize.row_tokenizer import RowTokenizer
+from truetune.errors import InputError, ManifestError, StorageError, quote
+from truetune.job.base_model import ModelFiles, find_model, folder_pin, model_files
+from truetune.job.schema import TEACHER, Job, Split, flatten
+from truetune.preflight.model_info import ModelInfo
+from truetune.runs.folder import RunFolder
+from truetune.runs.record import RunRecord, began, earlier_record, refuse_another_job
+from truetune.storage.location import Location, locate
+
+
+@dataclass(frozen=True)
+class Inputs:
+    job: Job
+    manifests: dict[Split, Manifests]
+    models: dict[str, ModelFiles]  # by their sections
+    model_files: dict[str, dict[str, str]]  # but for hub models, whose weights are fetched last
+    identity: dict[str, Any]
+    folder: RunFolder
+
+    @property
+    def base(self) -> ModelFiles:
+        return self.models["model"]
+
+    @property
+    def teacher(self) -> ModelFiles | None:
+        return self.models.get(TEACHER)
+
+    def earlier(self) -> RunRecord | None:
+        """The record of an earlier run of this job in the folder. Another job's is refused.
+
+        A run whose workers never loaded the model has nothing to lose, so a corrected job replaces it.
+        """
+        record = earlier_record(self.folder)
+        if record and began(record):
+            refuse_another_job(self.folder, record, self.identity)
+        elif record and record["identity"] != self.identity:
+            return None
+        return record
+
+
+@dataclass(frozen=True)
+class Examined:
+    """The data, once every row has passed."""
+
+    indexes: dict[Split, SplitIndex]
+    training: Plan
+    validation: Plan
+    warnings: list[str]
+    caches: dict[Split, TeacherCache]  # under distill.top_k
+
+    @property
+    def longest(self) -> int:
+        return max(int(index.examples.lengths.max()) for index in self.indexes.values())
+
+    @property
+    def rejections(self) -> list[str]:
+        return [line for index in self.indexes.values() for line in index.rejections]
+
+
+def check_inputs(job: Job, job_path: Location) -> Inputs:
+    """The quick checks: pins, the model's name and the output."""
+    try:
+        return _check_inputs(job, job_path)
+    except StorageError as error:  # so early, it is the job or the environment that is wrong
+        raise InputError(str(error)) from None
+
+
+def _check_inputs(job: Job, job_path: Location) -> Inputs:
+    manifests = open_manifests(job.data, job_path)
+    folder = RunFolder(locate(str(job.output)).absolute())
+    _check_writable("output", folder.path)
+    if job.data.cache:
+        _check_writable("data.cache", locate(job.data.cache).absolute())
+    if job.distill and job.distill.top_k:
+        _check_writable("distill.cache", locate(str(job.distill.cache)).absolute())
+    recorded = flatten(record["job"]) if (record := earlier_record(folder)) else {}
+    models = {}
+    for section, source in job.sources.items():
+        # An unpinned model stays at the revision that the run started with, wherever the hub has moved.
+        if source.revision is None and recorded.get(f"{section}.name") == source.name:
+            job = job.with_source(section, revision=recorded[f"{section}.revision"])
+        models[section] = find_model(job.sources[section], section)
+        job = job.with_source(section, revision=models[section].revision)
+    files = {section: model_files(base) for section, base in models.items() if not base.revision}
+    pins = {section: base.revision or folder_pin(files[section]) for section, base in models.items()}
+    pins |= {f"data.{split}.sha256": each.sha256 for split, each in manifests.items()}
+    if template := models["model"].chat_template:
+        pins["model.chat_template"] = hashlib.sha256(template.encode()).hexdigest()
+    named = pins | job.identity()
+    if record and began(record):  # a later release may choose another default
+        job = job.with_values("train", packs_per_step=record["job"]["train"]["packs_per_step"])
+    inputs = Inputs(job, manifests, models, files, named, folder)
+    inputs.earlier()
+    return inputs
+
+
+def examine(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[pa.Table]]) -> Examined:
+    """The checks across rows, and the plans. `tables` come from `tokenise`, in file order."""
+    job = inputs.job
+    indexes = {split: build_index(manifest, tables[split], job.data) for split, manifest in inputs.manifests.items()}
+    train, val = indexes["train"], indexes.get("val")
+    warnings = []
+    if val:
+        refuse_leaks(train, val)
+        if shared := shared_prompts(train, val):
+            warnings.append(
+                f"{train.manifests} and {val.manifests} share {shared:,} of their prompts, "
+                "so validation will flatter the model. Split the data by prompt."
+            )
+    for index in indexes.values():
+        if index.rejections:
+            warnings.append(
+                f"{index.manifests}: {len(index.rejections):,} of {len(index.id_hashes):,} rows are over "
+                f"data.max_seq_len ({job.data.max_seq_len}) and left out. A run lists them in rejections.jsonl."
+            )
+        warnings += _check_context(index, info, "model")
+        if info.teacher:
+            warnings += _check_context(index, info.teacher, "teacher")
+    if info.teacher:
+        warnings += _compare_ends(info.tokenizer, info.teacher.tokenizer)
+    training = training_plan(train.examples, job.train)
+    if job.cluster.most_workers > training.packs_per_step:
+        warnings.append(
+            f"A step has {training.packs_per_step} packs, so some of the {job.cluster.most_workers} workers will "
+            "idle. Raise train.packs_per_step, up to train.batch_size."
+        )
+    validation = validation_plan(val.examples if val else None, training)
+    caches = {
+        split: teacher_cache(job, inputs.identity[TEACHER], info.tokenizer, index)
+        for split, index in indexes.items()
+        if job.distill and job.distill.top_k
+    }
+    return Examined(indexes, training, validation, warnings, caches)
+
+
+def _compare_ends(student: RowTokenizer, teacher: RowTokenizer) -> list[str]:
+    if teacher.eos_id in (None, student.eos_id):
+        return []
+    ours, theirs = (quote(each.backend.id_to_token(each.eos_id)) for each in (student, teacher))
+    return [
+        f"The student ends an answer with {ours} and the teacher with {theirs}, so the teacher won't teach it "
+        "when to stop. Keep distill.alpha well below 1, or use a pair that ends alike."
+    ]
+
+
+def _check_writable(key: str, path: Location) -> None:
+    if not isinstance(path, Path):
+        if not locate(f"{path.root}?{path.options}").exists():
+            raise InputError(f"{key}: there is no {path.root}. Make the bucket, or correct its name.")
+        return
+    existing = next(parent for parent in (path, *path.parents) if os.path.lexists(parent))
+    if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
+        raise InputError(f"{key}: {existing} is a file or is read-only. Set {key} to a folder that you can write.")
+
+
+def _check_context(index: SplitIndex, info: ModelInfo, who: str) -> list[str]:
+    place = int(index.examples.lengths.argmax())
+    length = index.examples.lengths[place]
+    if info.context is None or length - 1 <= info.context:  # the last token isn't fed in
+        return []
+    message = (
+        f"{index.where(index.examples.rows[place])}: the row is {length:,} tokens, "
+        f"but the {who} was made for {info.context:,}. Set data.max_seq_len to that, and data.overlength to exclude."
+    )
+    if info.extrapolates:
+        return [message]
+    raise ManifestError(message)

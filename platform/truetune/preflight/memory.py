@@ -1,0 +1,124 @@
+"""A worker's peak memory, worked out from the models' shapes and the plan, and what would lower it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import psutil
+import torch
+
+from truetune.data.prefixes import shared_with_previous
+from truetune.job.schema import Job
+from truetune.model.forward import pass_tokens
+from truetune.model.head import chunk_logits
+from truetune.model.loading import Sizes
+from truetune.model.packed_batch import PREFIX_ALLOWANCE
+from truetune.preflight.checks import Examined
+from truetune.preflight.model_info import ModelInfo
+from truetune.threads import cores
+
+GIB = 2**30
+PROCESS = {"cpu": 0.65 * GIB, "cuda": 0.8 * GIB}  # Python, torch and Ray; or CUDA's context
+BESIDE_WORKERS = 2.5 * GIB  # the command and a private Ray
+# Numbers that a layer keeps for its backward pass, for each that enters or leaves its matrices; and under
+# checkpointing, how many layers' worth are held. All are fitted, and take in what the allocator can't reuse.
+KEPT, KEPT_FUSED, LAYERS_AT_ONCE = 1.6, 1.05, 6
+LORA_SHARE = 0.01  # of the weights, for a job that hasn't chosen a rank
+
+
+@dataclass(frozen=True)
+class Load:
+    """All that the estimate depends on."""
+
+    student: Sizes
+    teacher: Sizes | None  # if the workers hold it
+    distils: bool
+    device: str
+    fused: bool  # taken to have a compiler
+    frozen_bytes: int  # of a frozen weight, and of an activation
+    longest: int
+    most_lengths: int  # nine examples in ten are no longer
+    pack_tokens: int
+    prefix: int  # the longest that the first step's examples share
+    workers: int
+    shard: bool
+    exact: bool
+    checkpointing: bool
+
+    @staticmethod
+    def of(job: Job, info: ModelInfo, data: Examined) -> "Load":
+        gpus, plan = torch.cuda.device_count(), data.training
+        on_gpu = bool(gpus if job.cluster.gpus_per_worker is None else job.cluster.gpus_per_worker)
+        room = gpus if on_gpu else cores() // job.cluster.cpus_per_worker
+        usual = job.cluster.usual_workers(room, on_gpu, plan.packs_per_step)
+        shared = np.concatenate([shared_with_previous(pack.marks) for pack in next(plan.steps()).packs])
+        return Load(
+            info.sizes,
+            info.teacher.sizes if info.teacher and not data.caches else None,
+            distils=bool(job.distill),
+            device="cuda" if on_gpu else "cpu",
+            fused=not on_gpu and job.cluster.cpus_per_worker == 1,
+            frozen_bytes=2 if on_gpu and job.train.precision != "fp32" else 4,
+            longest=int(plan.examples.lengths.max()),
+            most_lengths=int(np.percentile(plan.examples.lengths, 90, method="inverted_cdf")),
+            pack_tokens=math.ceil(1.25 * (plan.tokens_per_step - shared.sum()) / plan.packs_per_step),  # steps differ
+            prefix=int(shared.max()),
+            workers=job.cluster.fewest_workers if job.cluster.workers else usual,
+            shard=job.cluster.shard,
+            exact=job.train.exact,
+            checkpointing=job.train.activation_checkpointing,
+        )
+
+    @property
+    def parts(self) -> dict[str, float]:
+        """In bytes."""
+        student, shares = self.student, self.workers if self.shard else 1
+        frozen = student.total - student.trainable
+        limit = pass_tokens(self.device, self.fused) + PREFIX_ALLOWANCE * self.prefix
+        tokens = max(self.longest, min(self.pack_tokens, limit))
+        kept = float(student.traffic)
+        if self.checkpointing:
+            kept = min(kept, LAYERS_AT_ONCE * kept / student.layers + student.layers * student.width)
+        chunk = min(chunk_logits(self.device, self.distils), tokens * student.vocabulary)
+        parts = {
+            "weights": (frozen * self.frozen_bytes + student.trainable * 4) / shares,
+            "gradients and optimizer": student.trainable * (20 if self.exact else 16) / shares,
+            "activations": (KEPT_FUSED if self.fused else KEPT) * kept * tokens * self.frozen_bytes
+            + chunk * 4 * (6 if self.distils else 1.5),
+            "process": PROCESS[self.device],
+        }
+        if self.teacher:
+            parts["teacher"] = self.teacher.total * self.frozen_bytes / shares + self._gathered(self.teacher, 4)
+        parts["weights"] += self._gathered(student, 4 if frozen else 12)
+        return parts
+
+    @property
+    def peak(self) -> float:
+        return sum(self.parts.values())
+
+    def room(self) -> float | None:
+        """For each worker on this machine. None if the job is for GPUs and it has none."""
+        if self.device == "cpu":
+            return max(0, psutil.virtual_memory().total - BESIDE_WORKERS) / self.workers
+        return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else None
+
+    def remedies(self) -> list[tuple[str, float]]:
+        """Each change that would save a twentieth or more, with the peak after it, the lowest first."""
+        peaks = [(change, load.peak) for change, load in self._changes()]
+        return sorted((each for each in peaks if each[1] < 0.95 * self.peak), key=lambda each: each[1])
+
+    def _changes(self) -> Iterator[tuple[str, "Load"]]:
+        if (total := self.student.total) == self.student.trainable:
+            added = int(total * LORA_SHARE)
+            yield "lora.r=16", replace(self, student=replace(self.student, total=total + added, trainable=added))
+        workers = max(2, self.workers * (1 + self.shard))
+        yield f"cluster.shard=true cluster.workers={workers}", replace(self, shard=True, workers=workers)
+        yield "train.activation_checkpointing=true", replace(self, checkpointing=True)
+        yield "distill.top_k=64", replace(self, teacher=None)
+        yield f"data.max_seq_len={self.most_lengths} data.overlength=exclude", replace(self, longest=self.most_lengths)
+        yield "twice the train.packs_per_step", replace(self, pack_tokens=self.pack_tokens // 2)
+
+    def _gathered(self, model: Sizes, bytes_each: int) -> float:
+        """When sharded: the embeddings and two layers are whole during a pass."""
+        return (model.vocabulary * model.width + 2 * model.total / model.layers) * bytes_each * self.shard

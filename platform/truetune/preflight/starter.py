@@ -1,0 +1,67 @@
+"""A job file that is ready to run on manifests that were just imported."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from truetune.data.manifest import open_manifest
+from truetune.data.tokenize.cache import TokenCache
+from truetune.errors import ManifestError
+from truetune.job.base_model import ModelFiles
+from truetune.job.named_template import BUILT_IN, read_template
+from truetune.job.schema import Job, ManifestPin, Split
+from truetune.preflight.model_info import ModelInfo, read_model_info
+
+
+def starter_job(
+    name: str, model: str, base: ModelFiles, pins: Mapping[Split, ManifestPin], drafts: Mapping[Split, Path]
+) -> tuple[str, list[str]]:
+    """Its text, and what its reader should know. `drafts` are where the manifests are for now.
+
+    It tokenises them, to find a chat template that can render every row and a length that holds every row.
+    """
+    job = Job.model_validate({"name": "starter", "model": {"name": model}, "data": pins, "lora": {}})
+    faults, longest = list[str](), 0
+    for template in (None, *BUILT_IN):
+        info = read_model_info(job, replace(base, chat_template=template and read_template(template)))
+        try:
+            longest = _longest(info, pins, drafts)
+            break
+        except ManifestError as error:
+            faults.append(str(error))
+    notes = []
+    if not longest:
+        template, notes = None, [f"`truetune check` will refuse this job: {faults[0]}"]
+    elif template:
+        notes = [f"The job sets model.chat_template to {template}, since on {faults[0].partition('. ')[0]}."]
+    length = max(longest, job.data.max_seq_len)
+    if info.context and length > info.context:
+        length = info.context
+        if longest > length:
+            notes.append(
+                f"The longest row is {longest:,} tokens, but the model was made for {length:,}. "
+                "Set data.overlength to exclude, or choose another model."
+            )
+    lines = [f"name: {_quoted(name)}", "model:", f"  name: {_quoted(model)}"]
+    lines += [f"  revision: {_quoted(base.revision)}"] if base.revision else []
+    lines += [f"  chat_template: {template}"] if template else []
+    lines.append("data:  # a relative path starts at the directory that the command runs in")
+    for split, pin in pins.items():
+        lines += [f"  {split}:", f"    path: {_quoted(pin.path)}", f'    sha256: "{pin.sha256}"']
+    lines += [f"  max_seq_len: {length}", "lora: {r: 16, alpha: 32}  # leave out to train every weight"]
+    lines += ["train:", "  epochs: 1", "  batch_size: 8", "  learning_rate: 2e-4  # for every weight, 2e-5", ""]
+    return "\n".join(lines), notes
+
+
+def _longest(info: ModelInfo, pins: Mapping[Split, ManifestPin], drafts: Mapping[Split, Path]) -> int:
+    cache, longest = TokenCache.of(info.tokenizer, None), 0
+    for split, pin in pins.items():
+        chunks = open_manifest(split, pin.model_copy(update={"path": str(drafts[split])}), None).chunks
+        for table in cache.tables([replace(chunk, path=pin.path) for chunk in chunks]):
+            longest = max(longest, int(table["length"].to_numpy().max()))
+    return longest
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

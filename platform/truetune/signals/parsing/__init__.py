@@ -1,0 +1,1 @@
+"""Takes log lines and values apart into named numbers."""

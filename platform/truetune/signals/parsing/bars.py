@@ -1,0 +1,43 @@
+"""Progress bars, and other counters that have no name."""
+
+import re
+from itertools import pairwise
+
+from truetune.signals.parsing.names import TRAINING, VALIDATION, Meaning, words_of
+from truetune.signals.parsing.phrases import SLOT, Found
+
+NESTED = "\ue001"  # follows a bar that is drawn below another
+OF_TRAINING = TRAINING | {"epoch", "step", "steps", "iter", "iteration", "loss"}
+OF_OTHER_WORK = VALIDATION | {"dataset", "data"}
+BAR = re.compile(
+    rf"{SLOT}%\s*(?:\|[^|]{{0,400}}\|\s*)?(?=(?P<at>{SLOT})\w?/{SLOT})"
+    rf"|(?P<lined>{SLOT})/{SLOT}\s+(?:\[[=>.]+\]|━|- {SLOT}s)"
+    rf"|[━╺╸]\s+(?P<drawn>{SLOT})/{SLOT}"
+)
+COUNTER = re.compile(rf"(?:\[\s*|\|\s+|^)(?P<at>{SLOT})\s*/\s*{SLOT}|\[{SLOT},\s*(?P<second>{SLOT})\]")
+GLUED = re.compile(rf"(?:it/s|s/it|\w/s)[^\]\[]{{0,400}}\]{NESTED}?(?=[^\s{NESTED}])")
+
+
+def split_glued(line: str) -> list[str]:
+    """After each bar that has more text on its heels."""
+    return [
+        line[start:end] for start, end in pairwise([0, *(found.end() for found in GLUED.finditer(line)), len(line)])
+    ]
+
+
+def with_counter(found: list[Found], counter: re.Match[str], slots: dict[int, int]) -> list[Found]:
+    """Numbers that have no name: a bar's 8/1000, or a batch as in [640/60000] or, with its epoch, [1, 2000]."""
+    [(group, at)] = ((name, slots[counter.start(name)]) for name, value in counter.groupdict().items() if value)
+    step, total = Found("batch", Meaning("step", 1, 4), at), Found("total", Meaning("total_steps", 1, 4), at + 1)
+    if counter.re is BAR:
+        return [*(each for each in found if each.slot not in (at, at + 1, slots.get(counter.start()))), step, total]
+    if any(each.slot == at or (each.meaning and each.meaning.name == "step") for each in found):
+        return found
+    return [*found, step, Found("epoch", Meaning("epoch", 1, 4), at - 1) if group == "second" else total]
+
+
+def counts_steps(bar: re.Match[str], shows_loss: bool) -> bool:
+    """Whether it is training's bar. One with no title is, unless it is drawn below another."""
+    title = set(words_of(bar.string[: bar.start()]))
+    is_training = (not title or not title.isdisjoint(OF_TRAINING)) and NESTED not in bar.string
+    return (shows_loss or is_training) and title.isdisjoint(OF_OTHER_WORK)

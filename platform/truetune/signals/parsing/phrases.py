@@ -1,0 +1,117 @@
+"""The named values in a line of text: `loss=2.5`, `val loss 2.5`, `1200 tok/s`."""
+
+import re
+from typing import Any, NamedTuple
+
+from truetune.signals.parsing import names
+from truetune.signals.parsing.names import Meaning, meaning_of, own_name, words_of
+
+SLOT = "\ue000"  # stands for a number
+# It opens with a set of characters, and only then looks back, which lets the search skip ahead.
+NUMBER = re.compile(
+    r"""([-.0-9](?<![\w.].)
+    (?:(?<=\.)\d+ | (?<=-)\.\d+ | (?:(?<=-)\d|(?<=\d))(?:\d{0,2}(?:,\d{3})+(?!\d)|\d*)(?:\.\d+)?)
+    (?:[eE][-+]?\d+)?)""",
+    re.ASCII | re.VERBOSE,
+)
+_VALUE = re.compile(rf"{SLOT}|(?<![\w-])(?<!of )-?(?i:nan|inf(?:inity)?)\b(?![\w/-]|['\"]?\s*[:=])")
+_FILE = re.compile(
+    r"^['\"(\[]{0,3}(?:/|~/|\./|--\w)|://|\.(?:ckpt|pth?|bin|safetensors|h5|hdf5|keras|jsonl?|py|log|tar|npz|pkl)\b"
+)
+_TOKEN = re.compile(r"\S+")
+_LABEL = re.compile(
+    r"""(?P<label>[A-Za-z_](?:[\w/@.-]|\ (?!\ |-\ )|\ ?\([\w/%]{1,8}\))*?)['"]?\s*
+    (?P<sign>[:=]|\ (?:is|was|of)\ |(?<=\s)|(?=\[))\s*(?:['"\[\#]|(?:tensor|np\.\w+)\(\[?){0,2}\s*\+?$""",
+    re.VERBOSE,
+)
+_UNIT = re.compile(
+    r"(?P<size>[kKMB](?![\w/]))?(?:\ ?(?P<unit>%(?:\ (?:\w+\ )?MFU)?"
+    r"|[A-Za-z]+/[a-z]+|(?:[mu]?s|secs?|seconds|[KMGT]i?B)\b(?!\s*[:=])))?"
+)
+_OUT_OF = re.compile(rf"\s*(?:/|of)\s*{SLOT}")
+_WORD_VALUE = re.compile(
+    r"""(?<![\w/.])([A-Za-z_][\w/.]{0,60})(?:=|['"]:\s)("[^"]{0,200}"|'[^']{0,200}'|[A-Za-z][^\s,|)}]{0,200})"""
+)
+SIZES = {"k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9}
+LOOK_BACK = 80  # characters before a number in which its name must lie
+
+
+class Found(NamedTuple):
+    label: str
+    meaning: Meaning | None
+    slot: int | None  # among the line's numbers
+    constant: Any = None  # where it has no slot
+
+
+def without_files(text: str) -> str:
+    """Of the same length. A file's name and a command's flags hold no measurements."""
+    return _TOKEN.sub(lambda token: "|" * len(token[0]) if _FILE.search(token[0]) else token[0], text)
+
+
+def named_words(text: str) -> list[Found]:
+    return [
+        Found(label, None, None, _word(value))
+        for label, value in _WORD_VALUE.findall(text)
+        if not _VALUE.match(value.strip("'\"")) and SLOT not in value and not value.startswith(("tensor(", "np."))
+    ]
+
+
+def named_numbers(text: str, slots: dict[int, int]) -> tuple[list[Found], str]:
+    """Also returns the text that is neither a name nor a value."""
+    found, prose, at, validating = list[Found](), list[str](), 0, False
+    for value in _VALUE.finditer(text):
+        if value.start() < at:
+            continue
+        before, slot = text[at : value.start()], slots.get(value.start())
+        unit = _UNIT.match(text, value.end())
+        assert unit
+        at, label, head = unit.end(), "", before
+        if named := _label(before):
+            *others, _ = words = named["label"].split(" ")
+            label = " ".join(kept := names.label_in(words, named["sign"] == "=" and words[-1] != "time"))
+            head = before[: len(before) - len(named[0])] + " ".join(others[: len(words) - len(kept)])
+        said = set(words_of(head)) | (set(words_of(label)) if " " in label or "(" in label else set())
+        validating = not said.isdisjoint(names.VALIDATION) or (validating and said.isdisjoint(names.TRAINING))
+        meaning = meaning_of(label, unit["unit"] or "", validating) if label else None
+        is_explicit = bool(named and named["sign"] in ":=" and named["sign"])
+        if (
+            not meaning
+            and (trailing := (unit["unit"] or "").split(" ")[-1]).strip("%")
+            and ("/" in trailing or trailing == "MFU" or not label)
+        ):
+            by_unit = meaning_of(trailing if len(trailing) > 2 else f"time {trailing}", validating=validating)
+            if by_unit and (trailing not in ("s", "s/it")):
+                meaning, label = by_unit, label or trailing
+        if (slot is None and not (meaning or is_explicit)) or (label.lower() == "s" and not is_explicit):
+            prose.append(before + value[0])
+            continue
+        is_metric = label.lower().endswith(("loss", "reward", "accuracy", "score"))
+        if not (
+            meaning
+            or is_explicit
+            or is_metric
+            or (label and " " not in label.strip() and head.rstrip()[-1:] in ("|", ","))
+        ):
+            prose.append(before)
+            continue
+        prose.append(head)
+        if size := SIZES.get(unit["size"] or ""):
+            meaning = Meaning(meaning.name if meaning else own_name(label), size * (meaning.scale if meaning else 1))
+        found.append(Found(label, meaning, slot, None if slot is not None else float(value[0])))
+        if meaning and meaning.name in ("step", "epoch") and (total := _OUT_OF.match(text, value.end())):
+            found.append(Found("total", Meaning(f"total_{meaning.name}s", 1, meaning.rank), slots[total.end() - 1]))
+            at = total.end()
+    return found, " ".join([*prose, text[at:]])
+
+
+def _label(before: str) -> re.Match[str] | None:
+    tail = (
+        before[-LOOK_BACK:]
+        if len(before) <= LOOK_BACK
+        else re.sub(r" {3,}", "  ", before[-4 * LOOK_BACK :])[-LOOK_BACK:]
+    )
+    return _LABEL.search(tail) if tail[-1:] in " \t:=['\"(#+" else None
+
+
+def _word(value: str) -> Any:
+    return {"true": True, "false": False, "none": None, "null": None}.get(value.lower(), value.strip("'\""))

@@ -1,0 +1,66 @@
+"""What comes before a line's message: a worker, a time, a level and a logger."""
+
+import re
+from datetime import datetime, timedelta
+from functools import lru_cache
+from typing import Any
+
+from truetune.signals.parsing.bars import NESTED
+
+_COLOUR = re.compile(r"\x1b(?:\[[0-?]{0,40}[ -/]?[@-~]|\][^\x07\x1b]{0,2000}(?:\x07|\x1b\\))")
+_LEVEL = "DEBUG|INFO|WARNING|WARN|ERROR|CRITICAL|FATAL"
+_NAME = r"[A-Za-z_][\w.]{0,80}(?::[\w<>]{1,60}){0,2}"
+PREFIX = re.compile(
+    rf"""(?:\((?P<actor>[\w.]{{0,60}}\ ?pid=\d{{1,10}})(?:,\ ip=[\w.:]{{1,45}})?\)\ ?)?
+    (?:\[(?P<rank>(?:rank|default)\d{{1,6}})\]:\ ?){{0,2}}
+    (?:(?:\[\w{{1,12}}\]\ )?\[?
+        (?P<time>(?:(?:\d{{4}}[-/]\d\d[-/]\d\d|\d\d/\d\d/\d{{4}})[T\ :])?\d\d:\d\d:\d\d)(?P<fraction>[.,]\d{{1,9}})?
+        (?P<zone>Z|\ ?[+-]\d\d:?\d\d)?\]?(?:\s{{0,4}}[|:-])?\s{{0,4}})?
+    (?:(?:(?P<logger>{_NAME})\ -\ )?\[?(?P<level>{_LEVEL})\b\]?\s{{0,8}}
+        (?:\|\s{{0,4}}(?P<piped>{_NAME})\s{{0,20}}(?:\||-\ )|-\ (?P<dashed>{_NAME})\ -\x20
+            |:(?P<coloned>[A-Za-z_][\w.]{{0,80}}):(?![\ \d.-])|\[(?P<boxed>{_NAME})\]|[|:-])?)?""",
+    re.VERBOSE | re.ASCII,
+)
+STARTS = frozenset("([0123456789DIWECF")  # the characters that a prefix can start with
+
+
+def plain(text: str) -> str:
+    """Without a terminal's codes. Each redraw is on a line of its own."""
+    if "\x1b" in text:
+        text = _COLOUR.sub("", text.replace("]\x1b[A", f"]{NESTED}\r"))
+    return text.replace("\r", "\n").replace("\b", "\n")
+
+
+def seconds_of(found: re.Match[str], now: float) -> float:
+    moment = _moment(found["time"], found["zone"], int(now // 3600) if len(found["time"]) == 8 else 0)
+    if moment is None:
+        return now
+    return moment + float("." + fraction[1:]) if (fraction := found["fraction"]) else moment
+
+
+def given_seconds(value: Any) -> float | None:
+    """A mapping's time, as a number or as text."""
+    if isinstance(value, str):
+        try:
+            return datetime.fromisoformat(value).timestamp()
+        except (ValueError, OverflowError, OSError):
+            return None
+    if type(value) in (int, float) and abs(value) < 1e20:
+        while value > 1e11:  # milliseconds, or finer
+            value /= 1000
+        return value
+    return None
+
+
+@lru_cache(maxsize=64)
+def _moment(text: str, zone: str | None, hour: int) -> float | None:
+    """With no zone it is local time. With no date, it is the last such time before the end of `hour`."""
+    day, clock = text[:-9].replace("/", "-"), text[-8:]
+    if day[2:3] == "-":
+        day = f"{day[6:]}-{day[:5]}"
+    try:
+        end = datetime.fromtimestamp((hour + 1) * 3600)
+        moment = datetime.fromisoformat(f"{day or end.date()}T{clock}{(zone or '').strip()}")
+        return (moment - timedelta(days=not day and moment.timestamp() > end.timestamp())).timestamp()
+    except (ValueError, OverflowError, OSError):
+        return None

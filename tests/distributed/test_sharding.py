@@ -1,0 +1,168 @@
+"""FSDP2 on one, two and three workers, against the plain loop and against each other."""
+
+import pytest
+import torch
+import torch.multiprocessing
+from peft import PeftModel
+from safetensors import safe_open
+
+from tests import bare, plain, tiny, workers
+from truetune.model.forward import EagerForward
+
+ROWS, VAL = tiny.rows(22), tiny.rows(7, "v")
+TRAIN = {"batch_size": 7, "epochs": 2, "learning_rate": 0.003, "weight_decay": 0.1}  # the last step has one pack
+FAMILIES = {"llama": "fast", "gpt2": "fast", "gemma2": "fast", "mixtral": "fast", "bloom": "plain", "lfm2": "plain"}
+HALVES = [("bf16", "lora"), ("fp16", "llama")]
+TAUGHT = [(kind, shard) for kind in ("taught", "cached") for shard in (True, False)]
+CHECKPOINTING = "train.activation_checkpointing=true"
+
+
+@pytest.fixture(scope="module")
+def jobs(tmp_path_factory, model_of, gemma):
+    def job(model, lora=None, rows=ROWS, **distill):
+        train = TRAIN | {"shuffle": False, "packs_per_step": 4}
+        folder = tmp_path_factory.mktemp("job")
+        sections = {"lora": lora, "train": train, "distill": distill or None, "output": str(folder / "run")}
+        return tiny.write_job(folder, model, rows, VAL, **sections)
+
+    return {family: job(model_of(family)) for family in FAMILIES} | {
+        "lora": job(model_of("llama"), {"r": 2, "dropout": 0.2}),  # so the third worker has no rows of lora_A
+        "tower": job(tiny.save_with_vision_tower(tmp_path_factory.mktemp("tower"))),
+        "lora-plain": job(model_of("llama"), {"r": 2, "dropout": 0, "target_modules": ["embed_tokens", "v_proj"]}),
+        "dropout": job(model_of("gpt2", resid_pdrop=0.2, attn_pdrop=0.2)),
+        "alike": job(model_of("llama"), {"r": 2, "dropout": 0.2}, tiny.alike_rows(22)),
+        "taught": job(model_of("llama"), teacher={"name": str(gemma)}),
+        "cached": job(model_of("llama"), teacher={"name": str(gemma)}, top_k=8),
+        "plainly-taught": job(model_of("llama"), teacher={"name": str(model_of("bloom"))}),
+    }
+
+
+@pytest.fixture(scope="module")
+def outcome(tmp_path_factory, jobs):
+    cases = [(family, jobs[family], 3, {}) for family in [*FAMILIES, "lora-plain", "plainly-taught", "tower"]]
+    cases += [(f"{kind}-{n}-{shard}", jobs[kind], n, {"shard": shard}) for kind, shard in TAUGHT for n in (1, 2, 3)]
+    cases += [(f"alike-{n}", jobs["alike"], n, {"shard": False}) for n in (1, 3)]
+    for kind in ("lora", "dropout"):
+        cases += [
+            (f"{kind}-3", jobs[kind], 3, {}),
+            (f"{kind}-2", jobs[kind], 2, {"overrides": [CHECKPOINTING]}),
+            (f"{kind}-1", jobs[kind], 1, {}),
+            (f"{kind}-3-then-2", jobs[kind], 2, {"resume": f"{kind}-3"}),
+            (f"{kind}-1-then-3", jobs[kind], 3, {"resume": f"{kind}-1"}),
+        ]
+    cases += [(f"{precision}-{n}", jobs[job], n, {"precision": precision}) for precision, job in HALVES for n in (1, 2)]
+    cases += [
+        ("inexact", jobs["llama"], 2, {"overrides": ["train.exact=false"]}),
+        ("unproven", jobs["bloom"], 2, {"resume": "bloom", "path": EagerForward}),
+        ("unsharded", jobs["llama"], 1, {"resume": "llama", "shard": False}),
+        ("poisoned", jobs["llama"], 2, {"poison": True}),
+    ]
+    folder = tmp_path_factory.mktemp("sharded")
+    torch.multiprocessing.spawn(workers.work, (folder, cases), nprocs=3)
+    return lambda name: torch.load(folder / name / "outcome") | {"saved": folder / name / "saved"}
+
+
+def column(outcome, name):
+    return [report[name] for report in outcome["reports"] if name in report]
+
+
+def assert_same_bytes(one, other):
+    assert one["weights"].keys() == other["weights"].keys()
+    assert all(torch.equal(weight, other["weights"][name]) for name, weight in one["weights"].items())
+    assert one["reports"] == other["reports"][-len(one["reports"]) :]
+
+
+def tensor_names(folder):
+    return sorted(name for file in folder.glob("*.safetensors") for name in safe_open(file, "pt").offset_keys())
+
+
+@pytest.mark.parametrize(("case", "family"), [*((family, family) for family in FAMILIES), ("inexact", "llama")])
+def test_every_weight_follows_the_plain_loop_and_is_saved_as_the_base_was(outcome, model_of, case, family):
+    actual, model = outcome(case), model_of(family)
+    reference, val = plain.load(model), plain.encode(model, VAL)
+    expected = plain.train(reference, plain.encode(model, ROWS), **TRAIN)
+    assert actual["path"] == FAMILIES[family]
+    assert column(actual, "loss") == pytest.approx([step["loss"] for step in expected], abs=1e-4)
+    assert column(actual, "grad_norm") == pytest.approx([step["grad_norm"] for step in expected], rel=1e-3)
+    final = plain.score(reference, val)[0].item()
+    assert column(actual, "val_loss")[-1] == pytest.approx(final, abs=1e-4)
+    assert plain.score(plain.load(actual["saved"]), val)[0].item() == pytest.approx(final, abs=1e-4)
+    assert tensor_names(actual["saved"]) == tensor_names(model)
+
+
+def test_lora_follows_the_plain_loop_from_the_unsharded_start(outcome, jobs, llama):
+    actual, val = outcome("lora-plain"), plain.encode(llama, VAL)
+    reference = bare.engine(jobs["lora-plain"], path=lambda *_: None).trainer.loaded.model
+    expected = plain.train(reference, plain.encode(llama, ROWS), **TRAIN)
+    assert column(actual, "loss") == pytest.approx([step["loss"] for step in expected], abs=1e-4)
+    loaded = PeftModel.from_pretrained(plain.load(llama), actual["saved"])
+    assert plain.score(loaded, val)[0].item() == pytest.approx(plain.score(reference, val)[0].item(), abs=1e-4)
+
+
+def test_shared_prefixes_under_dropout_give_the_same_bytes_on_any_number_of_workers(outcome):
+    assert_same_bytes(outcome("alike-1"), outcome("alike-3"))
+
+
+@pytest.mark.parametrize("kind", ["lora", "dropout"])
+@pytest.mark.parametrize("way", ["2", "1", "3-then-2", "1-then-3"])
+def test_the_bytes_are_the_same_on_any_number_of_workers_and_after_a_resume(outcome, kind, way):
+    one, other = outcome(f"{kind}-{way}"), outcome(f"{kind}-3")
+    assert_same_bytes(one, other)
+    assert len(column(one, "loss")) == 8 - workers.SAVED_AFTER * ("then" in way)
+    files = [{file.name: file.read_bytes() for file in each["saved"].glob("*.safetensors")} for each in (one, other)]
+    assert files[0] == files[1] != {}
+
+
+@pytest.mark.parametrize(("precision", "like"), [("bf16", "lora-3"), ("fp16", "llama")])
+def test_half_precision_keeps_the_promise_and_stays_near_fp32(outcome, precision, like):
+    half = outcome(f"{precision}-2")
+    assert_same_bytes(half, outcome(f"{precision}-1"))
+    assert half["path"] == "fast"
+    assert bool(column(half, "skipped")) == (precision == "fp16")
+    first_update = next(report for report in half["reports"] if "grad_norm" in report)
+    assert first_update["grad_norm"] == pytest.approx(column(outcome(like), "grad_norm")[0], rel=0.5)
+    assert column(half, "loss")[0] == pytest.approx(column(outcome(like), "loss")[0], rel=0.02)
+
+
+@pytest.mark.parametrize(("kind", "shard"), TAUGHT)
+def test_distillation_follows_the_plain_loop_with_the_same_bytes_on_any_number_of_workers(
+    outcome, llama, gemma, kind, shard
+):
+    alone, *others = (outcome(f"{kind}-{n}-{shard}") for n in (1, 2, 3))
+    for other in others:
+        assert_same_bytes(other, alone)
+    loss_of = plain.distilled_from(plain.load(gemma), top_k=8 if kind == "cached" else None)
+    expected = plain.train(plain.load(llama), plain.encode(llama, ROWS), **TRAIN, loss_of=loss_of)
+    tolerance = 5e-3 if kind == "cached" else 1e-4
+    assert column(alone, "loss") == pytest.approx([step["loss"] for step in expected], abs=tolerance)
+
+
+def test_a_teacher_is_sharded_too_even_on_the_plain_path(outcome, model_of, llama):
+    loss_of = plain.distilled_from(plain.load(model_of("bloom")))
+    expected = plain.train(plain.load(llama), plain.encode(llama, ROWS), **TRAIN, loss_of=loss_of)
+    assert column(outcome("plainly-taught"), "loss") == pytest.approx([step["loss"] for step in expected], abs=1e-4)
+    assert outcome("taught-3-True")["most_teacher_layers_gathered"] == 1
+
+
+def test_a_run_on_the_plain_path_resumes_on_it_with_no_proof(outcome):
+    assert_same_bytes(outcome("unproven"), outcome("bloom"))
+
+
+def test_a_sharded_checkpoint_resumes_unsharded(outcome):
+    expected = column(outcome("llama"), "loss")[workers.SAVED_AFTER :]
+    assert column(outcome("unsharded"), "loss") == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_worker_holds_one_layer_at_a_time_and_its_share_of_the_optimizer(outcome):
+    assert outcome("llama")["most_layers_gathered"] == 1
+    assert outcome("llama")["share_of_moments"] == pytest.approx(1 / 3, abs=0.02)
+
+
+def test_shards_that_get_no_gradient_are_not_decayed(outcome, jobs):
+    before = bare.engine(jobs["tower"]).trainer.loaded.trained
+    changed = {name for name, weight in outcome("tower")["weights"].items() if not weight.equal(before[name])}
+    assert changed == {name for name in before if "language_model" in name} != before.keys()
+
+
+def test_one_workers_bad_gradient_stops_them_all(outcome):
+    assert outcome("poisoned")["error"].startswith("Step 1: a gradient is NaN")

@@ -1,0 +1,189 @@
+"""The fast path against the eager model, and the proof that chooses between them."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import AttentionInterface
+
+from tests import plain, tiny
+from tests.model.faults import leaky_attention, prefix_blind_attention
+from truetune.data.packs import Example
+from truetune.job.base_model import find_model
+from truetune.job.schema import Lora, Model
+from truetune.kernels.cpu import choose_kernel
+from truetune.losses.objective import cross_entropy
+from truetune.model import attention, forward, fused_linear, head
+from truetune.model.device import Device, choose_device
+from truetune.model.loading import load_model
+from truetune.model.parity import choose_forward
+
+CPU = choose_device(False, "fp32")[0]
+FALL_BACK = {"bloom", "mpt", "mamba", "lfm2"}
+UNFUSED = Device(torch.device("cpu"), kernel=choose_kernel())
+OPENING = "the red dog likes a blue cat " * 3
+# Prefixes that nest, reach into the supervised tokens, and cover a whole example.
+ALIKE = [
+    tiny.row("a", OPENING + "near the river", " and then sleeps"),
+    tiny.row("b", OPENING + "near the river", " and then runs over a hill"),
+    tiny.row("c", OPENING + "near the house", " runs"),
+    tiny.row("d", OPENING + "near the house", " runs"),
+    tiny.row("e", OPENING, " sleeps"),
+]
+
+
+def load(folder, lora=None, device=CPU):
+    return load_model(find_model(Model(name=str(folder))), lora, 0, device)
+
+
+def examples_of(encoded):
+    return [Example("", np.array(tokens), np.arange(len(tokens)) >= start) for tokens, start in encoded]
+
+
+def assert_matches_eager(folder, lora, device, expected_path):
+    loaded, reference = load(folder, lora, device), load(folder, lora)
+    path, reason = choose_forward(loaded, device, longest=100)
+    assert path.name == expected_path, reason
+    for each in (loaded, reference):
+        torch.manual_seed(1)
+        for name, weight in each.trained.items():
+            if "lora_B" in name:
+                assert not weight.any(), "the proof left its trial values behind"
+                weight.data.copy_(torch.randn(weight.shape) * 0.1)
+
+    encoded = plain.encode(folder, [*tiny.rows(5), tiny.row("long", "the cat " * 15, " sees a dog" * 8), *ALIKE])
+    scores = path.run(examples_of(encoded), cross_entropy, 1 / sum(len(tokens) - start for tokens, start in encoded))
+    loss, accuracy = plain.score(reference.model.eval(), encoded)
+    loss.backward()
+    assert scores.losses.mean().item() == pytest.approx(loss.item(), rel=1e-5)
+    assert scores.correct.double().mean().item() == accuracy
+    for name, weight in reference.trained.items():
+        assert (loaded.trained[name].grad - weight.grad).norm() <= 1e-3 * weight.grad.norm() + 1e-6, name
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_weight_matches_the_eager_model(model_of, family):
+    assert_matches_eager(model_of(family), None, CPU, "plain" if family in FALL_BACK else "fast")
+
+
+@pytest.mark.parametrize("family", sorted(tiny.FAMILIES.keys() - {"mamba"}))
+def test_lora_matches_peft(model_of, family):
+    assert_matches_eager(model_of(family), Lora(r=4, dropout=0), CPU, "plain" if family in FALL_BACK else "fast")
+
+
+@pytest.mark.parametrize("lora", [None, Lora(r=4, dropout=0)])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "mixtral"])
+def test_the_fast_path_without_a_compiler_matches_too(model_of, family, lora):
+    assert_matches_eager(model_of(family), lora, UNFUSED, "fast")
+
+
+@pytest.mark.parametrize(
+    ("family", "expected"),
+    [
+        *((family, "Norm Rotary Gate Native") for family in ("llama", "qwen2", "qwen3", "granite", "olmo2")),
+        ("gemma3_text", "Norm Rotary Native"),
+        ("cohere", "Gate Native"),  # its norm takes the mean off, and its rotation pairs neighbours
+        ("gpt2", "Native"),
+    ],
+)
+def test_layers_that_compute_just_what_a_kernel_does_are_fused(model_of, family, expected):
+    loaded = load(model_of(family))
+    path, _ = choose_forward(loaded, CPU, 100)
+    loaded.model.train()  # where transformers can put its own layers back
+    with torch.profiler.profile() as profile:
+        path.run(examples_of(plain.encode(model_of(family), tiny.rows(2))), cross_entropy, 1.0)
+    used = {event.key[1:] for event in profile.key_averages()} & {"Norm", "Rotary", "Gate", "Native"}
+    assert used == set(expected.split())
+
+
+def test_a_shared_prefix_is_fed_in_once(llama):
+    loaded, fed = load(llama), []
+    path, _ = choose_forward(loaded, CPU, 100)
+    encoded = plain.encode(llama, ALIKE)
+    loaded.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
+    path.run(examples_of(encoded), cross_entropy, 1.0)
+    beginnings = {tuple(tokens[:end]) for tokens, _ in encoded for end in range(1, len(tokens))}
+    assert fed == [len(beginnings) + 1]  # the repeated example keeps a token of its own
+
+
+def test_a_model_that_fails_the_proof_only_on_shared_prefixes_keeps_the_rest_of_the_fast_path(llama, monkeypatch):
+    monkeypatch.setitem(AttentionInterface._global_mapping, attention.PACKED, prefix_blind_attention)
+    assert_matches_eager(llama, Lora(r=4, dropout=0), CPU, "unshared")
+
+
+@pytest.mark.parametrize(("target", "path"), [("embed_tokens", "fast"), ("lm_head", "plain")])
+def test_lora_on_the_embedding_or_the_head(llama, target, path):
+    assert_matches_eager(llama, Lora(r=4, dropout=0, target_modules=[target, "q_proj"]), CPU, path)
+
+
+@pytest.mark.parametrize("kernel", ["torch", "native", choose_kernel("onednn")])
+@pytest.mark.parametrize("family", ["gemma2", "phi"])
+def test_small_passes_and_chunks_change_nothing(model_of, monkeypatch, family, kernel):
+    monkeypatch.setitem(forward.PASS_TOKENS, "cpu", 40)
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 3 * tiny.VOCABULARY)
+    assert_matches_eager(model_of(family), None, Device(torch.device("cpu"), kernel=kernel), "fast")
+
+
+@pytest.mark.skipif(choose_kernel("onednn") != "onednn", reason="needs x86")
+@pytest.mark.parametrize(
+    ("name", "vectors", "kernel"),
+    [
+        ("Intel Xeon 2.00GHz", "AVX512", "torch"),
+        ("AMD EPYC 9B14", "AVX512", "onednn"),
+        ("AMD EPYC 7B13", "AVX2", "native"),
+        ("Intel Core i7", "AVX2", "torch"),
+    ],
+)
+def test_the_kernel_follows_the_processor_unless_a_run_recorded_one(monkeypatch, name, vectors, kernel):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name})
+    devices = [choose_device(False, "fp32", {"matmul": recorded})[0] for recorded in (None, "torch", "onednn")]
+    assert [device.kernel for device in devices] == [kernel, "torch", "onednn"]
+    assert devices[0].name.startswith(name)
+
+
+def test_lora_dropout_has_the_gradient_of_its_own_mask():
+    torch.manual_seed(0)
+    x, weight, a, b = (torch.randn(*shape, requires_grad=True) for shape in [(9, 8), (6, 8), (2, 8), (6, 2)])
+    keep, _ = fused_linear.dropout_mask(x, 0.4)
+    fused = fused_linear._Linear.apply(x, weight, None, a, b, keep, 1.5, CPU)
+    expected = x @ weight.T + 1.5 * (x * keep) @ a.T @ b.T
+    grad = torch.randn(9, 6)
+    torch.testing.assert_close(fused, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y, (x, weight, a, b), grad) for y in (fused, expected)))
+
+
+def test_lora_dropout_keeps_the_mean(llama):
+    loaded = load(llama, Lora(r=4, dropout=0.3))
+    layer = loaded.model.model.layers[0].mlp.up_proj
+    layer.lora_B["default"].weight.data.normal_()
+    x = torch.randn(1, 32)
+    expected = layer.eval()(x)[0]
+    layer.forward = fused_linear.fused_linear(layer, CPU)
+    outputs = layer.train()(x.expand(200_000, 32))
+    assert outputs.std(0).min() > 0.5
+    torch.testing.assert_close(outputs.mean(0), expected, atol=0.15, rtol=0)
+
+
+def test_the_proof_catches_a_leak_and_restores_the_model(llama, monkeypatch):
+    monkeypatch.setitem(AttentionInterface._global_mapping, attention.PACKED, leaky_attention)
+    assert_matches_eager(llama, Lora(r=4, dropout=0), CPU, "plain")
+
+
+def test_the_proof_catches_a_leak_too_faint_for_the_losses(tmp_path):
+    loaded = load(tiny.save_model(tmp_path, "lfm2", spread=0))
+    for name, weight in loaded.trained.items():
+        if "conv.out_proj" in name:
+            weight.data.mul_(1e-4)
+    assert choose_forward(loaded, CPU, 100)[1] == "the examples of a pack would see each other"
+
+
+def test_the_proof_catches_a_soft_cap_that_small_logits_hide(tmp_path):
+    loaded = load(tiny.save_model(tmp_path, spread=0))
+    loaded.model.register_forward_hook(lambda _, __, out: type(out)(logits=torch.tanh(out.logits / 30) * 30))
+    assert "scaled logits differ" in choose_forward(loaded, CPU, 100)[1]
+
+
+def test_a_rotary_embedding_that_follows_the_length_is_packed_only_below_its_limit(tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    folder = tiny.save_model(tmp_path, rope_parameters=rope, max_position_embeddings=32)
+    assert [choose_forward(load(folder), CPU, longest)[0].name for longest in (32, 33)] == ["fast", "plain"]

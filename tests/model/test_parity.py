@@ -1,0 +1,118 @@
+"""The parity check against planted faults. Each must send the model to the eager forward pass."""
+
+import pytest
+import torch
+from transformers import AttentionInterface
+
+from tests import plain, tiny
+from tests.model.test_forward import CPU, assert_matches_eager, examples_of, load
+from truetune.job.schema import Lora
+from truetune.losses.objective import cross_entropy
+from truetune.model import attention, forward, fused_layers, fused_linear
+from truetune.model.parity import choose_forward
+
+LORA = Lora(r=4, dropout=0)
+WEIGHT, LORA_A, LORA_B = 1, 3, 4  # among the linear layer's gradients
+
+
+def plant(monkeypatch, function, index, spoil):
+    """Spoils one of the gradients that an autograd function returns."""
+    right = function.backward
+
+    def backward(ctx, grad):
+        grads = list(right(ctx, grad))
+        grads[index] = None if grads[index] is None else spoil(grads[index])
+        return tuple(grads)
+
+    monkeypatch.setattr(function, "backward", staticmethod(backward))
+
+
+def transposed(grad):
+    return grad.T.reshape(grad.shape)
+
+
+@pytest.mark.parametrize("spoil", [torch.neg, transposed, lambda grad: grad.roll(1, 0)])
+@pytest.mark.parametrize(("index", "lora"), [(WEIGHT, None), (LORA_A, LORA), (LORA_B, LORA)])
+def test_a_wrong_gradient_of_the_right_norm(llama, monkeypatch, index, lora, spoil):
+    plant(monkeypatch, fused_linear._Linear, index, spoil)
+    path, reason = choose_forward(load(llama, lora), CPU, 100)
+    assert path.name == "plain"
+    assert "gradient" in reason
+
+
+def test_a_wrong_gradient_of_small_weights_among_large_ones(llama, monkeypatch):
+    plant(monkeypatch, fused_layers._Norm, 1, lambda grad: grad * 1.004)
+    path, reason = choose_forward(load(llama), CPU, 100)
+    assert path.name == "plain"
+    assert "norm.weight" in reason
+
+
+@pytest.mark.parametrize(("first_wrong", "longest"), [(64, 100), (128, 1000)])
+@pytest.mark.parametrize("counted_in", ["example", "micro-batch"])
+def test_a_fault_past_a_tile(llama, monkeypatch, first_wrong, longest, counted_in):
+    def faulty(*arguments, batch, **options):
+        out, _ = attention.packed_attention(*arguments, batch=batch, **options)
+        count = batch.positions[0] if counted_in == "example" else torch.arange(out.shape[1])
+        return out * torch.where(count >= first_wrong, 0.9, 1.0)[:, None, None], None
+
+    monkeypatch.setitem(AttentionInterface._global_mapping, attention.PACKED, faulty)
+    longest = longest if counted_in == "example" else 20
+    assert choose_forward(load(llama, LORA), CPU, longest)[0].name == "plain"
+
+
+def test_a_window_that_is_ignored(model_of, monkeypatch):
+    def windowless(module, query, key, value, _, **options):
+        return attention.packed_attention(module, query, key, value, attention.Window(None), **options)
+
+    monkeypatch.setitem(AttentionInterface._global_mapping, attention.PACKED, windowless)
+    assert choose_forward(load(model_of("mistral", sliding_window=48)), CPU, 100)[0].name == "plain"
+
+
+def test_a_backward_pass_that_forgets_the_dropout_mask(llama, monkeypatch):
+    right = fused_linear._Linear.forward
+
+    def forgetful(ctx, *arguments):
+        out = right(ctx, *arguments)
+        *others, _, low = ctx.to_save
+        ctx.save_for_backward(*others, None, low)
+        return out
+
+    dropping = Lora(r=4, dropout=0.05)
+    assert choose_forward(load(llama, dropping), CPU, 100)[0].name == "fast"
+    monkeypatch.setattr(fused_linear._Linear, "forward", staticmethod(forgetful))
+    assert choose_forward(load(llama, LORA), CPU, 100)[0].name == "fast"
+    path, reason = choose_forward(load(llama, dropping), CPU, 100)
+    assert path.name == "plain"
+    assert "under dropout" in reason
+
+
+def test_a_set_up_that_fails_midway_leaves_the_model_as_it_was(llama, monkeypatch):
+    def fails_at_the_second_layer(module):
+        if getattr(module, "layer_idx", 0):
+            raise KeyError("midway")
+        return fused_layers.fused_forward(module)
+
+    monkeypatch.setattr(forward, "fused_forward", fails_at_the_second_layer)
+    loaded = load(llama, LORA)
+    assert "midway" in choose_forward(loaded, CPU, 100)[1]
+    assert not [module for module in loaded.model.modules() if "forward" in vars(module)]
+    assert_matches_eager(llama, LORA, CPU, "plain")
+
+
+def test_the_packed_forward_pass_follows_pefts_switches(llama):
+    loaded, encoded = load(llama, LORA), plain.encode(llama, tiny.rows(3))
+    path, _ = choose_forward(loaded, CPU, 100)
+    torch.manual_seed(0)
+    for weight in loaded.trained.values():
+        weight.data.normal_(std=0.1)
+
+    def loss():
+        return path.run(examples_of(encoded), cross_entropy, None).losses.mean().item()
+
+    base, adapted = plain.score(plain.load(llama), encoded)[0].item(), loss()
+    assert adapted != pytest.approx(base, rel=1e-3)
+    with loaded.adapter.disable_adapter():
+        assert loss() == pytest.approx(base, rel=1e-5)
+    assert loss() == adapted
+    loaded.adapter.merge_adapter()
+    assert loss() == pytest.approx(adapted, rel=1e-5)

@@ -1,0 +1,108 @@
+"""Saving and loading between any two reports, and fp16's loss scale across workers."""
+
+import json
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+
+from tests import bare, tiny
+from tests.finished import TIMINGS
+from truetune.model.device import Device
+from truetune.runs.checkpoints import Checkpoints
+from truetune.runs.folder import RunFolder
+from truetune.train import trainer
+from truetune.train.state import load_state, save_state
+
+FP16 = Device(torch.device("cpu"), "fp16")
+OVERFLOWING_SCALE = 2.0**19
+
+
+def job_of(folder, model, lora):
+    train = {"batch_size": 4, "packs_per_step": 3, "epochs": 3, "eval_every": 2, "learning_rate": 0.01}
+    return tiny.write_job(folder, model, tiny.rows(9), tiny.rows(3, "v"), lora=lora, train=train)
+
+
+def untimed(report):
+    return report.kind, {name: value for name, value in report.metrics.items() if name not in TIMINGS}
+
+
+@pytest.mark.parametrize(("lora", "device"), [({"dropout": 0.2}, None), (None, None), (None, FP16)])
+def test_a_resume_after_any_report_gives_the_unbroken_run(tmp_path, llama, monkeypatch, lora, device):
+    monkeypatch.setattr(trainer, "FIRST_LOSS_SCALE", OVERFLOWING_SCALE)
+    monkeypatch.setattr(trainer, "LOSS_SCALE_PATIENCE", 2)
+    job = job_of(tmp_path, llama, lora)
+    unbroken, reports = bare.engine(job, device=device), []
+    for report in unbroken.reports():
+        reports.append(untimed(report))
+        (folder := tmp_path / str(len(reports))).mkdir()
+        save_state(unbroken.trainer, unbroken.progress, folder)
+    skipped = ["skipped" in metrics for kind, metrics in reports if kind == "training_step"]
+    assert any(skipped) == bool(device)
+    assert not all(skipped)
+
+    for done in range(1, len(reports) + 1):
+        resumed = bare.engine(job, device=device)
+        resumed.progress = load_state(resumed.trainer, tmp_path / str(done))
+        assert list(map(untimed, resumed.reports())) == reports[done:]
+        assert torch.equal(resumed.weights(), unbroken.weights())
+        assert resumed.progress.val_losses == unbroken.progress.val_losses
+
+
+def test_a_checkpoint_of_format_1_resumes(tmp_path, llama):
+    """It differs in its version, and in having no count of shards."""
+    job, checkpoints = job_of(tmp_path, llama, {}), Checkpoints(RunFolder(tmp_path), "ours")
+    unbroken, resumed = bare.engine(job), bare.engine(job)
+    next(report for report in unbroken.reports() if report.metrics["step"] == 3)
+    with checkpoints.new(3) as folder:
+        save_state(unbroken.trainer, unbroken.progress, folder)
+        state = json.loads((folder / "state.json").read_text())
+        (folder / "state.json").write_text(json.dumps({name: state[name] for name in ("progress", "loss_scaler")}))
+    index = checkpoints.path(3) / "checkpoint.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"format_version": 1}))
+    resumed.progress = load_state(resumed.trainer, checkpoints.path(checkpoints.newest(pytest.fail)))
+    assert len(resumed.train()) == len(unbroken.train()) == 6
+    assert torch.equal(resumed.weights(), unbroken.weights())
+
+
+@pytest.mark.parametrize(("family", "lora"), [("llama", {"dropout": 0.2}), ("gpt2", None), ("bloom", {"dropout": 0.2})])
+def test_activation_checkpointing_computes_each_layer_twice_and_changes_no_byte(tmp_path, model_of, family, lora):
+    job = job_of(tmp_path, model_of(family, **{} if lora else {"resid_pdrop": 0.2, "attn_pdrop": 0.2}), lora)
+    weights, calls = [], []
+    for value in ("false", "true"):
+        engine, seen = bare.engine(job, f"train.activation_checkpointing={value}"), []
+        mlp = next(module for name, module in engine.trainer.loaded.model.named_modules() if name.endswith(".mlp"))
+        mlp.register_forward_pre_hook(lambda module, _, seen=seen: seen.append(module.training))
+        engine.train()
+        weights.append(engine.weights())
+        calls.append(sum(seen))
+    assert calls[1] == 2 * calls[0] > 0
+    assert torch.equal(*weights)
+
+
+def train_in_fp16(rank, workers, job):
+    threads, scale = torch.get_num_threads(), trainer.FIRST_LOSS_SCALE
+    torch.set_num_threads(1)
+    trainer.FIRST_LOSS_SCALE = OVERFLOWING_SCALE
+    try:
+        if workers > 1:
+            dist.init_process_group("gloo", f"file://{job.with_name('group')}", world_size=workers, rank=rank)
+        engine = bare.engine(job, device=FP16)
+        engine.share = (rank, workers)
+        outcome = list(map(untimed, engine.reports())), engine.trainer.loss_scale, engine.weights().tolist()
+        torch.save(outcome, job.with_name(f"{rank}-of-{workers}"))
+    finally:
+        torch.set_num_threads(threads)
+        trainer.FIRST_LOSS_SCALE = scale
+
+
+def test_fp16_skips_the_same_steps_on_any_number_of_workers(tmp_path, llama, monkeypatch):
+    job = job_of(tmp_path, llama, None)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(train_in_fp16, (2, job), nprocs=2)
+    train_in_fp16(0, 1, job)
+    alone, first, second = (torch.load(tmp_path / name) for name in ("0-of-1", "0-of-2", "1-of-2"))
+    assert alone[1] < OVERFLOWING_SCALE
+    assert any("grad_norm" in metrics for _, metrics in alone[0])
+    assert alone == first == second

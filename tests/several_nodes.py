@@ -120,7 +120,7 @@ def main(scratch, stack, overrides):
     expected = Run(job, scratch / "run").results()
     print("Trained on one local worker.", flush=True)
 
-    copy_tree(model, bucket / "base")
+    copy_tree(locate(model), bucket / "base")
     for name in ("train.jsonl", "val.jsonl"):
         (bucket / name).upload(scratch / name)
     (upload := scratch / "upload").mkdir()
@@ -160,7 +160,7 @@ def main(scratch, stack, overrides):
     kept = len(events(run, 1, 0, "training_step"))
     check(f"the killed node's log holds {kept} steps", KILL_AFTER_STEP <= kept < 40)
     check(f"each node fetched the weights once: {dict(fetches)}", fetches == dict.fromkeys([HEAD, *WORKERS], 1))
-    copy_tree(run, scratch / "copy")
+    copy_tree(run, locate(scratch / "copy"))
     actual = Run(job, scratch / "copy").results()
     for part, name in (("weights", "weights' bytes"), ("summary", "summary"), ("curves", "MLflow curves")):
         check(f"it has the local run's {name}", actual[part] == expected[part])

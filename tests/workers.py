@@ -13,6 +13,7 @@ from truetune.export.trained import save_adapter
 from truetune.model import forward
 from truetune.model.device import Device, configure_torch
 from truetune.model.sharded_loading import load_sharded, save_sharded
+from truetune.storage.location import locate
 from truetune.train import trainer
 from truetune.train.state import load_state, save_state
 
@@ -57,7 +58,7 @@ def run(job, output, place, overrides=(), resume=None, precision="fp32", shard=T
     )
     engine.share, loaded = (dist.get_rank(), dist.get_world_size()), engine.trainer.loaded
     if resume:
-        engine.progress = load_state(engine.trainer, output.with_name(resume))
+        engine.progress = load_state(engine.trainer, locate(output.with_name(resume)))
     held, teachers_held = watch(loaded), []
     if shard and "teacher_path" in engine.paths:
         teachers_held = watch(engine.trainer._path._path._teacher.loaded)

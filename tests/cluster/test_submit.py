@@ -13,7 +13,7 @@ from tests.commands import wait_for
 from tests.finished import VAL
 from tests.ray_head import ray_head
 from tests.s3_server import CREDENTIALS
-from truetune.storage.location import copy_tree, files_in, local_copy
+from truetune.storage.location import copy_tree, files_in, locate
 
 ROWS = tiny.rows(23)
 TRAIN = {"batch_size": 6, "epochs": 6, "learning_rate": 0.001}
@@ -39,8 +39,8 @@ def test_a_sharded_job_on_s3_is_stopped_and_resumed_and_follows_the_plain_loop(
 ):
     train = TRAIN | {"shuffle": False, "packs_per_step": 3, "checkpoint_every": 1}  # saving slows it, for the stop
     job = tiny.write_job(tmp_path, llama, ROWS, VAL, train=train, cluster={"shard": True})
-    copy_tree(tmp_path, remote)
-    copy_tree(llama, remote / "base")
+    copy_tree(locate(tmp_path), remote)
+    copy_tree(locate(llama), remote / "base")
     run = remote / "run"
     places = [f"data.{split}.path={remote}/{split}.jsonl" for split in ("train", "val")]
     command = ["train", job, *places, f"model.name={remote}/base", f"output={run}", f"mlflow.tracking_uri={server.uri}"]
@@ -66,7 +66,7 @@ def test_a_sharded_job_on_s3_is_stopped_and_resumed_and_follows_the_plain_loop(
     events = map(json.loads, cli("logs", run, "--json").stdout.splitlines())
     losses = [event["data"]["loss"] for event in events if event["event_type"] == "training_step"]
     assert losses == pytest.approx(expected, abs=1e-4)
-    with local_copy(run / "model") as model:
+    with (run / "model").local_copy() as model:
         assert plain.score(plain.load(model), val)[0].item() == pytest.approx(
             plain.score(reference, val)[0].item(), abs=1e-4
         )

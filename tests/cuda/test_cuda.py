@@ -13,6 +13,7 @@ from truetune.distributed.reducer import SLICE, GradientSum
 from truetune.model.device import choose_device, configure_torch
 from truetune.runs.failure import lasting_cause
 from truetune.runs.folder import RunFolder
+from truetune.storage.location import locate
 from truetune.train.state import load_state, save_state
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -69,7 +70,7 @@ def test_a_second_run_and_a_resume_give_the_same_bytes(tmp_path, wide, on_gpu, l
     start = first.weights()
     next(report for report in first.reports() if report.metrics["step"] == 3)
     save_state(first.trainer, first.progress, tmp_path)
-    resumed.progress = load_state(resumed.trainer, tmp_path)
+    resumed.progress = load_state(resumed.trainer, locate(tmp_path))
     assert [len(engine.train()) for engine in (first, second, resumed)] == [5, 8, 5]
     assert not torch.equal(first.weights(), start)
     assert torch.equal(first.weights(), second.weights())
@@ -89,7 +90,7 @@ def test_a_step_reports_memory_and_mfu(tmp_path, wide, on_gpu, monkeypatch):
 def test_running_out_of_memory_names_the_keys():
     with pytest.raises(torch.OutOfMemoryError) as raised:
         torch.empty(2**42, device="cuda")
-    assert "train.activation_checkpointing=true" in str(lasting_cause(raised.value, RunFolder(Path())))
+    assert "train.activation_checkpointing=true" in str(lasting_cause(raised.value, RunFolder(locate(Path()))))
 
 
 def test_the_integer_sum_costs_its_accumulator_and_one_bucket():

@@ -103,7 +103,7 @@ def test_a_pass_goes_past_its_limit_only_to_keep_a_prefix():
 @pytest.mark.parametrize("compiler", ["/no/such/cc", "false"])
 def test_without_a_compiler_the_device_says_so_and_does_without(monkeypatch, compiler):
     monkeypatch.setenv("CC", compiler)
-    compiler.library.cache_clear()
+    library.cache_clear()
     device, [warning] = choose_device(False, "fp32", {"matmul": "native"})
     assert (device.fused, device.kernel, device.environment["compiler"]) == (False, "torch", "none")
     assert "Install gcc, or set CC" in warning

@@ -9,6 +9,7 @@ from truetune.errors import TruetuneError
 from truetune.losses.objective import Distillation, TeacherLogprobs
 from truetune.model import forward, head
 from truetune.model.device import Device
+from truetune.storage.location import locate
 from truetune.train import trainer
 from truetune.train.state import load_state, save_state
 
@@ -149,7 +150,7 @@ def test_a_resume_in_the_middle_of_an_epoch_gives_the_unbroken_run(tmp_path, lla
     unbroken, resumed = bare.engine(job), bare.engine(job)
     next(report for report in unbroken.reports() if report.metrics["step"] == 2)
     save_state(unbroken.trainer, unbroken.progress, tmp_path)
-    resumed.progress = load_state(resumed.trainer, tmp_path)
+    resumed.progress = load_state(resumed.trainer, locate(tmp_path))
     one, other = (
         [(e["train_loss"], e["train_perplexity"]) for e in each.train("training")] for each in (unbroken, resumed)
     )

@@ -8,11 +8,12 @@ import pytest
 from truetune.errors import InputError
 from truetune.runs.checkpoints import Checkpoints
 from truetune.runs.folder import RunFolder
+from truetune.storage.location import locate
 
 
 @pytest.fixture
 def checkpoints(tmp_path):
-    checkpoints = Checkpoints(RunFolder(tmp_path), "ours")
+    checkpoints = Checkpoints(RunFolder(locate(tmp_path)), "ours")
     for step in (5, 10):
         save(checkpoints, step)
     return checkpoints

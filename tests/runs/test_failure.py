@@ -11,12 +11,13 @@ from tests.commands import TRUETUNE
 from truetune.runs.checkpoints import Checkpoints
 from truetune.runs.failure import lasting_cause
 from truetune.runs.folder import RunFolder
+from truetune.storage.location import locate
 
 
 def cause_of(action, folder):
     with pytest.raises(Exception) as raised:
         action()
-    return lasting_cause(raised.value, RunFolder(folder))
+    return lasting_cause(raised.value, RunFolder(locate(folder)))
 
 
 @pytest.mark.parametrize("allocate", [lambda: torch.empty(2**55), lambda: bytearray(2**60)])
@@ -59,5 +60,5 @@ def test_a_full_or_read_only_disk_gives_one_message_and_keeps_the_last_checkpoin
     assert [path.name for path in tmp_path.glob("run/logs/*")] == ["attempt-001"]
 
     run_id = finished.read_json(tmp_path / "run" / "run.json")["run_id"]
-    assert Checkpoints(RunFolder(tmp_path / "run"), run_id).newest(pytest.fail) >= 6
+    assert Checkpoints(RunFolder(locate(tmp_path / "run")), run_id).newest(pytest.fail) >= 6
     assert [run.info.status for run in finished.mlflow_runs(tmp_path / "run")] == ["FAILED"]

@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 from truetune.runs.event_log import EventLog
 from truetune.signals import log_files
 from truetune.signals.log_files import LogReader, LogStream
+from truetune.storage.location import locate
 
 
 def test_a_growing_log_gives_each_whole_line_once(tmp_path):
-    log, reader, files = EventLog(tmp_path, "worker-0"), LogReader(), [tmp_path / "worker-0.jsonl"]
+    log, reader, files = EventLog(locate(tmp_path), "worker-0"), LogReader(), [tmp_path / "worker-0.jsonl"]
     log.write("trainer", "training_step", step=1, loss=2.5, note="a\u2028b")
     line = files[0].read_bytes().replace(b"2.5", b"1.5")
     with files[0].open("ab", buffering=0) as file:

@@ -15,8 +15,8 @@ from truetune.job.base_model import fetch_weights, find_model
 from truetune.job.file import load_job
 from truetune.job.hashes import hash_files
 from truetune.job.schema import Model
-from truetune.storage import remote as remote_module
-from truetune.storage.location import copy_tree, files_in, local_copy, locate, new_folder
+from truetune.storage import arrow_path
+from truetune.storage.location import copy_tree, files_in, locate
 
 NAMES = ["plain", "a b+c", "100%25", "what?#", "訓練", "data.jsonl.gz"]
 
@@ -31,7 +31,7 @@ def test_a_name_survives_being_printed_listed_and_copied(remote, name):
     (remote / name / name).write_bytes(b"content")
     assert locate(str(remote / name / name)).read_bytes() == b"content"
     assert list(files_in(remote)) == [f"{name}/{name}"]
-    with local_copy(remote / name) as copy:
+    with (remote / name).local_copy() as copy:
         assert (copy / name).read_bytes() == b"content"
 
 
@@ -41,12 +41,12 @@ def test_file_uris_are_local_paths():
 
 def test_a_new_folder_replaces_the_old_one_only_if_it_is_finished(remote):
     (remote / "old").write_bytes(b"")
-    with pytest.raises(KeyError), new_folder(remote) as draft:
+    with pytest.raises(KeyError), remote.new_folder() as draft:
         (draft / "half").write_bytes(b"")
         raise KeyError
     assert list(files_in(remote)) == ["old"]
-    with new_folder(remote) as draft:
-        (draft / "new").write_bytes(os.urandom(2 * remote_module.REQUEST_BYTES + 1))
+    with remote.new_folder() as draft:
+        (draft / "new").write_bytes(os.urandom(2 * arrow_path.REQUEST_BYTES + 1))
         expected = hash_files(draft)
     assert hash_files(remote) == expected
 
@@ -55,8 +55,8 @@ def test_pin_and_check_give_the_same_at_a_uri_as_on_a_disk(cli, remote, tmp_path
     monkeypatch.setattr("truetune.data.manifest.CHUNK_BYTES", 1000)
     job = tiny.write_job(tmp_path, llama, tiny.rows(50))
     expected = cli("check", job).stdout
-    copy_tree(tmp_path, remote)
-    copy_tree(llama, remote / "base")
+    copy_tree(locate(tmp_path), remote)
+    copy_tree(locate(llama), remote / "base")
     Path("far.yaml").write_text(
         f"name: far\noutput: {remote}/run\nmodel: {{name: {remote}/base}}\ndata: {{train: {remote}/train.jsonl}}\n"
     )
@@ -72,7 +72,7 @@ def test_a_model_is_fetched_once_and_again_when_it_is_replaced(remote, llama):
         fetch_weights(base := find_model(Model(name=str(remote))))
         return base.folder / "model.safetensors"
 
-    copy_tree(llama, remote)
+    copy_tree(locate(llama), remote)
     first = fetched().stat()
     assert fetched().read_bytes() == (llama / "model.safetensors").read_bytes()
     assert (fetched().stat().st_ino, fetched().stat().st_mtime_ns) == (first.st_ino, first.st_mtime_ns)
@@ -116,7 +116,7 @@ def test_import_and_merge_read_and_write_uris(cli, remote, llama):
     (remote / "a.csv").write_bytes(b"prompt,completion\n1,2\n")
     assert cli("data", "import", remote / "a.csv", "--output", remote / "a.jsonl").returncode == 0
     assert json.loads((remote / "a.jsonl").read_bytes())["target"] == "2"
-    copy_tree(Path(save_adapter("a", llama, target_modules="all-linear")), remote / "a")
+    copy_tree(locate(Path(save_adapter("a", llama, target_modules="all-linear"))), remote / "a")
     for adapter, output in (("a", "here"), (remote / "a", remote / "there")):
         assert cli("merge", "--base-model", llama, "--adapters", adapter, "--output", output).returncode == 0
     assert (remote / "there/model.safetensors").read_bytes() == Path("here/model.safetensors").read_bytes()

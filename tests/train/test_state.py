@@ -12,6 +12,7 @@ from tests.finished import TIMINGS
 from truetune.model.device import Device
 from truetune.runs.checkpoints import Checkpoints
 from truetune.runs.folder import RunFolder
+from truetune.storage.location import locate
 from truetune.train import trainer
 from truetune.train.state import load_state, save_state
 
@@ -44,7 +45,7 @@ def test_a_resume_after_any_report_gives_the_unbroken_run(tmp_path, llama, monke
 
     for done in range(1, len(reports) + 1):
         resumed = bare.engine(job, device=device)
-        resumed.progress = load_state(resumed.trainer, tmp_path / str(done))
+        resumed.progress = load_state(resumed.trainer, locate(tmp_path / str(done)))
         assert list(map(untimed, resumed.reports())) == reports[done:]
         assert torch.equal(resumed.weights(), unbroken.weights())
         assert resumed.progress.val_losses == unbroken.progress.val_losses
@@ -52,7 +53,7 @@ def test_a_resume_after_any_report_gives_the_unbroken_run(tmp_path, llama, monke
 
 def test_a_checkpoint_of_format_1_resumes(tmp_path, llama):
     """It differs in its version, and in having no count of shards."""
-    job, checkpoints = job_of(tmp_path, llama, {}), Checkpoints(RunFolder(tmp_path), "ours")
+    job, checkpoints = job_of(tmp_path, llama, {}), Checkpoints(RunFolder(locate(tmp_path)), "ours")
     unbroken, resumed = bare.engine(job), bare.engine(job)
     next(report for report in unbroken.reports() if report.metrics["step"] == 3)
     with checkpoints.new(3) as folder:

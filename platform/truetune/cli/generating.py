@@ -5,6 +5,7 @@ import sys
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from truetune.cli.models import find_adapter, find_base
@@ -17,7 +18,7 @@ from truetune.export.merge.adapters import CONFIG
 from truetune.job.base_model import ModelFiles, is_hub_adapter
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import finished_record, read_record
-from truetune.storage.location import locate, temporary_folder
+from truetune.storage.location import locate
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def _find(options: GenerateOptions, stack: ExitStack) -> tuple[ModelFiles, list[
         kinds, name, path = finished_record(run).get("kinds", [PAIR]), str(run.model), run.model
     elif path.name in ("model", "adapter") and (run := RunFolder(path.parent)).record.is_file():
         kinds = read_record(run).get("kinds", [PAIR])
-    if (path / CONFIG).is_file() or (isinstance(path, Path) and not path.exists() and is_hub_adapter(name)):
+    if (path / CONFIG).is_file() or (path.is_local and not path.exists() and is_hub_adapter(name)):
         from truetune.export.merge.merging import check_merge, write_merge
 
         adapter = find_adapter(name, stack)
@@ -81,8 +82,8 @@ def _find(options: GenerateOptions, stack: ExitStack) -> tuple[ModelFiles, list[
                 f"{name}: doesn't name its base model. Give it one with `truetune merge`, and try the result."
             )
         base = find_base(made_for, adapter.settings.revision, options.trust_remote_code, f"The base of {name}")
-        name = str(merged := stack.enter_context(temporary_folder()))
-        write_merge(check_merge(base, [adapter], "F32"), merged)
+        name = stack.enter_context(TemporaryDirectory(prefix=".truetune-"))
+        write_merge(check_merge(base, [adapter], "F32"), Path(name))
     return find_base(name, None, options.trust_remote_code, "MODEL"), kinds
 
 

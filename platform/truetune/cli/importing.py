@@ -17,7 +17,7 @@ from truetune.data.rows import HELD_OUT
 from truetune.errors import InputError, first_line, quote
 from truetune.job.base_model import find_model
 from truetune.job.schema import ManifestPin, Source, Split
-from truetune.storage.location import Location, locate, new_file
+from truetune.storage.location import Location, locate
 
 # How a file that we wrote begins. Another is replaced only on request.
 _MANIFEST = rb'\{"schema_version": "(barun-sft-example|truetune-chat|truetune-text)-v1", "id": '
@@ -39,7 +39,7 @@ def import_file(request: Request, outputs: Outputs) -> None:
     base = find_model(Source(name=outputs.model)) if "--job" in places else None
     try:
         with ExitStack() as stack:
-            drafts = {flag: stack.enter_context(new_file(path)) for flag, path in places.items()}
+            drafts = {flag: stack.enter_context(path.resolve().new_file()) for flag, path in places.items()}
             report = (
                 stack.enter_context(drafts["--skipped"].open("w", encoding="utf-8")) if "--skipped" in drafts else None
             )

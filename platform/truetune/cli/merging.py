@@ -22,7 +22,7 @@ from truetune.export.merge.report import METADATA
 from truetune.job.hashes import mismatches
 from truetune.job.schema import Mlflow
 from truetune.runs.folder import read_json
-from truetune.storage.location import Location, locate, new_folder
+from truetune.storage.location import Location, locate
 
 DTYPES = {"fp32": "F32", "fp16": "F16", "bf16": "BF16"} | {name: code for code, name in NAMES.items()}
 
@@ -98,9 +98,9 @@ def _holds(output: Location, merge: Merge) -> bool:
 @contextmanager
 def _draft(output: Location, size: int) -> Iterator[Path]:
     try:
-        with _claim(output, size) if isinstance(output, Path) else nullcontext():
+        with _claim(Path(str(output)), size) if output.is_local else nullcontext():
             _refuse_contents(output)
-            with new_folder(output) as draft:
+            with output.new_folder() as draft:
                 yield draft
                 _refuse_contents(output)  # which it would replace
     except OSError as error:

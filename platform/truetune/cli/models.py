@@ -1,7 +1,6 @@
 """The models and adapters that a command's arguments name."""
 
 from contextlib import ExitStack
-from pathlib import Path
 
 from pydantic import ValidationError
 
@@ -12,7 +11,7 @@ from truetune.job.hashes import mismatches
 from truetune.job.schema import Source
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import finished_record
-from truetune.storage.location import local_copy, locate
+from truetune.storage.location import locate
 
 
 def find_base(name: str, revision: str | None, trust_remote_code: bool, argument: str) -> ModelFiles:
@@ -39,6 +38,6 @@ def find_adapter(name: str, copies: ExitStack) -> Adapter:
             )
         if faults := mismatches(folder := run.adapter, recorded):
             raise InputError(f"{run.adapter}: {faults[0]} since the run ended. Restore it, or name that folder itself.")
-    if isinstance(folder, Path) and not folder.exists():
+    if folder.is_local and not folder.exists():
         return read_adapter(name, fetch_adapter(name))
-    return read_adapter(name, copies.enter_context(local_copy(folder)))
+    return read_adapter(name, copies.enter_context(folder.local_copy()))

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from truetune.errors import InputError
-from truetune.storage import atomic
+from truetune.storage.local import LocalPath
 
 PACKAGE = Path(__file__).parents[1]
 IN_CHECKOUT = "platform/truetune"
@@ -26,7 +26,7 @@ def start_project(folder: Path) -> None:
         for name, content in project_files().items():
             if not (path := folder / name).exists():
                 path.parent.mkdir(parents=True, exist_ok=True)
-                atomic.write_file(path, content)
+                LocalPath(path).write_atomically(content)
                 print(path)
             elif path.read_bytes() != content:
                 print(f"Warning: {path} is kept as it is. Delete it to get this release's.", file=sys.stderr)

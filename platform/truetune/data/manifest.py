@@ -12,7 +12,7 @@ from truetune.errors import ManifestError, quote
 from truetune.job.hashes import joint_pin
 from truetune.job.pins import unreadable
 from truetune.job.schema import Data, ManifestPin, Split
-from truetune.storage.location import Location, locate
+from truetune.storage.location import AnyPath, Location, locate
 
 MAX_ROW_BYTES = 16 * 2**20
 CHUNK_BYTES = 2**19
@@ -94,14 +94,14 @@ class Manifests:
         return chunk.lines()[number - chunk.first_line]
 
 
-def open_manifests(data: Data, job_path: Location) -> dict[Split, Manifests]:
+def open_manifests(data: Data, job_path: AnyPath) -> dict[Split, Manifests]:
     return {
         split: Manifests(split, tuple(open_manifest(split, pin, job_path, key) for key, pin in pins.items()))
         for split, pins in data.splits.items()
     }
 
 
-def open_manifest(split: Split, pin: ManifestPin, job_path: Location | None, key: str = "") -> Manifest:
+def open_manifest(split: Split, pin: ManifestPin, job_path: AnyPath | None, key: str = "") -> Manifest:
     """With no `job_path`, the pin is a function's argument."""
     key = key or f"data.{split}"
     location = locate(pin.path).resolve()
@@ -137,7 +137,7 @@ def _cut(file: BinaryIO) -> Iterator[bytes]:
         yield content if content.endswith(b"\n") else content + file.readline(MAX_ROW_BYTES + 2)
 
 
-def _check_pin(section: str, pin: ManifestPin, actual: str, job_path: Location | None) -> None:
+def _check_pin(section: str, pin: ManifestPin, actual: str, job_path: AnyPath | None) -> None:
     key = f"{section}.sha256" if job_path else "sha256"
     command = f"`truetune pin {shlex.quote(str(job_path))}`, or pass {key}={actual}"
     command = command if job_path else f'again with sha256="{actual}"'

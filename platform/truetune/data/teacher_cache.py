@@ -6,7 +6,6 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from truetune.data.tokenize.row_tokenizer import RowTokenizer
 from truetune.data.tokenize.tables import TOKENIZING_VERSION
 from truetune.errors import TruetuneError, quote
 from truetune.job.schema import Job
-from truetune.storage.location import Location, locate, write_file
+from truetune.storage.location import Location, locate
 
 FORMAT_VERSION = 1
 PARTS = 64  # of a manifest, within the next two limits; a part is one task's work, and what a crash can lose
@@ -104,7 +103,7 @@ class TeacherCache:
     def write_part(self, part: int, lessons: bytes, environment: dict[str, Any]) -> None:
         about = {"format_version": FORMAT_VERSION, "key": self.key, "part": part, "conditions": environment}
         content = lessons + json.dumps(about, sort_keys=True).encode()
-        write_file(self.path(part), content + hashlib.sha256(content).digest(), shared=True)
+        self.path(part).write_atomically(content + hashlib.sha256(content).digest(), shared=True)
 
     def environment_of(self, part: int) -> dict[str, Any] | None:
         """What the part was computed with. None if it is missing or damaged."""
@@ -123,9 +122,7 @@ class TeacherCache:
 
     def read(self, rows: list[int]) -> list[bytes]:
         """Each row's lesson, unchecked."""
-        if isinstance(self.root, Path):
-            return list(map(self._read, rows))
-        with ThreadPoolExecutor(16) as pool:  # each is a request
+        with ThreadPoolExecutor(self.root.parallel_reads) as pool:
             return list(pool.map(self._read, rows))
 
     def _read(self, row: int) -> bytes:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
 class Group:
     rank: int = 0
     size: int = 1
-    gather: Callable[[list[str]], list[str]] = list  # everyone's texts, once everyone has called it
+    gather: Callable[[list[Any]], list[Any]] = list  # everyone's texts, once everyone has called it
 
     @property
     def leads(self) -> bool:

@@ -8,12 +8,11 @@ from pathlib import Path
 
 from truetune.errors import InputError, StorageError, first_line, quote
 from truetune.job.hashes import hash_files
-from truetune.job.model_cache import cached_folder, fetch_missing
+from truetune.job.model_cache import fetch_missing, local_folder
 from truetune.job.named_template import read_template
 from truetune.job.schema import Model, Source
 from truetune.job.submission import left_out
-from truetune.storage.location import Location, locate
-from truetune.storage.remote import RemotePath
+from truetune.storage.location import AnyPath, locate
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 WEIGHT_FILES = ["model*.safetensors"]
@@ -49,11 +48,9 @@ def find_model(model: Source, section: str = "model") -> ModelFiles:
             )
         if has_weights:
             _require_weights(base, folder)
-        if isinstance(folder, Path):
-            return replace(base, name=str(folder.resolve()), revision=None, folder=folder.resolve())
-        copy = cached_folder(folder, base.patterns)
-        fetch_missing(folder, SMALL_FILES, copy)
-        return replace(base, name=str(folder), revision=None, folder=copy)
+        here = local_folder(folder, base.patterns)
+        fetch_missing(folder, SMALL_FILES, here)
+        return replace(base, name=str(folder.resolve()), revision=None, folder=here)
     from huggingface_hub import hf_hub_download
 
     with _hub_errors(base):
@@ -67,8 +64,8 @@ def fetch_weights(base: ModelFiles) -> None:
         return
     if base.revision:
         _require_weights(base, _fetch(base, WEIGHT_FILES))
-    elif isinstance(source := locate(base.name), RemotePath):
-        fetch_missing(source, WEIGHT_FILES, base.folder)
+    else:
+        fetch_missing(locate(base.name), WEIGHT_FILES, base.folder)
 
 
 def fetch_adapter(name: str) -> Path:
@@ -108,7 +105,7 @@ def _fetch(base: ModelFiles, patterns: list[str]) -> Path:
         )
 
 
-def _require_weights(base: ModelFiles, folder: Location) -> None:
+def _require_weights(base: ModelFiles, folder: AnyPath) -> None:
     if not any(folder.glob(WEIGHT_FILES[0])):
         anew = " To train it from its config, set model.from_scratch to true." if base.section == "model" else ""
         raise InputError(

@@ -3,15 +3,15 @@
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 
-from truetune.storage.location import Location, files_in
+from truetune.storage.location import AnyPath, files_in
 
 
-def hash_file(path: Location) -> str:
+def hash_file(path: AnyPath) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
-def hash_files(folder: Location, patterns: Iterable[str] = ("**/*",)) -> dict[str, str]:
+def hash_files(folder: AnyPath, patterns: Iterable[str] = ("**/*",)) -> dict[str, str]:
     """By their names within `folder`, in order."""
     files = {name: path for pattern in patterns for name, path in files_in(folder, pattern).items()}
     return {name: hash_file(files[name]) for name in sorted(files)}
@@ -22,7 +22,7 @@ def joint_pin(pins: Sequence[str]) -> str:
     return pins[0] if len(pins) == 1 else hashlib.sha256(" ".join(pins).encode()).hexdigest()
 
 
-def mismatches(folder: Location, recorded: Mapping[str, str]) -> list[str]:
+def mismatches(folder: AnyPath, recorded: Mapping[str, str]) -> list[str]:
     """A phrase for each recorded file that is gone or holds other bytes."""
     found = []
     for name, sha256 in recorded.items():

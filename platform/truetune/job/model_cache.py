@@ -3,33 +3,37 @@
 import hashlib
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
-from truetune.storage import atomic
-from truetune.storage.location import Location, files_in
-from truetune.storage.remote import RemotePath
+from truetune.storage.local import LocalPath
+from truetune.storage.location import Location
 
 FORMAT_VERSION = 1
 
 
-def cached_folder(source: RemotePath, patterns: Iterable[str]) -> Path:
-    """Named for the files' sizes and times, so that a model that is replaced is fetched anew."""
+def local_folder(source: Location, patterns: Iterable[str]) -> Path:
+    """Returns a local `source` itself, or a cache folder whose name follows its files' sizes and times."""
     from huggingface_hub import cached_assets_path
 
-    listing = [(name, *path.stat()) for name, path in _matching(source, patterns)]
+    if source.is_local:
+        return Path(str(source.resolve()))
+    listing = [(path.name, *path.stat()) for path in _matching(source, patterns)]
     name = hashlib.sha256(repr((str(source), listing)).encode()).hexdigest()[:32]
     return cached_assets_path("truetune", f"models-v{FORMAT_VERSION}", name)
 
 
-def fetch_missing(source: RemotePath, patterns: Iterable[str], folder: Path) -> None:
-    """Of the processes on a machine, one fetches and the rest wait."""
+def fetch_missing(source: Location, patterns: Iterable[str], folder: Path) -> None:
+    """Downloads the matching files that `folder` lacks. One process on a machine fetches, and the rest wait."""
+    if source.is_local:
+        return
     with FileLock(folder / ".lock"):
-        for name, path in _matching(source, patterns):
-            if isinstance(path, RemotePath) and not (folder / name).exists():
-                with atomic.new_file(folder / name) as partial:
-                    path.download(partial)
+        for path in _matching(source, patterns):
+            if not (folder / path.name).exists():
+                with LocalPath(folder / path.name).new_file(shared=False) as draft:
+                    path.download(draft)
 
 
-def _matching(source: RemotePath, patterns: Iterable[str]) -> list[tuple[str, Location]]:
-    return sorted(file for file in files_in(source, "*").items() if any(map(Path(file[0]).match, patterns)))
+def _matching(source: Location, patterns: Iterable[str]) -> list[Any]:
+    return sorted(path for path in source.glob("*") if path.is_file() and any(map(Path(path.name).match, patterns)))

@@ -10,7 +10,7 @@ from truetune.job.file import load_job
 from truetune.job.hashes import hash_file
 from truetune.job.schema import flatten
 from truetune.job.submission import left_out
-from truetune.storage import atomic
+from truetune.storage.local import LocalPath
 from truetune.storage.location import locate
 
 
@@ -31,7 +31,7 @@ def pin_job(path: Path) -> dict[str, tuple[str | None, str]]:
             text = _set(text, key, value, path)
     if text != original:
         try:
-            atomic.write_file(path.resolve(), text.encode())
+            LocalPath(path).resolve().write_atomically(text.encode())
         except OSError as error:
             raise InputError(f"{path}: can't be written ({error.strerror}). Pin a copy of it.") from None
     return {".".join(key): (old[".".join(key)], value) for key, value in pins.items()}

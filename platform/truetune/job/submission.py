@@ -3,16 +3,16 @@
 from pathlib import Path
 
 from truetune.errors import InputError
-from truetune.storage.location import Location
+from truetune.storage.location import AnyPath
 
 RAYS_FOLDER = "/runtime_resources/working_dir_files/"
 
 
-def is_temporary(path: Location) -> bool:
-    return isinstance(path, Path) and RAYS_FOLDER in f"{path.resolve()}/"
+def is_temporary(path: AnyPath) -> bool:
+    return RAYS_FOLDER in f"{path.resolve()}/"
 
 
-def left_out(path: Location) -> str | None:
+def left_out(path: AnyPath) -> str | None:
     """The likely cause and the fix, if `path` should have come with the upload."""
     if not is_temporary(path) or path.exists():
         return None
@@ -22,7 +22,7 @@ def left_out(path: Location) -> str | None:
     )
 
 
-def refuse_temporary_results(output: Location, mlflow_database: Path | None) -> None:
+def refuse_temporary_results(output: AnyPath, mlflow_database: Path | None) -> None:
     faults = []
     if is_temporary(output):
         faults.append((f"output ({output})", "output to a URI such as s3://bucket/run or a path on a shared disk"))

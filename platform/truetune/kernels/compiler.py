@@ -15,7 +15,7 @@ from huggingface_hub import cached_assets_path
 from torch import Tensor
 
 from truetune.errors import first_line
-from truetune.storage import atomic
+from truetune.storage.local import LocalPath
 
 SOURCES = [Path(__file__).with_name("c") / f"{name}.c" for name in ("matmul", "rows", "attention")]
 FLAGS = "-O3 -march=native -ffp-contract=fast -fno-math-errno -fno-trapping-math -fopenmp-simd -fPIC -shared".split()
@@ -43,7 +43,7 @@ def library() -> Library:
         if not file.exists():
             with tempfile.TemporaryDirectory() as scratch:
                 _run([*command, "-lm", "-o", f"{scratch}/kernels.so"], source)
-                atomic.write_file(file, Path(scratch, "kernels.so").read_bytes(), shared=True)
+                LocalPath(file).write_atomically(Path(scratch, "kernels.so").read_bytes(), shared=True)
         return Library(ctypes.CDLL(str(file)), "".join(re.findall(r'__VERSION__ "(.*)"', macros)) or compiler)
     except (OSError, ValueError, subprocess.CalledProcessError) as error:
         faults = re.findall(r".*error.*", getattr(error, "stderr", ""))

@@ -5,15 +5,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from truetune.errors import StorageError
 from truetune.runs.folder import RunFolder
 from truetune.signals.event import Event
 from truetune.signals.log_files import LogReader
-
-POLL_S, REMOTE_POLL_S = 0.25, 2.0
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,7 @@ class Display:
         def follow() -> None:
             last = False
             while not last:
-                last = ended.wait(POLL_S if isinstance(folder.path, Path) else REMOTE_POLL_S)
+                last = ended.wait(folder.path.poll_seconds)
                 with suppress(OSError, StorageError):  # the next round reads on from the same place
                     for event in reader.new_events(folder.log_files(), final=False):
                         self.show(event)

@@ -21,8 +21,6 @@ from truetune.launch.stopping import saving_on_signals
 from truetune.launch.worker.config import WorkerConfig
 from truetune.runs.failure import lasting_cause
 from truetune.runs.summary import Metrics
-from truetune.storage.location import Location
-from truetune.storage.remote import RemotePath
 
 # Ray Train's list of checkpoints. It isn't written atomically, and it is refused once one is gone.
 SNAPSHOT = "checkpoint_manager_snapshot.json"
@@ -104,7 +102,8 @@ def _trainer(config: WorkerConfig, plan_datasets: dict[str, PlanDataset]) -> Any
         ),
         run_config=ray.train.RunConfig(
             name=folder.checkpoints.name,
-            **_storage(folder.path),
+            storage_path=folder.path.address,
+            storage_filesystem=folder.path.filesystem,
             worker_runtime_env={"env_vars": WORKER_ENVIRONMENT},
             failure_config=ray.train.FailureConfig(max_failures=cluster.max_restarts),
             callbacks=[RestartsOnlyIfItHelps(config)],
@@ -112,12 +111,6 @@ def _trainer(config: WorkerConfig, plan_datasets: dict[str, PlanDataset]) -> Any
         datasets={name: plan_dataset.dataset(0, 1) for name, plan_dataset in plan_datasets.items()},
         dataset_config=ByRank(plan_datasets, config.coordinator),
     )
-
-
-def _storage(path: Location) -> dict[str, Any]:
-    if isinstance(path, RemotePath):
-        return {"storage_path": path.address, "storage_filesystem": path.filesystem}
-    return {"storage_path": str(path)}
 
 
 def _work(arguments: dict[str, Any]) -> list[Metrics]:

@@ -16,7 +16,7 @@ from truetune.preflight.checks import Examined, Inputs
 from truetune.runs.folder import RunFolder, write_json
 from truetune.runs.record import began, pin_name, read_record, recorded_identity, write_record
 from truetune.runs.summary import Metrics, summarise
-from truetune.storage.location import locate, new_folder, write_file
+from truetune.storage.location import locate
 
 
 def record_start(inputs: Inputs, job: Job, data: Examined) -> None:
@@ -42,7 +42,7 @@ def record_start(inputs: Inputs, job: Job, data: Examined) -> None:
     identity = recorded_identity(earlier) if earlier else inputs.identity
     found = {"kinds": data.indexes["train"].kinds, "warnings": data.warnings}
     write_record(inputs.folder, earlier, job=job.model_dump(), identity=identity, pins=pins, **found)
-    write_file(inputs.folder.rejections, "".join(f"{line}\n" for line in data.rejections).encode())
+    inputs.folder.rejections.write_atomically("".join(f"{line}\n" for line in data.rejections).encode())
 
 
 def _counted(index: SplitIndex) -> Iterator[tuple[str, Manifest, int]]:
@@ -59,7 +59,7 @@ def write_start(inputs: Inputs, config: Any) -> ModelFiles:
 
     folder, record = inputs.folder, read_record(inputs.folder)
     if "start" not in record or mismatches(folder.start, record["start"]):
-        with new_folder(folder.start) as draft:
+        with folder.start.new_folder() as draft:
             save_start(config, inputs.base, inputs.job.train.seed, draft)
             files = hash_files(draft, SMALL_FILES + WEIGHT_FILES)
         write_record(folder, record, start=files)

@@ -9,7 +9,7 @@ from truetune.runs.failure import translate_errors
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import finished_record, read_record, write_record
 from truetune.runs.verification import Finding, recorded_job
-from truetune.storage.location import copy_tree, remove_tree
+from truetune.storage.location import copy_tree
 
 
 def replay(folder: RunFolder, after_step: int, workers: int | None, display: Display) -> Finding:
@@ -21,7 +21,7 @@ def replay(folder: RunFolder, after_step: int, workers: int | None, display: Dis
         raise InputError(f"--from: {folder.path} has no checkpoint of step {after_step}. Choose from {choices}.")
     job = recorded_job(record).with_values("cluster", workers=workers).model_copy(update={"output": str(scratch.path)})
     with folder.lock(), translate_errors(folder):
-        remove_tree(scratch.path)
+        scratch.path.remove_tree()
         try:
             write_record(scratch, record, outputs=None)  # so that the workers take the recorded kernels
             if after_step:
@@ -29,7 +29,7 @@ def replay(folder: RunFolder, after_step: int, workers: int | None, display: Dis
             make_model(check_inputs(job, folder.record), display)
             again = read_record(scratch)["outputs"]
         finally:
-            remove_tree(scratch.path)
+            scratch.path.remove_tree()
     faults = [
         f"{part}/{name} differs"
         for part, files in record["outputs"].items()

@@ -19,7 +19,7 @@ from truetune.preflight.checks import Inputs, check_inputs
 from truetune.preflight.model_info import read_model_info
 from truetune.runs.failure import failure_recorded, translate_errors
 from truetune.runs.folder import read_json
-from truetune.storage.location import local_copy, locate, new_folder
+from truetune.storage.location import locate
 from truetune.tracking.store import database_of, resolve_uri, without_credentials
 from truetune.tracking.sync import tracked
 
@@ -69,7 +69,7 @@ def make_model(inputs: Inputs, display: Display, on_start: Callable[[], None] = 
         history = fit.fit(config, plan_datasets, display)
     if job.lora:
         display.say("Merging the adapter into the model.")
-        with local_copy(folder.adapter) as adapter, new_folder(folder.model) as output:
+        with folder.adapter.local_copy() as adapter, folder.model.new_folder() as output:
             merge = check_merge(base, [read_adapter(str(folder.adapter), adapter)], dtype=None)
             for warning in write_merge(merge, output).warnings:
                 display.warn(warning)

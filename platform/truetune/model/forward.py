@@ -134,7 +134,7 @@ class PackedForward:
         """hidden[S, D] and targets[S]."""
         batch = PackedBatch.of(examples, self._device.torch_device, self.least_shared)
         self._read = batch.predicting.unique()
-        options = {"position_ids": batch.positions, "layout": batch, "native": self._device.fused}
+        options = {"position_ids": batch.positions, "batch": batch, "native": self._device.fused}
         with torch.set_grad_enabled(training), self._device.autocast():
             body = getattr(self._model, BODY, self._model.base_model)(
                 input_ids=batch.inputs, use_cache=False, **options

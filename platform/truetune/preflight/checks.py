@@ -1,10 +1,8 @@
 """Everything that can be refused before any weights load. `train` and `check` share it."""
 
 import hashlib
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -20,7 +18,7 @@ from truetune.job.schema import TEACHER, Job, Split, flatten
 from truetune.preflight.model_info import ModelInfo
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import RunRecord, began, earlier_record, refuse_another_job
-from truetune.storage.location import Location, locate
+from truetune.storage.location import AnyPath, locate
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,7 @@ class Examined:
         return [line for index in self.indexes.values() for line in index.rejections]
 
 
-def check_inputs(job: Job, job_path: Location) -> Inputs:
+def check_inputs(job: Job, job_path: AnyPath) -> Inputs:
     """The quick checks: pins, the model's name and the output."""
     try:
         return _check_inputs(job, job_path)
@@ -80,14 +78,14 @@ def check_inputs(job: Job, job_path: Location) -> Inputs:
         raise InputError(str(error)) from None
 
 
-def _check_inputs(job: Job, job_path: Location) -> Inputs:
+def _check_inputs(job: Job, job_path: AnyPath) -> Inputs:
     manifests = open_manifests(job.data, job_path)
     folder = RunFolder(locate(str(job.output)).absolute())
-    _check_writable("output", folder.path)
+    folder.path.check_writable("output")
     if job.data.cache:
-        _check_writable("data.cache", locate(job.data.cache).absolute())
+        locate(job.data.cache).absolute().check_writable("data.cache")
     if job.distill and job.distill.top_k:
-        _check_writable("distill.cache", locate(str(job.distill.cache)).absolute())
+        locate(str(job.distill.cache)).absolute().check_writable("distill.cache")
     recorded = flatten(record["job"]) if (record := earlier_record(folder)) else {}
     models = {}
     for section, source in job.sources.items():
@@ -156,16 +154,6 @@ def _compare_ends(student: RowTokenizer, teacher: RowTokenizer) -> list[str]:
         f"The student ends an answer with {ours} and the teacher with {theirs}, so the teacher won't teach it "
         "when to stop. Keep distill.alpha well below 1, or use a pair that ends alike."
     ]
-
-
-def _check_writable(key: str, path: Location) -> None:
-    if not isinstance(path, Path):
-        if not locate(f"{path.root}?{path.options}").exists():
-            raise InputError(f"{key}: there is no {path.root}. Make the bucket, or correct its name.")
-        return
-    existing = next(parent for parent in (path, *path.parents) if os.path.lexists(parent))
-    if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
-        raise InputError(f"{key}: {existing} is a file or is read-only. Set {key} to a folder that you can write.")
 
 
 def _check_context(index: SplitIndex, info: ModelInfo, who: str) -> list[str]:

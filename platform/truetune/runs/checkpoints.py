@@ -6,7 +6,7 @@ a checkpoint from the moment its index is there.
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,8 +14,7 @@ from truetune.distributed.group import ALONE, Group
 from truetune.errors import InputError, first_line
 from truetune.job.hashes import hash_files, mismatches
 from truetune.runs.folder import RunFolder
-from truetune.storage import atomic
-from truetune.storage.location import Location, copy_tree, remove_tree, temporary_folder, write_file
+from truetune.storage.location import Location
 
 FORMAT_VERSION = 2  # 1 is the same, without sharded files
 INDEX = "checkpoint.json"
@@ -31,34 +30,22 @@ class Checkpoints:
         return self.folder.checkpoints / f"step-{step:06d}"
 
     def steps(self) -> list[int]:
-        """Of every checkpoint, whole or not, in order."""
-        return [step for step in self._folders() if isinstance(self.folder.path, Path) or self._has_index(step)]
+        """Returns the step of every checkpoint, damaged or not, in order."""
+        return [step for step in self._folders() if self.path(step).is_committed(INDEX)]
 
     @contextmanager
     def new(self, step: int, group: Group = ALONE) -> Iterator[Path]:
-        """Yields each of the team a folder. Their files become the checkpoint if every block ends well."""
-        path, scratch = self.path(step), self.folder.scratch("checkpoint")
-        draft = scratch if isinstance(path, Path) else path
-        with ExitStack() as stack:
-            if group.leads and isinstance(path, Path):
-                path.parent.mkdir(exist_ok=True)
-                stack.enter_context(atomic.new_folder(path, Path(str(scratch))))
-            elif group.leads:
-                self._remove(step)
+        """Yields each worker of the group a folder. Their files become the checkpoint if every block ends well."""
+        with self.path(step).shared_draft(self._scratch, INDEX, group.leads) as draft:
             group.wait()
-            with temporary_folder(draft) as own:
+            with (draft / f".worker-{group.rank}").scratch_folder() as own:
                 yield own
                 own_hashes = hash_files(own)
-                if isinstance(draft, Path):
-                    atomic.move_files(own, draft)
-                else:
-                    copy_tree(own, draft)
-            hashes = {
-                name: sha for text in group.gather([json.dumps(own_hashes)]) for name, sha in json.loads(text).items()
-            }
+                draft.take_files(own)
+            hashes = dict(group.gather(list(own_hashes.items())))
             if group.leads:
                 index = {"format_version": FORMAT_VERSION, "run_id": self.run_id, "step": step, "sha256": hashes}
-                write_file(draft / INDEX, json.dumps(index, indent=2).encode())
+                (draft / INDEX).write_atomically(json.dumps(index, indent=2).encode())
 
     def thin_out(self, step: int, val_losses: Mapping[int, float]) -> None:
         """Keeps the last few up to `step`, and the one with the lowest validation loss."""
@@ -66,7 +53,7 @@ class Checkpoints:
         best = min(filter(val_losses.__contains__, steps), key=val_losses.__getitem__, default=None)
         for old in set(self._folders()) - {best, *steps[-KEEP_LAST:]}:  # with what a crash left unfinished
             if old <= step:
-                self._remove(old)
+                self.path(old).discard(self._scratch, INDEX)
 
     def newest(self, warn: Callable[[str], None], group: Group = ALONE) -> int:
         """The step of the newest checkpoint that is whole, or 0. Later ones are set aside."""
@@ -75,7 +62,7 @@ class Checkpoints:
                 return step
             if group.leads:
                 warn(f"Passing over the damaged checkpoint {self.path(step)}: {damage[0]}.")
-                self._set_aside(step)
+                self.path(step).rename_folder(f"damaged-{self.path(step).name}", INDEX)
         return 0
 
     def damage(self, step: int, group: Group = ALONE) -> str | None:
@@ -101,22 +88,6 @@ class Checkpoints:
         numbers = filter(str.isdecimal, (name.removeprefix("step-") for name in names))
         return sorted({step for step in map(int, numbers) if self.path(step).name in names})
 
-    def _has_index(self, step: int) -> bool:
-        return (self.path(step) / INDEX).exists()
-
-    def _remove(self, step: int) -> None:
-        if isinstance(path := self.path(step), Path):
-            atomic.remove_folder(path, Path(str(self.folder.scratch("checkpoint"))))
-        else:
-            (path / INDEX).unlink(missing_ok=True)
-            path.rmtree()
-
-    def _set_aside(self, step: int) -> None:
-        path = self.path(step)
-        aside = self.folder.checkpoints / f"damaged-{path.name}"
-        remove_tree(aside)
-        if isinstance(path, Path):
-            path.rename(str(aside))
-        else:
-            copy_tree(path, aside)
-            self._remove(step)
+    @property
+    def _scratch(self) -> str:
+        return str(self.folder.scratch("checkpoint"))

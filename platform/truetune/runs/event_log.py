@@ -5,26 +5,20 @@ They are separate files so that a library's half-drawn progress bar can't break 
 
 import os
 import sys
-import tempfile
 import time
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any
 
 from truetune.signals.event import Event
 from truetune.storage.location import Location
-from truetune.storage.log_shipper import LogShipper
 
 
 class EventLog:
     def __init__(self, folder: Location, name: str) -> None:
-        local = folder if isinstance(folder, Path) else Path(tempfile.mkdtemp(prefix="truetune-logs-"))
-        local.mkdir(parents=True, exist_ok=True)
-        self._files = events, self._printed = [local / f"{name}.jsonl", local / f"{name}.log"]
-        self._events = events.open("ab")
-        self._shipper = None
-        if not isinstance(folder, Path):
-            self._printed.touch()
-            self._shipper = LogShipper(self._files, folder)
+        self._open = ExitStack()
+        # `flush_to_disk` returns once the events would survive the loss of this machine.
+        files, self.flush_to_disk = self._open.enter_context(folder.logs([f"{name}.jsonl", f"{name}.log"]))
+        self._events, self._printed = self._open.enter_context(files[0].open("ab")), files[1]
 
     def capture_output(self) -> None:
         """Sends the process's stdout and stderr, from native code too, into the log."""
@@ -37,17 +31,5 @@ class EventLog:
         self._events.write(Event(time.time(), component, event_type, data).to_json().encode() + b"\n")
         self._events.flush()
 
-    def flush_to_disk(self) -> None:
-        """Returns once the events would survive the loss of this machine."""
-        if self._shipper:
-            self._shipper.ship()
-        else:
-            os.fsync(self._events.fileno())
-
     def close(self) -> None:
-        self._events.close()
-        if self._shipper:
-            self._shipper.close()
-            for file in self._files:
-                file.unlink()
-            self._printed.parent.rmdir()
+        self._open.close()

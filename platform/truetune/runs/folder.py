@@ -2,13 +2,14 @@
 
 import json
 import re
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from truetune.errors import InputError, first_line
-from truetune.runs.lock import locked
-from truetune.storage.location import Location, write_file
+from truetune.errors import InputError, StorageError, first_line
+from truetune.storage.lease import Held
+from truetune.storage.location import AnyPath, Location
 
 FORMAT_VERSION = 1  # of the folder as a whole: its layout, its JSON files and its logs
 
@@ -70,9 +71,20 @@ class RunFolder:
             files, key=lambda path: (_numbers(path.parent), "controller" in path.name, _numbers(path), path.name)
         )
 
-    def lock(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def lock(self) -> Iterator[None]:
         """Keeps other commands out, for no longer than its holder lives."""
-        return locked(self.path, self.record)
+        other = "or set another output."
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(self.path.lock(keep_if=self.record.name))
+            except Held:
+                raise InputError(f"{self.path}: another command is using this run. Wait for it, {other}") from None
+            except StorageError as error:
+                raise InputError(str(error)) from None
+            except OSError as error:
+                raise InputError(f"{self.path}: can't be written ({error.strerror}). Fix that, {other}") from None
+            yield
 
 
 def _numbers(path: Location) -> list[int]:
@@ -80,10 +92,10 @@ def _numbers(path: Location) -> list[int]:
 
 
 def write_json(path: Location, value: dict[str, Any]) -> None:
-    write_file(path, (json.dumps(value, indent=2, allow_nan=False) + "\n").encode())
+    path.write_atomically((json.dumps(value, indent=2, allow_nan=False) + "\n").encode())
 
 
-def read_json(path: Location) -> dict[str, Any]:
+def read_json(path: AnyPath) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:

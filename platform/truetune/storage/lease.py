@@ -12,20 +12,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from truetune.errors import StorageError, TruetuneError
-from truetune.storage.remote import RemotePath
+from truetune.storage.arrow_path import ArrowPath
 
+LOCK = ".lock"
 RENEW_EVERY_S = 2.0
 ABANDONED_AFTER_S = 20.0
 SETTLE_S = 0.5  # for the write of a rival that found the lease free at the same moment
 
 
 class Held(Exception):
-    """Someone else has the lease."""
+    """Someone else has the lock."""
 
 
 @contextmanager
-def lease(path: RemotePath) -> Iterator[None]:
-    """A holder that was silent for so long that another took over is interrupted, as by Ctrl-C."""
+def lease(path: ArrowPath) -> Iterator[None]:
+    """Holds the lock for the block. If this holder stalls and another takes over, it is interrupted as by Ctrl-C."""
     _wait_until_free(path)
     name = uuid.uuid4().hex.encode()
     path.write_bytes(name)
@@ -57,7 +58,7 @@ def lease(path: RemotePath) -> Iterator[None]:
             path.unlink(missing_ok=True)
 
 
-def _wait_until_free(path: RemotePath) -> None:
+def _wait_until_free(path: ArrowPath) -> None:
     first, deadline = _read(path), time.monotonic() + ABANDONED_AFTER_S
     while first and time.monotonic() < deadline:
         time.sleep(RENEW_EVERY_S / 4)
@@ -67,7 +68,7 @@ def _wait_until_free(path: RemotePath) -> None:
             raise Held
 
 
-def _read(path: RemotePath) -> bytes | None:
+def _read(path: ArrowPath) -> bytes | None:
     try:
         return path.read_bytes()
     except FileNotFoundError:

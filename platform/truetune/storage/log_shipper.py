@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from truetune.errors import StorageError
-from truetune.storage.remote import RemotePath
+from truetune.storage.arrow_path import ArrowPath
 
 SHIP_EVERY_S = 1.0
 PART_BYTES = 2**18  # a part is written again and again until it has passed this, so the cost stays flat
@@ -21,8 +21,10 @@ class _Log:
 
 
 class LogShipper:
-    def __init__(self, files: list[Path], folder: RemotePath) -> None:
+    def __init__(self, files: list[Path], folder: ArrowPath) -> None:
         self._logs, self._folder = [_Log(file) for file in files], folder
+        for file in files:
+            file.touch()
         self._lock, self._closed = threading.Lock(), threading.Event()
         threading.Thread(target=self._keep_shipping, name="ship", daemon=True).start()
 

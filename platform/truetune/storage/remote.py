@@ -1,178 +1,89 @@
-"""A file or folder in one of pyarrow's file systems, with as much of `Path`'s interface as a run needs."""
+"""A file or folder in an object store, which has no rename, no append and no lock."""
 
-import errno
-import functools
-import io
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
-from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO, Literal, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Self
 
-from truetune.errors import InputError, StorageError, first_line
-
-REQUEST_BYTES = 16 * 2**20
-_ESCAPES = str.maketrans({"%": "%25", "?": "%3F", "#": "%23"})
+from truetune.errors import InputError
+from truetune.storage.arrow_path import ArrowPath
+from truetune.storage.lease import LOCK, lease
+from truetune.storage.log_shipper import LogShipper
 
 
-class Stat(NamedTuple):
-    st_size: int
-    st_mtime: float
+class RemotePath(ArrowPath):
+    """It has the operations of `LocalPath`, where they are described."""
 
+    is_local = False
+    poll_seconds = 2.0
+    parallel_reads = 16
 
-@dataclass(frozen=True, order=True)
-class RemotePath:
-    """What isn't there raises FileNotFoundError. Any other failure is a StorageError and no OSError,
-    so that an outage is never taken for a damaged file."""
+    def check_writable(self, key: str) -> None:
+        if not ArrowPath(self.root, options=self.options).exists():
+            raise InputError(f"{key}: there is no {self.root}. Make the bucket, or correct its name.")
 
-    root: str  # such as s3://bucket
-    key: PurePosixPath  # within the root
-    options: str = ""  # the URI's query, such as endpoint_override=...
-    _listed: Any = field(default=None, compare=False, repr=False)  # what `glob` saw, which saves a request
-
-    def __str__(self) -> str:
-        names = (name.translate(_ESCAPES) for name in self.key.parts)
-        return "/".join([self.root, *names]) + (f"?{self.options}" if self.options else "")
-
-    def __truediv__(self, name: str) -> "RemotePath":
-        return RemotePath(self.root, self.key / name, self.options)
-
-    @property
-    def name(self) -> str:
-        return self.key.name
-
-    @property
-    def parent(self) -> "RemotePath":
-        return RemotePath(self.root, self.key.parent, self.options)
-
-    @property
-    def filesystem(self) -> Any:
-        return _connect(self.root, self.options)[0]
-
-    @property
-    def address(self) -> str:
-        """The path as `filesystem` names it."""
-        return str(_connect(self.root, self.options)[1] / self.key)
-
-    def absolute(self) -> "RemotePath":
-        return self
-
-    resolve = absolute
-
-    def exists(self) -> bool:
-        return self._info().type.name != "NotFound"
-
-    def is_file(self) -> bool:
-        return self._info().type.name == "File"
-
-    def is_dir(self) -> bool:
-        return self._info().type.name == "Directory"
-
-    def stat(self) -> Stat:
-        if not (info := self._info()).is_file:
-            raise self._missing()
-        return Stat(info.size, info.mtime_ns / 1e9)
-
-    def glob(self, pattern: str) -> Iterator["RemotePath"]:
-        """`**/*` is the only pattern with `**`."""
-        from pyarrow.fs import FileSelector
-
-        wanted = pattern.split("/")
-        with self._asking():
-            infos = self.filesystem.get_file_info(FileSelector(self.address, True, recursive=len(wanted) > 1))
-        for info in infos:
-            names = PurePosixPath(info.path).relative_to(self.address).parts
-            if pattern == "**/*" or (len(names) == len(wanted) and all(map(fnmatchcase, names, wanted))):
-                yield replace(self, key=self.key.joinpath(*names), _listed=info)
-
-    def open(self, mode: Literal["rb"], buffering: int = REQUEST_BYTES) -> BinaryIO:
-        reader: Any = _Reader(self)
-        return io.BufferedReader(reader, buffering) if buffering else reader
-
-    def read_bytes(self) -> bytes:
-        with self._asking(), self.filesystem.open_input_file(self.address) as file:
-            return file.read()
-
-    def write_bytes(self, content: bytes) -> None:
-        """An object store shows the old content or the new, never a part."""
-        with self._asking(), self.filesystem.open_output_stream(self.address, compression=None) as file:
-            file.write(content)
-
-    def download(self, target: Path) -> None:
-        self._copy(self.address, str(target.absolute()), source_filesystem=self.filesystem)
-
-    def upload(self, source: Path) -> None:
-        self._copy(str(source.absolute()), self.address, destination_filesystem=self.filesystem)
-
-    def unlink(self, missing_ok: bool = False) -> None:
-        with suppress(*[FileNotFoundError] * missing_ok), self._asking():
-            self.filesystem.delete_file(self.address)
-
-    def rmtree(self) -> None:
-        with suppress(FileNotFoundError), self._asking():
-            self.filesystem.delete_dir(self.address)
-
-    def _copy(self, source: str, target: str, **filesystem: Any) -> None:
-        from pyarrow.fs import copy_files
-
-        with self._asking():
-            copy_files(source, target, chunk_size=REQUEST_BYTES, **filesystem)
-
-    def _info(self) -> Any:
-        with self._asking():
-            return self._listed or self.filesystem.get_file_info(self.address)
-
-    def _missing(self) -> FileNotFoundError:
-        return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
+    def write_atomically(self, content: bytes, shared: bool = False) -> None:
+        self.write_bytes(content)
 
     @contextmanager
-    def _asking(self) -> Iterator[None]:
-        try:
-            yield
-        except FileNotFoundError:
-            raise self._missing() from None
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):  # the local disk, in a download
-                raise
-            cause = first_line(OSError(str(error).rpartition("AWS Error ")[2]))
-            raise StorageError(
-                f"{self}: the storage failed ({cause}). Check the bucket, and the endpoint and credentials in the "
-                "environment: for S3, AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
-            ) from None
+    def local_copy(self) -> Iterator[Path]:
+        with self.scratch_folder() as scratch:
+            for file in [self] if self.is_file() else filter(ArrowPath.is_file, self.glob("**/*")):
+                copy = scratch / self.name / file.key.relative_to(self.key)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                file.download(copy)
+            yield scratch / self.name
 
+    @contextmanager
+    def scratch_folder(self) -> Iterator[Path]:
+        with TemporaryDirectory(prefix=".truetune-") as folder:
+            yield Path(folder)
 
-class _Reader(io.RawIOBase):
-    def __init__(self, path: RemotePath) -> None:
-        self._asking = path._asking
-        with self._asking():
-            self._file = path.filesystem.open_input_file(path.address)
+    @contextmanager
+    def new_file(self) -> Iterator[Path]:
+        with self.scratch_folder() as scratch:
+            yield scratch / "draft"
+            self.upload(scratch / "draft")
 
-    def readable(self) -> bool:
-        return True
+    @contextmanager
+    def new_folder(self) -> Iterator[Path]:
+        """With no rename, a crash can leave a part of it."""
+        with self.scratch_folder() as draft:
+            yield draft
+            self.remove_tree()
+            self.take_files(draft)
 
-    seekable = readable
+    @contextmanager
+    def shared_draft(self, scratch: str, marker: str, leads: bool) -> Iterator[Self]:
+        if leads:
+            self.discard(scratch, marker)
+        yield self
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        return self._file.seek(offset, whence)
+    def take_files(self, source: Path) -> None:
+        for file in filter(Path.is_file, source.rglob("*")):
+            (self / str(file.relative_to(source))).upload(file)
 
-    def readinto(self, buffer: Any) -> int:
-        with self._asking():
-            return self._file.readinto(buffer)
+    def is_committed(self, marker: str) -> bool:
+        return (self / marker).exists()
 
+    def discard(self, scratch: str, marker: str) -> None:
+        (self / marker).unlink(missing_ok=True)
+        self.remove_tree()
 
-@functools.cache
-def _connect(root: str, options: str) -> tuple[Any, PurePosixPath]:
-    """Only from a URI does pyarrow read AWS_ENDPOINT_URL."""
-    from pyarrow import ArrowException
-    from pyarrow.fs import FileSystem
+    def rename_folder(self, name: str, marker: str) -> None:
+        (self.parent / name).remove_tree()
+        for file in filter(ArrowPath.is_file, self.glob("*")):
+            with file.local_copy() as copy:
+                (self.parent / name / file.name).upload(copy)
+        self.discard("", marker)
 
-    try:
-        filesystem, top = FileSystem.from_uri(f"{root}/?{options}" if options else f"{root}/")
-    except (ArrowException, OSError, ValueError) as error:
-        raise InputError(
-            f"{root}: pyarrow can't open it ({first_line(error)}). Write it like s3://bucket/folder, with any "
-            "options like ?endpoint_override=http://host:9000."
-        ) from None
-    return filesystem, PurePosixPath(top)
+    @contextmanager
+    def logs(self, names: list[str]) -> Iterator[tuple[list[Path], Callable[[], None]]]:
+        with self.scratch_folder() as scratch:
+            files = [scratch / name for name in names]
+            with closing(LogShipper(files, self)) as shipper:
+                yield files, shipper.ship
+
+    def lock(self, keep_if: str) -> AbstractContextManager[None]:
+        return lease(self / LOCK)

@@ -1,16 +1,14 @@
 """A model's folder as an MLflow run's one logged model, and as a registered version."""
 
 import json
-from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from truetune.export.merge.adapters import CONFIG, WEIGHTS
 from truetune.job.base_model import folder_pin
 from truetune.job.schema import TEACHER
 from truetune.runs.record import read_record
-from truetune.storage.location import Location, local_copy, remove_tree, temporary_folder
+from truetune.storage.location import Location
 from truetune.tracking.mlflow_run import MlflowRun
 from truetune.tracking.review import NOTE, code
 from truetune.tracking.store import request_timeout
@@ -92,14 +90,9 @@ def _upload(run: Shipment, model_id: str, location: str) -> None:
 
     text = Schema([ColSpec("string")])
 
-    with ExitStack() as stack:
-        packaged = run.scratch
-        if not isinstance(packaged, Path):
-            packaged = stack.enter_context(temporary_folder())
-        remove_tree(packaged)
-        stack.callback(remove_tree, packaged)
+    with run.scratch.scratch_folder() as packaged, run.folder.local_copy() as model:
         mlflow.transformers.save_model(
-            str(stack.enter_context(local_copy(run.folder))),
+            str(model),
             str(packaged),
             task="text-generation",
             # MLflow ignores, in silence, any param of a request that the signature doesn't list.

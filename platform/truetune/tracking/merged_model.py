@@ -9,7 +9,7 @@ from truetune.export.merge.report import LOG, METADATA
 from truetune.job.base_model import folder_pin
 from truetune.job.schema import Mlflow
 from truetune.runs.folder import read_json
-from truetune.storage.location import Location, local_copy
+from truetune.storage.location import Location
 from truetune.tracking.logged_model import NEEDS, Shipment, log_model, register
 from truetune.tracking.store import connect, describe_outage, request_timeout, without_credentials
 
@@ -44,7 +44,7 @@ def register_merged(folder: Location, settings: Mlflow) -> str:
                 )
             )
             for file in (METADATA, LOG):
-                with local_copy(folder / file) as copy:
+                with (folder / file).local_copy() as copy:
                     client.log_artifact(run.info.run_id, str(copy))
             scratch = folder.parent / f".{folder.name}.package.partial"
             shipment = Shipment(

@@ -14,7 +14,7 @@ from truetune.runs.record import read_record
 from truetune.signals.digest import TROUBLE, Digest
 from truetune.signals.event import Event
 from truetune.signals.log_files import LogReader
-from truetune.storage.location import local_copy, locate
+from truetune.storage.location import locate
 from truetune.tracking.curves import Curves, points_of
 from truetune.tracking.review import JOB, describe_run, samples_in, send_review
 from truetune.tracking.store import connect
@@ -60,7 +60,7 @@ class MlflowRun:
         folder = self.folder
         for path in (folder.record, folder.summary, folder.failure, folder.rejections):
             if path.exists():
-                with local_copy(path) as file:
+                with path.local_copy() as file:
                     self.client.log_artifact(self.id, str(file))
         if not folder.failure.exists() and any(
             file.path == folder.failure.name for file in self.client.list_artifacts(self.id)
@@ -70,7 +70,7 @@ class MlflowRun:
                 self.id, {"status": "RESUMED", "cause": "The run went on after this."}, folder.failure.name
             )
         if folder.logs.exists():
-            with local_copy(folder.logs) as logs:
+            with folder.logs.local_copy() as logs:
                 self.client.log_artifacts(self.id, str(logs), "logs")
         record = read_record(folder)  # the workers add to it
         self._tag(flatten({part: record[part] or {} for part in ("device", "versions")}))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from filelock import FileLock
 
 from truetune.errors import InputError, first_line, quote
-from truetune.storage import atomic
+from truetune.storage.local import LocalPath
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -112,4 +112,4 @@ def _create(database: Path) -> None:
     with FileLock(f"{database}.lock"), tempfile.TemporaryDirectory(prefix="truetune-") as scratch:
         if not database.exists():
             MlflowClient(f"{SQLITE}{scratch}/mlflow.db").get_experiment_by_name("Default")
-            atomic.write_file(database, Path(scratch, "mlflow.db").read_bytes())
+            LocalPath(database).write_atomically(Path(scratch, "mlflow.db").read_bytes())

@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 
 from truetune.distributed.reducer import MetricSums
 from truetune.distributed.shards import own_rows, rows_of
-from truetune.storage.location import Location, local_copy
+from truetune.storage.location import Location
 from truetune.train.trainer import Trainer
 
 WEIGHTS, OPTIMIZER, STATE = "weights.safetensors", "optimizer.safetensors", "state.json"
@@ -72,10 +72,10 @@ def load_state(trainer: Trainer, folder: Location) -> TrainState:
     for rank in range(shards):
         if not (overlaps := {name: rows for name, *rows in _overlaps(trainer, rank, shards)}):
             continue
-        with local_copy(folder / _file(WEIGHTS, rank, shards)) as path, safe_open(path, "pt") as file:
+        with (folder / _file(WEIGHTS, rank, shards)).local_copy() as path, safe_open(path, "pt") as file:
             for name, (theirs, ours) in overlaps.items():
                 trainer.weights[name][ours] = file.get_slice(name)[theirs]
-        with local_copy(folder / _file(OPTIMIZER, rank, shards)) as path, safe_open(path, "pt") as file:
+        with (folder / _file(OPTIMIZER, rank, shards)).local_copy() as path, safe_open(path, "pt") as file:
             for place in file.offset_keys():
                 name, _, kind = place.rpartition("/")
                 weight = trainer.weights[name]

@@ -17,7 +17,7 @@ import truetune.data
 from truetune.data.manifest import Chunk
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
 from truetune.data.tokenize.tables import tokenise
-from truetune.storage.location import Location, locate, write_file
+from truetune.storage.location import Location, locate
 from truetune.threads import in_order
 
 FORMAT_VERSION = 1
@@ -49,7 +49,7 @@ class TokenCache:
             writer.write_table(table)
         written = sink.getvalue().to_pybytes()
         with suppress(OSError):
-            write_file(self._folder / name, written + _checksum(name, written), shared=True)
+            (self._folder / name).write_atomically(written + _checksum(name, written), shared=True)
         return table, False
 
     def tables(self, chunks: Sequence[Chunk]) -> Iterator[pa.Table]:
@@ -68,10 +68,10 @@ def source_files() -> list[Path]:
 
 
 @functools.cache
-def _own_root() -> Path:
+def _own_root() -> Location:
     from huggingface_hub import cached_assets_path
 
-    return cached_assets_path("truetune", "tokens", "tables")
+    return locate(cached_assets_path("truetune", "tokens", "tables"))
 
 
 def _checksum(name: str, content: bytes | memoryview) -> bytes:

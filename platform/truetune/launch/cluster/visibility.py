@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from truetune.errors import InputError, StorageError
 from truetune.launch.cluster.capacity import room, worker_needs
 from truetune.preflight.checks import Inputs
-from truetune.storage.location import Location, locate, write_file
+from truetune.storage.location import Location, locate
 
 SHARE_IT = "Use storage that every node reaches: a URI such as s3://bucket/folder, or a disk that all of them mount."
 
@@ -33,7 +33,7 @@ def check_nodes(inputs: Inputs) -> None:
     needs, looks = worker_needs(job.cluster), []
     try:
         for mark in (output | cache).values():
-            write_file(mark, b"")
+            mark.write_atomically(b"")
         for node in ray.nodes():
             if node["Alive"] and "CPU" in node["Resources"]:
                 files = data | (models | output if room(node["Resources"], needs) else {}) | cache

@@ -13,7 +13,6 @@ from truetune.errors import Stopped
 from truetune.launch.worker.config import WorkerConfig
 from truetune.runs.checkpoints import Checkpoints
 from truetune.runs.event_log import EventLog
-from truetune.storage.remote import RemotePath
 from truetune.train.state import TrainState, save_state
 from truetune.train.trainer import Trainer
 
@@ -58,8 +57,7 @@ class Checkpointer:
             self._checkpoints.thin_out(step, self._progress.val_losses)
             path = self._checkpoints.path(step)
             self._log.write("checkpoint", "checkpoint", step=step, path=str(path), seconds=time.monotonic() - started)
-            address = (path.address, path.filesystem) if isinstance(path, RemotePath) else (str(path), None)
-            checkpoint = ray.train.Checkpoint(*address)
+            checkpoint = ray.train.Checkpoint(path.address, path.filesystem)
         ray.train.report({"step": step}, checkpoint, checkpoint_upload_mode=ray.train.CheckpointUploadMode.NO_UPLOAD)
         self._saved, self._saved_at = self._state(), time.monotonic()
 

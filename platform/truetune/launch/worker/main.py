@@ -36,7 +36,6 @@ from truetune.runs.event_log import EventLog
 from truetune.runs.failure import translate_errors
 from truetune.runs.record import RunRecord, read_record, write_record
 from truetune.runs.summary import Metrics
-from truetune.storage.location import new_folder
 from truetune.train.build import Assembly
 from truetune.train.loop import train
 from truetune.train.state import TrainState, load_state
@@ -105,7 +104,7 @@ def _train(config: WorkerConfig, log: EventLog) -> list[Metrics]:
 
 def _save_result(config: WorkerConfig, loaded: LoadedModel, leads: bool) -> None:
     folder, base = config.folder, config.base
-    with new_folder(folder.adapter if loaded.adapter else folder.model) if leads else nullcontext() as output:
+    with (folder.adapter if loaded.adapter else folder.model).new_folder() if leads else nullcontext() as output:
         if loaded.adapter:
             gathered = {name: whole(weight) for name, weight in loaded.trained.items()} if loaded.sharded else None
             if output:

@@ -60,6 +60,18 @@ def test_a_merge_is_registered_once_and_served(cli, llama, tmp_path):
     assert answer == tiny.tokenizer().decode(tokens[0], skip_special_tokens=True)
 
 
+def test_a_deleted_experiment_is_no_outage(cli, llama, tmp_path):
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    client = mlflow.MlflowClient(uri)
+    client.delete_experiment(client.create_experiment("gone"))
+    save_adapter("a", llama, target_modules="all-linear")
+    inputs = ["--base-model", llama, "--adapters", "a", "--dtype", "fp32", "--output", "out"]
+    merged = cli("merge", *inputs, "--registered-model", "m", "--mlflow", uri, "--experiment", "gone")
+    assert merged.returncode == 2
+    assert "mlflow experiments restore" in merged.stderr
+    assert "Run the same command again" not in merged.stderr
+
+
 def test_a_run_is_an_adapter_and_its_version_has_its_pins(cli, lora_run, llama, store):
     flags = ["merge", "--base-model", llama, "--dtype", "fp32", "--adapters"]
     assert cli(*flags, lora_run.folder, "--output", "out").stderr == ""

@@ -3,19 +3,18 @@
 import hashlib
 import time
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
-from truetune.errors import InputError, TruetuneError
 from truetune.signals.digest import Digest
 from truetune.signals.event import Event
 from truetune.storage.location import Location
 from truetune.tracking.curves import Curves, Points, points_of
 from truetune.tracking.review import describe_log, send_review
-from truetune.tracking.store import connect, describe_outage, request_timeout, resolve_uri, without_credentials
+from truetune.tracking.store import connect, reporting_outage, request_timeout, resolve_uri
 
 TAG = "truetune.log"
 SEND_EVERY_S, SEND_EVERY_EVENTS, TIMEOUT_S = 3.0, 20_000, 60
+ADVICE = "Run the same command again when it answers."
 
 
 class LogRun:
@@ -30,7 +29,7 @@ class LogRun:
         self._curves: Curves | None = None
         self._points: Points = {}
         self._names: dict[str, str] = {}
-        with self._asking():
+        with reporting_outage(self._uri, ADVICE):
             self._client, self._experiment_id = connect(self._uri, experiment)
 
     def add(self, events: list[Event]) -> None:
@@ -42,7 +41,7 @@ class LogRun:
 
     def finish(self, digest: Digest) -> str:
         run_id = self._send()
-        with self._asking():
+        with reporting_outage(self._uri, ADVICE):
             send_review(self._client, run_id, describe_log(self._paths, digest), digest, [])
             self._client.set_terminated(run_id)
         return run_id
@@ -52,7 +51,7 @@ class LogRun:
             place: point for place, point in points_of(self._waiting, self._names).items() if place not in self._points
         }
         self._points |= new
-        with self._asking(), request_timeout(TIMEOUT_S):
+        with reporting_outage(self._uri, ADVICE), request_timeout(TIMEOUT_S):
             if self._curves is None or self._curves.contradict(new):
                 self._curves, new = self._find_or_create(), self._points
             self._curves.send(new)
@@ -65,15 +64,3 @@ class LogRun:
                 return curves
         tags = {TAG: self._key, "mlflow.source.name": "truetune logs"}
         return Curves(self._client, self._client.create_run(self._experiment_id, None, tags, self._name[:250]))
-
-    @contextmanager
-    def _asking(self) -> Iterator[None]:
-        try:
-            yield
-        except InputError:
-            raise
-        except Exception as error:  # MLflow passes on the errors of its HTTP and SQL libraries
-            raise TruetuneError(
-                f"MLflow at {without_credentials(self._uri)} is not up to date ({describe_outage(error, self._uri)}). "
-                "Run the same command again when it answers."
-            ) from None

@@ -4,14 +4,13 @@ import hashlib
 import json
 from importlib.metadata import version
 
-from truetune.errors import TruetuneError
 from truetune.export.merge.report import LOG, METADATA
 from truetune.job.base_model import folder_pin
 from truetune.job.schema import Mlflow
 from truetune.runs.folder import read_json
 from truetune.storage.location import Location
 from truetune.tracking.logged_model import NEEDS, Shipment, log_model, register
-from truetune.tracking.store import connect, describe_outage, request_timeout, without_credentials
+from truetune.tracking.store import connect, reporting_outage, request_timeout, without_credentials
 
 TAG = "truetune.merge"
 TIMEOUT_S = 60
@@ -29,7 +28,8 @@ def register_merged(folder: Location, settings: Mlflow) -> str:
         "adapters.pins": json.dumps(list(map(folder_pin, inputs["adapters"]))),
         "dtype": made["dtype"],
     }
-    try:
+    problem = f"{folder} is merged, but {without_credentials(uri)} didn't take it"
+    with reporting_outage(uri, "Run the same command again to register it.", problem):
         client, experiment_id = connect(uri, settings.experiment)
         with request_timeout(TIMEOUT_S):
             for found in client.search_model_versions(f"tags.`{TAG}` = '{key}'"):
@@ -53,8 +53,3 @@ def register_merged(folder: Location, settings: Mlflow) -> str:
             model = log_model(shipment, 0)
             client.set_terminated(run.info.run_id)
             return register(shipment, model, name, tags | {"merge": key})
-    except Exception as error:  # MLflow passes on the errors of its HTTP and SQL libraries
-        raise TruetuneError(
-            f"{folder} is merged, but {without_credentials(uri)} didn't take it ({describe_outage(error, uri)}). "
-            "Run the same command again to register it."
-        ) from None

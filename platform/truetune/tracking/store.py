@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
-from truetune.errors import InputError, first_line, quote
+from truetune.errors import InputError, TruetuneError, first_line, quote
 from truetune.storage.local import LocalPath
 
 if TYPE_CHECKING:
@@ -102,6 +102,18 @@ def describe_outage(error: BaseException, uri: str) -> str:
             error = cause
         cause = cause.__cause__ or cause.__context__
     return first_line(error).replace(uri, without_credentials(uri))
+
+
+@contextmanager
+def reporting_outage(uri: str, advice: str, problem: str | None = None) -> Iterator[None]:
+    """Turns any error in the block, except an InputError, into a TruetuneError: `problem (cause). advice`."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # MLflow passes on the errors of its HTTP and SQL libraries
+        problem = problem or f"MLflow at {without_credentials(uri)} is not up to date"
+        raise TruetuneError(f"{problem} ({describe_outage(error, uri)}). {advice}") from None
 
 
 def _create(database: Path) -> None:

@@ -6,14 +6,13 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from truetune.errors import InputError, TruetuneError
 from truetune.runs.failure import is_failure
 from truetune.runs.folder import RunFolder, read_json, write_json
 from truetune.runs.record import read_record
 from truetune.signals.log_files import LogReader
+from truetune.tracking import store
 from truetune.tracking.logged_model import log_run_model
 from truetune.tracking.mlflow_run import MlflowRun
-from truetune.tracking.store import connect, describe_outage, request_timeout, resolve_uri, without_credentials
 
 SEND_EVERY_S = 3.0
 PATIENCE_S = 25.0  # how long the end of a run waits for a store that doesn't answer
@@ -41,20 +40,13 @@ def sync_run(folder: RunFolder, uri: str | None) -> str:
     settings = read_record(folder)["job"]["mlflow"]
     # The record holds no credentials, but the environment's URI for the same store may.
     ambient, recorded = os.environ.get("MLFLOW_TRACKING_URI", ""), settings["tracking_uri"]
-    uri = resolve_uri(uri or (ambient if without_credentials(ambient) == recorded else recorded))
-    with folder.lock():
-        try:
-            connect(uri, settings["experiment"])
-            with request_timeout(SYNC_TIMEOUT_S):
-                _publish(MlflowRun(folder, uri), LogReader())
-        except InputError:
-            raise
-        except Exception as error:
-            raise TruetuneError(
-                f"MLflow at {without_credentials(uri)} is not up to date ({describe_outage(error, uri)}). "
-                "Try again when it answers, or name another store with --mlflow."
-            ) from None
-    return without_credentials(uri)
+    uri = store.resolve_uri(uri or (ambient if store.without_credentials(ambient) == recorded else recorded))
+    advice = "Try again when it answers, or name another store with --mlflow."
+    with folder.lock(), store.reporting_outage(uri, advice):
+        store.connect(uri, settings["experiment"])
+        with store.request_timeout(SYNC_TIMEOUT_S):
+            _publish(MlflowRun(folder, uri), LogReader())
+    return store.without_credentials(uri)
 
 
 class _Tracker:
@@ -84,12 +76,12 @@ class _Tracker:
     def _work(self) -> None:
         try:
             self._follow()
-            connect(self._uri, self._experiment)
+            store.connect(self._uri, self._experiment)
             self._answered.set()
             _publish(self._run or MlflowRun(self._folder, self._uri), self._reader, self.failed)
             self._problem = None
         except Exception as error:
-            self._problem = describe_outage(error, self._uri)
+            self._problem = store.describe_outage(error, self._uri)
         finally:
             self._answered.set()
 
@@ -107,7 +99,7 @@ class _Tracker:
             except Exception as error:  # the next round starts afresh, from what the store really has
                 self._run, self._reader = None, LogReader()
                 if not (warned or self._ending.is_set()):
-                    self._on_outage(describe_outage(error, self._uri))
+                    self._on_outage(store.describe_outage(error, self._uri))
                 warned = True
             self._ending.wait(SEND_EVERY_S)
         self._ending.wait()

@@ -1,15 +1,17 @@
-"""Where a model's parameters, by the names that adapters use, lie in its files.
+"""Maps a model's parameters, by the names that adapters use, to the tensors in its safetensors files.
 
-Mostly the names are the same, and the files say all. Only where they may not do we build the model, with no
-weights: importing torch and transformers takes longer than merging a small one.
+Mostly the names are the same, and the files' headers are enough. Only where they may not be is the model built, on the
+meta device. Importing torch and transformers takes longer than merging a small model, so only that path imports them.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from truetune.errors import InputError, first_line
 from truetune.export.merge.adapters import Adapter
 from truetune.export.stored import Shape, Stored
 from truetune.job.base_model import ModelFiles
@@ -21,16 +23,16 @@ CONV1D_TYPES = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"
 @dataclass(frozen=True)
 class Piece:
     name: str  # of a tensor in the files
-    rows: np.ndarray | None = None  # which of the parameter's rows it holds, if the parameter is cut up
+    rows: np.ndarray | None = None  # which of the parameter's rows it holds, if the files split the parameter
 
 
 @dataclass(frozen=True)
 class WeightMap:
     shapes: dict[str, Shape]  # in the order of the modules' own parameters
-    pieces: Callable[[str], list[Piece]] = lambda parameter: [Piece(parameter)]
-    transposed: set[str] = field(default_factory=set)
+    pieces: Callable[[str], list[Piece]] = lambda parameter: [Piece(parameter)]  # the tensors that hold a parameter
+    transposed: set[str] = field(default_factory=set)  # the parameters that are kept as [in, out]
     by_token: list[str] = field(default_factory=list)  # the embedding, the head, and the head's bias
-    tied: bool = False  # the first two of those
+    tied: bool = False  # whether the embedding and the head share a weight
 
 
 def weight_map_of(
@@ -38,14 +40,97 @@ def weight_map_of(
 ) -> WeightMap:
     vocabulary = (config.get("text_config") or config).get("vocab_size")
     changed = {parameter for adapter in adapters for parameter in adapter.parameters}
+    shapes = {name: tensor.shape for name, tensor in stored.items()}
     if (
         vocabulary
         and config.get("model_type") not in CONV1D_TYPES
         and "auto_map" not in config
         and not any(adapter.settings.target_parameters for adapter in adapters)
-        and all(name in stored and len(shape := stored[name].shape) < 3 and vocabulary not in shape for name in changed)
+        and all(name in shapes and len(shapes[name]) < 3 and vocabulary not in shapes[name] for name in changed)
     ):
-        return WeightMap({name: tensor.shape for name, tensor in stored.items()})
-    from truetune.export.merge.meta_model import weight_map_from_meta_model
+        return WeightMap(shapes)
+    return _from_meta_model(_meta_model(base), stored)
 
-    return weight_map_from_meta_model(base, stored)
+
+def _from_meta_model(model: Any, stored: dict[str, Stored]) -> WeightMap:
+    """Returns the weight map that follows from transformers' rules for loading this model."""
+    import torch
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.pytorch_utils import Conv1D
+
+    state, rules = model.state_dict(), get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    renamed, converted = dict[str, str](), dict[str, set[str]]()
+    for name in stored:
+        parameter, by_converter = loading.rename_source_key(name, renamings, converters, model.base_model_prefix, state)
+        if by_converter:
+            converted.setdefault(parameter, set()).add(name)
+        else:
+            renamed[parameter if parameter in state else name] = name
+
+    def pieces(parameter: str) -> list[Piece]:
+        if parameter in renamed or parameter not in state:
+            return [Piece(renamed.get(parameter, parameter))]
+        if parameter not in converted:  # a tied weight that the files leave out
+            return [Piece(*loading.revert_weight_conversion(model, {parameter: torch.empty(0)}))]
+        return _split_pieces(model, parameter, state[parameter].shape, stored)
+
+    names = {module: name for name, module in model.named_modules()}
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    by_token = [f"{names[module]}.weight" for module in (embedding, head) if module is not None]
+    tied = head is not None and head.weight is embedding.weight
+    present = renamed.keys() | converted.keys() | set(by_token if tied else ())
+    shapes = {name: tuple(tensor.shape) for name, tensor in state.items() if name in present}
+    transposed = {
+        f"{name}.{own}"
+        for module, name in names.items()
+        for own, _ in module.named_parameters(recurse=False)
+        if isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
+    }
+    # An adapter from an older transformers has the names of the files.
+    shapes |= {name: tensor.shape for name, tensor in stored.items() if name not in state}
+    bias = [f"{names[head]}.bias"] if getattr(head, "bias", None) is not None else []
+    return WeightMap(shapes, pieces, transposed, by_token + bias, tied)
+
+
+def _meta_model(base: ModelFiles) -> Any:
+    """Builds the base model on the meta device, with no weights."""
+    import torch
+    import transformers
+
+    try:
+        config = transformers.AutoConfig.from_pretrained(base.folder, trust_remote_code=base.trust_remote_code)
+        named = getattr(transformers, (config.architectures or [""])[0], None)
+        with torch.device("meta"):
+            if named and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+                return named(config)
+            return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=base.trust_remote_code)
+    except Exception as error:  # transformers has no error of its own for a config that it can't use
+        if "trust_remote_code" in str(error):
+            raise InputError(f"{base.name}: runs code of its own. Read it, then pass --trust-remote-code.") from None
+        raise InputError(
+            f"{base.name}: transformers can't build it ({first_line(error)}). Check its config.json."
+        ) from None
+
+
+def _split_pieces(model: Any, parameter: str, shape: Shape, stored: dict[str, Stored]) -> list[Piece]:
+    """Returns the pieces of a parameter that the files split, such as experts that the model keeps in one tensor."""
+    import torch
+    from transformers.core_model_loading import revert_weight_conversion
+
+    # Converting a tensor of row numbers to the files' format shows where each row goes.
+    numbers = torch.arange(math.prod(shape[:-1])).view(*shape[:-1], 1)
+    try:
+        saved = revert_weight_conversion(model, {parameter: numbers})
+    except (RuntimeError, ValueError):
+        saved = {}
+    pieces = [Piece(name, rows.flatten().numpy()) for name, rows in saved.items()]
+    fits = all(name in stored and stored[name].shape == (*rows.shape[:-1], shape[-1]) for name, rows in saved.items())
+    if not (fits and sum(rows.numel() for rows in saved.values()) == numbers.numel()):
+        raise InputError(
+            f"{parameter}: transformers rearranges it as it loads this model, which a merge by rows can't undo. "
+            "Save the base with save_pretrained(save_original_format=False), and merge into that."
+        )
+    return pieces

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from truetune.cli.options import option
-from truetune.data.importing.record import Documents, Format, Reading
+from truetune.data.importing.source_row import Documents, Format, ReadOptions
 from truetune.errors import InputError, quote
 from truetune.storage.location import locate
 
@@ -45,8 +45,8 @@ def import_(
 
     Alpaca, ShareGPT, OpenAI chat and prompt/completion files need no flags. For any other, it lists the columns.
     """
-    from truetune.cli.importing import Outputs, import_file
-    from truetune.data.importing.conversion import Request
+    from truetune.cli.importing import import_file
+    from truetune.data.importing.conversion import ImportOptions
 
     delimiter = "\t" if delimiter in ("\\t", "tab") else delimiter
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
@@ -55,8 +55,8 @@ def import_(
         raise InputError("--val-fraction: it must be between 0 and 1, and go with --val-output FILE.")
     if model and not job:
         raise InputError("--model names the model of a job file. Add --job FILE.")
-    reading = Reading(format, encoding, delimiter, header_line, quoting, documents)
-    request = Request(locate(file), reading, prompt, target, text, chat, id_prefix, drop_duplicates)
+    reading = ReadOptions(format, encoding, delimiter, header_line, quoting, documents)
+    options = ImportOptions(locate(file), reading, prompt, target, text, chat, id_prefix, drop_duplicates)
     names = {"--output": output, "--val-output": val_output, "--skipped": skipped, "--job": job}
     given = {flag: name for flag, name in names.items() if name is not None}
-    import_file(request, Outputs(given, val_fraction or 0.1, model or STARTER_MODEL, overwrite))
+    import_file(options, given, val_fraction or 0.1, model or STARTER_MODEL, overwrite)

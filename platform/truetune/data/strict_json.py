@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from truetune.errors import quote
 
 MAX_DEPTH = 64
+TOO_DEEP = f"the row is nested over {MAX_DEPTH} deep, the limit. Flatten it."
 
 
 class RowError(Exception):
@@ -31,21 +32,22 @@ def parse_object(line: bytes) -> dict[str, Any]:
             f"({error.msg.removesuffix(' at')}). Write one JSON object a line, in UTF-8, with LF or CRLF."
         ) from None
     except RecursionError:
-        too_deep()
+        raise RowError(TOO_DEEP) from None
     if not isinstance(value, dict):
         raise RowError(f"the row is {kind(value)}, not an object. Write one JSON object a line.")
-    if text.count("{") + text.count("[") > MAX_DEPTH:
-        refuse_deep(value)
+    if text.count("{") + text.count("[") > MAX_DEPTH and is_too_deep(value):
+        raise RowError(TOO_DEEP)
     return value
 
 
-def refuse_deep(value: dict[str, Any]) -> None:
+def is_too_deep(value: dict[str, Any]) -> bool:
     level: list[Any] = [value]
     for _ in range(MAX_DEPTH):
         children = (item for parent in level for item in (parent.values() if type(parent) is dict else parent))
-        if not (level := [child for child in children if isinstance(child, dict | list)]):
-            return
-    too_deep()
+        level = [child for child in children if isinstance(child, dict | list)]
+        if not level:
+            return False
+    return True
 
 
 def canonical(value: dict[str, Any]) -> bytes:
@@ -81,16 +83,12 @@ def _float(text: str) -> float:
 
 
 def _int(text: str) -> int:
-    _float(text)
+    _float(text)  # refuses one that overflows a float
     return int(text)
 
 
 def _constant(name: str) -> NoReturn:
     raise RowError(f"{name} isn't a JSON number. Write null or a string.")
-
-
-def too_deep() -> NoReturn:
-    raise RowError(f"the row is nested over {MAX_DEPTH} deep, the limit. Flatten it.") from None
 
 
 _DECODER = json.JSONDecoder(object_pairs_hook=unique_keys, parse_float=_float, parse_int=_int, parse_constant=_constant)

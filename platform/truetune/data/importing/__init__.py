@@ -1,1 +1,1 @@
-"""Users' files into manifests: a source gives records, a layout makes rows of them, and the rows are written."""
+"""Users' files into manifests: a source gives source_rows, a layout makes rows of them, and the rows are written."""

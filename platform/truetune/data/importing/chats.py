@@ -20,13 +20,15 @@ SYNONYMS |= {"loss": "weight", "train": "weight"}
 
 def messages_of(name: str, given: Any, unused: set[str]) -> list[Message]:
     """Adds what it leaves out to `unused`."""
-    if not isinstance(messages := _decoded(name, given), list) or not all(isinstance(m, dict) for m in messages):
+    messages = _decoded(name, given)
+    if not isinstance(messages, list) or not all(isinstance(m, dict) for m in messages):
         raise RowError(f"{quote(name)} isn't an array of objects. Give each message a role and a content.")
     return [_message(name, message, unused) for message in messages]
 
 
 def tools_of(given: Any) -> list[dict[str, Any]]:
-    if not isinstance(tools := _decoded("tools", given), list):
+    tools = _decoded("tools", given)
+    if not isinstance(tools, list):
         raise RowError(f"tools is {kind(tools)}. Make it an array.")
     return list(map(_wrapped, tools))
 
@@ -34,7 +36,8 @@ def tools_of(given: Any) -> list[dict[str, Any]]:
 def _message(name: str, given: Mapping[str, Any], unused: set[str]) -> Message:
     message: Message = {}
     for key, value in given.items():
-        known = SYNONYMS.get(word := str(key).casefold(), word)
+        word = str(key).casefold()
+        known = SYNONYMS.get(word, word)
         if value is not None and message.setdefault(known, value) != value:
             raise RowError(f"a message has two values for its {known}. Keep one of them.")
     speaker = as_text("role", message.get("role")).strip().casefold()

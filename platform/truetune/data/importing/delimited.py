@@ -2,11 +2,11 @@
 
 import csv
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from collections.abc import Iterator
+from itertools import chain, dropwhile, islice
 from typing import Any
 
-from truetune.data.importing.record import Reading, Record, Records, Repeated
+from truetune.data.importing.source_row import ReadOptions, RepeatedColumn, SourceRow
 from truetune.data.manifest import MAX_ROW_BYTES
 from truetune.errors import InputError, quote
 from truetune.storage.location import Location
@@ -15,10 +15,11 @@ DELIMITERS = ",;\t|"
 TITLE_LINES = 20  # how far below a title a header is looked for
 
 
-def read_delimited(path: Location, lines: Iterator[str], reading: Reading, is_tsv: bool) -> Records:
+def read_delimited(path: Location, lines: Iterator[str], reading: ReadOptions, is_tsv: bool) -> Iterator[SourceRow]:
     csv.field_size_limit(MAX_ROW_BYTES - 1)
     numbered = islice(enumerate(lines, 1), (reading.header_line or 1) - 1, None)
-    top = list(islice(chain(islice((each for each in numbered if _filled(each[1])), 1), numbered), TITLE_LINES))
+    from_first_filled = dropwhile(lambda each: not _is_filled(each[1]), numbered)
+    top = list(islice(from_first_filled, TITLE_LINES))
     if not top:
         return
     first, heading = top[0]
@@ -37,11 +38,11 @@ def read_delimited(path: Location, lines: Iterator[str], reading: Reading, is_ts
         for cells in reader:
             if not header:
                 header = [cell.strip() for cell in cells]
-                repeated = {name: Repeated() for name, count in Counter(header).items() if count > 1}
+                repeated = {name: RepeatedColumn() for name, count in Counter(header).items() if count > 1}
             elif any(cell.strip() for cell in cells):
                 values: dict[str, Any] = dict(zip(header, cells, strict=False)) | repeated
                 values.pop("", None)
-                yield Record(f"line {start}", values, _fault(header, cells, delimiter))
+                yield SourceRow(f"line {start}", values, _fault(header, cells, delimiter))
             start = first + reader.line_num
     except csv.Error as error:
         fix = "Close the quote, and double any quote inside it; or pass --no-quoting if quotes are only text here"
@@ -61,21 +62,18 @@ def _fault(header: list[str], cells: list[str], delimiter: str) -> str | None:
     return None
 
 
-def _filled(line: str) -> bool:
+def _is_filled(line: str) -> bool:
     return bool(line.strip(f'{DELIMITERS} "\n'))
 
 
-def _cells(line: str, delimiter: str) -> Iterable[str]:
-    return next(csv.reader([line[:10_000]], delimiter=delimiter))
-
-
-def _width(line: str, delimiter: str) -> int:
-    return sum(bool(cell.strip()) for cell in _cells(line, delimiter))
+def _count_cells(line: str, delimiter: str) -> int:
+    cells = next(csv.reader([line[:10_000]], delimiter=delimiter))
+    return sum(bool(cell.strip()) for cell in cells)
 
 
 def _delimiter(path: Location, number: int, heading: str) -> str:
     """The one that cuts the header into the most names."""
-    widths = {delimiter: _width(heading, delimiter) for delimiter in DELIMITERS}
+    widths = {delimiter: _count_cells(heading, delimiter) for delimiter in DELIMITERS}
     best, *rivals = (delimiter for delimiter, width in widths.items() if width == max(widths.values()))
     if rivals and widths[best] > 1:
         raise InputError(
@@ -88,11 +86,12 @@ def _delimiter(path: Location, number: int, heading: str) -> str:
 def _refuse_title(path: Location, top: list[tuple[int, str]], delimiter: str) -> None:
     """A line of one cell, above lines of several."""
     first, heading = top[0]
-    if _width(heading, delimiter) > 1:
+    if _count_cells(heading, delimiter) > 1:
         return
     for candidate in DELIMITERS:
-        widths = [(number, _width(line, candidate)) for number, line in top[1:] if _filled(line)]
-        if (wide := [number for number, width in widths if width > 1]) and 2 * len(wide) > len(widths):
+        widths = [(number, _count_cells(line, candidate)) for number, line in top[1:] if _is_filled(line)]
+        wide = [number for number, width in widths if width > 1]
+        if 2 * len(wide) > len(widths):
             raise InputError(
                 f"{path} line {first}: {quote(heading.strip(f'{DELIMITERS} ' + chr(10)))} looks like a title above the "
                 f"header. Delete it or pass --header-line {wide[0]}; if it is the header, pass --header-line {first}."

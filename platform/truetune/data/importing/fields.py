@@ -5,46 +5,41 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from truetune.data.importing.record import Repeated, Typed
+from truetune.data.importing.source_row import RepeatedColumn, WrittenNumber
 from truetune.data.strict_json import RowError, kind
 from truetune.errors import InputError, nearest, quote
 
-ESCAPES = {"\\n": "\n", "\\t": "\t", "\\\\": "\\", "{{": "{", "}}": "}"}
+ESCAPES = {"\\n": "\n", "\\t": "\t", "\\\\": "\\"}
 _PART = re.compile(r"\\[nt\\]|\{\{|\}\}|\{([^{}]+)\}|[{}]")
 
 
 class MissingField(RowError):
-    pass
+    """A row lacks a column or a nested field that was asked for."""
 
 
 @dataclass(frozen=True)
 class Template:
-    texts: tuple[str, ...]  # one more than the fields, which lie between them
+    pattern: str  # for str.format, with a {} for each field
     fields: tuple[str, ...]
 
     @staticmethod
     def parse(flag: str, source: str) -> "Template":
         if "{" not in source and "}" not in source:
-            return Template(("", ""), (source,))
-        texts, fields, at = [""], list[str](), 0
-        for found in _PART.finditer(source):
-            if not found[1] and found[0] not in ESCAPES:
-                raise InputError(f"{flag}: {quote(source)} has a lone brace. Write {{{{ or }}}} for one that is text.")
-            texts[-1] += source[at : found.start()] + ESCAPES.get(found[0], "")
-            if found[1]:
-                fields.append(found[1].strip())
-                texts.append("")
-            at = found.end()
-        texts[-1] += source[at:]
+            return Template("{}", (source,))
+        parts = list(_PART.finditer(source))
+        if any(part[0] in ("{", "}") for part in parts):
+            raise InputError(f"{flag}: {quote(source)} has a lone brace. Write {{{{ or }}}} for one that is text.")
+        fields = tuple(part[1].strip() for part in parts if part[1])
         if not fields:
             raise InputError(f"{flag}: {quote(source)} names no column. Put one in braces, as in {{question}}.")
-        return Template(tuple(texts), tuple(fields))
+        pattern = _PART.sub(lambda part: "{}" if part[1] else ESCAPES.get(part[0], part[0]), source)
+        return Template(pattern, fields)
 
     def render(self, values: Mapping[str, Any]) -> str:
         cells = [as_text(name, look_up(values, name)) for name in self.fields]
         if not any(cell.strip() for cell in cells):
             raise RowError(f"{' and '.join(map(quote, self.fields))} is empty. Fill it in or delete the row.")
-        return "".join(text + cell for text, cell in zip(self.texts, [*cells, ""], strict=True))
+        return self.pattern.format(*cells)
 
 
 def as_text(name: str, value: Any) -> str:
@@ -52,14 +47,20 @@ def as_text(name: str, value: Any) -> str:
         return value
     if value is None or value != value:  # pandas writes NaN for an empty cell
         return ""
-    if isinstance(value, Repeated):
+    if isinstance(value, RepeatedColumn):
         raise RowError(f"several columns are named {quote(name)}. Give each its own name.")
     if isinstance(value, dict | list):
         inside = ", ".join(map(quote, list(names_in({name: value}))[:5]))
         raise RowError(f"{quote(name)} is {kind(value)}, not text. Name a field inside it, such as {inside}.")
     if isinstance(value, bytes):
         raise RowError(f"{quote(name)} holds bytes, not text. Store it as a string.")
-    return value.text if isinstance(value, Typed) else str(value).lower() if isinstance(value, bool) else str(value)
+    return (
+        value.text
+        if isinstance(value, WrittenNumber)
+        else str(value).lower()
+        if isinstance(value, bool)
+        else str(value)
+    )
 
 
 def key_in(values: Mapping[str, Any], name: str) -> str | None:
@@ -74,28 +75,27 @@ def key_in(values: Mapping[str, Any], name: str) -> str | None:
 
 def steps_of(values: Mapping[str, Any], name: str) -> list[str]:
     """A column may have dots in its name."""
-    return (
-        [name] if key_in(values, name) is not None else re.sub(r"\[(\d+)\]", r".\1", name).replace("[]", "").split(".")
-    )
+    if key_in(values, name) is not None:
+        return [name]
+    return re.sub(r"\[(\d+)\]", r".\1", name).replace("[]", "").split(".")
 
 
 def look_up(values: Mapping[str, Any], name: str) -> Any:
     value: Any = values
     for step in steps_of(values, name):
-        if (at := _position(value, step)) is None:
+        if (at := _subscript(value, step)) is None:
             known = {str(each).casefold(): each for each in names_in(values)}
             match = nearest(name, known)
-            raise MissingField(
-                f"there is no {quote(name)}." + (f" Did you mean {quote(known[match])}?" if match else "")
-            )
+            hint = f" Did you mean {quote(known[match])}?" if match else ""
+            raise MissingField(f"there is no {quote(name)}.{hint}")
         value = value[at]
     return value
 
 
 def spread(values: dict[str, Any], names: Sequence[str]) -> Iterator[dict[str, Any]]:
     """A name that goes through an array with no index, as in instances.input, makes a row of each of its items."""
-    paths = [steps_of(values, name) for name in names]
-    arrays = {array for steps in paths if (array := _array_on(values, steps))}
+    routes = (_route_to_array(values, steps_of(values, name)) for name in names)
+    arrays = {route for route in routes if route}
     if len(arrays) > 1:
         one, other, *_ = (quote(".".join(map(str, array))) for array in sorted(arrays, key=str))
         raise RowError(
@@ -111,7 +111,7 @@ def spread(values: dict[str, Any], names: Sequence[str]) -> Iterator[dict[str, A
     if not items:
         raise RowError(f"{quote('.'.join(map(str, array)))} is empty. Fill it in or delete the row.")
     for item in items:
-        yield from spread(_with(values, array, item), names)
+        yield from spread(_replaced(values, array, item), names)
 
 
 def names_in(values: Mapping[str, Any], prefix: str = "") -> Iterable[str]:
@@ -124,27 +124,27 @@ def names_in(values: Mapping[str, Any], prefix: str = "") -> Iterable[str]:
             yield f"{prefix}{key}" + ".0" * isinstance(value, list)
 
 
-def _position(holder: Any, step: str) -> str | int | None:
+def _subscript(holder: Any, step: str) -> str | int | None:
     if isinstance(holder, list):
         return int(step) if re.fullmatch("[0-9]{1,9}", step) and int(step) < len(holder) else None
     return key_in(holder, step) if isinstance(holder, dict) else None
 
 
-def _array_on(value: Any, steps: list[str]) -> tuple[str | int, ...] | None:
+def _route_to_array(value: Any, steps: list[str]) -> tuple[str | int, ...] | None:
     route: list[str | int] = []
     for step in steps:
         if isinstance(value, list) and not step.isdigit():
             return tuple(route)
-        if (at := _position(value, step)) is None:
+        if (at := _subscript(value, step)) is None:
             break
         route.append(at)
         value = value[at]
     return None
 
 
-def _with(holder: Any, route: Sequence[str | int], item: Any) -> Any:
+def _replaced(holder: Any, route: Sequence[str | int], item: Any) -> Any:
     if not route:
         return item
     copy = holder.copy()
-    copy[route[0]] = _with(holder[route[0]], route[1:], item)
+    copy[route[0]] = _replaced(holder[route[0]], route[1:], item)
     return copy

@@ -7,34 +7,34 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-from truetune.data.importing.record import Record, Records, Typed
+from truetune.data.importing.source_row import SourceRow, WrittenNumber
 from truetune.data.manifest import MAX_ROW_BYTES
-from truetune.data.strict_json import MAX_DEPTH, RowError, kind, refuse_deep, unique_keys
+from truetune.data.strict_json import TOO_DEEP, RowError, is_too_deep, kind, unique_keys
 from truetune.errors import InputError, quote
 from truetune.storage.location import Location
 
 READ_AHEAD = 2**16
 _SPACE = re.compile(r"\s*")
-_DECODER = json.JSONDecoder(object_pairs_hook=unique_keys, parse_float=Typed, parse_constant=Typed)
+_DECODER = json.JSONDecoder(object_pairs_hook=unique_keys, parse_float=WrittenNumber, parse_constant=WrittenNumber)
 
 
-def read_json(path: Location, pieces: Iterator[str]) -> Records:
+def read_json(path: Location, pieces: Iterator[str]) -> Iterator[SourceRow]:
     number, first = next(((number, line) for number, line in enumerate(pieces, 1) if line.strip()), (1, ""))
     rest = chain([first], pieces)
     # An object that is laid out over several lines opens on a line that doesn't end with it.
     by_line = not first.lstrip().startswith("[") and not first.rstrip().endswith(("{", "[", ","))
-    return _lines(path, rest, number) if by_line else _Stream(path, rest, number).records()
+    return _lines(path, rest, number) if by_line else _Stream(path, rest, number).source_rows()
 
 
-def _lines(path: Location, lines: Iterator[str], first: int) -> Records:
+def _lines(path: Location, lines: Iterator[str], first: int) -> Iterator[SourceRow]:
     for number, line in enumerate(lines, first):
         if len(line) >= MAX_ROW_BYTES:
             raise InputError(f"{path} line {number}: {_TOO_LONG}")
         if line := line.removeprefix("\ufeff").strip():  # joined files keep their BOMs
             try:
-                yield _record(f"line {number}", _DECODER.decode(line))
+                yield _source_row(f"line {number}", _DECODER.decode(line))
             except (ValueError, RecursionError, RowError) as error:
-                yield Record(f"line {number}", {}, _explain(error))
+                yield SourceRow(f"line {number}", {}, _explain(error))
 
 
 class _Stream:
@@ -44,7 +44,7 @@ class _Stream:
         self._path, self._pieces = path, pieces
         self._text, self._at, self._line = "", 0, line
 
-    def records(self) -> Records:
+    def source_rows(self) -> Iterator[SourceRow]:
         if not self._take("["):
             while self._peek():
                 yield self._value("")
@@ -58,7 +58,7 @@ class _Stream:
         if self._peek():
             raise self._error("there is more after the array's end. Put every row into one array.")
 
-    def _value(self, item: str) -> Record:
+    def _value(self, item: str) -> SourceRow:
         self._peek()
         while True:
             try:
@@ -74,9 +74,9 @@ class _Stream:
                 raise self._error(_explain(error)) from None
             except (ValueError, RecursionError, RowError) as error:
                 raise self._error(_explain(error)) from None
-            record = _record(f"line {self._line}{item}", value)
+            source_row = _source_row(f"line {self._line}{item}", value)
             self._advance(end)
-            return record
+            return source_row
 
     def _peek(self) -> str:
         while True:
@@ -106,14 +106,12 @@ class _Stream:
         return InputError(f"{self._path} line {self._line}: {message}")
 
 
-def _record(place: str, value: Any) -> Record:
+def _source_row(where: str, value: Any) -> SourceRow:
     if not isinstance(value, dict):
-        return Record(place, {}, f"the row is {kind(value)}. Make it an object.")
-    try:
-        refuse_deep(value)
-    except RowError as error:
-        return Record(place, {}, str(error))
-    return Record(place, value)
+        return SourceRow(where, {}, f"the row is {kind(value)}. Make it an object.")
+    if is_too_deep(value):
+        return SourceRow(where, {}, TOO_DEEP)
+    return SourceRow(where, value)
 
 
 def _explain(error: Exception) -> str:
@@ -121,7 +119,7 @@ def _explain(error: Exception) -> str:
         near = quote(error.doc[error.pos : error.pos + 40], 30)
         return f"invalid JSON at {near} ({error.msg.removesuffix(' at')}). Correct it."
     if isinstance(error, RecursionError):
-        return f"the row is nested over {MAX_DEPTH} deep, the limit. Flatten it."
+        return TOO_DEEP
     return str(error) if isinstance(error, RowError) else "a number has thousands of digits. Write it as a string."
 
 

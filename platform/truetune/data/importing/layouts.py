@@ -1,7 +1,7 @@
 """What a file's columns mean: as the flags say, or as a known kind of file has them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from truetune.data.conversation import Message
@@ -10,21 +10,22 @@ from truetune.data.importing.fields import Template, as_text, key_in, look_up, s
 from truetune.data.rows import CHAT, PAIR, TEXT
 from truetune.data.strict_json import RowError
 
-Fields = dict[str, Any]  # of a manifest's row, but for its id and its metadata
+Fields = dict[str, Any]  # a manifest row's fields, before its id and metadata are added
 
 ALPACA = "### Instruction:\n{instruction}\n\n### Response:\n"
 ALPACA_WITH_INPUT = "### Instruction:\n{instruction}\n\n### Input:\n{input}\n\n### Response:\n"
-ASIDE = ("id", "metadata", "schema_version", "split")  # columns that say nothing of a file's kind
+NEUTRAL_COLUMNS = ("id", "metadata", "schema_version", "split")  # they say nothing about a file's layout
 
 
 class Cells:
-    """A record's values, and which of its columns have been read."""
+    """A source_row's values, and which of its columns have been read."""
 
     def __init__(self, values: dict[str, Any], unused: set[str]) -> None:
         self.values, self.unused, self.read = values, unused, set[str | None]()
 
     def get(self, name: str) -> Any:
-        self.read.add(key := key_in(self.values, name))
+        key = key_in(self.values, name)
+        self.read.add(key)
         return None if key is None else self.values[key]
 
     def render(self, template: Template) -> str:
@@ -32,14 +33,15 @@ class Cells:
         return template.render(self.values)
 
     def text(self, name: str) -> str:
-        return self.render(Template(("", ""), (name,)))
+        return self.render(Template("{}", (name,)))
 
     def optional(self, name: str) -> str:
-        return text if (text := as_text(name, self.get(name))).strip() else ""
+        text = as_text(name, self.get(name))
+        return text if text.strip() else ""
 
 
 @dataclass(frozen=True)
-class Named:
+class NamedColumns:
     """Columns that the flags name. With no prompt, the target is plain text."""
 
     prompt: Template | None
@@ -99,20 +101,19 @@ class Chats:
         return row | {"tools": tools} if tools else row
 
 
-@dataclass(frozen=True)
 class Manifest:
-    name: str = field(default="a manifest", init=False)
+    name = "a manifest"
 
     def row(self, cells: Cells) -> Fields:
         cells.read.update(cells.values)
         return {key: value for key, value in cells.values.items() if key != "metadata"}
 
 
-Layout = Named | Pairs | Chats | Manifest
+Layout = NamedColumns | Pairs | Chats | Manifest
 
 
 def recognise(sample: Sequence[dict[str, Any]], as_chat: bool) -> Layout | None:
-    """From the first records of a file."""
+    """From the first source_rows of a file."""
     columns = {str(key).strip().casefold(): value for values in sample[::-1] for key, value in values.items()}
     if columns.get("schema_version") in (PAIR, CHAT, TEXT) and not as_chat:
         return Manifest()
@@ -130,9 +131,9 @@ def recognise(sample: Sequence[dict[str, Any]], as_chat: bool) -> Layout | None:
     for target in ("completion", "target"):
         if {"prompt", target} <= columns.keys():
             return Pairs(f"prompt/{target}", "prompt", target, as_chat)
-    # Beside a label, say, a text is more likely a prompt.
-    if columns.keys() - ASIDE == {"text"} and not as_chat:
-        return Named(None, Template(("", ""), ("text",)), name="plain text")
+    # Beside another column, such as a label, "text" is more likely a prompt than a document.
+    if columns.keys() - NEUTRAL_COLUMNS == {"text"} and not as_chat:
+        return NamedColumns(None, Template("{}", ("text",)), name="plain text")
     return None
 
 
@@ -147,7 +148,8 @@ def _exchange(prompt: str, answer: str) -> list[Message]:
 
 
 def _system(cells: Cells) -> list[Message]:
-    return [{"role": "system", "content": text}] if (text := cells.optional("system")) else []
+    text = cells.optional("system")
+    return [{"role": "system", "content": text}] if text else []
 
 
 def _history(pairs: Any) -> list[Message]:

@@ -1,4 +1,4 @@
-"""Opens a user's file and streams its records."""
+"""Opens a user's file and streams its source_rows."""
 
 import codecs
 import gzip
@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, get_args
 
 from truetune.data.importing.delimited import read_delimited
 from truetune.data.importing.json_values import read_json
-from truetune.data.importing.record import Format, Reading, Record, Records
+from truetune.data.importing.source_row import Format, ReadOptions, SourceRow
 from truetune.data.manifest import MAX_ROW_BYTES
 from truetune.errors import InputError, first_line, quote
 from truetune.storage.location import Location
@@ -23,7 +23,7 @@ CHAT_COLUMNS = ("messages", "conversations", "conversation", "prompt", "completi
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
-def format_of(path: Location, reading: Reading) -> str:
+def format_of(path: Location, reading: ReadOptions) -> str:
     suffix = PurePath(path.name.lower().removesuffix(".gz")).suffix[1:]
     if found := reading.format or SUFFIXES.get(suffix):
         return found
@@ -32,7 +32,7 @@ def format_of(path: Location, reading: Reading) -> str:
     raise InputError(f"{path}: the name doesn't say what it holds. Pass --format {'|'.join(get_args(Format))}.")
 
 
-def read_records(path: Location, reading: Reading) -> Records:
+def read_source_rows(path: Location, reading: ReadOptions) -> Iterator[SourceRow]:
     format = format_of(path, reading)
     try:
         with ExitStack() as stack:
@@ -77,7 +77,7 @@ def _pieces(path: Location, file: BinaryIO, encoding: str) -> Iterator[str]:
     )
 
 
-def _documents(lines: Iterator[str], reading: Reading) -> Records:
+def _documents(lines: Iterator[str], reading: ReadOptions) -> Iterator[SourceRow]:
     """A file that is too long for one row is cut between lines."""
     held, size, first = list[str](), 0, 1
     for number, line in enumerate(lines, 1):
@@ -92,12 +92,12 @@ def _documents(lines: Iterator[str], reading: Reading) -> Records:
         yield _document(first, held, reading)
 
 
-def _document(first: int, lines: list[str], reading: Reading) -> Record:
+def _document(first: int, lines: list[str], reading: ReadOptions) -> SourceRow:
     text = "".join(lines)
-    return Record(f"line {first}", {"text": text if reading.documents == "file" else text.removesuffix("\n")})
+    return SourceRow(f"line {first}", {"text": text if reading.documents == "file" else text.removesuffix("\n")})
 
 
-def _parquet(path: Location, file: BinaryIO) -> Records:
+def _parquet(path: Location, file: BinaryIO) -> Iterator[SourceRow]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -114,7 +114,7 @@ def _parquet(path: Location, file: BinaryIO) -> Records:
             for batch in batches
             for row in zip(*map(values, batch.column_names, batch.columns), strict=True)
         )
-        yield from (Record(f"row {number}", row) for number, row in enumerate(rows, 1))
+        yield from (SourceRow(f"row {number}", row) for number, row in enumerate(rows, 1))
     except (pa.ArrowException, UnicodeError, KeyError) as error:
         raise InputError(f"{path}: can't be read as Parquet ({first_line(error)}). Write or fetch it again.") from None
 

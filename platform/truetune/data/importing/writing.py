@@ -5,9 +5,9 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import Any
 
 from truetune.data.rows import Row
 from truetune.errors import InputError
@@ -16,42 +16,34 @@ from truetune.job.schema import Split
 KEY_BYTES = 8
 
 
-@dataclass(frozen=True)
-class Written:
-    rows: int
-    sha256: str
-
-
-def write_manifests(rows: Iterable[Row], files: Mapping[Split, Path], val_fraction: float) -> dict[Split, Written]:
-    """Rows keep their order."""
-    if "val" not in files:
-        return _write((("train", _line(row.fields)) for row in rows), files)
-    with TemporaryFile(dir=files["train"].parent) as spool:
-        sizes = Counter[bytes]()
-        for row in rows:
-            sizes[key := _prompt_key(row)] += 1
-            spool.write(key + _line(row.fields))
-        held = _hold_out(sizes, val_fraction)
-        spool.seek(0)
-
-        def marked() -> Iterator[tuple[Split, bytes]]:
-            while key := spool.read(KEY_BYTES):
-                split: Split = "val" if key in held else "train"
-                fields = json.loads(spool.readline())
-                yield split, _line(fields | {"metadata": fields.get("metadata", {}) | {"derived_split": split}})
-
-        return _write(marked(), files)
-
-
-def _write(lines: Iterable[tuple[Split, bytes]], files: Mapping[Split, Path]) -> dict[Split, Written]:
-    digests, counts = {split: hashlib.sha256() for split in files}, Counter[Split]()
+def write_manifests(rows: Iterable[Row], files: Mapping[Split, Path], val_fraction: float) -> Counter[Split]:
+    """Writes the rows in their order, and returns how many went to each split."""
+    assigned: Iterable[tuple[Split, dict[str, Any]]] = (("train", row.fields) for row in rows)
+    if "val" in files:
+        assigned = _split_by_prompt(rows, val_fraction, files["train"].parent)
+    counts = Counter[Split]()
     with ExitStack() as stack:
         opened = {split: stack.enter_context(path.open("wb")) for split, path in files.items()}
-        for split, line in lines:
-            opened[split].write(line)
-            digests[split].update(line)
+        for split, fields in assigned:
+            opened[split].write(_line(fields))
             counts[split] += 1
-    return {split: Written(counts[split], digests[split].hexdigest()) for split in files}
+    return counts
+
+
+def _split_by_prompt(rows: Iterable[Row], fraction: float, folder: Path) -> Iterator[tuple[Split, dict[str, Any]]]:
+    """Yields each row's split and fields. The rows wait in a temporary file until all prompts are counted."""
+    with TemporaryFile(dir=folder) as spool:
+        sizes = Counter[bytes]()
+        for row in rows:
+            key = _prompt_key(row)
+            sizes[key] += 1
+            spool.write(key + _line(row.fields))
+        held = _hold_out(sizes, fraction)
+        spool.seek(0)
+        while key := spool.read(KEY_BYTES):
+            split: Split = "val" if key in held else "train"
+            fields = json.loads(spool.readline())
+            yield split, fields | {"metadata": fields.get("metadata", {}) | {"derived_split": split}}
 
 
 def _line(fields: dict[str, object]) -> bytes:
@@ -62,7 +54,8 @@ def _prompt_key(row: Row) -> bytes:
     """Prompts that differ only in letter case or spacing count as one. So do those under other system prompts."""
     if row.conversation:
         opening = row.conversation.opening
-        prompt = " ".join(each["content"] for each in [m for m in opening if m["role"] == "user"] or opening)
+        questions = [message for message in opening if message["role"] == "user"]
+        prompt = " ".join(message["content"] for message in questions or opening)
     else:
         prompt = row.prompt or row.target
     return hashlib.sha256(" ".join(prompt.casefold().split()).encode()).digest()[:KEY_BYTES]

@@ -30,7 +30,8 @@ class Conversation:
     def opening(self) -> list[Message]:
         """Its prompt: what comes before the assistant's first answer, but for a greeting."""
         asked = next((position for position, message in enumerate(self.messages) if message["role"] == "user"), None)
-        return self.messages if asked is None else self.messages[: next((n for n in self.turns if n > asked), None)]
+        answered = None if asked is None else next((turn for turn in self.turns if turn > asked), None)
+        return self.messages[:answered]
 
 
 def parse_conversation(messages: Any, tools: Any) -> Conversation:
@@ -52,7 +53,8 @@ def _message(given: Any, where: str) -> Message:
     if not isinstance(given, dict):
         raise RowError(f"{where} is {kind(given)}. Make it an object with a role and a content.")
     message = {key: value for key, value in given.items() if value is not None and value != []}
-    if (role := message.get("role")) not in ROLES:
+    role = message.get("role")
+    if role not in ROLES:
         raise RowError(f"the role of {where} is {quote(role)}. Make it one of {', '.join(ROLES)}.")
     for key, value in message.items():
         if key not in KEYS:
@@ -64,8 +66,8 @@ def _message(given: Any, where: str) -> Message:
             raise RowError(f"the {key} of {where} is {kind(value)}. Make it a string.")
     if message.get("weight", 1) not in (0, 1):
         raise RowError(f"the weight of {where} is {quote(message['weight'])}. Make it 0 or 1.")
-    if "tool_calls" in message:
-        if not isinstance(calls := message["tool_calls"], list):
+    if (calls := message.get("tool_calls")) is not None:
+        if not isinstance(calls, list):
             raise RowError(f"the tool_calls of {where} is {kind(calls)}. Make it an array.")
         message["tool_calls"] = [_call(call, f"tool call {n} of {where}") for n, call in enumerate(calls, 1)]
     elif role in ("user", "assistant") and not message.get("content", "").strip():
@@ -83,7 +85,8 @@ def _call(call: Any, where: str) -> dict[str, Any]:
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):  # as OpenAI's files have them; a template would quote them a second time
         try:
-            canonical(arguments := parse_object(arguments.encode()))
+            arguments = parse_object(arguments.encode())
+            canonical(arguments)  # refuses a lone surrogate
         except RowError:
             raise RowError(f"the arguments of {where} aren't a valid JSON object. Correct them.") from None
     if not isinstance(arguments, dict):

@@ -18,10 +18,10 @@ from truetune.job.schema import Data
 class ExampleIndex:
     """The accepted examples of one split, as parallel arrays in file order."""
 
-    rows: np.ndarray  # places in the token tables
+    rows: np.ndarray  # each example's position in the token tables
     lengths: np.ndarray
     supervised: np.ndarray
-    marks: np.ndarray  # [N, depths], of their prefixes
+    marks: np.ndarray  # [N, depths]: hashes of each example's prefixes (see prefixes.py)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -38,7 +38,7 @@ class SplitIndex:
     examples: ExampleIndex
     kinds: list[str]  # the schema versions of its rows
     rejections: list[str]
-    line_starts: np.ndarray  # each line's first place in the token tables
+    line_starts: np.ndarray  # the position of each line's first example in the token tables
     id_hashes: np.ndarray  # this and the next two, for each line
     prompt_hashes: np.ndarray
     example_hashes: np.ndarray
@@ -58,7 +58,7 @@ def build_index(manifests: Manifests, tables: Iterable[pa.Table], data: Data) ->
     """Joins the tables of a split's chunks, given in file order."""
     table = pa.concat_tables(table.select(INDEX_SCHEMA.names) for table in tables)
     lengths = table["length"].to_numpy().astype(np.int64)
-    marks = telling(_fixed(table["marks"]).view("<u4").reshape(len(table), -1))
+    marks = telling(_as_bytes_array(table["marks"]).view("<u4").reshape(len(table), -1))
     every = ExampleIndex(np.arange(len(table)), lengths, table["supervised_count"].to_numpy().astype(np.int64), marks)
     line_starts = np.flatnonzero(table["starts_line"].to_numpy())
     index = SplitIndex(
@@ -67,7 +67,7 @@ def build_index(manifests: Manifests, tables: Iterable[pa.Table], data: Data) ->
         [KINDS[kind] for kind in np.unique(table["kind"].to_numpy())],
         table["rejection"].drop_null().to_pylist(),
         line_starts,
-        *(_fixed(table[name])[line_starts] for name in ("id_hash", "prompt_hash", "example_hash")),
+        *(_as_bytes_array(table[name])[line_starts] for name in ("id_hash", "prompt_hash", "example_hash")),
     )
     _refuse_repeated_ids(index)
     if index.rejections and (data.overlength == "error" or not index.examples):
@@ -92,9 +92,8 @@ def refuse_leaks(train: SplitIndex, val: SplitIndex) -> None:
             other = int(np.argmax(ours == theirs[row]))
             found = val.row_at(row)
             content = "the text is" if found.prompt is None else "the prompt and target are"
-            thing = (
-                f"id {quote(found.id)} is" if what == "id" else "the conversation is" if found.conversation else content
-            )
+            content = "the conversation is" if found.conversation else content
+            thing = f"id {quote(found.id)} is" if what == "id" else content
             raise ManifestError(
                 f"{val.manifests.where(row)}: {thing} also in {train.manifests.where(other)} "
                 f"({len(leaked):,} such in all). Keep each {what} in one manifest only."
@@ -105,7 +104,7 @@ def shared_prompts(train: SplitIndex, val: SplitIndex) -> int:
     return len(np.intersect1d(train.prompt_hashes, val.prompt_hashes))
 
 
-def _fixed(column: pa.ChunkedArray) -> np.ndarray:
+def _as_bytes_array(column: pa.ChunkedArray) -> np.ndarray:
     array, width = column.combine_chunks(), column.type.byte_width
     return np.frombuffer(array.buffers()[1], f"S{width}", len(array), width * array.offset)
 

@@ -4,9 +4,7 @@ import codecs
 import hashlib
 import re
 import shlex
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import BinaryIO
 
 from truetune.errors import ManifestError, quote
 from truetune.job.hashes import joint_pin
@@ -110,7 +108,9 @@ def open_manifest(split: Split, pin: ManifestPin, job_path: AnyPath | None, key:
     start, line = 0, 1
     try:
         with location.open("rb") as file:
-            for content in _cut(file):
+            while content := file.read(CHUNK_BYTES):
+                if not content.endswith(b"\n"):  # finish the last line, the only one that can be over the limit
+                    content += file.readline(MAX_ROW_BYTES + 2)
                 last_line_start = content.rfind(b"\n", 0, len(content) - 1) + 1
                 if len(content[last_line_start:].rstrip(b"\r\n")) > MAX_ROW_BYTES:
                     line += content.count(b"\n", 0, last_line_start)
@@ -129,12 +129,6 @@ def open_manifest(split: Split, pin: ManifestPin, job_path: AnyPath | None, key:
         raise ManifestError(f"{pin.path}: the file is empty. A manifest needs at least one row.")
     _check_pin(key, pin, digest.hexdigest(), job_path)
     return Manifest(key, pin.path, location, digest.hexdigest(), tuple(chunks), line - 1)
-
-
-def _cut(file: BinaryIO) -> Iterator[bytes]:
-    """Pieces that end with a line. Only a piece's last line can be longer than a chunk."""
-    while content := file.read(CHUNK_BYTES):
-        yield content if content.endswith(b"\n") else content + file.readline(MAX_ROW_BYTES + 2)
 
 
 def _check_pin(section: str, pin: ManifestPin, actual: str, job_path: AnyPath | None) -> None:

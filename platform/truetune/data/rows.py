@@ -38,8 +38,9 @@ class Row:
 def parse_row(line: bytes, split: Split) -> Row:
     row = parse_object(line)
     if b"\\ud" in line or b"\\uD" in line:
-        canonical(row)  # refuses half a character
-    if (version := _string(row, "schema_version")) not in FIELDS:
+        canonical(row)  # refuses a lone surrogate
+    version = _string(row, "schema_version")
+    if version not in FIELDS:
         raise RowError(f"schema_version is {quote(version)}. This release reads only {', '.join(FIELDS)}.")
     known = ("schema_version", "id", *FIELDS[version], "metadata")
     for name in row:

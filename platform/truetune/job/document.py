@@ -61,8 +61,8 @@ def parse(text: str, source: str) -> Document:
         if count > MAX_VALUES or len(key) > MAX_DEPTH:
             raise too_large
         if isinstance(node, SequenceNode):
-            nodes.update({(*key, str(place)): (item, item) for place, item in enumerate(node.value)})
-            return [convert(item, (*key, str(place))) for place, item in enumerate(node.value)]
+            nodes.update({(*key, str(index)): (item, item) for index, item in enumerate(node.value)})
+            return [convert(item, (*key, str(index))) for index, item in enumerate(node.value)]
         if not isinstance(node, MappingNode):
             return None if str(node.tag).endswith(":null") else node.value
         values = {}

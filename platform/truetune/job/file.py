@@ -29,11 +29,12 @@ def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
         # A mistyped key also leaves the right one missing, and the typo is what to report.
         error = min(errors.errors(), key=lambda error: error["type"] != "extra_forbidden")
     key = tuple(map(str, error["loc"]))
-    place = f"{path} line {line}" if (line := document.line(key)) else str(path)
+    line = document.line(key)
+    where = f"{path} line {line}" if line else str(path)
     for other, text in overridden.items():
         if key[: len(other)] == other or (other[: len(key)] == key and key not in document.nodes):
-            place = f"{path}, override {quote(redacted(text))}"
-    raise InputError(f"{place}: {_explain(key, error)}")
+            where = f"{path}, override {quote(redacted(text))}"
+    raise InputError(f"{where}: {_explain(key, error)}")
 
 
 def _override(values: dict[str, Any], text: str) -> Key:

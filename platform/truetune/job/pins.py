@@ -17,9 +17,12 @@ from truetune.storage.location import locate
 def pin_job(path: Path) -> dict[str, tuple[str | None, str]]:
     """Pins every manifest and hub model. Returns each pin's key with its old and new value."""
     job = load_job(path)
-    pins: dict[Key, str] = {
-        (*key.split("."), "sha256"): _sha256(f"{key}.path", pin.path) for key, pin in job.data.pins.items()
-    }
+    pins: dict[Key, str] = {}
+    for name, pin in job.data.pins.items():
+        try:
+            pins[*name.split("."), "sha256"] = hash_file(locate(pin.path))
+        except OSError as error:
+            raise unreadable(f"{name}.path", pin.path, error) from None
     for section, source in job.sources.items():
         if revision := find_model(source, section).revision:
             pins[*section.split("."), "revision"] = revision
@@ -35,13 +38,6 @@ def pin_job(path: Path) -> dict[str, tuple[str | None, str]]:
         except OSError as error:
             raise InputError(f"{path}: can't be written ({error.strerror}). Pin a copy of it.") from None
     return {".".join(key): (old[".".join(key)], value) for key, value in pins.items()}
-
-
-def _sha256(key: str, path: str) -> str:
-    try:
-        return hash_file(locate(path))
-    except OSError as error:
-        raise unreadable(key, path, error) from None
 
 
 def unreadable(key: str, path: str, error: OSError) -> ManifestError:

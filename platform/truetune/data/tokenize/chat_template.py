@@ -16,7 +16,7 @@ from truetune.data.conversation import Conversation, Message
 from truetune.data.strict_json import RowError
 from truetune.errors import first_line, quote
 
-ANOTHER = "Set model.chat_template to chatml, plain or a .jinja file."
+TEMPLATE_FIX = "Set model.chat_template to chatml, plain or a .jinja file."
 TODAY = datetime(2024, 7, 26)  # for templates that write the date; Llama 3's own default
 MARKER = "7301958246"  # digits survive any escaping or change of case
 QUESTION = {"role": "user", "content": "a"}
@@ -35,7 +35,8 @@ class ChatTemplate:
     def of(tokenizer: Any) -> "ChatTemplate | None":
         """From one of transformers' tokenizers."""
         sources = tokenizer.chat_template
-        if not (sources := sources if isinstance(sources, dict) else {"default": sources}).get("default"):
+        sources = sources if isinstance(sources, dict) else {"default": sources}
+        if not sources.get("default"):
             return None
         added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
         tokens = {token.content: token.special for _, token in sorted(added.items())}
@@ -52,7 +53,7 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can fail in any way
             raise RowError(
                 f"the chat template fails on it: {quote(first_line(error), 200)}. Change the row, or the template. "
-                + ANOTHER
+                + TEMPLATE_FIX
             ) from None
 
     @cached_property
@@ -60,39 +61,40 @@ class ChatTemplate:
         """The token that ends the last answer, and the one that ends any turn, if that is another."""
         after = self.render([QUESTION, ANSWER]).partition(MARKER)[2].lstrip()
         tokens = sorted(filter(str.strip, self.added_tokens), key=len, reverse=True)
-        if not (last := next((token for token in tokens if after.startswith(token)), None)):
+        last = next((token for token in tokens if after.startswith(token)), None)
+        if not last:
             raise RowError(
                 f"the chat template ends an answer with {quote(after)}, which isn't a special token of this "
                 "tokenizer, so the model couldn't learn when to stop. Set model.chat_template to plain."
             )
         asked = self.render([QUESTION]).rstrip()
         after = self.render([QUESTION, ANSWER, QUESTION]).partition(MARKER)[2].lstrip()
-        return (
-            last,
-            *(token for token in tokens if token != last and asked.endswith(token) and after.startswith(token)),
-        )
+        others = [token for token in tokens if token != last and asked.endswith(token) and after.startswith(token)]
+        return (last, *others)
 
     def spans(self, conversation: Conversation) -> tuple[str, list[Span]]:
         """The rendered text, and the characters of each turn that is to be learnt, its end-of-turn token included."""
         messages, tools = conversation.messages, conversation.tools
-        if found := self._control.search(json.dumps([messages, tools], ensure_ascii=False)):
+        if found := self._special_tokens.search(json.dumps([messages, tools], ensure_ascii=False)):
             raise RowError(
                 f"the conversation holds the special token {quote(found[0])}, which would be read as the "
                 "template's own. Delete it or spell it otherwise."
             )
-        text, marker, spans, end = self.render(messages, tools), MARKER, [], 0
+        text, marker = self.render(messages, tools), MARKER
         while marker in text:
             marker += marker[::-1]
-        self._refuse_losses(conversation, marker)
+        self._check_parts(conversation, marker)
+        spans, end = [], 0
         for position in conversation.turns:
-            start = self._start(conversation, position, text, marker)
-            if start < max(end, 1) or not (end := self._end(text, start)):
+            start = self._turn_start(conversation, position, text, marker)
+            previous_end, end = end, self._turn_end(text, start)
+            if start < max(previous_end, 1) or not end:
                 raise _uncertain(position, "it has no start and end of its own")
             spans += [(start, end)] if messages[position].get("weight", 1) else []
         return text, spans
 
     @cached_property
-    def _control(self) -> re.Pattern[str]:
+    def _special_tokens(self) -> re.Pattern[str]:
         tokens = [*self.turn_ends, *(token for token, special in self.added_tokens.items() if special)]
         return re.compile("|".join(re.escape(json.dumps(token, ensure_ascii=False)[1:-1]) for token in tokens))
 
@@ -100,19 +102,17 @@ class ChatTemplate:
     def _headers(self) -> list[str]:
         """What the template writes to prompt an answer, and before an earlier one. Some write nothing."""
         asked, headers = self.render([QUESTION]), []
-        for text in (
-            self.render([QUESTION], prompting=True),
-            self.render([QUESTION, ANSWER, QUESTION]).split(MARKER)[0],
-        ):
+        before_earlier_answer = self.render([QUESTION, ANSWER, QUESTION]).split(MARKER)[0]
+        for text in (self.render([QUESTION], prompting=True), before_earlier_answer):
             differing = (at for at, (one, other) in enumerate(zip(asked, text, strict=False)) if one != other)
             headers.append(text[next(differing, len(asked)) :])
         return list(filter(str.strip, headers))
 
-    def _end(self, text: str, start: int) -> int:
+    def _turn_end(self, text: str, start: int) -> int:
         """Just past the first end of a turn; 0 if there is none."""
         return min((at + len(token) for token in self.turn_ends if (at := text.find(token, start)) >= 0), default=0)
 
-    def _start(self, conversation: Conversation, position: int, text: str, marker: str) -> int:
+    def _turn_start(self, conversation: Conversation, position: int, text: str, marker: str) -> int:
         """Puts a marker in place of the turn. Later questions stay, since templates write a turn by what follows it."""
         messages = conversation.messages
         question = next((n for n in range(position, len(messages)) if messages[n]["role"] == "user"), len(messages))
@@ -127,28 +127,28 @@ class ChatTemplate:
         # A turn with reasoning or a tool call can open otherwise than an answer does.
         openings = ["".join(before.rpartition(header)[:2]) for header in self._headers] or [before.rstrip()]
         for opening in filter(None, openings):
-            if text.startswith(opening) and not self._end(before, len(opening)):
+            if text.startswith(opening) and not self._turn_end(before, len(opening)):
                 return len(opening)
         raise _uncertain(position, "what it writes before the turn depends on the turn")
 
-    def _refuse_losses(self, conversation: Conversation, marker: str) -> None:
+    def _check_parts(self, conversation: Conversation, marker: str) -> None:
         """Every part has to be in the text, and an assistant's parts, and no others, before its turn's end."""
-        marks = _Marks(conversation, marker + "0")
+        marks = _MarkedConversation(conversation, marker + "0")
         text = self.render(marks.messages, marks.tools)
         found = {mark: text.find(mark) for mark in marks.parts}
         for mark, what in marks.parts.items():
             if found[mark] < 0:
-                raise RowError(f"the chat template would drop {what}. {ANOTHER}")
+                raise RowError(f"the chat template would drop {what}. {TEMPLATE_FIX}")
         for position, own in marks.turns.items():
             start = min(map(found.__getitem__, own))
             if "tool_calls" in marks.messages[position]:
-                start = self._start(Conversation(marks.messages, marks.tools), position, text, marker + "1")
-            end = self._end(text, start)
+                start = self._turn_start(Conversation(marks.messages, marks.tools), position, text, marker + "1")
+            end = self._turn_end(text, start)
             if [mark for mark, at in found.items() if start <= at < end] != own:
                 raise _uncertain(position, "it isn't one stretch of text up to an end-of-turn token")
 
 
-class _Marks:
+class _MarkedConversation:
     """A conversation of the same shape, in which each text, tool and argument is a marker of its own."""
 
     def __init__(self, conversation: Conversation, marker: str) -> None:
@@ -177,7 +177,8 @@ class _Marks:
         return call | {"function": {"name": self._mark(position, what), "arguments": {"a": self._mark(position, what)}}}
 
     def _mark(self, position: int | None, what: str) -> str:
-        self.parts[mark := f"{self._marker}{len(self.parts):06d}"] = what
+        mark = f"{self._marker}{len(self.parts):06d}"
+        self.parts[mark] = what
         if position is not None and position in self.turns:
             self.turns[position].append(mark)
         return mark
@@ -185,5 +186,5 @@ class _Marks:
 
 def _uncertain(position: int, why: str) -> RowError:
     return RowError(
-        f"under this chat template, message {position + 1} can't be masked with certainty: {why}. {ANOTHER}"
+        f"under this chat template, message {position + 1} can't be masked with certainty: {why}. {TEMPLATE_FIX}"
     )

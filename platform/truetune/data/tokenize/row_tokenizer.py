@@ -1,13 +1,15 @@
 """A tokenizer in a form that a task can use without importing transformers or torch."""
 
 import functools
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from typing import Any
 
 from tokenizers import Tokenizer
 
+from truetune.data.conversation import Conversation
 from truetune.data.strict_json import RowError
-from truetune.data.tokenize.chat_template import ChatTemplate
+from truetune.data.tokenize.chat_template import TEMPLATE_FIX, ChatTemplate
 from truetune.errors import quote
 
 
@@ -20,7 +22,7 @@ class RowTokenizer:
     max_seq_len: int
     bos_id: int | None = None  # if the tokenizer puts it before a text
     template: ChatTemplate | None = None
-    teacher: "RowTokenizer | None" = None  # where a teacher's tokenizer isn't the very same
+    teacher: "RowTokenizer | None" = None  # set when distilling from a teacher whose tokenizer isn't identical
 
     @staticmethod
     def of(tokenizer: Any, vocab_size: int, max_seq_len: int) -> "RowTokenizer":
@@ -40,6 +42,32 @@ class RowTokenizer:
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         return [each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_conversation(self, conversation: Conversation) -> tuple[list[int], bytes]:
+        """The text is tokenised whole, as it will be when the model is used. The mask has a byte for each token."""
+        if self.template is None:
+            raise RowError(f"the row is a conversation, but the model has no chat template. {TEMPLATE_FIX}")
+        text, spans = self.template.spans(conversation)
+        [encoding] = self.backend.encode_batch([text], add_special_tokens=False)
+        tokens, (starts, ends) = encoding.ids, zip(*encoding.offsets, strict=True)
+        self.check("conversation", tokens, self.teacher.encode([text])[0] if self.teacher else tokens)
+        mask = bytearray(len(tokens))
+        for start, end in spans:
+            first, last = bisect_right(ends, start), bisect_left(starts, end)
+            # A token may take a space from before the turn's start. One that takes more is the header's.
+            if text[starts[first] : start].strip(" "):
+                if text[start : ends[first]].strip():
+                    raise RowError(
+                        f"the token {quote(text[starts[first] : ends[first]])} is part role header and part answer, so it "
+                        f"can't be masked with certainty. {TEMPLATE_FIX}"
+                    )
+                first += 1
+            if not first or self.backend.id_to_token(tokens[last - 1]) not in self.template.turn_ends:
+                raise RowError(
+                    f"the tokenizer doesn't keep the template's role headers and turn ends apart. {TEMPLATE_FIX}"
+                )
+            mask[first:last] = b"\1" * (last - first)
+        return tokens, bytes(mask)
 
     def check(self, field: str, tokens: list[int], teachers: list[int]) -> None:
         """`teachers` are the tokens that the teacher's tokenizer gives for the same text."""
@@ -65,12 +93,10 @@ class RowTokenizer:
         """The first place where two encodings of a text part."""
         assert self.teacher
         first = next(n for n, pair in enumerate(zip([*ours, -1], [*teachers, -2], strict=False)) if pair[0] != pair[1])
-
-        def shown(tokenizer: RowTokenizer, tokens: list[int]) -> str:
-            some = tokens[first : first + 3]
-            return f"{quote([tokenizer.backend.id_to_token(token) for token in some])} (ids {some})"
-
-        one, other = shown(self, ours), shown(self.teacher, teachers)
+        one, other = (
+            f"{quote(list(map(tokenizer.backend.id_to_token, ids)))} (ids {ids})"
+            for tokenizer, ids in ((self, ours[first : first + 3]), (self.teacher, teachers[first : first + 3]))
+        )
         return f"the student's tokenizer gives {one} where the teacher's gives {other}"
 
 

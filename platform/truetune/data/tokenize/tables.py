@@ -12,7 +12,6 @@ from truetune.data.manifest import Chunk
 from truetune.data.prefixes import DEPTHS, prefix_marks
 from truetune.data.rows import CHAT, FIELDS, PAIR, TEXT, Row, parse_row
 from truetune.data.strict_json import RowError, canonical
-from truetune.data.tokenize.masks import mask_conversation
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
 from truetune.errors import ManifestError
 
@@ -25,7 +24,7 @@ TOKENIZING_VERSION = 1
 INDEX_SCHEMA = pa.schema(
     [
         ("starts_line", pa.bool_()),  # false for a text's later windows
-        ("kind", pa.int8()),  # the place of its schema_version in KINDS
+        ("kind", pa.int8()),  # the index of its schema_version in KINDS
         ("length", pa.int32()),
         ("supervised_count", pa.int32()),
         ("id_hash", pa.binary(16)),
@@ -46,7 +45,7 @@ def tokenise(chunk: Chunk, tokenizer: RowTokenizer) -> pa.Table:
     rows: list[Row] = []
     token_rows: list[TokenRow] = []
     try:
-        for position, line in enumerate(chunk.lines()):  # noqa: B007 - the handler reads `place`
+        for position, line in enumerate(chunk.lines()):  # noqa: B007 - the handler reads `position`
             rows.append(parse_row(line, chunk.split))
         encoded = encode_rows(rows, tokenizer)
         for position in range(len(rows)):  # noqa: B007
@@ -72,14 +71,15 @@ def encode_rows(rows: Sequence[Row], tokenizer: RowTokenizer) -> Iterator[list[T
         if chat := row.conversation:
             prompt_hash = _hash(b"\xfe" + canonical({"messages": chat.opening, "tools": chat.tools}))
             example_hash = _hash(prompt_hash + canonical({"messages": chat.messages}))
-            token_rows = [_whole(row, *mask_conversation(chat, tokenizer), tokenizer)]
+            token_rows = [_example_or_rejection(row, *tokenizer.encode_conversation(chat), tokenizer)]
         elif row.prompt is None:
             prompt_hash = example_hash = _hash(b"\xff" + row.target.encode())
             token_rows = list(_windows(row, [*take("text"), tokenizer.eos_id], tokenizer))
         else:
             prompt_hash = _hash(row.prompt.encode())
             example_hash = _hash(prompt_hash + row.target.encode())
-            token_rows = [_whole(row, *_joined(take("prompt"), [*take("target"), tokenizer.eos_id]), tokenizer)]
+            tokens, mask = _with_mask(take("prompt"), [*take("target"), tokenizer.eos_id])
+            token_rows = [_example_or_rejection(row, tokens, mask, tokenizer)]
         id_hash, kind = _hash(row.id.encode()), KINDS.index(CHAT if chat else TEXT if row.prompt is None else PAIR)
         for position, token_row in enumerate(token_rows):
             token_row.update(id_hash=id_hash, prompt_hash=prompt_hash, example_hash=example_hash)
@@ -99,7 +99,7 @@ def _table(token_rows: list[TokenRow]) -> pa.Table:
     return table.append_column("supervised", pa.ListArray.from_arrays(offsets, np.frombuffer(b"".join(masks), bool)))
 
 
-def _joined(context: list[int], target: list[int]) -> tuple[list[int], bytes]:
+def _with_mask(context: list[int], target: list[int]) -> tuple[list[int], bytes]:
     return context + target, bytes(len(context)) + b"\1" * len(target)
 
 
@@ -108,7 +108,7 @@ def _example(name: str, tokens: list[int], mask: bytes) -> TokenRow:
     return {"length": len(tokens), "supervised_count": mask.count(1), "id": name, "tokens": tokens, "supervised": mask}
 
 
-def _whole(row: Row, tokens: list[int], mask: bytes, tokenizer: RowTokenizer) -> TokenRow:
+def _example_or_rejection(row: Row, tokens: list[int], mask: bytes, tokenizer: RowTokenizer) -> TokenRow:
     """A row that can't be cut."""
     if len(tokens) <= tokenizer.max_seq_len:
         return _example(row.id, tokens, mask)
@@ -132,7 +132,7 @@ def _windows(row: Row, tokens: list[int], tokenizer: RowTokenizer) -> Iterator[T
     while start < len(tokens):
         context = [*bos, tokens[start - 1]] if start else bos or [tokenizer.eos_id]
         end = start + tokenizer.max_seq_len - len(context)
-        yield _example(f"{row.id}#{number}" if start else row.id, *_joined(context, tokens[start:end]))
+        yield _example(f"{row.id}#{number}" if start else row.id, *_with_mask(context, tokens[start:end]))
         start, number = end, number + 1
 
 

@@ -27,25 +27,24 @@ def describe_log(digest: Digest) -> Iterator[str]:
     curves = {name: series for name, series in digest.curves.items() if series.count}
     for name, series in curves.items():
         assert series.least
-        first, last, least = (
-            f"{value:.5g} at step {step}" for step, value in (series.points[0], series.last, series.least)
-        )
+        points = series.points[0], series.last, series.least
+        first, last, least = (f"{value:.5g} at step {step}" for step, value in points)
         yield f"{MARKS[name]} {name}: {series.count:,} points, from {first} to {last}; least {least}"
     yield from _plot(curves) if curves else ["No loss was found. --events shows how each line was read."]
     if others := [f"{_text(name)} {value:.5g}" for name, value in digest.latest.items() if name not in curves]:
         yield "latest: " + ", ".join(others[:METRICS]) + ", ..." * (len(others) > METRICS)
     for trouble in digest.troubles[:TROUBLES]:
-        where = f" at step {trouble.step}" * (trouble.step is not None) + f", {trouble.count:,} times" * (
-            trouble.count > 1
-        )
-        yield f"{trouble.kind}{where}: {_text(trouble.message, 160)}"
+        where = "" if trouble.step is None else f" at step {trouble.step}"
+        times = f", {trouble.count:,} times" if trouble.count > 1 else ""
+        yield f"{trouble.kind}{where}{times}: {_text(trouble.message, 160)}"
     if len(digest.troubles) > TROUBLES:
         yield "There are more; --events shows them all."
 
 
 def _plot(curves: dict[str, Series]) -> Iterator[str]:
     drawn = [(MARKS[name], *point) for name, series in curves.items() for point in (*series.points, series.last)]
-    (first, last), (low, high) = ((min(axis), max(axis)) for axis in list(zip(*drawn, strict=True))[1:])
+    _, steps, values = zip(*drawn, strict=True)
+    first, last, low, high = min(steps), max(steps), min(values), max(values)
     rows = [[" "] * WIDTH for _ in range(HEIGHT)]
     for mark, step, value in drawn:
         share = (high / 2 - value / 2) / ((high / 2 - low / 2) or 1)
@@ -58,6 +57,5 @@ def _plot(curves: dict[str, Series]) -> Iterator[str]:
 
 
 def _text(text: str, limit: int = 60) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:limit]) + "..." * (
-        len(text) > limit
-    )
+    escaped = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:limit])
+    return f"{escaped}..." if len(text) > limit else escaped

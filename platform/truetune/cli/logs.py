@@ -4,9 +4,8 @@ import codecs
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from truetune.cli.log_summary import describe_event, describe_log
 from truetune.errors import InputError, quote
@@ -44,16 +43,15 @@ def show_logs(options: LogsOptions) -> None:
 
         sink = LogRun(options.mlflow, options.experiment, options.run_name, paths)
     is_listed = options.as_json or options.each_event
-    with suppress(*[KeyboardInterrupt] * (options.follow or "-" in options.paths)):
+    ends_on_ctrl_c = options.follow or "-" in options.paths
+    with suppress(KeyboardInterrupt) if ends_on_ctrl_c else nullcontext():
         for events in _batches(paths, options):
             if sink or not is_listed:
                 for event in events:
                     digest.add(event)
             if is_listed or options.follow:
-                shown = (
-                    events if is_listed else [each for each in events if each.has_metrics or each.event_type in TROUBLE]
-                )
-                lines = map(Event.to_json if options.as_json else describe_event, shown)
+                notable = (each for each in events if each.has_metrics or each.event_type in TROUBLE)
+                lines = map(Event.to_json if options.as_json else describe_event, events if is_listed else notable)
                 print("".join([f"{line}\n" for line in lines]), end="", flush=True)
             if sink:
                 sink.add(events)
@@ -90,19 +88,19 @@ def _batches(paths: Sequence[Location], options: LogsOptions) -> Iterator[list[E
     reader, left = LogReader(options.encoding), list(paths)
     while left:
         for path in list(left):
-            run = RunFolder(path) if path.is_dir() and str(path) != "-" else None
-            has_ended = run.summary.exists() or run.failure.exists() if run else not path.is_file() or str(path) == "-"
+            is_stdin = str(path) == "-"
+            run = RunFolder(path) if path.is_dir() and not is_stdin else None
+            has_ended = (run.summary.exists() or run.failure.exists()) if run else (is_stdin or not path.is_file())
             if final := has_ended or not options.follow:
                 left.remove(path)
             try:
-                if path == Path("-"):
+                if is_stdin:
                     yield from LogStream(options.encoding).batches(sys.stdin.buffer, None, final=True)
                 else:
                     yield from reader.batches(run.log_files() if run else [path], final)
             except OSError as error:
-                raise InputError(
-                    f"{path}: can't be read ({error.strerror}). Name a run folder or a log file."
-                ) from None
+                advice = "Name a run folder or a log file."
+                raise InputError(f"{path}: can't be read ({error.strerror}). {advice}") from None
             except UnicodeError:
                 raise InputError(f"{path}: isn't {options.encoding} text. Correct --encoding.") from None
         time.sleep(POLL_S * bool(left))

@@ -17,11 +17,9 @@ class RunDisplay:
     def __init__(self) -> None:
         self._terminal = sys.stderr.isatty()
         self._console = Console(stderr=True, force_terminal=self._terminal, soft_wrap=True)
-        figures = TextColumn("{task.description}", markup=False)
+        columns = BarColumn(bar_width=24), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
         # Redrawn only when a step ends, to leave the cores to the workers.
-        self._bar = Progress(
-            BarColumn(bar_width=24), MofNCompleteColumn(), figures, console=self._console, auto_refresh=False
-        )
+        self._bar = Progress(*columns, console=self._console, auto_refresh=False)
         self._task = self._bar.add_task("")
         self._total_steps = 1
         self._step_seconds: float | None = None
@@ -35,7 +33,8 @@ class RunDisplay:
         self._stop_bar()
 
     def show(self, event: Event) -> None:
-        if "raw_message" in (data := event.data):  # what a library printed
+        data = event.data
+        if "raw_message" in data:  # what a library printed
             return
         match event.event_type:
             case "config":

@@ -24,7 +24,8 @@ def project_files() -> dict[str, bytes]:
 def start_project(folder: Path) -> None:
     try:
         for name, content in project_files().items():
-            if not (path := folder / name).exists():
+            path = folder / name
+            if not path.exists():
                 path.parent.mkdir(parents=True, exist_ok=True)
                 LocalPath(path).write_atomically(content)
                 print(path)

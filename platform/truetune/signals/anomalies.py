@@ -34,20 +34,17 @@ class Watch:
     def look(self, data: dict[str, Any]) -> dict[str, Any] | None:
         """What is wrong with a point, if anything."""
         found = None
-        if isinstance(norm := data.get("grad_norm"), (int, float)) and abs(norm) < 1e100:
+        norm, loss = data.get("grad_norm"), data.get("loss")
+        if isinstance(norm, (int, float)) and abs(norm) < 1e100:
             usual = self.norms
             if (usual.count >= SETTLED and norm > 10 * usual.mean > 0) or norm > HUGE_GRADIENT > 10 * usual.mean:
                 found = _anomaly("exploding_gradient", "grad_norm", norm, usual)
             usual.add(norm)
-        if isinstance(loss := data.get("loss"), (int, float)) and abs(loss) < 1e100:
+        if isinstance(loss, (int, float)) and abs(loss) < 1e100:
             usual = self.losses
-            if (
-                usual.count >= SETTLED
-                and usual.mean > 0
-                and (rise := loss - usual.mean) > 0.5 * usual.mean
-                and rise > 0.1
-                and rise * rise > 36 * usual.variance
-            ):
+            rise = loss - usual.mean
+            is_large = rise > 0.1 and rise > 0.5 * usual.mean > 0
+            if is_large and usual.count >= SETTLED and rise * rise > 36 * usual.variance:  # six standard deviations
                 found = _anomaly("loss_spike", "loss", loss, usual)
             usual.add(loss)
         return found

@@ -112,22 +112,22 @@ class Curve:
             data["completed"] = data.pop("step")
         loss = data.get("loss")  # as text if it is NaN, which equals nothing
         training = (loss if loss == loss else "nan", data.get("accuracy")) if "loss" in data else None
-        others = (
-            repr([value for name, value in data.items() if name.startswith("val_")]) if "val_loss" in data else None
-        )
+        val_names = [name for name in data if name.startswith("val_")] if "val_loss" in data else []
+        others = repr([data[name] for name in val_names]) if val_names else None
         was_training, was_others, ended = self._drawn
         is_next = done == total and ended is not None and ended != self._epoch  # each epoch has only its last line
         if training and training == was_training and not is_next:
             del data["loss"]
         if (others == was_others and not is_next) or not (shape.counts_steps or done == total):
-            for name in [name for name in data if name.startswith("val_")] if others else ():
+            for name in val_names:
                 del data[name]
         if shape.counts_steps or others:
             self._drawn = training or was_training, others or was_others, self._epoch if done == total else None
 
     def _is_point(self, shape: Shape, event: Event, has_step: bool, has_epoch: bool) -> bool:
         data, last = event.data, self._point
-        if has_step := has_step and "step" in data:
+        has_step = has_step and "step" in data
+        if has_step:
             is_mean = shape.is_closing and shape.is_qualified and last is not None
             # Beside a validation loss, a "train loss" is an estimate over some batches, and not that step's.
             is_doubtful = shape.is_qualified and "val_loss" in data and not (has_epoch or shape.is_bar)

@@ -69,6 +69,7 @@ class Digest:
         elif event.event_type in TROUBLE:
             message = str(event.data.get("message") or event.data.get("raw_message") or event.data)[:1000]
             room = MAX_TROUBLES // (2 if event.event_type == "warning" else 1)  # warnings can't crowd the rest out
-            if (key := (event.event_type, message)) in self._troubles or len(self._troubles) < room:
+            key = event.event_type, message
+            if key in self._troubles or len(self._troubles) < room:
                 step = event.data.get("step")
                 self._troubles.setdefault(key, Trouble(key[0], step if is_finite(step) else None, message)).count += 1

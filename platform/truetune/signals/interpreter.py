@@ -14,7 +14,7 @@ from truetune.signals.parsing.bars import NESTED, split_glued
 from truetune.signals.parsing.mappings import SPECIAL, as_event, numbers_of, parse_mapping, table_row, take_special
 from truetune.signals.parsing.names import words_of
 from truetune.signals.parsing.phrases import NUMBER, SLOT
-from truetune.signals.parsing.shapes import Shape, shape_of_keys, shape_of_text
+from truetune.signals.parsing.shapes import Shape, shape_of_mapping, shape_of_text
 from truetune.signals.parsing.tracebacks import OPENING, Traceback
 
 MAX_SHAPES, MAX_WORKERS = 1024, 256
@@ -86,8 +86,10 @@ class Interpreter:
                 found["piped"] or found["dashed"] or found["logger"] or found["coloned"] or found["boxed"]
             )
         now = self._clock or now
-        if (self._tracebacks or text.endswith(OPENING)) and (events := self._trace(text, worker, now)) is not None:
-            return events
+        if self._tracebacks or text.endswith(OPENING):
+            events = self._trace(text, worker, now)
+            if events is not None:
+                return events
         events = self._read_text(text.strip(), line.rstrip(_TRAILING), worker, level and topics.LEVELS.get(level), now)
         for event in events if worker or logger else ():
             if worker:
@@ -149,14 +151,8 @@ class Interpreter:
         if isinstance(signal, list | tuple):
             return [Event(now, "system", "list_signal", values.describe_list(signal))]
         if values.is_protobuf(signal):
-            return [
-                Event(
-                    now,
-                    topics.component_of(words_of(type(signal).__name__)),
-                    "protobuf_signal",
-                    values.describe_protobuf(signal),
-                )
-            ]
+            component = topics.component_of(words_of(type(signal).__name__))
+            return [Event(now, component, "protobuf_signal", values.describe_protobuf(signal))]
         kind = "error" if isinstance(signal, BaseException) else "state_change"
         return [Event(now, "system", kind, {"raw_message": values.text_of(signal)})]
 
@@ -168,7 +164,7 @@ class Interpreter:
             return self._judged(event, curve)
         stated = {} if SPECIAL.isdisjoint(given) else take_special(given)
         numbers, rest, message = numbers_of(given)
-        shape = self._shape((*numbers, message), _shape_of_mapping)
+        shape = self._shape((*numbers, message), shape_of_mapping)
         found = list(numbers.values())
         for name, slot, scale in shape.fields:
             rest[name] = found[slot] if scale == 1 else found[slot] * scale
@@ -210,14 +206,9 @@ class Interpreter:
         found = found or (None if event.event_type in ASIDES else curve.watch.look(data))
         if not found:
             return [event]
-        if found["anomaly"] == "not_finite" and (
-            found["metric"] in ("loss", "val_loss") or not event.metrics.keys() - {"epoch"}
-        ):
-            return [
-                Event(
-                    event.timestamp, "loss" if "loss" in found["metric"] else event.component, "anomaly", data | found
-                )
-            ]
+        metric = found["metric"]
+        if found["anomaly"] == "not_finite" and (metric in ("loss", "val_loss") or event.metrics.keys() <= {"epoch"}):
+            return [Event(event.timestamp, "loss" if "loss" in metric else event.component, "anomaly", data | found)]
         return [event, _beside(event, found)]
 
     def _shape(self, key: K, work_out: Callable[[K], Shape]) -> Shape:
@@ -237,10 +228,6 @@ class Interpreter:
         return curve
 
 
-def _shape_of_mapping(key: tuple[str, ...]) -> Shape:
-    return shape_of_keys(key[:-1], key[-1])
-
-
 def _beside(event: Event, anomaly: dict[str, Any]) -> Event:
-    place = {name: event.data[name] for name in ("step", "epoch", "raw_message") if name in event.data}
-    return Event(event.timestamp, "optimizer" if "grad" in anomaly["metric"] else "loss", "anomaly", place | anomaly)
+    context = {name: event.data[name] for name in ("step", "epoch", "raw_message") if name in event.data}
+    return Event(event.timestamp, "optimizer" if "grad" in anomaly["metric"] else "loss", "anomaly", context | anomaly)

@@ -3,6 +3,7 @@
 import codecs
 import io
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -33,11 +34,9 @@ class LogStream:
             self._rest = text[end:]
             events = self._held + self._events(text[:end], now)
             keep = HELD if len(content) == READ_BYTES else 0  # a writer that has paused isn't waited for
-            events, self._held = (
-                events[: len(events) - keep] if len(events) > keep else [],
-                events[-keep:] if keep else [],
-            )
-            yield events
+            ready = max(len(events) - keep, 0)
+            self._held = events[ready:]
+            yield events[:ready]
         last, self._held = self._held, []
         if final:
             last, self._rest = last + self._events(self._rest, now) + self.interpreter.unfinished(), ""
@@ -52,12 +51,12 @@ class LogReader:
     """Gives each line of some files once, however often it is asked."""
 
     def __init__(self, encoding: str = "utf-8") -> None:
-        self._encoding, self._streams = encoding, dict[Location, LogStream]()
+        self._streams: dict[Location, LogStream] = defaultdict(lambda: LogStream(encoding))
 
     def skip(self, paths: Iterable[Location]) -> None:
         """Passes over what the files hold now."""
         for path in paths:
-            self._stream(path).offset = path.stat().st_size
+            self._streams[path].offset = path.stat().st_size
 
     def new_events(self, paths: Iterable[Location], final: bool = True) -> Iterator[Event]:
         return (event for batch in self.batches(paths, final) for event in batch)
@@ -65,9 +64,10 @@ class LogReader:
     def batches(self, paths: Iterable[Location], final: bool = True) -> Iterator[list[Event]]:
         """File by file. One that has become shorter is a new log."""
         for path in paths:
-            stat, stream = path.stat(), self._stream(path)
-            if stat.st_size < stream.offset and path.is_file():
-                stream = self._streams[path] = LogStream(self._encoding)
+            stat = path.stat()
+            if stat.st_size < self._streams[path].offset and path.is_file():
+                del self._streams[path]
+            stream = self._streams[path]
             if stream.offset and stat.st_size <= stream.offset:
                 yield from stream.batches(io.BytesIO(), stat.st_mtime, final)
                 continue
@@ -75,8 +75,3 @@ class LogReader:
                 if stream.offset:  # a pipe can't seek
                     file.seek(stream.offset)
                 yield from stream.batches(file, stat.st_mtime, final)
-
-    def _stream(self, path: Location) -> LogStream:
-        if path not in self._streams:
-            self._streams[path] = LogStream(self._encoding)
-        return self._streams[path]

@@ -8,7 +8,6 @@ from truetune.signals.event import Event
 
 MAX_METRICS = 200
 
-
 Points = dict[tuple[str, int], tuple[float, int]]  # by metric and step: the value, and the time in milliseconds
 
 
@@ -22,14 +21,14 @@ class Curves:
         """Those that the run lacks."""
         from mlflow.entities import Metric
 
-        new = {place: point for place, point in points.items() if place not in self._sent}
+        new = {key: point for key, point in points.items() if key not in self._sent}
         if new:
             metrics = [Metric(name, value, at, step) for (name, step), (value, at) in new.items()]
             self._client.log_batch(self.run_id, metrics=metrics, synchronous=True)
-            self._sent.update((place, value) for place, (value, _) in new.items())
+            self._sent.update((key, value) for key, (value, _) in new.items())
 
     def contradict(self, points: Points) -> bool:
-        return any(self._sent.get(place, value) != value for place, (value, _) in points.items())
+        return any(self._sent.get(key, value) != value for key, (value, _) in points.items())
 
     def are_continued_by(self, points: Points) -> bool:
         return not self._sent or (not self._sent.keys().isdisjoint(points) and not self.contradict(points))

@@ -34,9 +34,8 @@ class LogRun:
 
     def add(self, events: list[Event]) -> None:
         self._waiting += (event for event in events if event.has_metrics)
-        if len(self._waiting) > SEND_EVERY_EVENTS or (
-            self._waiting and time.monotonic() > self._sent_at + SEND_EVERY_S
-        ):
+        is_due = time.monotonic() > self._sent_at + SEND_EVERY_S
+        if len(self._waiting) > SEND_EVERY_EVENTS or (self._waiting and is_due):
             self._send()
 
     def finish(self, digest: Digest) -> str:
@@ -47,9 +46,8 @@ class LogRun:
         return run_id
 
     def _send(self) -> str:
-        new = {
-            place: point for place, point in points_of(self._waiting, self._names).items() if place not in self._points
-        }
+        points = points_of(self._waiting, self._names)
+        new = {key: point for key, point in points.items() if key not in self._points}
         self._points |= new
         with reporting_outage(self._uri, ADVICE), request_timeout(TIMEOUT_S):
             if self._curves is None or self._curves.contradict(new):
@@ -60,7 +58,8 @@ class LogRun:
 
     def _find_or_create(self) -> Curves:
         for run in self._client.search_runs([self._experiment_id], f"tags.`{TAG}` = '{self._key}'"):
-            if (curves := Curves(self._client, run)).are_continued_by(self._points):
+            curves = Curves(self._client, run)
+            if curves.are_continued_by(self._points):
                 return curves
         tags = {TAG: self._key, "mlflow.source.name": "truetune logs"}
         return Curves(self._client, self._client.create_run(self._experiment_id, None, tags, self._name[:250]))

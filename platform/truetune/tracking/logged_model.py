@@ -15,7 +15,7 @@ from truetune.tracking.store import request_timeout
 
 NAME = "model"
 VERSIONS = "mlflow.modelVersions"
-NEEDS = ("torch", "transformers")
+LIBRARIES = ("torch", "transformers")
 SLOWEST_STORE = 10 * 2**20  # bytes a second; a server is silent while it passes a file on to its bucket
 MAX_TAG_LENGTH = 5000
 PARAMS: list[tuple[Any, ...]] = [
@@ -27,7 +27,7 @@ PARAMS: list[tuple[Any, ...]] = [
 
 
 @dataclass(frozen=True)
-class Shipment:
+class ModelUpload:
     client: Any
     experiment_id: str
     run_id: str
@@ -38,17 +38,15 @@ class Shipment:
 
 def log_run_model(run: MlflowRun, step: int) -> None:
     folder, record = run.folder, run.record
-    shipment = Shipment(
-        run.client, run.experiment_id, run.id, folder.model, folder.scratch("package"), record["versions"]
-    )
-    model = log_model(shipment, step)
+    scratch = folder.scratch("package")
+    upload = ModelUpload(run.client, run.experiment_id, run.id, folder.model, scratch, record["versions"])
+    model = log_model(upload, step)
     pins, outputs = record["pins"], read_record(folder)["outputs"]
     about = f"{code(pins['model']['name'])} as the run {code(record['job']['name'])} trained it."
     run.client.set_logged_model_tags(model.model_id, {NOTE: about})
     if name := record["job"]["mlflow"]["registered_model"]:
-        adapters = (
-            [folder_pin({file: outputs["adapter"][file] for file in (CONFIG, WEIGHTS)})] if "adapter" in outputs else []
-        )
+        adapter = outputs.get("adapter")
+        adapters = [folder_pin({file: adapter[file] for file in (CONFIG, WEIGHTS)})] if adapter else []
         tags = {
             "base_model": pins["model"]["name"],
             "base_model.pin": pins["model"]["pin"],
@@ -58,75 +56,77 @@ def log_run_model(run: MlflowRun, step: int) -> None:
         tags |= {f"data.{key}.sha256": pin["sha256"] for key, pin in pins.items() if "sha256" in pin}
         if teacher := pins.get(TEACHER):
             tags |= {"teacher": teacher["name"], "teacher.pin": teacher["pin"]}
-        register(shipment, model, name, tags)
+        register(upload, model, name, tags)
 
 
-def log_model(run: Shipment, step: int) -> Any:
+def log_model(upload: ModelUpload, step: int) -> Any:
     """Takes `mlflow.transformers.log_model`'s steps one at a time, so that a crash between any two
     leaves a model that the next call completes."""
     from mlflow.entities import LoggedModelOutput
 
-    client = run.client
-    found = client.search_logged_models([run.experiment_id], f"source_run_id = '{run.run_id}'")
-    outputs = client.get_run(run.run_id).outputs
+    client = upload.client
+    found = client.search_logged_models([upload.experiment_id], f"source_run_id = '{upload.run_id}'")
+    outputs = client.get_run(upload.run_id).outputs
     linked = {output.model_id for output in (outputs.model_outputs if outputs else ())}
     ours = sorted((each for each in found if each.name == NAME), key=lambda each: each.model_id not in linked)
-    model, *twins = ours or [client.create_logged_model(run.experiment_id, NAME, run.run_id)]
+    model, *twins = ours or [client.create_logged_model(upload.experiment_id, NAME, upload.run_id)]
     for twin in twins:
         if twin.status == "PENDING":  # from a request that a hanging server acted on late
             client.delete_logged_model(twin.model_id)
     if model.model_id not in linked:
-        client.log_outputs(run.run_id, [LoggedModelOutput(model.model_id, step)])
+        client.log_outputs(upload.run_id, [LoggedModelOutput(model.model_id, step)])
     if model.status != "READY":
-        _upload(run, model.model_id, model.artifact_location)
+        _send_files(upload, model.model_id, model.artifact_location)
         client.finalize_logged_model(model.model_id, "READY")
     return model
 
 
-def _upload(run: Shipment, model_id: str, location: str) -> None:
+def _send_files(upload: ModelUpload, model_id: str, location: str) -> None:
     import mlflow.transformers
     from mlflow.models import Model, ModelSignature
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
     text = Schema([ColSpec("string")])
-
-    with run.scratch.scratch_folder() as packaged, run.folder.local_copy() as model:
+    with upload.scratch.scratch_folder() as packaged, upload.folder.local_copy() as model:
         mlflow.transformers.save_model(
             str(model),
             str(packaged),
             task="text-generation",
             # MLflow ignores, in silence, any param of a request that the signature doesn't list.
             signature=ModelSignature(text, text, ParamSchema([ParamSpec(*each) for each in PARAMS])),
-            mlflow_model=Model(artifact_path=location, run_id=run.run_id, model_uuid=model_id, model_id=model_id),
+            mlflow_model=Model(artifact_path=location, run_id=upload.run_id, model_uuid=model_id, model_id=model_id),
             # Left to infer these, MLflow imports torchvision.
-            pip_requirements=[f"{name}=={run.versions[name].partition('+')[0]}" for name in NEEDS],
+            pip_requirements=[f"{name}=={upload.versions[name].partition('+')[0]}" for name in LIBRARIES],
         )
         largest = max(path.stat().st_size for path in packaged.rglob("*"))
         with request_timeout(largest // SLOWEST_STORE):
-            run.client.log_model_artifacts(model_id, str(packaged))
+            upload.client.log_model_artifacts(model_id, str(packaged))
 
 
-def register(run: Shipment, model: Any, name: str, tags: dict[str, str]) -> str:
+def register(upload: ModelUpload, model: Any, name: str, tags: dict[str, str]) -> str:
     """Returns the version, which is made only if the run has none under that name."""
     from mlflow import MlflowException
 
-    for version in run.client.search_model_versions(f"run_id = '{run.run_id}'"):
+    for version in upload.client.search_model_versions(f"run_id = '{upload.run_id}'"):
         if version.name == name:
-            return _link(run, model, version)
+            return _link(upload, model, version)
     try:
-        run.client.create_registered_model(name)
+        upload.client.create_registered_model(name)
     except MlflowException as error:
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
     ours = {f"truetune.{key}": value[:MAX_TAG_LENGTH] for key, value in tags.items()}
     # A SQL store would look a models:/ source up under the process's global tracking URI, not its own.
-    version = run.client.create_model_version(name, model.artifact_location, run.run_id, ours, model_id=model.model_id)
-    return _link(run, model, version)
+    version = upload.client.create_model_version(
+        name, model.artifact_location, upload.run_id, ours, model_id=model.model_id
+    )
+    return _link(upload, model, version)
 
 
-def _link(run: Shipment, model: Any, version: Any) -> str:
+def _link(upload: ModelUpload, model: Any, version: Any) -> str:
     """Without this tag, the model's page calls it not registered."""
     versions = json.loads(model.tags.get(VERSIONS, "[]"))
-    if (own := {"name": version.name, "version": version.version}) not in versions:
-        run.client.set_logged_model_tags(model.model_id, {VERSIONS: json.dumps([*versions, own])})
+    own = {"name": version.name, "version": version.version}
+    if own not in versions:
+        upload.client.set_logged_model_tags(model.model_id, {VERSIONS: json.dumps([*versions, own])})
     return str(version.version)

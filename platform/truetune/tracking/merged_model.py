@@ -9,7 +9,7 @@ from truetune.job.base_model import folder_pin
 from truetune.job.schema import Mlflow
 from truetune.runs.folder import read_json
 from truetune.storage.location import Location
-from truetune.tracking.logged_model import NEEDS, Shipment, log_model, register
+from truetune.tracking.logged_model import LIBRARIES, ModelUpload, log_model, register
 from truetune.tracking.store import connect, reporting_outage, request_timeout, without_credentials
 
 TAG = "truetune.merge"
@@ -36,20 +36,14 @@ def register_merged(folder: Location, settings: Mlflow) -> str:
                 if found.name == name:
                     return str(found.version)
             runs = client.search_runs([experiment_id], f"tags.`{TAG}` = '{key}'")
-            run = (
-                runs[0]
-                if runs
-                else client.create_run(
-                    experiment_id, None, {TAG: key, "mlflow.source.name": "truetune merge"}, folder.name
-                )
-            )
+            run_tags = {TAG: key, "mlflow.source.name": "truetune merge"}
+            run = runs[0] if runs else client.create_run(experiment_id, None, run_tags, folder.name)
             for file in (METADATA, LOG):
                 with (folder / file).local_copy() as copy:
                     client.log_artifact(run.info.run_id, str(copy))
             scratch = folder.parent / f".{folder.name}.package.partial"
-            shipment = Shipment(
-                client, experiment_id, run.info.run_id, folder, scratch, {each: version(each) for each in NEEDS}
-            )
-            model = log_model(shipment, 0)
+            versions = {library: version(library) for library in LIBRARIES}
+            upload = ModelUpload(client, experiment_id, run.info.run_id, folder, scratch, versions)
+            model = log_model(upload, 0)
             client.set_terminated(run.info.run_id)
-            return register(shipment, model, name, tags | {"merge": key})
+            return register(upload, model, name, tags | {"merge": key})

@@ -51,10 +51,13 @@ class MlflowRun:
         for event in LogReader().new_events(folder.log_files()):
             if "raw_message" not in event.data or event.event_type in TROUBLE:
                 digest.add(event)
-                answers += [event] * (event.event_type == "inference")
+                if event.event_type == "inference":
+                    answers.append(event)
         samples = samples_in(answers)
         send_review(self.client, self.id, describe_run(folder, record, digest, bool(samples)), digest, samples)
-        self.client.log_text(self.id, _job_file(record["job"]), JOB)
+        job_file = io.StringIO()
+        YAML().dump(record["job"], job_file)  # with every pin, and every default that the run chose
+        self.client.log_text(self.id, job_file.getvalue(), JOB)
 
     def send_files(self) -> None:
         folder = self.folder
@@ -62,13 +65,10 @@ class MlflowRun:
             if path.exists():
                 with path.local_copy() as file:
                     self.client.log_artifact(self.id, str(file))
-        if not folder.failure.exists() and any(
-            file.path == folder.failure.name for file in self.client.list_artifacts(self.id)
-        ):
+        failure = folder.failure.name
+        if not folder.failure.exists() and any(file.path == failure for file in self.client.list_artifacts(self.id)):
             # MLflow's client can't delete an artifact.
-            self.client.log_dict(
-                self.id, {"status": "RESUMED", "cause": "The run went on after this."}, folder.failure.name
-            )
+            self.client.log_dict(self.id, {"status": "RESUMED", "cause": "The run went on after this."}, failure)
         if folder.logs.exists():
             with folder.logs.local_copy() as logs:
                 self.client.log_artifacts(self.id, str(logs), "logs")
@@ -133,9 +133,3 @@ class MlflowRun:
         names = {key: key if key == "mlflow.runName" else f"truetune.{key}" for key in values}
         tags = [RunTag(names[key], str(value)) for key, value in values.items() if value is not None]
         self.client.log_batch(self.id, tags=tags, synchronous=True)
-
-
-def _job_file(job: dict[str, Any]) -> str:
-    """With every pin, and every default that the run chose."""
-    YAML().dump(job, text := io.StringIO())
-    return text.getvalue()

@@ -15,6 +15,7 @@ from truetune.signals.event import Event
 MAX_DESCRIPTION = 7900  # characters; a tag takes 8,000
 SAMPLES, TROUBLES, JOB = "samples.json", "warnings.json", "job.yaml"
 NOTE, OURS = "mlflow.note.content", "truetune.description"
+SAMPLE_COLUMNS = ("prompt", "target", "before", "after", "id")
 SHOWN = 3  # troubles in the description
 
 Row = dict[str, Any]
@@ -24,14 +25,13 @@ def send_review(client: Any, run_id: str, description: Iterable[str], digest: Di
     """Replaces what was there. MLflow's own `log_table` would append."""
     from mlflow.entities import RunTag
 
-    troubles = [
+    problems = [
         {"kind": each.kind, "step": each.step, "times": each.count, "message": each.message} for each in digest.troubles
     ]
-    tables = {name: rows for name, rows in ((SAMPLES, samples), (TROUBLES, troubles)) if rows}
+    tables = {name: rows for name, rows in ((SAMPLES, samples), (TROUBLES, problems)) if rows}
     for name, rows in tables.items():
-        client.log_text(
-            run_id, json.dumps({"columns": list(rows[0]), "data": [list(row.values()) for row in rows]}), name
-        )
+        table = {"columns": list(rows[0]), "data": [list(row.values()) for row in rows]}
+        client.log_text(run_id, json.dumps(table), name)
     text = "\n".join(description)
     text = text if len(text) <= MAX_DESCRIPTION else text[:MAX_DESCRIPTION].rpartition("\n")[0]
     tags = {"mlflow.loggedArtifacts": json.dumps([{"path": name, "type": "table"} for name in tables])}
@@ -48,9 +48,7 @@ def _checksum(text: str) -> str:
 def samples_in(events: Iterable[Event]) -> list[Row]:
     rows: dict[str, Row] = {}
     for data in (event.data for event in events if event.event_type == "inference" and "when" in event.data):
-        row = rows.setdefault(
-            data["id"], {key: data.get(key, "") for key in ("prompt", "target", "before", "after", "id")}
-        )
+        row = rows.setdefault(data["id"], {key: data.get(key, "") for key in SAMPLE_COLUMNS})
         row[data["when"]] = data["output"]
     return list(rows.values())
 
@@ -72,10 +70,9 @@ def describe_run(folder: RunFolder, record: RunRecord, digest: Digest, has_sampl
         yield f"**It {'failed' if failure['status'] == 'FAILED' else 'was stopped'}:** {code(failure['cause'], 600)}"
     else:
         yield "**It has not finished.**"
-    lora, manifests = job["lora"], [(key.partition(".")[0], pin) for key, pin in pins.items() if "examples" in pin]
-    method = (
-        f"LoRA of rank {lora['r']}" if lora else "from scratch" if job["model"].get("from_scratch") else "every weight"
-    )
+    manifests = [(key.partition(".")[0], pin) for key, pin in pins.items() if "examples" in pin]
+    without_lora = "from scratch" if job["model"].get("from_scratch") else "every weight"
+    method = f"LoRA of rank {job['lora']['r']}" if job["lora"] else without_lora
     first, *more = (pin for split, pin in manifests if split == "train")
     # MLflow folds all but the first few lines away.
     yield ""
@@ -92,9 +89,8 @@ def describe_run(folder: RunFolder, record: RunRecord, digest: Digest, has_sampl
         yield f"- **{split.capitalize()}:** {code(pin['path'])}, {size}; SHA-256 {code(pin['sha256'])}"
     if (device := record["device"]) and (speed := digest.latest.get("tokens_per_sec")):
         peak = digest.latest.get("peak_memory_mb")
-        yield f"- **Ran on:** {code(device['name'])} in {device['precision']}; lately {speed:,.0f} tokens/s" + (
-            f", in {peak:,} MiB a worker" if peak else ""
-        )
+        memory = f", in {peak:,} MiB a worker" if peak else ""
+        yield f"- **Ran on:** {code(device['name'])} in {device['precision']}; lately {speed:,.0f} tokens/s{memory}"
     if has_samples:
         yield f"- **Answers** before and after: Artifacts, {SAMPLES}"
     yield from _troubles(digest)
@@ -111,9 +107,9 @@ def describe_log(paths: Sequence[str], digest: Digest) -> Iterator[str]:
 
 
 def _troubles(digest: Digest) -> Iterator[str]:
-    troubles = digest.troubles
-    yield from [f"- **Warnings and anomalies:** Artifacts, {TROUBLES}"] if troubles else []
-    for trouble in troubles[:SHOWN]:
+    if digest.troubles:
+        yield f"- **Warnings and anomalies:** Artifacts, {TROUBLES}"
+    for trouble in digest.troubles[:SHOWN]:
         yield f"    - {code(trouble.message, 200)}"
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 SQLITE = "sqlite:///"
 LOCAL_STORE = f"{SQLITE}runs/mlflow.db"
 TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 
 # Telemetry would leave the machine. By default, each call to a dead server blocks for four minutes.
 ENVIRONMENT = {
@@ -80,9 +81,7 @@ def connect(uri: str, experiment: str) -> tuple["MlflowClient", str]:
     if not (found := client.get_experiment_by_name(experiment)):
         artifacts = database.with_name("mlartifacts").as_uri() if database else None
         try:
-            return client, client.create_experiment(
-                experiment, artifacts, {"mlflow.experimentKind": "custom_model_development"}
-            )
+            return client, client.create_experiment(experiment, artifacts, EXPERIMENT_TAGS)
         except MlflowException:  # another run may have just made it
             if not (found := client.get_experiment_by_name(experiment)):
                 raise

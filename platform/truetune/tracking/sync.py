@@ -23,8 +23,7 @@ SYNC_TIMEOUT_S = 600  # a server can be silent for minutes while it stores a lar
 def tracked(folder: RunFolder, uri: str, warn: Callable[[str], None]) -> Iterator[None]:
     """Sends metrics during the block, and the rest after it. It never raises, whatever the store does."""
     command = f"truetune sync {shlex.quote(str(folder.path))}"
-    tracker = _Tracker(folder, uri, lambda problem: warn(f"MLflow can't be reached ({problem}). Training goes on."))
-    tracker.start()
+    tracker = _Tracker(folder, uri, warn)
     try:
         yield
     except Exception as error:
@@ -52,8 +51,8 @@ def sync_run(folder: RunFolder, uri: str | None) -> str:
 class _Tracker:
     """Does all its talking to MLflow on a thread of its own, which nothing but `finish` waits for."""
 
-    def __init__(self, folder: RunFolder, uri: str, on_outage: Callable[[str], None]) -> None:
-        self._folder, self._uri, self._on_outage = folder, uri, on_outage
+    def __init__(self, folder: RunFolder, uri: str, warn: Callable[[str], None]) -> None:
+        self._folder, self._uri, self._warn = folder, uri, warn
         self._experiment = read_record(folder)["job"]["mlflow"]["experiment"]
         self.failed = False
         self._run: MlflowRun | None = None
@@ -61,8 +60,6 @@ class _Tracker:
         self._ending, self._answered = threading.Event(), threading.Event()
         self._problem: str | None = f"no answer within {PATIENCE_S:.0f} s"
         self._thread = threading.Thread(target=self._work, name="tracker", daemon=True)
-
-    def start(self) -> None:
         self._thread.start()
 
     def finish(self) -> str | None:
@@ -99,7 +96,8 @@ class _Tracker:
             except Exception as error:  # the next round starts afresh, from what the store really has
                 self._run, self._reader = None, LogReader()
                 if not (warned or self._ending.is_set()):
-                    self._on_outage(store.describe_outage(error, self._uri))
+                    problem = store.describe_outage(error, self._uri)
+                    self._warn(f"MLflow can't be reached ({problem}). Training goes on.")
                 warned = True
             self._ending.wait(SEND_EVERY_S)
         self._ending.wait()

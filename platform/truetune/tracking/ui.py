@@ -2,20 +2,19 @@
 
 import os
 import sys
-from pathlib import Path
 from typing import NoReturn
 
 from truetune.errors import InputError
-from truetune.tracking.store import LOCAL_STORE, SQLITE, resolve_uri
+from truetune.tracking.store import LOCAL_STORE, database_of, resolve_uri
 
 
 def serve_ui(port: int) -> NoReturn:
     """Becomes MLflow's server."""
     uri = resolve_uri(None)
-    if not uri.startswith(SQLITE):
+    if not database_of(uri):
         uri = resolve_uri(LOCAL_STORE)
-    database = Path(uri.removeprefix(SQLITE))
-    if not database.is_file():
+    database = database_of(uri)
+    if not (database and database.is_file()):
         raise InputError(f"{database}: no such store. Run this in the directory where you ran `truetune train`.")
     address = f"http://127.0.0.1:{port}/#/experiments?workflowType=machine_learning"  # not its view for agents
     print(f"MLflow is starting at {address} (Ctrl-C ends it).", flush=True)

@@ -20,9 +20,8 @@ GLUED = re.compile(rf"(?:it/s|s/it|\w/s)[^\]\[]{{0,400}}\]{NESTED}?(?=[^\s{NESTE
 
 def split_glued(line: str) -> list[str]:
     """After each bar that has more text on its heels."""
-    return [
-        line[start:end] for start, end in pairwise([0, *(found.end() for found in GLUED.finditer(line)), len(line)])
-    ]
+    ends = [found.end() for found in GLUED.finditer(line)]
+    return [line[start:end] for start, end in pairwise([0, *ends, len(line)])]
 
 
 def with_counter(found: list[Found], counter: re.Match[str], slots: dict[int, int]) -> list[Found]:

@@ -15,7 +15,7 @@ SPECIAL = frozenset(["timestamp", "time", "component", "source", "event_type", "
 MAX_NUMBERS = 500
 _TELLING = ("message", "msg", "event", "phase", "split", "mode", "stage", "prefix")  # keys whose text says what it is
 _NUMERIC = re.compile(r"-?(?:(?:\d{1,20}\.?\d{0,30}|\.\d{1,30})(?:e[-+]?\d{1,3})?|nan|inf)", re.I | re.ASCII)
-_NUMBERS = frozenset([float])
+_FLOAT = frozenset([float])
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -38,10 +38,8 @@ def table_row(header: list[str], text: str) -> dict[str, Any] | None:
 
 def as_event(given: dict[str, Any]) -> Event | None:
     match given:
-        case {"timestamp": at, "component": str(component), "event_type": str(kind), "data": dict(data)} if is_finite(
-            at
-        ):
-            return Event(at, component, kind, data)
+        case {"timestamp": at, "component": str(component), "event_type": str(kind), "data": dict(data)}:
+            return Event(at, component, kind, data) if is_finite(at) else None
     return None
 
 
@@ -49,10 +47,9 @@ def take_special(given: dict[str, Any]) -> dict[str, Any]:
     """Takes out what the mapping says of itself."""
     stated: dict[str, Any] = {}
     for key in ("timestamp", "time"):
+        at = given_seconds(given.get(key))
         # Beside a loss, a small time is how long the step took.
-        if (at := given_seconds(given.get(key))) is not None and (
-            key == "timestamp" or at > 1e8 or not any("loss" in other for other in given)
-        ):
+        if at is not None and (key == "timestamp" or at > 1e8 or not any("loss" in other for other in given)):
             stated["timestamp"] = at
             del given[key]
             break
@@ -65,7 +62,7 @@ def take_special(given: dict[str, Any]) -> dict[str, Any]:
 
 def numbers_of(given: dict[str, Any]) -> tuple[dict[str, float], dict[str, Any], str]:
     """Its numbers, quoted ones and those one level down too; the rest; and the words that say what it is."""
-    if _NUMBERS.issuperset(map(type, given.values())) and len(given) < 20 and max(map(len, given), default=0) < 200:
+    if _FLOAT.issuperset(map(type, given.values())) and len(given) < 20 and max(map(len, given), default=0) < 200:
         return given, {}, ""  # as most are
     numbers: dict[str, float] = {}
     rest: dict[str, Any] = {}

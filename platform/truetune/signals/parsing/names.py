@@ -12,24 +12,22 @@ VALIDATION = _set("val valid validation validating eval evaluation evaluating de
 TRAINING = _set("train training trainer trn tr")
 MEANS = _set("avg average averaged mean epoch running smoothed overall ema")
 # Words that leave a name's meaning as it is.
-NEUTRAL = (
-    _set(
-        "step batch iter iteration lm total current curr cur reduced global main value metrics metric "
-        "model language token set"
-    )
-    | MEANS
-    | TRAINING
+_GENERIC = _set(
+    "step batch iter iteration lm total current curr cur reduced global main value metrics metric "
+    "model language token set"
 )
+NEUTRAL = _GENERIC | MEANS | TRAINING
 # Those that make a loss one term among others.
 TERMS = _set(
     "aux kl actor critic policy pg value reward z router moe balancing balance reg "
     "box cls dfl obj recon gen generator disc discriminator g d distill "
     "kd mtp contrastive best min max final"
 )
+QUALIFIERS = NEUTRAL | VALIDATION | TERMS | _set("learning grad gradient elapsed")  # words that can start a label
 FILLERS = _set("a an and at by for from got in is of on the to with was info debug done now new rank worker")
 
 # Each with its rank, for a line that has several.
-LOSSES = {"loss": 0, "losses": 0, "nll": 4, "ce": 4, "xent": 4, "crossentropy": 4}
+LOSSES = {"loss": 0, "losses": 0, "nll": 4, "ce": 4, "xent": 4}
 HEADS = {
     **dict.fromkeys(["ppl", "perplexity"], "perplexity"),
     **dict.fromkeys(["acc", "accuracy"], "accuracy"),
@@ -46,7 +44,7 @@ DURATION = re.compile(
     r"|(?P<per>ms|s|sec)(?:per)?(?:step|batch|it|iter)"
 )
 MILLISECONDS = {"us": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3, "secs": 1e3, "seconds": 1e3}
-PLAIN_ACCURACY = _set("sparse categorical binary top top1")
+IGNORED_IN_HEADS = NEUTRAL | _set("sparse categorical binary top top1 loss optim optimizer")
 _WORD = re.compile(r"[A-Z]+(?![a-z])[0-9]*|[A-Z]?[a-z]+[0-9]*|[0-9]+")
 
 
@@ -63,34 +61,35 @@ def words_of(text: str) -> list[str]:
 
 def meaning_of(label: str, unit: str = "", validating: bool = False) -> Meaning | None:
     """None for a number that keeps its own name. `validating` is whether the line has turned to validation."""
-    if (words := words_of(label)) == ["total", "steps"]:
+    words = words_of(label)
+    if words == ["total", "steps"]:
         return Meaning("total_steps")
     words = list(SHORT.get(label.lower(), words))
     is_val = not VALIDATION.isdisjoint(words) or (validating and TRAINING.isdisjoint(words))
     prefix, rest = "val_" * is_val, [word for word in words if word not in VALIDATION]
     core = "".join(word for word in rest if word not in NEUTRAL)
     rank = 2 * (not MEANS.isdisjoint(words)) + 3 * ("test" in words)
-    if (loss := core.removesuffix("loss") or core) in LOSSES or (loss := loss.replace("crossentropy", "ce")) in LOSSES:
+    loss = (core.removesuffix("loss") or core).replace("crossentropy", "ce")
+    if loss in LOSSES:
         if "loss" in words and "value" in words[: words.index("loss")]:  # unlike "loss value"
             return None
         return Meaning(f"{prefix}loss", 1, rank + LOSSES[loss] + ("lm" in words))
-    head = HEADS.get(
-        "".join(word for word in rest if word not in NEUTRAL | PLAIN_ACCURACY | {"loss", "optim", "optimizer"})
-    )
+    head = HEADS.get("".join(word for word in rest if word not in IGNORED_IN_HEADS))
     if head in ("perplexity", "accuracy"):
         return Meaning(prefix + head, 0.01 if head == "accuracy" and unit == "%" else 1, rank)
     if head in ("lr", "grad_norm", "mfu") and not is_val:
         return Meaning(head, 1, rank)
     joined = "".join(word for word in rest if word not in TRAINING and word not in ("global", "current", "optimizer"))
-    if (head := HEADS.get(joined)) in ("step", "epoch"):
-        return Meaning(
-            head, 1, 0 if "global" in words else 1 if "step" in words or head == "epoch" else 2 + ("batch" in words)
-        )
+    head = HEADS.get(joined)
+    if head in ("step", "epoch"):
+        rank = 0 if "global" in words else 1 if "step" in words or head == "epoch" else 2 + ("batch" in words)
+        return Meaning(head, 1, rank)
     if RATE.fullmatch(core.replace("second", "s") if "token" not in words else joined) and not is_val:
         return Meaning("tokens_per_sec", 1, rank) if core != "throughput" or "tok" in unit else None
     if (found := DURATION.fullmatch(joined)) and not is_val:
         usual = "s" if joined.endswith("time") and joined not in ("time", "elapsedtime") else ""
-        if (scale := MILLISECONDS.get(found["unit"] or found["per"] or unit or usual)) and joined != "elapsedtime":
+        scale = MILLISECONDS.get(found["unit"] or found["per"] or unit or usual)
+        if scale and joined != "elapsedtime":
             return Meaning("time_ms", scale)
     return None
 
@@ -107,14 +106,8 @@ def label_in(words: list[str], is_logfmt: bool) -> list[str]:
     kept = words[-1:]
     for word in reversed(words[-6:-1]):
         plain = word.lower().strip("()")
-        is_known = (
-            plain in NEUTRAL
-            or plain in VALIDATION
-            or plain in TERMS
-            or plain in ("learning", "grad", "gradient", "elapsed")
-        )
         is_verb = plain.endswith(("ed", "ing"))
-        if not is_known and (is_logfmt or is_verb or plain in FILLERS or not plain.isalpha()):
+        if plain not in QUALIFIERS and (is_logfmt or is_verb or plain in FILLERS or not plain.isalpha()):
             break
         kept.insert(0, word)
     return kept

@@ -67,18 +67,16 @@ def named_numbers(text: str, slots: dict[int, int]) -> tuple[list[Found], str]:
         assert unit
         at, label, head = unit.end(), "", before
         if named := _label(before):
-            *others, _ = words = named["label"].split(" ")
-            label = " ".join(kept := names.label_in(words, named["sign"] == "=" and words[-1] != "time"))
-            head = before[: len(before) - len(named[0])] + " ".join(others[: len(words) - len(kept)])
+            words = named["label"].split(" ")
+            kept = names.label_in(words, named["sign"] == "=" and words[-1] != "time")
+            label = " ".join(kept)
+            head = before[: len(before) - len(named[0])] + " ".join(words[: -len(kept)])
         said = set(words_of(head)) | (set(words_of(label)) if " " in label or "(" in label else set())
         validating = not said.isdisjoint(names.VALIDATION) or (validating and said.isdisjoint(names.TRAINING))
         meaning = meaning_of(label, unit["unit"] or "", validating) if label else None
-        is_explicit = bool(named and named["sign"] in ":=" and named["sign"])
-        if (
-            not meaning
-            and (trailing := (unit["unit"] or "").split(" ")[-1]).strip("%")
-            and ("/" in trailing or trailing == "MFU" or not label)
-        ):
+        is_explicit = bool(named and named["sign"] in (":", "="))
+        trailing = (unit["unit"] or "").split(" ")[-1]
+        if not meaning and trailing.strip("%") and ("/" in trailing or trailing == "MFU" or not label):
             by_unit = meaning_of(trailing if len(trailing) > 2 else f"time {trailing}", validating=validating)
             if by_unit and (trailing not in ("s", "s/it")):
                 meaning, label = by_unit, label or trailing
@@ -86,12 +84,8 @@ def named_numbers(text: str, slots: dict[int, int]) -> tuple[list[Found], str]:
             prose.append(before + value[0])
             continue
         is_metric = label.lower().endswith(("loss", "reward", "accuracy", "score"))
-        if not (
-            meaning
-            or is_explicit
-            or is_metric
-            or (label and " " not in label.strip() and head.rstrip()[-1:] in ("|", ","))
-        ):
+        is_cell = label and " " not in label.strip() and head.rstrip()[-1:] in ("|", ",")
+        if not (meaning or is_explicit or is_metric or is_cell):
             prose.append(before)
             continue
         prose.append(head)
@@ -105,12 +99,9 @@ def named_numbers(text: str, slots: dict[int, int]) -> tuple[list[Found], str]:
 
 
 def _label(before: str) -> re.Match[str] | None:
-    tail = (
-        before[-LOOK_BACK:]
-        if len(before) <= LOOK_BACK
-        else re.sub(r" {3,}", "  ", before[-4 * LOOK_BACK :])[-LOOK_BACK:]
-    )
-    return _LABEL.search(tail) if tail[-1:] in " \t:=['\"(#+" else None
+    if len(before) > LOOK_BACK:
+        before = re.sub(r" {3,}", "  ", before[-4 * LOOK_BACK :])[-LOOK_BACK:]
+    return _LABEL.search(before) if before[-1:] in " \t:=['\"(#+" else None
 
 
 def _word(value: str) -> Any:

@@ -35,7 +35,7 @@ def seconds_of(found: re.Match[str], now: float) -> float:
     moment = _moment(found["time"], found["zone"], int(now // 3600) if len(found["time"]) == 8 else 0)
     if moment is None:
         return now
-    return moment + float("." + fraction[1:]) if (fraction := found["fraction"]) else moment
+    return moment + float("." + found["fraction"][1:]) if found["fraction"] else moment
 
 
 def given_seconds(value: Any) -> float | None:

@@ -3,7 +3,6 @@ so a shape that is remembered gives what a first reading would.
 """
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,18 +46,16 @@ def shape_of_text(text: str) -> Shape:
     """`text` has SLOT for each number."""
     if bars.GLUED.search(text):
         return Shape([], {}, "progress", "system", is_glued=True)
-    slots = {at: slot for slot, at in enumerate(found.start() for found in re.finditer(SLOT, text))}
-    found, prose = named_numbers(masked := without_files(text), slots)
+    slots = {found.start(): slot for slot, found in enumerate(re.finditer(SLOT, text))}
+    masked = without_files(text)
+    found, prose = named_numbers(masked, slots)
     bar = bars.BAR.search(masked)
     if counter := bar or bars.COUNTER.search(masked):
         found = bars.with_counter(found, counter, slots)
     shape = _shape(found + named_words(masked), prose, words_of(masked))
     if bar:
         shape.is_bar, shape.counts_steps = True, bars.counts_steps(bar, bool(shape.loss_label))
-    elif shape.loss_label and shape.kind in (
-        "checkpoint",
-        "config",
-    ):  # as an afterthought, that makes it no less a point
+    elif shape.loss_label and shape.kind in ("checkpoint", "config"):  # mentioned after the loss, it is still a point
         shape.kind = topics.kind_of("", words_of(masked.partition(shape.loss_label)[0]))
     if topics.OUT_OF_MEMORY.search(text) and not topics.DENIAL.search(text[:40]):
         shape.anomaly = "out_of_memory"
@@ -78,8 +75,9 @@ def table_cells(line: str) -> list[str]:
     return re.split(r" {2,}", line)
 
 
-def shape_of_keys(keys: Sequence[str], message: str) -> Shape:
+def shape_of_mapping(signature: tuple[str, ...]) -> Shape:
     """Of a mapping whose numbers have these keys. `message` is its text, and its other keys."""
+    *keys, message = signature
     validating = not names.VALIDATION.isdisjoint(words_of(message))
     found = [
         Found(key, meaning_of(key[:200], validating=validating) if key != "s" else None, slot)
@@ -92,8 +90,7 @@ def shape_of_keys(keys: Sequence[str], message: str) -> Shape:
 
 def _shape(found: list[Found], prose: str, words: list[str]) -> Shape:
     """Settles which of several candidates gets each of our names."""
-    said = words_of(prose)
-    shape = Shape([], {}, topics.kind_of(prose, said), topics.component_of(words))
+    shape = Shape([], {}, topics.kind_of(prose, words_of(prose)), topics.component_of(words))
     taken = set[str]()
     ranked = sorted(found, key=lambda each: each.meaning.rank if each.meaning else 99)
     chosen = {}

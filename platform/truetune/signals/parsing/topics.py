@@ -44,13 +44,8 @@ COMPONENTS = {
     "data": "data dataset dataloader batch batches examples samples",
     "model": "model parameters params weights layer layers",
 }
-
-
-def _index(topics: dict[str, str]) -> list[tuple[str, frozenset[str]]]:
-    return [(name, frozenset(words.split())) for name, words in topics.items()]
-
-
-_KINDS, _COMPONENTS = _index(KINDS), _index(COMPONENTS)
+_KINDS = [(kind, frozenset(words.split())) for kind, words in KINDS.items()]
+_COMPONENTS = [(component, frozenset(words.split())) for component, words in COMPONENTS.items()]
 
 
 def kind_of(text: str, words: Collection[str]) -> str:

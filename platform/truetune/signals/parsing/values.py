@@ -49,7 +49,8 @@ def describe_tensor(tensor: Any) -> dict[str, Any]:
     for values in _chunks(tensor):
         data["has_nan"] |= bool(np.isnan(values).any())
         data["has_inf"] |= bool(np.isinf(values).any())
-        if len(values := values[np.isfinite(values)]):
+        values = values[np.isfinite(values)]
+        if len(values):
             gap, share = float(values.mean()) - mean, len(values) / (count + len(values))
             squares += float(values.var()) * len(values) + gap * gap * count * share
             count, mean = count + len(values), mean + gap * share
@@ -74,14 +75,9 @@ def plain_data(value: Any, depth: int = 0, left: list[int] | None = None) -> Any
     if value is None or type(value) in (str, float, bool) or (type(value) is int and abs(value) < 1e300):
         return value
     if is_tensor(value) or hasattr(value, "dtype"):
-        is_single = math.prod(value.shape) == 1 and not getattr(value, "is_meta", False)
-        return (
-            plain_data(value.item(), depth)
-            if is_single
-            else describe_tensor(value)
-            if is_tensor(value)
-            else text_of(value)
-        )
+        if math.prod(value.shape) == 1 and not getattr(value, "is_meta", False):
+            return plain_data(value.item(), depth)
+        return describe_tensor(value) if is_tensor(value) else text_of(value)
     left = left or [MAX_ITEMS]
     if isinstance(value, Mapping | list | tuple):
         left[0] -= 1
@@ -89,9 +85,9 @@ def plain_data(value: Any, depth: int = 0, left: list[int] | None = None) -> Any
             return "..."
         if isinstance(value, Mapping):
             return {text_of(key): plain_data(item, depth + 1, left) for key, item in islice(value.items(), MAX_ITEMS)}
-        return (
-            [plain_data(item, depth + 1, left) for item in value] if len(value) <= MAX_ITEMS else describe_list(value)
-        )
+        if len(value) > MAX_ITEMS:
+            return describe_list(value)
+        return [plain_data(item, depth + 1, left) for item in value]
     return describe_protobuf(value) if is_protobuf(value) else text_of(value)
 
 

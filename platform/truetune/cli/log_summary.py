@@ -7,22 +7,22 @@ from truetune.errors import quote
 from truetune.signals.digest import Digest, Series
 from truetune.signals.event import Event
 
-WIDTH, HEIGHT, TROUBLES, METRICS = 64, 10, 8, 12
+WIDTH, HEIGHT, PROBLEMS, METRICS = 64, 10, 8, 12
 MARKS = {"loss": "•", "val_loss": "o"}
 
 
 def describe_event(event: Event) -> str:
     data = {name: value for name, value in event.data.items() if name != "raw_message" or not event.has_metrics}
     values = (
-        f"{_text(name)}={f'{value:.6g}' if isinstance(value, float) else quote(value, 300)}"
+        f"{_printable(name)}={f'{value:.6g}' if isinstance(value, float) else quote(value, 300)}"
         for name, value in data.items()
     )
     clock = time.strftime("%H:%M:%S", time.localtime(min(max(event.timestamp, 0), 2**33)))
-    return f"{clock} {_text(event.event_type):<13} {' '.join(values)}"
+    return f"{clock} {_printable(event.event_type):<13} {' '.join(values)}"
 
 
 def describe_log(digest: Digest) -> Iterator[str]:
-    kinds = ", ".join(f"{count:,} {_text(kind)}" for kind, count in digest.kinds.most_common(METRICS))
+    kinds = ", ".join(f"{count:,} {_printable(kind)}" for kind, count in digest.kinds.most_common(METRICS))
     yield f"{digest.kinds.total():,} events: {kinds or 'none'}"
     curves = {name: series for name, series in digest.curves.items() if series.count}
     for name, series in curves.items():
@@ -31,13 +31,13 @@ def describe_log(digest: Digest) -> Iterator[str]:
         first, last, least = (f"{value:.5g} at step {step}" for step, value in points)
         yield f"{MARKS[name]} {name}: {series.count:,} points, from {first} to {last}; least {least}"
     yield from _plot(curves) if curves else ["No loss was found. --events shows how each line was read."]
-    if others := [f"{_text(name)} {value:.5g}" for name, value in digest.latest.items() if name not in curves]:
+    if others := [f"{_printable(name)} {value:.5g}" for name, value in digest.latest.items() if name not in curves]:
         yield "latest: " + ", ".join(others[:METRICS]) + ", ..." * (len(others) > METRICS)
-    for trouble in digest.troubles[:TROUBLES]:
-        where = "" if trouble.step is None else f" at step {trouble.step}"
-        times = f", {trouble.count:,} times" if trouble.count > 1 else ""
-        yield f"{trouble.kind}{where}{times}: {_text(trouble.message, 160)}"
-    if len(digest.troubles) > TROUBLES:
+    for problem in digest.problems[:PROBLEMS]:
+        where = "" if problem.step is None else f" at step {problem.step}"
+        times = f", {problem.count:,} times" if problem.count > 1 else ""
+        yield f"{problem.kind}{where}{times}: {_printable(problem.message, 160)}"
+    if len(digest.problems) > PROBLEMS:
         yield "There are more; --events shows them all."
 
 
@@ -56,6 +56,6 @@ def _plot(curves: dict[str, Series]) -> Iterator[str]:
     yield f"{'':>12}{first:<{WIDTH // 2}}{f'step {last}':>{WIDTH // 2}}"
 
 
-def _text(text: str, limit: int = 60) -> str:
+def _printable(text: str, limit: int = 60) -> str:
     escaped = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:limit])
     return f"{escaped}..." if len(text) > limit else escaped

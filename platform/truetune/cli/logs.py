@@ -11,7 +11,7 @@ from truetune.cli.log_summary import describe_event, describe_log
 from truetune.errors import InputError, quote
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import read_record
-from truetune.signals.digest import TROUBLE, Digest
+from truetune.signals.digest import PROBLEM_TYPES, Digest
 from truetune.signals.event import Event
 from truetune.signals.log_files import LogReader, LogStream
 from truetune.storage.location import Location, locate
@@ -50,7 +50,7 @@ def show_logs(options: LogsOptions) -> None:
                 for event in events:
                     digest.add(event)
             if is_listed or options.follow:
-                notable = (each for each in events if each.has_metrics or each.event_type in TROUBLE)
+                notable = (each for each in events if each.has_metrics or each.event_type in PROBLEM_TYPES)
                 lines = map(Event.to_json if options.as_json else describe_event, events if is_listed else notable)
                 print("".join([f"{line}\n" for line in lines]), end="", flush=True)
             if sink:

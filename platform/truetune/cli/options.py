@@ -14,11 +14,11 @@ class ManyAdapters(TyperCommand):
     """Lets one --adapters take several values, which the parser by itself doesn't."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        spelt, listing = list[str](), False
+        expanded, listing = list[str](), False
         for argument in args:
             if argument.startswith("-"):
                 listing = argument.partition("=")[0] == "--adapters"
-            elif listing and spelt[-1] != "--adapters":
-                spelt.append("--adapters")
-            spelt.append(argument)
-        return super().parse_args(ctx, spelt)
+            elif listing and expanded[-1] != "--adapters":
+                expanded.append("--adapters")
+            expanded.append(argument)
+        return super().parse_args(ctx, expanded)

@@ -24,7 +24,7 @@ class RunDisplay:
         self._total_steps = 1
         self._step_seconds: float | None = None
         self._shown: dict[str, int] = {}
-        self._said: set[str] = set()
+        self._printed: set[str] = set()
 
     def __enter__(self) -> Self:
         return self
@@ -39,28 +39,30 @@ class RunDisplay:
         match event.event_type:
             case "config":
                 self._total_steps = data["total_steps"]
-                self._say(
+                self._print_once(
                     f"{parameters(data['total_parameters'], data['trainable_parameters'])}; "
                     f"{data['examples']} examples in {data['total_steps']} steps, "
                     f"{data['tokens_per_step']:.0f} tokens per step"
                 )
             case "init":
                 device = data["device"]
-                self._say(
+                self._print_once(
                     f"Workers: {data['workers']}; device {device['type']} ({device['name']}), "
                     f"precision {device['precision']}, {device['path']} path"
                 )
             case "training_step":
                 self._step(data)
             case "validation" if self._due("validation", data["step"]):
-                self._say(f"step {data['step']}: val_loss {data['val_loss']:.4f}, accuracy {data['val_accuracy']:.1%}")
+                self._print_once(
+                    f"step {data['step']}: val_loss {data['val_loss']:.4f}, accuracy {data['val_accuracy']:.1%}"
+                )
             case "warning" if "message" in data:
-                self._say(f"Warning: {data['message']}")
+                self._print_once(f"Warning: {data['message']}")
             case "anomaly" if "message" in data:
-                self._say(f"Warning: at step {data.get('step')}, {data['message']}")
+                self._print_once(f"Warning: at step {data.get('step')}, {data['message']}")
             case "state_change" if "message" in data:
                 self._stop_bar()
-                self._say(data["message"])
+                self._print_once(data["message"])
 
     def _step(self, data: dict[str, Any]) -> None:
         step, seconds = data["step"], data["time_ms"] / 1000
@@ -72,7 +74,7 @@ class RunDisplay:
             self._bar.start()
             self._bar.refresh()
         elif self._due("step", step):
-            self._say(f"step {step}/{self._total_steps}: {figures}")
+            self._print_once(f"step {step}/{self._total_steps}: {figures}")
 
     def _due(self, kind: str, step: int) -> bool:
         """True once in each tenth of the run."""
@@ -80,9 +82,9 @@ class RunDisplay:
         due, self._shown[kind] = part != self._shown.get(kind), part
         return due
 
-    def _say(self, line: str) -> None:
-        if line not in self._said:  # each worker logs the same start and the same warnings
-            self._said.add(line)
+    def _print_once(self, line: str) -> None:
+        if line not in self._printed:  # each worker logs the same start and the same warnings
+            self._printed.add(line)
             self._console.print(line, markup=False, highlight=False, emoji=False)
 
     def _stop_bar(self) -> None:

@@ -4,47 +4,47 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-SETTLED = 5  # points before any is judged against the others
-MEMORY = 20  # points that the running mean mostly reflects
+MIN_POINTS = 5  # points before any is judged against the others
+WINDOW = 20  # points that the running mean mostly reflects
 HUGE_GRADIENT = 1e4
 UNBOUNDED = ("best", "min", "max", "limit", "clip")  # such a value often starts out as infinity
 
 
 @dataclass(slots=True)
-class _Running:
+class _RunningStats:
     count: int = 0
     mean: float = 0.0
     variance: float = 0.0
 
     def add(self, value: float) -> None:
         count = self.count = self.count + 1
-        share, gap = 1 / (count if count < MEMORY else MEMORY), value - self.mean
+        share, gap = 1 / (count if count < WINDOW else WINDOW), value - self.mean
         self.mean += share * gap
         self.variance = (1 - share) * (self.variance + share * gap * gap)
 
 
 @dataclass(slots=True)
-class Watch:
+class AnomalyDetector:
     """Over one curve."""
 
-    losses: _Running = field(default_factory=_Running)
-    norms: _Running = field(default_factory=_Running)
+    losses: _RunningStats = field(default_factory=_RunningStats)
+    norms: _RunningStats = field(default_factory=_RunningStats)
     nans: float = 0  # the most that the log's own counter has shown
 
-    def look(self, data: dict[str, Any]) -> dict[str, Any] | None:
+    def check(self, data: dict[str, Any]) -> dict[str, Any] | None:
         """What is wrong with a point, if anything."""
         found = None
         norm, loss = data.get("grad_norm"), data.get("loss")
         if isinstance(norm, (int, float)) and abs(norm) < 1e100:
             usual = self.norms
-            if (usual.count >= SETTLED and norm > 10 * usual.mean > 0) or norm > HUGE_GRADIENT > 10 * usual.mean:
+            if (usual.count >= MIN_POINTS and norm > 10 * usual.mean > 0) or norm > HUGE_GRADIENT > 10 * usual.mean:
                 found = _anomaly("exploding_gradient", "grad_norm", norm, usual)
             usual.add(norm)
         if isinstance(loss, (int, float)) and abs(loss) < 1e100:
             usual = self.losses
             rise = loss - usual.mean
             is_large = rise > 0.1 and rise > 0.5 * usual.mean > 0
-            if is_large and usual.count >= SETTLED and rise * rise > 36 * usual.variance:  # six standard deviations
+            if is_large and usual.count >= MIN_POINTS and rise * rise > 36 * usual.variance:  # six standard deviations
                 found = _anomaly("loss_spike", "loss", loss, usual)
             usual.add(loss)
         return found
@@ -57,6 +57,6 @@ def not_finite(data: dict[str, Any]) -> dict[str, Any] | None:
     return None
 
 
-def _anomaly(kind: str, name: str, value: float, usual: _Running) -> dict[str, Any]:
+def _anomaly(kind: str, name: str, value: float, usual: _RunningStats) -> dict[str, Any]:
     before = f", after about {usual.mean:.4g}" if usual.count else ""
     return {"anomaly": kind, "metric": name, "value": value, "message": f"{name} jumped to {value:.4g}{before}."}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from truetune.signals.anomalies import Watch
+from truetune.signals.anomalies import AnomalyDetector
 from truetune.signals.event import Event
 from truetune.signals.parsing.shapes import Shape
 
@@ -13,9 +13,9 @@ NO_MEASUREMENTS = ("config", "checkpoint")
 
 @dataclass(slots=True)
 class Curve:
-    watch: Watch = field(default_factory=Watch)
+    detector: AnomalyDetector = field(default_factory=AnomalyDetector)
     header: list[str] = field(default_factory=list)  # of a table whose rows may follow
-    is_wiped: bool = False  # whether a bar was just rubbed out, to print above it
+    bar_erased: bool = False  # whether a bar was just erased, to print above it
     _epoch: float | None = None
     _step: int | None = None  # the latest that any line gave
     _from_bar: bool = False
@@ -29,14 +29,14 @@ class Curve:
     _point_label: str = ""
     _point_shape: Shape | None = None
     _had_step: bool = False
-    _validated: int = -1
-    _guessed: list[Data] = field(default_factory=list)  # the last point and validation, if they named no step
-    _doubted: Event | None = None  # since that point, a loss that was taken for a mean or an estimate
-    _doubted_label: str = ""
+    _val_step: int = -1
+    _stepless: list[Data] = field(default_factory=list)  # the last point and validation, if they named no step
+    _set_aside: Event | None = None  # since that point, a loss that was taken for a mean or an estimate
+    _set_aside_label: str = ""
     # A bar's training figures, its others, and the epoch that it ended.
-    _drawn: tuple[Any, Any, Any] = (None, None, None)
+    _last_bar: tuple[Any, Any, Any] = (None, None, None)
 
-    def place(self, shape: Shape, event: Event) -> str:
+    def classify(self, shape: Shape, event: Event) -> str:
         """Gives the event its step and epoch, leaves `loss` in it only if it is a point, and returns its type."""
         data, kind = event.data, event.event_type
         if kind in NO_MEASUREMENTS and not shape.is_bar:
@@ -48,11 +48,11 @@ class Curve:
         if has_epoch:
             self._epoch = data["epoch"]
         if shape.is_bar:
-            self._bar(shape, data)
+            self._read_bar(shape, data)
             has_step = shape.counts_steps
         is_validation = "val_loss" in data or "val_accuracy" in data or "val_perplexity" in data
         if has_step:
-            self._count(shape, data, is_validation and "loss" not in data)
+            self._update_step(shape, data, is_validation and "loss" not in data)
         if "loss" in data:
             if self._is_point(shape, event, has_step, has_epoch):
                 kind = "training_step"
@@ -69,16 +69,16 @@ class Curve:
         else:
             return "progress" if has_step and kind == "state_change" else kind
         if "step" not in data:
-            is_stuck = is_validation and self._point is None and self._validated >= (self._step or 0)
-            data["step"] = self._validated + 1 if is_stuck else self._step or 0
-            self._guessed = [*self._guessed[-1:], data] if is_validation else self._guessed
+            is_stuck = is_validation and self._point is None and self._val_step >= (self._step or 0)
+            data["step"] = self._val_step + 1 if is_stuck else self._step or 0
+            self._stepless = [*self._stepless[-1:], data] if is_validation else self._stepless
         if is_validation:
-            self._validated = data["step"]
+            self._val_step = data["step"]
         if not has_epoch and self._epoch is not None:
             data["epoch"] = self._epoch
         return kind
 
-    def _count(self, shape: Shape, data: Data, is_validation: bool) -> None:
+    def _update_step(self, shape: Shape, data: Data, is_validation: bool) -> None:
         step, total = data["step"], data.get("total_steps", 0)
         if not abs(step) < 2**62:
             del data["step"]
@@ -94,17 +94,17 @@ class Curve:
         if not is_validation:
             self._peak, self._total = max(self._peak, step), int(total) if 0 < total < 2**62 else 0
         data["step"] = self._step = step + self._offset
-        if self._guessed:
+        if self._stepless:
             # A bar skips steps, but is drawn afresh after whatever is printed above it.
-            for earlier in self._guessed if shape.is_bar and self.is_wiped and not self._had_step else ():
+            for earlier in self._stepless if shape.is_bar and self.bar_erased and not self._had_step else ():
                 earlier["step"] = max(earlier["step"], self._step)
-                self._validated = earlier["step"] if "val_loss" in earlier else self._validated
-            self._guessed = []
-        self._from_bar, self.is_wiped = shape.is_bar, False
+                self._val_step = earlier["step"] if "val_loss" in earlier else self._val_step
+            self._stepless = []
+        self._from_bar, self.bar_erased = shape.is_bar, False
         if shape.is_bar and step == total and self._point is None and "loss" not in data:
             self._step = None  # the bar has ended, so the figures that follow were held back in a buffer
 
-    def _bar(self, shape: Shape, data: Data) -> None:
+    def _read_bar(self, shape: Shape, data: Data) -> None:
         """A bar shows its last figures again each time that it is drawn."""
         done, total = data["step"], data["total_steps"]
         data["progress_pct"] = 100 * done / total if 0 < total < 2**62 and abs(done) < 2**62 else 0
@@ -114,7 +114,7 @@ class Curve:
         training = (loss if loss == loss else "nan", data.get("accuracy")) if "loss" in data else None
         val_names = [name for name in data if name.startswith("val_")] if "val_loss" in data else []
         others = repr([data[name] for name in val_names]) if val_names else None
-        was_training, was_others, ended = self._drawn
+        was_training, was_others, ended = self._last_bar
         is_next = done == total and ended is not None and ended != self._epoch  # each epoch has only its last line
         if training and training == was_training and not is_next:
             del data["loss"]
@@ -122,7 +122,7 @@ class Curve:
             for name in val_names:
                 del data[name]
         if shape.counts_steps or others:
-            self._drawn = training or was_training, others or was_others, self._epoch if done == total else None
+            self._last_bar = training or was_training, others or was_others, self._epoch if done == total else None
 
     def _is_point(self, shape: Shape, event: Event, has_step: bool, has_epoch: bool) -> bool:
         data, last = event.data, self._point
@@ -130,23 +130,23 @@ class Curve:
         if has_step:
             is_mean = shape.is_closing and shape.is_qualified and last is not None
             # Beside a validation loss, a "train loss" is an estimate over some batches, and not that step's.
-            is_doubtful = shape.is_qualified and "val_loss" in data and not (has_epoch or shape.is_bar)
-            is_doubtful = is_doubtful and not (last and "val_loss" in last)
+            is_estimate = shape.is_qualified and "val_loss" in data and not (has_epoch or shape.is_bar)
+            is_estimate = is_estimate and not (last and "val_loss" in last)
         else:
             ends_epoch = self._had_step and has_epoch and isinstance(data["epoch"], int) and "lr" not in data
             is_mean = (shape.is_closing and (shape.is_qualified or last is not None)) or ends_epoch
-            is_doubtful = last is not None and shape.is_qualified and shape.loss_label != self._point_label
-        if is_doubtful and not is_mean and self._doubted and self._doubted_label == shape.loss_label:
+            is_estimate = last is not None and shape.is_qualified and shape.loss_label != self._point_label
+        if is_estimate and not is_mean and self._set_aside and self._set_aside_label == shape.loss_label:
             # Twice, with no point between: this is the curve after all.
-            last = self._doubted.data
-            last["loss"], self._doubted.event_type = last.pop("train_loss"), "training_step"
+            last = self._set_aside.data
+            last["loss"], self._set_aside.event_type = last.pop("train_loss"), "training_step"
             if not has_step:
                 last["step"] = self._step = last["step"] + 1
-        elif is_mean or is_doubtful:
+        elif is_mean or is_estimate:
             data["train_loss"] = data.pop("loss")
-            self._doubted, self._doubted_label = None if is_mean else event, shape.loss_label
+            self._set_aside, self._set_aside_label = None if is_mean else event, shape.loss_label
             return False
-        self._doubted = None
+        self._set_aside = None
         if last is not None and not shape.is_bar and self._repeats(shape, data, last, has_step):
             if len(repr(data["loss"])) > len(repr(last["loss"])):
                 last["loss"] = data["loss"]  # readers hold the last events back for this
@@ -154,10 +154,10 @@ class Curve:
             data["step"], self._point_shape = last["step"], None
             return False
         if not has_step:
-            used = max(last["step"] if last else -1, self._validated if self._from_bar else -1)
+            used = max(last["step"] if last else -1, self._val_step if self._from_bar else -1)
             carried = self._step if self._step or not self._from_bar else None
             data["step"] = self._step = carried if carried is not None and carried > used else max(used, 0) + 1
-            self._guessed = [data]
+            self._stepless = [data]
         self._point, self._point_label, self._point_shape, self._had_step = data, shape.loss_label, shape, has_step
         return True
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from truetune.signals.event import Event, is_finite
 
-TROUBLE = ("warning", "error", "anomaly")
-MAX_POINTS, MAX_TROUBLES, MAX_NAMES = 512, 200, 200
+PROBLEM_TYPES = ("warning", "error", "anomaly")
+MAX_POINTS, MAX_PROBLEMS, MAX_NAMES = 512, 200, 200
 
 Point = tuple[int, float]
 
@@ -31,7 +31,7 @@ class Series:
 
 
 @dataclass
-class Trouble:
+class Problem:
     kind: str
     step: int | None
     message: str
@@ -43,7 +43,7 @@ class Digest:
     kinds: Counter[str] = field(default_factory=Counter)
     curves: dict[str, Series] = field(default_factory=lambda: {"loss": Series(), "val_loss": Series()})
     _latest: dict[str, Any] = field(default_factory=dict)
-    _troubles: dict[tuple[str, str], Trouble] = field(default_factory=dict)
+    _problems: dict[tuple[str, str], Problem] = field(default_factory=dict)
 
     @property
     def latest(self) -> dict[str, float]:
@@ -51,9 +51,9 @@ class Digest:
         return Event(0, "", "training", self._latest).metrics
 
     @property
-    def troubles(self) -> list[Trouble]:
+    def problems(self) -> list[Problem]:
         """Each message once, with warnings last."""
-        return sorted(self._troubles.values(), key=lambda each: each.kind == "warning")
+        return sorted(self._problems.values(), key=lambda each: each.kind == "warning")
 
     def add(self, event: Event) -> None:
         self.kinds[event.event_type] += 1
@@ -66,10 +66,10 @@ class Digest:
             for name, series in self.curves.items():
                 if name in data and is_finite(data[name]):
                     series.add((data["step"], data[name]))
-        elif event.event_type in TROUBLE:
+        elif event.event_type in PROBLEM_TYPES:
             message = str(event.data.get("message") or event.data.get("raw_message") or event.data)[:1000]
-            room = MAX_TROUBLES // (2 if event.event_type == "warning" else 1)  # warnings can't crowd the rest out
+            room = MAX_PROBLEMS // (2 if event.event_type == "warning" else 1)  # warnings can't crowd the rest out
             key = event.event_type, message
-            if key in self._troubles or len(self._troubles) < room:
+            if key in self._problems or len(self._problems) < room:
                 step = event.data.get("step")
-                self._troubles.setdefault(key, Trouble(key[0], step if is_finite(step) else None, message)).count += 1
+                self._problems.setdefault(key, Problem(key[0], step if is_finite(step) else None, message)).count += 1

@@ -6,12 +6,12 @@ from typing import Any
 
 from pydantic_core import to_json
 
-# The numbers of these are no metrics. Those of training_step, validation, training and a log's own types are.
-ASIDES = frozenset(
+# Event types whose numbers aren't metrics. Those of training_step, validation, training and a log's own types are.
+NON_METRIC_TYPES = frozenset(
     "progress checkpoint config init inference warning error anomaly state_change "
     "list_signal tensor_signal protobuf_signal".split()
 )
-NO_METRICS = frozenset(
+NON_METRIC_KEYS = frozenset(
     ["step", "total_steps", "total_epochs", "progress_pct", "completed", "pid", "PID", "rank", "RANK"]
 )
 
@@ -38,14 +38,16 @@ class Event:
 
     @property
     def has_metrics(self) -> bool:
-        return self.event_type not in ASIDES and type(step := self.data.get("step")) is int and abs(step) < 2**63
+        return (
+            self.event_type not in NON_METRIC_TYPES and type(step := self.data.get("step")) is int and abs(step) < 2**63
+        )
 
     @property
     def metrics(self) -> dict[str, float]:
         """The numbers to plot against `data["step"]`."""
         if not self.has_metrics:
             return {}
-        return {name: value for name, value in self.data.items() if name not in NO_METRICS and is_finite(value)}
+        return {name: value for name, value in self.data.items() if name not in NON_METRIC_KEYS and is_finite(value)}
 
 
 def is_finite(value: Any) -> bool:

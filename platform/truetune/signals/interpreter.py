@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from truetune.signals.anomalies import not_finite
 from truetune.signals.curve import Curve
-from truetune.signals.event import ASIDES, Event
+from truetune.signals.event import NON_METRIC_TYPES, Event
 from truetune.signals.parsing import prefixes, topics, values
 from truetune.signals.parsing.bars import NESTED, split_glued
 from truetune.signals.parsing.mappings import SPECIAL, as_event, numbers_of, parse_mapping, table_row, take_special
@@ -19,7 +19,7 @@ from truetune.signals.parsing.tracebacks import OPENING, Traceback
 
 MAX_SHAPES, MAX_WORKERS = 1024, 256
 MAX_TEXT = 8192  # characters of a line that are searched for numbers, unless it is JSON
-WEIGHT = ("state_change", "progress", "training", "validation", "training_step", "error", "anomaly")
+PRIORITY = ("state_change", "progress", "training", "validation", "training_step", "error", "anomaly")
 COMPONENTS = {"training_step": "trainer", "validation": "evaluator"}
 _TRAILING = f" \t{NESTED}"
 K = TypeVar("K", bound=Hashable)
@@ -63,7 +63,7 @@ class Interpreter:
         except Exception:  # a value can do anything when it is looked at
             return Event(now, "system", "state_change", {"raw_message": values.text_of(signal)})
         event = max(
-            reversed(events), key=lambda each: WEIGHT.index(each.event_type) if each.event_type in WEIGHT else 1.5
+            reversed(events), key=lambda each: PRIORITY.index(each.event_type) if each.event_type in PRIORITY else 1.5
         )
         if event.event_type == "anomaly" and events[-2:-1] and events[-1] is event:
             event.data = events[-2].data | event.data
@@ -74,7 +74,7 @@ class Interpreter:
     def read_line(self, line: str, now: float, worker: str | None = None) -> list[Event]:
         """`line` has been through `prefixes.plain`. `now` stands in until the log gives a time."""
         if not line or line.isspace():
-            self._curve(None).is_wiped |= len(line) > 8
+            self._curve(None).bar_erased |= len(line) > 8
             return []
         self.signal_count += 1
         text, level, logger = line, None, None
@@ -87,7 +87,7 @@ class Interpreter:
             )
         now = self._clock or now
         if self._tracebacks or text.endswith(OPENING):
-            events = self._trace(text, worker, now)
+            events = self._read_traceback(text, worker, now)
             if events is not None:
                 return events
         events = self._read_text(text.strip(), line.rstrip(_TRAILING), worker, level and topics.LEVELS.get(level), now)
@@ -106,12 +106,12 @@ class Interpreter:
             traceback.close()
         return [traceback.event for traceback in cut]
 
-    def _trace(self, text: str, worker: str | None, now: float) -> list[Event] | None:
+    def _read_traceback(self, text: str, worker: str | None, now: float) -> list[Event] | None:
         """None for a line that is no part of a traceback."""
         if traceback := self._tracebacks.get(worker):
-            is_told = "exception" in traceback.event.data
+            was_reported = "exception" in traceback.event.data
             if not text.strip() or traceback.take(text):
-                return [traceback.event] if not is_told and not traceback.is_open else []
+                return [traceback.event] if not was_reported and not traceback.is_open else []
             del self._tracebacks[worker]
         if not text.endswith(OPENING) or len(self._tracebacks) >= MAX_WORKERS:
             return None
@@ -161,7 +161,7 @@ class Interpreter:
     ) -> list[Event]:
         curve = self._curves.get(worker) or self._curve(worker)
         if len(given) == 4 and (event := as_event(given)):  # such as a line of our own logs
-            return self._judged(event, curve)
+            return self._with_anomalies(event, curve)
         stated = {} if SPECIAL.isdisjoint(given) else take_special(given)
         numbers, rest, message = numbers_of(given)
         shape = self._shape((*numbers, message), shape_of_mapping)
@@ -186,37 +186,37 @@ class Interpreter:
             return [Event(event.timestamp, "device", "anomaly", data | {"anomaly": shape.anomaly})]
         if "mfu" in data and data["mfu"] < 0:  # as some write before they know it
             del data["mfu"]
-        kind = event.event_type = curve.place(shape, event)
+        kind = event.event_type = curve.classify(shape, event)
         event.component = COMPONENTS.get(kind, event.component)
-        events = self._judged(event, curve, is_finite)
+        events = self._with_anomalies(event, curve, is_finite)
         if shape.anomaly and kind not in COMPONENTS:
             events[0].event_type, events[0].data["anomaly"] = "anomaly", shape.anomaly
-        if (name := shape.nan_counter) and (count := data.get(name, 0)) > curve.watch.nans:
-            curve.watch.nans = count
+        if (name := shape.nan_counter) and (count := data.get(name, 0)) > curve.detector.nans:
+            curve.detector.nans = count
             found = {"anomaly": "not_finite", "metric": name, "value": count, "message": f"{name} is {count}."}
-            events.append(_beside(event, found))
+            events.append(_anomaly_event(event, found))
         return events
 
-    def _judged(self, event: Event, curve: Curve, is_finite: bool = False) -> list[Event]:
+    def _with_anomalies(self, event: Event, curve: Curve, is_finite: bool = False) -> list[Event]:
         """A point that is an anomaly is still a point, unless its loss is no number."""
         data = event.data
         if event.event_type in ("config", "progress", "anomaly"):
             return [event]
         found = None if is_finite else not_finite(data)
-        found = found or (None if event.event_type in ASIDES else curve.watch.look(data))
+        found = found or (None if event.event_type in NON_METRIC_TYPES else curve.detector.check(data))
         if not found:
             return [event]
         metric = found["metric"]
         if found["anomaly"] == "not_finite" and (metric in ("loss", "val_loss") or event.metrics.keys() <= {"epoch"}):
             return [Event(event.timestamp, "loss" if "loss" in metric else event.component, "anomaly", data | found)]
-        return [event, _beside(event, found)]
+        return [event, _anomaly_event(event, found)]
 
-    def _shape(self, key: K, work_out: Callable[[K], Shape]) -> Shape:
+    def _shape(self, key: K, parse: Callable[[K], Shape]) -> Shape:
         if (shape := self._shapes.get(key)) is None:
             if len(self._shapes) >= MAX_SHAPES:
                 common = sorted(self._shapes.items(), key=lambda each: -each[1].match_count)
                 self._shapes = dict(common[: MAX_SHAPES // 2])
-            shape = self._shapes[key] = work_out(key)
+            shape = self._shapes[key] = parse(key)
         shape.match_count += 1
         return shape
 
@@ -228,6 +228,6 @@ class Interpreter:
         return curve
 
 
-def _beside(event: Event, anomaly: dict[str, Any]) -> Event:
+def _anomaly_event(event: Event, anomaly: dict[str, Any]) -> Event:
     context = {name: event.data[name] for name in ("step", "epoch", "raw_message") if name in event.data}
     return Event(event.timestamp, "optimizer" if "grad" in anomaly["metric"] else "loss", "anomaly", context | anomaly)

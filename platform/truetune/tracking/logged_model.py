@@ -69,10 +69,10 @@ def log_model(upload: ModelUpload, step: int) -> Any:
     outputs = client.get_run(upload.run_id).outputs
     linked = {output.model_id for output in (outputs.model_outputs if outputs else ())}
     ours = sorted((each for each in found if each.name == NAME), key=lambda each: each.model_id not in linked)
-    model, *twins = ours or [client.create_logged_model(upload.experiment_id, NAME, upload.run_id)]
-    for twin in twins:
-        if twin.status == "PENDING":  # from a request that a hanging server acted on late
-            client.delete_logged_model(twin.model_id)
+    model, *duplicates = ours or [client.create_logged_model(upload.experiment_id, NAME, upload.run_id)]
+    for duplicate in duplicates:
+        if duplicate.status == "PENDING":  # from a request that a hanging server acted on late
+            client.delete_logged_model(duplicate.model_id)
     if model.model_id not in linked:
         client.log_outputs(upload.run_id, [LoggedModelOutput(model.model_id, step)])
     if model.status != "READY":
@@ -107,26 +107,25 @@ def register(upload: ModelUpload, model: Any, name: str, tags: dict[str, str]) -
     """Returns the version, which is made only if the run has none under that name."""
     from mlflow import MlflowException
 
-    for version in upload.client.search_model_versions(f"run_id = '{upload.run_id}'"):
+    client = upload.client
+    for version in client.search_model_versions(f"run_id = '{upload.run_id}'"):
         if version.name == name:
-            return _link(upload, model, version)
+            return _link(client, model, version)
     try:
-        upload.client.create_registered_model(name)
+        client.create_registered_model(name)
     except MlflowException as error:
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
     ours = {f"truetune.{key}": value[:MAX_TAG_LENGTH] for key, value in tags.items()}
     # A SQL store would look a models:/ source up under the process's global tracking URI, not its own.
-    version = upload.client.create_model_version(
-        name, model.artifact_location, upload.run_id, ours, model_id=model.model_id
-    )
-    return _link(upload, model, version)
+    version = client.create_model_version(name, model.artifact_location, upload.run_id, ours, model_id=model.model_id)
+    return _link(client, model, version)
 
 
-def _link(upload: ModelUpload, model: Any, version: Any) -> str:
+def _link(client: Any, model: Any, version: Any) -> str:
     """Without this tag, the model's page calls it not registered."""
     versions = json.loads(model.tags.get(VERSIONS, "[]"))
     own = {"name": version.name, "version": version.version}
     if own not in versions:
-        upload.client.set_logged_model_tags(model.model_id, {VERSIONS: json.dumps([*versions, own])})
+        client.set_logged_model_tags(model.model_id, {VERSIONS: json.dumps([*versions, own])})
     return str(version.version)

@@ -11,7 +11,7 @@ from truetune.export.merge.report import METADATA
 from truetune.job.schema import flatten
 from truetune.runs.folder import RunFolder, read_json
 from truetune.runs.record import read_record
-from truetune.signals.digest import TROUBLE, Digest
+from truetune.signals.digest import PROBLEM_TYPES, Digest
 from truetune.signals.event import Event
 from truetune.signals.log_files import LogReader
 from truetune.storage.location import locate
@@ -20,7 +20,7 @@ from truetune.tracking.review import JOB, describe_run, samples_in, send_review
 from truetune.tracking.store import connect
 
 RUN_TAG = "truetune.run_id"
-MOVABLE = ("cluster.", "mlflow.", "output")
+MUTABLE = ("cluster.", "mlflow.", "output")
 MAX_PARAM_LENGTH = 6000
 DIGEST_LENGTH = 32  # MLflow allows 36 characters
 
@@ -37,7 +37,7 @@ class MlflowRun:
         self.experiment_id: str = run.info.experiment_id
         self.status: str = run.info.status
         self._curves = Curves(self.client, run)
-        self._describe(has_params=bool(run.data.params))
+        self._send_settings(has_params=bool(run.data.params))
 
     def send_metrics(self, events: Iterable[Event]) -> None:
         """What a library printed in a worker is no metric of the run."""
@@ -49,7 +49,7 @@ class MlflowRun:
         for message in (*record.get("warnings", ()), *merged.get("warnings", ())):
             digest.add(Event(record["started"], "system", "warning", {"message": message}))
         for event in LogReader().new_events(folder.log_files()):
-            if "raw_message" not in event.data or event.event_type in TROUBLE:
+            if "raw_message" not in event.data or event.event_type in PROBLEM_TYPES:
                 digest.add(event)
                 if event.event_type == "inference":
                     answers.append(event)
@@ -82,7 +82,7 @@ class MlflowRun:
             self.client.set_terminated(self.id, status)
         self.status = status
 
-    def drop_twins(self) -> None:
+    def delete_duplicates(self) -> None:
         """A server that hung may yet act on a request to create the run, after we have asked again."""
         for run in self._search():
             if run.info.run_id != self.id:
@@ -94,18 +94,18 @@ class MlflowRun:
 
     def _find_or_create(self, experiment_id: str) -> Any:
         if runs := self._search():
-            return max(runs, key=lambda run: len(run.data.params))  # a twin has none
+            return max(runs, key=lambda run: len(run.data.params))  # a duplicate has none
         started = round(self.record["started"] * 1000)
         tags = {RUN_TAG: self.record["run_id"], "mlflow.source.name": "truetune train"}
         return self.client.create_run(experiment_id, started, tags, self.record["job"]["name"])
 
-    def _describe(self, has_params: bool) -> None:
+    def _send_settings(self, has_params: bool) -> None:
         from mlflow.entities import Dataset, DatasetInput, InputTag, Param
 
         settings = flatten(self.record["job"])
         # A param can never change, so what may differ between attempts goes into tags.
-        movable = {key: settings.pop(key) for key in list(settings) if key.startswith(MOVABLE)}
-        self._tag(movable | {"mlflow.runName": settings["name"]})
+        mutable = {key: settings.pop(key) for key in list(settings) if key.startswith(MUTABLE)}
+        self._tag(mutable | {"mlflow.runName": settings["name"]})
         if has_params:
             return
         inputs = [

@@ -13,10 +13,10 @@ from truetune.signals.digest import Digest
 from truetune.signals.event import Event
 
 MAX_DESCRIPTION = 7900  # characters; a tag takes 8,000
-SAMPLES, TROUBLES, JOB = "samples.json", "warnings.json", "job.yaml"
-NOTE, OURS = "mlflow.note.content", "truetune.description"
+SAMPLES, PROBLEMS, JOB = "samples.json", "warnings.json", "job.yaml"
+NOTE, NOTE_CHECKSUM = "mlflow.note.content", "truetune.description"
 SAMPLE_COLUMNS = ("prompt", "target", "before", "after", "id")
-SHOWN = 3  # troubles in the description
+SHOWN = 3  # problems in the description
 
 Row = dict[str, Any]
 
@@ -26,18 +26,18 @@ def send_review(client: Any, run_id: str, description: Iterable[str], digest: Di
     from mlflow.entities import RunTag
 
     problems = [
-        {"kind": each.kind, "step": each.step, "times": each.count, "message": each.message} for each in digest.troubles
+        {"kind": each.kind, "step": each.step, "times": each.count, "message": each.message} for each in digest.problems
     ]
-    tables = {name: rows for name, rows in ((SAMPLES, samples), (TROUBLES, problems)) if rows}
+    tables = {name: rows for name, rows in ((SAMPLES, samples), (PROBLEMS, problems)) if rows}
     for name, rows in tables.items():
         table = {"columns": list(rows[0]), "data": [list(row.values()) for row in rows]}
         client.log_text(run_id, json.dumps(table), name)
     text = "\n".join(description)
     text = text if len(text) <= MAX_DESCRIPTION else text[:MAX_DESCRIPTION].rpartition("\n")[0]
     tags = {"mlflow.loggedArtifacts": json.dumps([{"path": name, "type": "table"} for name in tables])}
-    there = client.get_run(run_id).data.tags
-    if NOTE not in there or there.get(OURS) == _checksum(there[NOTE]):  # a reviewer's own words stay
-        tags |= {NOTE: text, OURS: _checksum(text)}
+    current = client.get_run(run_id).data.tags
+    if NOTE not in current or current.get(NOTE_CHECKSUM) == _checksum(current[NOTE]):  # a reviewer's own words stay
+        tags |= {NOTE: text, NOTE_CHECKSUM: _checksum(text)}
     client.log_batch(run_id, tags=[RunTag(*tag) for tag in tags.items()], synchronous=True)
 
 
@@ -78,7 +78,7 @@ def describe_run(folder: RunFolder, record: RunRecord, digest: Digest, has_sampl
     yield ""
     yield (
         f"{code(pins['model']['name'])}, {method}, on {code(first['path'])}{f' and {len(more)} more' * bool(more)}. "
-        f"Warnings and anomalies: {len(digest.troubles) or 'none'}."
+        f"Warnings and anomalies: {len(digest.problems) or 'none'}."
     )
     yield ""
     yield f"- **Model's pin:** {code(pins['model']['pin'])}"
@@ -93,7 +93,7 @@ def describe_run(folder: RunFolder, record: RunRecord, digest: Digest, has_sampl
         yield f"- **Ran on:** {code(device['name'])} in {device['precision']}; lately {speed:,.0f} tokens/s{memory}"
     if has_samples:
         yield f"- **Answers** before and after: Artifacts, {SAMPLES}"
-    yield from _troubles(digest)
+    yield from _problems(digest)
     yield f"- **Reproduce:** download {JOB} from Artifacts, and run `truetune train {JOB} output=runs/again`"
 
 
@@ -103,14 +103,14 @@ def describe_log(paths: Sequence[str], digest: Digest) -> Iterator[str]:
     for name, series in digest.curves.items():
         if series.count:
             yield f"- **{name}:** {series.points[0][1]:.5g} → {series.last[1]:.5g}, over {series.count:,} points"
-    yield from _troubles(digest)
+    yield from _problems(digest)
 
 
-def _troubles(digest: Digest) -> Iterator[str]:
-    if digest.troubles:
-        yield f"- **Warnings and anomalies:** Artifacts, {TROUBLES}"
-    for trouble in digest.troubles[:SHOWN]:
-        yield f"    - {code(trouble.message, 200)}"
+def _problems(digest: Digest) -> Iterator[str]:
+    if digest.problems:
+        yield f"- **Warnings and anomalies:** Artifacts, {PROBLEMS}"
+    for problem in digest.problems[:SHOWN]:
+        yield f"    - {code(problem.message, 200)}"
 
 
 def code(text: str, limit: int = 300) -> str:

@@ -15,7 +15,7 @@ from truetune.tracking.logged_model import log_run_model
 from truetune.tracking.mlflow_run import MlflowRun
 
 SEND_EVERY_S = 3.0
-PATIENCE_S = 25.0  # how long the end of a run waits for a store that doesn't answer
+FINAL_WAIT_S = 25.0  # how long the end of a run waits for a store that doesn't answer
 SYNC_TIMEOUT_S = 600  # a server can be silent for minutes while it stores a large model
 
 
@@ -58,7 +58,7 @@ class _Tracker:
         self._run: MlflowRun | None = None
         self._reader = LogReader()
         self._ending, self._answered = threading.Event(), threading.Event()
-        self._problem: str | None = f"no answer within {PATIENCE_S:.0f} s"
+        self._problem: str | None = f"no answer within {FINAL_WAIT_S:.0f} s"
         self._thread = threading.Thread(target=self._work, name="tracker", daemon=True)
         self._thread.start()
 
@@ -66,7 +66,7 @@ class _Tracker:
         """Sends the rest and ends the MLflow run. Returns what went wrong, if anything did."""
         self._ending.set()
         # Once the store has answered, an upload may take as long as it needs: its requests time out singly.
-        if self._answered.wait(PATIENCE_S):
+        if self._answered.wait(FINAL_WAIT_S):
             self._thread.join()
         return self._problem
 
@@ -118,5 +118,5 @@ def _publish(run: MlflowRun, reader: LogReader, failed: bool = False) -> None:
         status = "FAILED" if failed or run.status == "FAILED" else "KILLED"
     run.send_files()
     run.send_review()
-    run.drop_twins()
+    run.delete_duplicates()
     run.set_status(status)

@@ -13,7 +13,7 @@ from truetune.signals.parsing.values import plain_data
 
 SPECIAL = frozenset(["timestamp", "time", "component", "source", "event_type", "type", "level", "levelname"])
 MAX_NUMBERS = 500
-_TELLING = ("message", "msg", "event", "phase", "split", "mode", "stage", "prefix")  # keys whose text says what it is
+_MESSAGE_KEYS = ("message", "msg", "event", "phase", "split", "mode", "stage", "prefix")  # they say what it is about
 _NUMERIC = re.compile(r"-?(?:(?:\d{1,20}\.?\d{0,30}|\.\d{1,30})(?:e[-+]?\d{1,3})?|nan|inf)", re.I | re.ASCII)
 _FLOAT = frozenset([float])
 _decode = json.JSONDecoder().raw_decode
@@ -66,7 +66,7 @@ def numbers_of(given: dict[str, Any]) -> tuple[dict[str, float], dict[str, Any],
         return given, {}, ""  # as most are
     numbers: dict[str, float] = {}
     rest: dict[str, Any] = {}
-    told = ""
+    message = ""
     for key, value in given.items():
         kind = type(value)
         if kind is str and _NUMERIC.fullmatch(value) and not (value[0] == "0" and value[1:2].isdigit()):
@@ -74,15 +74,15 @@ def numbers_of(given: dict[str, Any]) -> tuple[dict[str, float], dict[str, Any],
         elif kind is not float and not (kind is int and abs(value) < 1e300):
             rest[f"{key}_text" if key in KNOWN else key] = value
             if kind is dict:
-                told += f" {key[:40]}" * (key.lower() in CONFIG.split())
+                message += f" {key[:40]}" * (key.lower() in CONFIG.split())
                 numbers |= {
                     f"{key}/{name}": item for name, item in value.items() if type(item) is float or is_finite(item)
                 }
-            elif kind is str and key in _TELLING:
-                told += " " + NUMBER.sub("", value[:200])
+            elif kind is str and key in _MESSAGE_KEYS:
+                message += " " + NUMBER.sub("", value[:200])
             continue
         numbers[key] = value
     if len(numbers) > MAX_NUMBERS or sum(map(len, numbers)) > 40 * MAX_NUMBERS:  # too many to remember as a shape
         kept = {key: numbers.pop(key) for key in [key for key in numbers if len(key) < 40][:MAX_NUMBERS]}
         numbers, rest = kept, rest | {key: value for key, value in numbers.items() if key not in KNOWN}
-    return numbers, rest, told
+    return numbers, rest, message

@@ -71,8 +71,8 @@ def named_numbers(text: str, slots: dict[int, int]) -> tuple[list[Found], str]:
             kept = names.label_in(words, named["sign"] == "=" and words[-1] != "time")
             label = " ".join(kept)
             head = before[: len(before) - len(named[0])] + " ".join(words[: -len(kept)])
-        said = set(words_of(head)) | (set(words_of(label)) if " " in label or "(" in label else set())
-        validating = not said.isdisjoint(names.VALIDATION) or (validating and said.isdisjoint(names.TRAINING))
+        seen = set(words_of(head)) | (set(words_of(label)) if " " in label or "(" in label else set())
+        validating = not seen.isdisjoint(names.VALIDATION) or (validating and seen.isdisjoint(names.TRAINING))
         meaning = meaning_of(label, unit["unit"] or "", validating) if label else None
         is_explicit = bool(named and named["sign"] in (":", "="))
         trailing = (unit["unit"] or "").split(" ")[-1]

@@ -32,7 +32,7 @@ def plain(text: str) -> str:
 
 
 def seconds_of(found: re.Match[str], now: float) -> float:
-    moment = _moment(found["time"], found["zone"], int(now // 3600) if len(found["time"]) == 8 else 0)
+    moment = _parse_time(found["time"], found["zone"], int(now // 3600) if len(found["time"]) == 8 else 0)
     if moment is None:
         return now
     return moment + float("." + found["fraction"][1:]) if found["fraction"] else moment
@@ -53,7 +53,7 @@ def given_seconds(value: Any) -> float | None:
 
 
 @lru_cache(maxsize=64)
-def _moment(text: str, zone: str | None, hour: int) -> float | None:
+def _parse_time(text: str, zone: str | None, hour: int) -> float | None:
     """With no zone it is local time. With no date, it is the last such time before the end of `hour`."""
     day, clock = text[:-9].replace("/", "-"), text[-8:]
     if day[2:3] == "-":

@@ -22,10 +22,10 @@ class Shape:
     loss_label: str = ""
     is_bar: bool = False
     counts_steps: bool = True  # false for a bar of something other than training
-    is_closing: bool = False
+    is_closing: bool = False  # whether it sums up a finished training
     is_qualified: bool = False  # whether its loss is called something like train_loss or the mean loss
     has_metrics: bool = False
-    is_glued: bool = False  # a bar with more text on its heels
+    is_glued: bool = False  # a progress bar with more text straight after it
     anomaly: str | None = None
     nan_counter: str | None = None  # a field that counts NaNs
     match_count: int = 0
@@ -55,7 +55,7 @@ def shape_of_text(text: str) -> Shape:
     shape = _shape(found + named_words(masked), prose, words_of(masked))
     if bar:
         shape.is_bar, shape.counts_steps = True, bars.counts_steps(bar, bool(shape.loss_label))
-    elif shape.loss_label and shape.kind in ("checkpoint", "config"):  # mentioned after the loss, it is still a point
+    elif shape.loss_label and shape.kind in ("checkpoint", "config"):  # only the words before the loss count
         shape.kind = topics.kind_of("", words_of(masked.partition(shape.loss_label)[0]))
     if topics.OUT_OF_MEMORY.search(text) and not topics.DENIAL.search(text[:40]):
         shape.anomaly = "out_of_memory"

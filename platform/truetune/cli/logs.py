@@ -91,7 +91,8 @@ def _batches(paths: Sequence[Location], options: LogsOptions) -> Iterator[list[E
             is_stdin = str(path) == "-"
             run = RunFolder(path) if path.is_dir() and not is_stdin else None
             has_ended = (run.summary.exists() or run.failure.exists()) if run else (is_stdin or not path.is_file())
-            if final := has_ended or not options.follow:
+            final = has_ended or not options.follow
+            if final:
                 left.remove(path)
             try:
                 if is_stdin:

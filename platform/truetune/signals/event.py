@@ -38,9 +38,8 @@ class Event:
 
     @property
     def has_metrics(self) -> bool:
-        return (
-            self.event_type not in NON_METRIC_TYPES and type(step := self.data.get("step")) is int and abs(step) < 2**63
-        )
+        step = self.data.get("step")
+        return self.event_type not in NON_METRIC_TYPES and type(step) is int and abs(step) < 2**63
 
     @property
     def metrics(self) -> dict[str, float]:

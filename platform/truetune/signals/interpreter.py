@@ -191,8 +191,9 @@ class Interpreter:
         events = self._with_anomalies(event, curve, is_finite)
         if shape.anomaly and kind not in COMPONENTS:
             events[0].event_type, events[0].data["anomaly"] = "anomaly", shape.anomaly
-        if (name := shape.nan_counter) and (count := data.get(name, 0)) > curve.detector.nans:
-            curve.detector.nans = count
+        name = shape.nan_counter
+        if name and data.get(name, 0) > curve.detector.nans:
+            count = curve.detector.nans = data[name]
             found = {"anomaly": "not_finite", "metric": name, "value": count, "message": f"{name} is {count}."}
             events.append(_anomaly_event(event, found))
         return events
@@ -221,11 +222,11 @@ class Interpreter:
         return shape
 
     def _curve(self, worker: str | None) -> Curve:
-        if (curve := self._curves.get(worker)) is None:
+        if worker not in self._curves:
             if len(self._curves) >= MAX_WORKERS:
                 del self._curves[next(iter(self._curves))]
-            curve = self._curves[worker] = Curve()
-        return curve
+            self._curves[worker] = Curve()
+        return self._curves[worker]
 
 
 def _anomaly_event(event: Event, anomaly: dict[str, Any]) -> Event:

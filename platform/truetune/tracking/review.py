@@ -87,8 +87,8 @@ def describe_run(folder: RunFolder, record: RunRecord, digest: Digest, has_sampl
     for split, pin in manifests[:10]:
         size = f"{pin['examples']:,} examples"
         yield f"- **{split.capitalize()}:** {code(pin['path'])}, {size}; SHA-256 {code(pin['sha256'])}"
-    if (device := record["device"]) and (speed := digest.latest.get("tokens_per_sec")):
-        peak = digest.latest.get("peak_memory_mb")
+    device, speed, peak = record["device"], digest.latest.get("tokens_per_sec"), digest.latest.get("peak_memory_mb")
+    if device and speed:
         memory = f", in {peak:,} MiB a worker" if peak else ""
         yield f"- **Ran on:** {code(device['name'])} in {device['precision']}; lately {speed:,.0f} tokens/s{memory}"
     if has_samples:

@@ -78,12 +78,14 @@ def connect(uri: str, experiment: str) -> tuple["MlflowClient", str]:
     if database and not database.exists():
         _create(database)
     client = MlflowClient(uri, registry_uri=uri)
-    if not (found := client.get_experiment_by_name(experiment)):
+    found = client.get_experiment_by_name(experiment)
+    if not found:
         artifacts = database.with_name("mlartifacts").as_uri() if database else None
         try:
             return client, client.create_experiment(experiment, artifacts, EXPERIMENT_TAGS)
         except MlflowException:  # another run may have just made it
-            if not (found := client.get_experiment_by_name(experiment)):
+            found = client.get_experiment_by_name(experiment)
+            if not found:
                 raise
     if found.lifecycle_stage == "deleted":
         raise InputError(

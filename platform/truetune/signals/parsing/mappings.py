@@ -31,7 +31,8 @@ def parse_mapping(text: str) -> dict[str, Any] | None:
 
 
 def table_row(header: list[str], text: str) -> dict[str, Any] | None:
-    if text[:1] in "0123456789|" and len(cells := table_cells(text)) == len(header) and _NUMERIC.fullmatch(cells[0]):
+    cells = table_cells(text) if text[:1] in "0123456789|" else []
+    if len(cells) == len(header) and _NUMERIC.fullmatch(cells[0]):
         return {name: cell for name, cell in zip(header, cells, strict=True) if cell}
     return None
 

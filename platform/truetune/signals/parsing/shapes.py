@@ -61,7 +61,8 @@ def shape_of_text(text: str) -> Shape:
         shape.anomaly = "out_of_memory"
     elif topics.BAD_NUMBER.search(prose) and not topics.DENIAL.search(prose) and shape.kind != "config":
         shape.anomaly = "not_finite"
-    if SLOT not in text and len(cells := table_cells(text)) > 1 and len(text) < 1000:
+    cells = table_cells(text) if SLOT not in text and len(text) < 1000 else []
+    if len(cells) > 1:
         meanings = {each.name for each in map(meaning_of, cells) if each}
         shape.header = cells if meanings & {"loss", "val_loss"} and meanings & {"step", "epoch"} else []
     return shape

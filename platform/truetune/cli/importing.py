@@ -1,4 +1,4 @@
-"""`truetune data import`: its outputs, which appear together or not at all, and what it says."""
+"""Runs `truetune data import`. Its output files appear together or not at all."""
 
 import re
 import shlex
@@ -72,6 +72,7 @@ def import_file(
 
 
 def _check_outputs(source: Location, locations: dict[str, Location], overwrite: bool) -> None:
+    """Raises if an output isn't a plain file, or would replace the input, another output or an unrelated file."""
     taken = {source.resolve(): "the input"}
     for flag, path in locations.items():
         if (other := taken.setdefault(path.resolve(), flag)) != flag:

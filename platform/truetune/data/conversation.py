@@ -1,4 +1,4 @@
-"""The rules for a chat row's messages and tools."""
+"""Validates a chat row's messages and tools."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,19 +16,19 @@ MAX_MESSAGES = 1000  # masking takes time in the square of their number
 
 @dataclass(frozen=True)
 class Conversation:
-    """In the form that chat templates expect: no nulls, and a tool call's arguments as an object."""
+    """Messages and tools in the form that chat templates expect: no nulls, and tool-call arguments as an object."""
 
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
 
     @property
     def turns(self) -> list[int]:
-        """The places of the assistant's messages."""
+        """The indexes of the assistant's messages."""
         return [position for position, message in enumerate(self.messages) if message["role"] == "assistant"]
 
     @property
     def opening(self) -> list[Message]:
-        """Its prompt: what comes before the assistant's first answer, but for a greeting."""
+        """The prompt: all messages before the assistant's first answer to the user. A greeting is no answer."""
         asked = next((position for position, message in enumerate(self.messages) if message["role"] == "user"), None)
         answered = None if asked is None else next((turn for turn in self.turns if turn > asked), None)
         return self.messages[:answered]

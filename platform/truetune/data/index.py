@@ -1,4 +1,4 @@
-"""The checks that span rows and manifests. They need only each row's lengths and hashes."""
+"""Indexes a split's examples by length and hash, and checks for overlength rows, repeated ids and leaks."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -34,6 +34,8 @@ class ExampleIndex:
 
 @dataclass(frozen=True)
 class SplitIndex:
+    """What the driver knows of one split: its accepted examples, its overlength rows and each row's hashes."""
+
     manifests: Manifests
     examples: ExampleIndex
     kinds: list[str]  # the schema versions of its rows
@@ -47,7 +49,7 @@ class SplitIndex:
         return parse_row(self.manifests.line(row), self.manifests.split)
 
     def row_of(self, position: int) -> int:
-        """The row that a place in the token tables came from."""
+        """Returns the manifest row that the example at `position` in the token tables came from."""
         return int(np.searchsorted(self.line_starts, position, side="right")) - 1
 
     def where(self, position: int) -> str:
@@ -55,7 +57,7 @@ class SplitIndex:
 
 
 def build_index(manifests: Manifests, tables: Iterable[pa.Table], data: Data) -> SplitIndex:
-    """Joins the tables of a split's chunks, given in file order."""
+    """Builds and checks a split's index from the token tables of its chunks, given in file order."""
     table = pa.concat_tables(table.select(INDEX_SCHEMA.names) for table in tables)
     lengths = table["length"].to_numpy().astype(np.int64)
     marks = telling(_as_bytes_array(table["marks"]).view("<u4").reshape(len(table), -1))

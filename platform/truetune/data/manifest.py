@@ -1,4 +1,4 @@
-"""Checks a manifest against its pin, and cuts it into chunks that can be read apart."""
+"""Checks a manifest (a JSON Lines data file) against its pin (its SHA-256), and splits it into chunks of lines."""
 
 import codecs
 import hashlib
@@ -18,7 +18,7 @@ CHUNK_BYTES = 2**19
 
 @dataclass(frozen=True)
 class Chunk:
-    """Whole lines of a manifest. Its hash was taken in the same reading as the file's."""
+    """A range of whole lines that a task can read alone. It was hashed in the same pass as the whole file."""
 
     split: Split
     key: str  # such as data.train
@@ -30,7 +30,7 @@ class Chunk:
     sha256: bytes
 
     def lines(self) -> list[bytes]:
-        """The very bytes that the pin covers, or an error."""
+        """Reads the chunk's lines, and raises if they have changed since the pin was checked."""
         try:
             with self.file.open("rb", buffering=0) as file:
                 file.seek(self.start)
@@ -75,7 +75,7 @@ class Manifests:
         return joint_pin([manifest.sha256 for manifest in self.each])
 
     def locate(self, row: int) -> tuple[Manifest, int]:
-        """The manifest and the line."""
+        """Returns the manifest that holds a row, and the row's line number in it."""
         for manifest in self.each:
             if row < manifest.rows:
                 break
@@ -100,7 +100,7 @@ def open_manifests(data: Data, job_path: AnyPath) -> dict[Split, Manifests]:
 
 
 def open_manifest(split: Split, pin: ManifestPin, job_path: AnyPath | None, key: str = "") -> Manifest:
-    """With no `job_path`, the pin is a function's argument."""
+    """Checks a file against its pin and finds its chunks. `job_path` is None if the pin isn't from a job file."""
     key = key or f"data.{split}"
     location = locate(pin.path).resolve()
     digest = hashlib.sha256()

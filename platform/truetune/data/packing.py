@@ -1,4 +1,4 @@
-"""A step's examples into packs, and its packs to workers, so that the slowest ends as early as it can."""
+"""Balances a step's examples over packs (packed micro-batches), and packs over workers, by estimated cost."""
 
 import bisect
 import heapq
@@ -13,7 +13,7 @@ SWAPS = 16  # the most swaps that `balance` tries
 
 
 def split_into_packs(batch: ExampleIndex, count: int) -> tuple[ExampleIndex, ...]:
-    """Examples that begin alike come side by side in a pack, where their prefix is computed once."""
+    """Splits a batch into `count` packs of near-equal cost. Neighbours in a pack compute a shared prefix once."""
     by_prefix = batch.take(np.lexsort(batch.marks.T[::-1])) if batch.marks.size else batch
     shared = shared_with_previous(by_prefix.marks)
     if not shared.any():
@@ -29,7 +29,7 @@ def cost(pack: ExampleIndex) -> int:
 
 
 def balance(costs: Sequence[int], count: int) -> list[list[int]]:
-    """Splits places into hands of near-equal cost: the dearest first, each to the lightest hand, and then swaps."""
+    """Splits the indexes of `costs` into `count` bins of near-equal cost: greedily, costliest first, then by swaps."""
     bins: list[list[int]] = [[] for _ in range(count)]
     loads = [(0, index) for index in range(count)]
     for position in sorted(range(len(costs)), key=lambda position: -costs[position]):
@@ -44,7 +44,7 @@ def balance(costs: Sequence[int], count: int) -> list[list[int]]:
 
 
 def _swap(costs: Sequence[int], heavy: list[int], light: list[int]) -> bool:
-    """Exchanges the two places that bring the hands nearest to each other, if any do."""
+    """Swaps the two items that best even out the two bins, and returns whether any swap helped."""
     if not light:
         return False
     heavy_costs, light_costs = ([costs[position] for position in members[-64:]] for members in (heavy, light))
@@ -59,7 +59,7 @@ def _swap(costs: Sequence[int], heavy: list[int], light: list[int]) -> bool:
 
 
 def _contiguous_bins(by_prefix: ExampleIndex, shared: np.ndarray, count: int) -> list[list[int]]:
-    """Runs of neighbours, with the dearest as cheap as it can be. The first of each pays for its prefix."""
+    """Cuts the examples into `count` runs, minimising the highest cost. The first of a run pays for its prefix."""
     alone, following = _costs(by_prefix, 0).tolist(), _costs(by_prefix, shared).tolist()
 
     def runs(bound: int) -> list[list[int]]:
@@ -77,5 +77,5 @@ def _contiguous_bins(by_prefix: ExampleIndex, shared: np.ndarray, count: int) ->
 
 
 def _costs(examples: ExampleIndex, shared: np.ndarray | int) -> np.ndarray:
-    """Work in quarter tokens: the layers for each token that isn't shared, the head for supervised ones, attention."""
+    """Estimates each example's work in quarter tokens: layers (unshared tokens), head (supervised), attention."""
     return 4 * (examples.lengths - shared) + examples.supervised + (examples.lengths**2 - shared**2) // 1024

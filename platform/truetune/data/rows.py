@@ -1,4 +1,4 @@
-"""The rules for one row of a manifest."""
+"""Parses and validates one row of a manifest: a prompt/target pair, a conversation or plain text."""
 
 import hashlib
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ DERIVED_SPLITS = {"train": ("train",), "val": ("dev", "val", "validation")}
 
 @dataclass(frozen=True)
 class Row:
-    """A row of plain text has it as its target, and no prompt. A chat row has only its conversation."""
+    """A validated manifest row. Plain text is a `target` with no `prompt`; a chat row has only its `conversation`."""
 
     id: str
     prompt: str | None

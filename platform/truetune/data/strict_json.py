@@ -1,4 +1,4 @@
-"""One line of JSON, without the leniencies that would let two readers see different data."""
+"""Parses one line of JSON, refusing what parsers disagree on, such as repeated keys and NaN."""
 
 import json
 import math
@@ -12,7 +12,7 @@ TOO_DEEP = f"the row is nested over {MAX_DEPTH} deep, the limit. Flatten it."
 
 
 class RowError(Exception):
-    """The cause and the fix for one row. The caller adds the file and the line."""
+    """An invalid row. The message gives the cause and the fix; the caller adds the file and the line."""
 
 
 def parse_object(line: bytes) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def is_too_deep(value: dict[str, Any]) -> bool:
 
 
 def canonical(value: dict[str, Any]) -> bytes:
-    """UTF-8 JSON with sorted keys, no spaces and no ASCII escaping."""
+    """Serialises to UTF-8 JSON with sorted keys, no spaces and no ASCII escaping. Refuses a lone surrogate."""
     text = _ENCODER.encode(value)
     try:
         return text.encode()

@@ -1,4 +1,4 @@
-"""YAML text into plain values, remembering where each key stands.
+"""Parses YAML into plain values, and remembers where each key is in the text.
 
 Every scalar but null stays the text that was typed. The schema knows each key's type, so it does
 the converting: a name of 007 or a pin made of digits is never taken for a number.
@@ -27,7 +27,7 @@ class Document:
     nodes: dict[Key, tuple[Any, Any]]  # each key's own node and its value's
 
     def line(self, key: Key) -> int | None:
-        """The line of the key or, if it isn't there, of the nearest section around it."""
+        """Returns the key's line number or, if the key is absent, that of the nearest section around it."""
         while key and key not in self.nodes:
             key = key[:-1]
         return self.nodes[key][0].start_mark.line + 1 if key else None

@@ -1,4 +1,4 @@
-"""A job file and its overrides into a checked job."""
+"""Loads a job file, applies overrides and validates the result."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -38,6 +38,7 @@ def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
 
 
 def _override(values: dict[str, Any], text: str) -> Key:
+    """Applies one key=value override to `values`, and returns its key."""
     dotted, equals, value = text.partition("=")
     key = tuple(dotted.strip().split("."))
     if not equals or not all(key):

@@ -1,4 +1,4 @@
-"""The SHA-256 of files, and what no longer matches it."""
+"""Hashes files with SHA-256, and finds those that no longer match a recorded hash."""
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,18 +12,18 @@ def hash_file(path: AnyPath) -> str:
 
 
 def hash_files(folder: AnyPath, patterns: Iterable[str] = ("**/*",)) -> dict[str, str]:
-    """By their names within `folder`, in order."""
+    """Returns the SHA-256 of each matching file, keyed and sorted by its name within `folder`."""
     files = {name: path for pattern in patterns for name, path in files_in(folder, pattern).items()}
     return {name: hash_file(files[name]) for name in sorted(files)}
 
 
 def joint_pin(pins: Sequence[str]) -> str:
-    """One SHA-256 for several manifests, in their order. That of one is its own."""
+    """Combines the hashes of several manifests, in order, into one. A single hash is returned unchanged."""
     return pins[0] if len(pins) == 1 else hashlib.sha256(" ".join(pins).encode()).hexdigest()
 
 
 def mismatches(folder: AnyPath, recorded: Mapping[str, str]) -> list[str]:
-    """A phrase for each recorded file that is gone or holds other bytes."""
+    """Returns a message for each recorded file that has changed or can't be read."""
     found = []
     for name, sha256 in recorded.items():
         try:

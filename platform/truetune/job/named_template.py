@@ -1,4 +1,4 @@
-"""The chat template that a job names, in place of its model's own."""
+"""Reads the chat template that a job's model.chat_template names, which replaces the model's own."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ MAX_BYTES = 2**20
 
 
 def read_template(name: str) -> str:
-    """As transformers reads one: with any line ending as LF."""
+    """Returns the source of a built-in template or a .jinja file, with CRLF as LF, as transformers reads it."""
     path = Path(__file__).with_name("templates") / f"{name}.jinja" if name in BUILT_IN else locate(name)
     where = f"model.chat_template: {quote(name, 300)}"
     try:

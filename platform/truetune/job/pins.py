@@ -1,4 +1,4 @@
-"""Writes pins into a job file. It edits the text in place, so everything else keeps its bytes."""
+"""Writes pins (manifest hashes and model revisions) into a job file, leaving all its other bytes as they are."""
 
 import json
 from pathlib import Path
@@ -48,6 +48,7 @@ def unreadable(key: str, path: str, error: OSError) -> ManifestError:
 
 
 def _set(text: str, key: Key, value: str, path: Path) -> str:
+    """Returns the YAML text with `key` set to `value`. Raises if the edit would change any other key."""
     before = parse(text, str(path))
     section = before.nodes[key[:-1]][1]
     entry = f'{key[-1]}: "{value}"'

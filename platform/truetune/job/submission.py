@@ -1,4 +1,4 @@
-"""What changes under `ray job submit`, whose current directory is a temporary copy of an upload."""
+"""Checks paths under `ray job submit`, where the current directory is a temporary copy of the uploaded folder."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ def is_temporary(path: AnyPath) -> bool:
 
 
 def left_out(path: AnyPath) -> str | None:
-    """The likely cause and the fix, if `path` should have come with the upload."""
+    """Returns the likely cause and the fix if `path` is missing from the uploaded folder, and otherwise None."""
     if not is_temporary(path) or path.exists():
         return None
     return (

@@ -1,1 +1,1 @@
-"""Users' files into manifests: a source gives source_rows, a layout makes rows of them, and the rows are written."""
+"""Imports users' files as manifests: a reader yields source rows, and a layout maps them to manifest rows."""

@@ -1,4 +1,4 @@
-"""OpenAI's and ShareGPT's conversations as a manifest's messages and tools."""
+"""Converts OpenAI and ShareGPT conversations to a manifest's messages and tools."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +19,7 @@ SYNONYMS |= {"loss": "weight", "train": "weight"}
 
 
 def messages_of(name: str, given: Any, unused: set[str]) -> list[Message]:
-    """Adds what it leaves out to `unused`."""
+    """Converts the column `name` to messages, and adds the message keys that it drops to `unused`."""
     messages = _decoded(name, given)
     if not isinstance(messages, list) or not all(isinstance(m, dict) for m in messages):
         raise RowError(f"{quote(name)} isn't an array of objects. Give each message a role and a content.")
@@ -63,7 +63,7 @@ def _text(content: Any) -> str:
 
 
 def _call(call: Any) -> Any:
-    """A bare one may have its id beside its name, and another word for its arguments."""
+    """Converts a bare tool call to OpenAI's form. It may have its id beside its name, or another key for arguments."""
     if not (isinstance(call, dict) and "name" in call):
         return call
     function = {
@@ -73,12 +73,12 @@ def _call(call: Any) -> Any:
 
 
 def _wrapped(function: Any) -> Any:
-    """Older files give a tool or a call as the bare function."""
+    """Wraps a bare function, which is how older files give a tool or a call, in OpenAI's form."""
     return {"type": "function", "function": function} if isinstance(function, dict) and "name" in function else function
 
 
 def _decoded(name: str, value: Any) -> Any:
-    """A cell, or a field of ShareGPT's, holds JSON as text."""
+    """Parses the value if it is a string: CSV cells and some ShareGPT fields hold JSON as text."""
     if not isinstance(value, str):
         return value
     try:

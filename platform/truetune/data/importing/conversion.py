@@ -1,4 +1,4 @@
-"""A file's source_rows into checked manifest rows with stable ids."""
+"""Converts the rows of a user's file to validated manifest rows with stable ids."""
 
 import hashlib
 import json
@@ -33,6 +33,7 @@ class ImportOptions:
     drop_duplicates: bool = False
 
     def named_layout(self) -> NamedColumns | None:
+        """Returns the layout that --prompt, --target or --text describe, or None if none of them is given."""
         if self.text is not None:
             if self.prompt is not None or self.target is not None or self.as_chat:
                 raise InputError("--text makes rows of plain text. Leave out --prompt, --target and --chat.")
@@ -47,7 +48,7 @@ class ImportOptions:
 
 
 class Conversion:
-    """Iterate it once. `leave_out` hears of each source_row that gives no row; without it, such a source_row is an error."""
+    """A one-pass iterator of a file's manifest rows. An unusable row is listed in `skipped`, or else is an error."""
 
     def __init__(self, options: ImportOptions, skipped: TextIO | None) -> None:
         self._options, self._skipped = options, skipped
@@ -98,7 +99,10 @@ class Conversion:
         )
 
     def _assign_id(self, row: Row, source_row: SourceRow) -> bool:
-        """An id comes from the row's content, so it stays as it is when rows are added, moved or saved otherwise."""
+        """Sets the row's id, and returns whether to keep the row.
+
+        A new id is a hash of the content, so it survives adding or moving rows and saving the file in another format.
+        """
         content = {key: value for key, value in row.fields.items() if key not in ("id", "metadata")}
         digest = hashlib.sha256(canonical(content)).digest()[:8]
         count = self._seen[digest] = self._seen[digest] + 1
@@ -158,7 +162,7 @@ def _validate(fields: Fields, cells: Cells) -> Row:
 
 
 def _metadata(cells: Cells, has_own_id: bool) -> dict[str, Any]:
-    """A row keeps its marks of held-out data, so that it can still be refused for them."""
+    """Returns the row's metadata plus its original id and split, so that held-out rows can still be refused."""
     own = cells.get("metadata") if isinstance(cells.values.get("metadata"), dict) else {}
     taken = {"source_split": "split"} | ({} if has_own_id else {"source_id": "id"})
     found = {key: cells.get(column) for key, column in taken.items()}

@@ -1,4 +1,4 @@
-"""CSV and TSV. Every cell stays the text that was typed."""
+"""Reads CSV and TSV files. Every cell stays the text that was typed."""
 
 import csv
 from collections import Counter
@@ -72,7 +72,7 @@ def _count_cells(line: str, delimiter: str) -> int:
 
 
 def _delimiter(path: Location, number: int, heading: str) -> str:
-    """The one that cuts the header into the most names."""
+    """Returns the delimiter that splits the header into the most names."""
     widths = {delimiter: _count_cells(heading, delimiter) for delimiter in DELIMITERS}
     best, *rivals = (delimiter for delimiter, width in widths.items() if width == max(widths.values()))
     if rivals and widths[best] > 1:
@@ -84,7 +84,7 @@ def _delimiter(path: Location, number: int, heading: str) -> str:
 
 
 def _refuse_title(path: Location, top: list[tuple[int, str]], delimiter: str) -> None:
-    """A line of one cell, above lines of several."""
+    """Raises if the first line looks like a title: one cell, above lines that mostly have several."""
     first, heading = top[0]
     if _count_cells(heading, delimiter) > 1:
         return

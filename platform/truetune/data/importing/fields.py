@@ -1,4 +1,4 @@
-"""What --prompt, --target and --text take: a column, a nested field, or a template of them. Nothing is evaluated."""
+"""Resolves --prompt, --target and --text: each is a column, a nested field or a template. Nothing is evaluated."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,6 +19,8 @@ class MissingField(RowError):
 
 @dataclass(frozen=True)
 class Template:
+    """Text with fields in braces, such as "Q: {question}". Text without braces is the name of one field."""
+
     pattern: str  # for str.format, with a {} for each field
     fields: tuple[str, ...]
 
@@ -64,7 +66,7 @@ def as_text(name: str, value: Any) -> str:
 
 
 def key_in(values: Mapping[str, Any], name: str) -> str | None:
-    """The very name, or else the only one that differs from it in letter case or the spaces around it."""
+    """Returns the key that equals `name`, or else the only one that matches it ignoring case and outer spaces."""
     if name in values:
         return name
     alike = [key for key in values if str(key).strip().casefold() == name.strip().casefold()]
@@ -74,7 +76,7 @@ def key_in(values: Mapping[str, Any], name: str) -> str | None:
 
 
 def steps_of(values: Mapping[str, Any], name: str) -> list[str]:
-    """A column may have dots in its name."""
+    """Splits a name such as a.b[0] into its keys and indexes, unless a column has that whole name."""
     if key_in(values, name) is not None:
         return [name]
     return re.sub(r"\[(\d+)\]", r".\1", name).replace("[]", "").split(".")
@@ -93,7 +95,7 @@ def look_up(values: Mapping[str, Any], name: str) -> Any:
 
 
 def spread(values: dict[str, Any], names: Sequence[str]) -> Iterator[dict[str, Any]]:
-    """A name that goes through an array with no index, as in instances.input, makes a row of each of its items."""
+    """Yields a row for each item of an array that a name passes through without an index, as in instances.input."""
     routes = (_route_to_array(values, steps_of(values, name)) for name in names)
     arrays = {route for route in routes if route}
     if len(arrays) > 1:
@@ -115,7 +117,7 @@ def spread(values: dict[str, Any], names: Sequence[str]) -> Iterator[dict[str, A
 
 
 def names_in(values: Mapping[str, Any], prefix: str = "") -> Iterable[str]:
-    """Every field that holds text, as the flags name it."""
+    """Yields the dotted name of every field that holds text, as --prompt, --target and --text take it."""
     for key, value in values.items():
         value = value[0] if isinstance(value, list) and value and isinstance(value[0], dict) else value
         if isinstance(value, dict) and value:

@@ -1,4 +1,4 @@
-"""JSON Lines, a JSON array, or objects one after another, a value at a time. The content says which."""
+"""Streams rows from JSON Lines, a JSON array or concatenated objects, telling which it is from the content."""
 
 import json
 import re
@@ -38,7 +38,10 @@ def _lines(path: Location, lines: Iterator[str], first: int) -> Iterator[SourceR
 
 
 class _Stream:
-    """Holds about one value's text. After a fault there is no telling where the next value starts, so it ends there."""
+    """Parses a JSON array or concatenated objects, buffering about one value at a time.
+
+    Invalid JSON ends the import, because there is no telling where the next value starts.
+    """
 
     def __init__(self, path: Location, pieces: Iterator[str], line: int) -> None:
         self._path, self._pieces = path, pieces
@@ -93,7 +96,7 @@ class _Stream:
         self._line, self._at = self._line + self._text.count("\n", self._at, to), to
 
     def _read(self) -> bool:
-        """At least doubles what is held, so that a long value isn't parsed again and again."""
+        """Reads more text and returns whether there was any. It doubles the buffer, to reparse long values rarely."""
         parts, size = [self._text[self._at :]], 0
         with suppress(StopIteration):
             while size < max(READ_AHEAD, len(parts[0])):

@@ -1,4 +1,4 @@
-"""What a file's columns mean: as the flags say, or as a known kind of file has them."""
+"""Layouts, which map a file's columns to a manifest row: by the user's flags, or by a known format such as Alpaca."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ NEUTRAL_COLUMNS = ("id", "metadata", "schema_version", "split")  # they say noth
 
 
 class Cells:
-    """A source_row's values, and which of its columns have been read."""
+    """A source row's values, with a note of which columns have been read."""
 
     def __init__(self, values: dict[str, Any], unused: set[str]) -> None:
         self.values, self.unused, self.read = values, unused, set[str | None]()
@@ -42,7 +42,7 @@ class Cells:
 
 @dataclass(frozen=True)
 class NamedColumns:
-    """Columns that the flags name. With no prompt, the target is plain text."""
+    """The layout that --prompt and --target, or --text, describe. With no prompt, the target is plain text."""
 
     prompt: Template | None
     target: Template
@@ -61,7 +61,7 @@ class NamedColumns:
 
 @dataclass(frozen=True)
 class Pairs:
-    """Alpaca's columns, or a prompt and its completion."""
+    """The layout of Alpaca files and of prompt/completion files."""
 
     name: str
     prompt: str
@@ -113,7 +113,7 @@ Layout = NamedColumns | Pairs | Chats | Manifest
 
 
 def recognise(sample: Sequence[dict[str, Any]], as_chat: bool) -> Layout | None:
-    """From the first source_rows of a file."""
+    """Detects the layout from the columns of a file's first rows. Returns None if it is no known one."""
     columns = {str(key).strip().casefold(): value for values in sample[::-1] for key, value in values.items()}
     if columns.get("schema_version") in (PAIR, CHAT, TEXT) and not as_chat:
         return Manifest()

@@ -1,4 +1,4 @@
-"""One row of a user's file, and the options that say how to read it."""
+"""The types that all readers share: a row of a user's file, and the options for reading it."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -24,7 +24,7 @@ class SourceRow(NamedTuple):
 
 
 class WrittenNumber(float):
-    """A JSON number that remembers how it was written: 1.50 isn't 1.5 as an answer."""
+    """A JSON number that keeps its original text: as an answer, 1.50 isn't 1.5."""
 
     def __init__(self, text: str) -> None:
         self.text = text

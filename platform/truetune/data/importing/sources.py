@@ -1,4 +1,4 @@
-"""Opens a user's file and streams its source_rows."""
+"""Opens a user's file and streams its rows, with the reader for its format."""
 
 import codecs
 import gzip
@@ -54,7 +54,7 @@ def read_source_rows(path: Location, reading: ReadOptions) -> Iterator[SourceRow
 
 
 def _pieces(path: Location, file: BinaryIO, encoding: str) -> Iterator[str]:
-    """Its lines, each ending in LF however it was saved. One that is longer than a row may be comes in pieces."""
+    """Yields the decoded lines, with any line ending as LF. A line over the row size limit comes in pieces."""
     number, piece = 1, ""
     try:
         codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
@@ -78,7 +78,7 @@ def _pieces(path: Location, file: BinaryIO, encoding: str) -> Iterator[str]:
 
 
 def _documents(lines: Iterator[str], reading: ReadOptions) -> Iterator[SourceRow]:
-    """A file that is too long for one row is cut between lines."""
+    """Splits a text file into rows as --documents says. A document too long for one row is cut between lines."""
     held, size, first = list[str](), 0, 1
     for number, line in enumerate(lines, 1):
         parts = reading.documents == "line" or (reading.documents == "paragraph" and not line.strip())
@@ -120,7 +120,7 @@ def _parquet(path: Location, file: BinaryIO) -> Iterator[SourceRow]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object every key that any other has, so each tool would have the others' parameters."""
+    """Drops the nulls that Parquet fills in for absent keys, which would give each tool the others' parameters."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -1,4 +1,4 @@
-"""Rows into one manifest, or into two that share no prompt."""
+"""Writes rows to one manifest, or to a training and a validation manifest that share no prompt."""
 
 import hashlib
 import json
@@ -51,7 +51,7 @@ def _line(fields: dict[str, object]) -> bytes:
 
 
 def _prompt_key(row: Row) -> bytes:
-    """Prompts that differ only in letter case or spacing count as one. So do those under other system prompts."""
+    """Returns a hash of the row's prompt that ignores letter case, spacing and the system prompt."""
     if row.conversation:
         opening = row.conversation.opening
         questions = [message for message in opening if message["role"] == "user"]
@@ -62,7 +62,7 @@ def _prompt_key(row: Row) -> bytes:
 
 
 def _hold_out(sizes: Counter[bytes], fraction: float) -> set[bytes]:
-    """Whole prompts, in the order of their hashes, while each brings the share of rows nearer to `fraction`."""
+    """Picks validation prompts in hash order, taking each that brings the share of rows nearer to `fraction`."""
     if len(sizes) == 1:
         raise InputError(
             "--val-output: all rows have one prompt, or there is one row, so none can be held out. "

@@ -1,7 +1,7 @@
-"""A chat template, and where the assistant's turns lie in what it renders.
+"""Renders a chat template, and finds the assistant's turns in the rendered text.
 
-Stock templates don't mark those turns, and what they render of a conversation's start needn't be the
-start of what they render of the whole. So we render it again with markers in it, and see where they land.
+Stock templates don't mark those turns, and rendering a conversation's first messages needn't give a prefix of
+the whole rendering. So we render it again with markers in it, and see where they land.
 """
 
 import json
@@ -33,7 +33,7 @@ class ChatTemplate:
 
     @staticmethod
     def of(tokenizer: Any) -> "ChatTemplate | None":
-        """From one of transformers' tokenizers."""
+        """Returns the template of a transformers tokenizer, or None if it has none."""
         sources = tokenizer.chat_template
         sources = sources if isinstance(sources, dict) else {"default": sources}
         if not sources.get("default"):
@@ -58,7 +58,7 @@ class ChatTemplate:
 
     @cached_property
     def turn_ends(self) -> tuple[str, ...]:
-        """The token that ends the last answer, and the one that ends any turn, if that is another."""
+        """The end-of-turn tokens: the one after the last answer, then the one after any turn if that differs."""
         after = self.render([QUESTION, ANSWER]).partition(MARKER)[2].lstrip()
         tokens = sorted(filter(str.strip, self.added_tokens), key=len, reverse=True)
         last = next((token for token in tokens if after.startswith(token)), None)
@@ -73,7 +73,7 @@ class ChatTemplate:
         return (last, *others)
 
     def spans(self, conversation: Conversation) -> tuple[str, list[Span]]:
-        """The rendered text, and the characters of each turn that is to be learnt, its end-of-turn token included."""
+        """Returns the rendered text and the character range of each supervised turn, with its end-of-turn token."""
         messages, tools = conversation.messages, conversation.tools
         if found := self._special_tokens.search(json.dumps([messages, tools], ensure_ascii=False)):
             raise RowError(
@@ -100,7 +100,7 @@ class ChatTemplate:
 
     @cached_property
     def _headers(self) -> list[str]:
-        """What the template writes to prompt an answer, and before an earlier one. Some write nothing."""
+        """The assistant's role headers: the generation prompt and that of an earlier answer. Either may be absent."""
         asked, headers = self.render([QUESTION]), []
         before_earlier_answer = self.render([QUESTION, ANSWER, QUESTION]).split(MARKER)[0]
         for text in (self.render([QUESTION], prompting=True), before_earlier_answer):
@@ -109,11 +109,14 @@ class ChatTemplate:
         return list(filter(str.strip, headers))
 
     def _turn_end(self, text: str, start: int) -> int:
-        """Just past the first end of a turn; 0 if there is none."""
+        """Returns the offset just past the first end-of-turn token from `start`, or 0 if there is none."""
         return min((at + len(token) for token in self.turn_ends if (at := text.find(token, start)) >= 0), default=0)
 
     def _turn_start(self, conversation: Conversation, position: int, text: str, marker: str) -> int:
-        """Puts a marker in place of the turn. Later questions stay, since templates write a turn by what follows it."""
+        """Returns the offset in `text` where a turn starts, found by rendering a marker in its stead.
+
+        Later questions stay, since how a template writes a turn can depend on what follows it.
+        """
         messages = conversation.messages
         question = next((n for n in range(position, len(messages)) if messages[n]["role"] == "user"), len(messages))
         probe = [*messages[:position], {"role": "assistant", "content": marker}, *messages[question:]]
@@ -132,7 +135,7 @@ class ChatTemplate:
         raise _uncertain(position, "what it writes before the turn depends on the turn")
 
     def _check_parts(self, conversation: Conversation, marker: str) -> None:
-        """Every part has to be in the text, and an assistant's parts, and no others, before its turn's end."""
+        """Raises if the template drops a part of the conversation, or if a turn doesn't hold exactly its own parts."""
         marks = _MarkedConversation(conversation, marker + "0")
         text = self.render(marks.messages, marks.tools)
         found = {mark: text.find(mark) for mark in marks.parts}
@@ -149,7 +152,7 @@ class ChatTemplate:
 
 
 class _MarkedConversation:
-    """A conversation of the same shape, in which each text, tool and argument is a marker of its own."""
+    """A copy of a conversation in which each text, tool and argument is replaced by a unique marker."""
 
     def __init__(self, conversation: Conversation, marker: str) -> None:
         self._marker = marker

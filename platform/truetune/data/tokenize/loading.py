@@ -1,4 +1,4 @@
-"""A model's tokenizer as transformers loads it, with the job's chat template."""
+"""Loads a model's tokenizer with transformers, and gives it the job's chat template."""
 
 from contextlib import suppress
 from typing import Any
@@ -17,7 +17,7 @@ def load_tokenizer(base: ModelFiles) -> Any:
 
 
 def stop_ids(tokenizer: Any) -> list[int]:
-    """The tokens that training teaches a model to end on: EOS, and the end of a chat turn."""
+    """Returns the ids of the tokens that training teaches a model to stop on: EOS, and the end of a chat turn."""
     ends = [tokenizer.eos_token_id]
     with suppress(RowError):  # such a template has trained nothing
         if template := ChatTemplate.of(tokenizer):

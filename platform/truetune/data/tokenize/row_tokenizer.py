@@ -1,4 +1,4 @@
-"""A tokenizer in a form that a task can use without importing transformers or torch."""
+"""Tokenises and checks the parts of a row, without importing transformers or torch, so that tasks start quickly."""
 
 import functools
 from bisect import bisect_left, bisect_right
@@ -26,7 +26,7 @@ class RowTokenizer:
 
     @staticmethod
     def of(tokenizer: Any, vocab_size: int, max_seq_len: int) -> "RowTokenizer":
-        """From one of transformers' tokenizers."""
+        """Builds one from a transformers tokenizer."""
         backend, bos = tokenizer.backend_tokenizer, tokenizer.bos_token_id
         settings = backend.to_str(), backend.encode_special_tokens, tokenizer.eos_token_id
         bos = bos if tokenizer.encode("a")[:1] == [bos] else None
@@ -44,7 +44,7 @@ class RowTokenizer:
         return [each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def encode_conversation(self, conversation: Conversation) -> tuple[list[int], bytes]:
-        """The text is tokenised whole, as it will be when the model is used. The mask has a byte for each token."""
+        """Returns the tokens, encoded as one text as at inference, and a mask with a 1 byte for each supervised one."""
         if self.template is None:
             raise RowError(f"the row is a conversation, but the model has no chat template. {TEMPLATE_FIX}")
         text, spans = self.template.spans(conversation)
@@ -70,7 +70,7 @@ class RowTokenizer:
         return tokens, bytes(mask)
 
     def check(self, field: str, tokens: list[int], teachers: list[int]) -> None:
-        """`teachers` are the tokens that the teacher's tokenizer gives for the same text."""
+        """Raises if `tokens` can't be trained on, or differ from `teachers`, the teacher's tokens for the same text."""
         if not tokens:
             raise RowError(f"the {field} encodes to no token. Fill it in or delete the row.")
         if field != "conversation" and self.eos_id in tokens:
@@ -90,7 +90,7 @@ class RowTokenizer:
             )
 
     def difference(self, ours: list[int], teachers: list[int]) -> str:
-        """The first place where two encodings of a text part."""
+        """Describes where the student's and the teacher's tokens for a text first differ."""
         assert self.teacher
         first = next(n for n, pair in enumerate(zip([*ours, -1], [*teachers, -2], strict=False)) if pair[0] != pair[1])
         one, other = (

@@ -1,4 +1,4 @@
-"""A chunk of a manifest into a table of tokens: a table row for each pair, conversation, and window of a text."""
+"""Tokenises a manifest's chunk into an Arrow table, with a row for each pair, conversation or window of a text."""
 
 import hashlib
 import json
@@ -41,7 +41,7 @@ TABLE_SCHEMA = pa.unify_schemas([INDEX_SCHEMA, EXAMPLE_SCHEMA])
 
 
 def tokenise(chunk: Chunk, tokenizer: RowTokenizer) -> pa.Table:
-    """Validates and tokenises every line."""
+    """Validates and tokenises every line of a chunk, and returns its token table."""
     rows: list[Row] = []
     token_rows: list[TokenRow] = []
     try:
@@ -56,7 +56,7 @@ def tokenise(chunk: Chunk, tokenizer: RowTokenizer) -> pa.Table:
 
 
 def encode_rows(rows: Sequence[Row], tokenizer: RowTokenizer) -> Iterator[list[TokenRow]]:
-    """Each row's records in turn, or a RowError in its turn."""
+    """Yields the table rows of each manifest row. An invalid row raises RowError only when it is reached."""
     texts = [text for row in rows if not row.conversation for text in (row.prompt, row.target) if text is not None]
     ours = tokenizer.encode(texts)
     encoded = zip(ours, tokenizer.teacher.encode(texts) if tokenizer.teacher else ours, strict=True)
@@ -88,7 +88,7 @@ def encode_rows(rows: Sequence[Row], tokenizer: RowTokenizer) -> Iterator[list[T
 
 
 def _table(token_rows: list[TokenRow]) -> pa.Table:
-    """Arrow takes the masks far faster as one buffer than as lists."""
+    """Builds the Arrow table. The masks go in as one buffer, which is far faster than as lists."""
     table = pa.Table.from_pylist(token_rows, TABLE_SCHEMA.remove(len(TABLE_SCHEMA) - 1))
     masks = [token_row.get("supervised", b"") for token_row in token_rows]
     offsets = np.cumsum([0, *map(len, masks)], dtype=np.int32)
@@ -104,12 +104,12 @@ def _with_mask(context: list[int], target: list[int]) -> tuple[list[int], bytes]
 
 
 def _example(name: str, tokens: list[int], mask: bytes) -> TokenRow:
-    """`mask` has a byte for each token: 1 where it is supervised."""
+    """Returns the table row of an accepted example. `mask` has a byte for each token: 1 where it is supervised."""
     return {"length": len(tokens), "supervised_count": mask.count(1), "id": name, "tokens": tokens, "supervised": mask}
 
 
 def _example_or_rejection(row: Row, tokens: list[int], mask: bytes, tokenizer: RowTokenizer) -> TokenRow:
-    """A row that can't be cut."""
+    """Returns the table row of a pair or a conversation. These can't be cut, so an overlength one is rejected."""
     if len(tokens) <= tokenizer.max_seq_len:
         return _example(row.id, tokens, mask)
     length, supervised = len(tokens), mask.count(1)
@@ -126,7 +126,10 @@ def _example_or_rejection(row: Row, tokens: list[int], mask: bytes, tokenizer: R
 
 
 def _windows(row: Row, tokens: list[int], tokenizer: RowTokenizer) -> Iterator[TokenRow]:
-    """Each token is a target once. A window opens with BOS, where the model expects one, and the token before it."""
+    """Splits a text into windows that supervise each token once.
+
+    A window opens with BOS, if the model expects one, and the token before the window.
+    """
     bos = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
     start, number = 0, 1
     while start < len(tokens):

@@ -1,4 +1,4 @@
-"""Whether a teacher reads tokens as its student does."""
+"""Checks that a distillation teacher tokenises text as its student does."""
 
 import json
 from dataclasses import replace
@@ -11,7 +11,7 @@ RULES = ("model", "normalizer", "pre_tokenizer", "added_tokens")
 
 
 def match_teacher(student: RowTokenizer, teacher: RowTokenizer) -> RowTokenizer:
-    """The student's, held to the tokens that both heads have.
+    """Returns the student's tokenizer, limited to the token ids that both models have. Raises if the two disagree.
 
     Tokenizers whose files differ may still agree, as when one has more special tokens. The result
     then checks every row against the teacher's.
@@ -37,7 +37,7 @@ def _rules(tokenizer: RowTokenizer) -> list[object]:
 
 
 def _difference(student: RowTokenizer, teacher: RowTokenizer) -> str | None:
-    """Tries the probes, the tokens that we add ourselves, and the text of each ordinary token of either."""
+    """Describes the first disagreement, if any, on the probes, EOS, BOS and each ordinary token of either."""
     both = student.backend, teacher.backend
     ours, theirs = ({number: token for token, number in each.get_vocab().items()} for each in both)
     added = {number for each in both for number in each.get_added_tokens_decoder()}

@@ -10,7 +10,6 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from truetune.engine import model as engine
 
 from tests import plain
 from tests.adapters import attached, logits, save_adapter
@@ -20,6 +19,7 @@ from truetune.export.merge.weight_map import CONV1D_TYPES
 from truetune.job.base_model import find_model
 from truetune.job.schema import Lora, Model
 from truetune.model.device import Device
+from truetune.model.loading import load_model
 
 ALL, Q = {"target_modules": "all-linear"}, {"target_modules": ["q_proj"]}
 DORA, TIE = {"use_dora": True}, {"ensure_weight_tying": True}
@@ -168,7 +168,7 @@ def test_experts_that_an_adapter_names_as_the_files_do(merge, model_of):
 )
 def test_our_own_adapters_load_in_peft_and_merge(merge, model_of, family, targets):
     base = find_model(Model(name=str(model_of(family))))
-    loaded = engine.load_model(base, Lora(r=4, dropout=0, target_modules=targets), 0, Device(torch.device("cpu")))
+    loaded = load_model(base, Lora(r=4, dropout=0, target_modules=targets), 0, Device(torch.device("cpu")))
     for weight in loaded.trained.values():
         weight.data.normal_(std=0.1)
     trained.save_adapter(loaded.adapter, base, Path("a"))

@@ -1,4 +1,4 @@
-"""`truetune merge`: finds its inputs, guards its output, and shows the work."""
+"""`truetune merge`: finds the base model and the adapters, merges them into a new folder, and may register it."""
 
 import os
 import shutil
@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
@@ -37,18 +36,19 @@ class MergeOptions:
     dtype: str
     device_map: str
     shard_gb: float
-    mlflow: dict[str, str | None]  # a job's section of that name
+    mlflow: dict[str, str | None]  # the keys of a job file's `mlflow` section
 
 
 def merge_models(options: MergeOptions) -> None:
     if not (dtype := DTYPES.get(options.dtype.lower())):
         raise InputError(f"--dtype: {quote(options.dtype)} is unknown. Use one of {', '.join(DTYPES)}.")
-    product, output, registry = choose_product(options.device_map), locate(options.output).resolve(), _registry(options)
+    product = choose_product(options.device_map)
+    output, registry = locate(options.output).resolve(), _registry(options)
     if output in [locate(name).resolve() for name in (options.base_model, *options.adapters)]:
         raise InputError(f"--output: {options.output} is one of the inputs. Name a new folder.")
-    # Only to register it may the same merge be asked for again.
-    if not (is_made := bool(registry and (output / METADATA).is_file())):
-        _refuse_contents(output)
+    may_reuse = registry and (output / METADATA).is_file()  # a finished merge, which is only to be registered
+    if not may_reuse:
+        _check_empty(output)
     with ExitStack() as copies:
         adapters = [find_adapter(name, copies) for name in options.adapters]
         first = adapters[0].settings
@@ -56,10 +56,10 @@ def merge_models(options: MergeOptions) -> None:
         base = find_base(options.base_model, revision, options.trust_remote_code, "--base-model")
         merge = check_merge(base, adapters, dtype)
         _warn(merge.warnings)
-        if is_made and _holds(output, merge):
+        if may_reuse and _holds_merge(output, merge):
             print(f"{options.output} already holds this merge.")
         else:
-            with _draft(output, merge.size) as draft, _progress(merge.size) as advance:
+            with _output_folder(output, merge.size) as draft, _progress(merge.size) as advance:
                 report = write_merge(merge, draft, int(options.shard_gb * 10**9), product, advance)
             _warn(report.warnings)
             print("\n".join([*report.lines, f"output: {options.output}"]))
@@ -70,9 +70,11 @@ def merge_models(options: MergeOptions) -> None:
 
 
 def _registry(options: MergeOptions) -> Mlflow | None:
+    """Returns the MLflow settings for registering the model, or None if no option asks for that."""
     from truetune.tracking.store import resolve_uri
 
-    if not (given := {key: value for key, value in options.mlflow.items() if value is not None}):
+    given = {key: value for key, value in options.mlflow.items() if value is not None}
+    if not given:
         return None
     if "registered_model" not in given:
         raise InputError("--mlflow and --experiment say where to register the model. Add --registered-model NAME.")
@@ -84,31 +86,33 @@ def _registry(options: MergeOptions) -> Mlflow | None:
         ) from None
 
 
-def _refuse_contents(output: Location) -> None:
+def _check_empty(output: Location) -> None:
     if output.is_file() or any(output.glob("*")):
         raise InputError(f"--output: {output} already holds something. Name a new or an empty folder.")
 
 
-def _holds(output: Location, merge: Merge) -> bool:
-    made: dict[str, Any] = read_json(output / METADATA)
+def _holds_merge(output: Location, merge: Merge) -> bool:
+    made = read_json(output / METADATA)
     is_same = (made.get("dtype"), made.get("input_sha256")) == (merge.changes["dtype"], merge.input_hashes())
     return is_same and not mismatches(output, made["output_sha256"])
 
 
 @contextmanager
-def _draft(output: Location, size: int) -> Iterator[Path]:
+def _output_folder(output: Location, size: int) -> Iterator[Path]:
+    """Yields an empty local folder that becomes `output` if the block ends well."""
     try:
-        with _claim(Path(str(output)), size) if output.is_local else nullcontext():
-            _refuse_contents(output)
+        with _reserve(Path(str(output)), size) if output.is_local else nullcontext():
+            _check_empty(output)
             with output.new_folder() as draft:
                 yield draft
-                _refuse_contents(output)  # which it would replace
+                _check_empty(output)  # again, since the draft replaces whatever is there
     except OSError as error:
         raise TruetuneError(f"{output}: can't be written ({first_line(error)}). Nothing was left there.") from None
 
 
 @contextmanager
-def _claim(output: Path, size: int) -> Iterator[None]:
+def _reserve(output: Path, size: int) -> Iterator[None]:
+    """Checks that `size` bytes can be written at a local path, and locks it against other merges."""
     nearest = next(folder for folder in output.parents if folder.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise InputError(f"--output: {nearest} is a file or is read-only. Name a folder that you can write.")

@@ -1,4 +1,4 @@
-"""The floating-point types of weights, by safetensors' names. NumPy has no bfloat16, so that is kept as its bits."""
+"""Converts between fp32 and safetensors' float types. NumPy has no bfloat16, so that is kept as its bits."""
 
 import numpy as np
 
@@ -8,16 +8,16 @@ LARGEST = {"F16": 65504.0, "BF16": float.fromhex("0x1.fep127")}
 
 
 def widen(stored: np.ndarray) -> np.ndarray:
-    """To fp32."""
+    """Returns stored values as fp32."""
     if stored.dtype == np.uint16:
         return np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
     return stored.astype(np.float32, copy=False)
 
 
 def narrow(values: np.ndarray, dtype: str) -> tuple[np.ndarray, int]:
-    """fp32 to the nearest, with ties to even. A number that is too large becomes the largest, and is counted."""
-    overflows = 0
-    if (largest := LARGEST.get(dtype)) and not -largest <= values.min(initial=0) <= values.max(initial=0) <= largest:
+    """Rounds fp32 to `dtype`, ties to even. Also returns how many values overflowed and were clamped to its largest."""
+    overflows, largest = 0, LARGEST.get(dtype)
+    if largest and not -largest <= values.min(initial=0) <= values.max(initial=0) <= largest:
         too_large = np.isfinite(values) & (np.abs(values) > largest)
         values, overflows = np.where(too_large, np.copysign(largest, values), values), int(too_large.sum())
         values[np.isnan(values)] = np.nan  # one whose bits survive the rounding

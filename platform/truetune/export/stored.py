@@ -1,4 +1,4 @@
-"""Tensors in safetensors files, read by rows. The library maps whole files, which would count as our memory."""
+"""Reads safetensors files a block of rows at a time. The library maps whole files, which would count as our memory."""
 
 import json
 import math
@@ -21,13 +21,13 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Stored:
-    """Seen as a matrix whose rows are as long as its last dimension."""
+    """One tensor in a safetensors file, read as a matrix whose rows are as long as its last dimension."""
 
     file: Path
     name: str
     dtype: str
     shape: Shape
-    start: int
+    start: int  # the offset of its first byte in the file
     size: int  # in bytes
 
     @property
@@ -48,7 +48,7 @@ class Stored:
         return content.view(STORED_AS[self.dtype]).reshape(last - first, width) if self.is_float else content
 
     def read(self, rows: slice = slice(None)) -> np.ndarray:
-        """In fp32."""
+        """Returns those rows in fp32."""
         return widen(self.raw(rows))
 
 
@@ -57,6 +57,7 @@ def as_matrix(shape: Shape) -> tuple[int, int]:
 
 
 def blocks(shape: Shape) -> Iterator[slice]:
+    """Yields slices that cover a tensor's rows, about BLOCK numbers at a time."""
     count, width = as_matrix(shape)
     step = max(1, BLOCK // max(width, 1))
     return (slice(first, min(first + step, count)) for first in range(0, count, step))
@@ -65,7 +66,8 @@ def blocks(shape: Shape) -> Iterator[slice]:
 def tensors_in(file: Path) -> dict[str, Stored]:
     try:
         with safe_open(file, "numpy"), file.open("rb") as opened:  # the library checks the header against the file
-            header = json.loads(opened.read(length := int.from_bytes(opened.read(8), "little")))
+            length = int.from_bytes(opened.read(8), "little")
+            header = json.loads(opened.read(length))
     except (OSError, SafetensorError) as error:
         raise InputError(
             f"{file}: can't be read as safetensors ({first_line(error)}). Fetch or save it again."
@@ -79,7 +81,7 @@ def tensors_in(file: Path) -> dict[str, Stored]:
 
 
 def tensors_of_model(folder: Path) -> dict[str, Stored]:
-    """From the files that transformers would load."""
+    """Returns a model's tensors by name, from the files that transformers would load."""
     if (folder / SINGLE).exists() or not (folder / INDEX).exists():
         return tensors_in(folder / SINGLE)
     files = read_object(folder / INDEX).get("weight_map")
@@ -92,7 +94,7 @@ def tensors_of_model(folder: Path) -> dict[str, Stored]:
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    """A model's or an adapter's JSON file."""
+    """Returns the object in a model's or an adapter's JSON file."""
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""A PEFT adapter's folder: its settings, and what each of its tensors is."""
+"""Reads and checks a PEFT LoRA adapter's folder: its config, and the role of each of its tensors."""
 
 import math
 import re
@@ -13,7 +13,7 @@ from truetune.errors import InputError, quote
 from truetune.export.stored import Stored, blocks, read_object, tensors_in
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")  # which leave the base as it is
+PLAIN_INITS = (True, False, None, "gaussian", "eva", "orthogonal")  # which leave the base as it is
 UNMERGEABLE = {
     "alora_invocation_tokens": "an aLoRA adapter acts only after its invocation tokens, which no fixed weights can do",
     "arrow_config": "Arrow chooses among adapters for each token, which no fixed weights can do",
@@ -29,7 +29,7 @@ OrEmpty = BeforeValidator(lambda value: value or {})
 
 
 class Settings(BaseModel):
-    """The keys of PEFT's LoraConfig that bear on the weights, with its defaults."""
+    """The keys of PEFT's LoraConfig that affect the merged weights, with PEFT's defaults."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -49,10 +49,8 @@ class Settings(BaseModel):
     trainable_token_indices: list[int] | dict[str, list[int]] | None = None
 
     def rank_and_scale(self, module: str) -> tuple[int, float]:
-        rank, alpha = (
-            _by_pattern(self.rank_pattern, module, self.r),
-            _by_pattern(self.alpha_pattern, module, self.lora_alpha),
-        )
+        rank = _by_pattern(self.rank_pattern, module, self.r)
+        alpha = _by_pattern(self.alpha_pattern, module, self.lora_alpha)
         return rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
 
@@ -73,7 +71,7 @@ class Adapter:
 
     @property
     def parameters(self) -> set[str]:
-        """The base's that it changes, taking a module to mean its weight."""
+        """The names of the base model's parameters that the adapter changes. A module counts as its `weight`."""
         modules = [*(module for module, _ in self.factors), *self.tokens]
         return {*(f"{module}.weight" for module in modules), *self.in_place, *self.copies}
 
@@ -84,7 +82,7 @@ class Adapter:
 def read_adapter(name: str, folder: Path) -> Adapter:
     if not (folder / CONFIG).is_file():
         raise InputError(f"{name}: has no {CONFIG}. Name a folder that PEFT's save_pretrained wrote, or a LoRA run.")
-    adapter = Adapter(name, folder, _settings(folder / CONFIG))
+    adapter = Adapter(name, folder, _read_settings(folder / CONFIG))
     if not (folder / WEIGHTS).is_file():
         raise adapter.error(
             f"has no {WEIGHTS}, and a pickle such as adapter_model.bin is never loaded. "
@@ -95,20 +93,21 @@ def read_adapter(name: str, folder: Path) -> Adapter:
     for key, tensor in sorted(tensors.items()):
         if tensor.is_float and not all(np.isfinite(tensor.read(rows)).all() for rows in blocks(tensor.shape)):
             raise adapter.error(f"{quote(key, 200)} holds NaN or infinity. Use an earlier checkpoint, or train again.")
-        _file(adapter, key.removeprefix("base_model.model."), tensor)
+        _add_tensor(adapter, key.removeprefix("base_model.model."), tensor)
     return adapter
 
 
-def _file(adapter: Adapter, key: str, tensor: Stored) -> None:
-    if not (found := _PART.fullmatch(key)):
+def _add_tensor(adapter: Adapter, key: str, tensor: Stored) -> None:
+    """Adds a tensor to the adapter's `factors`, `tokens`, `in_place` or `copies`, according to its key."""
+    found = _PART.fullmatch(key)
+    if not found:
         parameter = _WRAPPERS.sub("", key)
-        owners = [parameter[:at] for at, char in enumerate(parameter) if char == "."]
-        is_copy = key == parameter and any(
-            owner.endswith(tuple(adapter.settings.modules_to_save or ())) for owner in owners
-        )
-        (adapter.copies if is_copy or ".modules_to_save." in key else adapter.in_place).setdefault(parameter, tensor)
-        if is_copy:  # of its two names, PEFT loads this one
-            adapter.copies[parameter] = tensor
+        owners = [parameter[:index] for index, char in enumerate(parameter) if char == "."]
+        saved_modules = tuple(adapter.settings.modules_to_save or ())
+        if key == parameter and any(owner.endswith(saved_modules) for owner in owners):
+            adapter.copies[parameter] = tensor  # of its two names, PEFT loads this one
+        else:
+            (adapter.copies if ".modules_to_save." in key else adapter.in_place).setdefault(parameter, tensor)
     elif not tensor.is_float:
         raise adapter.error(f"{quote(key, 200)} is of the type {tensor.dtype}. Save the adapter in a float type.")
     elif found["part"].startswith("token_adapter"):
@@ -117,13 +116,14 @@ def _file(adapter: Adapter, key: str, tensor: Stored) -> None:
         adapter.factors.setdefault((found["module"], found["nesting"].count(".")), {})[found["part"]] = tensor
 
 
-def _settings(path: Path) -> Settings:
+def _read_settings(path: Path) -> Settings:
     config = read_object(path)
-    if (kind := config.get("peft_type")) != "LORA":
+    kind, init = config.get("peft_type"), config.get("init_lora_weights")
+    if kind != "LORA":
         raise InputError(f"{path}: peft_type is {quote(kind)}, and only LoRA adapters are merged. Use PEFT for it.")
-    if (start := config.get("init_lora_weights")) not in PLAIN_STARTS:
+    if init not in PLAIN_INITS:
         raise InputError(
-            f"{path}: init_lora_weights is {quote(start)}. Like PiSSA, OLoRA, LoftQ and CorDA, such an adapter was "
+            f"{path}: init_lora_weights is {quote(init)}. Like PiSSA, OLoRA, LoftQ and CorDA, such an adapter was "
             "trained on a changed base. Save it as plain LoRA with PEFT's path_initial_model_for_weight_conversion; "
             "or, if --base-model is that changed base, set init_lora_weights to true."
         )

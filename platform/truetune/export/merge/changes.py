@@ -1,4 +1,4 @@
-"""What adapters do to one stored tensor, as steps that can be taken for any block of its rows."""
+"""The changes that adapters make to one stored tensor. Each can be applied to any block of the tensor's rows."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,17 +15,17 @@ Product = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 class Change(Protocol):
     def apply(self, values: np.ndarray, rows: slice, product: Product) -> np.ndarray:
-        """The new fp32 values of those rows. It leaves `values` as they are."""
+        """Returns the new fp32 values of those rows, and leaves `values` as they are."""
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """An adapter's whole tensor takes the place of the start, and of every change before it."""
+    """How to compute one tensor of the merged model: a tensor to start from, and the changes to apply in order."""
 
-    original: Stored
-    start: Stored
+    original: Stored  # the base model's tensor
+    start: Stored  # the same, or an adapter's whole tensor, which replaces it and every earlier change
     changes: tuple[Change, ...] = ()
-    taken: np.ndarray | None = None  # the rows of `start`, if it is a parameter that the files cut up
+    taken: np.ndarray | None = None  # the rows of `start`, if it is a parameter that the files split
 
     @property
     def shape(self) -> Shape:
@@ -39,6 +39,7 @@ class Recipe:
         return replace(self, changes=(*self.changes, change))
 
     def started(self, rows: slice) -> np.ndarray:
+        """Returns those rows in fp32, before any change."""
         if self.taken is None:
             return self.start.read(rows)
         wanted = self.taken[rows]
@@ -80,7 +81,7 @@ class LowRank:
 
 @lru_cache(maxsize=8)  # one tensor's blocks come one after another
 def _factors(a: Stored, b: Stored, experts: int, transposed: bool) -> tuple[np.ndarray, np.ndarray]:
-    """[E, rows, R] and [E, R, columns]."""
+    """Returns the two factors of each expert's update, as [E, rows, R] and [E, R, columns]."""
     down = a.read().reshape(experts, -1, a.shape[1])
     up = b.read().reshape(b.shape[0], -1, experts).transpose(2, 0, 1)
     left, right = (down.swapaxes(1, 2), up.swapaxes(1, 2)) if transposed else (up, down)
@@ -89,10 +90,10 @@ def _factors(a: Stored, b: Stored, experts: int, transposed: bool) -> tuple[np.n
 
 @dataclass(frozen=True)
 class Magnitudes:
-    """DoRA: each output's weights are scaled to a trained length."""
+    """Scales each output's weights to the length that DoRA trained."""
 
     lengths: Stored
-    whole: Recipe | None = None  # so far, where an output is a column and spans the blocks
+    whole: Recipe | None = None  # the recipe so far, if each output is a column and so spans the blocks
     taken: np.ndarray | None = None
 
     def apply(self, values: np.ndarray, rows: slice, product: Product) -> np.ndarray:
@@ -116,7 +117,7 @@ def _ratio(lengths: np.ndarray, norms: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Offset:
-    """`lora_bias`."""
+    """Adds the scaled bias that PEFT's `lora_bias` trains."""
 
     bias: Stored
     scale: float
@@ -127,14 +128,14 @@ class Offset:
 
 @dataclass(frozen=True)
 class NewRows:
-    """Trainable tokens."""
+    """Replaces the embedding rows of PEFT's `trainable_token_indices` with their trained values."""
 
     rows: Stored
-    places: list[int]
+    token_ids: list[int]
 
     def apply(self, values: np.ndarray, rows: slice, product: Product) -> np.ndarray:
         values = values.copy()
-        for own, place in enumerate(self.places):
-            if rows.start <= place < rows.stop:
-                values[place - rows.start] = self.rows.read(slice(own, own + 1))
+        for index, token_id in enumerate(self.token_ids):
+            if rows.start <= token_id < rows.stop:
+                values[token_id - rows.start] = self.rows.read(slice(index, index + 1))
         return values

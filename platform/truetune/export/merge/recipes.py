@@ -1,4 +1,4 @@
-"""Finds the place of each adapter tensor, and checks that it fits. The result is a recipe for each tensor to write."""
+"""Matches each adapter tensor to a parameter of the base model, checks it, and plans each tensor to write."""
 
 import re
 from collections.abc import Iterable
@@ -14,21 +14,22 @@ DORA, LORA_BIAS = "lora_magnitude_vector", "lora_B.bias"
 
 
 class Recipes:
-    """Each adapter that is added acts on the model that those before it left, as if PEFT had attached it."""
+    """The recipe for each merged tensor. An added adapter acts on the result of those before it, as in PEFT."""
 
     def __init__(self, weight_map: WeightMap, stored: dict[str, Stored]) -> None:
         self._weight_map, self._shapes = weight_map, dict(weight_map.shapes)
         self._recipes = {name: Recipe(tensor, tensor) for name, tensor in stored.items()}
-        self._pair = weight_map.by_token[:2] if weight_map.tied else []
-        self._names = [weight_map.pieces(parameter)[0].name for parameter in self._pair]
-        self._left_out = [name for name in self._names if name not in stored]
+        self._tied_parameters = weight_map.by_token[:2] if weight_map.tied else []
+        self._tied_tensors = [weight_map.pieces(parameter)[0].name for parameter in self._tied_parameters]
+        self._left_out = [name for name in self._tied_tensors if name not in stored]
+        present = [name for name in self._tied_tensors if name in stored]
         for name in self._left_out:
-            if not (others := [other for other in self._names if other in stored]):
+            if not present:
                 raise InputError(f"The base model's files have no {quote(name, 200)}. Fetch it again.")
-            self._recipes[name] = self._recipes[others[0]]
+            self._recipes[name] = self._recipes[present[0]]
         self.warnings: list[str] = []
         self.tied = weight_map.tied
-        self._check_tie()
+        self._untie_if_different()
 
     @property
     def tensors(self) -> dict[str, Recipe]:
@@ -36,18 +37,16 @@ class Recipes:
 
     @property
     def vocabulary(self) -> int | None:
-        """If an adapter has changed its size."""
-        sizes = (
-            self._shapes[name][0]
-            for name in self._weight_map.by_token
-            if self._shapes.get(name) != self._weight_map.shapes.get(name)
-        )
-        return next(sizes, None)
+        """The new size of the vocabulary, or None if no adapter has changed it."""
+        original = self._weight_map.shapes
+        resized = [name for name in self._weight_map.by_token if self._shapes.get(name) != original.get(name)]
+        return self._shapes[resized[0]][0] if resized else None
 
     def add(self, adapter: Adapter) -> None:
         in_place = adapter.in_place
-        if self.tied and (given := [in_place[name] for name in self._pair if name in in_place]):
-            in_place = dict.fromkeys(self._pair, given[0]) | in_place
+        given = [in_place[name] for name in self._tied_parameters if name in in_place]
+        if self.tied and given:
+            in_place = dict.fromkeys(self._tied_parameters, given[0]) | in_place
         for parameter, tensor in (in_place | adapter.copies).items():
             self._replace(adapter, parameter, tensor)
         if len({self._shapes[name][0] for name in self._weight_map.by_token if name in self._shapes}) > 1:
@@ -56,56 +55,55 @@ class Recipes:
                 "Save it again with save_embedding_layers=True."
             )
         for module, tensor in adapter.tokens.items():
-            self._new_rows(adapter, module, tensor)
+            self._add_token_rows(adapter, module, tensor)
         for (module, depth), parts in adapter.factors.items():
-            self._low_rank(adapter, module, depth, parts)
-        self._check_tie()
-        self._note_gaps(adapter)
+            self._add_low_rank(adapter, module, depth, parts)
+        self._untie_if_different()
+        self._warn_of_gaps(adapter)
 
-    def _check_tie(self) -> None:
+    def _untie_if_different(self) -> None:
         if self.tied:
-            one, other = map(self._recipes.__getitem__, self._names)
+            one, other = (self._recipes[name] for name in self._tied_tensors)
             self.tied = one is other or one.equals(other)
 
     def _replace(self, adapter: Adapter, parameter: str, tensor: Stored) -> None:
         shape = self._shape(adapter, parameter, tensor)
-        _fit(adapter, tensor, (*tensor.shape[:1], *shape[1:]) if parameter in self._weight_map.by_token else shape)
+        if parameter in self._weight_map.by_token:  # the adapter may resize the vocabulary
+            shape = (*tensor.shape[:1], *shape[1:])
+        _check_shape(adapter, tensor, shape)
         self._shapes[parameter] = tensor.shape
         for piece in self._weight_map.pieces(parameter):
             before = self._recipes[piece.name]
             if tensor.is_float != before.original.is_float:
                 raise adapter.error(f"{quote(tensor.name, 200)} is of the type {tensor.dtype}. {OTHER_BASE}")
             self._recipes[piece.name] = after = Recipe(before.original, tensor, taken=piece.rows)
-            if (
-                before.is_changed
-                and tensor.is_float
-                and not any(adapter.name in each for each in self.warnings)
-                and not after.equals(before)
-            ):
+            has_warned = any(adapter.name in warning for warning in self.warnings)
+            if before.is_changed and tensor.is_float and not has_warned and not after.equals(before):
                 self.warnings.append(
                     f"{adapter.name} holds whole tensors, such as {parameter}, "
                     "which replace what earlier adapters did to them."
                 )
 
-    def _new_rows(self, adapter: Adapter, module: str, tensor: Stored) -> None:
-        parameter, places = f"{module}.weight", adapter.settings.trainable_token_indices
+    def _add_token_rows(self, adapter: Adapter, module: str, tensor: Stored) -> None:
+        parameter, ids = f"{module}.weight", adapter.settings.trainable_token_indices
         count, *width = self._shape(adapter, parameter, tensor)
-        if isinstance(places, dict):  # a tied head has the embedding's
-            owners = [module, *(name.removesuffix(".weight") for name in self._pair[:1])]
-            places = next((places[key] for owner in owners for key in places if owner.endswith(key)), None)
-        if not places or not all(0 <= place < count for place in places):
+        if isinstance(ids, dict):  # a tied head has the embedding's
+            owners = [module, *(name.removesuffix(".weight") for name in self._tied_parameters[:1])]
+            ids = next((ids[key] for owner in owners for key in ids if owner.endswith(key)), None)
+        if not ids or not all(0 <= index < count for index in ids):
             raise adapter.error(
                 f"trainable_token_indices doesn't name rows of the {count:,} in {parameter}. {OTHER_BASE}"
             )
-        _fit(adapter, tensor, (len(places), *width))
+        _check_shape(adapter, tensor, (len(ids), *width))
         changed = [parameter]
-        if self.tied and parameter == self._pair[0]:  # PEFT gives them to a tied head too
-            head = self._pair[1]
-            changed += [head] * (head.removesuffix(".weight") not in adapter.tokens and head not in adapter.copies)
+        if self.tied and parameter == self._tied_parameters[0]:  # PEFT gives them to a tied head too
+            head = self._tied_parameters[1]
+            if head.removesuffix(".weight") not in adapter.tokens and head not in adapter.copies:
+                changed.append(head)
         for name in (self._weight_map.pieces(each)[0].name for each in changed):
-            self._recipes[name] = self._recipes[name].then(NewRows(tensor, places))
+            self._recipes[name] = self._recipes[name].then(NewRows(tensor, ids))
 
-    def _low_rank(self, adapter: Adapter, module: str, depth: int, parts: dict[str, Stored]) -> None:
+    def _add_low_rank(self, adapter: Adapter, module: str, depth: int, parts: dict[str, Stored]) -> None:
         any_part = next(iter(parts.values()))
         is_embedding = any(part.startswith("lora_embedding") for part in parts)
         needed = ["lora_embedding_A", "lora_embedding_B"] if is_embedding else ["lora_A.weight", "lora_B.weight"]
@@ -113,24 +111,24 @@ class Recipes:
         if odd := sorted((parts.keys() - {LORA_BIAS}) ^ set(needed)):
             fault = f"has no use for {odd[0]}" if odd[0] in parts else f"lacks {odd[0]}"
             raise adapter.error(f"by its config, {quote(module, 200)} {fault}. Save the adapter again.")
-        parameter, pattern_key = self._adapted(adapter, module, depth, any_part)
+        parameter, pattern_key = self._target_parameter(adapter, module, depth, any_part)
         shape = self._shape(adapter, parameter, any_part)
         if len(shape) != 2 and not (len(shape) == 3 and pattern_key == parameter):
             raise adapter.error(
                 f"{quote(module, 200)} is no linear layer or embedding, and only those are merged. Use PEFT."
             )
-        transposed = is_embedding or (
-            parameter in self._weight_map.transposed and (len(shape) == 3 or pattern_key == module)
-        )
+        can_be_transposed = len(shape) == 3 or pattern_key == module
+        transposed = is_embedding or (can_be_transposed and parameter in self._weight_map.transposed)
         outputs, inputs = shape[:-3:-1] if transposed else shape[-2:]
-        (rank, scale), experts = adapter.settings.rank_and_scale(pattern_key), shape[0] if len(shape) == 3 else 1
+        rank, scale = adapter.settings.rank_and_scale(pattern_key)
+        experts = shape[0] if len(shape) == 3 else 1
         a, b = (parts[part] for part in needed[:2])
-        _fit(adapter, a, (rank * experts, inputs))
-        _fit(adapter, b, (outputs, rank * experts))
+        _check_shape(adapter, a, (rank * experts, inputs))
+        _check_shape(adapter, b, (outputs, rank * experts))
         for piece in self._weight_map.pieces(parameter):
             recipe = self._recipes[piece.name].then(LowRank(a, b, scale, transposed, experts, piece.rows))
             if DORA in parts:
-                _fit(adapter, parts[DORA], (outputs,))
+                _check_shape(adapter, parts[DORA], (outputs,))
                 recipe = recipe.then(Magnitudes(parts[DORA], recipe if transposed else None, piece.rows))
             self._recipes[piece.name] = recipe
         if bias := parts.get(LORA_BIAS):
@@ -138,22 +136,18 @@ class Recipes:
                 raise adapter.error(
                     f"lora_bias adds a bias to {module}, which has none to add it to. Keep it as an adapter."
                 )
-            _fit(adapter, bias, (outputs,))
+            _check_shape(adapter, bias, (outputs,))
             [piece] = self._weight_map.pieces(f"{module}.bias")
             self._recipes[piece.name] = self._recipes[piece.name].then(Offset(bias, scale))
 
-    def _adapted(self, adapter: Adapter, module: str, depth: int, tensor: Stored) -> tuple[str, str]:
-        """The parameter, and the name that rank_pattern and alpha_pattern are matched with."""
-        wanted = adapter.settings.target_parameters
-        own = (
-            [name for name in self._shapes if name.rpartition(".")[0] == module and _named(name, wanted)]
-            if wanted
-            else []
-        )
-        if depth < len(own):  # each wraps the one before
-            return own[-1 - depth], own[-1 - depth]
+    def _target_parameter(self, adapter: Adapter, module: str, depth: int, tensor: Stored) -> tuple[str, str]:
+        """Returns the parameter that a module's LoRA changes, and its name for rank_pattern and alpha_pattern."""
+        if wanted := adapter.settings.target_parameters:
+            own = [name for name in self._shapes if name.rpartition(".")[0] == module and _has_suffix(name, wanted)]
+            if depth < len(own):  # each wraps the one before
+                return own[-1 - depth], own[-1 - depth]
         self._shape(adapter, f"{module}.weight", tensor)
-        if depth or not (_is_target(adapter, module) or f"{module}.weight" in self._pair):
+        if depth or not (_is_target(adapter, module) or f"{module}.weight" in self._tied_parameters):
             raise adapter.error(
                 f"{quote(tensor.name, 200)} is for a module that its config doesn't target, so PEFT would ignore it. "
                 "Restore the adapter's own config."
@@ -167,20 +161,15 @@ class Recipes:
             )
         return self._shapes[parameter]
 
-    def _note_gaps(self, adapter: Adapter) -> None:
-        """A deeper model of the same width would take a shallower one's adapter."""
+    def _warn_of_gaps(self, adapter: Adapter) -> None:
+        """Warns of targeted modules that the adapter has nothing for, as when it was made for a shallower model."""
         settings, changed = adapter.settings, adapter.parameters
         if settings.layers_to_transform is not None or settings.exclude_modules or settings.modules_to_save:
             return
         kinds = {re.sub(r"\d+", "", name) for name in changed}
-        gaps = [
-            name
-            for name in self._shapes.keys() - changed
-            if re.sub(r"\d+", "", name) in kinds
-            and name.endswith(".weight")
-            and _is_target(adapter, name.removesuffix(".weight"))
-        ]
-        if gaps:
+        unchanged = [name for name in self._shapes.keys() - changed if re.sub(r"\d+", "", name) in kinds]
+        weights = [name for name in unchanged if name.endswith(".weight")]
+        if gaps := [name for name in weights if _is_target(adapter, name.removesuffix(".weight"))]:
             self.warnings.append(
                 f"{adapter.name} has nothing for {len(gaps)} of the modules that it targets, "
                 f"such as {min(gaps)}. {OTHER_BASE}"
@@ -191,14 +180,14 @@ def _is_target(adapter: Adapter, module: str) -> bool:
     targets = adapter.settings.target_modules
     if isinstance(targets, str):
         return targets == "all-linear" or bool(re.fullmatch(targets, module))
-    return targets is None or _named(module, targets)
+    return targets is None or _has_suffix(module, targets)
 
 
-def _named(name: str, endings: Iterable[str]) -> bool:
-    return any(f".{name}".endswith(f".{ending}") for ending in endings)
+def _has_suffix(name: str, suffixes: Iterable[str]) -> bool:
+    return any(f".{name}".endswith(f".{suffix}") for suffix in suffixes)
 
 
-def _fit(adapter: Adapter, tensor: Stored, shape: Shape) -> None:
+def _check_shape(adapter: Adapter, tensor: Stored, shape: Shape) -> None:
     if tensor.shape != shape:
         raise adapter.error(
             f"{quote(tensor.name, 200)} has the shape {list(tensor.shape)}, but the base and the adapter's config call "

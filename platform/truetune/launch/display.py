@@ -1,4 +1,4 @@
-"""Hands a run's events to whoever shows them: the driver's own, and those in the workers' logs."""
+"""Passes a run's events, from the driver and from the workers' logs, to a callback that shows them."""
 
 import threading
 import time
@@ -36,7 +36,7 @@ class Display:
             last = False
             while not last:
                 last = ended.wait(folder.path.poll_seconds)
-                with suppress(OSError, StorageError):  # the next round reads on from the same place
+                with suppress(OSError, StorageError):  # the next round reads on from the same position
                     for event in reader.new_events(folder.log_files(), final=False):
                         self.show(event)
 

@@ -13,11 +13,11 @@ from truetune.storage.location import copy_tree
 
 
 def replay(folder: RunFolder, after_step: int, workers: int | None, display: Display) -> Finding:
-    """From the checkpoint of `after_step`, or from the start if that is 0. MLflow hears nothing of it."""
+    """Retrains from the checkpoint of `after_step` (0 is the start), without MLflow. Returns the files that differ."""
     record, scratch = finished_record(folder), RunFolder(folder.scratch("replay"))
-    kept = Checkpoints(folder, record["run_id"])
-    if after_step and after_step not in kept.steps():
-        choices = ", ".join(map(str, [0, *kept.steps()]))
+    checkpoints = Checkpoints(folder, record["run_id"])
+    if after_step and after_step not in checkpoints.steps():
+        choices = ", ".join(map(str, [0, *checkpoints.steps()]))
         raise InputError(f"--from: {folder.path} has no checkpoint of step {after_step}. Choose from {choices}.")
     job = recorded_job(record).with_values("cluster", workers=workers).model_copy(update={"output": str(scratch.path)})
     with folder.lock(), translate_errors(folder):
@@ -25,16 +25,16 @@ def replay(folder: RunFolder, after_step: int, workers: int | None, display: Dis
         try:
             write_record(scratch, record, outputs=None)  # so that the workers take the recorded kernels
             if after_step:
-                copy_tree(kept.path(after_step), Checkpoints(scratch, kept.run_id).path(after_step))
+                copy_tree(checkpoints.path(after_step), Checkpoints(scratch, checkpoints.run_id).path(after_step))
             make_model(check_inputs(job, folder.record), display)
-            again = read_record(scratch)["outputs"]
+            replayed = read_record(scratch)["outputs"]
         finally:
             scratch.path.remove_tree()
     faults = [
         f"{part}/{name} differs"
         for part, files in record["outputs"].items()
         for name, sha256 in files.items()
-        if name.endswith(".safetensors") and again[part].get(name) != sha256
+        if name.endswith(".safetensors") and replayed[part].get(name) != sha256
     ]
     if faults and not job.train.exact:
         faults.append("train.exact is false")

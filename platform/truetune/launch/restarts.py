@@ -1,4 +1,4 @@
-"""Which failures Ray Train may recover from. This runs in its controller."""
+"""Keeps Ray Train from restarting the workers after an error that would only recur. This runs in its controller."""
 
 from contextlib import closing, suppress
 from typing import Any
@@ -30,7 +30,7 @@ class RestartsOnlyIfItHelps(ray.train.UserCallback):
 
 
 def describe_loss(failures: dict[int, Exception]) -> str:
-    """Names the worker that died, if one did: the others' errors only follow from that."""
+    """Returns a sentence on why the workers failed. It names one that died, if any: the others' errors follow."""
     for rank, error in failures.items():
         if hasattr(error, "health_check_failure"):
             return f"Worker {rank} was lost"

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM while workers train: the first saves a checkpoint, and a second Ctrl-C doesn't wait."""
+"""Handles Ctrl-C and SIGTERM in training: the first saves a checkpoint and stops, and a second Ctrl-C stops at once."""
 
 import _thread
 import signal
@@ -14,17 +14,17 @@ ANSWER_WITHIN_S = 5.0
 
 @contextmanager
 def saving_on_signals(coordinator: Any, say: Callable[[str], None]) -> Iterator[None]:
-    """Passes a signal on to the workers, which then raise Stopped. With none at work, it interrupts."""
+    """Turns a signal into a request that the workers save and raise Stopped. If none is training, it interrupts."""
     asked, ended = threading.Event(), threading.Event()
 
     def on_signal(number: int, _frame: object) -> None:
         if not asked.is_set():
             asked.set()
-            threading.Thread(target=pass_on, name="stop", daemon=True).start()
+            threading.Thread(target=ask_workers_to_stop, name="stop", daemon=True).start()
         elif number == signal.SIGINT:  # SIGTERM often comes twice: to the process, and to its group
             raise KeyboardInterrupt
 
-    def pass_on() -> None:
+    def ask_workers_to_stop() -> None:
         with suppress(ray.exceptions.RayError):
             if ray.get(coordinator.stop.remote(), timeout=ANSWER_WITHIN_S):
                 say("Saving a checkpoint before stopping. Ctrl-C stops at once.")

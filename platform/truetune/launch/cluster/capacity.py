@@ -1,4 +1,4 @@
-"""Whether the cluster has room for the workers, or will have."""
+"""Chooses the number of workers, and checks that the Ray cluster has room for them, or waits until it does."""
 
 import time
 from typing import Any
@@ -14,23 +14,23 @@ from truetune.threads import cores
 
 Resources = dict[str, float]
 
-LOOK_EVERY_S = 2.0
+POLL_EVERY_S = 2.0
 REMIND_EVERY_S = 300
 
 
 def worker_needs(cluster: Cluster) -> Resources:
-    """Left out, `gpus_per_worker` is 1 if the cluster has a GPU."""
+    """Returns the Ray resources of one worker. If left out, `gpus_per_worker` is 1 when the cluster has a GPU."""
     gpus = "GPU" in ray.cluster_resources() if cluster.gpus_per_worker is None else cluster.gpus_per_worker
     return {"CPU": cluster.cpus_per_worker} | ({"GPU": 1} if gpus else {})
 
 
 def room(node: Resources, needs: Resources) -> int:
-    """For how many workers."""
+    """Returns how many workers fit on a node."""
     return min(int(node.get(name, 0) // amount) for name, amount in needs.items())
 
 
 def size_workers(cluster: Cluster, packs_per_step: int) -> Cluster:
-    """Fills in what the job left out: a worker for each GPU, else as many CPU workers as can be busy."""
+    """Returns `cluster` with its defaults filled in: a worker for each GPU, else as many CPU workers as can be busy."""
     needs = worker_needs(cluster)
     most = _room_in_cluster(needs)
     if not (on_existing_cluster() or "GPU" in needs):
@@ -40,7 +40,7 @@ def size_workers(cluster: Cluster, packs_per_step: int) -> Cluster:
 
 
 def wait_for_room(cluster: Cluster, display: Display) -> None:
-    """Returns once the fewest workers could start, and refuses if they never could."""
+    """Waits until the job's minimum number of workers could start. Raises InputError if they never could."""
     needs, workers = worker_needs(cluster), cluster.fewest_workers
     if _room_in_cluster(needs) < workers and not (cluster.wait_for_nodes or _has_node_types()):
         raise _too_small(needs, workers, "")
@@ -49,11 +49,12 @@ def wait_for_room(cluster: Cluster, display: Display) -> None:
     # Asking for the room is what makes an autoscaler add nodes, or say that it can't.
     request, started, reminders = placement_group([needs] * workers), time.monotonic(), 0
     try:
-        while not request.wait(LOOK_EVERY_S):
+        while not request.wait(POLL_EVERY_S):
             lacking = _room_in_cluster(needs) < workers
             if lacking and not cluster.wait_for_nodes and _autoscaler_refuses(request.id.hex()):
                 raise _too_small(needs, workers, ", and no autoscaler can add enough")
-            if (waited := time.monotonic() - started) >= reminders * REMIND_EVERY_S:
+            waited = time.monotonic() - started
+            if waited >= reminders * REMIND_EVERY_S:
                 what = "the cluster to add nodes" if lacking else "other work to free the cluster"
                 since = f" ({waited / 60:.0f} min so far)" if reminders else ""
                 display.say(f"Waiting for {what}{since}: {_shortage(needs, workers)}. `ray status` shows more.")
@@ -84,17 +85,19 @@ def _too_small(needs: Resources, workers: int, verdict: str) -> InputError:
 
 
 def _has_node_types() -> bool:
-    """KubeRay and the cluster launcher name their nodes' types. Nodes from `ray start` have none, and no autoscaler."""
-    return any(node.ray_node_type_name for node in _status().cluster_resource_state.node_states)
+    """Returns whether nodes have types. KubeRay's and the launcher's do; `ray start`'s don't, and can't autoscale."""
+    return any(node.ray_node_type_name for node in _cluster_status().cluster_resource_state.node_states)
 
 
 def _autoscaler_refuses(request_id: str) -> bool:
-    return any(request_id in each.details for each in _status().autoscaling_state.infeasible_gang_resource_requests)
+    refused = _cluster_status().autoscaling_state.infeasible_gang_resource_requests
+    return any(request_id in each.details for each in refused)
 
 
-def _status() -> Any:
-    """What `ray status` reads. Its public form leaves out the autoscaler's verdicts."""
+def _cluster_status() -> Any:
+    """Returns the raw reply that `ray status` reads. Its public form leaves out the autoscaler's refusals."""
     from ray._raylet import GcsClient  # type: ignore[attr-defined]
     from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
 
-    return GetClusterStatusReply.FromString(GcsClient(ray.get_runtime_context().gcs_address).get_cluster_status())
+    client = GcsClient(ray.get_runtime_context().gcs_address)
+    return GetClusterStatusReply.FromString(client.get_cluster_status())

@@ -1,4 +1,4 @@
-"""Joins the cluster that RAY_ADDRESS names, or else a private one."""
+"""Connects to the Ray cluster that RAY_ADDRESS names, or else starts a private one on this machine."""
 
 import logging
 import os
@@ -19,24 +19,29 @@ GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's and 
 
 @contextmanager
 def ray_cluster(cluster: Cluster, meanwhile: Callable[[], object]) -> Iterator[None]:
-    """Calls `meanwhile` while a private Ray starts."""
+    """Connects to Ray for the block. If a private Ray has to start, calls `meanwhile` during the wait."""
     with ExitStack() as stack:
         if on_existing_cluster():
             address = os.environ["RAY_ADDRESS"]
         else:
             # Logical CPUs, so there may be more workers than cores.
             cpus = max(cores(), cluster.fewest_workers * cluster.cpus_per_worker)
-            started = stack.enter_context(private_ray(cpus, _count_gpus()))
+            wait_for_ray = stack.enter_context(private_ray(cpus, _count_gpus()))
             meanwhile()
-            import ray.train.torch  # noqa: F401
+            import ray.train.torch  # slow, so also done during the wait
 
-            address = (joining := started()).pop("RAY_ADDRESS")
-            os.environ.update(joining, RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0")  # nothing drains its one node
-        yield stack.enter_context(_joined(address))
+            environment = wait_for_ray()
+            address = environment.pop("RAY_ADDRESS")
+            os.environ.update(environment, RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0")  # nothing drains its one node
+        import ray
+
+        stack.callback(ray.shutdown)
+        _connect(address)
+        yield
 
 
 def _count_gpus() -> int:
-    """Without waiting for torch's import where there can be none."""
+    """Returns the number of GPUs on this machine. With no GPU driver, it doesn't wait for torch's import."""
     if sys.platform == "linux" and not any(Path(driver).exists() for driver in GPU_DRIVERS):
         return 0
     from truetune.model.device import count_gpus
@@ -44,26 +49,21 @@ def _count_gpus() -> int:
     return count_gpus()
 
 
-@contextmanager
-def _joined(address: str) -> Iterator[None]:
+def _connect(address: str) -> None:
     import ray.data
 
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
-        try:
-            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-        except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
-            raise InputError(
-                f"RAY_ADDRESS: can't join {address} ({first_line(error)}). "
-                "Check the address and the token, or unset it to use a private local Ray."
-            ) from None
-        finally:
-            signal.signal(signal.SIGTERM, on_sigterm)  # Ray puts in its own, which exits
-        context = ray.data.DataContext.get_current()
-        context.enable_progress_bars = context.print_on_execution_start = False
-        context.execution_options.preserve_order = True
-        for name in ("ray.data", "ray.train"):
-            logging.getLogger(name).setLevel(logging.CRITICAL)
-        yield
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+        raise InputError(
+            f"RAY_ADDRESS: can't join {address} ({first_line(error)}). "
+            "Check the address and the token, or unset it to use a private local Ray."
+        ) from None
     finally:
-        ray.shutdown()
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray puts in its own, which exits
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    context.execution_options.preserve_order = True
+    for name in ("ray.data", "ray.train"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)

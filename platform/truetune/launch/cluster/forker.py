@@ -21,7 +21,7 @@ exec {python} "$@"
 
 
 def serve(listener: socket.socket, stand_in: str) -> None:
-    """Returns only in a fork, once that has run its command."""
+    """Imports the workers' modules, then forks for each request. Returns only in a fork, after its command has run."""
     import ctypes
     import gc
     import json
@@ -66,7 +66,8 @@ def serve(listener: socket.socket, stand_in: str) -> None:
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
-def _stand_in(address: str, command: list[str]) -> None:
+def _run_stand_in(address: str, command: list[str]) -> None:
+    """Asks the server to run a worker's command in a fork, and waits for that to end."""
     with socket.socket(socket.AF_UNIX) as connection:
         try:
             connection.connect(address)
@@ -81,6 +82,6 @@ def _stand_in(address: str, command: list[str]) -> None:
 
 
 if __name__ == "__main__" and __spec__ is None:
-    _stand_in(sys.argv[1], sys.argv[2:])
+    _run_stand_in(sys.argv[1], sys.argv[2:])
 elif __name__ == "__main__":
     serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2])

@@ -1,4 +1,4 @@
-"""A Ray of the command's own, on loopback, which ends when the command does, however that ends.
+"""Starts a private Ray cluster for one command, on loopback. It ends when the command does, however that ends.
 
 A keeper process starts it in a session of its own, so that a signal to the command's process group
 leaves the workers alive to save. The keeper ends it once its stdin closes.
@@ -34,12 +34,12 @@ SYSTEM_CONFIG = {
 
 @contextmanager
 def private_ray(cpus: int, gpus: int) -> Iterator[Callable[[], dict[str, str]]]:
-    """Yields at once. The function waits for Ray to be up, and gives the environment that joins it."""
+    """Starts Ray in the background. Yields a function that waits for it and returns the variables that join it."""
     # Not under TMPDIR: Ray puts sockets here, and their paths have to be short.
     home = Path(tempfile.mkdtemp(prefix="truetune-", dir=os.environ.get("RAY_TMPDIR", "/tmp")))
     # Unless it finds this file in HOME, a Ray head asks cloud metadata addresses where it is.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    joining = {
+    join_environment = {
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means loopback only
@@ -56,7 +56,7 @@ def private_ray(cpus: int, gpus: int) -> Iterator[Callable[[], dict[str, str]]]:
         (home / "keeper.log").open("a+") as log,
         subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(home), str(cpus), str(gpus)],
-            env=defaults | dict(os.environ) | joining | {"HOME": str(home)},
+            env=defaults | dict(os.environ) | join_environment | {"HOME": str(home)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
@@ -71,7 +71,7 @@ def private_ray(cpus: int, gpus: int) -> Iterator[Callable[[], dict[str, str]]]:
                 log.seek(0)
                 cause = log.read().strip().rpartition("\n")[2]
                 raise TruetuneError(f"The local Ray didn't start ({cause}). Check the room in {home.parent}.")
-            return joining | {"RAY_ADDRESS": address}
+            return join_environment | {"RAY_ADDRESS": address}
 
         assert keeper.stdin
         try:
@@ -81,11 +81,12 @@ def private_ray(cpus: int, gpus: int) -> Iterator[Callable[[], dict[str, str]]]:
             keeper.wait()
 
 
-def _keep(home: str, cpus: int, gpus: int) -> None:
+def _run_keeper(home: str, cpus: int, gpus: int) -> None:
+    """Starts Ray, prints its address, and shuts it down once stdin closes."""
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     # CUDA and macOS's frameworks don't survive a fork.
-    server = _fork_workers(Path(home)) if sys.platform == "linux" and not gpus else None
+    server = _start_fork_server(Path(home)) if sys.platform == "linux" and not gpus else None
     import ray
 
     try:
@@ -110,7 +111,7 @@ def _keep(home: str, cpus: int, gpus: int) -> None:
         shutil.rmtree(home, ignore_errors=True)
 
 
-def _fork_workers(home: Path) -> "subprocess.Popen[bytes] | None":
+def _start_fork_server(home: Path) -> "subprocess.Popen[bytes] | None":
     address, stand_in = str(home / "forker"), home / "python"
     names = {"python": sys.executable, "file": forker.__file__, "address": address}
     stand_in.write_text(forker.STAND_IN.format(**{name: shlex.quote(value) for name, value in names.items()}))
@@ -129,4 +130,4 @@ def _fork_workers(home: Path) -> "subprocess.Popen[bytes] | None":
 
 
 if __name__ == "__main__":
-    _keep(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
+    _run_keeper(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))

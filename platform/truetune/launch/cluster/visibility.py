@@ -1,4 +1,4 @@
-"""Whether each node can reach the run's files, found out before any time is spent on them."""
+"""Checks that every node of a cluster can reach the run's files, before any time is spent on them."""
 
 import socket
 import uuid
@@ -18,7 +18,7 @@ SHARE_IT = "Use storage that every node reaches: a URI such as s3://bucket/folde
 
 
 def check_nodes(inputs: Inputs) -> None:
-    """Any node with a CPU may tokenise, or read a cache. Those with room for a worker also need the rest."""
+    """Raises InputError if a node can't read the data or the models that it needs, or write the output or cache."""
     job, name = inputs.job, f".seen-{uuid.uuid4().hex}"  # a file that no earlier run can have left on a node's own disk
     data = {f"{each.key}.path": each.file for manifests in inputs.manifests.values() for each in manifests.each}
     models = {
@@ -27,33 +27,35 @@ def check_nodes(inputs: Inputs) -> None:
         if base.has_weights and not base.revision
     }
     output = {"output": inputs.folder.path / name}
-    cache = (
-        {"distill.cache": locate(str(job.distill.cache)).absolute() / name} if job.distill and job.distill.top_k else {}
-    )
-    needs, looks = worker_needs(job.cluster), []
+    cache = {}
+    if job.distill and job.distill.top_k:
+        cache["distill.cache"] = locate(str(job.distill.cache)).absolute() / name
+    needs, checks = worker_needs(job.cluster), []
     try:
-        for mark in (output | cache).values():
-            mark.write_atomically(b"")
+        for marker in (output | cache).values():
+            marker.write_atomically(b"")
         for node in ray.nodes():
             if node["Alive"] and "CPU" in node["Resources"]:
+                # Any node with a CPU may tokenise, or read a cache. Those with room for a worker also need the rest.
                 files = data | (models | output if room(node["Resources"], needs) else {}) | cache
-                here: Any = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-                looks.append(ray.remote(num_cpus=0, scheduling_strategy=here)(_fault).remote(files))
-        for look in looks:
+                on_node: Any = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+                checks.append(ray.remote(num_cpus=0, scheduling_strategy=on_node)(_first_fault).remote(files))
+        for check in checks:
             # The loss of a node is no fault of the job's.
             with suppress(ray.exceptions.TaskUnschedulableError, ray.exceptions.NodeDiedError):
-                if fault := ray.get(look):
+                if fault := ray.get(check):
                     raise InputError(fault)
     finally:
-        for mark in (output | cache).values():
-            mark.unlink(missing_ok=True)
+        for marker in (output | cache).values():
+            marker.unlink(missing_ok=True)
 
 
 def this_node() -> str:
     return f"the node {ray.util.get_node_ip_address()} ({socket.gethostname()})"
 
 
-def _fault(files: Mapping[str, Location]) -> str | None:
+def _first_fault(files: Mapping[str, Location]) -> str | None:
+    """Returns a message about the first file that this node can't use, or None. `files` is keyed by job setting."""
     for key, file in files.items():
         shown = file if key.startswith("data.") else file.parent
         try:

@@ -1,4 +1,4 @@
-"""Why a run ended early, in words that a user can act on, and failure.json."""
+"""Explains why a run ended early, in words that a user can act on, and writes that to failure.json."""
 
 import errno
 import os
@@ -17,7 +17,7 @@ OUT_OF_MEMORY = re.compile(r"can't allocate memory|out of memory|running low on 
 
 
 def lasting_cause(error: BaseException, folder: RunFolder) -> TruetuneError | None:
-    """The error in our words, if trying again would only repeat it."""
+    """Returns a TruetuneError for an error that a retry would only repeat, such as a full disk; else None."""
     if isinstance(error, TruetuneError):
         return None if isinstance(error, StorageError) else error
     # safetensors and tokenizers give the system's error as text.
@@ -30,21 +30,22 @@ def lasting_cause(error: BaseException, folder: RunFolder) -> TruetuneError | No
             "with lora, a lower data.max_seq_len or a higher train.packs_per_step."
         )
     if code in FULL or code in READ_ONLY:
-        place = getattr(error, "filename", None) or folder.path
+        where = getattr(error, "filename", None) or folder.path
         return TruetuneError(
-            f"{place}: {os.strerror(code)}. {'Free some space' if code in FULL else 'Make it writable'}, "
+            f"{where}: {os.strerror(code)}. {'Free some space' if code in FULL else 'Make it writable'}, "
             "then run the same command again. It carries on from the last checkpoint."
         )
     return None
 
 
 def is_failure(error: BaseException) -> bool:
-    """As opposed to a stop that someone asked for."""
+    """Returns whether the error is a failure, as opposed to a stop that someone asked for."""
     return isinstance(error, Exception) and not isinstance(error, Stopped)
 
 
 @contextmanager
 def translate_errors(folder: RunFolder) -> Iterator[None]:
+    """Re-raises an out-of-memory or disk error from the block as a TruetuneError that says what to do."""
     try:
         yield
     except TruetuneError:
@@ -57,6 +58,7 @@ def translate_errors(folder: RunFolder) -> Iterator[None]:
 
 @contextmanager
 def failure_recorded(folder: RunFolder) -> Iterator[None]:
+    """Removes any earlier failure.json, and writes a new one if the block raises."""
     folder.failure.unlink(missing_ok=True)
     try:
         yield

@@ -1,11 +1,11 @@
-"""The run folder's layout."""
+"""Names the files in a run's output folder, locks the folder, and reads and writes its JSON files."""
 
 import json
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from truetune.errors import InputError, StorageError, first_line
 from truetune.storage.lease import Held
@@ -14,58 +14,37 @@ from truetune.storage.location import AnyPath, Location
 FORMAT_VERSION = 1  # of the folder as a whole: its layout, its JSON files and its logs
 
 
+def _entry(name: str) -> Location:
+    """Returns a property whose value is that file or folder within the run folder."""
+    return cast(Location, property(lambda folder: folder.path / name))
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Location
 
-    @property
-    def record(self) -> Location:
-        return self.path / "run.json"
-
-    @property
-    def summary(self) -> Location:
-        return self.path / "summary.json"
-
-    @property
-    def failure(self) -> Location:
-        return self.path / "failure.json"
-
-    @property
-    def rejections(self) -> Location:
-        return self.path / "rejections.jsonl"
-
-    @property
-    def logs(self) -> Location:
-        return self.path / "logs"
-
-    @property
-    def checkpoints(self) -> Location:
-        return self.path / "checkpoints"
-
-    @property
-    def start(self) -> Location:
-        return self.path / "start"
-
-    @property
-    def adapter(self) -> Location:
-        return self.path / "adapter"
-
-    @property
-    def model(self) -> Location:
-        return self.path / "model"
+    record = _entry("run.json")
+    summary = _entry("summary.json")
+    failure = _entry("failure.json")
+    rejections = _entry("rejections.jsonl")
+    logs = _entry("logs")
+    checkpoints = _entry("checkpoints")
+    start = _entry("start")  # the random first weights of a model that is trained from scratch
+    adapter = _entry("adapter")
+    model = _entry("model")
 
     def scratch(self, purpose: str) -> Location:
-        """A place for unfinished work. Its next user clears whatever a crash left there."""
+        """Returns a location for unfinished work. Its next user clears whatever a crash left there."""
         return self.path / f".{purpose}.partial"
 
     def attempt_logs(self, attempt: int) -> Location:
         return self.logs / f"attempt-{attempt:03d}"
 
     def last_attempt(self) -> int:
-        return max((_numbers(path) or [0])[0] for path in [self.logs, *self.logs.glob("attempt-*")])
+        return max(((_numbers(path) or [0])[0] for path in self.logs.glob("attempt-*")), default=0)
 
     def log_files(self) -> list[Location]:
-        """By attempt, then by worker and part, then the controller's."""
+        """Returns the log files, sorted by attempt, then by worker and part, with the controller's last in each."""
         files = [path for path in self.logs.glob("attempt-*/[!.]*") if path.name.endswith((".jsonl", ".log"))]
         return sorted(
             files, key=lambda path: (_numbers(path.parent), "controller" in path.name, _numbers(path), path.name)
@@ -73,7 +52,7 @@ class RunFolder:
 
     @contextmanager
     def lock(self) -> Iterator[None]:
-        """Keeps other commands out, for no longer than its holder lives."""
+        """Keeps other commands out of the folder during the block. The lock doesn't outlive its holder."""
         other = "or set another output."
         with ExitStack() as stack:
             try:

@@ -1,23 +1,15 @@
-"""summary.json: what a finished run achieved."""
+"""Builds summary.json: a finished run's losses, perplexities and times."""
 
 from collections.abc import Sequence
 from typing import Any
 
 Metrics = dict[str, float]
 
-EPOCH_FIGURES = (
-    "train_loss",
-    "train_perplexity",
-    "val_loss",
-    "val_perplexity",
-    "val_accuracy",
-    "lr",
-    "epoch_time_s",
-)
+EPOCH_FIGURES = ("train_loss", "train_perplexity", "val_loss", "val_perplexity", "val_accuracy", "lr", "epoch_time_s")
 
 
 def summarise(history: Sequence[Metrics], has_val: bool, val_examples: int) -> dict[str, Any]:
-    """`history` holds the metrics of each validation and each epoch's end, in order."""
+    """Returns the content of summary.json. `history` holds each validation's and each epoch's metrics, in order."""
     validations = {point["step"]: point for point in history if "val_loss" in point}
     epochs = [validations[point["step"]] | point for point in history if "train_loss" in point]
     initial, final = (

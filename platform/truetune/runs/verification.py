@@ -15,34 +15,34 @@ from truetune.storage.location import files_in, locate
 
 @dataclass(frozen=True)
 class Finding:
-    part: str
-    place: str
-    faults: list[str]
+    part: str  # what was checked, such as "base model"
+    place: str  # its path or name
+    faults: list[str]  # empty if it is as recorded
 
 
 def recorded_job(record: RunRecord) -> Job:
-    """The run's job, in a form that means the same from any directory."""
+    """Returns the job in a run's record, with paths that mean the same from any directory."""
     job = Job.model_validate(record["job"])
     for section, source in job.sources.items():
         if not source.revision:
-            job = job.with_source(section, name=_whereabouts(record["pins"][section]["name"], source.name))
-    if cache := record["pins"][pin_name(next(iter(job.data.pins)))].get("teacher_cache"):
-        job = job.with_values(
-            "distill", cache=_whereabouts(str(locate(cache).parent), record["job"]["distill"]["cache"])
-        )
+            job = job.with_source(section, name=_current_path(record["pins"][section]["name"], source.name))
+    first_pin = pin_name(next(iter(job.data.pins)))
+    if cache := record["pins"][first_pin].get("teacher_cache"):
+        cache_folder = str(locate(cache).parent)
+        job = job.with_values("distill", cache=_current_path(cache_folder, record["job"]["distill"]["cache"]))
     if template := record["pins"].get("chat_template"):
-        job = job.with_values("model", chat_template=_whereabouts(template["file"], str(job.model.chat_template)))
+        job = job.with_values("model", chat_template=_current_path(template["file"], str(job.model.chat_template)))
     for split, pins in job.data.splits.items():
         found = [
-            pin.model_copy(update={"path": _whereabouts(record["pins"][pin_name(key)]["file"], pin.path)})
+            pin.model_copy(update={"path": _current_path(record["pins"][pin_name(key)]["file"], pin.path)})
             for key, pin in pins.items()
         ]
         job = job.with_values("data", **{split: found[0] if f"data.{split}" in pins else found})
     return job
 
 
-def _whereabouts(recorded: str, named: str) -> str:
-    """Where it was; or, if the project has moved or was an upload, where the job names it from here."""
+def _current_path(recorded: str, named: str) -> str:
+    """Returns the recorded path; or the job's own, if only that exists, as when the project moved or was uploaded."""
     return recorded if locate(recorded).exists() or not locate(named).exists() else named
 
 
@@ -62,7 +62,8 @@ def verify(folder: RunFolder) -> Iterator[Finding]:
         yield Finding(name, str(path), mismatches(path, recorded) + strays)
     checkpoints = Checkpoints(folder, record["run_id"])
     for step in checkpoints.steps():
-        yield Finding("checkpoint", str(checkpoints.path(step)), list(filter(None, [checkpoints.damage(step)])))
+        damage = checkpoints.damage(step)
+        yield Finding("checkpoint", str(checkpoints.path(step)), [damage] if damage else [])
 
 
 def _model_faults(source: Source, section: str, files: dict[str, str]) -> list[str]:

@@ -24,7 +24,7 @@ class Stat(NamedTuple):
 
 @dataclass(frozen=True, order=True)
 class ArrowPath:
-    """Only a missing file raises an OSError. All else is a StorageError, so an outage never reads as damage."""
+    """A pyarrow path. Only a missing file raises OSError; the rest is StorageError, so no outage reads as damage."""
 
     root: str  # such as s3://bucket
     key: PurePosixPath = field(default_factory=PurePosixPath)  # within the root
@@ -74,7 +74,8 @@ class ArrowPath:
         return self._info().type.name == "Directory"
 
     def stat(self) -> Stat:
-        if not (info := self._info()).is_file:
+        info = self._info()
+        if not info.is_file:
             raise self._missing()
         return Stat(info.size, info.mtime_ns / 1e9)
 
@@ -99,7 +100,7 @@ class ArrowPath:
             return file.read()
 
     def write_bytes(self, content: bytes) -> None:
-        """An object store shows the old content or the new, never a part."""
+        """Replaces the file's content. An object store shows the old content or the new, never a part."""
         with self._translate_errors(), self.filesystem.open_output_stream(self.address, compression=None) as file:
             file.write(content)
 
@@ -167,7 +168,7 @@ class _Reader(io.RawIOBase):
 
 @functools.cache
 def _connect(root: str, options: str) -> tuple[Any, PurePosixPath]:
-    """Only from a URI does pyarrow read AWS_ENDPOINT_URL."""
+    """Returns the file system and the root's path in it. Only when given a URI does pyarrow read AWS_ENDPOINT_URL."""
     from pyarrow import ArrowException
     from pyarrow.fs import FileSystem
 

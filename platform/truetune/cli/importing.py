@@ -18,11 +18,7 @@ from truetune.storage.location import Location, locate
 
 # How a file that we wrote begins. Another is replaced only with --overwrite.
 _MANIFEST = rb'\{"schema_version": "(barun-sft-example|truetune-chat|truetune-text)-v1", "id": '
-OUR_FILE_STARTS = {
-    "--output": _MANIFEST,
-    "--val-output": _MANIFEST,
-    "--skipped": rb'\{"place": "(line|row) [^"]*", "cause": ',
-}
+STARTS = {"--output": _MANIFEST, "--val-output": _MANIFEST, "--skipped": rb'\{"place": "(line|row) [^"]*", "cause": '}
 SPLITS: dict[Split, str] = {"train": "--output", "val": "--val-output"}
 
 
@@ -36,10 +32,10 @@ def import_file(
     try:
         with ExitStack() as stack:
             drafts = {flag: stack.enter_context(path.resolve().new_file()) for flag, path in locations.items()}
-            skipped = drafts.get("--skipped")
-            conversion = Conversion(
-                options, stack.enter_context(skipped.open("w", encoding="utf-8")) if skipped else None
-            )
+            skipped = None
+            if "--skipped" in drafts:
+                skipped = stack.enter_context(drafts["--skipped"].open("w", encoding="utf-8"))
+            conversion = Conversion(options, skipped)
             files = {split: drafts[flag] for split, flag in SPLITS.items() if flag in drafts}
             counts = write_manifests(conversion, files, val_fraction)
             if not counts["train"]:
@@ -60,7 +56,7 @@ def import_file(
     except OSError as error:
         where, cause = error.filename or locations["--output"], error.strerror or first_line(error)
         raise InputError(f"{where}: can't be written ({cause}). Choose another place.") from None
-    print(_describe(options, conversion, names.get("--skipped")))
+    _print_summary(options, conversion, names.get("--skipped"))
     for split in files:
         print(f"{names[SPLITS[split]]}: {counts[split]} rows, sha256 {hashes[split]}")
     if "--job" in names:
@@ -81,19 +77,18 @@ def _check_outputs(source: Location, locations: dict[str, Location], overwrite: 
             raise InputError(f"{flag}: {path} is a folder or a device. Name a file.")
         if path.name.lower().endswith(".gz"):
             raise InputError(f"{flag}: {path} would be plain text, whatever its name. Leave out the .gz.")
-        if flag in OUR_FILE_STARTS and path.exists() and not overwrite:
+        if flag in STARTS and path.exists() and not overwrite:
             with path.open("rb") as file:
-                if (start := file.read(200)) and not re.match(OUR_FILE_STARTS[flag], start):
+                if (start := file.read(200)) and not re.match(STARTS[flag], start):
                     raise InputError(f"{flag}: {path} holds something else. Choose another name, or pass --overwrite.")
 
 
-def _describe(options: ImportOptions, conversion: Conversion, skipped: str | None) -> str:
-    lines = [f"Read {options.source} ({format_of(options.source, options.reading)}) as {conversion.layout.name}."]
+def _print_summary(options: ImportOptions, conversion: Conversion, skipped: str | None) -> None:
+    print(f"Read {options.source} ({format_of(options.source, options.reading)}) as {conversion.layout.name}.")
     if conversion.unused:
-        lines.append(f"Not used: {', '.join(map(quote, sorted(conversion.unused)[:40]))}.")
+        print(f"Not used: {', '.join(map(quote, sorted(conversion.unused)[:40]))}.")
     if conversion.duplicates:
         fate = "dropped" if options.drop_duplicates else "kept (--drop-duplicates drops them)"
-        lines.append(f"{conversion.duplicates} duplicate rows were {fate}.")
+        print(f"{conversion.duplicates} duplicate rows were {fate}.")
     if skipped is not None:
-        lines.append(f"{conversion.left_out} rows were left out, and are listed in {skipped}.")
-    return "\n".join(lines)
+        print(f"{conversion.left_out} rows were left out, and are listed in {skipped}.")

@@ -63,6 +63,7 @@ def canonical(value: dict[str, Any]) -> bytes:
 
 
 def kind(value: Any) -> str:
+    """Returns the name of a value's JSON type for a message, such as "an array"."""
     names = {dict: "an object", list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
     return names.get(type(value), "a number")
 

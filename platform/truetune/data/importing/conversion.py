@@ -42,9 +42,8 @@ class ImportOptions:
             return None
         if self.prompt is None or self.target is None:
             raise InputError("--prompt and --target go together. Pass both, or --text for plain text.")
-        return NamedColumns(
-            Template.parse("--prompt", self.prompt), Template.parse("--target", self.target), self.as_chat
-        )
+        prompt, target = Template.parse("--prompt", self.prompt), Template.parse("--target", self.target)
+        return NamedColumns(prompt, target, self.as_chat)
 
 
 class Conversion:
@@ -61,7 +60,7 @@ class Conversion:
         self.layout = self._choose_layout(named)
 
     def __iter__(self) -> Iterator[Row]:
-        for source_row in (item for whole in self._source_rows for item in _expand(whole, self.layout)):
+        for source_row in (item for each in self._source_rows for item in _expand(each, self.layout)):
             try:
                 if source_row.fault:
                     raise RowError(source_row.fault)
@@ -105,7 +104,8 @@ class Conversion:
         """
         content = {key: value for key, value in row.fields.items() if key not in ("id", "metadata")}
         digest = hashlib.sha256(canonical(content)).digest()[:8]
-        count = self._seen[digest] = self._seen[digest] + 1
+        self._seen[digest] += 1
+        count = self._seen[digest]
         if count > 1:
             self.duplicates += 1
             if self._options.drop_duplicates:

@@ -96,8 +96,8 @@ def look_up(values: Mapping[str, Any], name: str) -> Any:
 
 def spread(values: dict[str, Any], names: Sequence[str]) -> Iterator[dict[str, Any]]:
     """Yields a row for each item of an array that a name passes through without an index, as in instances.input."""
-    routes = (_route_to_array(values, steps_of(values, name)) for name in names)
-    arrays = {route for route in routes if route}
+    found = (_array_along(values, steps_of(values, name)) for name in names)
+    arrays = dict(filter(None, found))
     if len(arrays) > 1:
         one, other, *_ = (quote(".".join(map(str, array))) for array in sorted(arrays, key=str))
         raise RowError(
@@ -106,10 +106,7 @@ def spread(values: dict[str, Any], names: Sequence[str]) -> Iterator[dict[str, A
     if not arrays:
         yield values
         return
-    [array] = arrays
-    items: Any = values
-    for at in array:
-        items = items[at]
+    [(array, items)] = arrays.items()
     if not items:
         raise RowError(f"{quote('.'.join(map(str, array)))} is empty. Fill it in or delete the row.")
     for item in items:
@@ -132,11 +129,12 @@ def _subscript(holder: Any, step: str) -> str | int | None:
     return key_in(holder, step) if isinstance(holder, dict) else None
 
 
-def _route_to_array(value: Any, steps: list[str]) -> tuple[str | int, ...] | None:
+def _array_along(value: Any, steps: list[str]) -> tuple[tuple[str | int, ...], list[Any]] | None:
+    """Returns the route to the first array that `steps` pass through without an index, and that array."""
     route: list[str | int] = []
     for step in steps:
         if isinstance(value, list) and not step.isdigit():
-            return tuple(route)
+            return tuple(route), value
         if (at := _subscript(value, step)) is None:
             break
         route.append(at)

@@ -96,7 +96,7 @@ class _Stream:
         self._line, self._at = self._line + self._text.count("\n", self._at, to), to
 
     def _read(self) -> bool:
-        """Reads more text and returns whether there was any. It doubles the buffer, to reparse long values rarely."""
+        """At least doubles the buffer, so that a long value is seldom reparsed. Returns False at the file's end."""
         parts, size = [self._text[self._at :]], 0
         with suppress(StopIteration):
             while size < max(READ_AHEAD, len(parts[0])):

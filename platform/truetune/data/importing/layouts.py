@@ -101,7 +101,7 @@ class Chats:
         return row | {"tools": tools} if tools else row
 
 
-class Manifest:
+class AlreadyManifest:
     name = "a manifest"
 
     def row(self, cells: Cells) -> Fields:
@@ -109,14 +109,14 @@ class Manifest:
         return {key: value for key, value in cells.values.items() if key != "metadata"}
 
 
-Layout = NamedColumns | Pairs | Chats | Manifest
+Layout = NamedColumns | Pairs | Chats | AlreadyManifest
 
 
 def recognise(sample: Sequence[dict[str, Any]], as_chat: bool) -> Layout | None:
     """Detects the layout from the columns of a file's first rows. Returns None if it is no known one."""
     columns = {str(key).strip().casefold(): value for values in sample[::-1] for key, value in values.items()}
     if columns.get("schema_version") in (PAIR, CHAT, TEXT) and not as_chat:
-        return Manifest()
+        return AlreadyManifest()
     if "messages" in columns:
         return Chats("OpenAI chat", "messages")
     if column := next((name for name in ("conversations", "conversation") if name in columns), None):

@@ -1,4 +1,4 @@
-"""Tokenises and checks the parts of a row, without importing transformers or torch, so that tasks start quickly."""
+"""Tokenises and checks a row's text, in a form that a Ray task can use without importing transformers or torch."""
 
 import functools
 from bisect import bisect_left, bisect_right
@@ -58,8 +58,8 @@ class RowTokenizer:
             if text[starts[first] : start].strip(" "):
                 if text[start : ends[first]].strip():
                     raise RowError(
-                        f"the token {quote(text[starts[first] : ends[first]])} is part role header and part answer, so it "
-                        f"can't be masked with certainty. {TEMPLATE_FIX}"
+                        f"the token {quote(text[starts[first] : ends[first]])} is part role header and part answer, "
+                        f"so it can't be masked with certainty. {TEMPLATE_FIX}"
                     )
                 first += 1
             if not first or self.backend.id_to_token(tokens[last - 1]) not in self.template.turn_ends:
@@ -93,10 +93,12 @@ class RowTokenizer:
         """Describes where the student's and the teacher's tokens for a text first differ."""
         assert self.teacher
         first = next(n for n, pair in enumerate(zip([*ours, -1], [*teachers, -2], strict=False)) if pair[0] != pair[1])
-        one, other = (
-            f"{quote(list(map(tokenizer.backend.id_to_token, ids)))} (ids {ids})"
-            for tokenizer, ids in ((self, ours[first : first + 3]), (self.teacher, teachers[first : first + 3]))
-        )
+
+        def shown(tokenizer: RowTokenizer, tokens: list[int]) -> str:
+            some = tokens[first : first + 3]
+            return f"{quote([tokenizer.backend.id_to_token(token) for token in some])} (ids {some})"
+
+        one, other = shown(self, ours), shown(self.teacher, teachers)
         return f"the student's tokenizer gives {one} where the teacher's gives {other}"
 
 

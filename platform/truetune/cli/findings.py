@@ -1,4 +1,4 @@
-"""What `truetune verify` prints."""
+"""Prints the results of `truetune verify`."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,7 @@ from truetune.runs.verification import Finding
 
 
 def report_findings(findings: Iterable[Finding], verdict: str) -> None:
-    """Prints a line for each, and ends in `verdict` if any has a fault."""
+    """Prints a line for each finding. If any has a fault, raises an error that starts with `verdict`."""
     faults = []
     for finding in findings:
         print(f"{'DIFFERS' if finding.faults else 'ok':<8}{finding.part:<12}{finding.place}", flush=True)

@@ -1,4 +1,4 @@
-"""What `truetune logs` prints for people."""
+"""Formats events, and a log's summary with its loss plot, for `truetune logs`."""
 
 import time
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""`truetune logs`: where the events come from, and where they go."""
+"""`truetune logs`: reads logs into events, and prints them, summarises them or sends them to MLflow."""
 
 import codecs
 import sys
@@ -66,7 +66,7 @@ def show_logs(options: LogsOptions) -> None:
 
 
 def _check(path: Location, encoding: str) -> bool:
-    """Whether it is a run folder."""
+    """Refuses an unknown encoding or a UTF-16 or gzipped file read as UTF-8. Returns whether it is a run folder."""
     try:
         "".encode(encoding)
         is_utf8 = codecs.lookup(encoding).name == "utf-8"
@@ -84,7 +84,7 @@ def _check(path: Location, encoding: str) -> bool:
 
 
 def _batches(paths: Sequence[Location], options: LogsOptions) -> Iterator[list[Event]]:
-    """To follow, it goes on until Ctrl-C, or until every path is a pipe that has closed or a run that has ended."""
+    """Yields the paths' events. With --follow, goes on until Ctrl-C, or until all are closed pipes or ended runs."""
     reader, left = LogReader(options.encoding), list(paths)
     while left:
         for path in list(left):

@@ -1,4 +1,4 @@
-"""What the commands' flags need beyond Typer's own."""
+"""Extends Typer's handling of command-line flags."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ def option(metavar: str, text: str, **more: Any) -> Any:
 
 
 class ManyAdapters(TyperCommand):
-    """Lets one --adapters take several values, which the parser by itself doesn't."""
+    """A command whose --adapters flag takes several values, which Typer doesn't allow by itself."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         expanded, listing = list[str](), False

@@ -1,4 +1,4 @@
-"""A run's events on stderr: one progress bar on a terminal, a few plain lines on a pipe."""
+"""Shows a run's progress on stderr: one progress bar on a terminal, a few plain lines on a pipe."""
 
 import sys
 from datetime import timedelta
@@ -77,7 +77,7 @@ class RunDisplay:
             self._print_once(f"step {step}/{self._total_steps}: {figures}")
 
     def _due(self, kind: str, step: int) -> bool:
-        """True once in each tenth of the run."""
+        """Returns True once in each tenth of the run, for each kind of line."""
         part = step * PIPE_LINES // self._total_steps
         due, self._shown[kind] = part != self._shown.get(kind), part
         return due

@@ -1,4 +1,4 @@
-"""`truetune init`: the repository's jobs and cluster files, for someone who has only the installed package."""
+"""`truetune init`: copies the example jobs and cluster files into a folder, for users with no checkout."""
 
 import json
 import shlex
@@ -14,7 +14,7 @@ PATTERNS = ("jobs/*.yaml", "jobs/*.json", "jobs/demo/*.jsonl", "cluster/*", "con
 
 
 def project_files() -> dict[str, bytes]:
-    """setup.py copies them into a wheel. An editable install reads them from its checkout."""
+    """Returns the files' contents by path: from the wheel (setup.py puts them there), or from an editable checkout."""
     root = PACKAGE / "project" if (PACKAGE / "project").is_dir() else PACKAGE.parents[1]
     files = {str(path.relative_to(root)): path.read_bytes() for each in PATTERNS for path in sorted(root.glob(each))}
     here = json.dumps(str(PACKAGE), ensure_ascii=False).encode()

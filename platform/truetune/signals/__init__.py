@@ -1,1 +1,1 @@
-"""Any log line or value into an event. `interpreter.py` is the way in."""
+"""Turns training logs and Python values ("signals") into structured events. Start at `interpreter.py`."""

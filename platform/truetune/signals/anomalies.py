@@ -1,4 +1,4 @@
-"""Numbers that a healthy run doesn't give."""
+"""Detects loss spikes, exploding gradients, and metrics that are NaN or infinite."""
 
 import math
 from dataclasses import dataclass, field
@@ -32,7 +32,7 @@ class AnomalyDetector:
     nans: float = 0  # the most that the log's own counter has shown
 
     def check(self, data: dict[str, Any]) -> dict[str, Any] | None:
-        """What is wrong with a point, if anything."""
+        """Records a step's metrics, and returns an anomaly's data if the loss or the gradient norm jumped."""
         found = None
         norm, loss = data.get("grad_norm"), data.get("loss")
         if isinstance(norm, (int, float)) and abs(norm) < 1e100:
@@ -51,6 +51,7 @@ class AnomalyDetector:
 
 
 def not_finite(data: dict[str, Any]) -> dict[str, Any] | None:
+    """Returns an anomaly's data for the first metric that is NaN or infinite, if there is one."""
     for name, value in data.items():
         if type(value) is float and not math.isfinite(value) and not any(word in name.lower() for word in UNBOUNDED):
             return {"anomaly": "not_finite", "metric": name, "value": value, "message": f"{name} is {value}."}

@@ -1,4 +1,4 @@
-"""Which readings are points on one worker's curve, and at which step. This is all that depends on earlier lines."""
+"""Decides which logged losses are points on a worker's loss curve, and at which step, from the lines before them."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +13,8 @@ NO_MEASUREMENTS = ("config", "checkpoint")
 
 @dataclass(slots=True)
 class Curve:
+    """What one worker has logged so far: its step, its epoch, its last loss and its last progress bar."""
+
     detector: AnomalyDetector = field(default_factory=AnomalyDetector)
     header: list[str] = field(default_factory=list)  # of a table whose rows may follow
     bar_erased: bool = False  # whether a bar was just erased, to print above it
@@ -37,7 +39,7 @@ class Curve:
     _last_bar: tuple[Any, Any, Any] = (None, None, None)
 
     def classify(self, shape: Shape, event: Event) -> str:
-        """Gives the event its step and epoch, leaves `loss` in it only if it is a point, and returns its type."""
+        """Returns the event's type. Fills in its step and epoch, and keeps `loss` only if it is a curve point."""
         data, kind = event.data, event.event_type
         if kind in NO_MEASUREMENTS and not shape.is_bar:
             for name in ("loss", "val_loss"):
@@ -79,6 +81,7 @@ class Curve:
         return kind
 
     def _update_step(self, shape: Shape, data: Data, is_validation: bool) -> None:
+        """Makes `data["step"]` a global step, also where the log's counter starts again in each epoch."""
         step, total = data["step"], data.get("total_steps", 0)
         if not abs(step) < 2**62:
             del data["step"]
@@ -105,7 +108,7 @@ class Curve:
             self._step = None  # the bar has ended, so the figures that follow were held back in a buffer
 
     def _read_bar(self, shape: Shape, data: Data) -> None:
-        """A bar shows its last figures again each time that it is drawn."""
+        """Adds a progress bar's percentage to `data`, and drops the metrics that a redraw only repeats."""
         done, total = data["step"], data["total_steps"]
         data["progress_pct"] = 100 * done / total if 0 < total < 2**62 and abs(done) < 2**62 else 0
         if not shape.counts_steps:
@@ -125,6 +128,7 @@ class Curve:
             self._last_bar = training or was_training, others or was_others, self._epoch if done == total else None
 
     def _is_point(self, shape: Shape, event: Event, has_step: bool, has_epoch: bool) -> bool:
+        """Returns whether the loss is a new point. A mean or an estimate becomes `train_loss`; a repeat is dropped."""
         data, last = event.data, self._point
         has_step = has_step and "step" in data
         if has_step:
@@ -162,7 +166,7 @@ class Curve:
         return True
 
     def _repeats(self, shape: Shape, data: Data, last: Data, has_step: bool) -> bool:
-        """The same loss again: from another worker or logger, or to other digits on a line of another shape."""
+        """Returns whether this is the last loss again: from another worker or logger, or rounded differently."""
         one, other = data["loss"], last.get("loss")
         if has_step:
             return data["step"] == last["step"] and one == other

@@ -1,4 +1,4 @@
-"""What a reader of a log wants to know first, gathered in bounded memory."""
+"""Summarises a log's events in bounded memory: counts by type, loss curves, latest metrics and problems."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -47,12 +47,12 @@ class Digest:
 
     @property
     def latest(self) -> dict[str, float]:
-        """Each metric's last value."""
+        """Returns each metric's last value."""
         return Event(0, "", "training", self._latest).metrics
 
     @property
     def problems(self) -> list[Problem]:
-        """Each message once, with warnings last."""
+        """Returns each distinct problem once, with warnings last."""
         return sorted(self._problems.values(), key=lambda each: each.kind == "warning")
 
     def add(self, event: Event) -> None:

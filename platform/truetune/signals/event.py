@@ -1,4 +1,4 @@
-"""The one shape that every signal takes."""
+"""The event: the record that every log line or logged value is turned into."""
 
 import json
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Event:
     data: dict[str, Any]
 
     def to_json(self) -> str:
-        """JSON has no NaN or infinity, so they are written as text."""
+        """Returns one line of JSON. NaN and infinity, which JSON lacks, are written as strings."""
         fields = {
             "timestamp": self.timestamp,
             "component": self.component,
@@ -43,7 +43,7 @@ class Event:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The numbers to plot against `data["step"]`."""
+        """Returns the finite numbers to plot against `data["step"]`."""
         if not self.has_metrics:
             return {}
         return {name: value for name, value in self.data.items() if name not in NON_METRIC_KEYS and is_finite(value)}

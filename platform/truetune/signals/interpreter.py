@@ -1,4 +1,4 @@
-"""Anything that a training process emits, into events."""
+"""Turns signals (the log lines, dicts, tensors and other values that a training process emits) into events."""
 
 import math
 import time
@@ -27,12 +27,14 @@ K = TypeVar("K", bound=Hashable)
 
 @dataclass(frozen=True)
 class Pattern:
+    """How often a line format has been seen, and the confidence, from 0 to 1, in how it is read."""
+
     match_count: int
     confidence: float
 
 
 class Interpreter:
-    """Give one log's signals to one interpreter, in order: a step or an epoch carries over to later lines."""
+    """Turns one log's signals into events. Give them in order: a step or an epoch carries over to later lines."""
 
     def __init__(self) -> None:
         self.signal_count = 0
@@ -43,14 +45,14 @@ class Interpreter:
 
     @property
     def learned_patterns(self) -> dict[str, Pattern]:
-        """By shape: a line with # for each number, or a mapping's keys."""
+        """Returns the formats seen so far, keyed by the line with # for each number, or by a mapping's keys."""
         return {
             key.replace(SLOT, "#") if isinstance(key, str) else repr(key): Pattern(shape.match_count, shape.confidence)
             for key, shape in self._shapes.items()
         }
 
     def interpret(self, signal: Any) -> Event:
-        """Never raises. Where a signal holds several events, such as a point and a spike, gives the weightiest."""
+        """Returns the signal's event: the most important if it has several, as a loss spike does. Never raises."""
         now = time.time()
         try:
             if isinstance(signal, str | bytes):
@@ -72,7 +74,7 @@ class Interpreter:
         return event
 
     def read_line(self, line: str, now: float, worker: str | None = None) -> list[Event]:
-        """`line` has been through `prefixes.plain`. `now` stands in until the log gives a time."""
+        """Returns the events of a line that `prefixes.plain` has cleaned. `now` is used until the log gives a time."""
         if not line or line.isspace():
             self._curve(None).bar_erased |= len(line) > 8
             return []
@@ -99,7 +101,7 @@ class Interpreter:
         return events
 
     def unfinished(self) -> list[Event]:
-        """At a log's end: tracebacks that it cut short."""
+        """Returns an event for each traceback that the log cut short. Call it at the log's end."""
         cut = [each for each in self._tracebacks.values() if each.is_open and "exception" not in each.event.data]
         self._tracebacks.clear()
         for traceback in cut:
@@ -107,7 +109,7 @@ class Interpreter:
         return [traceback.event for traceback in cut]
 
     def _read_traceback(self, text: str, worker: str | None, now: float) -> list[Event] | None:
-        """None for a line that is no part of a traceback."""
+        """Adds the line to the worker's traceback and returns any finished event, or None if it is not part of one."""
         if traceback := self._tracebacks.get(worker):
             was_reported = "exception" in traceback.event.data
             if not text.strip() or traceback.take(text):
@@ -179,7 +181,7 @@ class Interpreter:
         return events
 
     def _events(self, shape: Shape, event: Event, curve: Curve, is_finite: bool) -> list[Event]:
-        """`is_finite` is whether all of its numbers are known to be."""
+        """Returns the event, classified, and any anomalies. `is_finite` says all its numbers are known to be finite."""
         data = event.data
         if shape.anomaly == "out_of_memory":
             data.pop("loss", None)
@@ -199,7 +201,7 @@ class Interpreter:
         return events
 
     def _with_anomalies(self, event: Event, curve: Curve, is_finite: bool = False) -> list[Event]:
-        """A point that is an anomaly is still a point, unless its loss is no number."""
+        """Returns the event and its anomaly, if any; only the anomaly if the loss or every metric isn't finite."""
         data = event.data
         if event.event_type in ("config", "progress", "anomaly"):
             return [event]
@@ -213,6 +215,7 @@ class Interpreter:
         return [event, _anomaly_event(event, found)]
 
     def _shape(self, key: K, parse: Callable[[K], Shape]) -> Shape:
+        """Returns the cached shape for `key`, parsing it on first sight. A full cache drops its rarer half."""
         if (shape := self._shapes.get(key)) is None:
             if len(self._shapes) >= MAX_SHAPES:
                 common = sorted(self._shapes.items(), key=lambda each: -each[1].match_count)

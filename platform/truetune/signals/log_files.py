@@ -18,7 +18,7 @@ HELD = 4  # the last events, which a later line may still complete
 
 
 class LogStream:
-    """One log's bytes, in whatever pieces they come."""
+    """Decodes one log's bytes into events, however the reads split its lines and characters."""
 
     def __init__(self, encoding: str = "utf-8") -> None:
         self.interpreter, self.offset = Interpreter(), 0
@@ -26,7 +26,7 @@ class LogStream:
         self._rest, self._held = "", list[Event]()
 
     def batches(self, file: Any, now: float | None, final: bool) -> Iterator[list[Event]]:
-        """Up to the end of what there is. A line that has no end yet is left for later, unless this is `final`."""
+        """Yields the events up to the file's current end. An unfinished last line waits, unless `final` is set."""
         while content := file.read1(READ_BYTES):
             self.offset += len(content)
             text = self._rest + self._decoder.decode(content)
@@ -48,13 +48,13 @@ class LogStream:
 
 
 class LogReader:
-    """Gives each line of some files once, however often it is asked."""
+    """Reads log files incrementally: each call gives only the events that earlier calls haven't."""
 
     def __init__(self, encoding: str = "utf-8") -> None:
         self._streams: dict[Location, LogStream] = defaultdict(lambda: LogStream(encoding))
 
     def skip(self, paths: Iterable[Location]) -> None:
-        """Passes over what the files hold now."""
+        """Marks what the files hold now as already read."""
         for path in paths:
             self._streams[path].offset = path.stat().st_size
 
@@ -62,7 +62,7 @@ class LogReader:
         return (event for batch in self.batches(paths, final) for event in batch)
 
     def batches(self, paths: Iterable[Location], final: bool = True) -> Iterator[list[Event]]:
-        """File by file. One that has become shorter is a new log."""
+        """Yields lists of new events, file by file. A file that has become shorter is read again as a new log."""
         for path in paths:
             stat = path.stat()
             if stat.st_size < self._streams[path].offset and path.is_file():

@@ -1,1 +1,1 @@
-"""Events and artifacts into MLflow."""
+"""Sends runs, metrics and models to MLflow."""

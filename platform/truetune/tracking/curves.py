@@ -1,4 +1,4 @@
-"""Events' numbers as an MLflow run's metrics, with one point for each metric and step."""
+"""Sends events' numbers to an MLflow run as metrics, with one point for each metric and step."""
 
 import re
 from collections.abc import Iterable
@@ -12,13 +12,15 @@ Points = dict[tuple[str, int], tuple[float, int]]  # by metric and step: the val
 
 
 class Curves:
+    """An MLflow run's metric history, kept so that no point is sent twice."""
+
     def __init__(self, client: Any, run: Any) -> None:
         self._client, self.run_id = client, run.info.run_id
         histories = (client.get_metric_history(self.run_id, name) for name in run.data.metrics)
         self._sent = {(point.key, point.step): point.value for history in histories for point in history}
 
     def send(self, points: Points) -> None:
-        """Those that the run lacks."""
+        """Sends the points that the run doesn't have yet."""
         from mlflow.entities import Metric
 
         new = {key: point for key, point in points.items() if key not in self._sent}
@@ -28,14 +30,16 @@ class Curves:
             self._sent.update((key, value) for key, (value, _) in new.items())
 
     def contradict(self, points: Points) -> bool:
+        """Returns whether the run has another value for any of these points."""
         return any(self._sent.get(key, value) != value for key, (value, _) in points.items())
 
     def are_continued_by(self, points: Points) -> bool:
+        """Returns whether the run has no points, or shares some with these and contradicts none."""
         return not self._sent or (not self._sent.keys().isdisjoint(points) and not self.contradict(points))
 
 
 def points_of(events: Iterable[Event], names: dict[str, str]) -> Points:
-    """The first for each metric and step. `names` gathers MLflow's name for each metric, up to the limit."""
+    """Returns the first value for each metric and step. `names` gathers MLflow's name for up to MAX_METRICS."""
     points: Points = {}
     for event in events:
         at = min(max(round(event.timestamp * 1000), 0), 2**53)

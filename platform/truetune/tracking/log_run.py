@@ -1,4 +1,4 @@
-"""Any trainer's log as one run in MLflow."""
+"""Sends any trainer's log to MLflow as one run, for `truetune logs --mlflow`."""
 
 import hashlib
 import time
@@ -18,7 +18,7 @@ ADVICE = "Run the same command again when it answers."
 
 
 class LogRun:
-    """A log is known by its run name or else its paths, as long as its points are those that were sent before."""
+    """A log's MLflow run. An earlier run with the same name, or else paths, is reused if its points agree."""
 
     def __init__(self, uri: str, experiment: str, name: str | None, paths: Sequence[Location]) -> None:
         self._uri, self._paths = resolve_uri(uri), [str(path) for path in paths]
@@ -39,6 +39,7 @@ class LogRun:
             self._send()
 
     def finish(self, digest: Digest) -> str:
+        """Sends the remaining metrics and the description, ends the run, and returns its id."""
         run_id = self._send()
         with reporting_outage(self._uri, ADVICE):
             send_review(self._client, run_id, describe_log(self._paths, digest), digest, [])

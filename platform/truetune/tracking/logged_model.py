@@ -1,4 +1,4 @@
-"""A model's folder as an MLflow run's one logged model, and as a registered version."""
+"""Uploads a model folder as an MLflow run's one logged model, and registers it as a model version."""
 
 import json
 from dataclasses import dataclass
@@ -60,8 +60,10 @@ def log_run_model(run: MlflowRun, step: int) -> None:
 
 
 def log_model(upload: ModelUpload, step: int) -> Any:
-    """Takes `mlflow.transformers.log_model`'s steps one at a time, so that a crash between any two
-    leaves a model that the next call completes."""
+    """Returns the run's logged model, after creating and uploading it if need be.
+
+    Takes `mlflow.transformers.log_model`'s steps one at a time, so that the next call completes what a crash left.
+    """
     from mlflow.entities import LoggedModelOutput
 
     client = upload.client
@@ -104,7 +106,7 @@ def _send_files(upload: ModelUpload, model_id: str, location: str) -> None:
 
 
 def register(upload: ModelUpload, model: Any, name: str, tags: dict[str, str]) -> str:
-    """Returns the version, which is made only if the run has none under that name."""
+    """Returns the run's version of the registered model `name`, creating it only if there is none."""
     from mlflow import MlflowException
 
     client = upload.client
@@ -123,7 +125,7 @@ def register(upload: ModelUpload, model: Any, name: str, tags: dict[str, str]) -
 
 
 def _link(client: Any, model: Any, version: Any) -> str:
-    """Without this tag, the model's page calls it not registered."""
+    """Tags the logged model with its version, or its page would call it unregistered. Returns the version."""
     versions = json.loads(model.tags.get(VERSIONS, "[]"))
     own = {"name": version.name, "version": version.version}
     if own not in versions:

@@ -1,4 +1,4 @@
-"""The output of `truetune merge` as a run, a logged model and a registered version in MLflow."""
+"""Records the output of `truetune merge` in MLflow as a run, a logged model and a registered version."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ TIMEOUT_S = 60
 
 
 def register_merged(folder: Location, settings: Mlflow) -> str:
-    """Returns the version. The same files are the same model wherever they lie, so it is safe to repeat."""
+    """Registers the merged model and returns its version. The same files, in any folder, give the same version."""
     made, uri, name = read_json(folder / METADATA), str(settings.tracking_uri), str(settings.registered_model)
     key = hashlib.sha256(json.dumps(made["output_sha256"], sort_keys=True).encode()).hexdigest()
     inputs = made["input_sha256"]

@@ -1,4 +1,4 @@
-"""A run folder's one run in MLflow. Each method sends only what is missing, so any can be repeated."""
+"""Mirrors a run folder to one run in MLflow."""
 
 import io
 import json
@@ -26,6 +26,8 @@ DIGEST_LENGTH = 32  # MLflow allows 36 characters
 
 
 class MlflowRun:
+    """Finds or creates a folder's MLflow run. Each method sends only what is missing, so any can be repeated."""
+
     def __init__(self, folder: RunFolder, uri: str) -> None:
         self.folder, self.record = folder, read_record(folder)
         current = self.record["job"]["mlflow"]["experiment"]
@@ -40,10 +42,11 @@ class MlflowRun:
         self._send_settings(has_params=bool(run.data.params))
 
     def send_metrics(self, events: Iterable[Event]) -> None:
-        """What a library printed in a worker is no metric of the run."""
+        """Sends the metrics of Truetune's own events, and not those that a library printed in a worker."""
         self._curves.send(points_of((event for event in events if "raw_message" not in event.data), {}))
 
     def send_review(self) -> None:
+        """Sends the run's description, its tables of samples and problems, and a job file that reproduces it."""
         folder, record, digest, answers = self.folder, read_record(self.folder), Digest(), []
         merged = read_json(folder.model / METADATA) if (folder.model / METADATA).exists() else {}
         for message in (*record.get("warnings", ()), *merged.get("warnings", ())):
@@ -83,7 +86,7 @@ class MlflowRun:
         self.status = status
 
     def delete_duplicates(self) -> None:
-        """A server that hung may yet act on a request to create the run, after we have asked again."""
+        """Deletes the folder's other runs, which a server that hung may create after the request was retried."""
         for run in self._search():
             if run.info.run_id != self.id:
                 self.client.delete_run(run.info.run_id)

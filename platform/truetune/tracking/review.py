@@ -1,4 +1,4 @@
-"""What a reviewer reads on a run's page: its description, and its tables of samples and troubles."""
+"""Writes what a reviewer reads on an MLflow run's page: its description, and tables of samples and problems."""
 
 import json
 import re
@@ -22,7 +22,7 @@ Row = dict[str, Any]
 
 
 def send_review(client: Any, run_id: str, description: Iterable[str], digest: Digest, samples: list[Row]) -> None:
-    """Replaces what was there. MLflow's own `log_table` would append."""
+    """Sends the description and the tables, replacing earlier ones. MLflow's own `log_table` would append."""
     from mlflow.entities import RunTag
 
     problems = [
@@ -46,6 +46,7 @@ def _checksum(text: str) -> str:
 
 
 def samples_in(events: Iterable[Event]) -> list[Row]:
+    """Returns a row for each sampled prompt, with the model's answers before and after training."""
     rows: dict[str, Row] = {}
     for data in (event.data for event in events if event.event_type == "inference" and "when" in event.data):
         row = rows.setdefault(data["id"], {key: data.get(key, "") for key in SAMPLE_COLUMNS})
@@ -114,7 +115,7 @@ def _problems(digest: Digest) -> Iterator[str]:
 
 
 def code(text: str, limit: int = 300) -> str:
-    """A user's text as a Markdown code span, in which nothing is markup."""
+    """Returns a user's text as a Markdown code span, in which nothing is markup."""
     text = " ".join(text[:limit].split()).encode(errors="replace").decode() + "…" * (len(text) > limit)
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if "`" in text else f"`{text or ' '}`"

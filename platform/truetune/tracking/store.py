@@ -1,4 +1,4 @@
-"""Where MLflow keeps a run, and the connection to it."""
+"""Resolves MLflow's tracking URI, connects to the store, and reports its outages."""
 
 import logging
 import os
@@ -33,7 +33,7 @@ ENVIRONMENT = {
 
 
 def resolve_uri(configured: str | None) -> str:
-    """The tracking URI in a form that means the same from any directory."""
+    """Returns the configured, the environment's or the default tracking URI, with a SQLite path made absolute."""
     uri = configured or os.environ.get("MLFLOW_TRACKING_URI") or LOCAL_STORE
     if uri.startswith(SQLITE):
         return SQLITE + str(Path(uri.removeprefix(SQLITE)).absolute())
@@ -47,7 +47,7 @@ def resolve_uri(configured: str | None) -> str:
 
 
 def database_of(uri: str) -> Path | None:
-    """The file of a SQLite store."""
+    """Returns the file of a SQLite store, and None for any other store."""
     return Path(uri.removeprefix(SQLITE)) if uri.startswith(SQLITE) else None
 
 
@@ -58,7 +58,7 @@ def without_credentials(uri: str) -> str:
 
 @contextmanager
 def request_timeout(seconds: int) -> Iterator[None]:
-    """Gives each request at least this long. Call `connect` first."""
+    """Gives each MLflow request in the block at least this long. Call `connect` first."""
     before = os.environ[TIMEOUT]
     os.environ[TIMEOUT] = str(max(seconds, int(before)))
     try:
@@ -68,7 +68,7 @@ def request_timeout(seconds: int) -> Iterator[None]:
 
 
 def connect(uri: str, experiment: str) -> tuple["MlflowClient", str]:
-    """A client and the experiment's id. Makes the store and the experiment if they aren't there."""
+    """Returns a client and the experiment's id. Creates the store and the experiment if they don't exist."""
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     from mlflow import MlflowClient, MlflowException
@@ -96,7 +96,7 @@ def connect(uri: str, experiment: str) -> tuple["MlflowClient", str]:
 
 
 def describe_outage(error: BaseException, uri: str) -> str:
-    """The system's reason if there is one, and not the layers that HTTP libraries wrap it in."""
+    """Returns one line on why a request failed: the system's reason if there is one, not the HTTP library's."""
     cause: BaseException | None = error
     while cause:
         if isinstance(cause, ConnectionError | TimeoutError):
@@ -118,7 +118,7 @@ def reporting_outage(uri: str, advice: str, problem: str | None = None) -> Itera
 
 
 def _create(database: Path) -> None:
-    """MLflow builds a store in many transactions. A kill among them, or a second builder, ruins it."""
+    """Creates a SQLite store atomically. MLflow takes many transactions, and a kill or a second builder ruins it."""
     from mlflow import MlflowClient
 
     database.parent.mkdir(parents=True, exist_ok=True)

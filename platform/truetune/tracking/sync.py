@@ -21,7 +21,7 @@ SYNC_TIMEOUT_S = 600  # a server can be silent for minutes while it stores a lar
 
 @contextmanager
 def tracked(folder: RunFolder, uri: str, warn: Callable[[str], None]) -> Iterator[None]:
-    """Sends metrics during the block, and the rest after it. It never raises, whatever the store does."""
+    """Sends metrics to MLflow during the block, and the rest after it. A failing store only causes a warning."""
     command = f"truetune sync {shlex.quote(str(folder.path))}"
     tracker = _Tracker(folder, uri, warn)
     try:
@@ -35,7 +35,7 @@ def tracked(folder: RunFolder, uri: str, warn: Callable[[str], None]) -> Iterato
 
 
 def sync_run(folder: RunFolder, uri: str | None) -> str:
-    """Syncs a run that no command is working on, by default to the store it recorded. Returns the store."""
+    """Syncs a run that no command is working on, by default to the store it recorded. Returns the store's URI."""
     settings = read_record(folder)["job"]["mlflow"]
     # The record holds no credentials, but the environment's URI for the same store may.
     ambient, recorded = os.environ.get("MLFLOW_TRACKING_URI", ""), settings["tracking_uri"]
@@ -49,7 +49,7 @@ def sync_run(folder: RunFolder, uri: str | None) -> str:
 
 
 class _Tracker:
-    """Does all its talking to MLflow on a thread of its own, which nothing but `finish` waits for."""
+    """Syncs a live run to MLflow on a background thread, which starts at once and only `finish` waits for."""
 
     def __init__(self, folder: RunFolder, uri: str, warn: Callable[[str], None]) -> None:
         self._folder, self._uri, self._warn = folder, uri, warn
@@ -83,6 +83,7 @@ class _Tracker:
             self._answered.set()
 
     def _follow(self) -> None:
+        """Sends new metrics every few seconds until the run ends, and warns of the first outage."""
         warned = False
         while not self._ending.is_set():
             try:
@@ -104,6 +105,7 @@ class _Tracker:
 
 
 def _publish(run: MlflowRun, reader: LogReader, failed: bool = False) -> None:
+    """Sends all that MLflow lacks of a run that has ended, and sets its final status."""
     folder = run.folder
     run.send_metrics(reader.new_events(folder.log_files()))
     if folder.summary.exists():

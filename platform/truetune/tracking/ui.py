@@ -1,4 +1,4 @@
-"""MLflow's UI on the local store."""
+"""Serves MLflow's UI on the local SQLite store, for `truetune ui`."""
 
 import os
 import sys
@@ -9,7 +9,7 @@ from truetune.tracking.store import LOCAL_STORE, database_of, resolve_uri
 
 
 def serve_ui(port: int) -> NoReturn:
-    """Becomes MLflow's server."""
+    """Replaces this process with MLflow's server."""
     uri = resolve_uri(None)
     if not database_of(uri):
         uri = resolve_uri(LOCAL_STORE)

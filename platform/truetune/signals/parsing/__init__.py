@@ -1,1 +1,1 @@
-"""Takes log lines and values apart into named numbers."""
+"""Parses log lines and Python values into named numbers."""

@@ -1,4 +1,4 @@
-"""Progress bars, and other counters that have no name."""
+"""Parses progress bars, and unlabelled step counters such as [640/60000]."""
 
 import re
 from itertools import pairwise
@@ -19,13 +19,13 @@ GLUED = re.compile(rf"(?:it/s|s/it|\w/s)[^\]\[]{{0,400}}\]{NESTED}?(?=[^\s{NESTE
 
 
 def split_glued(line: str) -> list[str]:
-    """After each bar that has more text on its heels."""
+    """Splits a line after each progress bar that other text follows with no line break."""
     ends = [found.end() for found in GLUED.finditer(line)]
     return [line[start:end] for start, end in pairwise([0, *ends, len(line)])]
 
 
 def with_counter(found: list[Found], counter: re.Match[str], slots: dict[int, int]) -> list[Found]:
-    """Numbers that have no name: a bar's 8/1000, or a batch as in [640/60000] or, with its epoch, [1, 2000]."""
+    """Returns `found` plus a counter's numbers: a bar's 8/1000, a batch's [640/60000], or [epoch, batch]."""
     [(group, at)] = ((name, slots[counter.start(name)]) for name, value in counter.groupdict().items() if value)
     step, total = Found("batch", Meaning("step", 1, 4), at), Found("total", Meaning("total_steps", 1, 4), at + 1)
     if counter.re is BAR:
@@ -36,7 +36,7 @@ def with_counter(found: list[Found], counter: re.Match[str], slots: dict[int, in
 
 
 def counts_steps(bar: re.Match[str], shows_loss: bool) -> bool:
-    """Whether it is training's bar. One with no title is, unless it is drawn below another."""
+    """Returns whether the bar counts training steps. One with no title does, unless it is drawn below another."""
     title = set(words_of(bar.string[: bar.start()]))
     is_training = (not title or not title.isdisjoint(OF_TRAINING)) and NESTED not in bar.string
     return (shows_loss or is_training) and title.isdisjoint(OF_OTHER_WORK)

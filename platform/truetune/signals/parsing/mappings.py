@@ -1,4 +1,4 @@
-"""Dicts, and lines of JSON or of Python's dicts, taken apart into their numbers and the rest."""
+"""Splits dicts into their numbers and the rest, and parses them from JSON, printed dicts and table rows."""
 
 import json
 import re
@@ -20,7 +20,7 @@ _decode = json.JSONDecoder().raw_decode
 
 
 def parse_mapping(text: str) -> dict[str, Any] | None:
-    """None leaves the line to be read as text, which copes with a dict that holds more than JSON can."""
+    """Parses a line of JSON or a printed dict. Returns None if JSON can't hold it, so that it is read as text."""
     try:
         value, end = _decode(text if '"' in text else text.replace("'", '"'))
     except (ValueError, RecursionError):
@@ -31,6 +31,7 @@ def parse_mapping(text: str) -> dict[str, Any] | None:
 
 
 def table_row(header: list[str], text: str) -> dict[str, Any] | None:
+    """Returns the line's cells by column name, or None if it is not a row of the table with this header."""
     cells = table_cells(text) if text[:1] in "0123456789|" else []
     if len(cells) == len(header) and _NUMERIC.fullmatch(cells[0]):
         return {name: cell for name, cell in zip(header, cells, strict=True) if cell}
@@ -38,6 +39,7 @@ def table_row(header: list[str], text: str) -> dict[str, Any] | None:
 
 
 def as_event(given: dict[str, Any]) -> Event | None:
+    """Returns the event that the dict holds, if it has the form that `Event.to_json` writes."""
     match given:
         case {"timestamp": at, "component": str(component), "event_type": str(kind), "data": dict(data)}:
             return Event(at, component, kind, data) if is_finite(at) else None
@@ -45,7 +47,7 @@ def as_event(given: dict[str, Any]) -> Event | None:
 
 
 def take_special(given: dict[str, Any]) -> dict[str, Any]:
-    """Takes out what the mapping says of itself."""
+    """Removes the dict's own timestamp, component and event type, and returns them with its log level."""
     stated: dict[str, Any] = {}
     for key in ("timestamp", "time"):
         at = given_seconds(given.get(key))
@@ -62,7 +64,7 @@ def take_special(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def numbers_of(given: dict[str, Any]) -> tuple[dict[str, float], dict[str, Any], str]:
-    """Its numbers, quoted ones and those one level down too; the rest; and the words that say what it is."""
+    """Returns the dict's numbers (also quoted ones, and those one level down), its other items, and its message."""
     if _FLOAT.issuperset(map(type, given.values())) and len(given) < 20 and max(map(len, given), default=0) < 200:
         return given, {}, ""  # as most are
     numbers: dict[str, float] = {}

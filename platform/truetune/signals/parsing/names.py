@@ -1,4 +1,4 @@
-"""What a trainer calls a number, into what we call it."""
+"""Maps trainers' names for metrics onto standard ones, such as `eval_loss` onto `val_loss`."""
 
 import re
 from dataclasses import dataclass
@@ -50,6 +50,8 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])[0-9]*|[A-Z]?[a-z]+[0-9]*|[0-9]+")
 
 @dataclass(frozen=True)
 class Meaning:
+    """A number's standard name, and the factor that converts it to the standard unit."""
+
     name: str
     scale: float = 1
     rank: int = 0  # of several with one name, the lowest keeps it
@@ -60,7 +62,7 @@ def words_of(text: str) -> list[str]:
 
 
 def meaning_of(label: str, unit: str = "", validating: bool = False) -> Meaning | None:
-    """None for a number that keeps its own name. `validating` is whether the line has turned to validation."""
+    """Returns a label's standard meaning, or None if it has none. `validating` says the line is about validation."""
     words = words_of(label)
     if words == ["total", "steps"]:
         return Meaning("total_steps")
@@ -95,11 +97,12 @@ def meaning_of(label: str, unit: str = "", validating: bool = False) -> Meaning 
 
 
 def own_name(label: str) -> str:
+    """Returns the metric name for a label with no standard meaning: "Actor Loss" gives `actor_loss`."""
     return re.sub(r"[^\w/@.]+", "_", label).strip("_./").lower() if " " in label or "(" in label else label
 
 
 def label_in(words: list[str], is_logfmt: bool) -> list[str]:
-    """Of the words before a number, those that name it.
+    """Returns those of the words before a number that make up its label.
 
     In prose, any word may qualify the next, as "actor" does "loss". Before `name=`, only a known one does.
     """

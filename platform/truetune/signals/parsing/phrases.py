@@ -1,4 +1,4 @@
-"""The named values in a line of text: `loss=2.5`, `val loss 2.5`, `1200 tok/s`."""
+"""Finds the named values in a line of text: `loss=2.5`, `val loss 2.5`, `1200 tok/s`."""
 
 import re
 from typing import Any, NamedTuple
@@ -44,11 +44,12 @@ class Found(NamedTuple):
 
 
 def without_files(text: str) -> str:
-    """Of the same length. A file's name and a command's flags hold no measurements."""
+    """Masks paths, URLs and command flags, which hold no metrics. The text keeps its length."""
     return _TOKEN.sub(lambda token: "|" * len(token[0]) if _FILE.search(token[0]) else token[0], text)
 
 
 def named_words(text: str) -> list[Found]:
+    """Returns the labelled values that aren't numbers, such as `device=cuda`."""
     return [
         Found(label, None, None, _word(value))
         for label, value in _WORD_VALUE.findall(text)
@@ -57,7 +58,7 @@ def named_words(text: str) -> list[Found]:
 
 
 def named_numbers(text: str, slots: dict[int, int]) -> tuple[list[Found], str]:
-    """Also returns the text that is neither a name nor a value."""
+    """Returns the labelled numbers, and the remaining prose. `slots` maps each SLOT's position to its index."""
     found, prose, at, validating = list[Found](), list[str](), 0, False
     for value in _VALUE.finditer(text):
         if value.start() < at:

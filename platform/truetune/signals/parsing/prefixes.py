@@ -1,4 +1,4 @@
-"""What comes before a line's message: a worker, a time, a level and a logger."""
+"""Parses what comes before a log line's message: a worker, a time, a level and a logger."""
 
 import re
 from datetime import datetime, timedelta
@@ -25,13 +25,14 @@ STARTS = frozenset("([0123456789DIWECF")  # the characters that a prefix can sta
 
 
 def plain(text: str) -> str:
-    """Without a terminal's codes. Each redraw is on a line of its own."""
+    """Strips terminal escape codes, and puts each redraw of a progress bar on its own line."""
     if "\x1b" in text:
         text = _COLOUR.sub("", text.replace("]\x1b[A", f"]{NESTED}\r"))
     return text.replace("\r", "\n").replace("\b", "\n")
 
 
 def seconds_of(found: re.Match[str], now: float) -> float:
+    """Returns the time in a PREFIX match as Unix seconds, or `now` if it isn't a valid time."""
     moment = _parse_time(found["time"], found["zone"], int(now // 3600) if len(found["time"]) == 8 else 0)
     if moment is None:
         return now
@@ -39,7 +40,7 @@ def seconds_of(found: re.Match[str], now: float) -> float:
 
 
 def given_seconds(value: Any) -> float | None:
-    """A mapping's time, as a number or as text."""
+    """Returns Unix seconds for an ISO date or a numeric timestamp, and None for anything else."""
     if isinstance(value, str):
         try:
             return datetime.fromisoformat(value).timestamp()
@@ -54,7 +55,7 @@ def given_seconds(value: Any) -> float | None:
 
 @lru_cache(maxsize=64)
 def _parse_time(text: str, zone: str | None, hour: int) -> float | None:
-    """With no zone it is local time. With no date, it is the last such time before the end of `hour`."""
+    """Returns Unix seconds. No zone means local time; no date means the last such time before the end of `hour`."""
     day, clock = text[:-9].replace("/", "-"), text[-8:]
     if day[2:3] == "-":
         day = f"{day[6:]}-{day[:5]}"

@@ -1,5 +1,6 @@
-"""A line's shape is the line without its numbers. All that we work out about a line follows from its shape alone,
-so a shape that is remembered gives what a first reading would.
+"""Works out how to read a line from its shape: the line without its numbers.
+
+Nothing here depends on the numbers, so a cached shape gives the same result as a first reading.
 """
 
 import re
@@ -33,7 +34,7 @@ class Shape:
 
     @property
     def confidence(self) -> float:
-        """It grows with each match, to 1 for a shape that gives a metric we know and to a half for another."""
+        """Returns a score that grows with each match: towards 1 if it has a standard metric, and otherwise 0.5."""
         is_known = any(name in KNOWN for name, _, _ in self.fields)
         return self.match_count / (self.match_count + 1) * (1 if is_known else 0.5)
 
@@ -43,7 +44,7 @@ COUNTERS = ("step", "epoch", "total_steps", "total_epochs", "progress_pct")
 
 
 def shape_of_text(text: str) -> Shape:
-    """`text` has SLOT for each number."""
+    """Returns the shape of a line in which SLOT has replaced each number."""
     if bars.GLUED.search(text):
         return Shape([], {}, "progress", "system", is_glued=True)
     slots = {found.start(): slot for slot, found in enumerate(re.finditer(SLOT, text))}
@@ -77,7 +78,7 @@ def table_cells(line: str) -> list[str]:
 
 
 def shape_of_mapping(signature: tuple[str, ...]) -> Shape:
-    """Of a mapping whose numbers have these keys. `message` is its text, and its other keys."""
+    """Returns the shape of a dict. `signature` is the keys of its numbers, followed by its message."""
     *keys, message = signature
     validating = not names.VALIDATION.isdisjoint(words_of(message))
     found = [
@@ -90,7 +91,7 @@ def shape_of_mapping(signature: tuple[str, ...]) -> Shape:
 
 
 def _shape(found: list[Found], prose: str, words: list[str]) -> Shape:
-    """Settles which of several candidates gets each of our names."""
+    """Builds a shape from labelled values. Where several claim one standard name, the lowest rank gets it."""
     shape = Shape([], {}, topics.kind_of(prose, words_of(prose)), topics.component_of(words))
     taken = set[str]()
     ranked = sorted(found, key=lambda each: each.meaning.rank if each.meaning else 99)

@@ -1,4 +1,4 @@
-"""What a signal is about, by its words."""
+"""Guesses a line's event type and component from its keywords."""
 
 import re
 from collections.abc import Collection
@@ -49,7 +49,7 @@ _COMPONENTS = [(component, frozenset(words.split())) for component, words in COM
 
 
 def kind_of(text: str, words: Collection[str]) -> str:
-    """`text` is the signal without its named values, so that a metric called error is none."""
+    """Returns the event type. `text` leaves out the named values, so a metric called "error" isn't an error."""
     if _WARNING.search(text):
         return "warning"
     if _ERROR.search(text):

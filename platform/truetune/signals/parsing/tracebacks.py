@@ -1,4 +1,4 @@
-"""A traceback's lines as one event."""
+"""Collects the lines of a Python traceback into one error event."""
 
 from dataclasses import dataclass, field
 
@@ -17,7 +17,7 @@ class Traceback:
     is_open: bool = True
 
     def take(self, line: str) -> bool:
-        """Whether the line belongs to it. An exception that follows from its own does, and changes the event."""
+        """Adds the line if it belongs here, and returns whether it did. A chained exception updates the same event."""
         if not (self.is_open or line.startswith(LINKS)):
             return False
         if len(self.lines) == MAX_LINES:

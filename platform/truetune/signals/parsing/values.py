@@ -1,4 +1,7 @@
-"""Values that aren't text, as plain data that holds no reference to them. No library is imported to recognise one."""
+"""Converts tensors, protobufs and other values to plain data that holds no reference to them.
+
+No library is imported just to recognise a value's type.
+"""
 
 import math
 import sys
@@ -40,7 +43,7 @@ def describe_list(items: Any) -> dict[str, Any]:
 
 
 def describe_tensor(tensor: Any) -> dict[str, Any]:
-    """The statistics are of its finite numbers, and None if it has none."""
+    """Returns the shape, dtype, and statistics of the finite numbers. The statistics are None if there are none."""
     import numpy as np
 
     data: dict[str, Any] = {"shape": list(tensor.shape), "dtype": str(tensor.dtype).removeprefix("torch.")}
@@ -59,7 +62,7 @@ def describe_tensor(tensor: Any) -> dict[str, Any]:
 
 
 def _chunks(tensor: Any) -> Any:
-    """In float64. A complex number counts as its size."""
+    """Yields the tensor's numbers as flat float64 arrays. A complex number counts as its magnitude."""
     if hasattr(tensor, "detach"):
         if not tensor.is_meta and tensor.numel():
             for part in tensor.detach().to_dense().reshape(-1).split(CHUNK):
@@ -71,7 +74,7 @@ def _chunks(tensor: Any) -> Any:
 
 
 def plain_data(value: Any, depth: int = 0, left: list[int] | None = None) -> Any:
-    """What JSON could hold. `left` counts down the containers that may still be opened."""
+    """Returns the value as data that JSON can hold. `left` counts down the containers that may still be opened."""
     if value is None or type(value) in (str, float, bool) or (type(value) is int and abs(value) < 1e300):
         return value
     if is_tensor(value) or hasattr(value, "dtype"):

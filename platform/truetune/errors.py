@@ -26,7 +26,7 @@ class Stopped(TruetuneError):
 
 
 def quote(value: object, limit: int = 60) -> str:
-    """A user's value as it reads in a message: JSON, short, on one line, with no control codes."""
+    """Returns a user's value for a message: JSON, short, on one line, with no control codes."""
     text = json.dumps(value, ensure_ascii=False, default=str)
     if len(text) > limit:
         text = text[: limit - 3] + "..."
@@ -34,10 +34,10 @@ def quote(value: object, limit: int = 60) -> str:
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
-    """The known word that a user most likely meant, if any is close."""
+    """Returns the known word that a user most likely meant, if any is close."""
     return next(iter(difflib.get_close_matches(word[:100].lower(), list(known), n=1)), None)
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, cut down to fit inside one of our messages."""
+    """Returns a library's error, cut down to fit inside one of our messages."""
     return (str(error).strip() or type(error).__name__).splitlines()[0][:300].rstrip(". ")

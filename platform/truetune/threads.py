@@ -16,7 +16,7 @@ def cores() -> int:
 
 
 def in_order(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """Unlike an executor's `map`, it holds only a few results at a time."""
+    """Yields `work(item)` for each item, from threads. Unlike an executor's `map`, it holds few results at a time."""
     ahead: deque[Future[R]] = deque()
     with ThreadPoolExecutor(THREADS) as pool:
         for item in items:

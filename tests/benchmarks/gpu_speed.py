@@ -18,15 +18,16 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from truetune.data.packs import Example, Pack, Step
-from truetune.job.base_model import ModelFiles
+from truetune.data.examples import Example, Pack, Step
+from truetune.distributed.placement import Placement
+from truetune.job.model_files import ModelFiles
 from truetune.job.schema import Lora, Train
-from truetune.losses.objective import cross_entropy
+from truetune.losses.cross_entropy import CrossEntropy
 from truetune.model.device import choose_device, configure_torch
-from truetune.model.loading import with_lora
+from truetune.model.loading import LoadedModel, add_lora
 from truetune.model.parity import choose_forward
 from truetune.train.device_metrics import Cost, peak_flops
-from truetune.train.trainer import Extent, Trainer
+from truetune.train.trainer import Trainer
 
 KEYS = (
     "vocab_size",
@@ -46,7 +47,8 @@ def load(shape, device):
     with device.torch_device:
         config = LlamaConfig(**dict(zip(KEYS, SHAPES[shape], strict=True)), tie_word_embeddings=shape != "8B")
         model = AutoModelForCausalLM.from_config(config, dtype=device.dtype, attn_implementation="eager")
-        return with_lora(model, Lora(r=16, dropout=0), ModelFiles(shape, None, Path()))
+        adapter = add_lora(model, Lora(r=16, dropout=0), ModelFiles(shape, None, Path()))
+    return LoadedModel(model, Placement(model), adapter)
 
 
 def steps_of(vocabulary, count, batch):
@@ -56,7 +58,7 @@ def steps_of(vocabulary, count, batch):
         lengths = draw.integers(SHORTEST, LONGEST, batch)
         examples = [Example("", draw.integers(0, vocabulary, n), np.arange(n) >= n // 3) for n in lengths]
         supervised = sum(len(example.targets) for example in examples)
-        yield Step(number, 1, False, int(lengths.sum()), supervised, [Pack(0, examples)])
+        yield Step(number, 1, False, batch, int(lengths.sum()), supervised, [Pack(0, examples)])
 
 
 def ours(exact):
@@ -64,10 +66,10 @@ def ours(exact):
         configure_torch(device, torch.get_num_threads(), exact)
         path, reason = choose_forward(loaded, device, LONGEST)
         if path.name == "plain":
-            sys.exit(f"The proof failed: {reason}.")
+            sys.exit(f"The parity check failed: {reason}.")
         train = Train(learning_rate=RATE, lr_scheduler="constant", warmup_steps=0, exact=exact)
-        trainer = Trainer(loaded, path, cross_entropy, device, train, Extent(10**6, 1))
-        return lambda step: trainer.update(step).tally.loss
+        trainer = Trainer(loaded, path, CrossEntropy(None), device, train, 10**6, 1)
+        return lambda step: trainer.step(step).sums.means["loss"]
 
     return start
 
@@ -77,7 +79,7 @@ def peer(micro_batch):
 
     def start(loaded, device):
         configure_torch(device, torch.get_num_threads(), exact=False)
-        model, weights = loaded.model.train(), list(loaded.trained.values())
+        model, weights = loaded.module.train(), list(loaded.trained.values())
         model.set_attn_implementation("sdpa")
         optimizer = torch.optim.AdamW(weights, RATE, weight_decay=0, fused=True)
 

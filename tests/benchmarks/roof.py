@@ -8,7 +8,7 @@ import torch
 
 from tests import bare
 from tests.benchmarks.timed_runs import CORES
-from truetune.kernels.cpu import choose_kernel, linear
+from truetune.kernels.table import CPU_LINEARS
 from truetune.model.device import choose_device
 from truetune.train.device_metrics import Cost
 
@@ -22,12 +22,12 @@ def best_rate():
 def _one_core(seconds):
     """The fastest single product, so a quiet moment on a shared core sets the roof."""
     torch.set_num_threads(1)
-    kernels = {choose_kernel(name, choose_device(False, "fp32")[0].fused) for name in ("torch", "onednn", "native")}
+    kernels = {choose_device(False, "fp32", {"matmul": name})[0].kernels.linear for name in CPU_LINEARS}
     x, weight, fastest, end = torch.randn(768, 576), torch.randn(1536, 576), 1.0, time.time() + seconds
     while time.time() < end:
         for kernel in kernels:
             started = time.perf_counter()
-            linear(kernel, x, weight)
+            kernel(x, weight)
             fastest = min(fastest, time.perf_counter() - started)
     return 2 * 768 * 576 * 1536 / fastest
 
@@ -35,5 +35,5 @@ def _one_core(seconds):
 def flops_per_token(job):
     """Over the timed steps, with a shared prefix counted once in each pack."""
     engine = bare.engine(job)
-    cost, steps = Cost.of(engine.trainer.loaded), list(engine.steps(first=2))
+    cost, steps = Cost.of(engine.trainer.model), list(engine.steps(first=2))
     return sum(map(cost.of_step, steps)) / sum(step.tokens for step in steps)

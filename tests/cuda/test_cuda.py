@@ -9,7 +9,9 @@ import torch
 import torch.multiprocessing
 
 from tests import bare, plain, tiny, workers
-from truetune.distributed.reducer import SLICE, GradientSum
+from truetune.distributed.placement import Placement
+from truetune.kernels.reference import slice_size
+from truetune.kernels.table import CUDA
 from truetune.model.device import choose_device, configure_torch
 from truetune.runs.failure import lasting_cause
 from truetune.runs.folder import RunFolder
@@ -58,7 +60,7 @@ def plain_losses(model):
 def test_the_fast_path_follows_the_plain_loop(tmp_path, wide, on_gpu, monkeypatch, family, precision, exact):
     monkeypatch.setattr("truetune.train.trainer.FIRST_LOSS_SCALE", 256.0)  # so that no step is skipped
     engine = on_gpu(job_of(tmp_path, wide(family)), f"train.exact={exact}", precision=precision)
-    assert engine.trainer._path.name == "fast"
+    assert engine.trainer.forward.name == "fast"
     losses = [step["loss"] for step in engine.train()]
     assert losses == pytest.approx(plain_losses(wide(family)), rel=TOLERANCES[precision])
 
@@ -69,8 +71,8 @@ def test_a_second_run_and_a_resume_give_the_same_bytes(tmp_path, wide, on_gpu, l
     first, second, resumed = on_gpu(job), on_gpu(job, "train.activation_checkpointing=true"), on_gpu(job)
     start = first.weights()
     next(report for report in first.reports() if report.metrics["step"] == 3)
-    save_state(first.trainer, first.progress, tmp_path)
-    resumed.progress = load_state(resumed.trainer, locate(tmp_path))
+    save_state(first.trainer, first.state, tmp_path)
+    resumed.state = load_state(resumed.trainer, locate(tmp_path))
     assert [len(engine.train()) for engine in (first, second, resumed)] == [5, 8, 5]
     assert not torch.equal(first.weights(), start)
     assert torch.equal(first.weights(), second.weights())
@@ -94,13 +96,16 @@ def test_running_out_of_memory_names_the_keys():
 
 
 def test_the_integer_sum_costs_its_accumulator_and_one_bucket():
-    bucket, weight = 8 * 64 * SLICE, torch.zeros(2**27, device="cuda", requires_grad=True)
+    module = torch.nn.ParameterList([torch.zeros(2**27, device="cuda")])
+    weight, bucket = module[0], 16 * slice_size(module[0])
     weight.grad = torch.full_like(weight, 0.25)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    gradient = GradientSum([weight], packs_per_step=1, exact=True)
-    assert gradient.add_pack()
-    gradient.finish()
+    reducer = Placement(module).reducer(CUDA, packs_per_step=1, exact=True)
+    reducer.start_micro_batch()
+    reducer.add_gradient()
+    assert reducer.end_pack()
+    reducer.finish()
     assert torch.cuda.max_memory_allocated() - before <= 8 * len(weight) + bucket + 2**24
     assert weight.grad.aminmax() == (0.25, 0.25)
 

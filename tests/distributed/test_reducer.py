@@ -3,18 +3,34 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from truetune.distributed.reducer import GradientSum
+from truetune.distributed.placement import Placement
+from truetune.kernels.table import REFERENCE, cpu_kernels
 
 PACKS = 6
 
 
-def total(gradients, exact=True):
-    weight = torch.nn.Parameter(torch.zeros_like(gradients[0]))
-    summed = GradientSum([weight], PACKS, exact)
-    for gradient in gradients:
-        weight.grad = gradient.clone()
-        assert summed.add_pack()
-    summed.finish()
+def reducer_of(*weights, exact=True, kernels=REFERENCE):
+    reducer = Placement(torch.nn.ParameterList(weights)).reducer(kernels, PACKS, exact)
+    reducer.start_step(loss_scale=1.0)
+    return reducer
+
+
+def add_pack(reducer, *micro_batches):
+    """Each micro-batch is a gradient for each weight."""
+    for gradients in micro_batches:
+        reducer.start_micro_batch()
+        for weight, gradient in zip(reducer.weights.values(), gradients, strict=True):
+            weight.grad = gradient.clone()
+        reducer.add_gradient()
+    return reducer.end_pack()
+
+
+def total(gradients, **options):
+    reducer = reducer_of(torch.zeros_like(gradients[0]), **options)
+    assert all([add_pack(reducer, [gradient]) for gradient in gradients])  # noqa: C419
+    norm = reducer.finish()
+    [weight] = reducer.weights.values()
+    assert norm.item() == pytest.approx(weight.grad.double().norm().item(), rel=1e-6)
     return weight.grad
 
 
@@ -26,7 +42,7 @@ def gradients_of_many_sizes():
 @given(st.permutations(range(PACKS)))
 def test_the_order_of_packs_changes_no_bit(order):
     gradients = gradients_of_many_sizes()
-    assert torch.equal(total([gradients[place] for place in order]), total(gradients))
+    assert torch.equal(total([gradients[index] for index in order]), total(gradients))
 
 
 def test_the_order_does_change_a_float_sum():
@@ -39,18 +55,28 @@ def test_the_sum_is_right():
     torch.testing.assert_close(total(gradients), torch.stack(gradients).double().sum(0).float(), rtol=2e-7, atol=1e-12)
 
 
+@pytest.mark.parametrize("size", [1, 1e-9, 1e-13, 0])
+def test_the_c_kernel_gives_the_references_bits(size):
+    gradients = [gradient * size for gradient in gradients_of_many_sizes()]
+    assert torch.equal(total(gradients, kernels=cpu_kernels(compiled=True)), total(gradients))
+
+
 def test_the_largest_allowed_gradients_do_not_wrap_around():
     largest = 0.999 * 2**18 / PACKS
-    assert total([torch.tensor([largest, -largest])] * PACKS).tolist() == pytest.approx(
-        [PACKS * largest, -PACKS * largest]
-    )
+    summed = total([torch.tensor([largest, -largest]).repeat(2**18)] * PACKS)
+    assert summed[:2].tolist() == pytest.approx([PACKS * largest, -PACKS * largest])
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 2**18 / PACKS + 1, -1e30])
 def test_what_would_not_survive_rounding_is_detected(value):
-    weights = [torch.nn.Parameter(torch.zeros(3)) for _ in range(2)]
-    summed = GradientSum(weights, PACKS, exact=True)
-    weights[0].grad, weights[1].grad = torch.ones(3), torch.tensor([0.0, value, 1.0])
-    assert not summed.add_pack()
-    summed.finish()
-    assert not any(weight.grad.any() for weight in weights)
+    reducer = reducer_of(torch.zeros(3), torch.zeros(3))
+    assert not add_pack(reducer, [torch.ones(3), torch.tensor([0.0, value, 1.0])])
+    reducer.start_step(loss_scale=1.0)
+    assert add_pack(reducer, [torch.ones(3), torch.ones(3)])
+    assert reducer.finish().item() == pytest.approx(6**0.5)
+
+
+def test_a_packs_micro_batches_share_its_limit():
+    most = [torch.tensor([0.6 * 2**18 / PACKS])]
+    assert add_pack(reducer_of(torch.zeros(1)), most)
+    assert not add_pack(reducer_of(torch.zeros(1)), most, most)

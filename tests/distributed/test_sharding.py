@@ -7,13 +7,14 @@ from peft import PeftModel
 from safetensors import safe_open
 
 from tests import bare, plain, tiny, workers
-from truetune.model.forward import EagerForward
 
 ROWS, VAL = tiny.rows(22), tiny.rows(7, "v")
 TRAIN = {"batch_size": 7, "epochs": 2, "learning_rate": 0.003, "weight_decay": 0.1}  # the last step has one pack
 FAMILIES = {"llama": "fast", "gpt2": "fast", "gemma2": "fast", "mixtral": "fast", "bloom": "plain", "lfm2": "plain"}
 HALVES = [("bf16", "lora"), ("fp16", "llama")]
 TAUGHT = [(kind, shard) for kind in ("taught", "cached") for shard in (True, False)]
+# Jobs that also run unsharded, each with its sharded case.
+REPLICATED = {"lora": "lora-3", "dropout": "dropout-3"} | {kind: kind for kind in ("mixtral", "bloom", "tower")}
 CHECKPOINTING = "train.activation_checkpointing=true"
 
 
@@ -51,10 +52,12 @@ def outcome(tmp_path_factory, jobs):
             (f"{kind}-1-then-3", jobs[kind], 3, {"resume": f"{kind}-1"}),
         ]
     cases += [(f"{precision}-{n}", jobs[job], n, {"precision": precision}) for precision, job in HALVES for n in (1, 2)]
+    cases += [(f"{kind}-replicated", jobs[kind], 2, {"shard": False}) for kind in REPLICATED]
     cases += [
         ("inexact", jobs["llama"], 2, {"overrides": ["train.exact=false"]}),
-        ("unproven", jobs["bloom"], 2, {"resume": "bloom", "path": EagerForward}),
+        ("unproven", jobs["bloom"], 2, {"resume": "bloom", "recorded": bare.EAGER}),
         ("unsharded", jobs["llama"], 1, {"resume": "llama", "shard": False}),
+        ("into-shards", jobs["dropout"], 3, {"resume": "dropout-replicated"}),
         ("poisoned", jobs["llama"], 2, {"poison": True}),
     ]
     folder = tmp_path_factory.mktemp("sharded")
@@ -70,6 +73,8 @@ def assert_same_bytes(one, other):
     assert one["weights"].keys() == other["weights"].keys()
     assert all(torch.equal(weight, other["weights"][name]) for name, weight in one["weights"].items())
     assert one["reports"] == other["reports"][-len(one["reports"]) :]
+    files = [{file.name: file.read_bytes() for file in each["saved"].glob("*.safetensors")} for each in (one, other)]
+    assert files[0] == files[1] != {}
 
 
 def tensor_names(folder):
@@ -92,7 +97,7 @@ def test_every_weight_follows_the_plain_loop_and_is_saved_as_the_base_was(outcom
 
 def test_lora_follows_the_plain_loop_from_the_unsharded_start(outcome, jobs, llama):
     actual, val = outcome("lora-plain"), plain.encode(llama, VAL)
-    reference = bare.engine(jobs["lora-plain"], path=lambda *_: None).trainer.loaded.model
+    reference = bare.engine(jobs["lora-plain"], recorded=bare.EAGER).trainer.model.module
     expected = plain.train(reference, plain.encode(llama, ROWS), **TRAIN)
     assert column(actual, "loss") == pytest.approx([step["loss"] for step in expected], abs=1e-4)
     loaded = PeftModel.from_pretrained(plain.load(llama), actual["saved"])
@@ -109,8 +114,6 @@ def test_the_bytes_are_the_same_on_any_number_of_workers_and_after_a_resume(outc
     one, other = outcome(f"{kind}-{way}"), outcome(f"{kind}-3")
     assert_same_bytes(one, other)
     assert len(column(one, "loss")) == 8 - workers.SAVED_AFTER * ("then" in way)
-    files = [{file.name: file.read_bytes() for file in each["saved"].glob("*.safetensors")} for each in (one, other)]
-    assert files[0] == files[1] != {}
 
 
 @pytest.mark.parametrize(("precision", "like"), [("bf16", "lora-3"), ("fp16", "llama")])
@@ -144,13 +147,21 @@ def test_a_teacher_is_sharded_too_even_on_the_plain_path(outcome, model_of, llam
     assert outcome("taught-3-True")["most_teacher_layers_gathered"] == 1
 
 
-def test_a_run_on_the_plain_path_resumes_on_it_with_no_proof(outcome):
+def test_a_run_on_the_plain_path_resumes_on_it_with_no_check(outcome):
     assert_same_bytes(outcome("unproven"), outcome("bloom"))
 
 
-def test_a_sharded_checkpoint_resumes_unsharded(outcome):
-    expected = column(outcome("llama"), "loss")[workers.SAVED_AFTER :]
-    assert column(outcome("unsharded"), "loss") == pytest.approx(expected, abs=1e-5)
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        *((f"{kind}-replicated", sharded) for kind, sharded in REPLICATED.items()),
+        *((f"{kind}-1-False", f"{kind}-3-True") for kind in ("taught", "cached")),
+        ("unsharded", "llama"),  # this and the next change sides in the middle of the run
+        ("into-shards", "dropout-replicated"),
+    ],
+)
+def test_sharding_changes_no_byte_in_fp32(outcome, one, other):
+    assert_same_bytes(outcome(one), outcome(other))
 
 
 def test_a_worker_holds_one_layer_at_a_time_and_its_share_of_the_optimizer(outcome):
@@ -159,7 +170,7 @@ def test_a_worker_holds_one_layer_at_a_time_and_its_share_of_the_optimizer(outco
 
 
 def test_shards_that_get_no_gradient_are_not_decayed(outcome, jobs):
-    before = bare.engine(jobs["tower"]).trainer.loaded.trained
+    before = bare.engine(jobs["tower"]).trainer.model.trained
     changed = {name for name, weight in outcome("tower")["weights"].items() if not weight.equal(before[name])}
     assert changed == {name for name in before if "language_model" in name} != before.keys()
 

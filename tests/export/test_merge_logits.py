@@ -173,7 +173,7 @@ def test_our_own_adapters_load_in_peft_and_merge(merge, model_of, family, target
         weight.data.normal_(std=0.1)
     trained.save_adapter(loaded.adapter, base, Path("a"))
     assert "Warning" not in merge(base.folder, "a").stderr
-    assert_logits("merged", expected := logits(loaded.model))
+    assert_logits("merged", expected := logits(loaded.module))
     torch.testing.assert_close(attached(base.folder, "a"), expected, atol=1e-3, rtol=1e-3)
 
 

@@ -11,7 +11,6 @@ from truetune.errors import InputError
 from truetune.export.random_start import save_start
 from truetune.job.file import load_job
 from truetune.preflight.checks import check_inputs
-from truetune.preflight.model_info import read_model_info
 
 ANEW = "model.from_scratch=true"
 
@@ -25,7 +24,8 @@ def job(tmp_path, llama):
 
 def start(job, name, *overrides):
     inputs = check_inputs(load_job(job, [ANEW, *overrides]), job)
-    save_start(read_model_info(inputs.job, inputs.base).config, inputs.base, inputs.job.train.seed, Path(name))
+    Path(name).mkdir()
+    save_start(inputs.model_info().config, inputs.base, inputs.job.train.seed, Path(name))
     return Path(name, "model.safetensors").read_bytes()
 
 

@@ -5,29 +5,32 @@ import os
 import subprocess
 import sys
 
-from tests import plain, tiny
+import pyarrow as pa
+
+from tests import bare, plain, tiny
+from truetune.data.shares import TokenTables
 
 PROGRAM = """
 import json, sys
 from pathlib import Path
 from truetune.data import manifest
-from truetune.data.packs import read_steps
+from truetune.data.shares import read_steps
 from truetune.data.tokenize.cache import TokenCache
 from truetune.job.file import load_job
 from truetune.launch import datasets
 from truetune.launch.cluster.connect import ray_cluster
-from truetune.preflight.checks import check_inputs, examine
-from truetune.preflight.model_info import outline_model
+from truetune.preflight.checks import check_data, check_inputs
 
 manifest.CHUNK_BYTES, datasets.EXAMPLES_PER_TASK = 700, 14
-job = load_job(Path("job.yaml"))
-inputs = check_inputs(job, Path("job.yaml"))
-outline = outline_model(job, inputs.base)
-with ray_cluster(job.cluster, lambda: None):
-    tokens = datasets.tokenise_manifests(inputs.manifests["train"], TokenCache.of(outline.encoder, None))
-    delivery = datasets.Delivery.of(examine(inputs, outline, {"train": tokens.index_tables()}).training, tokens)
+inputs = check_inputs(load_job(Path("job.yaml")), Path("job.yaml"))
+info = inputs.model_info()
+with ray_cluster(inputs.job.cluster, lambda: None):
+    tokens = datasets.tokenise_manifests(inputs.manifests["train"], TokenCache.of(info.tokenizer, None))
+    plan = check_data(inputs, info, {"train": tokens.index_tables()}).training
+    plan_dataset = datasets.PlanDataset.of(plan, tokens.tables())
+    assert list(plan_dataset.orders) == [1, 2]
     for rank in range(3):
-        tables = delivery.dataset(rank, 3).iter_batches(batch_size=None, batch_format="pyarrow")
+        tables = plan_dataset.dataset(rank, 3).iter_batches(batch_size=None, batch_format="pyarrow")
         for step in (step for table in tables for step in read_steps(table)):
             examples = {e.id: e.tokens.tolist() for pack in step.packs for e in pack.examples}
             print(json.dumps([rank, step.number, examples]))
@@ -36,7 +39,7 @@ with ray_cluster(job.cluster, lambda: None):
 
 def test_each_rank_gets_every_step_in_order_and_each_row_arrives_once_an_epoch(cluster, tmp_path, llama):
     rows = tiny.rows(71)
-    tiny.write_job(tmp_path, llama, rows, train={"batch_size": 7, "packs_per_step": 4, "epochs": 2})
+    job = tiny.write_job(tmp_path, llama, rows, train={"batch_size": 7, "packs_per_step": 4, "epochs": 2})
     done = subprocess.run([sys.executable, "-c", PROGRAM], env=os.environ | cluster, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     shares = [json.loads(line) for line in done.stdout.splitlines()]
@@ -44,3 +47,17 @@ def test_each_rank_gets_every_step_in_order_and_each_row_arrives_once_an_epoch(c
     expected = sorted((row["id"], tokens) for row, (tokens, _) in zip(rows, plain.encode(llama, rows), strict=True))
     for epoch in (range(1, 12), range(12, 23)):
         assert sorted(item for _, step, examples in shares if step in epoch for item in examples.items()) == expected
+    for step in bare.engine(job).steps():  # whose plan sorts each epoch itself
+        delivered = {name for _, number, examples in shares if number == step.number for name in examples}
+        assert delivered == {example.id for pack in step.packs for example in pack.examples}
+
+
+def test_only_the_tables_that_hold_wanted_rows_are_fetched():
+    def fetch(numbers):
+        fetched.extend(numbers)
+        rows = ([{"id": f"{n}.{row}", "tokens": [n], "supervised": [True]} for row in range(10)] for n in numbers)
+        return list(map(pa.Table.from_pylist, rows))
+
+    fetched, tables = [], TokenTables(range(1000), [10] * 1000, fetch)
+    assert [example.id for example in tables.examples([9999, 30, 39, 40])] == ["999.9", "3.0", "3.9", "4.0"]
+    assert fetched == [3, 4, 999]

@@ -1,14 +1,20 @@
 """Distillation, online and from a cache, against the plain loop, without Ray."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from tests import bare, plain, tiny
 from truetune.data import teacher_cache
+from truetune.data.shares import TokenTables
 from truetune.errors import TruetuneError
-from truetune.losses.objective import Distillation, TeacherLogprobs
-from truetune.model import forward, head
+from truetune.job.schema import Blend
+from truetune.losses.distillation import Distillation
+from truetune.losses.teacher import CachedTeacher, TeacherLogprobs
+from truetune.model import forward, packed_forward
 from truetune.model.device import Device
+from truetune.model.head import IdentityHead
 from truetune.storage.location import locate
 from truetune.train import trainer
 from truetune.train.state import load_state, save_state
@@ -45,20 +51,20 @@ def plain_steps(student, teacher, model=None, **distill):
     ],
 )
 def test_online_steps_match_the_plain_loop(tmp_path, model_of, monkeypatch, student, teacher, sizes, paths):
-    monkeypatch.setitem(forward.PASS_TOKENS, "cpu", 60)
-    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 5 * tiny.VOCABULARY)
+    monkeypatch.setitem(packed_forward.MICRO_BATCH_TOKENS, "cpu", 60)
+    monkeypatch.setitem(forward.CHUNK_LOGITS, "cpu", 5 * tiny.VOCABULARY)
     student = model_of(student, vocab_size=sizes[0])
     teacher = model_of(
         teacher, vocab_size=sizes[1], **{"resid_pdrop": 0.5} if teacher == "gpt2" else {"hidden_size": 48}
     )
     engine = bare.engine(job_of(tmp_path, student, teacher, temperature=3, alpha=0.4))
-    assert list(engine.paths.values()) == paths
+    assert [engine.environment[name] for name in ("path", "teacher_path")] == paths
     assert_follows(engine.train(), plain_steps(student, teacher, temperature=3, alpha=0.4), 1e-4)
 
 
 def test_lora_matches_the_plain_loop(tmp_path, llama, gemma):
     job = job_of(tmp_path, llama, gemma, {"r": 4, "dropout": 0})
-    start = bare.engine(job, path=lambda *_: None).trainer.loaded.model
+    start = bare.engine(job, recorded=bare.EAGER).trainer.model.module
     assert_follows(bare.engine(job).train(), plain_steps(llama, gemma, start), 1e-4)
 
 
@@ -76,7 +82,7 @@ def test_validation_gives_the_students_cross_entropy_and_the_teachers(tmp_path, 
 
 def test_neither_models_logits_exist_for_more_than_a_chunk(tmp_path, llama, gemma, monkeypatch):
     engine, rows = bare.engine(job_of(tmp_path, llama, gemma)), []
-    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 4 * tiny.VOCABULARY)
+    monkeypatch.setitem(forward.CHUNK_LOGITS, "cpu", 4 * tiny.VOCABULARY)
 
     class Watcher(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, arguments=(), options=None):
@@ -86,7 +92,7 @@ def test_neither_models_logits_exist_for_more_than_a_chunk(tmp_path, llama, gemm
             return result
 
     with Watcher():
-        assert engine.trainer.update(next(engine.steps())).tally.supervised > 20
+        assert engine.trainer.step(next(engine.steps())).sums.supervised > 20
     assert max(rows) == 4
 
 
@@ -99,7 +105,7 @@ def test_a_cache_of_the_whole_vocabulary_matches_online_distillation(tmp_path, l
 @pytest.mark.parametrize(("top_k", "size"), [(1, 320), (12, 320), (12, 384)])
 def test_a_cache_of_a_few_accounts_for_the_rest(tmp_path, model_of, monkeypatch, top_k, size):
     monkeypatch.setattr(teacher_cache, "LEAST_PART_TOKENS", 50)
-    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 5 * tiny.VOCABULARY)
+    monkeypatch.setitem(forward.CHUNK_LOGITS, "cpu", 5 * tiny.VOCABULARY)
     student, teacher = model_of("llama", vocab_size=size), model_of("qwen2", vocab_size=352)
     engine = bare.engine(job_of(tmp_path, student, teacher, top_k=top_k))
     assert len(engine.data.caches["train"].parts) > 5
@@ -110,32 +116,50 @@ def test_a_sure_student_and_a_teacher_that_rules_tokens_out_give_finite_numbers(
     logits, targets = torch.tensor([[900.0, 0.0, 1.0, 2.0]]), torch.tensor([0])
     whole = TeacherLogprobs(torch.tensor([[0.5, 0.0, 0.25, 0.25]]).log(), None, torch.zeros(1), 4)
     top = TeacherLogprobs(torch.tensor([[0.5, 0.5]]).log(), torch.tensor([[0]]), torch.zeros(1), 4)
-    for lesson, divergence in ((whole, 448.21028), (top, 448.10305)):
-        scores, grad = Distillation(1, 1)(logits.clone(), targets, lesson)
-        assert scores.losses.item() == pytest.approx(divergence)
-        assert grad[0, 0].item() == pytest.approx(0.5)
-        assert grad.sum().item() == pytest.approx(0, abs=1e-6)
+    cpu = Device(torch.device("cpu"))
+    objective = Distillation(Blend(temperature=1, alpha=1), lambda: CachedTeacher(None, cpu))
+    for teacher, divergence in ((whole, 448.21028), (top, 448.10305)):
+        leaf = logits.clone().requires_grad_()
+        output = forward.ForwardOutput(leaf, IdentityHead(4), targets, cpu, loss_weight=1.0)
+        assert objective.loss(output, lambda *_, teacher=teacher: teacher).losses.item() == pytest.approx(divergence)
+        assert leaf.grad[0, 0].item() == pytest.approx(0.5)
+        assert leaf.grad.sum().item() == pytest.approx(0, abs=1e-6)
+
+
+def is_kept(cache, tables, part=0):
+    return cache.fill(part, tables, lambda _: ([], {"made": "again"})) == ({"made": "here"}, False)
+
+
+def test_a_part_that_was_made_from_other_tokens_is_made_again(tmp_path, llama, gemma, monkeypatch):
+    engine = bare.engine(job_of(tmp_path, llama, gemma, top_k=4))
+    cache, tables, examples = engine.data.caches["train"], engine.tables["train"], TokenTables.examples
+    assert is_kept(cache, tables)
+    monkeypatch.setattr(
+        TokenTables, "examples", lambda *each: [replace(e, tokens=e.tokens + 1) for e in examples(*each)]
+    )
+    assert not is_kept(cache, tables)
 
 
 def test_a_damaged_part_is_found_and_never_trained_on(tmp_path, llama, gemma):
     engine = bare.engine(job_of(tmp_path, llama, gemma, top_k=4))
-    cache, before = engine.data.caches["train"], engine.weights()
-    assert [cache.environment_of(part) for part in cache.parts] == [{"made": "here"}] * 2
+    cache, tables, before = engine.data.caches["train"], engine.tables["train"], engine.weights()
+    assert [is_kept(cache, tables, part) for part in cache.parts] == [True] * 2
     first, second = (cache.path(part).read_bytes() for part in cache.parts)
     for content in (b"", first[:-1], b"\xff" + first[1:], second):
         cache.path(0).write_bytes(content)
-        assert cache.environment_of(0) is None
-    with pytest.raises(TruetuneError, match=r'the lesson of the example "t\d" changed'):
+        assert not is_kept(cache, tables)
+    cache.path(0).write_bytes(second)
+    with pytest.raises(TruetuneError, match=r'the entry of the example "t\d" changed'):
         engine.train()
     assert torch.equal(engine.weights(), before)
 
 
-def test_the_cache_is_named_for_all_that_its_lessons_depend_on(tmp_path, llama, gemma):
+def test_the_cache_is_named_for_all_that_its_entries_depend_on(tmp_path, llama, gemma):
     job = job_of(tmp_path, llama, gemma, top_k=4)
     other = tiny.write_manifest(tmp_path / "other.jsonl", ROWS[1:])
 
     def folder(*overrides):
-        return bare.engine(job, *overrides, path=lambda *_: None).data.caches["train"].folder
+        return bare.engine(job, *overrides, recorded=bare.EAGER).data.caches["train"].folder
 
     same = ["distill.alpha=1", "train.seed=1", "lora.r=2", "name=other"]
     assert folder(*same) == folder()
@@ -149,8 +173,8 @@ def test_a_resume_in_the_middle_of_an_epoch_gives_the_unbroken_run(tmp_path, lla
     job = job_of(tmp_path, llama, gemma, {"dropout": 0.2}, top_k=top_k)
     unbroken, resumed = bare.engine(job), bare.engine(job)
     next(report for report in unbroken.reports() if report.metrics["step"] == 2)
-    save_state(unbroken.trainer, unbroken.progress, tmp_path)
-    resumed.progress = load_state(resumed.trainer, locate(tmp_path))
+    save_state(unbroken.trainer, unbroken.state, tmp_path)
+    resumed.state = load_state(resumed.trainer, locate(tmp_path))
     one, other = (
         [(e["train_loss"], e["train_perplexity"]) for e in each.train("training")] for each in (unbroken, resumed)
     )

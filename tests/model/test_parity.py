@@ -5,10 +5,10 @@ import torch
 from transformers import AttentionInterface
 
 from tests import plain, tiny
-from tests.model.test_forward import CPU, assert_matches_eager, examples_of, load
+from tests.model.test_forward import CPU, assert_matches_eager, load, run
 from truetune.job.schema import Lora
-from truetune.losses.objective import cross_entropy
-from truetune.model import attention, forward, fused_layers, fused_linear
+from truetune.kernels import cpu
+from truetune.model import fused_layers, fused_linear, packed_forward
 from truetune.model.parity import choose_forward
 
 LORA = Lora(r=4, dropout=0)
@@ -41,7 +41,7 @@ def test_a_wrong_gradient_of_the_right_norm(llama, monkeypatch, index, lora, spo
 
 
 def test_a_wrong_gradient_of_small_weights_among_large_ones(llama, monkeypatch):
-    plant(monkeypatch, fused_layers._Norm, 1, lambda grad: grad * 1.004)
+    plant(monkeypatch, cpu.RMSNorm, 1, lambda grad: grad * 1.004)
     path, reason = choose_forward(load(llama), CPU, 100)
     assert path.name == "plain"
     assert "norm.weight" in reason
@@ -51,20 +51,20 @@ def test_a_wrong_gradient_of_small_weights_among_large_ones(llama, monkeypatch):
 @pytest.mark.parametrize("counted_in", ["example", "micro-batch"])
 def test_a_fault_past_a_tile(llama, monkeypatch, first_wrong, longest, counted_in):
     def faulty(*arguments, batch, **options):
-        out, _ = attention.packed_attention(*arguments, batch=batch, **options)
+        out, _ = packed_forward.packed_attention(*arguments, batch=batch, **options)
         count = batch.positions[0] if counted_in == "example" else torch.arange(out.shape[1])
         return out * torch.where(count >= first_wrong, 0.9, 1.0)[:, None, None], None
 
-    monkeypatch.setitem(AttentionInterface._global_mapping, attention.PACKED, faulty)
+    monkeypatch.setitem(AttentionInterface._global_mapping, packed_forward.PACKED, faulty)
     longest = longest if counted_in == "example" else 20
     assert choose_forward(load(llama, LORA), CPU, longest)[0].name == "plain"
 
 
 def test_a_window_that_is_ignored(model_of, monkeypatch):
     def windowless(module, query, key, value, _, **options):
-        return attention.packed_attention(module, query, key, value, attention.Window(None), **options)
+        return packed_forward.packed_attention(module, query, key, value, packed_forward.Window(None), **options)
 
-    monkeypatch.setitem(AttentionInterface._global_mapping, attention.PACKED, windowless)
+    monkeypatch.setitem(AttentionInterface._global_mapping, packed_forward.PACKED, windowless)
     assert choose_forward(load(model_of("mistral", sliding_window=48)), CPU, 100)[0].name == "plain"
 
 
@@ -87,15 +87,15 @@ def test_a_backward_pass_that_forgets_the_dropout_mask(llama, monkeypatch):
 
 
 def test_a_set_up_that_fails_midway_leaves_the_model_as_it_was(llama, monkeypatch):
-    def fails_at_the_second_layer(module):
+    def fails_at_the_second_layer(module, kernels):
         if getattr(module, "layer_idx", 0):
             raise KeyError("midway")
-        return fused_layers.fused_forward(module)
+        return fused_layers.fused_forward(module, kernels)
 
-    monkeypatch.setattr(forward, "fused_forward", fails_at_the_second_layer)
+    monkeypatch.setattr(packed_forward, "fused_forward", fails_at_the_second_layer)
     loaded = load(llama, LORA)
     assert "midway" in choose_forward(loaded, CPU, 100)[1]
-    assert not [module for module in loaded.model.modules() if "forward" in vars(module)]
+    assert not [module for module in loaded.module.modules() if "forward" in vars(module)]
     assert_matches_eager(llama, LORA, CPU, "plain")
 
 
@@ -107,7 +107,7 @@ def test_the_packed_forward_pass_follows_pefts_switches(llama):
         weight.data.normal_(std=0.1)
 
     def loss():
-        return path.run(examples_of(encoded), cross_entropy, None).losses.mean().item()
+        return run(path, encoded, None).losses.mean().item()
 
     base, adapted = plain.score(plain.load(llama), encoded)[0].item(), loss()
     assert adapted != pytest.approx(base, rel=1e-3)

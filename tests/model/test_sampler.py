@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests import plain
-from truetune.model.sampler import answer
+from truetune.model.sampler import sample
 
 PROMPT = [5, 6, 7]
 
@@ -18,7 +18,7 @@ def test_greedy_takes_the_likeliest_token(llama, inherited):
     for _ in range(30):
         tokens.append(int(model(torch.tensor([tokens])).logits[0, -1].argmax()))
     model.generation_config.update(**inherited)
-    assert PROMPT + answer(model, PROMPT, [], 30) == tokens
+    assert PROMPT + sample(model, PROMPT, [], 30) == tokens
 
 
 def test_a_temperature_samples_from_the_whole_vocabulary(llama):
@@ -27,5 +27,5 @@ def test_a_temperature_samples_from_the_whole_vocabulary(llama):
     probs = (model(torch.tensor([PROMPT])).logits[0, -1] / 2).softmax(-1)
     top = probs.topk(50)
     torch.manual_seed(0)
-    drawn = torch.tensor([answer(model, PROMPT, [], 1, temperature=2.0) for _ in range(200)])
+    drawn = torch.tensor([sample(model, PROMPT, [], 1, temperature=2.0) for _ in range(200)])
     assert torch.isin(drawn, top.indices).float().mean().item() == pytest.approx(top.values.sum().item(), abs=0.1)

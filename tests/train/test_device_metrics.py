@@ -11,12 +11,12 @@ from truetune.train.device_metrics import Cost, peak_flops
 @pytest.mark.parametrize(("family", "lora"), [("llama", None), ("llama", {"r": 4}), ("gpt2", None)])
 def test_a_steps_cost_is_what_torch_counts(tmp_path, model_of, family, lora):
     job = tiny.write_job(tmp_path, model_of(family), tiny.rows(1), lora=lora)
-    engine = bare.engine(job, path=lambda *_: None)
-    loaded, [step] = engine.trainer.loaded, engine.steps()
+    engine = bare.engine(job, recorded=bare.EAGER)
+    loaded, [step] = engine.trainer.model, engine.steps()
     [example] = [example for pack in step.packs for example in pack.examples]
-    inputs = loaded.model.get_input_embeddings()(torch.tensor(example.tokens[None, :-1], dtype=torch.int64))
+    inputs = loaded.module.get_input_embeddings()(torch.tensor(example.tokens[None, :-1], dtype=torch.int64))
     with FlopCounterMode(display=False) as counter:
-        output = loaded.model(inputs_embeds=inputs.detach().requires_grad_(), logits_to_keep=step.supervised)
+        output = loaded.module(inputs_embeds=inputs.detach().requires_grad_(), logits_to_keep=step.supervised)
         output.logits.sum().backward()
     cost, length = Cost.of(loaded), len(example.tokens) - 1
     masked = cost.per_pair * length * (length - 1) // 2  # eager attention computes these too

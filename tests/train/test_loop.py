@@ -7,10 +7,9 @@ from transformers import AttentionInterface
 from tests import bare, plain, tiny
 from tests.model.faults import leaky_attention
 from truetune.errors import InputError, TruetuneError
-from truetune.model import attention
+from truetune.model import packed_forward
 from truetune.model.device import Device, choose_device
-from truetune.model.forward import PackedForward
-from truetune.train import loop, trainer
+from truetune.train import build, loop, trainer
 from truetune.train.state import TrainState
 
 ROWS, VAL = tiny.rows(21), tiny.rows(7, "v")
@@ -44,9 +43,11 @@ def test_steps_match_the_plain_loop(tmp_path, llama, settings, exact):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
 def test_that_comparison_fails_when_examples_leak(tmp_path, model_of, monkeypatch, family):
-    monkeypatch.setitem(AttentionInterface._global_mapping, attention.PACKED, leaky_attention)
+    monkeypatch.setitem(AttentionInterface._global_mapping, packed_forward.PACKED, leaky_attention)
+    unchecked = lambda model, device, _: (packed_forward.PackedForward(model.module, device), None)  # noqa: E731
+    monkeypatch.setattr(build, "choose_forward", unchecked)
     model = model_of(family)
-    steps = bare.engine(job_of(tmp_path, model), path=PackedForward).train()
+    steps = bare.engine(job_of(tmp_path, model)).train()
     expected = plain.train(plain.load(model), plain.encode(model, ROWS), **TRAIN)
     assert column(steps, "loss") != pytest.approx(column(expected, "loss"), rel=1e-3)
 
@@ -65,11 +66,11 @@ def test_dropout_follows_the_seed_and_not_what_ran_before(tmp_path, model_of, fa
     model = model_of(family, **({} if lora else {"resid_pdrop": 0.2, "attn_pdrop": 0.2}))
 
     job = job_of(tmp_path, model, lora)
-    start = bare.engine(job).trainer.loaded.model.state_dict()
+    start = bare.engine(job).trainer.model.module.state_dict()
 
     def trained(*overrides):
         engine = bare.engine(job, *overrides)
-        engine.trainer.loaded.model.load_state_dict(start)  # or LoRA's start alone would follow the seed
+        engine.trainer.model.module.load_state_dict(start)  # or LoRA's start alone would follow the seed
         for _ in engine.reports():
             torch.rand(len(overrides))
         return engine.weights()
@@ -86,7 +87,7 @@ def test_half_precision_stays_near_fp32_and_keeps_fp32_weights(tmp_path, llama, 
     job = job_of(tmp_path, llama, lora)
     engine = bare.engine(job, device=Device(torch.device("cpu"), precision))
     half, full = engine.train(), bare.engine(job).train()
-    assert engine.trainer._path.name == "fast"
+    assert engine.trainer.forward.name == "fast"
     assert column(half, "loss") != column(full, "loss")
     assert column(half, "loss") == pytest.approx(column(full, "loss"), rel=0.02)
     assert half[0]["grad_norm"] == pytest.approx(full[0]["grad_norm"], rel=0.05)
@@ -97,23 +98,23 @@ def test_an_fp16_overflow_skips_the_step_and_halves_the_scale(tmp_path, llama, m
     monkeypatch.setattr(trainer, "FIRST_LOSS_SCALE", 2.0**30)
     engine = bare.engine(job_of(tmp_path, llama), device=Device(torch.device("cpu"), "fp16"))
     before, step = engine.weights(), next(engine.steps())
-    assert engine.trainer.update(step).grad_norm is None
+    assert engine.trainer.step(step).grad_norm is None
     assert engine.trainer.loss_scale == 2.0**29
     assert torch.equal(engine.weights(), before)
-    norm = next(filter(None, (engine.trainer.update(step).grad_norm for _ in range(30))))
+    norm = next(filter(None, (engine.trainer.step(step).grad_norm for _ in range(30))))
     assert norm == pytest.approx(bare.engine(job_of(tmp_path, llama)).train()[0]["grad_norm"], rel=0.02)
 
 
 @pytest.mark.parametrize("fault", ["loss", "gradient"])
 def test_bad_numbers_stop_the_run_before_they_reach_the_weights(tmp_path, llama, fault):
     engine = bare.engine(job_of(tmp_path, llama))
-    before, norm = engine.weights(), engine.trainer.loaded.model.model.norm
+    before, norm = engine.weights(), engine.trainer.model.module.model.norm
     if fault == "loss":
         norm.register_forward_hook(lambda _, __, out: out * torch.nan)
     else:
         norm.weight.register_hook(lambda grad: grad * 1e9)
     with pytest.raises(TruetuneError, match=rf'Step 1: a {fault} is NaN.* "t0", "t1", "t2", "t3", "t4", "t5"\.'):
-        engine.trainer.update(next(engine.steps()))
+        engine.trainer.step(next(engine.steps()))
     assert torch.equal(engine.weights(), before)
 
 
@@ -121,16 +122,16 @@ def test_a_bad_loss_names_only_the_examples_that_have_it(tmp_path, llama):
     rows = [*ROWS[:3], tiny.row("poisoned", "the cat#"), *ROWS[3:]]
     engine = bare.engine(tiny.write_job(tmp_path, llama, rows, train={"shuffle": False, "packs_per_step": 1}))
     [poison] = tiny.tokenizer().encode("#")
-    embedding = engine.trainer.loaded.model.get_input_embeddings()
+    embedding = engine.trainer.model.module.get_input_embeddings()
     embedding.register_forward_hook(lambda _, ids, out: out.masked_fill((ids[0] == poison)[..., None], torch.nan))
     with pytest.raises(TruetuneError, match=r'Step 1: a loss is NaN.* on the examples "poisoned"\.'):
-        engine.trainer.update(next(engine.steps()))
+        engine.trainer.step(next(engine.steps()))
 
 
 def test_a_step_out_of_order_is_never_trained_on(tmp_path, llama):
     engine = bare.engine(job_of(tmp_path, llama))
     with pytest.raises(RuntimeError, match="Step 2 arrived after step 0"):
-        list(loop.train(engine.trainer, engine.progress, engine.steps(first=2), engine.validation, None))
+        list(loop.train(engine.trainer, engine.state, engine.steps(first=2), engine.validation))
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -159,9 +160,9 @@ def test_a_tie_is_correct_only_for_the_token_that_greedy_decoding_takes(tmp_path
 @pytest.mark.parametrize("lora", [None, {"dropout": 0}])
 def test_weights_that_get_no_gradient_are_not_decayed(tmp_path, lora):
     engine = bare.engine(job_of(tmp_path, tiny.save_with_vision_tower(tmp_path / "model"), lora, weight_decay=0.5))
-    before = {name: weight.detach().clone() for name, weight in engine.trainer.loaded.trained.items()}
+    before = {name: weight.detach().clone() for name, weight in engine.trainer.model.trained.items()}
     engine.train()
-    changed = {name for name, weight in engine.trainer.loaded.trained.items() if not weight.equal(before[name])}
+    changed = {name for name, weight in engine.trainer.model.trained.items() if not weight.equal(before[name])}
     assert changed == {name for name in before if "language_model" in name} != before.keys()
 
 

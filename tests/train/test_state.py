@@ -38,17 +38,17 @@ def test_a_resume_after_any_report_gives_the_unbroken_run(tmp_path, llama, monke
     for report in unbroken.reports():
         reports.append(untimed(report))
         (folder := tmp_path / str(len(reports))).mkdir()
-        save_state(unbroken.trainer, unbroken.progress, folder)
+        save_state(unbroken.trainer, unbroken.state, folder)
     skipped = ["skipped" in metrics for kind, metrics in reports if kind == "training_step"]
     assert any(skipped) == bool(device)
     assert not all(skipped)
 
     for done in range(1, len(reports) + 1):
         resumed = bare.engine(job, device=device)
-        resumed.progress = load_state(resumed.trainer, locate(tmp_path / str(done)))
+        resumed.state = load_state(resumed.trainer, locate(tmp_path / str(done)))
         assert list(map(untimed, resumed.reports())) == reports[done:]
         assert torch.equal(resumed.weights(), unbroken.weights())
-        assert resumed.progress.val_losses == unbroken.progress.val_losses
+        assert resumed.state.val_losses == unbroken.state.val_losses
 
 
 def test_a_checkpoint_of_format_1_resumes(tmp_path, llama):
@@ -57,12 +57,12 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path, llama):
     unbroken, resumed = bare.engine(job), bare.engine(job)
     next(report for report in unbroken.reports() if report.metrics["step"] == 3)
     with checkpoints.new(3) as folder:
-        save_state(unbroken.trainer, unbroken.progress, folder)
+        save_state(unbroken.trainer, unbroken.state, folder)
         state = json.loads((folder / "state.json").read_text())
         (folder / "state.json").write_text(json.dumps({name: state[name] for name in ("progress", "loss_scaler")}))
     index = checkpoints.path(3) / "checkpoint.json"
     index.write_text(json.dumps(json.loads(index.read_text()) | {"format_version": 1}))
-    resumed.progress = load_state(resumed.trainer, checkpoints.path(checkpoints.newest(pytest.fail)))
+    resumed.state = load_state(resumed.trainer, checkpoints.path(checkpoints.newest(pytest.fail)))
     assert len(resumed.train()) == len(unbroken.train()) == 6
     assert torch.equal(resumed.weights(), unbroken.weights())
 
@@ -73,7 +73,7 @@ def test_activation_checkpointing_computes_each_layer_twice_and_changes_no_byte(
     weights, calls = [], []
     for value in ("false", "true"):
         engine, seen = bare.engine(job, f"train.activation_checkpointing={value}"), []
-        mlp = next(module for name, module in engine.trainer.loaded.model.named_modules() if name.endswith(".mlp"))
+        mlp = next(module for name, module in engine.trainer.model.module.named_modules() if name.endswith(".mlp"))
         mlp.register_forward_pre_hook(lambda module, _, seen=seen: seen.append(module.training))
         engine.train()
         weights.append(engine.weights())
@@ -90,7 +90,6 @@ def train_in_fp16(rank, workers, job):
         if workers > 1:
             dist.init_process_group("gloo", f"file://{job.with_name('group')}", world_size=workers, rank=rank)
         engine = bare.engine(job, device=FP16)
-        engine.share = (rank, workers)
         outcome = list(map(untimed, engine.reports())), engine.trainer.loss_scale, engine.weights().tolist()
         torch.save(outcome, job.with_name(f"{rank}-of-{workers}"))
     finally:

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from pydantic import ValidationError
 
+from truetune.data.examples import Example
 from truetune.data.manifest import open_manifest
-from truetune.data.packs import Example
 from truetune.data.plan import epoch_order
 from truetune.data.rows import Row, parse_row
 from truetune.data.strict_json import RowError
@@ -29,7 +29,7 @@ class Tokenised(NamedTuple):
 
 
 def load_manifest(path: str | os.PathLike[str], sha256: str, split: Split = "train") -> list[Row]:
-    """Checks the pin and every row, as a job does. `split` says which `metadata.derived_split` is allowed."""
+    """Returns a manifest's rows, checked as a job checks them. `split` is the `metadata.derived_split` allowed."""
     if split not in ("train", "val"):
         raise InputError(f'split is {quote(split)}. Make it "train" or "val".')
     try:
@@ -50,7 +50,7 @@ def load_manifest(path: str | os.PathLike[str], sha256: str, split: Split = "tra
 
 
 def tokenise(rows: Iterable[Row], tokenizer: Any, max_seq_len: int = 1024) -> Tokenised:
-    """With one of transformers' tokenizers. A text over `max_seq_len` is cut into windows; other rows are rejected."""
+    """Tokenises rows as a job does. A text over `max_seq_len` is cut into windows; other such rows are rejected."""
     if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.eos_token_id is None:
         raise InputError("tokenizer: it must be one of transformers' with a tokenizer.json and an EOS token.")
     if max_seq_len < 3:
@@ -75,7 +75,7 @@ def tokenise(rows: Iterable[Row], tokenizer: Any, max_seq_len: int = 1024) -> To
 def batches(
     examples: Sequence[T], batch_size: int, seed: int = 0, epoch: int = 1, shuffle: bool = True
 ) -> list[list[T]]:
-    """The steps that a job with these settings takes in that epoch, which counts from 1. The last may be short."""
+    """Returns the batches of a job with these settings in that epoch, which counts from 1. The last may be short."""
     if batch_size < 1:
         raise InputError(f"batch_size is {batch_size}. Make it 1 or more.")
     order = epoch_order(len(examples), seed if shuffle else None, epoch).tolist()
@@ -83,7 +83,7 @@ def batches(
 
 
 def collate(examples: Sequence[Example], pad_token_id: int = 0) -> dict[str, Any]:
-    """Pads on the right. As in transformers, `labels` line up with `input_ids`, and aren't shifted.
+    """Returns a batch padded on the right. As in transformers, `labels` line up with `input_ids`, and aren't shifted.
 
     Padding is masked by its place and never by its id, so any `pad_token_id` will do.
     """

@@ -3,18 +3,17 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from truetune.api.data import IGNORED
-from truetune.data.packs import Example, Pack, Step
+from truetune.data.examples import Example, Pack, Step
 from truetune.data.plan import TRAIN_SAMPLE
-from truetune.distributed.reducer import sum_over_workers
+from truetune.distributed.group import Group
 from truetune.errors import InputError
 
 SHAPES = "(x, y), (x, y, attention_mask), or a dict with input_ids and labels"
@@ -22,7 +21,7 @@ SHAPES = "(x, y), (x, y, attention_mask), or a dict with input_ids and labels"
 
 @dataclass(frozen=True, kw_only=True)
 class Batch(Example):
-    """To the loop it is one example, whose targets are the labels that count, row after row."""
+    """A caller's padded batch, as one example whose targets are the labels that count, row after row."""
 
     inputs: Tensor  # [B, T]
     mask: Tensor | None  # [B, T]
@@ -62,19 +61,15 @@ def read_batch(batch: Any, name: str, pad_token_id: int | None) -> Batch:
     )
 
 
-def place_in_team() -> tuple[int, int]:
-    """This worker's rank, and how many there are."""
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-
-
 @dataclass
 class Loader:
-    """Every worker makes the same calls, however many batches it has."""
+    """Reads a caller's batches as steps. Every worker makes the same calls, however many batches it has."""
 
     batches: Iterable[Any]
     name: str
     pad_token_id: int | None
-    group: int = 1  # batches of one worker in a step
+    accumulation: int = 1  # batches of one worker in a step
+    group: Group = field(default_factory=Group.world)
     rows: int = 0  # that this worker has read in its last pass
 
     def __post_init__(self) -> None:
@@ -84,18 +79,17 @@ class Loader:
             raise InputError(f"{self.name}: it can't be read more than once. Pass a DataLoader or a list of batches.")
 
     def steps_per_epoch(self) -> int:
-        """By the longest worker's loader. One with no length is read through to count it."""
+        """Counts the steps by the longest worker's loader. One with no length is read through to count it."""
         try:
             count = len(self.batches)  # type: ignore[arg-type]
         except TypeError:
             count = sum(1 for _ in self.batches)
-        rank, workers = place_in_team()
-        return math.ceil(max(sum_over_workers([count * (other == rank) for other in range(workers)])) / self.group)
+        [most] = self.group.combine([count], "MAX")
+        return math.ceil(most / self.accumulation)
 
     def sample(self) -> "Loader":
-        """Its first rows, which stand in for validation."""
-        rank, workers = place_in_team()
-        kept, room = [], len(range(rank, TRAIN_SAMPLE, workers))
+        """Returns a loader of its first rows, which stand in for validation."""
+        kept, room = [], len(range(self.group.rank, TRAIN_SAMPLE, self.group.size))
         for batch in self._read():
             if len(batch.targets) and room:
                 kept.append(batch.first_rows(room))
@@ -105,7 +99,7 @@ class Loader:
         return replace(self, batches=kept)
 
     def epochs(self, count: int, max_steps: int | None) -> Iterator[Step]:
-        """`max_steps`, where it is set, takes the place of `count`."""
+        """Yields the numbered steps of `count` epochs or, where it is set, of `max_steps`."""
         numbers = itertools.count(1)
         for epoch in itertools.count(1) if max_steps else range(1, count + 1):
             for sampler in (getattr(self.batches, name, None) for name in ("sampler", "batch_sampler")):
@@ -119,18 +113,18 @@ class Loader:
                     return
 
     def steps(self) -> Iterator[Step]:
-        """One pass, unnumbered. A group with nothing supervised on any worker is no step."""
-        (rank, workers), batches, found = place_in_team(), self._read(), False
+        """Yields one pass of unnumbered steps. Batches with nothing supervised on any worker make no step."""
+        rank, workers, batches, found = self.group.rank, self.group.size, self._read(), False
         while True:
-            group = list(itertools.islice(batches, self.group))
-            packs = [Pack(place * workers + rank, [each]) for place, each in enumerate(group) if len(each.targets)]
-            own = [len(group), sum(each.inputs.numel() for each in group), sum(len(each.targets) for each in group)]
-            count, tokens, supervised = sum_over_workers(own)
-            if not count:
+            own = list(itertools.islice(batches, self.accumulation))
+            packs = [Pack(index * workers + rank, [each]) for index, each in enumerate(own) if len(each.targets)]
+            sizes = [sum(each.inputs.numel() for each in own), sum(len(each.targets) for each in own)]
+            read, examples, tokens, supervised = self.group.combine([len(own), len(packs), *sizes])
+            if not read:
                 break
             if supervised:
                 found = True
-                yield Step(0, 0, False, tokens, supervised, packs)
+                yield Step(0, 0, False, examples, tokens, supervised, packs)
         if not found:
             raise InputError(
                 f"{self.name}: it has no batch with a label that counts. Check that it isn't empty, and that not "
@@ -138,8 +132,7 @@ class Loader:
             )
 
     def _read(self) -> Iterator[Batch]:
-        rank, workers = place_in_team()
-        worker = f" of worker {rank}" * (workers > 1)
+        worker = f" of worker {self.group.rank}" * (self.group.size > 1)
         self.rows = 0
         for number, item in enumerate(self.batches, 1):
             batch = read_batch(item, f"{self.name} batch {number}{worker}", self.pad_token_id)

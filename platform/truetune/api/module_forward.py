@@ -1,20 +1,21 @@
-"""The path through a caller's own module: one padded batch a pass, with all of its logits."""
+"""The forward pass of a caller's own module: one padded batch at a time, with all of its logits."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from truetune.api.loaders import Batch
-from truetune.data.packs import Example
+from truetune.data.examples import Example
 from truetune.errors import InputError
-from truetune.losses.objective import LossOutput, Objective
 from truetune.model.device import Device
+from truetune.model.forward import Forward, ForwardOutput
+from truetune.model.head import IdentityHead
 
 
-class ModuleForward:
+class ModuleForward(Forward):
     name = "module"
 
     def __init__(self, model: nn.Module, device: Device, who: str) -> None:
@@ -24,33 +25,20 @@ class ModuleForward:
         self._takes_mask = "attention_mask" in takes or any(each.kind is each.VAR_KEYWORD for each in takes.values())
         self._options = {"use_cache": False} if "use_cache" in takes else {}
 
-    def passes(self, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
-        return ([batch] for batch in examples)
-
-    def run(self, examples: Sequence[Example], objective: Objective, loss_weight: float | None) -> LossOutput:
+    def __call__(self, examples: Sequence[Example], loss_weight: float | None = None) -> ForwardOutput:
         [batch] = examples
-        logits = self._logits(batch, training=loss_weight is not None)
-        scores, grad = objective(logits.detach(), torch.from_numpy(batch.targets).to(logits.device))
-        if loss_weight is not None:
-            logits.backward(grad.mul_(loss_weight))
-        return scores
-
-    def predict(self, examples: Sequence[Example]) -> Callable[[slice], Tensor]:
-        [batch] = examples
-        return self._logits(batch, training=False).__getitem__
-
-    def _logits(self, batch: Example, training: bool) -> Tensor:
-        """[S, V], at the labels that count."""
         assert isinstance(batch, Batch)
-        place, options = self._device.torch_device, dict[str, Any](self._options)
+        device, options = self._device.torch_device, dict[str, Any](self._options)
         if self._takes_mask and batch.mask is not None:
-            options["attention_mask"] = batch.mask.to(place)
-        with torch.set_grad_enabled(training):
+            options["attention_mask"] = batch.mask.to(device)
+        with torch.set_grad_enabled(loss_weight is not None):
             with self._device.autocast():
-                logits = _find_logits(self._model(batch.inputs.to(place), **options))
+                logits = _find_logits(self._model(batch.inputs.to(device), **options))
             self._check(logits, batch)
-            logits = logits[torch.from_numpy(batch.supervised[1:]).view(batch.inputs.shape).to(place)]
-            return logits.to(torch.promote_types(logits.dtype, torch.float32))
+            logits = logits[torch.from_numpy(batch.supervised[1:]).view(batch.inputs.shape).to(device)]
+            logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        targets = torch.from_numpy(batch.targets).to(device)
+        return ForwardOutput(logits, IdentityHead(logits.shape[-1]), targets, self._device, loss_weight)
 
     def _check(self, logits: Any, batch: Batch) -> None:
         if not (isinstance(logits, Tensor) and logits.ndim == 3 and logits.shape[:2] == batch.inputs.shape):

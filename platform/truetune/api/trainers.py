@@ -10,20 +10,22 @@ import torch.distributed as dist
 from pydantic import ValidationError
 from torch import nn
 
-from truetune.api.loaders import Loader, place_in_team
+from truetune.api.loaders import Loader
 from truetune.api.module_forward import ModuleForward
-from truetune.distributed.reducer import sum_over_workers
+from truetune.distributed.group import Group
+from truetune.distributed.placement import Placement
 from truetune.errors import InputError, nearest, quote
 from truetune.job.schema import FULL_LEARNING_RATE, Blend, Section, Train
-from truetune.losses.objective import Distillation, Objective, cross_entropy
-from truetune.losses.teacher import LiveTeacher, Taught
+from truetune.losses.cross_entropy import CrossEntropy
+from truetune.losses.distillation import Distillation
+from truetune.losses.objective import Objective
+from truetune.losses.teacher import LiveTeacher
 from truetune.model.device import NO_KERNELS, Device, choose_device, configure_torch, count_gpus
-from truetune.model.forward import Path
 from truetune.model.loading import LoadedModel
 from truetune.runs.summary import summarise
 from truetune.train import loop
 from truetune.train.state import TrainState
-from truetune.train.trainer import Extent, Trainer
+from truetune.train.trainer import Trainer
 
 S = TypeVar("S", bound=Section)
 NOT_HERE = dict.fromkeys(["batch_size", "packs_per_step", "shuffle"], "The loader decides that") | dict.fromkeys(
@@ -38,6 +40,8 @@ class LanguageModelTrainer:
     Where torch.distributed is set up, as in a TorchTrainer function, every worker calls `train` with its
     own share of the batches, and all end with the same weights.
     """
+
+    _role = "model"  # in messages
 
     def __init__(
         self,
@@ -59,7 +63,7 @@ class LanguageModelTrainer:
         if all(weight.requires_grad for weight in self.model.parameters()):
             settings.setdefault("learning_rate", FULL_LEARNING_RATE)
         self._settings = _checked(Train, settings)
-        self._group, self._pad_token_id = gradient_accumulation_steps, pad_token_id
+        self._accumulation, self._pad_token_id = gradient_accumulation_steps, pad_token_id
         self._device = _device(device, self._settings.precision)
 
     def train(
@@ -70,24 +74,27 @@ class LanguageModelTrainer:
             return self._train(train_loader, val_loader, verbose)
 
     def _train(self, train_loader: Iterable[Any], val_loader: Iterable[Any] | None, verbose: bool) -> dict[str, Any]:
-        settings, (rank, workers), progress = self._settings, place_in_team(), TrainState()
-        training = Loader(train_loader, "train_loader", self._pad_token_id, self._group)
+        settings, device, group, state = self._settings, self._device, Group.world(), TrainState()
+        training = Loader(train_loader, "train_loader", self._pad_token_id, self._accumulation)
         validation = training.sample() if val_loader is None else Loader(val_loader, "val_loader", self._pad_token_id)
-        extent = Extent(settings.max_steps or settings.epochs * training.steps_per_epoch(), self._group * workers)
+        total_steps = settings.max_steps or settings.epochs * training.steps_per_epoch()
         self.history = []
-        _make_ready(self.model, self._device)
-        trainer = Trainer(LoadedModel(self.model), *self._task(), self._device, settings, extent)  # type: ignore[arg-type]
-        steps = training.epochs(settings.epochs, settings.max_steps)
-        for report in loop.train(trainer, progress, steps, validation.steps, settings.eval_every):
+        _make_ready(self.model, device)
+        model, forward = LoadedModel(self.model, Placement(self.model)), ModuleForward(self.model, device, self._role)
+        packs = self._accumulation * group.size
+        trainer = Trainer(model, forward, self._objective(), device, settings, total_steps, packs)
+        for report in loop.train(
+            trainer, state, training.epochs(settings.epochs, settings.max_steps), validation.steps
+        ):
             if report.kind == "training_step":
                 self.history.append(report.metrics)
-            elif report.kind == "training" and verbose and rank == 0:
-                print(_describe(progress.history[-2] | report.metrics), flush=True)
-        summary = summarise(progress.history, val_loader is not None, *sum_over_workers([validation.rows]))
+            elif report.kind == "training" and verbose and group.leads:
+                print(_describe(state.history[-2] | report.metrics), flush=True)
+        summary = summarise(state.history, val_loader is not None, *group.combine([validation.rows]))
         return summary | {"validated_on": summary["validated_on"].replace("val manifest", "val_loader")}
 
-    def _task(self) -> tuple[Path, Objective]:
-        return ModuleForward(self.model, self._device, "model"), cross_entropy
+    def _objective(self) -> Objective:
+        return CrossEntropy(None)
 
 
 class DistillationTrainer(LanguageModelTrainer):
@@ -95,6 +102,8 @@ class DistillationTrainer(LanguageModelTrainer):
 
     The teacher is moved to the device and put in evaluation mode, and gets no gradient.
     """
+
+    _role = "student"
 
     def __init__(
         self, student: nn.Module, teacher: nn.Module, temperature: float = 2.0, alpha: float = 0.7, **options: Any
@@ -106,15 +115,14 @@ class DistillationTrainer(LanguageModelTrainer):
         if trained.intersection(self.teacher.parameters()):
             raise InputError("teacher: it shares weights that the student trains. Pass copy.deepcopy(teacher).")
 
-    def _task(self) -> tuple[Path, Objective]:
-        teacher, blend = self.teacher.to(self._device.torch_device).eval(), self._blend
-        live = LiveTeacher(LoadedModel(teacher), ModuleForward(teacher, self._device, "teacher"), blend.temperature)  # type: ignore[arg-type]
-        student = ModuleForward(self.student, self._device, "student")
-        return Taught(student, live), Distillation(blend.temperature, blend.alpha)
+    def _objective(self) -> Objective:
+        teacher = self.teacher.to(self._device.torch_device).eval()
+        forward = ModuleForward(teacher, self._device, "teacher")
+        return Distillation(self._blend, lambda: LiveTeacher(forward, Placement(teacher)))
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
-    """The loop adds up gradients itself, so it has no use for what `prepare_model` wraps around a module."""
+    """Returns the module without the DistributedDataParallel of `prepare_model`: the trainer sums gradients itself."""
     return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
 
 
@@ -132,13 +140,15 @@ def _checked(section: type[S], values: dict[str, Any]) -> S:
 
 
 def _device(name: str | torch.device | None, precision: str) -> Device:
-    place = None if name in (None, "auto") else torch.device(name)
-    if place and place.type != "cpu":
-        if place.type != ("cuda" if torch.cuda.is_available() else "mps") or (place.index or 0) >= count_gpus():
-            raise InputError(f'device is "{place}", which torch doesn\'t find. Leave it out to take the best there is.')
-        if place.type == "cuda" and place.index is not None:
-            torch.cuda.set_device(place)
-    device, cautions = choose_device(place.type != "cpu" if place else bool(count_gpus()), precision, NO_KERNELS)
+    wanted = None if name in (None, "auto") else torch.device(name)
+    if wanted and wanted.type != "cpu":
+        if wanted.type != ("cuda" if torch.cuda.is_available() else "mps") or (wanted.index or 0) >= count_gpus():
+            raise InputError(
+                f'device is "{wanted}", which torch doesn\'t find. Leave it out to take the best there is.'
+            )
+        if wanted.type == "cuda" and wanted.index is not None:
+            torch.cuda.set_device(wanted)
+    device, cautions = choose_device(wanted.type != "cpu" if wanted else bool(count_gpus()), precision, NO_KERNELS)
     for warning in cautions:
         warnings.warn(warning.removeprefix("train."), stacklevel=3)
     return device
@@ -146,24 +156,21 @@ def _device(name: str | torch.device | None, precision: str) -> Device:
 
 @torch.no_grad()
 def _make_ready(model: nn.Module, device: Device) -> None:
-    """Trained weights are at least fp32, and every worker starts from the first one's."""
+    """Moves the model to the device, widens trained weights to fp32, and gives every worker the first one's."""
     model.to(device.torch_device).zero_grad()
     for weight in model.parameters():
         if weight.requires_grad and weight.dtype in (torch.float16, torch.bfloat16):
             weight.data = weight.data.float()
-    for tensor in (*model.parameters(), *model.buffers()) if place_in_team()[1] > 1 else ():
-        dist.broadcast(first := tensor.detach().contiguous(), src=0)
+    for tensor in (*model.parameters(), *model.buffers()) if Group.world().size > 1 else ():
+        first = tensor.detach().contiguous()
+        dist.broadcast(first, src=0)
         tensor.copy_(first)
 
 
 @contextmanager
 def _torch_borrowed(device: Device, exact: bool) -> Iterator[None]:
     """Configures torch for training, and afterwards restores the caller's switches and random state."""
-    strict, lenient = (
-        torch.are_deterministic_algorithms_enabled(),
-        torch.is_deterministic_algorithms_warn_only_enabled(),
-    )
-    precision = torch.get_float32_matmul_precision()
+    determinism, precision = torch.get_deterministic_debug_mode(), torch.get_float32_matmul_precision()
     switches: Any = torch.utils.deterministic
     fills = switches.fill_uninitialized_memory
     configure_torch(device, torch.get_num_threads(), exact)
@@ -172,7 +179,7 @@ def _torch_borrowed(device: Device, exact: bool) -> Iterator[None]:
         with torch.random.fork_rng(gpus, device_type=device.torch_device.type if gpus else "cuda"):
             yield
     finally:
-        torch.use_deterministic_algorithms(strict, warn_only=lenient)
+        torch.set_deterministic_debug_mode(determinism)
         torch.set_float32_matmul_precision(precision)
         switches.fill_uninitialized_memory = fills
 

@@ -86,23 +86,22 @@ def check(
 
     from truetune.cli.reports import describe_plan
     from truetune.data.tokenize.cache import TokenCache
-    from truetune.preflight.checks import check_inputs, examine
-    from truetune.preflight.model_info import read_model_info
+    from truetune.preflight.checks import check_data, check_inputs
     from truetune.tracking.store import resolve_uri
 
     inputs = check_inputs(loaded, job)
     resolve_uri(loaded.mlflow.tracking_uri)
-    info = read_model_info(loaded, inputs.base, inputs.teacher)
+    info = inputs.model_info()
     cache = TokenCache.of(info.tokenizer, loaded.data.cache)
-    data = examine(inputs, info, {split: cache.tables(each.chunks) for split, each in inputs.manifests.items()})
+    data = check_data(inputs, info, {split: cache.tables(each.chunks) for split, each in inputs.manifests.items()})
 
     from truetune.cli.previews import memory_warnings
-    from truetune.preflight.memory import Load
+    from truetune.preflight.memory import MemoryEstimate
 
-    load = Load.of(inputs.job, info, data)
-    for warning in (*data.warnings, *memory_warnings(load, memory)):
+    estimate = MemoryEstimate.of(inputs.job, info, data)
+    for warning in (*data.warnings, *memory_warnings(estimate, memory)):
         print(f"Warning: {warning}", file=sys.stderr)
-    print(describe_plan(inputs, info, data, load, samples))
+    print(describe_plan(inputs, info, data, estimate, samples))
 
 
 @app.command()

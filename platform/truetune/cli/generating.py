@@ -15,7 +15,8 @@ from truetune.data.tokenize.chat_template import ChatTemplate
 from truetune.data.tokenize.loading import load_tokenizer, stop_ids
 from truetune.errors import InputError, first_line
 from truetune.export.merge.adapters import CONFIG
-from truetune.job.base_model import ModelFiles, is_hub_adapter
+from truetune.job.base_model import is_hub_adapter
+from truetune.job.model_files import ModelFiles
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import finished_record, read_record
 from truetune.storage.location import locate
@@ -40,8 +41,8 @@ def generate(options: GenerateOptions) -> None:
         from transformers import AutoConfig
 
         from truetune.model.device import NO_KERNELS, choose_device, count_gpus
-        from truetune.model.loading import load_frozen
-        from truetune.model.sampler import answer
+        from truetune.model.loading import load_model
+        from truetune.model.sampler import sample
 
         try:
             tokenizer = load_tokenizer(base)
@@ -52,14 +53,15 @@ def generate(options: GenerateOptions) -> None:
             )
             raise InputError(f"MODEL: {options.model} can't be loaded ({first_line(error)}). {fix}.") from None
         prompt = _tokens(options, tokenizer, kinds)
-        model: Any = load_frozen(base, choose_device(bool(count_gpus()), "auto", NO_KERNELS)[0]).model
+        device, _ = choose_device(bool(count_gpus()), "auto", NO_KERNELS)
+        model = load_model(base, device, frozen=True).module
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
     if len(prompt) >= context:
         raise InputError(f"PROMPT: is {len(prompt):,} tokens, and the model was made for {context:,}. Shorten it.")
     own, most = model.generation_config.eos_token_id, min(options.max_new_tokens, context - len(prompt))
     stops = [*stop_ids(tokenizer), *(own if isinstance(own, list) else [own] * (own is not None))]
     torch.seed()
-    tokens = answer(model, prompt, stops, most, options.temperature)
+    tokens = sample(model, prompt, stops, most, options.temperature)
     text = tokenizer.decode(tokens[:-1] if tokens[-1] in stops else tokens)
     print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: ascii(code[0])[1:-1], text))
     if tokens[-1] not in stops:
@@ -67,14 +69,15 @@ def generate(options: GenerateOptions) -> None:
 
 
 def _find(options: GenerateOptions, stack: ExitStack) -> tuple[ModelFiles, list[str] | None]:
-    """Also the kinds of row that it was trained on, if it is a run or part of one."""
+    """Returns the model, merged if it is an adapter, and the kinds of row that it was trained on, if a run says."""
     path, name, kinds = locate(options.model), options.model, None
     if (run := RunFolder(path)).record.is_file():
         kinds, name, path = finished_record(run).get("kinds", [PAIR]), str(run.model), run.model
     elif path.name in ("model", "adapter") and (run := RunFolder(path.parent)).record.is_file():
         kinds = read_record(run).get("kinds", [PAIR])
     if (path / CONFIG).is_file() or (path.is_local and not path.exists() and is_hub_adapter(name)):
-        from truetune.export.merge.merging import check_merge, write_merge
+        from truetune.export.merge.merging import check_merge
+        from truetune.export.merge.writing import write_merge
 
         adapter = find_adapter(name, stack)
         if not (made_for := adapter.settings.base_model_name_or_path):

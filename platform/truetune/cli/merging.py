@@ -16,8 +16,8 @@ from truetune.cli.models import find_adapter, find_base
 from truetune.errors import InputError, TruetuneError, first_line, quote
 from truetune.export.floats import NAMES
 from truetune.export.merge.device import choose_product
-from truetune.export.merge.merging import Merge, check_merge, write_merge
-from truetune.export.merge.report import METADATA
+from truetune.export.merge.merging import Merge, check_merge
+from truetune.export.merge.writing import METADATA, write_merge
 from truetune.job.hashes import mismatches
 from truetune.job.schema import Mlflow
 from truetune.runs.folder import read_json

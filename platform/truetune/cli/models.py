@@ -6,8 +6,9 @@ from pydantic import ValidationError
 
 from truetune.errors import InputError
 from truetune.export.merge.adapters import Adapter, read_adapter
-from truetune.job.base_model import ModelFiles, fetch_adapter, fetch_weights, find_model
+from truetune.job.base_model import fetch_adapter, fetch_weights, find_model
 from truetune.job.hashes import mismatches
+from truetune.job.model_files import ModelFiles
 from truetune.job.schema import Source
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import finished_record

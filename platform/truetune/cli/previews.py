@@ -9,7 +9,7 @@ from truetune.data.index import SplitIndex
 from truetune.data.plan import evenly_spaced
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
 from truetune.errors import quote
-from truetune.preflight.memory import GIB, Load
+from truetune.preflight.memory import GIB, MemoryEstimate
 from truetune.preflight.samples import token_row_at
 
 BARS, BAR_WIDTH = 8, 40
@@ -18,7 +18,7 @@ STRETCHES = 12
 
 
 def samples(index: SplitIndex, tokenizer: RowTokenizer, count: int) -> Iterator[str]:
-    """Evenly spaced examples, decoded from the very tokens that would be trained on."""
+    """Yields lines that show evenly spaced examples, decoded from the very tokens that would be trained on."""
     yield from ["samples, with the supervised tokens in ⟦ ⟧:"] if count else []
     for position in evenly_spaced(index.examples, count).rows.tolist():
         token_row = token_row_at(index, position, tokenizer)
@@ -33,7 +33,7 @@ def samples(index: SplitIndex, tokenizer: RowTokenizer, count: int) -> Iterator[
 
 
 def _visible(text: str) -> str:
-    """On one line, with no control codes, and none of our own marks."""
+    """Returns the text on one line, with no control codes, and none of our own marks."""
     if len(text) > 3 * SHOWN:
         text = f"{text[:SHOWN]} […{len(text) - 2 * SHOWN} characters…] {text[-SHOWN:]}"
     return "".join(char if char.isprintable() and char not in "⟦⟧\\" else ascii(char)[1:-1] for char in text)
@@ -48,21 +48,21 @@ def histogram(lengths: np.ndarray) -> Iterator[str]:
         yield f"  {span:>13} {count:>8} {'█' * int(np.ceil(count / counts.max() * BAR_WIDTH))}".rstrip()
 
 
-def memory(load: Load) -> Iterator[str]:
-    where = "GPU memory; never measured on a GPU" if load.device == "cuda" else "resident memory"
-    yield f"estimated peak memory per worker: {_gib(load.peak)} ({where})"
-    yield from (f"  {name:<24} {_gib(size)}" for name, size in load.parts.items())
+def memory(estimate: MemoryEstimate) -> Iterator[str]:
+    where = "GPU memory; never measured on a GPU" if estimate.device == "cuda" else "resident memory"
+    yield f"estimated peak memory per worker: {_gib(estimate.peak)} ({where})"
+    yield from (f"  {name:<24} {_gib(size)}" for name, size in estimate.parts.items())
 
 
-def memory_warnings(load: Load, given_gib: float | None) -> Iterator[str]:
-    room = load.room() if given_gib is None else given_gib * GIB
-    if room is None or load.peak <= room:
+def memory_warnings(estimate: MemoryEstimate, given_gib: float | None) -> Iterator[str]:
+    room = estimate.room() if given_gib is None else given_gib * GIB
+    if room is None or estimate.peak <= room:
         return
-    here = f" on this machine, with {load.workers} of them" if given_gib is None else ""
-    changes = [f"{change} ({_gib(peak)})" for change, peak in load.remedies()]
-    changes += ["a lower cluster.workers"] if here and load.device == "cpu" and load.workers > 1 else []
+    here = f" on this machine, with {estimate.workers} of them" if given_gib is None else ""
+    changes = [f"{change} ({_gib(peak)})" for change, peak in estimate.remedies()]
+    changes += ["a lower cluster.workers"] if here and estimate.device == "cpu" and estimate.workers > 1 else []
     yield (
-        f"The job may not fit: a worker needs about {_gib(load.peak)} and has {_gib(room)}{here}. "
+        f"The job may not fit: a worker needs about {_gib(estimate.peak)} and has {_gib(room)}{here}. "
         f"Try {'; '.join([*changes, 'a smaller model.name'])}."
     )
 

@@ -5,16 +5,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from rich.filesize import decimal
 
-from truetune.job.base_model import ModelFiles
+from truetune.job.model_files import ModelFiles
 from truetune.job.schema import Job
-from truetune.preflight.checks import Examined, Inputs
+from truetune.preflight.checks import CheckedData, Inputs
 from truetune.preflight.model_info import ModelInfo
 from truetune.storage.location import locate
 
 if TYPE_CHECKING:
-    from truetune.preflight.memory import Load
+    from truetune.preflight.memory import MemoryEstimate
 
-FIXED = ("teacher_loss", "top_k_mass")  # training doesn't change them
 PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 
 
@@ -33,7 +32,7 @@ def _named(base: ModelFiles) -> str:
     return base.name + (f" at {base.revision}" if base.revision else "")
 
 
-def describe_plan(inputs: Inputs, info: ModelInfo, data: Examined, load: "Load", samples: int) -> str:
+def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: "MemoryEstimate", samples: int) -> str:
     from truetune.cli import previews  # it imports torch, which a finished run has no need of
 
     plan = data.training
@@ -74,7 +73,7 @@ def describe_plan(inputs: Inputs, info: ModelInfo, data: Examined, load: "Load",
         f"  packs per step     {plan.packs_per_step}",
         f"  tokens per step    {plan.tokens_per_step:.0f}",
     ]
-    return "\n".join([*lines, *previews.memory(load)])
+    return "\n".join([*lines, *previews.memory(estimate)])
 
 
 def describe_run(job: Job, summary: dict[str, Any]) -> str:
@@ -83,7 +82,9 @@ def describe_run(job: Job, summary: dict[str, Any]) -> str:
         f"{job.name}: {summary['total_steps']} steps in {summary['total_training_time_s']:.0f} s, "
         f"validated on {summary['validated_on']}",
     ]
-    rows = {name: f"{before[name]:.4f}" + f" -> {after[name]:.4f}" * (name not in FIXED) for name in before}
+    # An objective's metric that training can't change, such as a teacher's loss, is shown once.
+    fixed = {name for name in before if before[name] == after[name] and name not in ("loss", "perplexity", "accuracy")}
+    rows = {name: f"{before[name]:.4f}" + f" -> {after[name]:.4f}" * (name not in fixed) for name in before}
     rows |= {"model": str(locate(str(job.output)) / "model"), "MLflow run": summary["mlflow_run_id"]}
     width = max(map(len, rows)) + 1
     return "\n".join([*lines, *(f"  {name:<{width}} {value}" for name, value in rows.items() if value)])

@@ -1,7 +1,7 @@
 """Which examples make each step and each pack: a pure function of lengths, prefixes and settings."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,7 @@ from truetune.data.randomness import key, mix
 from truetune.job.schema import Train
 
 TRAIN_SAMPLE = 64
+Order = Callable[[int], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class PlannedStep:
     packs: tuple[ExampleIndex, ...]
 
     def packs_of(self, rank: int, workers: int) -> list[int]:
-        """The places of one worker's packs. Who computes a pack never changes its result."""
+        """Returns the indices of one worker's packs. Who computes a pack never changes its result."""
         return balance([cost(pack) for pack in self.packs], workers)[rank]
 
 
@@ -45,13 +46,13 @@ class Plan:
     def order(self, epoch: int) -> np.ndarray:
         return epoch_order(len(self.examples), self.seed, epoch)
 
-    def steps(self, first: int = 1, last: int | None = None) -> Iterator[PlannedStep]:
-        """Steps `first` to `last`, both included, with no work for those before."""
+    def steps(self, first: int = 1, last: int | None = None, order_of: Order | None = None) -> Iterator[PlannedStep]:
+        """Yields the steps from `first` to `last`, with no work for those before. `order_of` stands in for `order`."""
         order = None
         for number in range(first, min(last or self.total_steps, self.total_steps) + 1):
             epochs_done, position = divmod(number - 1, self.steps_per_epoch)
             if order is None or position == 0:
-                order = self.order(epochs_done + 1)
+                order = (order_of or self.order)(epochs_done + 1)
             batch = self.examples.take(order[position * self.batch_size : (position + 1) * self.batch_size])
             packs = split_into_packs(batch, min(self.packs_per_step, len(batch)))
             ends_epoch = position + 1 == self.steps_per_epoch or number == self.total_steps
@@ -66,7 +67,7 @@ def training_plan(examples: ExampleIndex, train: Train) -> Plan:
 
 
 def validation_plan(examples: ExampleIndex | None, training: Plan) -> Plan:
-    """One pass in file order. With no val manifest, over evenly spaced train examples."""
+    """Plans one pass in file order: with no val manifest, over evenly spaced train examples."""
     if examples is None:
         examples = evenly_spaced(training.examples, TRAIN_SAMPLE)
     steps = math.ceil(len(examples) / training.batch_size)
@@ -86,7 +87,7 @@ def epoch_order(count: int, seed: int | None, epoch: int) -> np.ndarray:
 
 
 def _default_packs(step_tokens: int) -> int:
-    """A power of two, which common worker counts divide: up to 8 packs while each keeps 256 tokens
+    """Returns a power of two, which common worker counts divide: up to 8 packs while each keeps 256 tokens
     (smaller ones waste time in the gradient sum), and more once they would pass 4,096."""
     packs = 2
     while (packs < 8 and step_tokens >= 2 * packs * 256) or step_tokens > packs * 4096:

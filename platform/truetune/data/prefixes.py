@@ -1,4 +1,4 @@
-"""Marks by which the plan, which sees no tokens, can tell how far two examples begin alike.
+"""Hashes of examples' prefixes, called marks, by which the plan tells how far two begin alike without their tokens.
 
 They only decide which examples go together. What is computed once is found from the tokens themselves.
 """
@@ -13,7 +13,7 @@ LEAST_SHARED = int(DEPTHS[0])
 
 
 def prefix_marks(tokens: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """uint32[N, DEPTHS] of the examples tokens[offsets[i] : offsets[i + 1]]."""
+    """Returns the marks, uint32[N, DEPTHS], of the examples tokens[offsets[i] : offsets[i + 1]]."""
     starts, lengths = offsets[:-1], np.diff(offsets)
     positions = np.arange(len(tokens)) - np.repeat(starts, lengths)
     terms = mix(positions.astype(np.uint64) << np.uint64(32) | tokens.astype(np.uint64), 0)
@@ -23,7 +23,7 @@ def prefix_marks(tokens: np.ndarray, offsets: np.ndarray) -> np.ndarray:
 
 
 def telling(marks: np.ndarray) -> np.ndarray:
-    """Without the depths at which no two examples are alike."""
+    """Returns the marks without the depths at which no two examples are alike."""
     for depth, column in enumerate(marks.T):
         if np.diff(np.sort(column[column > 0])).all():
             return marks[:, :depth].copy()
@@ -31,6 +31,6 @@ def telling(marks: np.ndarray) -> np.ndarray:
 
 
 def shared_with_previous(marks: np.ndarray) -> np.ndarray:
-    """For each example, the tokens that it is known to share with the one before."""
+    """Returns, for each example, how many tokens it is known to share with the one before."""
     alike = np.logical_and.accumulate((marks[1:] == marks[:-1]) & (marks[1:] > 0), axis=1)
     return np.append(0, np.append(0, DEPTHS)[alike.sum(1)])

@@ -1,69 +1,39 @@
-"""A teacher cache's layout. Where each example's lesson lies is a pure function of the examples' lengths."""
+"""A teacher cache's layout. Where each example's entry lies is a pure function of the examples' lengths."""
 
 import hashlib
 import json
-import zlib
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from truetune.data.examples import Example
 from truetune.data.index import ExampleIndex, SplitIndex
-from truetune.data.packs import Example
+from truetune.data.shares import TokenTables
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
 from truetune.data.tokenize.tables import TOKENIZING_VERSION
-from truetune.errors import TruetuneError, quote
-from truetune.job.schema import Job
+from truetune.data.top_k import CHECKSUM_BYTES, TopKFormat, belongs_to
+from truetune.job.schema import Distill
 from truetune.storage.location import Location, locate
 
 FORMAT_VERSION = 1
 PARTS = 64  # of a manifest, within the next two limits; a part is one task's work, and what a crash can lose
 LEAST_PART_TOKENS = 256
 MOST_PART_BYTES = 2**27
-CHECKSUM_BYTES, DIGEST_BYTES = 4, 32
-
-
-@dataclass(frozen=True)
-class TopKFormat:
-    top_k: int
-    vocabulary: int
-
-    @property
-    def record(self) -> np.dtype:
-        """One supervised token's."""
-        ids = "<u2" if self.vocabulary <= 2**16 else "<u4"
-        top = (self.top_k,)
-        return np.dtype([("ids", ids, top), ("log_probs", "<f2", top), ("log_rest", "<f4"), ("loss", "<f4")])
-
-    def pack(self, example: Example, records: np.ndarray) -> bytes:
-        return (content := records.tobytes()) + _checksum(example, content)
-
-    def unpack(self, example: Example) -> np.ndarray:
-        """An example with no id is a sharded worker's filler, whose lesson adds nothing."""
-        if not example.id:
-            return np.zeros(len(example.targets), self.record)
-        content = example.lesson[:-CHECKSUM_BYTES]
-        if example.lesson[-CHECKSUM_BYTES:] != _checksum(example, content):
-            raise TruetuneError(
-                f"distill.cache: the lesson of the example {quote(example.id)} changed or vanished during the run. "
-                "Run the same command again, which repairs the cache and carries on."
-            )
-        return np.frombuffer(content, self.record)
-
-
-def _checksum(example: Example, content: bytes) -> bytes:
-    """It covers the tokens too, so that no example can be given another's lesson."""
-    return zlib.crc32(content, zlib.crc32(example.tokens.astype("<u4").tobytes())).to_bytes(CHECKSUM_BYTES, "little")
+DIGEST_BYTES = 32
+Environment = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class TeacherCache:
-    """Of one split. A part holds some examples' lessons, then JSON, then the SHA-256 of both."""
+    """One split's cache. A part is a file with some examples' entries, then JSON, then the SHA-256 of both."""
 
     root: Location
-    key: dict[str, Any]  # all that the lessons depend on
+    key: dict[str, Any]  # all that the entries depend on
     format: TopKFormat
     examples: ExampleIndex
 
@@ -74,17 +44,16 @@ class TeacherCache:
 
     @cached_property
     def _offsets(self) -> np.ndarray:
-        """Of each example's lesson and of the end, were the parts laid end to end."""
+        """Where each example's entry starts, and the end, were the parts laid end to end."""
         return np.cumsum(np.append(0, self.examples.supervised * self.format.record.itemsize + CHECKSUM_BYTES))
 
     @cached_property
     def _firsts(self) -> np.ndarray:
-        """The place of each part's first example, and the end."""
+        """The index of each part's first example, and the end."""
         lengths = self.examples.lengths
-        tokens = min(
-            max(int(lengths.sum()) // PARTS, LEAST_PART_TOKENS), MOST_PART_BYTES // self.format.record.itemsize
-        )
-        return np.append(np.unique((np.cumsum(lengths) - lengths) // tokens, return_index=True)[1], len(lengths))
+        tokens = max(int(lengths.sum()) // PARTS, LEAST_PART_TOKENS)
+        parts = (np.cumsum(lengths) - lengths) // min(tokens, MOST_PART_BYTES // self.format.record.itemsize)
+        return np.append(np.unique(parts, return_index=True)[1], len(lengths))
 
     @property
     def size(self) -> int:
@@ -97,31 +66,35 @@ class TeacherCache:
     def path(self, part: int) -> Location:
         return self.folder / f"part-{part:05d}.bin"
 
-    def rows_of(self, part: int) -> np.ndarray:
-        return self.examples.rows[self._firsts[part] : self._firsts[part + 1]]
-
-    def write_part(self, part: int, lessons: bytes, environment: dict[str, Any]) -> None:
+    def fill(
+        self, part: int, tables: TokenTables, compute: Callable[[list[Example]], tuple[Iterable[bytes], Environment]]
+    ) -> tuple[Environment, bool]:
+        """Makes a part, unless it is there and whole. Returns the environment that it was made in, and whether now."""
+        first, last = self._firsts[part : part + 2]
+        examples = list(tables.examples(self.examples.rows[first:last].tolist()))
+        if environment := self._check(part, examples, self._offsets[first : last + 1] - self._offsets[first]):
+            return environment, False
+        entries, environment = compute(examples)
         about = {"format_version": FORMAT_VERSION, "key": self.key, "part": part, "conditions": environment}
-        content = lessons + json.dumps(about, sort_keys=True).encode()
+        content = b"".join(entries) + json.dumps(about, sort_keys=True).encode()
         self.path(part).write_atomically(content + hashlib.sha256(content).digest(), shared=True)
+        return environment, True
 
-    def environment_of(self, part: int) -> dict[str, Any] | None:
-        """What the part was computed with. None if it is missing or damaged."""
+    def _check(self, part: int, examples: list[Example], offsets: np.ndarray) -> Environment | None:
+        """Returns a part's environment; or None if it is missing, damaged, or was made from other tokens."""
         try:
             whole = memoryview(self.path(part).read_bytes())
-        except FileNotFoundError:
+            content = whole[:-DIGEST_BYTES]
+            about = json.loads(bytes(content[offsets[-1] :]))
+        except (FileNotFoundError, ValueError):
             return None
-        if hashlib.sha256(content := whole[:-DIGEST_BYTES]).digest() != whole[-DIGEST_BYTES:]:
-            return None
-        first, last = self._offsets[self._firsts[part : part + 2]]
-        try:
-            about = json.loads(bytes(content[last - first :]))
-        except ValueError:  # a whole part, of another length
+        entries = (content[start:end] for start, end in pairwise(offsets))
+        if hashlib.sha256(content).digest() != whole[-DIGEST_BYTES:] or not all(map(belongs_to, examples, entries)):
             return None
         return about["conditions"] if (about["key"], about["part"]) == (self.key, part) else None
 
     def read(self, rows: list[int]) -> list[bytes]:
-        """Each row's lesson, unchecked."""
+        """Returns each row's entry, unchecked."""
         with ThreadPoolExecutor(self.root.parallel_reads) as pool:
             return list(pool.map(self._read, rows))
 
@@ -137,21 +110,22 @@ class TeacherCache:
             return b""
 
 
-def teacher_cache(job: Job, teacher_pin: str, tokenizer: RowTokenizer, index: SplitIndex) -> TeacherCache:
-    """Its key leaves out the student, `distill.alpha` and the order of the examples, so those runs share it."""
-    assert job.distill and job.distill.top_k and job.distill.cache
-    format = TopKFormat(min(job.distill.top_k, tokenizer.vocab_size), tokenizer.vocab_size)
+def teacher_cache(
+    distill: Distill, precision: str, pin: str, tokenizer: RowTokenizer, index: SplitIndex
+) -> TeacherCache:
+    """Names the cache of the teacher with this `pin`. Runs with another student, `alpha` or order share it."""
+    assert distill.top_k and distill.cache
+    format, template = TopKFormat(min(distill.top_k, tokenizer.vocab_size), tokenizer.vocab_size), tokenizer.template
     key = vars(format) | {
-        "teacher": teacher_pin,
+        "teacher": pin,
         "data": index.manifests.sha256,
         "tokenizer": hashlib.sha256(tokenizer.tokenizer_json.encode()).hexdigest(),
         "special_tokens": [tokenizer.eos_id, tokenizer.bos_id, tokenizer.split_special_tokens],
-        "chat_template": tokenizer.template
-        and hashlib.sha256(json.dumps(tokenizer.template.sources).encode()).hexdigest(),
-        "max_seq_len": job.data.max_seq_len,
-        "temperature": job.distill.temperature,
-        "precision": job.train.precision,
+        "chat_template": template and hashlib.sha256(json.dumps(template.sources).encode()).hexdigest(),
+        "max_seq_len": tokenizer.max_seq_len,
+        "temperature": distill.temperature,
+        "precision": precision,
     }
     if TOKENIZING_VERSION > 1:  # caches of version 1 don't name it
         key["tokenizing"] = TOKENIZING_VERSION
-    return TeacherCache(locate(job.distill.cache).absolute(), key, format, index.examples)
+    return TeacherCache(locate(distill.cache).absolute(), key, format, index.examples)

@@ -1,22 +1,59 @@
-"""The processes that write or check a checkpoint together."""
+"""The workers that compute something together. It imports torch only once there are several."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Group:
+    """All of torch.distributed's workers, or this process alone. Every member has to make the same calls."""
+
     rank: int = 0
     size: int = 1
-    gather: Callable[[list[Any]], list[Any]] = list  # everyone's texts, once everyone has called it
+
+    @staticmethod
+    def world() -> "Group":
+        dist = _torch().distributed
+        return Group(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else ALONE
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
+
+    def all_reduce(self, tensor: T, op: str = "SUM") -> T:
+        """Combines the members' tensors in place, and returns the result."""
+        if self.size > 1:
+            dist = _torch().distributed
+            dist.all_reduce(tensor, getattr(dist.ReduceOp, op))
+        return tensor
+
+    def combine(self, counts: Sequence[int], op: str = "SUM") -> list[int]:
+        """Returns each count's sum over the members, or with "MAX" its largest."""
+        torch = _torch()
+        on_gpu = self.size > 1 and torch.distributed.get_backend() == "nccl"  # a caller's group may have no gloo
+        return self.all_reduce(torch.tensor(counts, dtype=torch.int64, device="cuda" if on_gpu else "cpu"), op).tolist()
+
+    def any(self, flag: object) -> bool:
+        return self.combine([bool(flag)]) != [0]
+
+    def gather(self, items: list[T]) -> list[T]:
+        """Returns all members' items, in the order of their ranks."""
+        gathered = [items] * self.size
+        if self.size > 1:
+            _torch().distributed.all_gather_object(gathered, items)
+        return [item for some in gathered for item in some]
 
     def wait(self) -> None:
         self.gather([])
 
 
 ALONE = Group()
+
+
+def _torch() -> Any:
+    import torch
+
+    return torch

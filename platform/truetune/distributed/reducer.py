@@ -1,144 +1,129 @@
-"""Sums over packs and workers whose result doesn't depend on the order of their terms.
+"""Sums a step's gradient over micro-batches and workers, so that neither their order nor their number can show.
 
-Each term is rounded to 64-bit fixed point, and integer addition is associative.
+Each micro-batch's gradient is rounded to 64-bit fixed point, and integer addition is associative.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from itertools import compress
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from truetune.losses.objective import TERMS, LossOutput
+from truetune.distributed.group import Group
+from truetune.kernels.reference import slice_size
+from truetune.kernels.table import Kernels
 
 GRADIENT_UNIT = 2.0**-44  # far below Adam's epsilon
-LOSS_UNIT = 2.0**-28
-MAX_TOKEN_LOSS = 1e4
-SLICE = 2**18  # elements rounded at a time, few enough to stay in a CPU's cache
 
 
-@dataclass(frozen=True)
-class MetricSums:
-    """Totals over some supervised tokens."""
+class Reducer(ABC):
+    """Takes each micro-batch's gradient, and gives the step's. Without `exact`, it adds floats.
 
-    loss_units: int = 0
-    correct: int = 0
-    supervised: int = 0
-    term_units: dict[str, int] = field(default_factory=dict)
+    A step is `start_step`; `start_micro_batch` and `add_gradient` around each forward and backward pass; `end_pack`
+    after each pack; `wait_for_others`; and `finish`. Validation calls only `start_micro_batch` and `wait_for_others`.
+    """
 
-    @staticmethod
-    def of(scores: LossOutput) -> "MetricSums | None":
-        """None if a loss is NaN, infinite or absurdly large."""
-        sums = torch.stack([scores.losses, *scores.terms.values()]).cpu().double()
-        totals = [float(values.sum()) for values in sums]
-        if not all(abs(total) <= MAX_TOKEN_LOSS * len(scores.losses) for total in totals):
-            return None
-        loss, *terms = (round(total / LOSS_UNIT) for total in totals)
-        return MetricSums(
-            loss, int(scores.correct.sum()), len(scores.losses), dict(zip(scores.terms, terms, strict=True))
-        )
+    def __init__(
+        self, weights: dict[str, Tensor], sizes: dict[str, int], kernels: Kernels, packs_per_step: int, exact: bool
+    ) -> None:
+        """`weights` are this worker's, and `sizes` how many elements of the sum to keep for each."""
+        self.weights, self._kernels, self._exact, self._group = weights, kernels, exact, Group.world()
+        self.limit = 2.0**62 * GRADIENT_UNIT / packs_per_step  # no sum wraps around while each pack stays below this
+        first = next(iter(weights.values()))
+        device = first.device if first.is_cuda else "cpu"  # gloo can't reach MPS
+        self._total = torch.zeros(sum(sizes.values()), dtype=torch.int64 if exact else torch.float32, device=device)
+        self._parts = dict(zip(sizes, self._total.split(list(sizes.values())), strict=True))
+        self._largest: list[list[Tensor]] = []  # for each micro-batch of the pack, each gradient's largest magnitude
+        self._used = set[str]()  # the weights that have had a gradient in this step
+        self._loss_scale = 1.0
 
-    def __add__(self, other: "MetricSums") -> "MetricSums":
-        terms = other.term_units | {name: n + other.term_units.get(name, 0) for name, n in self.term_units.items()}
-        return MetricSums(
-            self.loss_units + other.loss_units, self.correct + other.correct, self.supervised + other.supervised, terms
-        )
+    def start_step(self, loss_scale: float) -> None:
+        """Empties the sum. The gradients to come are `loss_scale` times too large."""
+        self._total.zero_()
+        self._used.clear()
+        self._loss_scale = loss_scale
 
-    def over_workers(self) -> "MetricSums":
-        """A worker with no pack doesn't know which terms there are, so that is added up too."""
-        terms = [n for name in TERMS for n in (name in self.term_units, self.term_units.get(name, 0))]
-        loss, correct, supervised, *terms = sum_over_workers([self.loss_units, self.correct, self.supervised, *terms])
-        found = {name: n for name, known, n in zip(TERMS, terms[::2], terms[1::2], strict=True) if known}
-        return MetricSums(loss, correct, supervised, found)
+    def start_micro_batch(self) -> None:
+        self._largest.append([])
 
-    @property
-    def loss(self) -> float:
-        return self.loss_units * LOSS_UNIT / self.supervised
+    @abstractmethod
+    def add_gradient(self) -> None:
+        """Moves the gradient of the backward pass that has just ended into the sum."""
 
-    @property
-    def terms(self) -> dict[str, float]:
-        return {name: units * LOSS_UNIT / self.supervised for name, units in self.term_units.items()}
+    def end_pack(self) -> bool:
+        """Returns whether the pack's gradient was finite and within `limit`. If not, the step must not be finished."""
+        bound = sum(torch.stack(each).max().float() for each in self._largest if each)
+        self._largest.clear()
+        return float(bound) < self.limit * self._loss_scale
 
-    @property
-    def cross_entropy(self) -> float:
-        return self.terms.get("ce_loss", self.loss)
-
-    @property
-    def perplexity(self) -> float:
-        return math.exp(min(self.cross_entropy, 700))  # JSON has no infinity
-
-    @property
-    def accuracy(self) -> float:
-        return self.correct / self.supervised
-
-
-def sum_over_workers(counts: Sequence[int]) -> list[int]:
-    # A group that someone else set up may have NCCL alone.
-    on_gpu = dist.is_initialized() and dist.get_backend() == "nccl"
-    total = torch.tensor(counts, dtype=torch.int64, device="cuda" if on_gpu else "cpu")
-    _all_reduce(total)
-    return total.tolist()
-
-
-def gather_from_workers(texts: list[str]) -> list[str]:
-    if not dist.is_initialized():
-        return texts
-    gathered: list[list[str]] = [[] for _ in range(dist.get_world_size())]
-    dist.all_gather_object(gathered, texts)
-    return [text for some in gathered for text in some]
-
-
-class GradientSum:
-    """Adds up a step's gradient, pack by pack and then across workers. Without `exact`, as floats."""
-
-    def __init__(self, weights: Sequence[Tensor], packs_per_step: int, exact: bool) -> None:
-        self._weights, self._exact = weights, exact
-        # No sum of a step's packs can wrap around while each stays below this.
-        self.limit = 2.0**62 * GRADIENT_UNIT / packs_per_step
-        place = weights[0].device if weights[0].is_cuda else torch.device("cpu")  # gloo can't reach MPS
-        sizes = [weight.numel() for weight in weights]
-        self._total = torch.zeros(sum(sizes), dtype=torch.int64 if exact else torch.float32, device=place)
-        self._parts = self._total.split(sizes)
-        self._used = [False] * len(weights)
-        self._slice = SLICE * 64 if place.type == "cuda" else SLICE
-
-    def add_pack(self, loss_scale: float = 1.0) -> bool:
-        """Moves the weights' `.grad` into the sum. False, with nothing added, on NaN or overflow."""
-        grads = [(w.grad, part) for w, part in zip(self._weights, self._parts, strict=True) if w.grad is not None]
-        self._used = [used or w.grad is not None for used, w in zip(self._used, self._weights, strict=True)]
-        for weight in self._weights:
-            weight.grad = None
-        extremes = torch.stack([extreme for grad, _ in grads for extreme in grad.aminmax()])
-        if not float(extremes.abs().max()) < self.limit * loss_scale:
-            return False
-        for grad, part in grads:
-            flat = grad.reshape(-1).to(part.device)
-            if not self._exact:
-                part.add_(flat, alpha=1 / loss_scale)
-                continue
-            for values, total in zip(flat.split(self._slice), part.split(self._slice), strict=True):
-                # Both factors are powers of two, so the only rounding is to the unit.
-                total.add_(values.mul_(1 / (GRADIENT_UNIT * loss_scale)).round_().long())
-        return True
+    def wait_for_others(self, run_filler: Callable[[], object]) -> None:  # noqa: B027
+        """Ends this worker's micro-batches. Where the others need it for theirs, it runs fillers until they end too."""
 
     def finish(self) -> Tensor:
-        """Leaves the sum over all workers in the weights' `.grad`, starts again from zero, and returns its norm."""
-        _all_reduce(self._total)
-        for weight, part, used in zip(self._weights, self._parts, sum_over_workers(self._used), strict=True):
-            if not used:  # AdamW then leaves it alone
-                continue
-            grad = part.to(weight.dtype, copy=True).view(weight.shape).to(weight.device)
-            weight.grad = grad.mul_(GRADIENT_UNIT) if self._exact else grad
-        self.discard()
-        return torch.nn.utils.get_total_norm([weight.grad for weight in self._weights if weight.grad is not None])
+        """Sets `.grad` of this worker's weights to the step's gradient, and returns the norm of the whole.
 
-    def discard(self) -> None:
-        self._total.zero_()
-        self._used = [False] * len(self._weights)
+        A weight that no micro-batch reached gets none, so that AdamW leaves it alone.
+        """
+        self._sum_over_workers()
+        used = self._group.combine([name in self._used for name in self.weights])
+        own = []
+        for name, weight in compress(self.weights.items(), used):
+            grad = self._parts[name][: weight.numel()].to(weight.dtype, copy=True).to(weight.device)
+            weight.grad = (grad.mul_(GRADIENT_UNIT) if self._exact else grad).view(weight.shape)
+            own.append(self._own_share(grad))
+        return torch.tensor(_norm(own, self._group))
+
+    @abstractmethod
+    def _sum_over_workers(self) -> None:
+        """Leaves the sum of all workers' gradients for this worker's weights in `_parts`."""
+
+    @abstractmethod
+    def _own_share(self, grad: Tensor) -> Tensor:
+        """Returns the elements that this worker, and no other, counts in the norm."""
+
+    def _take(self, name: str, grad: Tensor) -> Tensor:
+        """Notes that a weight got this gradient, and returns it flat."""
+        self._used.add(name)
+        self._largest[-1].append(_largest_magnitude(grad))
+        return grad.reshape(-1).to(self._total.device)
+
+    def _add(self, total: Tensor, values: Tensor) -> None:
+        if self._exact:  # both factors are powers of two, so the only rounding is to the unit
+            self._kernels.add_fixed_point(total, values, 1 / (GRADIENT_UNIT * self._loss_scale))
+        else:
+            total.add_(values, alpha=1 / self._loss_scale)
 
 
-def _all_reduce(values: Tensor) -> None:
-    if dist.is_initialized() and dist.get_world_size() > 1:
-        dist.all_reduce(values)
+class ReplicatedReducer(Reducer):
+    """Every worker holds all weights. Each adds up its own packs, and one all-reduce ends the step."""
+
+    def add_gradient(self) -> None:
+        for name, weight in self.weights.items():
+            if weight.grad is not None:
+                self._add(self._parts[name], self._take(name, weight.grad))
+                weight.grad = None
+
+    def _sum_over_workers(self) -> None:
+        self._group.all_reduce(self._total)
+
+    def _own_share(self, grad: Tensor) -> Tensor:
+        return grad.tensor_split(self._group.size)[self._group.rank]
+
+
+def _largest_magnitude(values: Tensor) -> Tensor:
+    least, most = values.aminmax()
+    return torch.maximum(-least, most)
+
+
+def _norm(grads: list[Tensor], group: Group) -> float:
+    """Returns the norm of all workers' flat `grads`. Its squares are summed as integers, so the split can't show."""
+    grads = [grad for grad in grads if len(grad)] or [grads[0].new_zeros(1)]
+    largest = float(torch.stack([_largest_magnitude(grad) for grad in grads]).max())
+    [exponent] = group.combine([math.frexp(max(largest, GRADIENT_UNIT))[1]], "MAX")
+    size = slice_size(grads[0])
+    scale = math.sqrt(2**62 / size) / 2.0**exponent  # a power of two, at which a slice's squares just fit an int64
+    sums = [(values * scale).square_().round_().long().sum() for grad in grads for values in grad.split(size)]
+    high, low = group.combine(divmod(sum(torch.stack(sums).tolist()), 2**40))  # in two halves, which can't overflow
+    return math.sqrt(high * 2**40 + low) / scale

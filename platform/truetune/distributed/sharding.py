@@ -1,162 +1,145 @@
-"""A step's gradient under FSDP2, added up as integers, with each worker keeping only its own rows.
+"""Weights that FSDP2 has sharded by rows, and the sum of their gradients.
 
 FSDP2 gathers the weights and frees them. The gradients are taken from it, a layer at a time,
 because its own reduction adds floats, in an order that depends on the number of workers.
 """
 
-import math
-from collections.abc import Iterator
-from itertools import compress
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from truetune.distributed.reducer import GRADIENT_UNIT, SLICE, sum_over_workers
-from truetune.distributed.shards import is_sharded
-from truetune.model.loading import LoadedModel
+from truetune.distributed.group import Group
+from truetune.distributed.placement import Placement
+from truetune.distributed.reducer import Reducer
+from truetune.distributed.shards import is_sharded, local
+from truetune.kernels.table import Kernels
 
 BUCKET = {"cpu": 2**20, "cuda": 2**24}  # elements in one reduce-scatter
-LIMB = 2.0**30
 
 
-class ShardedSum:
-    """Each pass is a term. Every worker has to make the same calls, as `Lockstep` sees to."""
+class Sharded(Placement):
+    """Each worker holds its own rows of every weight. A unit, which is a layer or the root, is gathered at one go."""
 
-    def __init__(self, loaded: LoadedModel, weights: dict[str, Tensor], most_passes: int, exact: bool) -> None:
-        """`weights` are this worker's rows."""
-        self.limit = 2.0**62 * GRADIENT_UNIT / most_passes
-        self.loss_scale = 1.0
-        self._weights, self._exact, self._workers = weights, exact, dist.get_world_size()
-        self._place = next(iter(weights.values())).device
-        self._dtype = torch.int64 if exact else torch.float32
-        self._root, *layers = loaded.units
-        self._gathered = _gathered_weights(loaded)
-        # As FSDP2 does, every worker gets room for as many rows as the first has.
-        self._sizes = {name: -(-len(w) // self._workers) * w.shape[1:].numel() for name, w in loaded.trained.items()}
-        self._totals, self._parts = {}, dict[str, Tensor]()
-        for unit, gathered in self._gathered.items():
-            sizes = [self._sizes[name] for name in gathered]
-            self._totals[unit] = torch.zeros(sum(sizes), dtype=self._dtype, device=self._place)
-            self._parts |= zip(gathered, self._totals[unit].split(sizes), strict=True)
-        self._largest = torch.zeros((), device=self._place)
-        self._used = set[str]()
-        self._open: nn.Module | None = None  # the layer that the backward pass is in
-        self.counts = True  # whether the pass under way is a real one
-        self._root.set_requires_gradient_sync(False)
-        for layer in layers:
-            layer.register_forward_hook(self._watch)
+    is_sharded = True
 
-    def end_pass(self) -> None:
-        self._enter(self._root)
+    def __init__(self, root: Any, layers: list[Any]) -> None:
+        super().__init__(root)  # the shards, which leave the module while it computes
+        self.root, self.layers, self.group = root, layers, Group.world()
+
+    def release(self) -> None:
+        self.root.reset_iter_state()
+
+    def reducer(self, kernels: Kernels, packs_per_step: int, exact: bool) -> Reducer:
+        return ShardedReducer(self, kernels, packs_per_step, exact)
+
+
+class ShardedReducer(Reducer):
+    """Reduce-scatters each unit's gradient during the backward pass, so that a worker keeps only its own rows' sum.
+
+    Workers gather each unit together, so all of them run the same number of micro-batches, if need be fillers.
+    """
+
+    def __init__(self, sharded: Sharded, kernels: Kernels, packs_per_step: int, exact: bool) -> None:
+        self._sharded, self._gathered = sharded, _gathered_weights(sharded)
+        # As in FSDP2, every worker has room for as many rows as the first.
+        whole = {name: weight for weights in self._gathered.values() for name, weight in weights.items()}
+        sizes = {
+            name: -(-len(weight) // sharded.group.size) * weight.shape[1:].numel() for name, weight in whole.items()
+        }
+        weights = {name: local(weight) for name, weight in sharded.trained.items()}
+        super().__init__(weights, sizes, kernels, packs_per_step, exact)
+        unit_sizes = [sum(sizes[name] for name in names) for names in self._gathered.values()]
+        self._unit_totals = dict(zip(self._gathered, self._total.split(unit_sizes), strict=True))
+        self._current: nn.Module | None = None  # the unit that the backward pass is in
+        self._is_filler = False
+        sharded.root.set_requires_gradient_sync(False)
+        for layer in sharded.layers:
+            layer.register_forward_hook(self._watch_backward)
+
+    def start_micro_batch(self) -> None:
+        super().start_micro_batch()
+        self._is_filler = False
+        self._group.any(True)  # which answers the workers in `wait_for_others`
+
+    def add_gradient(self) -> None:
+        self._enter(self._sharded.root)
         self._enter(None)
-        if any(weight.grad is not None for gathered in self._gathered.values() for weight in gathered.values()):
+        if any(weight.grad is not None for weights in self._gathered.values() for weight in weights.values()):
             raise RuntimeError("A layer got a gradient after its turn in the backward pass")
 
-    def add_pack(self, loss_scale: float = 1.0) -> bool:
-        """Its passes are in the sum already. False on NaN or overflow, and then the sum must be discarded."""
-        largest = float(self._largest)
-        self._largest.zero_()
-        return largest < self.limit * loss_scale
+    def wait_for_others(self, run_filler: Callable[[], object]) -> None:
+        self._is_filler = True
+        while self._group.any(False):  # true while some worker starts another micro-batch
+            run_filler()
+        self._sharded.release()
 
-    def finish(self) -> Tensor:
-        """Leaves the sum in the `.grad` of this worker's rows, and returns the norm of the whole."""
-        grads = []
-        used = sum_over_workers([name in self._used for name in self._weights])
-        for name, weight in compress(self._weights.items(), used):
-            grad = self._parts[name][: weight.numel()].to(torch.float32, copy=True).view(weight.shape)
-            weight.grad = grad.mul_(GRADIENT_UNIT) if self._exact else grad
-            grads.append(grad.view(-1))
-        self.discard()
-        return _norm(grads, self._exact)
+    def _sum_over_workers(self) -> None:
+        """The reduce-scatters have done it."""
 
-    def discard(self) -> None:
-        self._used.clear()
-        for total in self._totals.values():
-            total.zero_()
+    def _own_share(self, grad: Tensor) -> Tensor:
+        return grad
 
-    def _watch(self, layer: nn.Module, _inputs: object, output: Any) -> None:
+    def _watch_backward(self, layer: nn.Module, _inputs: object, output: Any) -> None:
         hidden = output[0] if isinstance(output, tuple | list) else output
         if hidden.requires_grad:
             hidden.register_hook(lambda _: self._enter(layer))
 
     def _enter(self, unit: nn.Module | None) -> None:
-        """Autograd is done with a layer by the time it reaches the one before."""
-        if self._open is not None:
-            self._reduce(self._open)
-        self._open = unit
+        """Reduces the unit that the backward pass leaves: autograd is done with it when it reaches the one before."""
+        if self._current is not None:
+            self._reduce_scatter(self._current)
+        self._current = unit
 
     @torch.no_grad()
-    def _reduce(self, unit: nn.Module) -> None:
+    def _reduce_scatter(self, unit: nn.Module) -> None:
         grads = {}
         for name, weight in self._gathered[unit].items():
-            if self.counts and weight.grad is not None:
-                grads[name] = weight.grad.reshape(-1)
-                self._used.add(name)
-                self._largest = torch.maximum(self._largest, torch.stack(weight.grad.aminmax()).abs().max())
+            if weight.grad is not None and not self._is_filler:
+                grads[name] = self._take(name, weight.grad)
             weight.grad = None
-        total, width = self._totals[unit], max(1, BUCKET[self._place.type] // self._workers)
-        scale = 1 / (self.loss_scale * (GRADIENT_UNIT if self._exact else 1))
+        total, workers = self._unit_totals[unit], self._group.size
+        width = max(1, BUCKET[total.device.type] // workers)
         for start in range(0, len(total), width):
             part = total[start : start + width]
-            bucket = torch.zeros(self._workers, len(part), device=self._place)
-            for name, own, columns in self._overlaps(unit, start, len(part)):
+            bucket = torch.zeros(workers, len(part), device=part.device)  # a row for each worker
+            for name, elements, columns in self._overlaps(unit, start, len(part)):
                 if name in grads:
-                    _deal(grads[name], self._sizes[name], own, bucket[:, columns])
-            terms = bucket.mul_(scale).round_().long() if self._exact else bucket.mul_(scale)
-            summed = torch.empty_like(part)
-            dist.reduce_scatter_single(summed, terms.view(-1))
+                    _copy_shares(grads[name], len(self._parts[name]), elements, bucket[:, columns])
+            terms, summed = part.new_zeros(bucket.numel()), torch.empty_like(part)
+            self._add(terms, bucket.view(-1))
+            dist.reduce_scatter_single(summed, terms)
             part.add_(summed)
 
     def _overlaps(self, unit: nn.Module, start: int, length: int) -> Iterator[tuple[str, slice, slice]]:
-        """The weights in a stretch of a unit's total: where in a worker's share of each, and where in the stretch."""
+        """Yields the weights in a stretch of a unit's total: where in a worker's share, and where in the stretch."""
         offset = -start
         for name in self._gathered[unit]:
-            first, last = max(offset, 0), min(offset + self._sizes[name], length)
+            size = len(self._parts[name])
+            first, last = max(offset, 0), min(offset + size, length)
             if first < last:
                 yield name, slice(first - offset, last - offset), slice(first, last)
-            offset += self._sizes[name]
+            offset += size
 
 
-def _deal(flat: Tensor, share: int, own: slice, target: Tensor) -> None:
-    """Copies the elements `own` of each worker's share of `flat` into its row of target[W, N]."""
+def _copy_shares(flat: Tensor, share: int, elements: slice, target: Tensor) -> None:
+    """Cuts `flat` into shares of `share` elements, and copies the `elements` of each into its row of target[W, N]."""
     full = len(flat) // share
-    target[:full] = flat[: full * share].view(full, share)[:, own]
-    if len(rest := flat[full * share :][own]):
+    target[:full] = flat[: full * share].view(full, share)[:, elements]
+    rest = flat[full * share :][elements]
+    if len(rest):
         target[full, : len(rest)] = rest
 
 
-def _gathered_weights(loaded: LoadedModel) -> dict[nn.Module, dict[str, Tensor]]:
-    """The whole weights that each unit trains. FSDP2 keeps these objects, and frees only their memory."""
-    prefixes = {module: name for name, module in loaded.model.named_modules()}
+def _gathered_weights(sharded: Sharded) -> dict[nn.Module, dict[str, Tensor]]:
+    """Returns the whole weights that each unit trains. FSDP2 keeps these objects, and frees only their memory."""
+    prefixes = {module: name for name, module in sharded.root.named_modules()}
     gathered = {}
-    for unit in loaded.units:
+    for unit in (sharded.root, *sharded.layers):
         unit.unshard()
         weights = unit.named_parameters(prefixes[unit])
         gathered[unit] = {name: weight for name, weight in weights if weight.requires_grad and not is_sharded(weight)}
         unit.reshard()
     return gathered
-
-
-def _norm(grads: list[Tensor], exact: bool) -> Tensor:
-    """With `exact`, the same however the rows are dealt: each square is 60 bits of fixed point, in two limbs."""
-    grads = [grad for grad in grads if len(grad)] or [grads[0].new_zeros(1)]
-    if not exact:
-        squares = torch.nn.utils.get_total_norm(grads).square()
-        dist.all_reduce(squares)
-        return squares.sqrt()
-    largest = torch.nn.utils.get_total_norm(grads, math.inf)
-    dist.all_reduce(largest, dist.ReduceOp.MAX)
-    unit = 2.0 ** math.frexp(float(largest))[1]
-    limbs = []
-    for grad in grads:
-        for values in grad.split(SLICE * 64 if grad.is_cuda else SLICE):
-            squares = values.double().square_().mul_(LIMB / unit**2)
-            limbs.append(torch.stack([squares.long().sum(), squares.frac_().mul_(LIMB).long().sum()]))
-    total = sum(high * int(LIMB) + low for high, low in torch.stack(limbs).tolist())
-    # Python's integers have no limit, and torch's do.
-    digits = torch.tensor([total >> 80, (total >> 40) % 2**40, total % 2**40])
-    dist.all_reduce(digits)
-    total = sum(digit << shift for digit, shift in zip(digits.tolist(), (80, 40, 0), strict=True))
-    return torch.tensor(math.sqrt(total) / LIMB * unit)

@@ -1,4 +1,4 @@
-"""A tensor that FSDP2 has cut into runs of rows, one for each worker. These take whole tensors too."""
+"""Functions on a tensor that FSDP2 has cut into runs of rows, one for each worker. They take whole tensors too."""
 
 import sys
 from typing import Any
@@ -14,7 +14,7 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def rows_of(count: int, rank: int, workers: int) -> range:
-    """One worker's rows, as `torch.chunk` cuts them: the last workers may have fewer, or none."""
+    """Returns one worker's rows, as `torch.chunk` cuts them: the last workers may have fewer, or none."""
     each = -(-count // workers)
     return range(count)[rank * each : (rank + 1) * each]
 
@@ -24,17 +24,17 @@ def own_rows(tensor: Tensor) -> range:
 
 
 def local(tensor: Any) -> Tensor:
-    """What this worker holds. Writing to it changes `tensor`."""
+    """Returns what this worker holds. Writing to it changes `tensor`."""
     return tensor.detach().to_local() if is_sharded(tensor) else tensor
 
 
 def whole(tensor: Any) -> Tensor:
-    """Every worker has to call it."""
+    """Gathers the whole tensor. Every worker has to call it."""
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
 
 
 @torch.no_grad()
 def fill(tensor: Tensor, values: Tensor) -> None:
-    """From `values` of the whole shape."""
+    """Copies this worker's rows of `values`, which has the whole shape, into `tensor`."""
     rows = own_rows(tensor)
     local(tensor).copy_(values[rows.start : rows.stop])

@@ -7,13 +7,15 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from truetune.data.randomness import key
+from truetune.distributed.placement import Placement
 from truetune.errors import InputError, first_line, nearest, quote
-from truetune.export.trained import save_trimmings
-from truetune.job.base_model import ModelFiles
+from truetune.export.trained import export_trained
+from truetune.job.model_files import ModelFiles
+from truetune.model.loading import LoadedModel
 
 
 def reshape(config: Any, base: ModelFiles, changes: dict[str, Any] | None) -> Any:
-    """Made anew from the file's values, so that those derived from others, such as a head's width, follow."""
+    """Returns the config with `changes`, made anew so that derived values, such as a head's width, follow."""
     if not changes:
         return config
     known = sorted(name for name in config.to_dict() if name[0] != "_" and name != "model_type")
@@ -28,7 +30,7 @@ def reshape(config: Any, base: ModelFiles, changes: dict[str, Any] | None) -> An
 
 
 def save_start(config: Any, base: ModelFiles, seed: int, folder: Path) -> None:
-    """In fp32, initialised as the model's own class does it, with the base's tokenizer."""
+    """Writes a model in fp32, initialised as its own class does it, with the base's tokenizer."""
     torch.manual_seed(key("start", seed))
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=base.trust_remote_code)
     try:
@@ -36,8 +38,7 @@ def save_start(config: Any, base: ModelFiles, seed: int, folder: Path) -> None:
             model(input_ids=torch.zeros((1, 2), dtype=torch.int64), use_cache=False)
     except (RuntimeError, ValueError, IndexError) as error:
         raise _misfit(error) from None
-    save_trimmings(model, base, folder)
-    model.save_pretrained(folder)
+    export_trained(LoadedModel(model, Placement(model)), base, folder)
 
 
 def _misfit(error: BaseException) -> InputError:

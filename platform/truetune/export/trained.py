@@ -1,55 +1,107 @@
-"""A trained adapter or model, in the files that PEFT and transformers load."""
+"""Exports what a run trained, sharded or not: its adapter, or else the whole model."""
 
 import copy
+import functools
+import re
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
-from peft import PeftModel
-from safetensors import safe_open
-from transformers import AutoConfig, PreTrainedModel
+from torch import Tensor, nn
+from transformers import AutoConfig
+from transformers.core_model_loading import revert_weight_conversion
 
 from truetune.data.tokenize.loading import load_tokenizer, stop_ids
-from truetune.job.base_model import WEIGHT_FILES, ModelFiles
+from truetune.distributed.shards import whole
+from truetune.export import writer
+from truetune.export.stored import tensors_of_model
+from truetune.job.model_files import ModelFiles
+from truetune.model.loading import LoadedModel
+
+DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+DTYPES |= {"I64": torch.int64, "I32": torch.int32, "U8": torch.uint8, "BOOL": torch.bool}
 
 
-def save_adapter(
-    adapter: PeftModel, base: ModelFiles, folder: Path, gathered: dict[str, torch.Tensor] | None = None
-) -> None:
-    """`gathered` are a sharded network's trained weights, whole."""
-    config = adapter.peft_config["default"]
-    config.base_model_name_or_path, config.revision = base.name, base.revision
-    config.target_modules = sorted(config.target_modules)  # type: ignore[attr-defined]
-    weights = gathered and {f"base_model.model.{name}": weight for name, weight in gathered.items()}
-    adapter.save_pretrained(str(folder), save_embedding_layers=False, state_dict=weights)
-    # Whoever merges it then gets the job's chat template, and a model that stops where it was taught to.
-    save_trimmings(adapter.get_base_model(), base, folder)  # type: ignore[arg-type]
+def export_trained(model: LoadedModel, base: ModelFiles, folder: Path | None) -> None:
+    """Writes the adapter, if there is one, or the model. Every worker calls it, and one gives a folder."""
+    if folder or model.placement.is_sharded:  # whose other workers take part in each gather
+        (_export_adapter if model.adapter else _export_model)(model, base, folder)
 
 
-def save_model(model: PreTrainedModel, base: ModelFiles, folder: Path) -> None:
-    """A standalone model in the base's dtype, with its tokenizer. It casts `model` in place."""
-    torch.nn.Module.to(model, base_dtype(base))
-    model.save_pretrained(folder)
-    save_trimmings(model, base, folder)
+def _export_adapter(model: LoadedModel, base: ModelFiles, folder: Path | None) -> None:
+    adapter: Any = model.adapter
+    weights = {f"base_model.model.{name}": whole(weight) for name, weight in model.trained.items()}
+    if folder:
+        config = adapter.peft_config["default"]
+        config.base_model_name_or_path, config.revision = base.name, base.revision
+        config.target_modules = sorted(config.target_modules)
+        adapter.save_pretrained(str(folder), save_embedding_layers=False, state_dict=weights)
+        _assets(model.module, base).write(folder)  # so that a merge gets the job's chat template and stop tokens
 
 
-def save_trimmings(model: PreTrainedModel, base: ModelFiles, folder: Path) -> None:
-    """The tokenizer, and a generation config that stops where the tokenizer does."""
-    tokenizer = load_tokenizer(base)
+def _export_model(model: LoadedModel, base: ModelFiles, folder: Path | None) -> None:
+    """Writes the weights in the base's dtype, under the names of its files, with one layer gathered at a time."""
+    stored = list(tensors_of_model(base.folder).values()) if base.has_weights else []
+    dtype, kept = _base_dtype(base, [tensor.dtype for tensor in stored if tensor.is_float]), writer.kept_in_fp32(stored)
+    names = {torch_dtype: name for name, torch_dtype in DTYPES.items()}
+    layers, sources, outputs = _by_layer(model), {}, []
+    for layer, tensors in layers.items():
+        shapes = {name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in tensors.items()}
+        for name, tensor in revert_weight_conversion(model.module, shapes).items():
+            tensor = tensor.to(dtype) if tensor.is_floating_point() and name not in kept else tensor
+            outputs.append(writer.OutputTensor(name, names[tensor.dtype], tuple(tensor.shape), tensor.nbytes))
+            sources[name] = layer
+
+    @functools.lru_cache(maxsize=1)
+    def gathered(layer: str) -> dict[str, Tensor]:
+        return revert_weight_conversion(model.module, {name: whole(each) for name, each in layers[layer].items()})
+
+    def content(output: writer.OutputTensor) -> np.ndarray:
+        tensor = gathered(sources[output.name])[output.name]
+        return tensor.to("cpu", DTYPES[output.dtype]).contiguous().view(-1).view(torch.uint8).numpy()
+
+    files = writer.split_into_files(outputs, writer.SHARD_BYTES)
+    if not folder:
+        for output in (output for some in files.values() for output in some):
+            gathered(sources[output.name])
+        return
+    config, assets = copy.deepcopy(model.module.config), _assets(model.module, base)
+    config.dtype, config.architectures = dtype, [type(model.module).__name__.removeprefix("FSDP")]
+    for part in filter(None, (getattr(config, name, None) for name in config.sub_configs)):
+        part.dtype = dtype
+    texts = assets.texts | {"config.json": config.to_json_string()}
+    assets = replace(assets, files=writer.inherited_files(base, config.to_dict()), texts=texts)
+    writer.write_model(folder, files, functools.partial(map, content), assets)
+
+
+def _by_layer(model: LoadedModel) -> dict[str, dict[str, Tensor]]:
+    """Returns the tensors to save, by their layers' names. Those of no layer are together, and tied ones come once."""
+    layers: dict[str, dict[str, Tensor]] = {}
+    for name, tensor in model.module.state_dict(keep_vars=True).items():
+        if name in model.placement.weights or not isinstance(tensor, nn.Parameter):
+            layer = re.match(r"(.*?\.\d+\.)?", name)
+            layers.setdefault(layer[0] if layer else "", {})[name] = tensor
+    return layers
+
+
+def _base_dtype(base: ModelFiles, stored: list[str]) -> torch.dtype:
+    """Returns the dtype that the base's config names, or else its files' first. A random start is fp32."""
+    if not stored:
+        return torch.float32
+    return AutoConfig.from_pretrained(base.folder, trust_remote_code=base.trust_remote_code).dtype or DTYPES[stored[0]]
+
+
+def _assets(module: nn.Module, base: ModelFiles) -> writer.ModelAssets:
+    """Returns the tokenizer with the job's chat template, and a generation config that stops where training did."""
+    tokenizer, generation = load_tokenizer(base), copy.copy(getattr(module, "generation_config", None))
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    tokenizer.save_pretrained(folder)
-    if (generation := copy.copy(getattr(model, "generation_config", None))) is not None:
-        stops = generation.eos_token_id
-        stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
-        if more := [end for end in stop_ids(tokenizer) if end not in stops]:
-            generation.eos_token_id = [*stops, *more]
-        # Once it is changed, its own `save_pretrained` refuses settings that many released models have.
-        (folder / "generation_config.json").write_text(generation.to_json_string(use_diff=True))
-
-
-def base_dtype(base: ModelFiles) -> torch.dtype:
-    config = AutoConfig.from_pretrained(base.folder, trust_remote_code=base.trust_remote_code)
-    if config.dtype is not None:
-        return config.dtype
-    with safe_open(min(base.folder.glob(WEIGHT_FILES[0])), "pt") as file:
-        tensors = map(file.get_tensor, file.keys())
-        return next(tensor.dtype for tensor in tensors if tensor.is_floating_point())
+    if generation is None:
+        return writer.ModelAssets({}, {}, tokenizer)
+    stops = generation.eos_token_id
+    stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
+    if more := [end for end in stop_ids(tokenizer) if end not in stops]:
+        generation.eos_token_id = [*stops, *more]
+    # Once it is changed, its own `save_pretrained` refuses settings that many released models have.
+    return writer.ModelAssets({}, {writer.GENERATION: generation.to_json_string(use_diff=True)}, tokenizer)

@@ -3,35 +3,17 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from truetune.errors import InputError, StorageError, first_line, quote
 from truetune.job.hashes import hash_files
 from truetune.job.model_cache import fetch_missing, local_folder
+from truetune.job.model_files import SMALL_FILES, WEIGHT_FILES, ModelFiles
 from truetune.job.named_template import read_template
 from truetune.job.schema import Model, Source
 from truetune.job.submission import left_out
 from truetune.storage.location import AnyPath, locate
-
-SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
-WEIGHT_FILES = ["model*.safetensors"]
-
-
-@dataclass(frozen=True)
-class ModelFiles:
-    name: str  # a hub id, a URI, or a folder's absolute path
-    revision: str | None  # the hub's commit; None for a folder
-    folder: Path  # on this machine; holds the config and the tokenizer, and the weights after `fetch_weights`
-    trust_remote_code: bool = False
-    section: str = "model"  # of the job file, for messages
-    has_weights: bool = True  # False if only its config and tokenizer are used
-    chat_template: str | None = None  # the text of one that the job names in place of the tokenizer's own
-
-    @property
-    def patterns(self) -> list[str]:
-        """Of the files that can affect training."""
-        return SMALL_FILES + WEIGHT_FILES * self.has_weights
 
 
 def find_model(model: Source, section: str = "model") -> ModelFiles:
@@ -69,7 +51,7 @@ def fetch_weights(base: ModelFiles) -> None:
 
 
 def fetch_adapter(name: str) -> Path:
-    """From the hub."""
+    """Downloads an adapter from the hub, and returns its folder."""
     adapter = ModelFiles(name, None, Path(), section="adapter")
     try:
         return _fetch(adapter, [*SMALL_FILES, "adapter_model.safetensors"])
@@ -85,14 +67,14 @@ def is_hub_adapter(name: str) -> bool:
     return False
 
 
-def model_files(base: ModelFiles) -> dict[str, str]:
-    """The SHA-256 of each file that can affect training. It fetches the weights."""
+def hash_model(base: ModelFiles) -> dict[str, str]:
+    """Fetches the weights, and returns the SHA-256 of each file that can affect training."""
     fetch_weights(base)
     return hash_files(base.folder, base.patterns)
 
 
 def folder_pin(files: dict[str, str]) -> str:
-    """One SHA-256 over a folder's `model_files`. It is to a folder what the commit is to a hub model."""
+    """Returns one SHA-256 over the result of `hash_model`: for a folder, what the commit is for a hub model."""
     return hashlib.sha256("".join(f"{sha256}  {name}\n" for name, sha256 in files.items()).encode()).hexdigest()
 
 

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -22,6 +22,7 @@ from pydantic import (
     model_validator,
 )
 
+from truetune.errors import InputError
 from truetune.storage.location import locate, redacted
 
 Split = Literal["train", "val"]
@@ -107,7 +108,7 @@ class Model(Source):
 
 
 def _as_json(value: Any) -> Any:
-    """The job file's scalars are text, and a model's config has no schema of ours to convert them by."""
+    """Converts text that reads as a number or a boolean, since a model's config has no schema of ours to do it."""
     if isinstance(value, dict):
         return {key: _as_json(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -132,7 +133,7 @@ class ManifestPin(Section):
 
 
 def _one_or_several(value: Any) -> Any:
-    """Left to the union, a mistake would be reported once for each of its members."""
+    """Validates one pin or a list. Left to the union, a mistake would be reported once for each of its members."""
     if not isinstance(value, list):
         return ManifestPin.model_validate(value)
     if not value:
@@ -205,6 +206,7 @@ class Blend(Section):
 
 
 class Distill(Blend):
+    objective: ClassVar = "truetune.losses.distillation:Distillation"
     teacher: Source
     """A model with the student's tokenizer."""
     top_k: Count | None = None
@@ -283,7 +285,7 @@ class Cluster(Section):
         return self.workers[1] if isinstance(self.workers, tuple) else self.workers or 1
 
     def usual_workers(self, room: int, on_gpus: bool, packs_per_step: int) -> int:
-        """A sharded worker with no pack still holds its share of the weights."""
+        """Returns the default number of workers. A sharded GPU with no pack still holds its share of the weights."""
         return max(1, room if self.shard and on_gpus else min(room, packs_per_step))
 
     @field_validator("workers", mode="wrap")
@@ -351,6 +353,14 @@ class Job(Section):
         return self
 
     @property
+    def objective_settings(self) -> Section | None:
+        """The section whose `objective` names a class in `losses/`. With none, the loss is cross-entropy."""
+        sections = {name: section for name, section in self if hasattr(section, "objective")}
+        if len(sections) > 1:
+            raise InputError(f"The sections {' and '.join(sections)} each choose the loss. Keep one of them.")
+        return next(iter(sections.values()), None)
+
+    @property
     def sources(self) -> dict[str, Source]:
         """The models that it reads, by their sections."""
         return {"model": self.model} | ({TEACHER: self.distill.teacher} if self.distill else {})
@@ -361,12 +371,12 @@ class Job(Section):
         return self.with_values(section, **values)
 
     def with_values(self, section: str, **values: Any) -> Self:
-        """A copy with some keys of one section replaced."""
+        """Returns a copy with some keys of one section replaced."""
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
 
 
 def flatten(values: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings by their dotted keys. A list of manifests has its places as keys."""
+    """Returns nested settings by their dotted keys. A list of manifests has its indices as keys."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, list) and f"{prefix}{key}" in ("data.train", "data.val"):

@@ -1,4 +1,4 @@
-"""The C in kernels/, compiled for this processor on first use and kept in the cache."""
+"""Compiles the C in c/ for this processor on first use, keeps it in the cache, and calls it."""
 
 import ctypes
 import functools
@@ -51,7 +51,7 @@ def library() -> Library:
 
 
 def call(function: str, *arguments: Tensor | float | None) -> int:
-    """A tensor goes as its address, an int as a long and a float as a double. The caller sees to the shapes."""
+    """Calls a C function. A tensor goes as its address, an int as a long, a float as a double; no shape is checked."""
     return getattr(library().functions, function)(*map(_for_c, arguments))
 
 

@@ -1,52 +1,121 @@
-"""The matmuls, through the best kernel for the kind of processor."""
+"""The operations that have a version for CPUs, mostly the C in c/, in fp32. `reference.py` says what each computes."""
 
-from typing import Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from truetune.kernels import reference
 from truetune.kernels.compiler import call
-
-Kernel = Literal["torch", "onednn", "native"]
-
-
-def processor() -> str:
-    """Its model and instruction set. The libraries choose their code by both."""
-    return f"{torch.cpu.get_capabilities()['cpu_name']} {torch.backends.cpu.get_cpu_capability()}".strip()
+from truetune.kernels.packed_batch import PackedBatch
 
 
-def choose_kernel(recorded: Kernel | None = None, fused: bool = False) -> Kernel:
-    """Goes by the kind of processor, never by timing: the kernel is part of what makes the bytes.
-
-    torch sends fp32 matmuls to MKL, which is the fastest on Intel's processors. On AMD's it leaves AVX-512
-    unused, which oneDNN in the same wheel doesn't, and with AVX2 it is a little behind our own.
-    """
-    vectors = torch.backends.cpu.get_cpu_capability()
-    if vectors not in ("AVX2", "AVX512") or not torch.backends.mkldnn.is_available():
-        return "torch"
-    best: Kernel = "torch" if processor().startswith("Intel") else "onednn" if vectors == "AVX512" else "native"
-    kernel = recorded or best
-    return "torch" if kernel == "native" and not fused else kernel
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, batch: PackedBatch, scale: float, window: int | None, **options: float
+) -> Tensor:
+    if options or query.shape[-1] != value.shape[-1] or max(batch.key_lengths) > (window or torch.inf):
+        return reference.attention(query, key, value, batch, scale, window, **options)
+    by_token = (states[0].transpose(0, 1).contiguous() for states in (query, key, value))
+    return Attention.apply(*by_token, batch, float(scale))[None]
 
 
-def linear(kernel: Kernel, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x[T, I] @ weight[O, I].T + bias[O]`, outside autograd. Either may be a transposed view."""
-    if kernel == "onednn":
-        # A private operator, the only route to oneDNN that doesn't copy its operands.
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    if kernel == "native" and x.stride(1) == 1:  # MKL is the faster on a weight's gradient
-        return _native(x, weight.T, None if bias is None else bias.repeat(len(x), 1))
-    return torch.nn.functional.linear(x, weight, bias)
+class Attention(torch.autograd.Function):
+    """query[T, H, D] and key, value[T, K, D] into [T, H, D]. It reads a shared prefix where it lies."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, batch: PackedBatch, scale: float) -> Tensor:
+        assert query.dtype == key.dtype == value.dtype == torch.float32 and len(query) == sum(batch.query_lengths)
+        assert key.shape == value.shape and query.shape[::2] == key.shape[::2] and query.shape[1] % key.shape[1] == 0
+        out, totals = torch.empty_like(query), query.new_empty(query.shape[:2])
+        _each_example("attend", batch, scale, query, key, value, out, totals)
+        ctx.save_for_backward(query, key, value, out, totals)
+        ctx.batch, ctx.scale = batch, scale
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, *_ = saved = ctx.saved_tensors
+        grads = torch.empty_like(query), torch.zeros_like(key), torch.zeros_like(value)
+        _each_example("attend_backward", ctx.batch, ctx.scale, *saved, grad.contiguous(), *grads)
+        return *grads, None, None
 
 
-def thin(native: bool, a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
-    """`a @ b`, added to `onto` if given, where one size is LoRA's rank. The libraries are slow at these."""
-    if native:
-        return _native(a, b, onto)
-    return a @ b if onto is None else onto.addmm_(a, b)
+def _each_example(function: str, batch: PackedBatch, scale: float, query: Tensor, key: Tensor, *more: Tensor) -> None:
+    heads, groups, width = query.shape[1], *key.shape[1:]
+    scratch = query.new_empty(call("attention_scratch", max(batch.key_lengths), width))
+    for span in batch.spans:
+        shape = len(span.indices), span.shared, span.indices, heads, groups, width
+        call(function, *shape, scale, query, key, *more, scratch)
 
 
-def _native(a: Tensor, b: Tensor, onto: Tensor | None) -> Tensor:
+class RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        assert x.dtype == weight.dtype == torch.float32 and x.shape[-1:] == weight.shape
+        x = x.contiguous()
+        out, inverses = torch.empty_like(x), x.new_empty(x.shape[:-1])
+        call("norm", inverses.numel(), len(weight), x, weight, float(eps), out, inverses)
+        ctx.save_for_backward(x, weight, inverses)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, inverses = ctx.saved_tensors
+        grads = torch.empty_like(x), torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        call("norm_backward", inverses.numel(), len(weight), x, weight, inverses, grad.contiguous(), *grads)
+        return *grads, None
+
+
+class Rotary(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _rotate(x, cos, sin, backward=False)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return _rotate(grad, cos, sin, backward=True), None, None
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
+    assert x.dtype == torch.float32
+    rows = x.transpose(1, 2).contiguous()  # as a projection left it, so this copies nothing
+    out = torch.empty_like(rows)
+    call("rotate", *rows.shape[1:], rows, cos.contiguous(), sin.contiguous(), backward, out)
+    return out.transpose(1, 2)
+
+
+class SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        assert gate.dtype == up.dtype == torch.float32 and gate.shape == up.shape
+        gate, up = gate.contiguous(), up.contiguous()
+        ctx.save_for_backward(gate, up)
+        out = torch.empty_like(gate)
+        call("gate", gate.numel(), gate, up, out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        grads = torch.empty_like(gate), torch.empty_like(up)
+        call("gate_backward", gate.numel(), gate, up, grad.contiguous(), *grads)
+        return grads
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    # A private operator, the only route to oneDNN that doesn't copy its operands.
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def native_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if x.stride(1) != 1:  # a weight's gradient, on which MKL is the faster
+        return torch.nn.functional.linear(x, weight, bias)
+    return matmul(x, weight.T, None if bias is None else bias.repeat(len(x), 1))
+
+
+def matmul(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
     (rows, depth), columns = a.shape, b.shape[1]
     out = a.new_empty(rows, columns) if onto is None else onto
     assert a.dtype == b.dtype == out.dtype == torch.float32 and len(b) == depth
@@ -55,3 +124,13 @@ def _native(a: Tensor, b: Tensor, onto: Tensor | None) -> Tensor:
         return out.zero_() if onto is None else out
     call("matmul", rows, columns, depth, a, *a.stride(), b, *b.stride(), out, onto is not None)
     return out
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """NumPy's argmax is vectorised, and torch's isn't."""
+    return reference.cross_entropy(logits, targets, torch.from_numpy(logits.numpy().argmax(-1)))
+
+
+def add_fixed_point(total: Tensor, values: Tensor, scale: float) -> None:
+    assert (total.dtype, values.dtype, total.shape) == (torch.int64, torch.float32, values.shape)
+    call("add_fixed_point", len(total), values.contiguous(), float(scale), total)

@@ -1,4 +1,4 @@
-"""The little that the driver, the workers and Ray Data tell each other while a run trains."""
+"""An actor that holds the little that the driver, the workers and Ray Data tell each other while a run trains."""
 
 from collections import Counter
 from typing import Any
@@ -13,7 +13,7 @@ class Coordinator:
         self._counts = Counter[str]()
 
     def count(self, name: str) -> int:
-        """How often it has been called with this name, this call included."""
+        """Returns how often it has been called with this name, this call included."""
         self._counts[name] += 1
         return self._counts[name]
 
@@ -36,6 +36,6 @@ class Coordinator:
 
 
 def start_coordinator() -> Any:
-    """A handle to a Mailbox on the driver's node, which the loss of a worker's node can't take away."""
+    """Starts a Coordinator on the driver's node, which the loss of a worker's node can't take away."""
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     return ray.remote(num_cpus=0, label_selector=here, max_restarts=-1, max_task_retries=-1)(Coordinator).remote()

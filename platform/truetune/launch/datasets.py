@@ -1,10 +1,11 @@
 """Ray Data's two stages: manifests into token tables, and token tables into each worker's steps."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import ray
 import ray.data
@@ -12,8 +13,8 @@ from ray.data import TaskPoolStrategy
 from ray.data.block import BlockMetadata
 
 from truetune.data.manifest import Chunk, Manifests
-from truetune.data.packs import gather
 from truetune.data.plan import Plan
+from truetune.data.shares import TokenTables, gather_share
 from truetune.data.teacher_cache import TeacherCache
 from truetune.data.tokenize.cache import TokenCache
 from truetune.data.tokenize.tables import INDEX_SCHEMA, TABLE_SCHEMA
@@ -21,8 +22,8 @@ from truetune.errors import ManifestError
 
 TASKS, CHUNKS_PER_TASK = 32, 16  # past so many tasks, each takes more chunks, up to this
 EXAMPLES_PER_TASK = 8192
-# The first step waits for a task to read its lessons, one request each.
-LESSONS_PER_TASK, LESSON_BYTES_PER_TASK = 1024, 2**27
+# The first step waits for a task to read its entries of a teacher cache, one request each.
+CACHED_PER_TASK, CACHED_BYTES_PER_TASK = 1024, 2**27
 
 
 @dataclass
@@ -32,8 +33,13 @@ class Tokenised:
     dataset: ray.data.Dataset
     reused: int = 0  # how many of the rows that `index_tables` gave came from the cache
 
+    def tables(self) -> TokenTables:
+        bundles = list(self.dataset.iter_internal_ref_bundles())
+        lengths = [block.num_rows for bundle in bundles for block in bundle.metadata]
+        return TokenTables([block for bundle in bundles for block in bundle.block_refs], lengths, _fetch)
+
     def index_tables(self) -> Iterator[pa.Table]:
-        """The lengths and hashes, in file order. Raises the first refusal among the rows."""
+        """Yields the rows' lengths and hashes, in file order. Raises the first refusal among the rows."""
         columns = self.dataset.select_columns([*INDEX_SCHEMA.names, "refusal", "reused"])
         for table in columns.iter_batches(batch_size=None, batch_format="pyarrow"):
             if refusals := table["refusal"].drop_null():
@@ -42,9 +48,14 @@ class Tokenised:
             yield table
 
 
+def _fetch(blocks: list[Any]) -> list[pa.Table]:
+    return ray.get(blocks)
+
+
 def tokenise_manifests(manifests: Manifests, cache: TokenCache) -> Tokenised:
     # Ray Data's own readers split on U+2028 and coerce types, so each task reads a byte range.
-    count = len(chunks := manifests.chunks)
+    chunks = manifests.chunks
+    count = len(chunks)
     dataset = ray.data.range(count, override_num_blocks=-(-count // max(1, min(count // TASKS, CHUNKS_PER_TASK))))
     dataset = dataset.map_batches(_tokenise, batch_size=None, fn_args=(ray.put((chunks, cache)),))
     return Tokenised(dataset.materialize())
@@ -52,10 +63,10 @@ def tokenise_manifests(manifests: Manifests, cache: TokenCache) -> Tokenised:
 
 def _tokenise(batch: dict[str, Any], work: "ray.ObjectRef[tuple[Sequence[Chunk], TokenCache]]") -> Iterator[pa.Table]:
     chunks, cache = ray.get(work)
-    for place in batch["id"]:
+    for index in batch["id"]:
         # A refusal travels as data. Raised here, the fastest task's would win, not the first line's.
         try:
-            (table, reused), refusal = cache.table(chunks[place]), None
+            (table, reused), refusal = cache.table(chunks[index]), None
         except ManifestError as error:
             table, reused, refusal = pa.Table.from_pylist([{}], TABLE_SCHEMA), False, str(error)
         table = table.append_column("refusal", pa.repeat(pa.scalar(refusal, pa.string()), len(table)))
@@ -64,42 +75,50 @@ def _tokenise(batch: dict[str, Any], work: "ray.ObjectRef[tuple[Sequence[Chunk],
 
 @dataclass(frozen=True)
 class PlanDataset:
-    """A plan and the token tables that it indexes, by reference."""
+    """Delivers a plan's steps. All that is large stays in Ray's object store, and a task reads only its part."""
 
     plan: "ray.ObjectRef[Plan]"
-    tables: "list[ray.ObjectRef[pa.Table]]"
+    tables: "ray.ObjectRef[TokenTables]"
+    cache: "ray.ObjectRef[TeacherCache | None]"
+    orders: "dict[int, ray.ObjectRef[np.ndarray]]"  # by epoch; empty if a task can sort an epoch in no time
     total_steps: int
+    steps_per_epoch: int
     steps_per_task: int
-    cache: "ray.ObjectRef[TeacherCache] | None" = None
 
     @staticmethod
-    def of(plan: Plan, tokenised: Tokenised, cache: TeacherCache | None = None) -> "PlanDataset":
+    def of(plan: Plan, tables: TokenTables, cache: TeacherCache | None = None) -> "PlanDataset":
         examples = EXAMPLES_PER_TASK
-        if cache:
-            examples = min(LESSONS_PER_TASK, LESSON_BYTES_PER_TASK * len(cache.examples) // cache.size)
-        tables, steps_per_task = tokenised.dataset.to_arrow_refs(), max(1, examples // plan.batch_size)
-        return PlanDataset(ray.put(plan), tables, plan.total_steps, steps_per_task, ray.put(cache) if cache else None)
-
-    def open_cache(self) -> TeacherCache:
-        assert self.cache is not None
-        return ray.get(self.cache)
+        if cache and cache.parts:  # which works out the cache's layout here, once
+            examples = min(CACHED_PER_TASK, CACHED_BYTES_PER_TASK * len(cache.examples) // cache.size)
+        epochs = math.ceil(plan.total_steps / plan.steps_per_epoch) if len(plan.examples) > 4 * examples else 0
+        index_type = np.min_scalar_type(len(plan.examples))
+        orders = {epoch: ray.put(plan.order(epoch).astype(index_type)) for epoch in range(1, epochs + 1)}
+        steps = plan.total_steps, plan.steps_per_epoch, max(1, examples // plan.batch_size)
+        return PlanDataset(ray.put(plan), ray.put(tables), ray.put(cache), orders, *steps)
 
     def dataset(self, rank: int, workers: int, first_step: int = 1) -> ray.data.Dataset:
-        """One worker's share of every step from `first_step` on, in order. Earlier steps are never read."""
+        """Returns one worker's share of every step from `first_step` on, in order. Earlier steps are never read."""
         firsts = range(first_step, self.total_steps + 1, self.steps_per_task)
+        tasks = [self.task(first, rank, workers) for first in firsts]
         # The tasks ask for no CPU, since the workers may hold every one.
-        dataset = ray.data.read_datasource(
-            _Shares([partial(self.share, first, rank, workers) for first in firsts]),
-            override_num_blocks=len(firsts),
-            num_cpus=0,
-            compute=TaskPoolStrategy(size=1),
-        )
+        pool = TaskPoolStrategy(size=1)
+        dataset = ray.data.read_datasource(_Shares(tasks), override_num_blocks=len(tasks), num_cpus=0, compute=pool)
         dataset.context.execution_options.preserve_order = True
         return dataset
 
-    def share(self, first: int, rank: int, workers: int) -> Iterator[pa.Table]:
-        steps = ray.get(self.plan).steps(first, first + self.steps_per_task - 1)
-        yield gather(steps, ray.get(self.tables), rank, workers, self.open_cache().read if self.cache else None)
+    def task(self, first: int, rank: int, workers: int) -> Callable[[], Iterator[pa.Table]]:
+        """Returns the function that gathers a worker's share of `steps_per_task` steps."""
+        last = min(first + self.steps_per_task - 1, self.total_steps)
+        epochs = range(math.ceil(first / self.steps_per_epoch), math.ceil(last / self.steps_per_epoch) + 1)
+        orders = {epoch: self.orders[epoch] for epoch in epochs if self.orders}
+        stored: list[Any] = [self.plan, self.tables, self.cache]
+
+        def gather() -> Iterator[pa.Table]:
+            plan, tables, cache = ray.get(stored)
+            steps = plan.steps(first, last, (lambda epoch: ray.get(orders[epoch])) if orders else None)
+            yield gather_share(steps, tables, rank, workers, cache and cache.read)
+
+        return gather
 
 
 class _Shares(ray.data.Datasource):

@@ -43,7 +43,7 @@ class OwnProcessGroup(BackendConfig):
 
 
 class ByRank(ray.train.DataConfig):
-    """Gives each worker a dataset of its own. Ray's default split deals blocks in no fixed order."""
+    """Gives each worker a dataset of its own. Ray's default split hands out blocks in no fixed order."""
 
     def __init__(self, plan_datasets: dict[str, PlanDataset], coordinator: Any) -> None:
         super().__init__(datasets_to_split=[])
@@ -52,7 +52,7 @@ class ByRank(ray.train.DataConfig):
     def configure(
         self, datasets: dict[str, ray.data.Dataset], world_size: int, **_: Any
     ) -> list[dict[str, ray.data.DataIterator]]:
-        """Called anew in each attempt, when the first of its workers asks for a dataset."""
+        """Makes the workers' datasets, anew in each attempt, when the first of its workers asks for one."""
         first = {"train": ray.get(self._coordinator.first_step.remote()), "val": 1}
         return [
             {name: self._plan_datasets[name].dataset(rank, world_size, first[name]).iterator() for name in datasets}
@@ -74,7 +74,7 @@ def fit(config: WorkerConfig, plan_datasets: dict[str, PlanDataset], display: Di
         ) from None
     except ray.train.WorkerGroupError as error:
         raise TruetuneError(
-            f"{describe_loss(error.worker_failures)}, and the {config.job.cluster.max_restarts} restarts of "
+            f"{describe_loss(error.worker_failures)}, and the {config.cluster.max_restarts} restarts of "
             f"cluster.max_restarts are used up. See {folder.logs}. {CARRY_ON}"
         ) from None
     except ray.exceptions.RayError as error:
@@ -86,11 +86,11 @@ def _trainer(config: WorkerConfig, plan_datasets: dict[str, PlanDataset]) -> Any
 
     class Uninterrupted(TorchTrainer):
         def _register_sigint_handler(self, controller: Any) -> None:
-            """Ray Train's handler would abort without a checkpoint, and exit with status 0."""
+            """Does nothing: Ray Train's handler would abort without a checkpoint, and exit with status 0."""
 
     # A worker can report one checkpoint for each poll by the controller, which by default takes 2 s.
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
-    cluster, folder = config.job.cluster, config.folder
+    cluster, folder = config.cluster, config.folder
     return Uninterrupted(
         _work,
         train_loop_config={"config": config},

@@ -8,19 +8,20 @@ import numpy as np
 from truetune.data.index import SplitIndex
 from truetune.data.manifest import Manifest
 from truetune.errors import InputError
-from truetune.job.base_model import SMALL_FILES, WEIGHT_FILES, ModelFiles, find_model, model_files
+from truetune.job.base_model import find_model, hash_model
 from truetune.job.hashes import hash_files, mismatches
+from truetune.job.model_files import SMALL_FILES, WEIGHT_FILES, ModelFiles
 from truetune.job.named_template import BUILT_IN
 from truetune.job.schema import Job, Source
-from truetune.preflight.checks import Examined, Inputs
+from truetune.preflight.checks import CheckedData, Inputs
 from truetune.runs.folder import RunFolder, write_json
 from truetune.runs.record import began, pin_name, read_record, recorded_identity, write_record
 from truetune.runs.summary import Metrics, summarise
 from truetune.storage.location import locate
 
 
-def record_start(inputs: Inputs, job: Job, data: Examined) -> None:
-    """`job` is the resolved one."""
+def record_start(inputs: Inputs, job: Job, data: CheckedData) -> None:
+    """Writes run.json and rejections.jsonl. `job` has all that it left out filled in."""
     earlier = inputs.earlier()
     pins: dict[str, Any] = {
         key: {"path": manifest.path, "file": str(manifest.file), "sha256": manifest.sha256, "examples": examples}
@@ -30,7 +31,7 @@ def record_start(inputs: Inputs, job: Job, data: Examined) -> None:
     if job.model.chat_template and job.model.chat_template not in BUILT_IN:
         pins["chat_template"] = {"file": str(locate(job.model.chat_template).resolve())}
     for section, base in inputs.models.items():
-        files = inputs.model_files.get(section) or model_files(base)
+        files = inputs.model_hashes.get(section) or hash_model(base)
         for name, sha256 in earlier["pins"][section]["files"].items() if earlier and began(earlier) else ():
             if files.get(name) != sha256:
                 raise InputError(
@@ -46,7 +47,7 @@ def record_start(inputs: Inputs, job: Job, data: Examined) -> None:
 
 
 def _counted(index: SplitIndex) -> Iterator[tuple[str, Manifest, int]]:
-    """Each manifest, with its name in the record and the number of its accepted examples."""
+    """Yields each manifest, with its name in the record and the number of its accepted examples."""
     each = index.manifests.each
     firsts = index.line_starts[np.cumsum([0, *(manifest.rows for manifest in each[:-1])])]
     counts = np.diff(np.searchsorted(index.examples.rows, firsts), append=len(index.examples))
@@ -54,7 +55,7 @@ def _counted(index: SplitIndex) -> Iterator[tuple[str, Manifest, int]]:
 
 
 def write_start(inputs: Inputs, config: Any) -> ModelFiles:
-    """A from-scratch run's random weights. Written once, they are its base model on every node."""
+    """Writes a from-scratch run's random weights, once, and returns them as its base model on every node."""
     from truetune.export.random_start import save_start
 
     folder, record = inputs.folder, read_record(inputs.folder)
@@ -66,15 +67,16 @@ def write_start(inputs: Inputs, config: Any) -> ModelFiles:
     return find_model(Source(name=str(folder.start), trust_remote_code=inputs.base.trust_remote_code))
 
 
-def record_finish(folder: RunFolder, data: Examined, history: Sequence[Metrics]) -> None:
-    """The summary comes last: it is what marks a run as finished."""
+def record_finish(folder: RunFolder, data: CheckedData, history: Sequence[Metrics]) -> None:
+    """Records the outputs' hashes, and then writes the summary, which marks a run as finished."""
     outputs = {path.name: hash_files(path) for path in (folder.adapter, folder.model) if path.exists()}
     write_record(folder, read_record(folder), outputs=outputs)
     write_json(folder.summary, summarise(history, "val" in data.indexes, len(data.validation.examples)))
 
 
 def record_tracking(inputs: Inputs) -> None:
-    """The only settings that can still change on a finished run."""
+    """Records the job's `mlflow` section, which alone can still change on a finished run."""
     record = inputs.earlier() or read_record(inputs.folder)
-    if record["job"]["mlflow"] != (settings := inputs.job.mlflow.model_dump()):
+    settings = inputs.job.mlflow.model_dump()
+    if record["job"]["mlflow"] != settings:
         write_record(inputs.folder, record, job=record["job"] | {"mlflow": settings})

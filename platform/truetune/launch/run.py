@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from truetune.export.merge.adapters import read_adapter
-from truetune.export.merge.merging import check_merge, write_merge
+from truetune.export.merge.merging import check_merge
+from truetune.export.merge.writing import write_merge
 from truetune.job.schema import Job
 from truetune.job.submission import refuse_temporary_results
 from truetune.launch import on_existing_cluster
@@ -16,7 +17,6 @@ from truetune.launch.cluster.connect import ray_cluster
 from truetune.launch.display import Display
 from truetune.launch.milestones import record_finish, record_start, record_tracking, write_start
 from truetune.preflight.checks import Inputs, check_inputs
-from truetune.preflight.model_info import read_model_info
 from truetune.runs.failure import failure_recorded, translate_errors
 from truetune.runs.folder import read_json
 from truetune.storage.location import locate
@@ -46,9 +46,9 @@ def run_job(job: Job, job_path: Path, display: Display) -> dict[str, Any]:
 
 
 def make_model(inputs: Inputs, display: Display, on_start: Callable[[], None] = lambda: None) -> None:
-    """Calls `on_start` once every check has passed and the run is on record."""
+    """Prepares, trains and merges. Calls `on_start` once every check has passed and the run is on record."""
     job, base, folder = inputs.job, inputs.base, inputs.folder
-    info = cache(partial(read_model_info, job, base, inputs.teacher))
+    info = cache(inputs.model_info)
     with ray_cluster(job.cluster, meanwhile=info):
         # These import Ray, which a refusal or a finished run shouldn't wait for.
         from truetune.launch import fit, prepare, teacher_cache
@@ -59,13 +59,13 @@ def make_model(inputs: Inputs, display: Display, on_start: Callable[[], None] = 
             visibility.check_nodes(inputs)
         prepared = prepare.prepare(inputs, info(), display)
         config, caches, plan_datasets = prepared.config, prepared.data.caches, prepared.plan_datasets
-        record_start(inputs, config.job, prepared.data)
+        record_start(inputs, prepared.job, prepared.data)
         on_start()
         if job.model.from_scratch:
-            config = replace(config, base=write_start(inputs, info().config))
+            config = replace(config, trainer=replace(config.trainer, model=write_start(inputs, info().config)))
         if caches:
-            environment = teacher_cache.fill_caches(config, caches, plan_datasets, display)
-            config = replace(config, cache_environments=environment)
+            environments = teacher_cache.fill_caches(config, caches, plan_datasets, display)
+            config = replace(config, cache_environments=environments)
         history = fit.fit(config, plan_datasets, display)
     if job.lora:
         display.say("Merging the adapter into the model.")

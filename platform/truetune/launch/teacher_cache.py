@@ -3,13 +3,13 @@
 import functools
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import ray
 import ray.data
 
-from truetune.data.packs import examples_at
+from truetune.data.examples import Example
 from truetune.data.teacher_cache import TeacherCache
 from truetune.errors import InputError, TruetuneError, first_line
 from truetune.job.schema import Split
@@ -17,13 +17,10 @@ from truetune.launch import WORKER_ENVIRONMENT
 from truetune.launch.datasets import PlanDataset
 from truetune.launch.display import Display
 from truetune.launch.worker.config import WorkerConfig
-from truetune.launch.worker.node_model import fetch_to_this_node
+from truetune.launch.worker.node_model import model_on_this_node
 from truetune.runs.environment import Environment, library_versions
 from truetune.runs.failure import translate_errors
 from truetune.runs.record import read_record
-
-if TYPE_CHECKING:
-    from truetune.losses.teacher import LiveTeacher
 
 CARRY_ON = "Run the same command again: it keeps the parts that are done."
 
@@ -34,28 +31,28 @@ def fill_caches(
     plan_datasets: Mapping[str, PlanDataset],
     display: Display,
 ) -> list[Environment]:
-    """Returns the different conditions that the parts were computed with."""
+    """Makes the parts that are missing, and returns the different environments that all were computed in."""
     parts = [(split, part) for split, cache in caches.items() for part in cache.parts]
     display.say(f"Teacher cache: {len(parts)} parts in {caches['train'].root}.")
-    environment, made = set(), 0
+    environments, made = set(), 0
     for done, outcome in enumerate(_outcomes(config, plan_datasets, parts), 1):
         if "error" in outcome:
             raise (InputError if outcome["is_input"] else TruetuneError)(outcome["error"])
-        environment.add(json.dumps(outcome["conditions"], sort_keys=True))
+        environments.add(json.dumps(outcome["environment"], sort_keys=True))
         made += outcome["made"]
         for message in outcome["warnings"]:
             display.warn(message)
         if outcome["made"] and done < len(parts) and done * 10 // len(parts) > (done - 1) * 10 // len(parts):
             display.say(f"Teacher cache: {done}/{len(parts)}")
     display.say(f"Teacher cache: {made} parts made, {len(parts) - made} reused.")
-    return [json.loads(each) for each in sorted(environment)]
+    return [json.loads(each) for each in sorted(environments)]
 
 
 def _outcomes(
     config: WorkerConfig, plan_datasets: Mapping[str, PlanDataset], parts: list[tuple[Split, int]]
 ) -> Iterator[dict[str, Any]]:
-    """One for each part, as it is done. There is a task for each worker, with a worker's resources."""
-    cluster = config.job.cluster
+    """Yields each part's outcome as it is done. There is a task for each worker, with a worker's resources."""
+    cluster = config.cluster
     count = min(cluster.most_workers, len(parts))
     dataset = ray.data.from_items([{"share": share} for share in range(count)], override_num_blocks=count)
     dataset.context.execution_options.preserve_order = False
@@ -85,7 +82,7 @@ def _work(
         for split, part in shares[share]:
             try:
                 with translate_errors(config.folder):
-                    outcome = task.ensure(plan_datasets[split], part)
+                    outcome = task.fill(plan_datasets[split], part)
             except TruetuneError as error:  # as data, it stays one message
                 outcome = {"error": str(error), "is_input": isinstance(error, InputError)}
             yield {"outcome": [json.dumps(outcome)]}
@@ -95,35 +92,31 @@ def _work(
 class _Task:
     config: WorkerConfig
     attempt: int  # Ray Data would run a lost task again for ever
+    warnings: list[str] = field(default_factory=list)
 
-    def ensure(self, plan_dataset: PlanDataset, part: int) -> dict[str, Any]:
-        cache = plan_dataset.open_cache()
-        if environment := cache.environment_of(part):
-            return {"conditions": environment, "made": False, "warnings": []}
-        from truetune.losses.teacher import write_lessons
+    def fill(self, plan_dataset: PlanDataset, part: int) -> dict[str, Any]:
+        cache, tables = ray.get([plan_dataset.cache, plan_dataset.tables])
+        environment, made = cache.fill(part, tables, self._compute)
+        return {"environment": environment, "made": made, "warnings": self.warnings}
 
-        teacher, environment, warnings = self._loaded
-        examples = list(examples_at(cache.rows_of(part), ray.get(plan_dataset.tables)))
-        cache.write_part(part, write_lessons(teacher, examples, cache.format), environment)
-        return {"conditions": environment, "made": True, "warnings": warnings}
+    def _compute(self, examples: list[Example]) -> tuple[Iterator[bytes], Environment]:
+        (teacher, environment), trainer = self._teacher, self.config.trainer
+        return teacher.encode_top_k(examples, trainer.objective.temperature, trainer.top_k), environment
 
     @functools.cached_property
-    def _loaded(self) -> "tuple[LiveTeacher, Environment, list[str]]":
+    def _teacher(self) -> tuple[Any, Environment]:
         from truetune.model.device import choose_device, configure_torch
-        from truetune.train.build import Assembly
+        from truetune.train.build import load_teacher
 
-        job, base, record = self.config.job, self.config.teacher, read_record(self.config.folder)
-        assert base
-        if self.attempt > job.cluster.max_restarts + 1:
+        cluster, trainer, record = self.config.cluster, self.config.trainer, read_record(self.config.folder)
+        if self.attempt > cluster.max_restarts + 1:
             raise TruetuneError(
-                f"The teacher's process was lost, and the {job.cluster.max_restarts} restarts of cluster.max_restarts "
+                f"The teacher's process was lost, and the {cluster.max_restarts} restarts of cluster.max_restarts "
                 f"are used up. Each process holds the whole teacher, so check the nodes' memory. {CARRY_ON}"
             )
-        cluster, warnings = job.cluster, list[str]()
-        device, _ = choose_device(
-            bool(cluster.gpus_per_worker), job.train.precision, record["device"], cluster.cpus_per_worker
-        )
-        configure_torch(device, job.cluster.cpus_per_worker, exact=True)
-        assembly = Assembly(job, device, self.config.longest, {}, warnings.append)
-        teacher = assembly.teacher(fetch_to_this_node(base, record["pins"][base.section]["files"]), shard=False)
-        return teacher, {"device": device.environment, "versions": library_versions()}, warnings
+        threads = cluster.cpus_per_worker
+        device, _ = choose_device(bool(cluster.gpus_per_worker), trainer.train.precision, record["device"], threads)
+        configure_torch(device, threads, exact=True)
+        trainer = replace(trainer, shard=False, teacher=trainer.teacher and model_on_this_node(trainer.teacher, record))
+        environment = {"device": device.environment, "versions": library_versions()}
+        return load_teacher(trainer, device, self.warnings.append), environment

@@ -1,107 +1,70 @@
-"""What a model is trained to minimise, as a function of some rows of its logits."""
+"""The contract of an objective: what a model is trained to minimise.
 
+A new one is a subclass in a file of its own, and a section in `job/schema.py` that names it.
+"""
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-# What an objective may report of each token beside its loss, by the metric's name.
-TERMS = ("ce_loss", "kl_loss", "teacher_agreement", "teacher_loss", "top_k_mass")
+from truetune.data.examples import Example, Step
+from truetune.losses.teacher import Teacher
+from truetune.model.forward import Forward, ForwardOutput
 
 
 @dataclass(frozen=True)
 class LossOutput:
-    losses: Tensor  # [S], one for each supervised token
-    correct: Tensor  # [S], whether the likeliest token was the target
-    terms: dict[str, Tensor] = field(default_factory=dict)  # each [S]
+    """An objective's results for some examples, with an entry for each of the N things that its `divisor` counts."""
+
+    losses: Tensor  # [N]
+    correct: Tensor  # [N], booleans whose mean is the accuracy
+    metrics: dict[str, Tensor] = field(default_factory=dict)  # each [N]
 
     @staticmethod
     def join(parts: list["LossOutput"]) -> "LossOutput":
-        terms = {name: torch.cat([part.terms[name] for part in parts]) for name in parts[0].terms}
-        return LossOutput(
-            torch.cat([part.losses for part in parts]), torch.cat([part.correct for part in parts]), terms
-        )
+        metrics = {name: torch.cat([part.metrics[name] for part in parts]) for name in parts[0].metrics}
+        losses, correct = torch.cat([part.losses for part in parts]), torch.cat([part.correct for part in parts])
+        return LossOutput(losses, correct, metrics)
 
 
-@dataclass(frozen=True)
-class TeacherLogprobs:
-    """What a teacher predicts at some supervised tokens, at the temperature of distillation."""
+class Objective(ABC):
+    """The trainer splits a pack by `micro_batches`, and for each calls `prepare`, the forward pass and `loss`."""
 
-    log_probs: Tensor  # [S, V]; or, with `ids`, [S, K + 1], where the last is of all other tokens together
-    ids: Tensor | None  # [S, K], the likeliest first
-    losses: Tensor  # [S], the teacher's own cross-entropy
-    vocabulary: int  # V: the leading rows that both heads have
+    metrics: tuple[str, ...] = ()  # in `LossOutput.metrics`; if `ce_loss` is one, perplexity is taken from it
+    validation_metric = "loss"  # the one that is reported as `val_loss`
+    # What a sharded worker runs while it waits for the others. Its results are dropped.
+    filler: Sequence[Example] = (Example("", np.array([0, 0]), np.array([False, True])),)
+    # Its memory: a chunk has so many times CHUNK_LOGITS logits, and the loss holds so many tensors of that size.
+    chunk_scale: ClassVar[int] = 1
+    logit_copies: ClassVar[float] = 1.5
 
+    def __init__(self, settings: Any, load_teacher: Callable[[], Teacher] | None = None) -> None:
+        """`settings` is its section of the job. `load_teacher` is there if that names a teacher."""
+        self.settings = settings
 
-class Objective(Protocol):
-    def __call__(
-        self, logits: Tensor, targets: Tensor, lesson: TeacherLogprobs | None = None, /
-    ) -> tuple[LossOutput, Tensor]:
-        """From logits[S, V] in fp32, which it may overwrite, and targets[S]: the scores, and the gradient
-        of the summed loss with respect to the logits."""
+    def micro_batches(self, forward: Forward, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
+        """Splits a pack's examples into micro-batches."""
+        return forward.micro_batches(examples)
 
+    def prepare(self, examples: Sequence[Example]) -> Any:
+        """Returns what `loss` needs besides the model's output, such as a teacher's. By default, the examples."""
+        return examples
 
-def cross_entropy(logits: Tensor, targets: Tensor, lesson: TeacherLogprobs | None = None) -> tuple[LossOutput, Tensor]:
-    rows = torch.arange(len(targets), device=targets.device)
-    correct = logits.argmax(-1) == targets  # of equals the first, as greedy decoding takes
-    margins = logits.sub_(logits.amax(-1, keepdim=True))[rows, targets]
-    totals = logits.exp_().sum(-1)
-    gradient = logits.div_(totals[:, None])
-    gradient[rows, targets] -= 1
-    return LossOutput(totals.log() - margins, correct), gradient
+    def divisor(self, step: Step) -> int:
+        """Returns what the step's summed losses and metrics are divided by. By default, its supervised tokens."""
+        return step.supervised
 
-
-@dataclass(frozen=True)
-class Distillation:
-    """`alpha * T² * KL(teacher ‖ student) + (1 - alpha) * CE`, with the KL term at temperature T."""
-
-    temperature: float
-    alpha: float
-
-    def __call__(
-        self, logits: Tensor, targets: Tensor, lesson: TeacherLogprobs | None = None
-    ) -> tuple[LossOutput, Tensor]:
-        assert lesson is not None
-        soft = logits[:, : lesson.vocabulary] / self.temperature
-        terms, slope = _against_all(soft, lesson) if lesson.ids is None else _against_top(soft, lesson, lesson.ids)
-        hard, gradient = cross_entropy(logits, targets)
-        gradient.mul_(1 - self.alpha)[:, : lesson.vocabulary].add_(slope, alpha=self.alpha * self.temperature)
-        losses = self.alpha * self.temperature**2 * terms["kl_loss"] + (1 - self.alpha) * hard.losses
-        return LossOutput(
-            losses, hard.correct, terms | {"ce_loss": hard.losses, "teacher_loss": lesson.losses}
-        ), gradient
+    @abstractmethod
+    def loss(self, output: ForwardOutput, prepared: Any) -> LossOutput:
+        """Returns a micro-batch's losses, and sends the gradient of their sum back through `output`."""
 
 
-def _against_all(soft: Tensor, lesson: TeacherLogprobs) -> tuple[dict[str, Tensor], Tensor]:
-    """The terms, and the KL term's gradient with respect to `soft`."""
-    agreement = soft.argmax(-1) == lesson.log_probs.argmax(-1)
-    divergence, slope = _divergence(lesson.log_probs, soft)
-    return {"kl_loss": divergence, "teacher_agreement": agreement}, slope
-
-
-def _against_top(soft: Tensor, lesson: TeacherLogprobs, ids: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-    """As `_against_all`, with the tokens outside `ids` as one. The student shares that one's mass out as it likes."""
-    top = soft.gather(-1, ids)
-    agreement = soft.argmax(-1) == ids[:, 0]
-    rest, _, shares = pool_the_rest(soft, ids)
-    divergence, slope = _divergence(lesson.log_probs, torch.cat([top, rest[:, None]], -1))
-    terms = {"kl_loss": divergence, "teacher_agreement": agreement, "top_k_mass": 1 - lesson.log_probs[:, -1].exp()}
-    return terms, shares.mul_(slope[:, -1:]).scatter_(-1, ids, slope[:, :-1])
-
-
-def pool_the_rest(values: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Of the values[S, V] outside ids[S, K]: their logsumexp, their largest, and their softmax, in place.
-
-    One minus the mass of `ids` would round to nothing when a model is sure.
-    """
-    largest = values.scatter_(-1, ids, torch.finfo(values.dtype).min / 2).amax(-1)
-    totals = values.sub_(largest[:, None]).exp_().sum(-1)
-    return largest + totals.log(), largest, values.div_(totals[:, None])
-
-
-def _divergence(teacher: Tensor, soft: Tensor) -> tuple[Tensor, Tensor]:
-    student, probs = soft.log_softmax(-1), teacher.exp()
-    # A token that the teacher rules out adds nothing, and not 0 times infinity.
-    gaps = torch.sub(teacher, student, out=soft).mul_(probs).masked_fill_(probs == 0, 0)
-    return gaps.sum(-1), student.exp_().sub_(probs)
+def objective_class(settings: Any) -> type[Objective]:
+    """Returns the class that a job's section names. With no section, it is cross-entropy."""
+    return pkgutil.resolve_name(settings.objective if settings else "truetune.losses.cross_entropy:CrossEntropy")

@@ -8,19 +8,18 @@ from typing import Any
 import torch
 
 from truetune.errors import InputError
-from truetune.kernels.compiler import NotCompiled, library
-from truetune.kernels.cpu import Kernel, choose_kernel, processor
+from truetune.kernels.compiler import NotCompiled
+from truetune.kernels.table import CUDA, REFERENCE, Kernels, cpu_kernels, processor
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-NO_KERNELS = {"compiler": "none"}  # conditions for a caller that takes no fast path
+NO_KERNELS = {"compiler": "none"}  # as `recorded`, for a caller that has no use for the C kernels
 
 
 @dataclass(frozen=True)
 class Device:
     torch_device: torch.device
     precision: str = "fp32"
-    kernel: Kernel = "torch"
-    fused: bool = False  # whether it has the native kernels
+    kernels: Kernels = REFERENCE
 
     @property
     def dtype(self) -> torch.dtype:
@@ -33,17 +32,11 @@ class Device:
         return processor()
 
     @property
-    def environment(self) -> dict[str, object]:
-        """What makes the bytes, as a run records it."""
-        threads = torch.get_num_threads()
-        return {
-            "type": self.torch_device.type,
-            "name": self.name,
-            "precision": self.precision,
-            "matmul": self.kernel,
-            "compiler": library().compiler if self.fused else "none",
-            "threads": threads,
-        }
+    def environment(self) -> dict[str, Any]:
+        """What the bytes depend on, as a run records it."""
+        device = {"type": self.torch_device.type, "name": self.name, "precision": self.precision}
+        kernels = {"matmul": self.kernels.matmul, "compiler": self.kernels.compiler}
+        return device | kernels | {"threads": torch.get_num_threads()}
 
     def seed(self, seed: int) -> None:
         """Seeds the generators of the CPU and of this device, and those of no other GPU."""
@@ -62,40 +55,38 @@ def count_gpus() -> int:
 def choose_device(
     use_gpu: bool, precision: str, recorded: Mapping[str, Any] | None = None, threads: int = 1
 ) -> tuple[Device, list[str]]:
-    """The device, with the kernels of the `recorded` conditions where it has them, and warnings."""
+    """Returns the device, with the kernels of the `recorded` environment where it has them, and any warnings."""
     if use_gpu and torch.cuda.is_available():
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
         if precision == "bf16" and not has_bf16:
             raise InputError(f"train.precision is bf16, which {torch.cuda.get_device_name()} lacks. Use fp16 or fp32.")
         if precision == "auto":
             precision = "bf16" if has_bf16 else "fp32"
-        return Device(torch.device("cuda", torch.cuda.current_device()), precision), []
+        return Device(torch.device("cuda", torch.cuda.current_device()), precision, CUDA), []
     if use_gpu and not torch.backends.mps.is_available():
         raise InputError(
             "cluster.gpus_per_worker is 1, but torch finds no GPU. Install a CUDA build of torch, or set it to 0."
         )
-    warnings = [f"train.precision is {precision}, which needs CUDA. Training in fp32."] * (
-        precision in ("bf16", "fp16")
-    )
+    warnings = []
+    if precision in ("bf16", "fp16"):
+        warnings.append(f"train.precision is {precision}, which needs CUDA. Training in fp32.")
     if use_gpu:
         return Device(torch.device("mps")), warnings
     recorded = recorded or {}
-    fused = threads == 1 and recorded.get("compiler") != "none"  # the kernels have no threads of their own
-    try:
-        if fused:
-            library()
+    try:  # the C kernels have no threads of their own
+        kernels = cpu_kernels(threads == 1 and recorded.get("compiler") != "none", recorded.get("matmul"))
     except NotCompiled as error:
-        fused = False
+        kernels = cpu_kernels(False, recorded.get("matmul"))
         warnings.append(
             f"Training is slower without its C kernels, which didn't compile ({error}). Install gcc, or set CC."
         )
-    return Device(torch.device("cpu"), kernel=choose_kernel(recorded.get("matmul"), fused), fused=fused), warnings
+    return Device(torch.device("cpu"), kernels=kernels), warnings
 
 
 def configure_torch(device: Device, threads: int, exact: bool) -> None:
     """Sets torch's process-wide switches. The number of threads is part of what makes the bytes."""
     torch.set_num_threads(threads)
-    # oneDNN compiles code for each new shape and keeps 1,024 of them, near a gigabyte. A pass needs a dozen.
+    # oneDNN compiles code for each new shape and keeps 1,024 of them, near a gigabyte. A micro-batch needs a dozen.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "32")
     if device.torch_device.type == "cuda":

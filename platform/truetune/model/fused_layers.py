@@ -1,6 +1,6 @@
-"""A layer's norms, rotary embedding and gated activation, each as one native sweep.
+"""Finds a model's norms, rotary embeddings and gated MLPs that compute just what a kernel does.
 
-Norms and rotations are recognised by trying them, and a gated MLP by its parts. The proof then checks the whole model.
+Norms and rotations are recognised by trying them, and a gated MLP by its parts. The parity check then tests the whole.
 """
 
 import copy
@@ -12,121 +12,63 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from truetune.kernels.compiler import call
+from truetune.kernels import reference
+from truetune.kernels.table import Kernels
 
 ROTARY = "apply_rotary_pos_emb"  # what transformers' attention layers call, from their own files
 GATED = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
 
-def fused_forward(module: nn.Module) -> Callable[..., Any] | None:
-    """What can take the place of the module's `forward`, if anything."""
+def fused_forward(module: Any, kernels: Kernels) -> Callable[..., Any] | None:
+    """Returns a replacement for the module's `forward` that uses a kernel, if there is one."""
+    if not kernels.fuses_layers:
+        return None
     forward = inspect.unwrap(type(module).forward)
     names = set(forward.__code__.co_names)
     if type(module).__name__.endswith("RMSNorm"):
-        return _norm_of(module)
+        return _fused_norm(module, kernels)
     if names == GATED and type(module.act_fn).__name__ in ("SiLU", "SiLUActivation"):
-        return partial(_gated, module)
-    if ROTARY in names and _rotates_halves(own := forward.__globals__.get(ROTARY)):
-        # The layer's own code, in a scope of its own, so that no other model is touched.
-        scope = forward.__globals__ | {ROTARY: partial(_rotary, own)}
-        return MethodType(
-            FunctionType(forward.__code__, scope, None, forward.__defaults__, forward.__closure__), module
-        )
+        return lambda x: module.down_proj(kernels.swiglu(module.gate_proj(x), module.up_proj(x)))
+    if ROTARY in names and _rotates_halves(forward.__globals__.get(ROTARY)):
+        # The layer's own code, with globals of its own, so that no other model is touched.
+        scope = forward.__globals__ | {ROTARY: partial(_fused_rotary, forward.__globals__[ROTARY], kernels)}
+        function = FunctionType(forward.__code__, scope, None, forward.__defaults__, forward.__closure__)
+        return MethodType(function, module)
     return None
 
 
-def _norm_of(module: Any) -> Callable[[Tensor], Tensor] | None:
-    """Gemma's multiply by one plus their weight."""
+def _fused_norm(module: Any, kernels: Kernels) -> Callable[[Tensor], Tensor] | None:
     with suppress(Exception), torch.no_grad():  # a norm of another kind can fail in any way
         [width], eps = module.weight.shape, getattr(module, "variance_epsilon", None) or module.eps
-        trial, weight = copy.copy(module), _wave(width)
+        trial, weight = copy.copy(module), _test_values(width)
         trial._parameters = {"weight": weight}
-        x = _wave(2, width) * torch.tensor([[1], [eps**0.5]])
+        x = _test_values(2, width) * torch.tensor([[1], [eps**0.5]])
         found = type(module).forward(trial, x)
-        for offset in (0, 1) if len(inspect.signature(module.forward).parameters) == 1 else ():
-            if torch.allclose(found, _Norm.apply(x, weight + offset, eps), atol=1e-5):
-                return lambda x: _Norm.apply(x, module.weight + 1 if offset else module.weight, eps)
+        for offset in (0, 1) if len(inspect.signature(module.forward).parameters) == 1 else ():  # Gemma's adds 1
+            if torch.allclose(found, reference.rms_norm(x, weight + offset, eps), atol=1e-5):
+                return lambda x: kernels.rms_norm(x, module.weight + 1 if offset else module.weight, eps)
     return None
 
 
 def _rotates_halves(function: Any) -> bool:
-    query, key, cos, sin = _wave(1, 2, 3, 8), _wave(1, 1, 3, 8), _wave(1, 3, 8), _wave(1, 3, 8).flip(-1)
+    inputs, cos, sin = [_test_values(1, heads, 3, 8) for heads in (2, 1)], *_test_values(2, 1, 3, 8)
     with suppress(Exception):  # as for norms
-        pairs = zip(function(query, key, cos, sin), _rotary(None, query, key, cos, sin), strict=True)
-        return all(torch.allclose(*pair, atol=1e-5) for pair in pairs)
+        pairs = zip(inputs, function(*inputs, cos, sin), strict=True)
+        return all(torch.allclose(found, reference.rotary(x, cos, sin), atol=1e-5) for x, found in pairs)
     return False
 
 
-def _wave(*shape: int) -> Tensor:
+def _test_values(*shape: int) -> Tensor:
     return torch.arange(1, torch.Size(shape).numel() + 1).square().sin().view(shape)
 
 
-def _rotary(own: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *more: Any, **options: Any) -> Any:
-    """query[1, H, T, D] and key[1, K, T, D], by cos and sin[1, T, D]."""
+def _fused_rotary(
+    own: Any, kernels: Kernels, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *more: Any, **options: Any
+) -> Any:
+    """Rotates query[1, H, T, D] and key[1, K, T, D], and leaves any other kind of call to the model's `own`."""
     fits = all(len(x) == 1 and cos.shape == sin.shape == (1, *x.shape[2:]) for x in (query, key))
     if more or options or not fits or cos.requires_grad or cos.dtype != torch.float32:
         return own(query, key, cos, sin, *more, **options)
-    cos, sin = cos.contiguous(), sin.contiguous()
-    return _Rotary.apply(query, cos, sin), _Rotary.apply(key, cos, sin)
-
-
-def _gated(module: Any, x: Tensor) -> Tensor:
-    return module.down_proj(_Gate.apply(module.gate_proj(x), module.up_proj(x)))
-
-
-class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        assert x.dtype == weight.dtype == torch.float32 and x.shape[-1:] == weight.shape
-        x = x.contiguous()
-        out, inverses = torch.empty_like(x), x.new_empty(x.shape[:-1])
-        call("norm", inverses.numel(), len(weight), x, weight, float(eps), out, inverses)
-        ctx.save_for_backward(x, weight, inverses)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, inverses = ctx.saved_tensors
-        grad_x, grad_weight = torch.empty_like(x), torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
-        call(
-            "norm_backward", inverses.numel(), len(weight), x, weight, inverses, grad.contiguous(), grad_x, grad_weight
-        )
-        return grad_x, grad_weight, None
-
-
-class _Rotary(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        return _rotate(x, cos, sin, backward=False)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        cos, sin = ctx.saved_tensors
-        return _rotate(grad, cos, sin, backward=True), None, None
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
-    assert x.dtype == torch.float32
-    rows = x.transpose(1, 2).contiguous()  # as a projection left it, so this copies nothing
-    call("rotate", *rows.shape[1:], rows, cos, sin, backward, out := torch.empty_like(rows))
-    return out.transpose(1, 2)
-
-
-class _Gate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        assert gate.dtype == up.dtype == torch.float32 and gate.shape == up.shape
-        gate, up = gate.contiguous(), up.contiguous()
-        ctx.save_for_backward(gate, up)
-        call("gate", gate.numel(), gate, up, out := torch.empty_like(gate))
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        grads = torch.empty_like(gate), torch.empty_like(up)
-        call("gate_backward", gate.numel(), gate, up, grad.contiguous(), *grads)
-        return grads
+    return kernels.rotary(query, cos, sin), kernels.rotary(key, cos, sin)

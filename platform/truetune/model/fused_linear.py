@@ -10,12 +10,12 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from truetune.kernels.cpu import linear, thin
+from truetune.kernels.table import Kernels
 from truetune.model.device import Device
 
 
 def fused_linear(module: nn.Module, device: Device) -> Callable[[Tensor], Tensor] | None:
-    """What can take the place of the module's `forward`, if it is a linear layer."""
+    """Returns a replacement for the module's `forward`, if it is a linear layer, with or without LoRA."""
     base = module.base_layer if type(module) is lora.Linear else module
     return partial(_forward, module, base, device) if type(base) in (nn.Linear, Conv1D) else None
 
@@ -40,12 +40,12 @@ def _forward(module: Any, base: Any, device: Device, x: Tensor) -> Tensor:
         if module.training and (dropout := getattr(module.lora_dropout["default"], "p", 0)):
             keep, share = dropout_mask(rows, dropout)
             scale /= share
-    out = _Linear.apply(rows, weight, bias, a, b, keep, scale, device)
+    out = _Linear.apply(rows, weight, bias, a, b, keep, scale, device.kernels)
     return out.view(*x.shape[:-1], weight.shape[0])
 
 
 def dropout_mask(x: Tensor, dropout: float) -> tuple[Tensor, float]:
-    """Dropout's mask, as uint8 and drawn from torch's seeded generator, and the share it keeps.
+    """Returns a uint8 mask for `x`, drawn from torch's seeded generator, and the share that it keeps.
 
     On a CPU, torch's own draw costs as much as the layer's matmul. NumPy's raw bits, sixteen for
     each element, cost a tenth of that.
@@ -59,7 +59,7 @@ def dropout_mask(x: Tensor, dropout: float) -> tuple[Tensor, float]:
 
 
 class _Linear(torch.autograd.Function):
-    """`x[T, I] @ weight[O, I].T + bias + scale * (x * keep) @ a[R, I].T @ b[O, R].T`
+    """Computes `x[T, I] @ weight[O, I].T + bias + scale * (x * keep) @ a[R, I].T @ b[O, R].T`
 
     It keeps only `x`, which sibling layers share, the mask and a [T, R] product for the backward pass.
     """
@@ -74,33 +74,33 @@ class _Linear(torch.autograd.Function):
         b: Tensor | None,
         keep: Tensor | None,
         scale: float,
-        device: Device,
+        kernels: Kernels,
     ) -> Tensor:
-        out = linear(device.kernel, x, weight, bias)
+        out = kernels.linear(x, weight, bias)
         low = None
         if a is not None and b is not None:
-            low = thin(device.fused, x if keep is None else x * keep, a.T).mul_(scale)
-            thin(device.fused, low, b.T, onto=out)
+            low = kernels.lora_matmul(x if keep is None else x * keep, a.T).mul_(scale)
+            kernels.lora_matmul(low, b.T, onto=out)
         ctx.save_for_backward(x if a is not None or ctx.needs_input_grad[1] else None, weight, a, b, keep, low)
-        ctx.scale, ctx.device = scale, device
+        ctx.scale, ctx.kernels = scale, kernels
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, a, b, keep, low = ctx.saved_tensors
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        kernel, fused = ctx.device.kernel, ctx.device.fused
-        grad_x = linear(kernel, grad, weight.T) if needs_x else None
-        grad_weight = linear(kernel, grad.T, x.T) if needs_weight else None
+        linear, matmul = ctx.kernels.linear, ctx.kernels.lora_matmul
+        grad_x = linear(grad, weight.T) if needs_x else None
+        grad_weight = linear(grad.T, x.T) if needs_weight else None
         grad_bias = grad.sum(0) if needs_bias else None
         grad_a = grad_b = None
         if a is not None:
             keep = None if keep is None else keep.to(x.dtype)
-            grad_low = thin(fused, grad, b).mul_(ctx.scale)
-            grad_a = thin(fused, (x if keep is None else x * keep).T, grad_low).T
-            grad_b = thin(fused, grad.T, low)
+            grad_low = matmul(grad, b).mul_(ctx.scale)
+            grad_a = matmul((x if keep is None else x * keep).T, grad_low).T
+            grad_b = matmul(grad.T, low)
             if grad_x is not None and keep is None:
-                thin(fused, grad_low, a, onto=grad_x)
+                matmul(grad_low, a, onto=grad_x)
             elif grad_x is not None and keep is not None:
-                grad_x.addcmul_(thin(fused, grad_low, a), keep)
+                grad_x.addcmul_(matmul(grad_low, a), keep)
         return grad_x, grad_weight, grad_bias, grad_a, grad_b, None, None, None

@@ -1,9 +1,9 @@
-"""The base model as transformers builds it, with LoRA from PEFT."""
+"""Loads a model as transformers builds it, with LoRA from PEFT."""
 
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -11,10 +11,13 @@ from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from truetune.data.randomness import key
+from truetune.distributed.placement import Placement
 from truetune.errors import InputError, first_line, nearest, quote
-from truetune.job.base_model import ModelFiles
-from truetune.job.schema import Lora
+from truetune.job.model_files import ModelFiles
 from truetune.model.device import Device
+
+if TYPE_CHECKING:
+    from truetune.job.schema import Lora
 
 
 @dataclass(frozen=True)
@@ -29,36 +32,23 @@ class Sizes:
 
 @dataclass(frozen=True)
 class LoadedModel:
-    model: PreTrainedModel  # with the LoRA layers in place, if any
+    module: Any  # transformers' model, with the LoRA layers in place; or the module of the Python API's caller
+    placement: Placement
     adapter: PeftModel | None = None
-    units: tuple[Any, ...] = ()  # when sharded, what FSDP2 gathers at one go: the model's root, then each layer
-    shards: dict[str, torch.nn.Parameter] = field(default_factory=dict)  # which leave the model while it computes
-
-    @property
-    def sharded(self) -> bool:
-        return bool(self.units)
 
     @property
     def trained(self) -> dict[str, torch.nn.Parameter]:
-        weights = self.shards.items() if self.sharded else self.model.named_parameters()
-        return {name: weight for name, weight in weights if weight.requires_grad}
+        return self.placement.trained
 
-    def reshard(self) -> None:
-        """Frees whatever is gathered, after a pass that had no backward half or broke off."""
-        if self.sharded:
-            self.units[0].reset_iter_state()
-
-    @property
-    def total_parameters(self) -> int:
-        return sum(weight.numel() for weight in self.model.parameters())
-
-    @property
-    def trainable_parameters(self) -> int:
-        return sum(weight.numel() for weight in self.trained.values())
+    def checkpoint_activations(self) -> None:
+        """Keeps each layer's input only, and computes the rest again in the backward pass, with the same dropout."""
+        if not getattr(self.module, "supports_gradient_checkpointing", False):
+            raise InputError("train.activation_checkpointing: this model doesn't support it. Set it to false.")
+        self.module.activation_checkpointing_enable()
 
     def matrices(self) -> Iterator[tuple[str, torch.Tensor, int]]:
-        """The layers', each with how many of its kind a token meets: one, or some of a stack of experts."""
-        model, config = self.model, self.model.config.get_text_config()
+        """Yields the layers' weight matrices, each with how many a token meets: one, or some of a stack of experts."""
+        model, config = self.module, self.module.config.get_text_config()
         ends: list[Any] = [model.get_input_embeddings(), model.get_output_embeddings()]
         tables = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
         apart = {weight for module in filter(None, ends + tables) for weight in module.parameters()}
@@ -70,31 +60,25 @@ class LoadedModel:
     @property
     def sizes(self) -> Sizes:
         traffic = sum(sum(weight.shape[-2:]) * met for name, weight, met in self.matrices() if "lora_" not in name)
-        embedding: Any = self.model.get_input_embeddings()
+        embedding: Any = self.module.get_input_embeddings()
         vocabulary, width = embedding.weight.shape
-        layers = getattr(self.model.config.get_text_config(), "num_hidden_layers", None) or 1
-        return Sizes(self.total_parameters, self.trainable_parameters, traffic, layers, width, vocabulary)
+        layers = getattr(self.module.config.get_text_config(), "num_hidden_layers", None) or 1
+        total, trained = (sum(map(torch.numel, each.values())) for each in (self.placement.weights, self.trained))
+        return Sizes(total, trained, traffic, layers, width, vocabulary)
 
 
-def load_model(base: ModelFiles, lora: Lora | None, seed: int, device: Device) -> LoadedModel:
-    """Trained weights are fp32. Frozen ones are in the device's precision."""
-    model = load_weights(base, device.dtype if lora else torch.float32)
-    # LoRA's start is drawn on the CPU, so it is the same whatever the device.
-    torch.manual_seed(key("start", seed))
-    loaded = with_lora(model, lora, base)
-    torch.nn.Module.to(model, device.torch_device)
-    return loaded
+def load_model(
+    base: ModelFiles, device: Device, lora: "Lora | None" = None, seed: int = 0, frozen: bool = False
+) -> LoadedModel:
+    """Loads a model onto the device. Trained weights are fp32, and frozen ones are in the device's precision."""
+    module = load_weights(base, device.dtype if lora or frozen else torch.float32).requires_grad_(not frozen)
+    adapter = add_lora(module, lora, base, seed)  # on the CPU, so that its start is the same whatever the device
+    torch.nn.Module.to(module, device.torch_device)
+    return LoadedModel(module, Placement(module), adapter)
 
 
-def load_frozen(base: ModelFiles, device: Device) -> LoadedModel:
-    """A teacher."""
-    model = load_weights(base, device.dtype).requires_grad_(False).eval()
-    torch.nn.Module.to(model, device.torch_device)
-    return LoadedModel(model)
-
-
-def load_meta_model(base: ModelFiles, config: Any, lora: Lora | None) -> LoadedModel:
-    """The modules and shapes with no weights, to check the job against."""
+def load_meta_model(base: ModelFiles, config: Any, lora: "Lora | None") -> LoadedModel:
+    """Builds the modules with no weights, to check the job against."""
     try:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, trust_remote_code=base.trust_remote_code)
@@ -104,12 +88,14 @@ def load_meta_model(base: ModelFiles, config: Any, lora: Lora | None) -> LoadedM
             + ("Name another model." if base.has_weights else "Check model.config.")
         ) from None
     with torch.device("meta"):
-        return with_lora(model, lora, base)
+        adapter = add_lora(model, lora, base)
+    return LoadedModel(model, Placement(model), adapter)
 
 
 def load_weights(base: ModelFiles, dtype: torch.dtype, loader: Any = AutoModelForCausalLM) -> PreTrainedModel:
+    """Calls `from_pretrained`, and refuses files that leave any weight out."""
     try:
-        loaded: Any = loader.from_pretrained(
+        model, report = loader.from_pretrained(
             base.folder,
             dtype=dtype,
             attn_implementation="eager",
@@ -124,7 +110,6 @@ def load_weights(base: ModelFiles, dtype: torch.dtype, loader: Any = AutoModelFo
         raise InputError(
             f"{base.section}.name: the weights of {base.name} can't be read ({first_line(error)}). Fetch them again."
         ) from None
-    model, report = loaded
     # transformers fills these with random numbers and carries on.
     if unfilled := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
         raise InputError(
@@ -134,16 +119,11 @@ def load_weights(base: ModelFiles, dtype: torch.dtype, loader: Any = AutoModelFo
     return model
 
 
-def checkpoint_activations(loaded: LoadedModel) -> None:
-    """Keeps each layer's input only, and computes the rest again in the backward pass, with the same dropout."""
-    if not getattr(loaded.model, "supports_gradient_checkpointing", False):
-        raise InputError("train.activation_checkpointing: this model doesn't support it. Set it to false.")
-    loaded.model.activation_checkpointing_enable()
-
-
-def with_lora(model: PreTrainedModel, lora: Lora | None, base: ModelFiles) -> LoadedModel:
+def add_lora(model: PreTrainedModel, lora: "Lora | None", base: ModelFiles, seed: int = 0) -> PeftModel | None:
+    """Puts LoRA layers into the model, with a start that follows the seed, and returns PEFT's wrapper."""
     if lora is None:
-        return LoadedModel(model)
+        return None
+    torch.manual_seed(key("start", seed))
     names = [name for name, _ in model.named_modules()]
     # PEFT ignores a name that matches nothing as long as another matches.
     for target in lora.target_modules if isinstance(lora.target_modules, list) else ():
@@ -159,7 +139,7 @@ def with_lora(model: PreTrainedModel, lora: Lora | None, base: ModelFiles) -> Lo
         task_type="CAUSAL_LM",
     )
     try:
-        # PEFT warns of transposed and tied layers, which the fast path and the merge both handle.
+        # PEFT warns of transposed and tied layers, which the fused layers and the merge both handle.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             adapter = get_peft_model(model, config)
     except ValueError as error:
@@ -168,4 +148,4 @@ def with_lora(model: PreTrainedModel, lora: Lora | None, base: ModelFiles) -> Lo
             "Name linear or embedding layers in lora.target_modules."
         ) from None
     assert isinstance(adapter, PeftModel)
-    return LoadedModel(model, adapter)
+    return adapter

@@ -10,18 +10,18 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from truetune.data.packs import Example
+from truetune.data.examples import Example
 from truetune.data.prefixes import LEAST_SHARED
 from truetune.data.randomness import key
-from truetune.distributed.reducer import _all_reduce, sum_over_workers
+from truetune.distributed.group import Group
 from truetune.distributed.shards import fill, local, whole
 from truetune.errors import first_line
-from truetune.losses.objective import cross_entropy
 from truetune.model.device import Device
-from truetune.model.forward import EagerForward, PackedForward, Path
+from truetune.model.forward import EagerForward, Forward
 from truetune.model.fused_linear import dropout_mask
 from truetune.model.head import Head
 from truetune.model.loading import LoadedModel
+from truetune.model.packed_forward import PackedForward
 
 # Each probe example's length, and how many of its tokens it shares with the one before.
 SHORT = ((13, 0), (6, 0), (9, 4), (7, 3))
@@ -49,36 +49,34 @@ class _Measurement:
         return torch.zeros(len(tokens), self.input_gradient.shape[1]).index_add_(0, indices, self.input_gradient)
 
 
-def choose_forward(
-    loaded: LoadedModel, device: Device, longest: int
-) -> tuple[PackedForward | EagerForward, str | None]:
+def choose_forward(model: LoadedModel, device: Device, longest: int) -> tuple[Forward, str | None]:
     """Returns the fastest forward pass that passes the check, and why a faster one didn't.
 
     `longest` is the length of the job's longest example. Every worker calls it, and all get the same answer.
     """
-    plain = EagerForward(loaded.model, device)
-    examples = _probe_examples(loaded.model, longest)
+    eager = EagerForward(model.module, device)
+    examples = _probe_examples(model.module, longest)
     short = examples[: len(SHORT)]
     tolerance = TOLERANCES[
         "tf32" if (device.torch_device.type, device.precision) == ("cuda", "fp32") else device.precision
     ]
 
     def checked(least_shared: int | None) -> PackedForward:
-        _check_lengths(loaded.model, longest)
-        _check_head(loaded.model, Head.of(loaded.model, device), tolerance)
-        fast = PackedForward(loaded.model, device, least_shared)
+        _check_lengths(model.module, longest)
+        _check_head(model.module, Head(model.module, device), tolerance)
+        packed = PackedForward(model.module, device, least_shared)
         with ExitStack() as on_failure:
-            on_failure.callback(fast.remove)
-            _compare(_measure(fast, loaded, examples), expected, tolerance)
-            _check_isolation(fast, loaded, short)
-            _check_dropout(fast, loaded, short, tolerance)
+            on_failure.callback(packed.remove)
+            _compare(_measure(packed, model, examples), expected, tolerance)
+            _check_isolation(packed, model, short)
+            _check_dropout(packed, model, short, tolerance)
             on_failure.pop_all()
-        fast.least_shared = least_shared and LEAST_SHARED
-        return fast
+        packed.least_shared = least_shared and LEAST_SHARED
+        return packed
 
     reason = None
-    with _probing(loaded):
-        expected = _measure(plain, loaded, examples)
+    with _probing(model):
+        expected = _measure(eager, model, examples)
         for least_shared in (2, None):
             try:
                 return checked(least_shared), reason
@@ -88,13 +86,13 @@ def choose_forward(
                 raise
             except Exception as error:  # a model can fail in any way when it's called in a way it doesn't expect
                 reason = f"its packed forward pass raised {type(error).__name__}: {first_line(error)}"
-            loaded.reshard()
-    return plain, reason
+            model.placement.release()
+    return eager, reason
 
 
-def _probe_examples(model: PreTrainedModel, longest: int) -> list[Example]:
+def _probe_examples(module: PreTrainedModel, longest: int) -> list[Example]:
     """Returns examples of hashed tokens, none over `longest`. Where that cuts the long ones, there are more."""
-    vocabulary, tokens, examples = model.config.get_text_config().vocab_size, list[int](), []
+    vocabulary, tokens, examples = module.config.get_text_config().vocab_size, list[int](), []
     repeats = -(-LONG[0][0] // longest)
     for i, (length, shared) in enumerate(SHORT + LONG * repeats):
         tokens = tokens[:shared] + [key("proof", i, j) % vocabulary for j in range(shared, length)]
@@ -104,23 +102,23 @@ def _probe_examples(model: PreTrainedModel, longest: int) -> list[Example]:
 
 
 @contextmanager
-def _probing(loaded: LoadedModel) -> Iterator[None]:
+def _probing(model: LoadedModel) -> Iterator[None]:
     """Turns dropout off, and fills LoRA's zero matrices, which would hide any fault in its matmuls."""
-    zeros = [weight for weight in loaded.trained.values() if loaded.adapter and not whole(weight).any()]
+    zeros = [weight for weight in model.trained.values() if model.adapter and not whole(weight).any()]
     generator = torch.Generator().manual_seed(0)
-    loaded.model.eval()
+    model.module.eval()
     for weight in zeros:
         fill(weight, torch.randn(weight.shape, generator=generator) * 0.02)
     try:
         yield
     finally:
-        loaded.reshard()
+        model.placement.release()
         for weight in zeros:
             local(weight).data.zero_()
-        loaded.model.zero_grad()
+        model.module.zero_grad()
 
 
-def _measure(path: Path, loaded: LoadedModel, examples: list[Example]) -> _Measurement:
+def _measure(forward: Forward, model: LoadedModel, examples: list[Example]) -> _Measurement:
     """Runs the examples forward and backward, from a fixed seed."""
     probes: list[tuple[Tensor, Tensor]] = []
 
@@ -128,15 +126,16 @@ def _measure(path: Path, loaded: LoadedModel, examples: list[Example]) -> _Measu
         probes.append((inputs[0], torch.zeros_like(embedded, requires_grad=True)))
         return embedded + probes[-1][1]
 
-    for weight in loaded.trained.values():
+    for weight in model.trained.values():
         weight.grad = None
     torch.manual_seed(0)
-    with loaded.model.get_input_embeddings().register_forward_hook(add_probe):
-        losses = path.run(examples, cross_entropy, loss_weight=1.0).losses
+    with model.module.get_input_embeddings().register_forward_hook(add_probe):
+        outputs = (forward(some, loss_weight=1.0) for some in forward.micro_batches(examples))
+        losses = torch.cat([part for output in outputs for part, _ in output.apply_loss(output.cross_entropy)])
     found = [(ids.flatten(), probe.grad.flatten(0, -2).float()) for ids, probe in probes if probe.grad is not None]
     found = found or [(torch.empty(0, dtype=torch.int64), torch.empty(0, 0))]  # a model that bypasses its embedding
     inputs, gradient = (torch.cat(parts).cpu() for parts in zip(*found, strict=True))
-    return _Measurement(losses, inputs, gradient, {name: _project(w.grad) for name, w in loaded.trained.items()})
+    return _Measurement(losses, inputs, gradient, {name: _project(w.grad) for name, w in model.trained.items()})
 
 
 def _project(gradient: Tensor | None) -> Tensor:
@@ -158,8 +157,7 @@ def _compare(actual: _Measurement, expected: _Measurement, tolerance: float, whe
         return
     pairs = zip(actual.weight_gradients.values(), expected.weight_gradients.values(), strict=True)
     squares = torch.tensor([[(ours - theirs).square().sum(), theirs.square().sum()] for ours, theirs in pairs])
-    _all_reduce(squares)
-    errors, norms = squares.sqrt().T
+    errors, norms = Group.world().all_reduce(squares).sqrt().T
     # Each weight is judged by itself, with a floor: the true gradient of some, such as a key's bias, is zero.
     errors = errors / (norms + 0.1 * norms[norms > 0].median().nan_to_num(1))
     if not errors.max() <= tolerance:
@@ -169,15 +167,15 @@ def _compare(actual: _Measurement, expected: _Measurement, tolerance: float, whe
 
 def _require_close(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> None:
     error, norm = float((actual.float() - expected.float()).norm()), float(expected.float().norm())
-    if any(sum_over_workers([not error <= tolerance * norm])):
+    if Group.world().any(not error <= tolerance * norm):
         raise ParityError(f"its {what} differ from the eager model's by {error / (norm or 1):.1e}")
 
 
-def _check_isolation(fast: PackedForward, loaded: LoadedModel, examples: list[Example]) -> None:
+def _check_isolation(packed: PackedForward, model: LoadedModel, examples: list[Example]) -> None:
     """Requires that an example with no loss gets no gradient. A leak can be too faint to show in the losses."""
     first = replace(examples[0], supervised=np.zeros_like(examples[0].supervised))
-    gradient = _measure(fast, loaded, [first, *examples[1:]]).input_gradient
-    if any(sum_over_workers([bool(gradient[: len(first.tokens) - 1].any())])):
+    gradient = _measure(packed, model, [first, *examples[1:]]).input_gradient
+    if Group.world().any(gradient[: len(first.tokens) - 1].any()):
         raise ParityError("the examples of a pack would see each other")
 
 
@@ -193,35 +191,35 @@ class _SameMaskDropout(nn.Module):
         return x * keep / share
 
 
-def _check_dropout(fast: PackedForward, loaded: LoadedModel, examples: list[Example], tolerance: float) -> None:
+def _check_dropout(packed: PackedForward, model: LoadedModel, examples: list[Example], tolerance: float) -> None:
     """Compares the fused LoRA layers with PEFT's own, with dropout on and the same masks."""
-    layers: list[Any] = [module for module in loaded.model.modules() if hasattr(module, "lora_dropout")]
+    layers: list[Any] = [module for module in model.module.modules() if hasattr(module, "lora_dropout")]
     dropouts = {layer.train(): layer.lora_dropout["default"] for layer in layers}
     try:
         if any(isinstance(dropout, nn.Dropout) for dropout in dropouts.values()):
-            actual = _measure(fast, loaded, examples)
+            actual = _measure(packed, model, examples)
             for layer, dropout in dropouts.items():
                 layer.lora_dropout["default"] = _SameMaskDropout(dropout.p)
-            _compare(actual, _measure(fast, loaded, examples), tolerance, " under dropout")
+            _compare(actual, _measure(packed, model, examples), tolerance, " under dropout")
     finally:
         for layer, dropout in dropouts.items():
             layer.lora_dropout["default"] = dropout
-        loaded.model.eval()
+        model.module.eval()
 
 
 @torch.no_grad()
-def _check_head(model: PreTrainedModel, head: Head, tolerance: float) -> None:
+def _check_head(module: PreTrainedModel, head: Head, tolerance: float) -> None:
     """Sends large logits through the model's last lines, where small ones would hide a soft cap."""
     ramp = torch.linspace(-100, 100, head.layer.out_features, device=head.device.torch_device)
     inputs = torch.zeros((1, 2), dtype=torch.int64, device=head.device.torch_device)
     with head.layer.register_forward_hook(lambda _, __, logits: ramp.expand_as(logits).clone()), head.device.autocast():
-        expected = model(input_ids=inputs, use_cache=False).logits[0, 0]
-    _require_close("scaled logits", head.finish(ramp), expected, tolerance)
+        expected = module(input_ids=inputs, use_cache=False).logits[0, 0]
+    _require_close("scaled logits", head.scale_and_cap(ramp), expected, tolerance)
 
 
-def _check_lengths(model: PreTrainedModel, longest: int) -> None:
+def _check_lengths(module: PreTrainedModel, longest: int) -> None:
     """Refuses settings that differ only in examples longer than the probes."""
-    config = model.config.get_text_config()
+    config = module.config.get_text_config()
     if longest > (getattr(config, "attention_chunk_size", None) or longest):
         raise ParityError("its attention works in chunks that are shorter than the longest example")
     if getattr(config, "attn_temperature_tuning", False):

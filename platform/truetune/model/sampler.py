@@ -1,4 +1,4 @@
-"""A model's own continuation of a prompt."""
+"""Generates a model's continuation of a prompt."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 
 
 @torch.no_grad()
-def answer(model: Any, prompt: Sequence[int], stops: list[int], most: int, temperature: float = 0) -> list[int]:
+def sample(model: Any, prompt: Sequence[int], stops: list[int], most: int, temperature: float = 0) -> list[int]:
     """Returns up to `most` tokens that follow `prompt`, with the stop token if it comes. At temperature 0, greedily."""
     inputs = torch.tensor([prompt], device=model.device)
     sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {"do_sample": False}
@@ -24,8 +24,8 @@ def answer(model: Any, prompt: Sequence[int], stops: list[int], most: int, tempe
 
 
 @contextmanager
-def answering(model: Any) -> Iterator[None]:
-    """In the middle of training. The packed attention keeps no cache, so the model's own takes its place."""
+def eager_attention(model: Any) -> Iterator[None]:
+    """Lets a model that trains packed be sampled: ours keeps no cache, so its own attention stands in."""
     attention = model.config._attn_implementation
     model.eval().set_attn_implementation("eager")
     try:

@@ -1,49 +1,37 @@
-"""Loads a model into FSDP2's shards and saves it from them, with no worker ever holding the whole."""
+"""Loads a model into FSDP2's shards, with no worker ever holding the whole."""
 
-import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, Shard
 from transformers import AutoConfig, PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 
-from truetune.data.randomness import key
-from truetune.distributed.shards import local, rows_of, whole
+from truetune.distributed.sharding import Sharded
+from truetune.distributed.shards import local, rows_of
 from truetune.errors import InputError
-from truetune.export.trained import base_dtype, save_trimmings
-from truetune.job.base_model import ModelFiles
-from truetune.job.schema import Lora
+from truetune.job.model_files import ModelFiles
 from truetune.model.device import Device
-from truetune.model.forward import BODY
-from truetune.model.loading import LoadedModel, load_meta_model, load_weights, with_lora
+from truetune.model.loading import LoadedModel, add_lora, load_meta_model, load_weights
+from truetune.model.packed_forward import BODY
+
+if TYPE_CHECKING:
+    from truetune.job.schema import Lora
 
 
-def load_sharded(base: ModelFiles, lora: Lora | None, seed: int, device: Device) -> LoadedModel:
-    """As `load_network`, with the same start. Every worker calls it."""
-    model, rows = _load_own_rows(base, device.dtype if lora else torch.float32)
-    torch.manual_seed(key("start", seed))
-    return _shard(with_lora(model, lora, base), rows, device)
-
-
-def load_frozen_sharded(base: ModelFiles, device: Device) -> LoadedModel:
-    """As `load_frozen`. Every worker calls it."""
-    model, rows = _load_own_rows(base, device.dtype)
-    return _shard(LoadedModel(model.requires_grad_(False).eval()), rows, device)
-
-
-def _shard(loaded: LoadedModel, rows: dict[Tensor, Tensor], device: Device) -> LoadedModel:
+def load_sharded(
+    base: ModelFiles, device: Device, lora: "Lora | None" = None, seed: int = 0, frozen: bool = False
+) -> LoadedModel:
+    """Does what `load_model` does, with the same start, but keeps only this worker's rows. Every worker calls it."""
     if device.torch_device.type == "mps":
         raise InputError("cluster.shard: FSDP2 doesn't run on Apple's MPS. Set it to false.")
-    model, adapter = loaded.model, loaded.adapter
+    model, rows = _load_own_rows(base, device.dtype if lora or frozen else torch.float32)
+    adapter = add_lora(model.requires_grad_(not frozen), lora, base, seed)
     mesh = DeviceMesh.from_group(dist.group.WORLD, device.torch_device.type)  # type: ignore[arg-type]
 
     def shard(unit: nn.Module, gathered_as: torch.dtype | None) -> None:
@@ -62,46 +50,20 @@ def _shard(loaded: LoadedModel, rows: dict[Tensor, Tensor], device: Device) -> L
     shard(model, None)  # the embeddings, tied or not, the head and the last norm
     setattr(model, BODY, model.base_model.__call__)
     register_fsdp_forward_method(model, BODY)
-    return LoadedModel(model, adapter, (model, *layers), dict(model.named_parameters()))
-
-
-def save_sharded(loaded: LoadedModel, base: ModelFiles, folder: Path | None) -> None:
-    """As `save_model`, with a file for each layer. Every worker calls it, and one gives a folder."""
-    model, dtype = loaded.model, base_dtype(base)
-    tensors = {
-        name: tensor for name, tensor in model.state_dict().items() if name in loaded.shards or _is_buffer(model, name)
-    }
-    prefixes = [f"{name}." for name, module in model.named_modules() if module in loaded.units[1:]]
-    groups: dict[str, list[str]] = {}
-    for name in tensors:
-        groups.setdefault(next(filter(name.startswith, prefixes), name.rpartition(".")[0]), []).append(name)
-    index: dict[str, Any] = {"metadata": {"total_size": 0}, "weight_map": {}}
-    for number, names in enumerate(groups.values(), 1):
-        gathered = {name: whole(tensors[name].to(dtype) if name in loaded.shards else tensors[name]) for name in names}
-        if folder:
-            file = f"model-{number:05d}-of-{len(groups):05d}.safetensors"
-            stored = revert_weight_conversion(model, {name: tensor.cpu() for name, tensor in gathered.items()})
-            save_file({name: t.contiguous() for name, t in stored.items()}, folder / file, {"format": "pt"})
-            index["weight_map"] |= dict.fromkeys(stored, file)
-            index["metadata"]["total_size"] += sum(tensor.nbytes for tensor in stored.values())
-    if folder:
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2, sort_keys=True))
-        save_trimmings(model, base, folder)
-        model.config.dtype, model.config.architectures = dtype, [type(model).__name__.removeprefix("FSDP")]
-        model.config.save_pretrained(folder)
+    return LoadedModel(model, Sharded(model, layers), adapter)
 
 
 def _load_own_rows(base: ModelFiles, dtype: torch.dtype) -> tuple[PreTrainedModel, dict[Tensor, Tensor]]:
-    """The model with weights that take no memory, and this worker's rows of each.
+    """Returns the model with weights that take no memory, and this worker's rows of each.
 
     Where transformers finds a sharded weight, it reads only that shard, whatever the names and the
     layout in the files.
     """
     config = AutoConfig.from_pretrained(base.folder, trust_remote_code=base.trust_remote_code)
-    info = load_meta_model(base, config, None).model
-    if scalars := [name for name, weight in info.named_parameters() if not weight.ndim]:
+    meta = load_meta_model(base, config, None).module
+    if scalars := [name for name, weight in meta.named_parameters() if not weight.ndim]:
         raise InputError(f"cluster.shard: FSDP2 can't shard {scalars[0]}, which is a single number. Set it to false.")
-    kind: Any = type(info)
+    kind: Any = type(meta)
     mesh = DeviceMesh.from_group(dist.group.WORLD, "cpu")  # type: ignore[arg-type]
 
     def empty_shard(weight: Tensor) -> Tensor:
@@ -115,7 +77,7 @@ def _load_own_rows(base: ModelFiles, dtype: torch.dtype) -> tuple[PreTrainedMode
         hooks.callback(model.register_state_dict_post_hook(hide_unowned).remove)
 
     def hide_unowned(model: nn.Module, wanted: dict[str, Tensor], *_: object) -> None:
-        """With more workers than experts, some have none, and transformers fails to stack no tensors."""
+        """Skips a stack of experts of which this worker has none, since transformers can't stack no tensors."""
         for name, weight in model.named_parameters():
             if weight.ndim == 3 and not _own_rows(weight):
                 weight._is_hf_initialized = True  # type: ignore[attr-defined]
@@ -129,7 +91,7 @@ def _load_own_rows(base: ModelFiles, dtype: torch.dtype) -> tuple[PreTrainedMode
 
 
 def _replace_weights(model: nn.Module, make: Callable[[Tensor], Tensor]) -> dict[Tensor, nn.Parameter]:
-    """Tied weights stay tied. Returns the new by the old."""
+    """Replaces each weight with `make(weight)`, keeping ties, and returns the new weights by the old."""
     replaced: dict[Tensor, nn.Parameter] = {}
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
@@ -144,11 +106,6 @@ def _own_rows(weight: Tensor) -> range:
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost lists."""
+    """Yields the members of the outermost module lists."""
     for child in module.children():
         yield from child if isinstance(child, nn.ModuleList) else _layers(child)
-
-
-def _is_buffer(model: nn.Module, name: str) -> bool:
-    owner, _, attribute = name.rpartition(".")
-    return not isinstance(getattr(model.get_submodule(owner), attribute), nn.Parameter)

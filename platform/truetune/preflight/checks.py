@@ -13,12 +13,14 @@ from truetune.data.plan import Plan, training_plan, validation_plan
 from truetune.data.teacher_cache import TeacherCache, teacher_cache
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
 from truetune.errors import InputError, ManifestError, StorageError, quote
-from truetune.job.base_model import ModelFiles, find_model, folder_pin, model_files
+from truetune.job.base_model import find_model, folder_pin, hash_model
+from truetune.job.model_files import ModelFiles
 from truetune.job.schema import TEACHER, Job, Split, flatten
-from truetune.preflight.model_info import ModelInfo
+from truetune.preflight.model_info import ModelInfo, read_model_info
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import RunRecord, began, earlier_record, refuse_another_job
 from truetune.storage.location import AnyPath, locate
+from truetune.train.config import TrainerConfig
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Inputs:
     job: Job
     manifests: dict[Split, Manifests]
     models: dict[str, ModelFiles]  # by their sections
-    model_files: dict[str, dict[str, str]]  # but for hub models, whose weights are fetched last
+    model_hashes: dict[str, dict[str, str]]  # of each file; not for hub models, whose weights are fetched last
     identity: dict[str, Any]
     folder: RunFolder
 
@@ -38,8 +40,11 @@ class Inputs:
     def teacher(self) -> ModelFiles | None:
         return self.models.get(TEACHER)
 
+    def model_info(self) -> ModelInfo:
+        return read_model_info(self.base, self.job.data.max_seq_len, self.job.lora, self.job.model.config, self.teacher)
+
     def earlier(self) -> RunRecord | None:
-        """The record of an earlier run of this job in the folder. Another job's is refused.
+        """Returns the record of an earlier run of this job in the folder, and refuses another job's.
 
         A run whose workers never loaded the model has nothing to lose, so a corrected job replaces it.
         """
@@ -52,7 +57,7 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class Examined:
+class CheckedData:
     """The data, once every row has passed."""
 
     indexes: dict[Split, SplitIndex]
@@ -62,8 +67,12 @@ class Examined:
     caches: dict[Split, TeacherCache]  # under distill.top_k
 
     @property
-    def longest(self) -> int:
-        return max(int(index.examples.lengths.max()) for index in self.indexes.values())
+    def plans(self) -> dict[str, tuple[Plan, Split]]:
+        """The plans of training and of validation, each with the split that it reads."""
+        return {
+            "train": (self.training, "train"),
+            "val": (self.validation, "val" if "val" in self.indexes else "train"),
+        }
 
     @property
     def rejections(self) -> list[str]:
@@ -71,7 +80,7 @@ class Examined:
 
 
 def check_inputs(job: Job, job_path: AnyPath) -> Inputs:
-    """The quick checks: pins, the model's name and the output."""
+    """Makes the quick checks: of the pins, the models' names and the output."""
     try:
         return _check_inputs(job, job_path)
     except StorageError as error:  # so early, it is the job or the environment that is wrong
@@ -86,15 +95,15 @@ def _check_inputs(job: Job, job_path: AnyPath) -> Inputs:
         locate(job.data.cache).absolute().check_writable("data.cache")
     if job.distill and job.distill.top_k:
         locate(str(job.distill.cache)).absolute().check_writable("distill.cache")
-    recorded = flatten(record["job"]) if (record := earlier_record(folder)) else {}
-    models = {}
+    record, models = earlier_record(folder), {}
+    recorded = flatten(record["job"]) if record else {}
     for section, source in job.sources.items():
         # An unpinned model stays at the revision that the run started with, wherever the hub has moved.
         if source.revision is None and recorded.get(f"{section}.name") == source.name:
             job = job.with_source(section, revision=recorded[f"{section}.revision"])
         models[section] = find_model(job.sources[section], section)
         job = job.with_source(section, revision=models[section].revision)
-    files = {section: model_files(base) for section, base in models.items() if not base.revision}
+    files = {section: hash_model(base) for section, base in models.items() if not base.revision}
     pins = {section: base.revision or folder_pin(files[section]) for section, base in models.items()}
     pins |= {f"data.{split}.sha256": each.sha256 for split, each in manifests.items()}
     if template := models["model"].chat_template:
@@ -107,8 +116,8 @@ def _check_inputs(job: Job, job_path: AnyPath) -> Inputs:
     return inputs
 
 
-def examine(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[pa.Table]]) -> Examined:
-    """The checks across rows, and the plans. `tables` come from `tokenise`, in file order."""
+def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[pa.Table]]) -> CheckedData:
+    """Makes the checks across rows, and the plans. `tables` are each split's token tables, in file order."""
     job = inputs.job
     indexes = {split: build_index(manifest, tables[split], job.data) for split, manifest in inputs.manifests.items()}
     train, val = indexes["train"], indexes.get("val")
@@ -139,11 +148,19 @@ def examine(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[pa.
         )
     validation = validation_plan(val.examples if val else None, training)
     caches = {
-        split: teacher_cache(job, inputs.identity[TEACHER], info.tokenizer, index)
+        split: teacher_cache(job.distill, job.train.precision, inputs.identity[TEACHER], info.tokenizer, index)
         for split, index in indexes.items()
         if job.distill and job.distill.top_k
     }
-    return Examined(indexes, training, validation, warnings, caches)
+    return CheckedData(indexes, training, validation, warnings, caches)
+
+
+def trainer_config(inputs: Inputs, data: CheckedData) -> TrainerConfig:
+    job, plan = inputs.job, data.training
+    longest = max(int(index.examples.lengths.max()) for index in data.indexes.values())
+    settings = job.lora, job.train, job.objective_settings, job.cluster.shard
+    top_k = data.caches["train"].format if data.caches else None
+    return TrainerConfig(inputs.base, *settings, plan.total_steps, plan.packs_per_step, longest, inputs.teacher, top_k)
 
 
 def _compare_ends(student: RowTokenizer, teacher: RowTokenizer) -> list[str]:
@@ -157,12 +174,12 @@ def _compare_ends(student: RowTokenizer, teacher: RowTokenizer) -> list[str]:
 
 
 def _check_context(index: SplitIndex, info: ModelInfo, who: str) -> list[str]:
-    place = int(index.examples.lengths.argmax())
-    length = index.examples.lengths[place]
+    position = int(index.examples.lengths.argmax())
+    length = index.examples.lengths[position]
     if info.context is None or length - 1 <= info.context:  # the last token isn't fed in
         return []
     message = (
-        f"{index.where(index.examples.rows[place])}: the row is {length:,} tokens, "
+        f"{index.where(index.examples.rows[position])}: the row is {length:,} tokens, "
         f"but the {who} was made for {info.context:,}. Set data.max_seq_len to that, and data.overlength to exclude."
     )
     if info.extrapolates:

@@ -10,11 +10,11 @@ import torch
 
 from truetune.data.prefixes import shared_with_previous
 from truetune.job.schema import Job
-from truetune.model.forward import pass_tokens
-from truetune.model.head import chunk_logits
+from truetune.losses.objective import Objective, objective_class
+from truetune.model.forward import CHUNK_LOGITS
 from truetune.model.loading import Sizes
-from truetune.model.packed_batch import PREFIX_ALLOWANCE
-from truetune.preflight.checks import Examined
+from truetune.model.packed_forward import PREFIX_ALLOWANCE, micro_batch_tokens
+from truetune.preflight.checks import CheckedData
 from truetune.preflight.model_info import ModelInfo
 from truetune.threads import cores
 
@@ -28,12 +28,12 @@ LORA_SHARE = 0.01  # of the weights, for a job that hasn't chosen a rank
 
 
 @dataclass(frozen=True)
-class Load:
-    """All that the estimate depends on."""
+class MemoryEstimate:
+    """All that a worker's peak memory depends on."""
 
     student: Sizes
     teacher: Sizes | None  # if the workers hold it
-    distils: bool
+    objective: type[Objective]
     device: str
     fused: bool  # taken to have a compiler
     frozen_bytes: int  # of a frozen weight, and of an activation
@@ -47,16 +47,16 @@ class Load:
     checkpointing: bool
 
     @staticmethod
-    def of(job: Job, info: ModelInfo, data: Examined) -> "Load":
+    def of(job: Job, info: ModelInfo, data: CheckedData) -> "MemoryEstimate":
         gpus, plan = torch.cuda.device_count(), data.training
         on_gpu = bool(gpus if job.cluster.gpus_per_worker is None else job.cluster.gpus_per_worker)
         room = gpus if on_gpu else cores() // job.cluster.cpus_per_worker
         usual = job.cluster.usual_workers(room, on_gpu, plan.packs_per_step)
         shared = np.concatenate([shared_with_previous(pack.marks) for pack in next(plan.steps()).packs])
-        return Load(
+        return MemoryEstimate(
             info.sizes,
             info.teacher.sizes if info.teacher and not data.caches else None,
-            distils=bool(job.distill),
+            objective=objective_class(job.objective_settings),
             device="cuda" if on_gpu else "cpu",
             fused=not on_gpu and job.cluster.cpus_per_worker == 1,
             frozen_bytes=2 if on_gpu and job.train.precision != "fp32" else 4,
@@ -72,20 +72,20 @@ class Load:
 
     @property
     def parts(self) -> dict[str, float]:
-        """In bytes."""
+        """The peak's parts, in bytes."""
         student, shares = self.student, self.workers if self.shard else 1
         frozen = student.total - student.trainable
-        limit = pass_tokens(self.device, self.fused) + PREFIX_ALLOWANCE * self.prefix
+        limit = micro_batch_tokens(self.device, self.fused) + PREFIX_ALLOWANCE * self.prefix
         tokens = max(self.longest, min(self.pack_tokens, limit))
         kept = float(student.traffic)
         if self.checkpointing:
             kept = min(kept, LAYERS_AT_ONCE * kept / student.layers + student.layers * student.width)
-        chunk = min(chunk_logits(self.device, self.distils), tokens * student.vocabulary)
+        chunk = min(CHUNK_LOGITS[self.device] * self.objective.chunk_scale, tokens * student.vocabulary)
         parts = {
             "weights": (frozen * self.frozen_bytes + student.trainable * 4) / shares,
             "gradients and optimizer": student.trainable * (20 if self.exact else 16) / shares,
             "activations": (KEPT_FUSED if self.fused else KEPT) * kept * tokens * self.frozen_bytes
-            + chunk * 4 * (6 if self.distils else 1.5),
+            + chunk * 4 * self.objective.logit_copies,
             "process": PROCESS[self.device],
         }
         if self.teacher:
@@ -98,17 +98,17 @@ class Load:
         return sum(self.parts.values())
 
     def room(self) -> float | None:
-        """For each worker on this machine. None if the job is for GPUs and it has none."""
+        """Returns the bytes that each worker has on this machine, or None if the job is for GPUs and it has none."""
         if self.device == "cpu":
             return max(0, psutil.virtual_memory().total - BESIDE_WORKERS) / self.workers
         return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else None
 
     def remedies(self) -> list[tuple[str, float]]:
-        """Each change that would save a twentieth or more, with the peak after it, the lowest first."""
-        peaks = [(change, load.peak) for change, load in self._changes()]
+        """Returns each change that would save a twentieth or more, with the peak after it, the lowest first."""
+        peaks = [(change, after.peak) for change, after in self._changes()]
         return sorted((each for each in peaks if each[1] < 0.95 * self.peak), key=lambda each: each[1])
 
-    def _changes(self) -> Iterator[tuple[str, "Load"]]:
+    def _changes(self) -> Iterator[tuple[str, "MemoryEstimate"]]:
         if (total := self.student.total) == self.student.trainable:
             added = int(total * LORA_SHARE)
             yield "lora.r=16", replace(self, student=replace(self.student, total=total + added, trainable=added))
@@ -120,5 +120,5 @@ class Load:
         yield "twice the train.packs_per_step", replace(self, pack_tokens=self.pack_tokens // 2)
 
     def _gathered(self, model: Sizes, bytes_each: int) -> float:
-        """When sharded: the embeddings and two layers are whole during a pass."""
+        """Returns the bytes of what a sharded worker holds whole at a time: the embeddings and two layers."""
         return (model.vocabulary * model.width + 2 * model.total / model.layers) * bytes_each * self.shard

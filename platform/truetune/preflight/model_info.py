@@ -1,13 +1,13 @@
 """What can be known of a job's models without their weights."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
 from truetune.data.tokenize.teacher_match import match_teacher
 from truetune.errors import InputError, first_line
-from truetune.job.base_model import ModelFiles
-from truetune.job.schema import Job, flatten
+from truetune.job.model_files import ModelFiles
+from truetune.job.schema import Lora, flatten
 
 if TYPE_CHECKING:
     from truetune.model.loading import Sizes
@@ -23,15 +23,14 @@ class ModelInfo:
     teacher: "ModelInfo | None" = None
 
 
-def read_model_info(job: Job, base: ModelFiles, teacher: ModelFiles | None = None) -> ModelInfo:
-    info = _read(job, base, is_student=True)
-    if teacher is None:
-        return info
-    teachers = _read(job, teacher, is_student=False)
-    return replace(info, tokenizer=match_teacher(info.tokenizer, teachers.tokenizer), teacher=teachers)
-
-
-def _read(job: Job, base: ModelFiles, is_student: bool) -> ModelInfo:
+def read_model_info(
+    base: ModelFiles,
+    max_seq_len: int,
+    lora: Lora | None = None,
+    changes: dict[str, Any] | None = None,
+    teacher: ModelFiles | None = None,
+) -> ModelInfo:
+    """Reads and checks a model's config, with any `changes` to it, and its tokenizer; and the teacher's."""
     # These take seconds to import, and a wrong pin or a finished run shouldn't wait for them.
     from transformers import AutoConfig
 
@@ -58,22 +57,25 @@ def _read(job: Job, base: ModelFiles, is_student: bool) -> ModelInfo:
         raise InputError(
             f"{base.section}.name: {base.name} has no tokenizer.json. Save the model's tokenizer beside it."
         )
-    config = reshape(config, base, job.model.config if is_student else None)
+    config = reshape(config, base, changes)
     text = config.get_text_config()
-    if is_student and (tokenizer.eos_token_id is None or tokenizer.eos_token_id >= text.vocab_size):
+    if base.section == "model" and (tokenizer.eos_token_id is None or tokenizer.eos_token_id >= text.vocab_size):
         raise InputError(
             f"{base.section}.name: the tokenizer of {base.name} has no EOS token that the model knows, and examples "
             "end with one. Set eos_token in its tokenizer_config.json."
         )
     if getattr(config, "quantization_config", None):
         raise InputError(f"{base.section}.name: {base.name} is quantised. Name the unquantised model.")
-    loaded = load_meta_model(base, config, job.lora if is_student else None)
+    sizes = load_meta_model(base, config, lora).sizes
+    row_tokenizer = RowTokenizer.of(tokenizer, text.vocab_size, max_seq_len)
+    of_teacher = read_model_info(teacher, max_seq_len) if teacher else None
     rope = flatten(getattr(text, "rope_parameters", None) or {})
     return ModelInfo(
         config,
-        RowTokenizer.of(tokenizer, text.vocab_size, job.data.max_seq_len),
-        loaded.sizes,
+        match_teacher(row_tokenizer, of_teacher.tokenizer) if of_teacher else row_tokenizer,
+        sizes,
         context=getattr(text, "max_position_embeddings", None),
         # Past its context, dynamic RoPE remembers the longest row that the worker has seen.
         extrapolates=bool(rope) and "dynamic" not in rope.values(),
+        teacher=of_teacher,
     )

@@ -22,7 +22,7 @@ class Sample:
 
 
 def token_row_at(index: SplitIndex, position: int, tokenizer: RowTokenizer) -> TokenRow:
-    """An example, tokenised again from its row."""
+    """Returns an example, tokenised again from its row."""
     row = index.row_of(position)
     return next(encode_rows([index.row_at(row)], tokenizer))[position - index.line_starts[row]]
 
@@ -30,7 +30,7 @@ def token_row_at(index: SplitIndex, position: int, tokenizer: RowTokenizer) -> T
 def choose_samples(
     index: SplitIndex, examples: ExampleIndex, tokenizer: RowTokenizer, count: int, context: int | None
 ) -> list[Sample]:
-    """Of a conversation, the first answer."""
+    """Returns evenly spaced examples as prompts and targets. A conversation's target is its first answer."""
     samples = []
     for position in evenly_spaced(examples, count).rows.tolist():
         token_row, chat = token_row_at(index, position, tokenizer), index.row_at(index.row_of(position)).conversation

@@ -8,23 +8,22 @@ from pathlib import Path
 from truetune.data.manifest import open_manifest
 from truetune.data.tokenize.cache import TokenCache
 from truetune.errors import ManifestError
-from truetune.job.base_model import ModelFiles
+from truetune.job.model_files import ModelFiles
 from truetune.job.named_template import BUILT_IN, read_template
-from truetune.job.schema import Job, ManifestPin, Split
+from truetune.job.schema import Data, Lora, ManifestPin, Split
 from truetune.preflight.model_info import ModelInfo, read_model_info
 
 
 def starter_job(
     name: str, model: str, base: ModelFiles, pins: Mapping[Split, ManifestPin], drafts: Mapping[Split, Path]
 ) -> tuple[str, list[str]]:
-    """Its text, and what its reader should know. `drafts` are where the manifests are for now.
+    """Returns a job file's text, and what its reader should know. `drafts` are where the manifests are for now.
 
     It tokenises them, to find a chat template that can render every row and a length that holds every row.
     """
-    job = Job.model_validate({"name": "starter", "model": {"name": model}, "data": pins, "lora": {}})
-    faults, longest = list[str](), 0
+    faults, longest, usual_length = list[str](), 0, Data.model_fields["max_seq_len"].default
     for template in (None, *BUILT_IN):
-        info = read_model_info(job, replace(base, chat_template=template and read_template(template)))
+        info = read_model_info(replace(base, chat_template=template and read_template(template)), usual_length, Lora())
         try:
             longest = _longest(info, pins, drafts)
             break
@@ -35,7 +34,7 @@ def starter_job(
         template, notes = None, [f"`truetune check` will refuse this job: {faults[0]}"]
     elif template:
         notes = [f"The job sets model.chat_template to {template}, since on {faults[0].partition('. ')[0]}."]
-    length = max(longest, job.data.max_seq_len)
+    length = max(longest, usual_length)
     if info.context and length > info.context:
         length = info.context
         if longest > length:

@@ -56,9 +56,10 @@ class Checkpoints:
                 self.path(old).discard(self._scratch, INDEX)
 
     def newest(self, warn: Callable[[str], None], group: Group = ALONE) -> int:
-        """The step of the newest checkpoint that is whole, or 0. Later ones are set aside."""
-        for step in map(int, group.gather([str(step) for step in reversed(self.steps())] if group.leads else [])):
-            if not (damage := group.gather(list(filter(None, [self.damage(step, group)])))):
+        """Returns the step of the newest checkpoint that is whole, or 0. It sets later ones aside."""
+        for step in group.gather(self.steps()[::-1] if group.leads else []):
+            damage = [fault for fault in group.gather([self.damage(step, group)]) if fault]
+            if not damage:
                 return step
             if group.leads:
                 warn(f"Passing over the damaged checkpoint {self.path(step)}: {damage[0]}.")
@@ -66,7 +67,7 @@ class Checkpoints:
         return 0
 
     def damage(self, step: int, group: Group = ALONE) -> str | None:
-        """In this member's share of the files."""
+        """Returns what is wrong with this worker's share of a checkpoint's files, if anything."""
         path = self.path(step)
         try:
             index = json.loads((path / INDEX).read_bytes())

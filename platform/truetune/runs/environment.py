@@ -1,4 +1,4 @@
-"""What a run is computed with. The bytes are promised only while all of it stays the same."""
+"""The environment that a run is computed in. The bytes are promised only while all of it stays the same."""
 
 import platform
 from importlib.metadata import version
@@ -29,8 +29,10 @@ def library_versions() -> dict[str, str]:
 
 
 def changes(recorded: Environment, now: Environment) -> list[str]:
-    """A phrase for each condition that isn't the recorded one."""
+    """Returns a phrase for each difference from the recorded environment that can change the bytes."""
     then = flatten({part: recorded[part] or {} for part in now})
+    if then.get("device.precision") == "fp32":  # in half precision, a sharded layer's norms are rounded too
+        then.pop("device.shard", None)
     return [
         f"{NAMES.get(key, key.removeprefix('versions.'))} was {quote(then[key])} and is now {quote(value)}"
         for key, value in flatten(now).items()

@@ -31,5 +31,8 @@ class EventLog:
         self._events.write(Event(time.time(), component, event_type, data).to_json().encode() + b"\n")
         self._events.flush()
 
+    def warn(self, message: str, component: str = "trainer") -> None:
+        self.write(component, "warning", message=message)
+
     def close(self) -> None:
         self._open.close()

@@ -32,7 +32,7 @@ def finished_record(folder: RunFolder) -> RunRecord:
 
 
 def earlier_record(folder: RunFolder) -> RunRecord | None:
-    """The record of the run that the folder holds, or None if a run can start there."""
+    """Returns the record of the run that the folder holds, or None if a run can start there."""
     if folder.record.exists():
         return read_record(folder)
     ours = (folder.summary, folder.failure, folder.rejections, folder.logs, folder.checkpoints)
@@ -51,7 +51,7 @@ def began(record: RunRecord | None) -> bool:
 
 
 def pin_name(key: str) -> str:
-    """A manifest's name among the record's pins: train, or train.0 in a list."""
+    """Returns a manifest's name among the record's pins: train, or train.0 in a list."""
     return key.removeprefix("data.")
 
 

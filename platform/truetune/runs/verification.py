@@ -16,7 +16,7 @@ from truetune.storage.location import files_in, locate
 @dataclass(frozen=True)
 class Finding:
     part: str  # what was checked, such as "base model"
-    place: str  # its path or name
+    location: str  # its path or name
     faults: list[str]  # empty if it is as recorded
 
 

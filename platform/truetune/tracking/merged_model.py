@@ -4,7 +4,7 @@ import hashlib
 import json
 from importlib.metadata import version
 
-from truetune.export.merge.report import LOG, METADATA
+from truetune.export.merge.writing import LOG, METADATA
 from truetune.job.base_model import folder_pin
 from truetune.job.schema import Mlflow
 from truetune.runs.folder import read_json

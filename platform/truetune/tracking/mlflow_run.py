@@ -7,7 +7,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from truetune.export.merge.report import METADATA
+from truetune.export.merge.writing import METADATA
 from truetune.job.schema import flatten
 from truetune.runs.folder import RunFolder, read_json
 from truetune.runs.record import read_record

@@ -1,41 +1,42 @@
-"""AdamW whose result for an element doesn't depend on where in a tensor the element lies.
-
-torch's CPU kernels round a tensor's last few elements differently from the rest, and which those
-are changes with the number of shards. Here each operation is a single correctly rounded one.
-"""
-
-import math
-from collections.abc import Iterable
+"""torch's fused AdamW, called so that an element's result doesn't depend on how its weight is sharded."""
 
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
 
-from truetune.distributed.reducer import SLICE
+# On a CPU, the elements after a tensor's last whole vector are rounded differently, so those tensors are padded.
+VECTOR = 64
+SETTINGS = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False, "fused": True}
 
 
-class RowwiseAdamW(torch.optim.Optimizer):
-    """Its state is that of torch's AdamW, so either carries on from the other's checkpoint."""
+class AdamW:
+    def __init__(self, weights: dict[str, Tensor], weight_decay: float) -> None:
+        self.weights, self._weight_decay = weights, weight_decay
+        self.state: dict[str, dict[str, Tensor]] = {}  # by weight, from its first gradient on
 
-    def __init__(
-        self, weights: Iterable[Tensor], lr: float, betas: tuple[float, float], eps: float, weight_decay: float
-    ) -> None:
-        super().__init__(weights, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+    def state_of(self, name: str) -> dict[str, Tensor]:
+        """Returns a weight's moments and its count of steps, under torch's names. They start at zero."""
+        if name not in self.state:
+            weight = self.weights[name]
+            moments = {kind: weight.new_zeros(weight.shape) for kind in ("exp_avg", "exp_avg_sq")}
+            self.state[name] = moments | {"step": weight.new_zeros((), dtype=torch.float32)}
+        return self.state[name]
 
     @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        [group] = self.param_groups
-        rate, (first, second) = group["lr"], group["betas"]
-        for weight in (each for each in group["params"] if each.grad is not None):
-            if not (state := self.state[weight]):
-                state.update(
-                    step=torch.zeros(()), exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight)
-                )
-            count = int(state["step"].add_(1))
-            tensors = (weight, weight.grad, state["exp_avg"], state["exp_avg_sq"])
-            slices = (tensor.view(-1).split(SLICE * 64 if weight.is_cuda else SLICE) for tensor in tensors)
-            for values, grad, mean, square in zip(*slices, strict=True):
-                mean.mul_(first).add_(grad * (1 - first))
-                square.mul_(second).add_((grad * grad).mul_(1 - second))
-                size = square.sqrt().mul_(1 / math.sqrt(1 - second**count)).add_(group["eps"])
-                values.mul_(1 - rate * group["weight_decay"])
-                values.sub_(torch.div(mean, size, out=size).mul_(rate / (1 - first**count)))
+    def step(self, lr: float) -> None:
+        """Updates each weight that has a gradient, and drops the gradient."""
+        rows, padded = [], list[tuple[Tensor, Tensor]]()
+        for name, weight in self.weights.items():
+            if weight.grad is not None:
+                state = self.state_of(name)
+                tensors = [weight, weight.grad, state["exp_avg"], state["exp_avg_sq"]]
+                if weight.numel() % VECTOR or not weight.is_contiguous():
+                    copies = [torch.nn.functional.pad(each.flatten(), (0, -each.numel() % VECTOR)) for each in tensors]
+                    padded += zip(tensors, copies, strict=True)
+                    tensors = copies
+                rows.append([*tensors, state["step"]])
+                weight.grad = None
+        weights, grads, means, squares, steps = map(list, zip(*rows, strict=True))
+        adamw(weights, grads, means, squares, [], steps, lr=lr, weight_decay=self._weight_decay, **SETTINGS)  # type: ignore[arg-type]
+        for tensor, copy in padded:
+            tensor.copy_(copy[: tensor.numel()].view(tensor.shape))

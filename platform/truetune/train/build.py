@@ -1,67 +1,63 @@
-"""A job's models, paths and objective, put together into a learner at step 0."""
+"""Builds a trainer at step 0: loads the models, chooses their forward passes and makes the objective."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from truetune.data.plan import Plan
-from truetune.data.teacher_cache import TopKFormat
-from truetune.job.base_model import ModelFiles
-from truetune.job.schema import Job
-from truetune.losses.objective import Distillation, Objective, cross_entropy
-from truetune.losses.teacher import CachedTeacher, LiveTeacher, Taught
+from truetune.losses.objective import objective_class
+from truetune.losses.teacher import CachedTeacher, LiveTeacher, Teacher
 from truetune.model.device import Device
-from truetune.model.forward import EagerForward, Path, Predictor
-from truetune.model.loading import LoadedModel, load_frozen, load_model
+from truetune.model.forward import EagerForward, Forward
+from truetune.model.loading import LoadedModel, load_model
 from truetune.model.parity import choose_forward
+from truetune.train.config import TrainerConfig
+from truetune.train.device_metrics import DeviceMetrics
 from truetune.train.trainer import Trainer
 
+Warn = Callable[[str], None]
 
-@dataclass(frozen=True)
-class Assembly:
-    job: Job
-    device: Device
-    longest: int  # the longest example's length
-    recorded: Mapping[str, Any]  # the conditions that the run began with
-    warn: Callable[[str], None]
 
-    def trainer(
-        self, plan: Plan, base: ModelFiles, teacher: ModelFiles | TopKFormat | None
-    ) -> tuple[Trainer, dict[str, str]]:
-        """Also names the paths that it takes. Every worker calls it."""
-        job, load = self.job, load_model
-        if job.cluster.shard:
-            from truetune.model.sharded_loading import load_sharded as load  # FSDP2 takes a second to import
+def build_trainer(
+    config: TrainerConfig, device: Device, recorded: Mapping[str, Any], warn: Warn
+) -> tuple[Trainer, dict[str, Any]]:
+    """Returns the trainer, and the environment that it computes in. `recorded` is the one that the run began in.
 
-        loaded = load(base, job.lora, job.train.seed, self.device)
-        path: Path = self._path(loaded, "path", "This model")
-        paths = {"path": path.name}
-        if isinstance(teacher, TopKFormat):
-            path = Taught(path, CachedTeacher(teacher, self.device))
-        elif teacher:
-            live = self.teacher(teacher, job.cluster.shard)
-            path, paths["teacher_path"] = Taught(path, live), live.path.name
-        objective: Objective = (
-            Distillation(job.distill.temperature, job.distill.alpha) if job.distill else cross_entropy
-        )
-        return Trainer(loaded, path, objective, self.device, job.train, plan), paths
+    Every worker calls it.
+    """
+    model = _loader(config)(config.model, device, config.lora, config.train.seed)
+    forward = _forward(model, device, config.longest, recorded.get("path"), "This model", warn)
+    environment = device.environment | {"path": forward.name}
 
-    def teacher(self, base: ModelFiles, shard: bool) -> LiveTeacher:
-        assert self.job.distill
-        load = load_frozen
-        if shard:
-            from truetune.model.sharded_loading import load_frozen_sharded as load
+    def teacher() -> Teacher:
+        if config.top_k:
+            return CachedTeacher(config.top_k, device)
+        live = load_teacher(config, device, warn, recorded.get("teacher_path"))
+        environment["teacher_path"] = live.forward.name
+        return live
 
-        loaded = load(base, self.device)
-        return LiveTeacher(loaded, self._path(loaded, "teacher_path", "The teacher"), self.job.distill.temperature)
+    objective = objective_class(config.objective)(config.objective, teacher if config.teacher else None)
+    gpu = DeviceMetrics(model, device) if device.torch_device.type == "cuda" else None
+    trainer = Trainer(model, forward, objective, device, config.train, config.total_steps, config.packs_per_step, gpu)
+    return trainer, environment | {"shard": config.shard}
 
-    def _path(self, loaded: LoadedModel, condition: str, who: str) -> Predictor:
-        path, reason = (
-            (EagerForward(loaded.model, self.device), "the run began on it")
-            if self.recorded.get(condition) == EagerForward.name
-            else choose_forward(loaded, self.device, self.longest)
-        )
-        if reason:
-            what = "takes the slower plain path" if path.name == EagerForward.name else "computes shared prefixes anew"
-            self.warn(f"{who} {what}, because {reason}.")
-        return path
+
+def load_teacher(config: TrainerConfig, device: Device, warn: Warn, recorded: str | None = None) -> LiveTeacher:
+    assert config.teacher
+    model = _loader(config)(config.teacher, device, frozen=True)
+    return LiveTeacher(_forward(model, device, config.longest, recorded, "The teacher", warn), model.placement)
+
+
+def _loader(config: TrainerConfig) -> Callable[..., LoadedModel]:
+    if not config.shard:
+        return load_model
+    from truetune.model.sharded_loading import load_sharded  # FSDP2 takes a second to import
+
+    return load_sharded
+
+
+def _forward(model: LoadedModel, device: Device, longest: int, recorded: str | None, who: str, warn: Warn) -> Forward:
+    eager = EagerForward(model.module, device), "the run began on it"
+    forward, reason = eager if recorded == EagerForward.name else choose_forward(model, device, longest)
+    if reason:
+        what = "takes the slower plain path" if forward.name == EagerForward.name else "computes shared prefixes anew"
+        warn(f"{who} {what}, because {reason}.")
+    return forward

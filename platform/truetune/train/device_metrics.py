@@ -1,17 +1,16 @@
-"""What a step says of the GPUs: their memory, and the share of their arithmetic that the model used."""
+"""A step's metrics of the GPUs: their memory, and the share of their peak arithmetic that the model used."""
 
 import re
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 
-from truetune.data.packs import Step
+from truetune.data.examples import Step
 from truetune.data.prefixes import LEAST_SHARED
-from truetune.distributed.reducer import sum_over_workers
+from truetune.distributed.group import Group
+from truetune.kernels.packed_batch import PackedBatch
 from truetune.model.device import Device
 from truetune.model.loading import LoadedModel
-from truetune.model.packed_batch import PackedBatch
 
 # The makers' dense half-precision TFLOP/s. The first name that matches counts.
 PEAKS = {
@@ -39,8 +38,8 @@ class Cost:
     per_pair: int  # attention, for a token and one that it sees
 
     @staticmethod
-    def of(loaded: LoadedModel) -> "Cost":
-        model, config = loaded.model, loaded.model.config.get_text_config()
+    def of(model: LoadedModel) -> "Cost":
+        config = model.module.config.get_text_config()
 
         def flops(weight: torch.Tensor) -> int:
             return weight.shape[-2:].numel() * (6 if weight.requires_grad else 4)  # frozen: no gradient of its own
@@ -48,37 +47,35 @@ class Cost:
         heads = getattr(config, "num_attention_heads", 0)
         width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
         return Cost(
-            sum(flops(weight) * met for _, weight, met in loaded.matrices()),
-            sum(flops(weight) for weight in model.get_output_embeddings().parameters() if weight.ndim > 1),
+            sum(flops(weight) * met for _, weight, met in model.matrices()),
+            sum(flops(weight) for weight in model.module.get_output_embeddings().parameters() if weight.ndim > 1),
             12 * config.num_hidden_layers * width,
         )
 
     def of_step(self, step: Step) -> int:
-        """Over all workers, which all have to ask. A prefix that a pack's examples share counts once."""
+        """Returns the step's FLOPs over all workers, which all have to ask. A shared prefix counts once a pack."""
         own = [PackedBatch.of(pack.examples, torch.device("cpu"), LEAST_SHARED).positions for pack in step.packs]
-        tokens, pairs = sum_over_workers([sum(map(torch.numel, own)), sum(int((each + 1).sum()) for each in own)])
+        tokens, pairs = Group.world().combine([sum(map(torch.numel, own)), sum(int((each + 1).sum()) for each in own)])
         return tokens * self.per_token + step.supervised * self.per_supervised + pairs * self.per_pair
 
 
 def peak_flops(gpu: str, precision: str) -> float | None:
-    """None for a GPU that isn't in the table. TF32 has half the rate."""
+    """Returns the GPU's peak FLOP/s, or None if it isn't in the table. TF32 has half the rate."""
     peak = next((peak for name, peak in PEAKS.items() if re.search(rf"\b{name}\b", gpu)), None)
     return peak and peak * (0.5e12 if precision == "fp32" else 1e12)
 
 
 class DeviceMetrics:
-    def __init__(self, loaded: LoadedModel, device: Device) -> None:
-        self._place, self._cost = device.torch_device, Cost.of(loaded)
+    def __init__(self, model: LoadedModel, device: Device) -> None:
+        self._device, self._cost = device.torch_device, Cost.of(model)
         self._peak = peak_flops(device.name, device.precision)
 
     def read(self, step: Step, seconds: float) -> dict[str, float]:
-        """Memory is that of the fullest GPU, in GiB. `mfu` is in per cent of all of them."""
+        """Returns the fullest GPU's memory in GiB, and the rate of arithmetic: `mfu` is in per cent of the peak."""
         names = ("allocated", "reserved", "max_allocated", "max_reserved")
-        stats = torch.cuda.memory_stats(self._place)
-        memory = torch.tensor([stats[f"{n}_bytes.all.{at}"] for at in ("current", "peak") for n in names[:2]])
-        workers = dist.get_world_size() if dist.is_initialized() else 1
-        if workers > 1:
-            dist.all_reduce(memory, dist.ReduceOp.MAX)
-        figures = {f"{name}_gb": size / 2**30 for name, size in zip(names, memory.tolist(), strict=True)}
-        rate = self._cost.of_step(step) / seconds / workers
+        stats = torch.cuda.memory_stats(self._device)
+        group = Group.world()
+        memory = group.combine([stats[f"{n}_bytes.all.{at}"] for at in ("current", "peak") for n in names[:2]], "MAX")
+        figures = {f"{name}_gb": size / 2**30 for name, size in zip(names, memory, strict=True)}
+        rate = self._cost.of_step(step) / seconds / group.size
         return figures | {"tflops": rate / 1e12} | ({"mfu": 100 * rate / self._peak} if self._peak else {})

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from truetune.data.packs import Step
-from truetune.distributed.reducer import MetricSums
+from truetune.data.examples import Step
+from truetune.train.metric_sums import MetricSums
 from truetune.train.state import TrainState
-from truetune.train.trainer import Trainer, Update
+from truetune.train.trainer import StepResult, Trainer
 
 Validation = Callable[[], Iterable[Step]]
 
@@ -19,60 +19,50 @@ class Report:
     metrics: dict[str, float]
 
 
-def train(
-    trainer: Trainer, progress: TrainState, steps: Iterable[Step], validation: Validation, eval_every: int | None
-) -> Iterator[Report]:
-    """Carries on from `progress`, and keeps it up to date. Whenever the loop yields a report or asks
-    for a step, of validation too, `learner` and `progress` together are a state that can be resumed."""
-    yield from _settle(trainer, progress, validation)
+def train(trainer: Trainer, state: TrainState, steps: Iterable[Step], validation: Validation) -> Iterator[Report]:
+    """Trains from `state` on, and keeps it up to date.
+
+    Whenever the loop yields a report or asks for a step, of validation too, a checkpoint can be taken.
+    """
+    eval_every = trainer.settings.eval_every
+    yield from _pending_reports(trainer, state, validation)
     started = time.perf_counter()
     for step in steps:
-        if step.number != progress.step + 1:
-            raise RuntimeError(f"Step {step.number} arrived after step {progress.step}")
+        if step.number != state.step + 1:
+            raise RuntimeError(f"Step {step.number} arrived after step {state.step}")
         waited = time.perf_counter() - started
-        update = trainer.update(step)
-        # From the end of the step before, so that waiting for data, logging and saving all count.
-        seconds = (ended := time.perf_counter()) - started
-        progress.step, progress.epoch, progress.lr = step.number, step.epoch, update.lr
-        progress.epoch_tally += update.tally
-        progress.epoch_seconds += seconds
-        progress.owes_epoch_end = step.ends_epoch
-        progress.owes_validation = validates = step.ends_epoch or bool(eval_every and step.number % eval_every == 0)
-        gauges = trainer.gauges.read(step, seconds) if trainer.gauges else {}
-        yield _training_step(step, update, seconds, gauges | {"wait_ms": 1000 * waited})
-        yield from _settle(trainer, progress, validation)
+        result = trainer.step(step)
+        ended = time.perf_counter()
+        seconds = ended - started  # from the end of the step before, so waiting for data, logging and saving all count
+        validates = step.ends_epoch or bool(eval_every and step.number % eval_every == 0)
+        state.step, state.epoch, state.lr = step.number, step.epoch, result.lr
+        state.epoch_sums += result.sums
+        state.epoch_seconds += seconds
+        state.validation_pending, state.epoch_end_pending = validates, step.ends_epoch
+        of_device = trainer.device_metrics.read(step, seconds) if trainer.device_metrics else {}
+        yield Report("training_step", _step_metrics(step, result, seconds) | of_device | {"wait_ms": 1000 * waited})
+        yield from _pending_reports(trainer, state, validation)
         started = time.perf_counter() if validates else ended
 
 
-def _settle(trainer: Trainer, progress: TrainState, validation: Validation) -> Iterator[Report]:
-    """Does what the last step left owing."""
-    place = {"step": progress.step, "epoch": progress.epoch}
-    if progress.owes_validation:
-        tally = trainer.evaluate(validation(), progress.step)
-        figures = {"loss": tally.cross_entropy, "perplexity": tally.perplexity, "accuracy": tally.accuracy}
-        figures |= {name: value for name, value in tally.terms.items() if name != "ce_loss"}
-        progress.history.append(place | {f"val_{name}": value for name, value in figures.items()})
-        progress.owes_validation = False
-        yield Report("validation", progress.history[-1])
-    if progress.owes_epoch_end:
-        figures = {"train_loss": progress.epoch_tally.loss, "train_perplexity": progress.epoch_tally.perplexity}
-        progress.history.append(place | figures | {"lr": progress.lr, "epoch_time_s": progress.epoch_seconds})
-        progress.owes_epoch_end, progress.epoch_tally, progress.epoch_seconds = False, MetricSums(), 0.0
-        yield Report("training", progress.history[-1])
+def _pending_reports(trainer: Trainer, state: TrainState, validation: Validation) -> Iterator[Report]:
+    """Runs the validation and the end-of-epoch report that are still pending, also after a resume."""
+    when = {"step": state.step, "epoch": state.epoch}
+    if state.validation_pending:
+        means, chosen = trainer.evaluate(validation(), state.step).means, trainer.objective.validation_metric
+        means = {"loss": means[chosen]} | {name: mean for name, mean in means.items() if name not in ("loss", chosen)}
+        state.history.append(when | {f"val_{name}": mean for name, mean in means.items()})
+        state.validation_pending = False
+        yield Report("validation", state.history[-1])
+    if state.epoch_end_pending:
+        means = {f"train_{name}": state.epoch_sums.means[name] for name in ("loss", "perplexity")}
+        state.history.append(when | means | {"lr": state.lr, "epoch_time_s": state.epoch_seconds})
+        state.epoch_end_pending, state.epoch_sums, state.epoch_seconds = False, MetricSums(), 0.0
+        yield Report("training", state.history[-1])
 
 
-def _training_step(step: Step, update: Update, seconds: float, gauges: dict[str, float]) -> Report:
-    metrics = {
-        "step": step.number,
-        "epoch": step.epoch,
-        "loss": update.tally.loss,
-        "perplexity": update.tally.perplexity,
-        "accuracy": update.tally.accuracy,
-        "lr": update.lr,
-        "tokens": step.tokens,
-        "supervised_tokens": step.supervised,
-        "tokens_per_sec": step.tokens / seconds,
-        "time_ms": 1000 * seconds,
-    }
-    outcome = {"skipped": 1.0} if update.grad_norm is None else {"grad_norm": update.grad_norm}
-    return Report("training_step", metrics | update.tally.terms | outcome | gauges)
+def _step_metrics(step: Step, result: StepResult, seconds: float) -> dict[str, float]:
+    update = {"skipped": 1.0} if result.grad_norm is None else {"grad_norm": result.grad_norm}
+    counts = {"tokens": step.tokens, "supervised_tokens": step.supervised}
+    timings = {"tokens_per_sec": step.tokens / seconds, "time_ms": 1000 * seconds}
+    return {"step": step.number, "epoch": step.epoch, **result.sums.means, "lr": result.lr} | counts | timings | update

@@ -1,12 +1,14 @@
 """The learning rate of each step."""
 
 import math
+from typing import TYPE_CHECKING
 
-from truetune.job.schema import Train
+if TYPE_CHECKING:
+    from truetune.job.schema import Train
 
 
-def learning_rate(train: Train, step: int, total_steps: int) -> float:
-    """`step` counts from 1. The warm-up takes at most a fifth of the run."""
+def learning_rate(train: "Train", step: int, total_steps: int) -> float:
+    """Returns the rate of `step`, which counts from 1. The warm-up takes at most a fifth of the run."""
     done = step - 1
     warmup = min(train.warmup_steps, max(1, total_steps // 5))
     if done < warmup:

@@ -1,4 +1,4 @@
-"""All that a resume needs: the learner's tensors, and how far the loop has come.
+"""Saves and loads all that a resume needs: the trainer's tensors, and how far the loop has come.
 
 Sharded workers each save their own rows. Any number of workers, sharded or not, can load them.
 """
@@ -10,35 +10,38 @@ from pathlib import Path
 from types import EllipsisType
 
 import torch
-import torch.distributed as dist
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from truetune.distributed.reducer import MetricSums
 from truetune.distributed.shards import own_rows, rows_of
 from truetune.storage.location import Location
+from truetune.train.metric_sums import MetricSums
 from truetune.train.trainer import Trainer
 
 WEIGHTS, OPTIMIZER, STATE = "weights.safetensors", "optimizer.safetensors", "state.json"
+STORED_AS = {
+    "validation_pending": "owes_validation",
+    "epoch_end_pending": "owes_epoch_end",
+    "epoch_sums": "epoch_tally",
+}
 Rows = slice | EllipsisType
 
 
 @dataclass
 class TrainState:
-    """The loop's place in the plan. Order and randomness are functions of the step, so neither is stored."""
+    """How far the loop has come. The data's order and all randomness follow from the step, so neither is stored."""
 
     step: int = 0  # the last one taken
     epoch: int = 0
     lr: float = 0.0
-    owes_validation: bool = True
-    owes_epoch_end: bool = False
-    epoch_tally: MetricSums = field(default_factory=MetricSums)
+    validation_pending: bool = True
+    epoch_end_pending: bool = False
+    epoch_sums: MetricSums = field(default_factory=MetricSums)
     epoch_seconds: float = 0.0
     history: list[dict[str, float]] = field(default_factory=list)  # each validation and each epoch's end
 
     @property
     def val_losses(self) -> dict[int, float]:
-        """By step."""
         return {int(point["step"]): point["val_loss"] for point in self.history if "val_loss" in point}
 
     @property
@@ -48,57 +51,54 @@ class TrainState:
         return min(filter(None, losses), key=losses.__getitem__, default=None)
 
 
-def save_state(trainer: Trainer, progress: TrainState, folder: Path) -> None:
-    """This worker's files. Unless the network is sharded, those are all there are."""
-    rank, shards = (dist.get_rank(), dist.get_world_size()) if trainer.loaded.sharded else (0, 1)
-    weights = {name: weight.detach().contiguous() for name, weight in trainer.weights.items()}
-    save_file(weights, folder / _file(WEIGHTS, rank, shards))
-    moments = {
-        f"{name}/{kind}": tensor.contiguous()
-        for name, weight in trainer.weights.items()
-        for kind, tensor in trainer.optimizer.state.get(weight, {}).items()
-    }
-    save_file(moments, folder / _file(OPTIMIZER, rank, shards))
-    if rank == 0:
+def save_state(trainer: Trainer, state: TrainState, folder: Path) -> None:
+    """Writes this worker's files of a checkpoint. Unless the model is sharded, those are all of them."""
+    group, optimizer = trainer.model.placement.group, trainer.optimizer
+    weights = {name: weight.detach().contiguous() for name, weight in optimizer.weights.items()}
+    save_file(weights, folder / _file(WEIGHTS, group.rank, group.size))
+    moments = {f"{name}/{kind}": tensor for name, each in optimizer.state.items() for kind, tensor in each.items()}
+    save_file(moments, folder / _file(OPTIMIZER, group.rank, group.size))
+    if group.leads:
+        progress = {STORED_AS.get(name, name): value for name, value in asdict(state).items()}
         scaler = {"scale": trainer.loss_scale, "steps_at_scale": trainer.steps_at_scale}
-        state = {"progress": asdict(progress), "loss_scaler": scaler, "shards": shards}
-        (folder / STATE).write_text(json.dumps(state, indent=2))
+        stored = {"progress": progress, "loss_scaler": scaler, "shards": group.size}
+        (folder / STATE).write_text(json.dumps(stored, indent=2))
 
 
 @torch.no_grad()
 def load_state(trainer: Trainer, folder: Location) -> TrainState:
-    state = json.loads((folder / STATE).read_bytes())
-    shards = state.get("shards", 1)
+    """Loads a checkpoint into the trainer, and returns the loop's state."""
+    stored, optimizer = json.loads((folder / STATE).read_bytes()), trainer.optimizer
+    shards = stored.get("shards", 1)
     for rank in range(shards):
-        if not (overlaps := {name: rows for name, *rows in _overlaps(trainer, rank, shards)}):
+        overlaps = {name: rows for name, *rows in _overlaps(trainer, rank, shards)}
+        if not overlaps:
             continue
         with (folder / _file(WEIGHTS, rank, shards)).local_copy() as path, safe_open(path, "pt") as file:
             for name, (theirs, ours) in overlaps.items():
-                trainer.weights[name][ours] = file.get_slice(name)[theirs]
+                optimizer.weights[name][ours] = file.get_slice(name)[theirs]
         with (folder / _file(OPTIMIZER, rank, shards)).local_copy() as path, safe_open(path, "pt") as file:
-            for place in file.offset_keys():
-                name, _, kind = place.rpartition("/")
-                weight = trainer.weights[name]
-                moments = trainer.optimizer.state[weight]
-                if kind not in moments:  # for a weight of which this worker has no rows, too
-                    moments[kind] = weight.new_zeros(() if kind == "step" else weight.shape)
-                if kind == "step":
-                    moments[kind].copy_(file.get_tensor(place))
+            for key in file.offset_keys():
+                name, _, kind = key.rpartition("/")
+                if kind == "step":  # for a weight of which this worker has no rows, too
+                    optimizer.state_of(name)[kind].copy_(file.get_tensor(key))
                 elif name in overlaps:
                     theirs, ours = overlaps[name]
-                    moments[kind][ours] = file.get_slice(place)[theirs]
-    trainer.loss_scale, trainer.steps_at_scale = state["loss_scaler"]["scale"], state["loss_scaler"]["steps_at_scale"]
-    return TrainState(**state["progress"] | {"epoch_tally": MetricSums(**state["progress"]["epoch_tally"])})
+                    optimizer.state_of(name)[kind][ours] = file.get_slice(key)[theirs]
+    trainer.loss_scale, trainer.steps_at_scale = stored["loss_scaler"]["scale"], stored["loss_scaler"]["steps_at_scale"]
+    fields = {name: stored["progress"][STORED_AS.get(name, name)] for name in vars(TrainState())}
+    return TrainState(epoch_sums=MetricSums(**fields.pop("epoch_sums")), **fields)
 
 
 def _overlaps(trainer: Trainer, rank: int, shards: int) -> Iterator[tuple[str, Rows, Rows]]:
-    """The rows of each weight that a saved shard and this worker both hold: where in that, and where in ours."""
-    for name, weight in trainer.loaded.trained.items():
+    """Yields the rows of each weight that a saved shard and this worker both hold: where in that, and where in ours."""
+    for name, weight in trainer.model.trained.items():
         if not weight.ndim:
             yield name, ..., ...
             continue
         theirs, ours = rows_of(len(weight), rank, shards), own_rows(weight)
-        if (first := max(theirs.start, ours.start)) < (last := min(theirs.stop, ours.stop)):
+        first, last = max(theirs.start, ours.start), min(theirs.stop, ours.stop)
+        if first < last:
             yield name, slice(first - theirs.start, last - theirs.start), slice(first - ours.start, last - ours.start)
 
 

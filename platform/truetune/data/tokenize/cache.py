@@ -31,14 +31,14 @@ class TokenCache:
 
     @staticmethod
     def of(tokenizer: RowTokenizer, folder: str | None) -> "TokenCache":
-        """Its key covers the code that tokenises, so that no release takes another's tables for its own."""
+        """Names the cache. Its key covers the code that tokenises, so no release takes another's tables for its own."""
         code = [path.read_text("utf-8") for path in source_files()]
         made_by = [dataclasses.asdict(tokenizer), code, version("tokenizers"), version("transformers")]
         key = hashlib.sha256(json.dumps(made_by).encode()).hexdigest()[:32]
         return TokenCache(tokenizer, locate(folder).absolute() if folder else None, key)
 
     def table(self, chunk: Chunk) -> tuple[pa.Table, bool]:
-        """Also says whether it was there. A cache that is damaged, or can't be written, only costs time."""
+        """Returns a chunk's table, and whether it was cached. A damaged or read-only cache only costs time."""
         name = f"{chunk.split}-{'first-' * (chunk.start == 0)}{chunk.sha256.hex()}.arrow"
         with suppress(OSError):
             whole = (self._folder / name).read_bytes()
@@ -53,7 +53,7 @@ class TokenCache:
         return table, False
 
     def tables(self, chunks: Sequence[Chunk]) -> Iterator[pa.Table]:
-        """In order, in this process, with only a few in memory at a time."""
+        """Returns the chunks' tables in order, made in this process with only a few in memory at a time."""
         self.tokenizer.backend  # noqa: B018 - built once, and not by each thread
         return (table for table, _ in in_order(self.table, chunks))
 

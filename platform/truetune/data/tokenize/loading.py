@@ -5,7 +5,7 @@ from typing import Any
 
 from truetune.data.strict_json import RowError
 from truetune.data.tokenize.chat_template import ChatTemplate
-from truetune.job.base_model import ModelFiles
+from truetune.job.model_files import ModelFiles
 
 
 def load_tokenizer(base: ModelFiles) -> Any:

@@ -1,42 +1,37 @@
-"""The whole story of a merge: check everything, then write it."""
+"""Checks a merge of adapters into a base, and works out all that `writing.py` is to write."""
 
 import glob
 import os
 import re
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-from threadpoolctl import threadpool_limits
-
 from truetune.errors import InputError, quote
-from truetune.export.assets import ModelAssets, merged_assets, token_count
 from truetune.export.floats import NAMES
 from truetune.export.merge.adapters import CONFIG, WEIGHTS, Adapter
-from truetune.export.merge.changes import Product
+from truetune.export.merge.assets import merged_assets, token_count
+from truetune.export.merge.changes import Recipe
 from truetune.export.merge.recipes import Recipes
-from truetune.export.merge.report import Report, write_report
-from truetune.export.merge.tensors import Output, outputs_of, write_shards
+from truetune.export.merge.tensors import outputs_of
 from truetune.export.merge.weight_map import weight_map_of
 from truetune.export.stored import read_object, tensors_of_model
-from truetune.job.base_model import SMALL_FILES, ModelFiles
+from truetune.export.writer import ModelAssets, OutputTensor
 from truetune.job.hashes import hash_files
-
-SHARD_BYTES = 5 * 10**9
+from truetune.job.model_files import SMALL_FILES, ModelFiles
 
 
 @dataclass(frozen=True)
 class Merge:
-    """One that has passed every check."""
+    """A merge that has passed every check."""
 
     base: ModelFiles
     adapters: Sequence[Adapter]
-    outputs: list[Output]
+    recipes: dict[str, Recipe]
+    outputs: list[OutputTensor]
     assets: ModelAssets
+    tokenizer_from: Adapter | None
     changes: dict[str, Any]  # to the config
     warnings: list[str]
     base_files: list[str]
@@ -52,11 +47,10 @@ class Merge:
 
 
 def check_merge(base: ModelFiles, adapters: Sequence[Adapter], dtype: str | None) -> Merge:
-    """`dtype` is safetensors' name of one; None keeps the base's."""
+    """Returns the merge, or refuses it. `dtype` is safetensors' name of the output's; None keeps the base's."""
     started, config, stored = time.monotonic(), read_object(base.folder / "config.json"), tensors_of_model(base.folder)
-    if config.get("quantization_config") or any(
-        tensor.dtype.startswith(("F8", "F6", "F4")) for tensor in stored.values()
-    ):
+    is_narrow = any(tensor.dtype.startswith(("F8", "F6", "F4")) for tensor in stored.values())
+    if is_narrow or config.get("quantization_config"):
         raise InputError(f"{base.name}: is quantised. Merge into the unquantised model, and quantise the result.")
     weight_map = weight_map_of(base, config, stored, adapters)
     recipes = Recipes(weight_map, stored)
@@ -65,41 +59,23 @@ def check_merge(base: ModelFiles, adapters: Sequence[Adapter], dtype: str | None
     changes: dict[str, Any] = {"dtype": NAMES[dtype]} if dtype else {}
     changes |= {"tie_word_embeddings": False} if weight_map.tied and not recipes.tied else {}
     changes |= {"vocab_size": recipes.vocabulary} if recipes.vocabulary else {}
-    assets = merged_assets(base, config, adapters, changes)
+    assets, owner = merged_assets(base, config, adapters, changes)
     warnings = [warning for adapter in adapters if (warning := _made_for_another(adapter, base))] + recipes.warnings
-    if recipes.vocabulary and not assets.tokenizer_from:
+    if recipes.vocabulary and not owner:
         warnings.append(
             f"The vocabulary is now {recipes.vocabulary:,} tokens, but no adapter brings a tokenizer, so the output "
             "has the base's. Save the tokenizer that you trained with over it."
         )
     rows = recipes.vocabulary or (config.get("text_config") or config).get("vocab_size")
-    if (
-        (owner := assets.tokenizer_from)
-        and rows
-        and (count := token_count(owner.folder)) > max(rows, token_count(base.folder))
-    ):
+    count = token_count(owner.folder) if owner else 0
+    if owner and rows and count > max(rows, token_count(base.folder)):
         warnings.append(
             f"The tokenizer of {owner.name} has {count:,} tokens, but the model has embeddings for {rows:,}. "
             "If it was trained with more, save the adapter again with save_embedding_layers=True."
         )
     files = sorted({glob.escape(tensor.file.name) for tensor in stored.values()})
-    return Merge(base, adapters, outputs_of(recipes.tensors, dtype), assets, changes, warnings, files, started)
-
-
-def write_merge(
-    merge: Merge,
-    folder: Path,
-    shard_bytes: int = SHARD_BYTES,
-    product: Product = np.matmul,
-    advance: Callable[[int], None] = lambda size: None,
-) -> Report:
-    """Into an empty folder."""
-    # With one thread for each product, no number depends on how many cores there are.
-    with threadpool_limits(1, "blas"), ThreadPoolExecutor(1) as pool:
-        inputs = pool.submit(merge.input_hashes)
-        hashes, rounding = write_shards(merge.outputs, folder, shard_bytes, product, advance)
-        merge.assets.write(folder)
-        return write_report(merge, folder, inputs.result(), hashes, rounding)
+    outputs = list(outputs_of(recipes.tensors, dtype))
+    return Merge(base, adapters, recipes.tensors, outputs, assets, owner, changes, warnings, files, started)
 
 
 def _made_for_another(adapter: Adapter, base: ModelFiles) -> str | None:

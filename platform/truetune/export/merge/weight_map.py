@@ -14,7 +14,7 @@ import numpy as np
 from truetune.errors import InputError, first_line
 from truetune.export.merge.adapters import Adapter
 from truetune.export.stored import Shape, Stored
-from truetune.job.base_model import ModelFiles
+from truetune.job.model_files import ModelFiles
 
 # Their linear layers keep a weight as [in, out], which a square one doesn't show.
 CONV1D_TYPES = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")

@@ -1,4 +1,4 @@
-/* Causal attention for one example, whose tokens lie at `places` among a pass's. Follows rows.c.
+/* Causal attention for one example, whose tokens lie at `indices` among a micro-batch's. Follows rows.c.
 
    The first `shared` belong to earlier examples too, and have their outputs already. The others lie side by side.
    Queries and outputs are [T][heads][width], keys and values [T][groups][width], and `totals` is [T][heads]. */
@@ -12,32 +12,32 @@ long attention_scratch(long length, long width) {
     return 6 * padded(length) * padded(width) + 2 * QUERIES * padded(length) + QUERIES * padded(width);
 }
 
-static void collect(long length, const long *places, const float *from, long stride, long width, float *to) {
-    for (long t = 0; t < length; t++) memcpy(to + t * width, from + places[t] * stride, 4 * width);
+static void collect(long length, const long *indices, const float *from, long stride, long width, float *to) {
+    for (long t = 0; t < length; t++) memcpy(to + t * width, from + indices[t] * stride, 4 * width);
 }
 
-static void add_back(long length, const long *places, const float *from, long width, float *restrict to, long stride) {
+static void add_back(long length, const long *indices, const float *from, long width, float *restrict to, long stride) {
     for (long t = 0; t < length; t++)
-        for (long i = 0; i < width; i++) to[places[t] * stride + i] += from[t * width + i];
+        for (long i = 0; i < width; i++) to[indices[t] * stride + i] += from[t * width + i];
 }
 
-void attend(long length, long shared, const long *places, long heads, long groups, long width, double scale,
+void attend(long length, long shared, const long *indices, long heads, long groups, long width, double scale,
             const float *query, const float *key, const float *value, float *out, float *totals, float *scratch) {
     long span = padded(length), size = span * padded(width), stride = heads * width;
     float *rows = scratch, *keys = rows + size, *values = keys + size, *scores = values + size;
     for (long h = 0; h < heads; h++) {
         if (h % (heads / groups) == 0) {
             long group = h / (heads / groups) * width;
-            collect(length, places, key + group, groups * width, width, rows);
+            collect(length, indices, key + group, groups * width, width, rows);
             lay_out(width, length, rows, 1, width, keys);
-            collect(length, places, value + group, groups * width, width, rows);
+            collect(length, indices, value + group, groups * width, width, rows);
             lay_out(length, width, rows, width, 1, values);
         }
         for (long t = shared; t < length; t += QUERIES) {
-            long count = least(QUERIES, length - t), seen = t + count, at = places[t] * stride + h * width;
+            long count = least(QUERIES, length - t), seen = t + count, at = indices[t] * stride + h * width;
             multiply(count, padded(seen), width, query + at, stride, 1, keys, width, scores, span, 0);
             for (long i = 0; i < count; i++) {
-                totals[(places[t] + i) * heads + h] = softmax(t + i + 1, scores + i * span, scale);
+                totals[(indices[t] + i) * heads + h] = softmax(t + i + 1, scores + i * span, scale);
                 memset(scores + i * span + t + i + 1, 0, 4 * (count - i - 1));
             }
             multiply(count, width, seen, scores, span, 1, values, length, out + at, stride, 0);
@@ -46,7 +46,7 @@ void attend(long length, long shared, const long *places, long heads, long group
 }
 
 /* Writes the example's rows of grad_query, and adds to grad_key and grad_value. */
-void attend_backward(long length, long shared, const long *places, long heads, long groups, long width, double scale,
+void attend_backward(long length, long shared, const long *indices, long heads, long groups, long width, double scale,
                      const float *query, const float *key, const float *value, const float *out, const float *totals,
                      const float *grad, float *grad_query, float *grad_key, float *grad_value, float *scratch) {
     long span = padded(length), size = span * padded(width), stride = heads * width;
@@ -54,20 +54,20 @@ void attend_backward(long length, long shared, const long *places, long heads, l
     float *key_sums = values + size, *value_sums = key_sums + size, factor = scale;
     float *weights = value_sums + size, *slopes = weights + QUERIES * span, *block = slopes + QUERIES * span;
     for (long g = 0; g < groups; g++) {
-        collect(length, places, key + g * width, groups * width, width, rows);
+        collect(length, indices, key + g * width, groups * width, width, rows);
         lay_out(width, length, rows, 1, width, keys);
         lay_out(length, width, rows, width, 1, key_rows);
-        collect(length, places, value + g * width, groups * width, width, rows);
+        collect(length, indices, value + g * width, groups * width, width, rows);
         lay_out(width, length, rows, 1, width, values);
         memset(key_sums, 0, 2 * 4 * size);
         for (long h = g * (heads / groups); h < (g + 1) * (heads / groups); h++)
             for (long t = shared; t < length; t += QUERIES) {
-                long count = least(QUERIES, length - t), seen = t + count, at = places[t] * stride + h * width;
+                long count = least(QUERIES, length - t), seen = t + count, at = indices[t] * stride + h * width;
                 multiply(count, padded(seen), width, query + at, stride, 1, keys, width, weights, span, 0);
                 multiply(count, padded(seen), width, grad + at, stride, 1, values, width, slopes, span, 0);
                 for (long i = 0; i < count; i++) {
                     float *restrict weight = weights + i * span, *restrict slope = slopes + i * span;
-                    float total = totals[(places[t] + i) * heads + h];
+                    float total = totals[(indices[t] + i) * heads + h];
                     float mean = dot(width, grad + at + i * stride, out + at + i * stride);
                     for (long j = 0; j < padded(t + i + 1); j++) {
                         weight[j] = exponential(weight[j] * factor - total);
@@ -82,7 +82,7 @@ void attend_backward(long length, long shared, const long *places, long heads, l
                 lay_out(count, width, grad + at, stride, 1, block);
                 multiply(seen, width, count, weights, 1, span, block, count, value_sums, width, 1);
             }
-        add_back(length, places, key_sums, width, grad_key + g * width, groups * width);
-        add_back(length, places, value_sums, width, grad_value + g * width, groups * width);
+        add_back(length, indices, key_sums, width, grad_key + g * width, groups * width);
+        add_back(length, indices, value_sums, width, grad_value + g * width, groups * width);
     }
 }

@@ -90,3 +90,8 @@ void gate_backward(long count, const float *gate, const float *up, const float *
         grad_gate[i] = passed * up[i] * (1 + gate[i] * (1 - sigmoid));
     }
 }
+
+/* total += round(values * scale). A value out of range adds nonsense, and the caller then discards the sum. */
+void add_fixed_point(long count, const float *values, double scale, unsigned long *restrict total) {
+    for (long i = 0; i < count; i++) total[i] += (long)rintf(values[i] * (float)scale);
+}

@@ -4,26 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ray
-
-from truetune.data.plan import Plan
-from truetune.data.teacher_cache import TopKFormat
-from truetune.job.base_model import ModelFiles
-from truetune.job.schema import Job
+from truetune.job.schema import Cluster
 from truetune.preflight.samples import Sample
 from truetune.runs.environment import Environment
 from truetune.runs.folder import RunFolder
+from truetune.train.config import TrainerConfig
 
 
 @dataclass(frozen=True)
 class WorkerConfig:
-    job: Job  # resolved
-    base: ModelFiles
+    trainer: TrainerConfig
+    cluster: Cluster  # with its workers and GPUs filled in
     folder: RunFolder
-    plan: "ray.ObjectRef[Plan]"
-    longest: int  # the longest example's length
-    coordinator: Any  # a handle to the Mailbox actor
-    teacher: ModelFiles | None = None
-    lessons: TopKFormat | None = None  # if the teacher is cached, and then workers never load it
+    coordinator: Any  # a handle to the Coordinator actor
     samples: Sequence[Sample] = ()
-    cache_environments: Sequence[Environment] = ()  # what the cache was computed with
+    cache_environments: Sequence[Environment] = ()  # those that the teacher cache was computed in

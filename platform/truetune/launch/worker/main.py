@@ -1,6 +1,5 @@
 """What each of TorchTrainer's workers runs."""
 
-import json
 import resource
 import sys
 import traceback
@@ -14,35 +13,33 @@ import ray.train.torch
 import torch
 from ray.train.collective import barrier, broadcast_from_rank_zero
 
-from truetune.data.packs import Step, read_steps
-from truetune.data.teacher_cache import TopKFormat
+from truetune.data.examples import Step
+from truetune.data.shares import read_steps
 from truetune.distributed.group import Group
-from truetune.distributed.shards import whole
 from truetune.errors import InputError, Stopped
-from truetune.export.trained import save_adapter, save_model
-from truetune.job.base_model import ModelFiles
-from truetune.job.schema import TEACHER
+from truetune.export.trained import export_trained
+from truetune.job.schema import Cluster, Train
 from truetune.launch.cluster.visibility import SHARE_IT, this_node
 from truetune.launch.worker.checkpointer import Checkpointer
 from truetune.launch.worker.config import WorkerConfig
 from truetune.launch.worker.node_model import model_on_this_node
 from truetune.launch.worker.process_group import join_group
-from truetune.launch.worker.samples import log_answers
+from truetune.launch.worker.samples import log_samples
 from truetune.model.device import Device, choose_device, configure_torch
-from truetune.model.loading import LoadedModel
 from truetune.runs.checkpoints import Checkpoints
 from truetune.runs.environment import changes, library_versions
 from truetune.runs.event_log import EventLog
 from truetune.runs.failure import translate_errors
 from truetune.runs.record import RunRecord, read_record, write_record
 from truetune.runs.summary import Metrics
-from truetune.train.build import Assembly
+from truetune.train.build import build_trainer
+from truetune.train.config import TrainerConfig
 from truetune.train.loop import train
 from truetune.train.state import TrainState, load_state
 
 
 def work(config: WorkerConfig) -> list[Metrics]:
-    """One attempt: from the newest whole checkpoint to the end. Returns what the summary needs."""
+    """Makes one attempt, from the newest whole checkpoint to the end. Returns the history that the summary needs."""
     folder, rank = config.folder, ray.train.get_context().get_world_rank()
     with translate_errors(folder):
         if not folder.record.exists():  # a node that joined after the driver's check
@@ -62,100 +59,81 @@ def work(config: WorkerConfig) -> list[Metrics]:
 
 
 def _train(config: WorkerConfig, log: EventLog) -> list[Metrics]:
-    job, folder, plan = config.job, config.folder, ray.get(config.plan)
-    record = read_record(folder)
-    device = _take_device(config, record["device"] or {}, log)
+    folder, record = config.folder, read_record(config.folder)
+    device = _take_device(config.cluster, config.trainer.train, record["device"], log)
     group = join_group(device.torch_device.type == "cuda")
-    leads, checkpoints = group.leads, Checkpoints(folder, record["run_id"])
-    done = checkpoints.newest(lambda message: _warn(log, message), group)
-    files = record.get("start") or record["pins"]["model"]["files"]
-    config = replace(config, base=model_on_this_node(config.base, files, group))
-    teacher: ModelFiles | TopKFormat | None = config.lessons
-    if config.teacher and not teacher:
-        teacher = model_on_this_node(config.teacher, record["pins"][TEACHER]["files"], group)
-    assembly = Assembly(job, device, config.longest, record["device"] or {}, lambda message: _warn(log, message))
-    trainer, paths = assembly.trainer(plan, config.base, teacher)
-    environment = device.environment | paths | {"shard": job.cluster.shard}
+    checkpoints = Checkpoints(folder, record["run_id"])
+    done = checkpoints.newest(log.warn, group)
+    config = replace(config, trainer=_with_models_here(config.trainer, record, group))
+    trainer, environment = build_trainer(config.trainer, device, record["device"] or {}, log.warn)
     _record_environment(config, record, environment, done, log, group)
-    progress = load_state(trainer, checkpoints.path(done)) if done else TrainState()
-    if leads:
+    state = load_state(trainer, checkpoints.path(done)) if done else TrainState()
+    if group.leads:
         if done:
             log.write("checkpoint", "state_change", step=done, message=f"Resuming after step {done}.")
         else:
-            log_answers(config, trainer.loaded, device, log, "before")
+            log_samples(config, trainer, log, "before")
         ray.get(config.coordinator.begin.remote(done + 1))
-    barrier()  # the first worker to ask for a dataset has Ray Data read the mailbox
+    barrier()  # the first worker to ask for a dataset has Ray Data ask the coordinator for the first step
 
-    checkpointer = Checkpointer(config, checkpoints, trainer, progress, log, group)
-    steps = checkpointer.between(_steps("train") if done < plan.total_steps else ())
-    for report in train(trainer, progress, steps, lambda: checkpointer.between(_steps("val")), job.train.eval_every):
-        if leads:  # every worker gets the same report
+    checkpointer = Checkpointer(trainer, state, checkpoints, config.coordinator, log)
+    steps = checkpointer.between(_steps("train") if done < trainer.total_steps else ())
+    for report in train(trainer, state, steps, lambda: checkpointer.between(_steps("val"))):
+        if group.leads:  # every worker gets the same report
             memory = {"peak_memory_mb": _peak_memory_mb()} if report.kind == "training_step" else {}
-            log.write(
-                "evaluator" if report.kind == "validation" else "trainer", report.kind, **report.metrics, **memory
-            )
+            component = "evaluator" if report.kind == "validation" else "trainer"
+            log.write(component, report.kind, **report.metrics, **memory)
     checkpointer.save()
-    if leads:
-        log_answers(config, trainer.loaded, device, log, "after")
-    _save_result(config, trainer.loaded, leads)
+    if group.leads:
+        log_samples(config, trainer, log, "after")
+    output = folder.adapter if config.trainer.lora else folder.model
+    with output.new_folder() if group.leads else nullcontext() as draft:
+        export_trained(trainer.model, config.trainer.model, draft)
     log.write("trainer", "state_change", state="trained", peak_memory_mb=_peak_memory_mb())
-    return progress.history
+    return state.history
 
 
-def _save_result(config: WorkerConfig, loaded: LoadedModel, leads: bool) -> None:
-    folder, base = config.folder, config.base
-    with (folder.adapter if loaded.adapter else folder.model).new_folder() if leads else nullcontext() as output:
-        if loaded.adapter:
-            gathered = {name: whole(weight) for name, weight in loaded.trained.items()} if loaded.sharded else None
-            if output:
-                save_adapter(loaded.adapter, base, output, gathered)
-        elif loaded.sharded:
-            from truetune.model.sharded_loading import save_sharded
-
-            save_sharded(loaded, base, output)
-        elif output:
-            save_model(loaded.model, base, output)
-
-
-def _take_device(config: WorkerConfig, recorded: dict[str, Any], log: EventLog) -> Device:
-    """With the `recorded` kernels, where it has them."""
-    job, cluster = config.job, config.job.cluster
+def _take_device(cluster: Cluster, train: Train, recorded: dict[str, Any] | None, log: EventLog) -> Device:
+    """Sets torch up for this worker's device, and returns it with the `recorded` kernels where it has them."""
     if cluster.gpus_per_worker and torch.cuda.is_available():
         torch.cuda.set_device(ray.train.torch.get_device())
-    device, warnings = choose_device(
-        bool(cluster.gpus_per_worker), job.train.precision, recorded, cluster.cpus_per_worker
-    )
+    device, warnings = choose_device(bool(cluster.gpus_per_worker), train.precision, recorded, cluster.cpus_per_worker)
     for warning in warnings:
-        _warn(log, warning)
-    configure_torch(device, cluster.cpus_per_worker, job.train.exact)
+        log.warn(warning)
+    configure_torch(device, cluster.cpus_per_worker, train.exact)
     return device
+
+
+def _with_models_here(config: TrainerConfig, record: RunRecord, group: Group) -> TrainerConfig:
+    fetches = ray.train.get_context().get_local_rank() == 0
+    config = replace(config, model=model_on_this_node(config.model, record, fetches, group))
+    if config.teacher and not config.top_k:
+        config = replace(config, teacher=model_on_this_node(config.teacher, record, fetches, group))
+    return config
 
 
 def _record_environment(
     config: WorkerConfig, record: RunRecord, device: dict[str, Any], done: int, log: EventLog, group: Group
 ) -> None:
-    """The record keeps the conditions of step 1, and lists every departure from them, then or later."""
+    """Records the environment of step 1, and warns of and lists every departure from it, then or later."""
     now = {"device": device, "versions": library_versions()}
     log.write("device", "init", rank=group.rank, workers=group.size, **now)
-    if (changed := changes(record, now)) and group.leads:
-        _warn(log, f"The bytes may differ from those of an unbroken run: {'; '.join(changed)}.")
-    everyone = list(map(json.loads, group.gather([json.dumps(now)])))
+    everyone, changed = group.gather([now]), changes(record, now)
     if not group.leads:
         return
-    if unlike := sorted({f"between workers, {change}" for other in everyone for change in changes(now, other)}):
-        _warn(log, f"The nodes aren't alike, so the bytes depend on which one gets a pack: {'; '.join(unlike)}.")
-    cached = {f"in the teacher cache, {change}" for then in config.cache_environments for change in changes(then, now)}
-    if cached:
-        _warn(log, f"The bytes may differ from those of a run with a new cache: {'; '.join(sorted(cached))}.")
-    unlike += sorted(cached)
+    unlike = sorted({f"between workers, {change}" for other in everyone for change in changes(now, other)})
+    cached = sorted({f"in the teacher cache, {c}" for then in config.cache_environments for c in changes(then, now)})
+    for found, consequence in (
+        (changed, "The bytes may differ from those of an unbroken run"),
+        (unlike, "The nodes aren't alike, so the bytes depend on which one gets a pack"),
+        (cached, "The bytes may differ from those of a run with a new cache"),
+    ):
+        if found:
+            log.warn(f"{consequence}: {'; '.join(found)}.")
     if not done:
-        write_record(config.folder, record, **now, changes=unlike)
-    elif changed or unlike:
-        write_record(config.folder, record, changes=sorted({*record["changes"], *changed, *unlike}))
-
-
-def _warn(log: EventLog, message: str) -> None:
-    log.write("trainer", "warning", message=message)
+        write_record(config.folder, record, **now, changes=unlike + cached)
+    elif changed or unlike or cached:
+        write_record(config.folder, record, changes=sorted({*record["changes"], *changed, *unlike, *cached}))
 
 
 def _steps(name: str) -> Iterator[Step]:

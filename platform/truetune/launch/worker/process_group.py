@@ -14,7 +14,6 @@ import torch.distributed as dist
 from ray.train.collective import broadcast_from_rank_zero
 
 from truetune.distributed.group import Group
-from truetune.distributed.reducer import gather_from_workers
 
 TIMEOUT = timedelta(minutes=30)
 
@@ -35,4 +34,4 @@ def join_group(cuda: bool) -> Group:
     store = dist.TCPStore(host, port, workers, rank == 0, TIMEOUT, master_listen_fd=descriptor)
     backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=workers, timeout=TIMEOUT)
-    return Group(rank, workers, gather_from_workers)
+    return Group.world()

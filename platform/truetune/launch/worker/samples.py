@@ -3,28 +3,25 @@
 from truetune.data.tokenize.loading import load_tokenizer, stop_ids
 from truetune.errors import first_line
 from truetune.launch.worker.config import WorkerConfig
-from truetune.model.device import Device
-from truetune.model.loading import LoadedModel
-from truetune.model.sampler import answer, answering
+from truetune.model.sampler import eager_attention, sample
 from truetune.runs.event_log import EventLog
+from truetune.train.trainer import Trainer
 
 SHOWN = 2000  # characters of a prompt's end, and of a target's start
 
 
-def log_answers(config: WorkerConfig, loaded: LoadedModel, device: Device, log: EventLog, when: str) -> None:
-    """A sharded model would need every worker for each token, so it gives none."""
-    if loaded.sharded or not config.samples:
+def log_samples(config: WorkerConfig, trainer: Trainer, log: EventLog, when: str) -> None:
+    """Logs the model's answers. A sharded model would need every worker for each token, so it gives none."""
+    if config.trainer.shard or not config.samples:
         return
     try:
-        tokenizer = load_tokenizer(config.base)
-        with answering(loaded.model), device.autocast():
-            for sample in config.samples:
-                output = answer(loaded.model, sample.prompt, stop_ids(tokenizer), sample.room)
-                prompt, target, said = map(tokenizer.decode, (sample.prompt, sample.target, output))
-                prompt = sample.question or prompt
-                prompt = "…" * (len(prompt) > SHOWN) + prompt[-SHOWN:]
-                log.write(
-                    "model", "inference", when=when, id=sample.id, prompt=prompt, target=target[:SHOWN], output=said
-                )
+        tokenizer, module = load_tokenizer(config.trainer.model), trainer.model.module
+        with eager_attention(module), trainer.device.autocast():
+            for each in config.samples:
+                tokens = sample(module, each.prompt, stop_ids(tokenizer), each.room)
+                prompt, target, output = map(tokenizer.decode, (each.prompt, each.target, tokens))
+                prompt = each.question or prompt
+                texts = {"prompt": "…" * (len(prompt) > SHOWN) + prompt[-SHOWN:], "target": target[:SHOWN]}
+                log.write("model", "inference", when=when, id=each.id, **texts, output=output)
     except Exception as error:  # no run is lost for the sake of its samples
-        log.write("model", "warning", message=f"The model gave no sample answers ({first_line(error)}).")
+        log.warn(f"The model gave no sample answers ({first_line(error)}).", "model")

@@ -1,25 +1,30 @@
-"""What a merged model says of how it was made: merge.log for people, merge_metadata.json for programs."""
+"""Writes a merged model, and how it was made: merge.log for people, merge_metadata.json for programs."""
 
 import json
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import numpy as np
 from rich.filesize import decimal
+from threadpoolctl import threadpool_limits
 
-from truetune.export.floats import LARGEST, NAMES
+from truetune.export.floats import LARGEST, NAMES, STORED_AS
 from truetune.export.merge.adapters import Adapter
-from truetune.export.merge.tensors import Rounding
+from truetune.export.merge.changes import Product
+from truetune.export.merge.merging import Merge
+from truetune.export.merge.tensors import Rounding, merged_block
+from truetune.export.stored import blocks
+from truetune.export.writer import SHARD_BYTES, OutputTensor, split_into_files, write_model
 from truetune.job.hashes import hash_file
 from truetune.storage.location import files_in
-
-if TYPE_CHECKING:
-    from truetune.export.merge.merging import Merge
+from truetune.threads import in_order
 
 FORMAT_VERSION = 1
 METADATA, LOG = "merge_metadata.json", "merge.log"
@@ -32,12 +37,35 @@ class Report:
     warnings: list[str]  # those that only the writing could show
 
 
-def write_report(
-    merge: "Merge", folder: Path, inputs: dict[str, Any], hashes: dict[str, str], rounding: Rounding
+def write_merge(
+    merge: Merge,
+    folder: Path,
+    shard_bytes: int = SHARD_BYTES,
+    product: Product = np.matmul,
+    advance: Callable[[int], None] = lambda size: None,
 ) -> Report:
-    """`hashes` are those of the files that were hashed as they were written."""
+    """Writes the merged model into an empty folder. It calls `advance` with the bytes of each block."""
+    rounding = Rounding()
+
+    def contents(outputs: list[OutputTensor]) -> Iterator[np.ndarray]:
+        nonlocal rounding
+        work = ((merge.recipes[each.name], each.dtype, rows) for each in outputs for rows in blocks(each.shape))
+        for block, lost in in_order(lambda each: merged_block(*each, product), work):
+            rounding += lost
+            yield block
+            advance(block.nbytes)
+
+    # With one thread for each product, no number depends on how many cores there are.
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(1) as pool:
+        inputs = pool.submit(merge.input_hashes)
+        hashes = write_model(folder, split_into_files(merge.outputs, shard_bytes), contents, merge.assets)
+        return _write_report(merge, folder, inputs.result(), hashes, rounding)
+
+
+def _write_report(merge: Merge, folder: Path, inputs: Any, hashes: dict[str, str], rounding: Rounding) -> Report:
+    """Writes merge.log and merge_metadata.json. `hashes` are of the files that were hashed as they were written."""
     files, base = files_in(folder), merge.base
-    [(dtype, _)] = Counter(output.dtype for output in merge.outputs if output.recipe.start.is_float).most_common(1)
+    [(dtype, _)] = Counter(output.dtype for output in merge.outputs if output.dtype in STORED_AS).most_common(1)
     name = NAMES.get(dtype, dtype)
     warnings = list(_warnings(rounding, dtype))
     metadata: dict[str, Any] = {
@@ -47,7 +75,7 @@ def write_report(
         "adapters_merged": [adapter.name for adapter in merge.adapters],
         "adapter_count": len(merge.adapters),
         "dtype": name,
-        "parameters": sum(math.prod(output.recipe.shape) for output in merge.outputs),
+        "parameters": sum(math.prod(output.shape) for output in merge.outputs),
         "size_bytes": sum(path.stat().st_size for path in files.values()),
         "update_lost": rounding.lost,
         "overflows": rounding.overflows,
@@ -61,7 +89,7 @@ def write_report(
     lines += [line for number, adapter in enumerate(merge.adapters, 1) for line in _described(number, adapter)]
     lines += [f"config: {key} is now {json.dumps(value)}" for key, value in merge.changes.items() if key != "dtype"]
     lines += [
-        f"tokenizer: from {(merge.assets.tokenizer_from or base).name}",
+        f"tokenizer: from {(merge.tokenizer_from or base).name}",
         f"parameters: {metadata['parameters']:,} in {name}",
         f"size on disk: {decimal(metadata['size_bytes'])}",
         f"rounding lost {rounding.lost:.1%} of the update",

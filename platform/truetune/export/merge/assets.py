@@ -1,16 +1,15 @@
-"""All that a merged model needs beside its weights: configs, the tokenizer and its chat template."""
+"""Chooses a merged model's configs, tokenizer and chat template from among its adapters' and its base's."""
 
 import json
-import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from truetune.errors import InputError, first_line
 from truetune.export.merge.adapters import Adapter
 from truetune.export.stored import read_object
-from truetune.job.base_model import ModelFiles
+from truetune.export.writer import GENERATION, ModelAssets, files_matching, inherited_files
+from truetune.job.model_files import ModelFiles
 
 VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
 SETTINGS = ("tokenizer_config.json", "special_tokens_map.json")
@@ -22,49 +21,33 @@ TOKENIZER_FILES = (
     "chat_template.*",
     "additional_chat_templates/*.jinja",
 )
-MODEL_FILES = ("*processor_config.json", "LICENSE*", "NOTICE*")
-GENERATION = "generation_config.json"
-
-
-@dataclass(frozen=True)
-class ModelAssets:
-    files: dict[str, Path]  # to copy
-    texts: dict[str, str]  # to write
-    tokenizer: Any  # if it is to be saved anew
-    tokenizer_from: Adapter | None
-
-    def write(self, folder: Path) -> None:
-        for name, path in self.files.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, folder / name)
-        if self.tokenizer is not None:
-            self.tokenizer.save_pretrained(folder)
-        for name, text in self.texts.items():
-            (folder / name).write_text(text, "utf-8")
 
 
 def merged_assets(
     base: ModelFiles, config: dict[str, Any], adapters: Sequence[Adapter], changes: dict[str, Any]
-) -> ModelAssets:
-    """Each is that of the last adapter that has one, or else the base's. But a tokenizer with more tokens wins."""
-    owners = [adapter for adapter in reversed(adapters) if _files(adapter.folder, VOCABULARIES)]
+) -> tuple[ModelAssets, Adapter | None]:
+    """Returns the assets, and the adapter that the tokenizer is from, if any.
+
+    Each is that of the last adapter that has one, or else the base's. But a tokenizer with more tokens wins.
+    """
+    owners = [adapter for adapter in reversed(adapters) if files_matching(adapter.folder, VOCABULARIES)]
     owner = max(owners, key=lambda adapter: token_count(adapter.folder), default=None)
     source = owner.folder if owner else base.folder
-    if not _files(source, VOCABULARIES):
+    if not files_matching(source, VOCABULARIES):
         raise InputError(
             f"{base.name}: has no tokenizer, and no adapter has one. Save the model's tokenizer beside it."
         )
-    files = _files(base.folder, [*MODEL_FILES, *["*.py"] * ("auto_map" in config or base.trust_remote_code)])
+    files = inherited_files(base, config)
     tokenizer = None
-    if any(read_object(path).get("pad_token") for path in _files(source, SETTINGS).values()):
-        files |= _files(source, TOKENIZER_FILES)
+    if any(read_object(path).get("pad_token") for path in files_matching(source, SETTINGS).values()):
+        files |= files_matching(source, TOKENIZER_FILES)
     else:
         tokenizer = _padded(source, base)
     texts: dict[str, str] = {}
     folders = [*(adapter.folder for adapter in reversed(adapters)), base.folder]
     for folder in folders if not _template(source) else ():
         if template := _template(folder):
-            files |= _files(folder, ["additional_chat_templates/*.jinja"])
+            files |= files_matching(folder, ["additional_chat_templates/*.jinja"])
             texts["chat_template.jinja"] = template
             break
     generation = next((read_object(folder / GENERATION) for folder in folders if (folder / GENERATION).is_file()), None)
@@ -75,11 +58,11 @@ def merged_assets(
         }
     for name, document in (("config.json", _changed(config, changes)), (GENERATION, generation)):
         texts[name] = json.dumps(document, indent=2, sort_keys=True) + "\n"
-    return ModelAssets(files, texts, tokenizer, owner)
+    return ModelAssets(files, texts, tokenizer), owner
 
 
 def token_count(folder: Path) -> int:
-    """0 where there is no tokenizer.json to say."""
+    """Returns the size of a folder's tokenizer, or 0 if it has no tokenizer.json."""
     if not (path := folder / VOCABULARIES[0]).is_file():
         return 0
     spec = read_object(path)
@@ -98,7 +81,7 @@ def _template(folder: Path) -> str | None:
 
 
 def _padded(folder: Path, base: ModelFiles) -> Any:
-    """Its class may have a pad token or an EOS that its files don't name."""
+    """Loads a tokenizer and gives it a pad token. Its class may have one, or an EOS, that its files don't name."""
     from transformers import AutoTokenizer
 
     try:
@@ -111,7 +94,7 @@ def _padded(folder: Path, base: ModelFiles) -> Any:
 
 
 def _changed(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """A model of several parts keeps its language model's settings in text_config, and some at the top too."""
+    """Returns the config with `changes`, also in the text_config of a model of several parts."""
     changed = config | changes
     if "dtype" in changes and "torch_dtype" in config:  # its name in older releases
         changed["torch_dtype"] = changes["dtype"]
@@ -120,12 +103,3 @@ def _changed(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         if "vocab_size" not in config:
             changed.pop("vocab_size", None)
     return changed
-
-
-def _files(folder: Path, patterns: Sequence[str]) -> dict[str, Path]:
-    return {
-        str(path.relative_to(folder)): path
-        for pattern in patterns
-        for path in sorted(folder.glob(pattern))
-        if path.is_file()
-    }

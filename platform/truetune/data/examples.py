@@ -1,0 +1,39 @@
+"""What a worker trains on: examples, in packs, in steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Example:
+    id: str
+    tokens: np.ndarray  # [L]
+    supervised: np.ndarray  # [L], true where the model must predict the token
+    teacher_logprobs: bytes = field(default=b"", repr=False)  # as a teacher cache stores them
+
+    @property
+    def targets(self) -> np.ndarray:
+        return self.tokens[1:][self.supervised[1:]]
+
+
+@dataclass(frozen=True)
+class Pack:
+    """The examples of a step that one worker computes, in one or more micro-batches. Any worker gets the same."""
+
+    index: int  # among all the packs of its step
+    examples: Sequence[Example]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One optimizer step: its counts over all workers, and this worker's packs, which may be none."""
+
+    number: int
+    epoch: int
+    ends_epoch: bool
+    examples: int
+    tokens: int
+    supervised: int
+    packs: Sequence[Pack]

@@ -1,0 +1,74 @@
+"""A worker's share of each step: its packs' tokens, gathered as the plan says into a table that Ray Data carries."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from truetune.data.examples import Example, Pack, Step
+from truetune.data.plan import PlannedStep
+from truetune.data.tokenize.tables import EXAMPLE_SCHEMA
+
+_EXAMPLE = pa.struct([*EXAMPLE_SCHEMA, ("teacher_logprobs", pa.large_binary())])
+_PACK = pa.struct([("index", pa.int32()), ("examples", pa.list_(_EXAMPLE))])
+_COUNTS = [(name, pa.int64()) for name in ("number", "epoch", "examples", "tokens", "supervised")]
+SHARE_SCHEMA = pa.schema([*_COUNTS, ("ends_epoch", pa.bool_()), ("packs", pa.list_(_PACK))])
+
+
+class TokenTables:
+    """A split's token tables in file order. `fetch` turns a list of their handles into the tables."""
+
+    def __init__(
+        self, handles: Sequence[Any], lengths: Iterable[int], fetch: Callable[[list[Any]], Any] = list
+    ) -> None:
+        self._handles, self._starts, self._fetch = handles, np.cumsum([0, *lengths]), fetch
+
+    def examples(self, rows: Sequence[int]) -> Iterator[Example]:
+        """Yields the examples at these rows. It fetches only the tables that hold them."""
+        owners = (np.searchsorted(self._starts, rows, side="right") - 1).tolist()
+        needed = sorted(set(owners))
+        tables = dict(zip(needed, self._fetch([self._handles[owner] for owner in needed]), strict=True))
+        for row, owner in zip(rows, owners, strict=True):
+            name, *arrays = (tables[owner][column][row - self._starts[owner]] for column in EXAMPLE_SCHEMA.names)
+            yield Example(name.as_py(), *(array.values.to_numpy(zero_copy_only=False) for array in arrays))
+
+
+def gather_share(
+    steps: Iterable[PlannedStep],
+    tables: TokenTables,
+    rank: int,
+    workers: int,
+    read_teacher: Callable[[list[int]], list[bytes]] | None = None,
+) -> pa.Table:
+    """Returns one worker's share of the steps, with a table row for each."""
+    assigned = [(step, step.packs_of(rank, workers)) for step in steps]
+    rows = [row for step, own in assigned for index in own for row in step.packs[index].rows.tolist()]
+    entries = zip(tables.examples(rows), read_teacher(rows) if read_teacher else [b""] * len(rows), strict=True)
+    examples = (vars(example) | {"teacher_logprobs": entry} for example, entry in entries)
+    shares = [
+        {
+            "number": step.number,
+            "epoch": step.epoch,
+            "ends_epoch": step.ends_epoch,
+            "examples": sum(map(len, step.packs)),
+            "tokens": sum(int(pack.lengths.sum()) for pack in step.packs),
+            "supervised": sum(int(pack.supervised.sum()) for pack in step.packs),
+            "packs": [{"index": index, "examples": list(islice(examples, len(step.packs[index])))} for index in own],
+        }
+        for step, own in assigned
+    ]
+    return pa.Table.from_pylist(shares, SHARE_SCHEMA)
+
+
+def read_steps(shares: pa.Table) -> Iterator[Step]:
+    """Yields the steps in a table that `gather_share` made."""
+    for row in range(len(shares)):
+        [share] = shares.slice(row, 1).to_pylist()
+        packs = [Pack(pack["index"], [_example(**each) for each in pack["examples"]]) for pack in share.pop("packs")]
+        yield Step(**share, packs=packs)
+
+
+def _example(id: str, tokens: list[int], supervised: list[bool], teacher_logprobs: bytes) -> Example:
+    return Example(id, np.array(tokens), np.array(supervised), teacher_logprobs)

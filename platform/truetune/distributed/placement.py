@@ -1,0 +1,28 @@
+"""How a model's weights are spread over the workers. `sharding.py` has the other way."""
+
+from torch import nn
+
+from truetune.distributed.group import ALONE
+from truetune.distributed.reducer import Reducer, ReplicatedReducer
+from truetune.kernels.table import Kernels
+
+
+class Placement:
+    """Every worker holds all weights."""
+
+    is_sharded = False
+    group = ALONE  # the workers that hold one copy of the weights between them
+
+    def __init__(self, module: nn.Module) -> None:
+        self.weights = dict(module.named_parameters())
+
+    @property
+    def trained(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self.weights.items() if weight.requires_grad}
+
+    def release(self) -> None:
+        """Frees whatever a forward pass gathered, if its backward pass won't come."""
+
+    def reducer(self, kernels: Kernels, packs_per_step: int, exact: bool) -> Reducer:
+        sizes = {name: weight.numel() for name, weight in self.trained.items()}
+        return ReplicatedReducer(dict(self.trained), sizes, kernels, packs_per_step, exact)

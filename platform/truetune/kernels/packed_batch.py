@@ -1,0 +1,81 @@
+"""A micro-batch as the model and its attention take it: examples end to end, with a shared prefix only once."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truetune.data.examples import Example
+
+
+@dataclass(frozen=True)
+class Span:
+    """Where one example's tokens lie in the batch. Its last token is only ever a target, so it isn't fed in."""
+
+    indices: Tensor  # [L - 1], into the batch's T tokens, on the CPU
+    shared: int  # so many of them are earlier examples' too; the rest are its own, and lie side by side
+
+
+@dataclass(frozen=True)
+class PackedBatch:
+    spans: list[Span]
+    inputs: Tensor  # [1, T]
+    positions: Tensor  # [1, T], each token's within its example
+    predicting: Tensor  # [S], the token whose output predicts each target; a shared one may occur twice
+    targets: Tensor  # [S], the supervised tokens
+
+    @staticmethod
+    def of(examples: Sequence[Example], device: torch.device, least_shared: int | None = None) -> "PackedBatch":
+        """Packs the examples. Neighbours share a prefix of `least_shared` tokens or more; with None, none."""
+        spans, inputs, positions, predicting = [], [], [], []
+        indices, total = np.arange(0), 0
+        for example, shared in zip(examples, shared_prefixes(examples, least_shared), strict=True):
+            own = example.tokens[shared:-1]
+            indices = np.concatenate([indices[:shared], total + np.arange(len(own))])
+            spans.append(Span(torch.from_numpy(indices), shared))
+            inputs.append(own)
+            positions.append(shared + np.arange(len(own)))
+            predicting.append(indices[example.supervised[1:]])
+            total += len(own)
+
+        def tensor(parts: list[np.ndarray]) -> Tensor:
+            return torch.tensor(np.concatenate(parts), dtype=torch.int64, device=device)
+
+        targets = tensor([example.targets for example in examples])
+        return PackedBatch(spans, tensor(inputs)[None], tensor(positions)[None], tensor(predicting), targets)
+
+    @functools.cached_property
+    def query_lengths(self) -> list[int]:
+        return [len(span.indices) - span.shared for span in self.spans]
+
+    @functools.cached_property
+    def key_lengths(self) -> list[int]:
+        return [len(span.indices) for span in self.spans]
+
+    @functools.cached_property
+    def starts(self) -> Tensor:
+        """[2, N + 1], on the device: where each example's queries start, and where its `unshared` keys do."""
+        sums = [[0, *itertools.accumulate(counts)] for counts in (self.query_lengths, self.key_lengths)]
+        return torch.tensor(sums, dtype=torch.int32, device=self.inputs.device)
+
+    def unshared(self, states: Tensor) -> Tensor:
+        """Returns keys or values[1, K, T, D] with a copy of each shared prefix for each of its examples."""
+        return states if self.query_lengths == self.key_lengths else states.index_select(2, self._key_indices)
+
+    @functools.cached_property
+    def _key_indices(self) -> Tensor:
+        return torch.cat([span.indices for span in self.spans]).to(self.inputs.device)
+
+
+def shared_prefixes(examples: Sequence[Example], least: int | None) -> Iterator[int]:
+    """Yields how many tokens each example takes from the one before it. Each keeps at least one of its own."""
+    yield 0
+    for before, example in itertools.pairwise(examples):
+        most = min(len(before.tokens) - 1, len(example.tokens) - 2)
+        differs = np.append(before.tokens[:most] != example.tokens[:most], True)
+        common = int(differs.argmax())
+        yield common if least is not None and common >= least else 0

@@ -1,0 +1,69 @@
+"""Distillation: `alpha * T² * KL(teacher ‖ student) + (1 - alpha) * CE`, with the KL term at temperature T."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truetune.data.examples import Example
+from truetune.losses.objective import LossOutput, Objective
+from truetune.losses.teacher import Teacher, TeacherLogprobs, TeacherOutput, pool_the_rest
+from truetune.model.forward import Forward, ForwardOutput
+
+
+class Distillation(Objective):
+    validation_metric = "ce_loss"  # so that `val_loss` compares with that of a run with no teacher
+    logit_copies = 6
+
+    def __init__(self, settings: Any, load_teacher: Callable[[], Teacher]) -> None:
+        self.settings, self.teacher = settings, load_teacher()
+        self.metrics = ("ce_loss", "kl_loss", "teacher_agreement", "teacher_loss", *self.teacher.metrics)
+
+    def micro_batches(self, forward: Forward, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
+        """Yields micro-batches that both models take in one call, which keeps sharded workers in step."""
+        for some in forward.micro_batches(examples):
+            yield from self.teacher.micro_batches(some)
+
+    def prepare(self, examples: Sequence[Example]) -> TeacherOutput:
+        return self.teacher(examples, self.settings.temperature)
+
+    def loss(self, output: ForwardOutput, prepared: TeacherOutput) -> LossOutput:
+        temperature, alpha = self.settings.temperature, self.settings.alpha
+
+        def chunk_loss(logits: Tensor, rows: slice) -> LossOutput:
+            teacher = prepared(rows, logits.shape[-1])
+            soft = logits[:, : teacher.vocabulary] / temperature
+            metrics, grad_soft = (
+                _full_kl(soft, teacher) if teacher.ids is None else _top_k_kl(soft, teacher, teacher.ids)
+            )
+            ce_losses, correct = output.cross_entropy(logits, rows)  # which leaves its gradient in `logits`
+            logits.mul_(1 - alpha)
+            logits[:, : teacher.vocabulary].add_(grad_soft, alpha=alpha * temperature)
+            losses = alpha * temperature**2 * metrics["kl_loss"] + (1 - alpha) * ce_losses
+            return LossOutput(losses, correct, metrics | {"ce_loss": ce_losses, "teacher_loss": teacher.losses})
+
+        return LossOutput.join(output.apply_loss(chunk_loss, self.chunk_scale))
+
+
+def _full_kl(soft: Tensor, teacher: TeacherLogprobs) -> tuple[dict[str, Tensor], Tensor]:
+    """Returns the metrics, and the KL term's gradient with respect to the student's `soft` logits."""
+    agreement = soft.argmax(-1) == teacher.logprobs.argmax(-1)
+    divergence, grad = _kl(teacher.logprobs, soft)
+    return {"kl_loss": divergence, "teacher_agreement": agreement}, grad
+
+
+def _top_k_kl(soft: Tensor, teacher: TeacherLogprobs, ids: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+    """As `_full_kl`, with all tokens outside `ids` as one. The student shares that one's mass out as it likes."""
+    agreement, top = soft.argmax(-1) == ids[:, 0], soft.gather(-1, ids)
+    rest, shares = pool_the_rest(soft, ids)
+    divergence, grad = _kl(teacher.logprobs, torch.cat([top, rest[:, None]], -1))
+    metrics = {"kl_loss": divergence, "teacher_agreement": agreement, "top_k_mass": 1 - teacher.logprobs[:, -1].exp()}
+    return metrics, shares.mul_(grad[:, -1:]).scatter_(-1, ids, grad[:, :-1])
+
+
+def _kl(teacher: Tensor, soft: Tensor) -> tuple[Tensor, Tensor]:
+    student, probs = soft.log_softmax(-1), teacher.exp()
+    terms = torch.sub(teacher, student, out=soft).mul_(probs)
+    terms.masked_fill_(probs == 0, 0)  # a token that the teacher rules out adds nothing, and not 0 times infinity
+    return terms.sum(-1), student.exp_().sub_(probs)

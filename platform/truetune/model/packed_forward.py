@@ -1,0 +1,125 @@
+"""The fast forward pass: transformers' own model, with our attention and fused layers plugged in."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+from truetune.data.examples import Example
+from truetune.data.prefixes import LEAST_SHARED
+from truetune.kernels.packed_batch import PackedBatch, shared_prefixes
+from truetune.model.device import Device
+from truetune.model.forward import Forward, ForwardOutput
+from truetune.model.fused_layers import fused_forward
+from truetune.model.fused_linear import fused_linear
+from truetune.model.head import Head
+
+PACKED = "truetune_packed"  # our name in transformers' attention interface
+BODY = "forward_body"  # a sharded model's method for its layers without the head, which FSDP2 treats as a forward pass
+# A CPU is at full speed well before its limit, so a longer micro-batch would only hold more activations.
+MICRO_BATCH_TOKENS = {"cpu": 384, "mps": 4096, "cuda": 16384}
+PREFIX_ALLOWANCE = 3  # a micro-batch may pass its limit by so many times a shared prefix, rather than compute it again
+
+
+def micro_batch_tokens(device_type: str, fused: bool) -> int:
+    """Returns the limit. Fused layers keep about half as much for each token, so they get more."""
+    return MICRO_BATCH_TOKENS[device_type] * (5 if fused else 2) // 2
+
+
+class PackedForward(Forward):
+    """Runs examples end to end with no padding, a shared prefix once, and the head on supervised tokens only.
+
+    It changes how `model` computes until `remove` is called. If it can't be made, it leaves `model` as it was.
+    """
+
+    def __init__(self, model: PreTrainedModel, device: Device, least_shared: int | None = LEAST_SHARED) -> None:
+        """A prefix of `least_shared` tokens or more is computed once. With None, none is."""
+        self.name, self.least_shared = "fast" if least_shared else "unshared", least_shared
+        self._model, self._device = model, device
+        with ExitStack() as undo:
+            undo.callback(model.set_attn_implementation, model.config._attn_implementation)
+            model.set_attn_implementation(PACKED)
+            if model.config._attn_implementation != PACKED:
+                raise NotImplementedError("it doesn't use transformers' attention interface")
+            layers = getattr(model.base_model, "layers", None)
+            for module in model.modules():
+                forward = fused_linear(module, device) or fused_forward(module, device.kernels)
+                if layers and module is layers[-1] and hasattr(getattr(module, "mlp", None), "down_proj"):
+                    forward = partial(_last_layer, module)
+                if forward:
+                    module.forward = forward
+                    undo.callback(delattr, module, "forward")
+            self.remove = undo.pop_all().close
+
+    def micro_batches(self, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
+        """Yields runs of examples within the limit and the prefix allowance. A longer example goes alone."""
+        limit = micro_batch_tokens(self._device.torch_device.type, self._device.kernels.fuses_layers)
+        start = tokens = 0
+        for index, shared in enumerate(shared_prefixes(examples, self.least_shared)):
+            length = len(examples[index].tokens)
+            if tokens and tokens + length - shared > limit + PREFIX_ALLOWANCE * shared:
+                yield examples[start:index]
+                start, tokens, shared = index, 0, 0
+            tokens += length - shared
+        yield examples[start:]
+
+    def __call__(self, examples: Sequence[Example], loss_weight: float | None = None) -> ForwardOutput:
+        device, body = self._device, getattr(self._model, BODY, self._model.base_model)
+        batch = PackedBatch.of(examples, device.torch_device, self.least_shared)
+        ours = {"batch": batch, "attention_kernel": device.kernels.attention}  # transformers hands these to each layer
+        with torch.set_grad_enabled(loss_weight is not None), device.autocast():
+            output = body(input_ids=batch.inputs, position_ids=batch.positions, use_cache=False, **ours)
+            hidden = output.last_hidden_state[0].index_select(0, batch.predicting)
+        return ForwardOutput(hidden, Head(self._model, device), batch.targets, device, loss_weight)
+
+
+def _last_layer(layer: Any, *arguments: Any, **options: Any) -> Any:
+    """Runs the last layer with its MLP on only the tokens that predict a target, since only the head follows it."""
+    if "batch" not in options:  # the sampler calls the model itself
+        return type(layer).forward(layer, *arguments, **options)
+    read = options["batch"].predicting.unique()
+
+    def mlp(x: Tensor) -> Tensor:
+        return torch.zeros_like(x).index_copy_(1, read, layer.mlp(x.index_select(1, read)).to(x.dtype))
+
+    # A twin of the layer for this call alone, which activation checkpointing keeps for the backward pass.
+    twin = object.__new__(type(layer))
+    vars(twin).update(vars(layer), _modules=layer._modules | {"mlp": mlp})
+    return type(layer).forward(twin, *arguments, **options)
+
+
+@dataclass(frozen=True)
+class Window:
+    """Stands in for a layer's mask: causal, over the last `size` tokens or, with None, all of them.
+
+    The eager model learns each layer's window from its mask alone, so we take it from there too.
+    """
+
+    size: int | None
+
+
+def packed_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Window,
+    *,
+    batch: PackedBatch,
+    attention_kernel: Callable[..., Tensor],
+    scaling: float | None = None,
+    **given: Any,
+) -> tuple[Tensor, None]:
+    """What each of the model's attention layers calls."""
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    options = {name: given[name] for name in ("softcap", "dropout") if given.get(name)}
+    return attention_kernel(query, key, value, batch, scale, attention_mask.size, **options), None
+
+
+AttentionInterface.register(PACKED, packed_attention)
+AttentionMaskInterface.register(PACKED, lambda local_size=None, **_: Window(local_size))

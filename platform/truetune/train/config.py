@@ -1,0 +1,24 @@
+"""What a trainer is built from. It imports no torch, since processes that only pass it on unpickle it too."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from truetune.data.top_k import TopKFormat
+from truetune.job.model_files import ModelFiles
+
+if TYPE_CHECKING:
+    from truetune.job.schema import Lora, Train
+
+
+@dataclass(frozen=True)
+class TrainerConfig:
+    model: ModelFiles
+    lora: "Lora | None"
+    train: "Train"
+    objective: Any  # the job's section that names the objective, or None for cross-entropy
+    shard: bool
+    total_steps: int
+    packs_per_step: int
+    longest: int  # the longest example's length
+    teacher: ModelFiles | None = None
+    top_k: TopKFormat | None = None  # if the teacher is cached, and then the trainer never loads it

@@ -1,0 +1,19 @@
+"""What the package's layout promises, beyond what import-linter can see."""
+
+import subprocess
+import sys
+
+PROGRAM = """
+import importlib, pkgutil, sys
+sys.modules.update(dict.fromkeys(["pydantic", "ruamel", "pyarrow", "ray", "mlflow"]))  # importing these now fails
+for folder in ("kernels", "model", "losses", "distributed", "train"):
+    package = importlib.import_module(f"truetune.{folder}")
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        print(importlib.import_module(module.name).__name__)
+"""
+
+
+def test_the_core_imports_with_torch_transformers_and_peft_alone():
+    done = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "truetune.train.build" in done.stdout.split()

@@ -1,0 +1,30 @@
+import pytest
+import torch
+
+from truetune.train.adamw import AdamW
+
+
+def stepped(weight, grads, cuts=()):
+    shards = dict(enumerate(part.clone() for part in weight.tensor_split(cuts)))
+    optimizer = AdamW(shards, weight_decay=0.1)
+    for grad in grads:
+        for shard, part in zip(shards.values(), grad.tensor_split(cuts), strict=True):
+            shard.grad = part.clone()
+        optimizer.step(0.01)
+    return torch.cat(list(shards.values()))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("shape", [(64, 8), (37, 5)])
+def test_it_is_torchs_adamw_and_no_cut_changes_a_bit(shape, transposed):
+    torch.manual_seed(0)
+    weight, *grads = torch.randn(21, *shape)
+    weight = weight.T.contiguous().T if transposed else weight
+    reference = torch.optim.AdamW([expected := weight.double()], lr=0.01, weight_decay=0.1)
+    for grad in grads:
+        expected.grad = grad.double()
+        reference.step()
+    whole = stepped(weight, grads)
+    torch.testing.assert_close(whole, expected.float())
+    for cuts in ([1], [13, 13, 30], range(1, shape[0])):
+        assert torch.equal(stepped(weight, grads, list(cuts)), whole)

@@ -13,7 +13,7 @@ provider:
 auth:
   ssh_user: ubuntu
 docker:
-  image: truetune:0.2.0
+  image: truetune:0.3.0
   container_name: truetune
   run_options: [--ulimit nofile=65536:65536, --ulimit memlock=-1]
 

@@ -31,7 +31,7 @@ spec:
         spec:
           containers:
             - name: head
-              image: truetune:0.2.0
+              image: truetune:0.3.0
               envFrom:
                 - secretRef:
                     name: truetune-storage
@@ -49,7 +49,7 @@ spec:
           spec:
             containers:
               - name: worker
-                image: truetune:0.2.0
+                image: truetune:0.3.0
                 envFrom:
                   - secretRef:
                       name: truetune-storage

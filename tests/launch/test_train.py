@@ -15,10 +15,15 @@ from tests.finished import VAL, Run, mlflow_runs, read_json
 ROWS = tiny.rows(23)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "path"),
-    [("llama", "fast"), ("gpt2", "fast"), ("gemma2", "fast"), ("bloom", "plain")],
+    [
+        ("llama", "fast"),
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in [("gpt2", "fast"), ("gemma2", "fast"), ("bloom", "plain")]
+        ),
+    ],
 )
 def test_two_workers_give_the_plain_loops_numbers(cluster, store, tmp_path, model_of, family, path):
     model, settings = model_of(family), {"batch_size": 6, "epochs": 2, "learning_rate": 0.003}
@@ -53,10 +58,9 @@ def test_two_workers_give_the_plain_loops_numbers(cluster, store, tmp_path, mode
     assert plain.score(plain.load(run / "model"), val)[0].item() == pytest.approx(final.item(), rel=1e-4)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("workers", [1, 3])
-def test_the_bytes_follow_the_job_and_not_the_workers(cluster, lora_run, tmp_path, workers):
-    overrides = [f"cluster.workers={workers}", "train.checkpoint_every=null", "output=other"]
+@pytest.mark.parametrize(("workers", "shard"), [(1, False), (3, False), pytest.param(3, True, marks=pytest.mark.slow)])
+def test_the_bytes_follow_the_job_and_not_the_workers(cluster, lora_run, tmp_path, workers, shard):
+    overrides = [f"cluster.workers={workers}", f"cluster.shard={shard}", "train.checkpoint_every=null", "output=other"]
     truetune("train", lora_run.job, *overrides, env=cluster)
     other = Run(lora_run.job, tmp_path / "other")
     assert other.results() == lora_run.results()

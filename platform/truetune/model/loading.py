@@ -74,6 +74,9 @@ def load_model(
     module = load_weights(base, device.dtype if lora or frozen else torch.float32).requires_grad_(not frozen)
     adapter = add_lora(module, lora, base, seed)  # on the CPU, so that its start is the same whatever the device
     torch.nn.Module.to(module, device.torch_device)
+    for weight in module.parameters():
+        if weight.data_ptr() % 64:  # mapped from its file; MKL's rounding may follow alignment, and shards are aligned
+            weight.data = weight.data.clone()
     return LoadedModel(module, Placement(module), adapter)
 
 

@@ -57,7 +57,7 @@ def engine(job_path, *overrides, device=None, recorded=None):
         teacher = load_teacher(replace(config, shard=False), device, print)
 
         def compute(examples):
-            return teacher.encode_top_k(examples, config.objective.temperature, config.top_k), {"made": "here"}
+            return teacher.encode_top_k(examples, config.objective_settings.temperature, config.top_k), {"made": "here"}
 
         for split, cache in data.caches.items():
             for part in cache.parts:

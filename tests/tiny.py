@@ -57,6 +57,7 @@ FAMILIES = {
     "gpt_neox": SIZE,
     "mixtral": GROUPED | {"num_local_experts": 4},
     "mpt": {"d_model": 32, "n_layers": 2, "n_heads": 4},
+    "gpt_oss": GROUPED | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 16},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2},
     "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"]},
 }

@@ -2,7 +2,8 @@
 
 import difflib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class TruetuneError(Exception):
@@ -41,3 +42,23 @@ def nearest(word: str, known: Iterable[str]) -> str | None:
 def first_line(error: BaseException) -> str:
     """Returns a library's error, cut down to fit inside one of our messages."""
     return (str(error).strip() or type(error).__name__).splitlines()[0][:300].rstrip(". ")
+
+
+@contextmanager
+def refusing(problem: str, fix: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turns these kinds of error in the block into an InputError that reads `problem (cause). fix`"""
+    try:
+        yield
+    except kinds as error:
+        raise InputError(f"{problem} ({getattr(error, 'strerror', None) or first_line(error)}). {fix}") from None
+
+
+@contextmanager
+def refusing_model(name: str, problem: str, fix: str, allow: str = "pass --trust-remote-code") -> Iterator[None]:
+    """As `refusing`, for transformers, which has no error of its own for a file that it can't use."""
+    try:
+        yield
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(f"{name} runs code of its own. Read it, then {allow}.") from None
+        raise InputError(f"{problem} ({first_line(error)}). {fix}") from None

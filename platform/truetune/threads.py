@@ -1,9 +1,11 @@
-"""Work that libraries do outside Python's lock, side by side."""
+"""Runs work on threads: side by side, where libraries release Python's lock, or again and again."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -24,3 +26,21 @@ def in_order(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
             if len(ahead) > THREADS:
                 yield ahead.popleft().result()
         yield from (each.result() for each in ahead)
+
+
+@contextmanager
+def repeating(work: Callable[[], object], seconds: float) -> Iterator[None]:
+    """Calls `work` from a thread every so many seconds during the block, which waits for the last call to end."""
+    ended = threading.Event()
+
+    def repeat() -> None:
+        while not ended.wait(seconds):
+            work()
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()

@@ -68,7 +68,7 @@ def ours(exact):
         if path.name == "plain":
             sys.exit(f"The parity check failed: {reason}.")
         train = Train(learning_rate=RATE, lr_scheduler="constant", warmup_steps=0, exact=exact)
-        trainer = Trainer(loaded, path, CrossEntropy(None), device, train, 10**6, 1)
+        trainer = Trainer(loaded, path, CrossEntropy(None, loaded, path), device, train, 10**6, 1)
         return lambda step: trainer.step(step).sums.means["loss"]
 
     return start

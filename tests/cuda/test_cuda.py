@@ -104,8 +104,8 @@ def test_the_integer_sum_costs_its_accumulator_and_one_bucket():
     reducer = Placement(module).reducer(CUDA, packs_per_step=1, exact=True)
     reducer.start_micro_batch()
     reducer.add_gradient()
-    assert reducer.end_pack()
-    reducer.finish()
+    assert reducer.pack_is_in_range()
+    reducer.reduce()
     assert torch.cuda.max_memory_allocated() - before <= 8 * len(weight) + bucket + 2**24
     assert weight.grad.aminmax() == (0.25, 0.25)
 

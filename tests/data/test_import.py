@@ -361,3 +361,8 @@ def test_public_data_imports_whole(cli, name, rows, fields):
     outcome = cli("data", "import", Path(os.environ["TRUETUNE_TEST_DATA"], name), "--output", "out.jsonl", *flags)
     assert len(load_manifest("out.jsonl", outcome.stdout.split()[-1])) == rows
     assert ("held-out" in outcome.stderr) == ("/test" in name)
+
+
+def test_a_manifests_columns_may_not_repeat(cli):
+    Path("a.csv").write_text("schema_version,prompt,prompt,target\nbarun-sft-example-v1,a,b,c\n")
+    assert "line 2: several columns have one name" in cli("data", "import", "a.csv", "--output", "a.jsonl").refusal()

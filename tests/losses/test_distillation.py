@@ -92,7 +92,7 @@ def test_neither_models_logits_exist_for_more_than_a_chunk(tmp_path, llama, gemm
             return result
 
     with Watcher():
-        assert engine.trainer.step(next(engine.steps())).sums.supervised > 20
+        assert engine.trainer.step(next(engine.steps())).sums.count > 20
     assert max(rows) == 4
 
 
@@ -117,11 +117,13 @@ def test_a_sure_student_and_a_teacher_that_rules_tokens_out_give_finite_numbers(
     whole = TeacherLogprobs(torch.tensor([[0.5, 0.0, 0.25, 0.25]]).log(), None, torch.zeros(1), 4)
     top = TeacherLogprobs(torch.tensor([[0.5, 0.5]]).log(), torch.tensor([[0]]), torch.zeros(1), 4)
     cpu = Device(torch.device("cpu"))
-    objective = Distillation(Blend(temperature=1, alpha=1), lambda: CachedTeacher(None, cpu))
+    objective = Distillation(Blend(temperature=1, alpha=1), None, None, lambda: CachedTeacher(None, cpu))
     for teacher, divergence in ((whole, 448.21028), (top, 448.10305)):
         leaf = logits.clone().requires_grad_()
-        output = forward.ForwardOutput(leaf, IdentityHead(4), targets, cpu, loss_weight=1.0)
-        assert objective.loss(output, lambda *_, teacher=teacher: teacher).losses.item() == pytest.approx(divergence)
+        output = forward.ForwardOutput(leaf, IdentityHead(4), targets, cpu, grad_scale=1.0)
+        assert objective.loss_and_backward(output, lambda *_, teacher=teacher: teacher).losses.item() == pytest.approx(
+            divergence
+        )
         assert leaf.grad[0, 0].item() == pytest.approx(0.5)
         assert leaf.grad.sum().item() == pytest.approx(0, abs=1e-6)
 

@@ -19,7 +19,7 @@ from truetune.model.loading import load_model
 from truetune.model.parity import choose_forward
 
 CPU = choose_device(False, "fp32")[0]
-FALL_BACK = {"bloom", "mpt", "mamba", "lfm2"}
+FALL_BACK = {"bloom", "mpt", "mamba", "lfm2", "gpt_oss"}
 UNFUSED = Device(torch.device("cpu"), kernels=cpu_kernels(compiled=False))
 OPENING = "the red dog likes a blue cat " * 3
 # Prefixes that nest, reach into the supervised tokens, and cover a whole example.
@@ -40,9 +40,9 @@ def examples_of(encoded):
     return [Example("", np.array(tokens), np.arange(len(tokens)) >= start) for tokens, start in encoded]
 
 
-def run(path, encoded, loss_weight):
-    outputs = (path(some, loss_weight) for some in path.micro_batches(examples_of(encoded)))
-    return LossOutput.join([CrossEntropy(None).loss(output, None) for output in outputs])
+def run(path, encoded, grad_scale):
+    outputs = (path(some, grad_scale) for some in path.micro_batches(examples_of(encoded)))
+    return LossOutput.join([CrossEntropy(None, None, path).loss_and_backward(output, None) for output in outputs])
 
 
 def assert_matches_eager(folder, lora, device, expected_path):
@@ -214,9 +214,9 @@ def test_two_forward_passes_may_come_before_their_backward_passes(llama, checkpo
     if checkpointing:
         loaded.checkpoint_activations()
     loaded.module.train()
-    loss_weight = 1 / sum(len(tokens) - start for tokens, start in encoded)
-    for output in [path(examples_of(some), loss_weight) for some in (encoded[:3], encoded[3:])]:
-        output.apply_loss(output.cross_entropy)
+    grad_scale = 1 / sum(len(tokens) - start for tokens, start in encoded)
+    for output in [path(examples_of(some), grad_scale) for some in (encoded[:3], encoded[3:])]:
+        output.apply_loss(output.cross_entropy_in_place)
     plain.score(reference, encoded)[0].backward()
     for name, weight in reference.named_parameters():
         torch.testing.assert_close(loaded.trained[name].grad, weight.grad, rtol=1e-3, atol=1e-5)

@@ -6,9 +6,12 @@ from transformers import AttentionInterface
 
 from tests import plain, tiny
 from tests.model.test_forward import CPU, assert_matches_eager, load, run
-from truetune.job.schema import Lora
+from truetune.job.base_model import find_model
+from truetune.job.schema import Lora, Model
 from truetune.kernels import cpu
 from truetune.model import fused_layers, fused_linear, packed_forward
+from truetune.model.device import Device
+from truetune.model.loading import load_model
 from truetune.model.parity import choose_forward
 
 LORA = Lora(r=4, dropout=0)
@@ -90,9 +93,9 @@ def test_a_set_up_that_fails_midway_leaves_the_model_as_it_was(llama, monkeypatc
     def fails_at_the_second_layer(module, kernels):
         if getattr(module, "layer_idx", 0):
             raise KeyError("midway")
-        return fused_layers.fused_forward(module, kernels)
+        return fused_layers.fused_layer(module, kernels)
 
-    monkeypatch.setattr(packed_forward, "fused_forward", fails_at_the_second_layer)
+    monkeypatch.setattr(packed_forward, "fused_layer", fails_at_the_second_layer)
     loaded = load(llama, LORA)
     assert "midway" in choose_forward(loaded, CPU, 100)[1]
     assert not [module for module in loaded.module.modules() if "forward" in vars(module)]
@@ -116,3 +119,19 @@ def test_the_packed_forward_pass_follows_pefts_switches(llama):
     assert loss() == adapted
     loaded.adapter.merge_adapter()
     assert loss() == pytest.approx(adapted, rel=1e-5)
+
+
+@pytest.mark.parametrize("sinks", [0.5, 1, 2])
+def test_a_fault_in_the_first_tokens_of_a_teacher_in_bf16(tmp_path, monkeypatch, sinks):
+    """Dropped attention sinks matter most where a token sees few others."""
+    folder, bf16 = tiny.save_model(tmp_path, "gpt_oss"), Device(torch.device("cpu"), "bf16")
+    teacher = load_model(find_model(Model(name=str(folder))), bf16, frozen=True)
+    assert choose_forward(teacher, bf16, 1000)[1] == "its attention has sinks"
+
+    def sinkless(*arguments, s_aux, **options):
+        return packed_forward.packed_attention(*arguments, **options)
+
+    monkeypatch.setitem(AttentionInterface._global_mapping, packed_forward.PACKED, sinkless)
+    for layer in teacher.module.model.layers:
+        layer.self_attn.sinks.fill_(sinks)
+    assert "differ" in choose_forward(teacher, bf16, 1000)[1]

@@ -25,20 +25,20 @@ class ModuleForward(Forward):
         self._takes_mask = "attention_mask" in takes or any(each.kind is each.VAR_KEYWORD for each in takes.values())
         self._options = {"use_cache": False} if "use_cache" in takes else {}
 
-    def __call__(self, examples: Sequence[Example], loss_weight: float | None = None) -> ForwardOutput:
+    def __call__(self, examples: Sequence[Example], grad_scale: float | None = None) -> ForwardOutput:
         [batch] = examples
         assert isinstance(batch, Batch)
         device, options = self._device.torch_device, dict[str, Any](self._options)
         if self._takes_mask and batch.mask is not None:
             options["attention_mask"] = batch.mask.to(device)
-        with torch.set_grad_enabled(loss_weight is not None):
+        with torch.set_grad_enabled(grad_scale is not None):
             with self._device.autocast():
                 logits = _find_logits(self._model(batch.inputs.to(device), **options))
             self._check(logits, batch)
             logits = logits[torch.from_numpy(batch.supervised[1:]).view(batch.inputs.shape).to(device)]
             logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         targets = torch.from_numpy(batch.targets).to(device)
-        return ForwardOutput(logits, IdentityHead(logits.shape[-1]), targets, self._device, loss_weight)
+        return ForwardOutput(logits, IdentityHead(logits.shape[-1]), targets, self._device, grad_scale)
 
     def _check(self, logits: Any, batch: Batch) -> None:
         if not (isinstance(logits, Tensor) and logits.ndim == 3 and logits.shape[:2] == batch.inputs.shape):

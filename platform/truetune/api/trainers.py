@@ -82,7 +82,7 @@ class LanguageModelTrainer:
         _make_ready(self.model, device)
         model, forward = LoadedModel(self.model, Placement(self.model)), ModuleForward(self.model, device, self._role)
         packs = self._accumulation * group.size
-        trainer = Trainer(model, forward, self._objective(), device, settings, total_steps, packs)
+        trainer = Trainer(model, forward, self._objective(model, forward), device, settings, total_steps, packs)
         for report in loop.train(
             trainer, state, training.epochs(settings.epochs, settings.max_steps), validation.steps
         ):
@@ -93,8 +93,8 @@ class LanguageModelTrainer:
         summary = summarise(state.history, val_loader is not None, *group.combine([validation.rows]))
         return summary | {"validated_on": summary["validated_on"].replace("val manifest", "val_loader")}
 
-    def _objective(self) -> Objective:
-        return CrossEntropy(None)
+    def _objective(self, model: LoadedModel, forward: ModuleForward) -> Objective:
+        return CrossEntropy(None, model, forward)
 
 
 class DistillationTrainer(LanguageModelTrainer):
@@ -115,10 +115,10 @@ class DistillationTrainer(LanguageModelTrainer):
         if trained.intersection(self.teacher.parameters()):
             raise InputError("teacher: it shares weights that the student trains. Pass copy.deepcopy(teacher).")
 
-    def _objective(self) -> Objective:
+    def _objective(self, model: LoadedModel, forward: ModuleForward) -> Objective:
         teacher = self.teacher.to(self._device.torch_device).eval()
-        forward = ModuleForward(teacher, self._device, "teacher")
-        return Distillation(self._blend, lambda: LiveTeacher(forward, Placement(teacher)))
+        live = LiveTeacher(ModuleForward(teacher, self._device, "teacher"), Placement(teacher))
+        return Distillation(self._blend, model, forward, lambda: live)
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
@@ -179,7 +179,7 @@ def _torch_borrowed(device: Device, exact: bool) -> Iterator[None]:
         with torch.random.fork_rng(gpus, device_type=device.torch_device.type if gpus else "cuda"):
             yield
     finally:
-        torch.set_deterministic_debug_mode(determinism)
+        torch.use_deterministic_algorithms(determinism > 0, warn_only=determinism == 1)
         torch.set_float32_matmul_precision(precision)
         switches.fill_uninitialized_memory = fills
 

@@ -13,7 +13,7 @@ from truetune.data.rows import CHAT, PAIR
 from truetune.data.strict_json import RowError
 from truetune.data.tokenize.chat_template import ChatTemplate
 from truetune.data.tokenize.loading import load_tokenizer, stop_ids
-from truetune.errors import InputError, first_line
+from truetune.errors import InputError, refusing_model
 from truetune.export.merge.adapters import CONFIG
 from truetune.job.base_model import is_hub_adapter
 from truetune.job.model_files import ModelFiles
@@ -44,14 +44,9 @@ def generate(options: GenerateOptions) -> None:
         from truetune.model.loading import load_model
         from truetune.model.sampler import sample
 
-        try:
+        with refusing_model(f"MODEL: {options.model}", f"MODEL: {options.model} can't be loaded", "Name another."):
             tokenizer = load_tokenizer(base)
             AutoConfig.from_pretrained(base.folder, trust_remote_code=base.trust_remote_code)
-        except Exception as error:  # transformers has no error of its own for a file that it can't use
-            fix = (
-                "Read its code, then pass --trust-remote-code" if "trust_remote_code" in str(error) else "Name another"
-            )
-            raise InputError(f"MODEL: {options.model} can't be loaded ({first_line(error)}). {fix}.") from None
         prompt = _tokens(options, tokenizer, kinds)
         device, _ = choose_device(bool(count_gpus()), "auto", NO_KERNELS)
         model = load_model(base, device, frozen=True).module

@@ -20,7 +20,7 @@ class Example:
 
 @dataclass(frozen=True)
 class Pack:
-    """The examples of a step that one worker computes, in one or more micro-batches. Any worker gets the same."""
+    """One of the pieces that a step is cut into. One worker runs it, in micro-batches; which one can't show."""
 
     index: int  # among all the packs of its step
     examples: Sequence[Example]

@@ -1,4 +1,4 @@
-"""Balances a step's examples over packs (packed micro-batches), and packs over workers, by estimated cost."""
+"""Balances a step's examples over packs, and packs over workers, by estimated cost."""
 
 import bisect
 import heapq

@@ -8,10 +8,10 @@ from truetune.kernels.table import Kernels
 
 
 class Placement:
-    """Every worker holds all weights."""
+    """Replicated weights: every worker holds all of them."""
 
     is_sharded = False
-    group = ALONE  # the workers that hold one copy of the weights between them
+    shard_group = ALONE  # the workers that hold one copy of the weights between them
 
     def __init__(self, module: nn.Module) -> None:
         self.weights = dict(module.named_parameters())

@@ -21,8 +21,7 @@ GRADIENT_UNIT = 2.0**-44  # far below Adam's epsilon
 class Reducer(ABC):
     """Takes each micro-batch's gradient, and gives the step's. Without `exact`, it adds floats.
 
-    A step is `start_step`; `start_micro_batch` and `add_gradient` around each forward and backward pass; `end_pack`
-    after each pack; `wait_for_others`; and `finish`. Validation calls only `start_micro_batch` and `wait_for_others`.
+    `Trainer.step` calls its methods in the order in which they stand here.
     """
 
     def __init__(
@@ -52,21 +51,20 @@ class Reducer(ABC):
     def add_gradient(self) -> None:
         """Moves the gradient of the backward pass that has just ended into the sum."""
 
-    def end_pack(self) -> bool:
-        """Returns whether the pack's gradient was finite and within `limit`. If not, the step must not be finished."""
+    def pack_is_in_range(self) -> bool:
+        """Returns whether the pack's gradient was finite and within `limit`. If not, the step must not be reduced."""
         bound = sum(torch.stack(each).max().float() for each in self._largest if each)
         self._largest.clear()
         return float(bound) < self.limit * self._loss_scale
 
-    def wait_for_others(self, run_filler: Callable[[], object]) -> None:  # noqa: B027
-        """Ends this worker's micro-batches. Where the others need it for theirs, it runs fillers until they end too."""
+    def run_fillers(self, run_filler: Callable[[], object]) -> None:  # noqa: B027
+        """Ends this worker's micro-batches. If others need it to gather weights, runs dummy ones until they end too."""
 
-    def finish(self) -> Tensor:
+    def reduce(self) -> Tensor:
         """Sets `.grad` of this worker's weights to the step's gradient, and returns the norm of the whole.
 
         A weight that no micro-batch reached gets none, so that AdamW leaves it alone.
         """
-        self._sum_over_workers()
         used = self._group.combine([name in self._used for name in self.weights])
         own = []
         for name, weight in compress(self.weights.items(), used):
@@ -75,13 +73,9 @@ class Reducer(ABC):
             own.append(self._own_share(grad))
         return torch.tensor(_norm(own, self._group))
 
-    @abstractmethod
-    def _sum_over_workers(self) -> None:
-        """Leaves the sum of all workers' gradients for this worker's weights in `_parts`."""
-
-    @abstractmethod
     def _own_share(self, grad: Tensor) -> Tensor:
         """Returns the elements that this worker, and no other, counts in the norm."""
+        return grad
 
     def _take(self, name: str, grad: Tensor) -> Tensor:
         """Notes that a weight got this gradient, and returns it flat."""
@@ -105,8 +99,9 @@ class ReplicatedReducer(Reducer):
                 self._add(self._parts[name], self._take(name, weight.grad))
                 weight.grad = None
 
-    def _sum_over_workers(self) -> None:
+    def reduce(self) -> Tensor:
         self._group.all_reduce(self._total)
+        return super().reduce()
 
     def _own_share(self, grad: Tensor) -> Tensor:
         return grad.tensor_split(self._group.size)[self._group.rank]

@@ -27,7 +27,7 @@ class Sharded(Placement):
 
     def __init__(self, root: Any, layers: list[Any]) -> None:
         super().__init__(root)  # the shards, which leave the module while it computes
-        self.root, self.layers, self.group = root, layers, Group.world()
+        self.root, self.layers, self.shard_group = root, layers, Group.world()
 
     def release(self) -> None:
         self.root.reset_iter_state()
@@ -45,10 +45,9 @@ class ShardedReducer(Reducer):
     def __init__(self, sharded: Sharded, kernels: Kernels, packs_per_step: int, exact: bool) -> None:
         self._sharded, self._gathered = sharded, _gathered_weights(sharded)
         # As in FSDP2, every worker has room for as many rows as the first.
+        workers = sharded.shard_group.size
         whole = {name: weight for weights in self._gathered.values() for name, weight in weights.items()}
-        sizes = {
-            name: -(-len(weight) // sharded.group.size) * weight.shape[1:].numel() for name, weight in whole.items()
-        }
+        sizes = {name: -(-len(weight) // workers) * weight.shape[1:].numel() for name, weight in whole.items()}
         weights = {name: local(weight) for name, weight in sharded.trained.items()}
         super().__init__(weights, sizes, kernels, packs_per_step, exact)
         unit_sizes = [sum(sizes[name] for name in names) for names in self._gathered.values()]
@@ -62,7 +61,7 @@ class ShardedReducer(Reducer):
     def start_micro_batch(self) -> None:
         super().start_micro_batch()
         self._is_filler = False
-        self._group.any(True)  # which answers the workers in `wait_for_others`
+        self._anyone_works(here=True)
 
     def add_gradient(self) -> None:
         self._enter(self._sharded.root)
@@ -70,17 +69,15 @@ class ShardedReducer(Reducer):
         if any(weight.grad is not None for weights in self._gathered.values() for weight in weights.values()):
             raise RuntimeError("A layer got a gradient after its turn in the backward pass")
 
-    def wait_for_others(self, run_filler: Callable[[], object]) -> None:
+    def run_fillers(self, run_filler: Callable[[], object]) -> None:
         self._is_filler = True
-        while self._group.any(False):  # true while some worker starts another micro-batch
+        while self._anyone_works(here=False):
             run_filler()
         self._sharded.release()
 
-    def _sum_over_workers(self) -> None:
-        """The reduce-scatters have done it."""
-
-    def _own_share(self, grad: Tensor) -> Tensor:
-        return grad
+    def _anyone_works(self, here: bool) -> bool:
+        """Returns whether some worker is starting a real micro-batch. All workers ask before each of theirs."""
+        return self._group.any(here)
 
     def _watch_backward(self, layer: nn.Module, _inputs: object, output: Any) -> None:
         hidden = output[0] if isinstance(output, tuple | list) else output

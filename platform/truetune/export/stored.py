@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from truetune.errors import InputError, first_line, quote
+from truetune.errors import InputError, quote, refusing
 from truetune.export.floats import STORED_AS, widen
 
 BLOCK = 2**18  # numbers at a time: few enough to stay in a CPU's cache
@@ -64,14 +64,10 @@ def blocks(shape: Shape) -> Iterator[slice]:
 
 
 def tensors_in(file: Path) -> dict[str, Stored]:
-    try:
-        with safe_open(file, "numpy"), file.open("rb") as opened:  # the library checks the header against the file
-            length = int.from_bytes(opened.read(8), "little")
-            header = json.loads(opened.read(length))
-    except (OSError, SafetensorError) as error:
-        raise InputError(
-            f"{file}: can't be read as safetensors ({first_line(error)}). Fetch or save it again."
-        ) from None
+    refusal = refusing(f"{file}: can't be read as safetensors", "Fetch or save it again.", OSError, SafetensorError)
+    with refusal, safe_open(file, "numpy"), file.open("rb") as opened:  # the library checks the header against the file
+        length = int.from_bytes(opened.read(8), "little")
+        header = json.loads(opened.read(length))
     header.pop("__metadata__", None)
     return {
         name: Stored(file, name, entry["dtype"], tuple(entry["shape"]), 8 + length + start, end - start)
@@ -95,12 +91,10 @@ def tensors_of_model(folder: Path) -> dict[str, Stored]:
 
 def read_object(path: Path) -> dict[str, Any]:
     """Returns the object in a model's or an adapter's JSON file."""
-    try:
+    with refusing(
+        f"{path}: can't be read as JSON", "Correct it or fetch it again.", OSError, ValueError, RecursionError
+    ):
         value = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(
-            f"{path}: can't be read as JSON ({first_line(error)}). Correct it or fetch it again."
-        ) from None
     if not isinstance(value, dict):
         raise InputError(f"{path}: holds no JSON object. Correct it or fetch it again.")
     return value

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
 
 from truetune.data.tokenize.loading import load_tokenizer, stop_ids
 from truetune.distributed.shards import whole
 from truetune.export import writer
-from truetune.export.stored import tensors_of_model
-from truetune.job.model_files import ModelFiles
+from truetune.export.stored import tensors_in
+from truetune.job.model_files import WEIGHT_FILES, ModelFiles
 from truetune.model.loading import LoadedModel
 
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -43,7 +44,8 @@ def _export_adapter(model: LoadedModel, base: ModelFiles, folder: Path | None) -
 
 def _export_model(model: LoadedModel, base: ModelFiles, folder: Path | None) -> None:
     """Writes the weights in the base's dtype, under the names of its files, with one layer gathered at a time."""
-    stored = list(tensors_of_model(base.folder).values()) if base.has_weights else []
+    weight_files = sorted(base.folder.glob(WEIGHT_FILES[0])) if base.has_weights else []
+    stored = [tensor for file in weight_files for tensor in tensors_in(file).values()]
     dtype, kept = _base_dtype(base, [tensor.dtype for tensor in stored if tensor.is_float]), writer.kept_in_fp32(stored)
     names = {torch_dtype: name for name, torch_dtype in DTYPES.items()}
     layers, sources, outputs = _by_layer(model), {}, []
@@ -67,13 +69,21 @@ def _export_model(model: LoadedModel, base: ModelFiles, folder: Path | None) -> 
         for output in (output for some in files.values() for output in some):
             gathered(sources[output.name])
         return
-    config, assets = copy.deepcopy(model.module.config), _assets(model.module, base)
-    config.dtype, config.architectures = dtype, [type(model.module).__name__.removeprefix("FSDP")]
-    for part in filter(None, (getattr(config, name, None) for name in config.sub_configs)):
-        part.dtype = dtype
-    texts = assets.texts | {"config.json": config.to_json_string()}
-    assets = replace(assets, files=writer.inherited_files(base, config.to_dict()), texts=texts)
+    _save_config(model.module, dtype, folder)
+    assets = replace(_assets(model.module, base), files=writer.inherited_files(base, model.module.config.to_dict()))
     writer.write_model(folder, files, functools.partial(map, content), assets)
+
+
+def _save_config(module: Any, dtype: torch.dtype, folder: Path) -> None:
+    """Writes config.json, and any code of the model's own."""
+    kind = next(each for each in type(module).__mro__ if not each.__name__.startswith("FSDP"))
+    config = copy.deepcopy(module.config)
+    config.architectures = [kind.__name__]
+    for part in filter(None, [config, *(getattr(config, name, None) for name in config.sub_configs)]):
+        part.dtype = dtype
+    if module.is_remote_code():
+        custom_object_save(object.__new__(kind), folder, config=config)
+    config.save_pretrained(folder)
 
 
 def _by_layer(model: LoadedModel) -> dict[str, dict[str, Tensor]]:

@@ -12,7 +12,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
-from truetune.errors import InputError, first_line, quote
+from truetune.errors import InputError, first_line, quote, refusing
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
@@ -34,11 +34,8 @@ class Document:
 
 
 def read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{path}: can't read the job file ({error.strerror}). Check the path.") from None
+    with refusing(f"{path}: can't read the job file", "Check the path.", OSError), path.open("rb") as file:
+        content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
         raise InputError(f"{path}: over {MAX_BYTES // 1024} KiB, the limit for a job file. Check the path.")
     try:

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from truetune.errors import InputError, ManifestError
+from truetune.errors import InputError, ManifestError, refusing
 from truetune.job.base_model import find_model
 from truetune.job.document import Key, parse, read_text
 from truetune.job.file import load_job
@@ -33,10 +33,8 @@ def pin_job(path: Path) -> dict[str, tuple[str | None, str]]:
         if old[".".join(key)] != value:
             text = _set(text, key, value, path)
     if text != original:
-        try:
+        with refusing(f"{path}: can't be written", "Pin a copy of it.", OSError):
             LocalPath(path).resolve().write_atomically(text.encode())
-        except OSError as error:
-            raise InputError(f"{path}: can't be written ({error.strerror}). Pin a copy of it.") from None
     return {".".join(key): (old[".".join(key)], value) for key, value in pins.items()}
 
 

@@ -230,7 +230,7 @@ class Train(Section):
     learning_rate: float = Field(default=2e-4, ge=0)
     """For AdamW, with betas (0.9, 0.999) and epsilon 1e-8. Without `lora`, the default is 2e-5."""
     weight_decay: float = Field(default=0.0, ge=0)
-    """Applies to every trained weight, norms and biases too."""
+    """Applies to every trained weight that gets a gradient in the step, norms and biases too."""
     lr_scheduler: Literal["cosine", "linear", "constant"] = "cosine"
     """How the rate falls after the warm-up."""
     warmup_steps: int = Field(default=100, ge=0)

@@ -1,6 +1,5 @@
 """Passes a run's events, from the driver and from the workers' logs, to a callback that shows them."""
 
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +10,7 @@ from truetune.errors import StorageError
 from truetune.runs.folder import RunFolder
 from truetune.signals.event import Event
 from truetune.signals.log_files import LogReader
+from truetune.threads import repeating
 
 
 @dataclass(frozen=True)
@@ -29,21 +29,16 @@ class Display:
     @contextmanager
     def following(self, folder: RunFolder) -> Iterator[None]:
         """Shows what is added to the run's logs during the block."""
-        reader, ended = LogReader(), threading.Event()
+        reader = LogReader()
         reader.skip(folder.log_files())
 
-        def follow() -> None:
-            last = False
-            while not last:
-                last = ended.wait(folder.path.poll_seconds)
-                with suppress(OSError, StorageError):  # the next round reads on from the same position
-                    for event in reader.new_events(folder.log_files(), final=False):
-                        self.show(event)
+        def show_new_events() -> None:
+            with suppress(OSError, StorageError):  # the next round reads on from the same position
+                for event in reader.new_events(folder.log_files(), final=False):
+                    self.show(event)
 
-        thread = threading.Thread(target=follow, name="follow", daemon=True)
-        thread.start()
         try:
-            yield
+            with repeating(show_new_events, folder.path.poll_seconds):
+                yield
         finally:
-            ended.set()
-            thread.join()
+            show_new_events()

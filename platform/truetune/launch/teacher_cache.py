@@ -101,7 +101,7 @@ class _Task:
 
     def _compute(self, examples: list[Example]) -> tuple[Iterator[bytes], Environment]:
         (teacher, environment), trainer = self._teacher, self.config.trainer
-        return teacher.encode_top_k(examples, trainer.objective.temperature, trainer.top_k), environment
+        return teacher.encode_top_k(examples, trainer.objective_settings.temperature, trainer.top_k), environment
 
     @functools.cached_property
     def _teacher(self) -> tuple[Any, Environment]:

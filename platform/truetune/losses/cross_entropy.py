@@ -7,6 +7,6 @@ from truetune.model.forward import ForwardOutput
 class CrossEntropy(Objective):
     chunk_scale = 3  # it works in place, so it has room for larger chunks, each of which reads the whole head
 
-    def loss(self, output: ForwardOutput, prepared: object) -> LossOutput:
-        chunks = output.apply_loss(output.cross_entropy, self.chunk_scale)
+    def loss_and_backward(self, output: ForwardOutput, prepared: object) -> LossOutput:
+        chunks = output.apply_loss(output.cross_entropy_in_place, self.chunk_scale)
         return LossOutput.join([LossOutput(losses, correct) for losses, correct in chunks])

@@ -1,43 +1,45 @@
 """Distillation: `alpha * T² * KL(teacher ‖ student) + (1 - alpha) * CE`, with the KL term at temperature T."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from truetune.data.examples import Example
 from truetune.losses.objective import LossOutput, Objective
-from truetune.losses.teacher import Teacher, TeacherLogprobs, TeacherOutput, pool_the_rest
-from truetune.model.forward import Forward, ForwardOutput
+from truetune.losses.teacher import TeacherLogprobs, TeacherOutput, pool_the_rest
+from truetune.model.forward import ForwardOutput
 
 
+@dataclass
 class Distillation(Objective):
     validation_metric = "ce_loss"  # so that `val_loss` compares with that of a run with no teacher
     logit_copies = 6
 
-    def __init__(self, settings: Any, load_teacher: Callable[[], Teacher]) -> None:
-        self.settings, self.teacher = settings, load_teacher()
+    def __post_init__(self) -> None:
+        assert self.load_teacher
+        self.teacher = self.load_teacher()
         self.metrics = ("ce_loss", "kl_loss", "teacher_agreement", "teacher_loss", *self.teacher.metrics)
 
-    def micro_batches(self, forward: Forward, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
+    def micro_batches(self, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
         """Yields micro-batches that both models take in one call, which keeps sharded workers in step."""
-        for some in forward.micro_batches(examples):
+        for some in self.forward.micro_batches(examples):
             yield from self.teacher.micro_batches(some)
 
     def prepare(self, examples: Sequence[Example]) -> TeacherOutput:
         return self.teacher(examples, self.settings.temperature)
 
-    def loss(self, output: ForwardOutput, prepared: TeacherOutput) -> LossOutput:
+    def loss_and_backward(self, output: ForwardOutput, teacher_logprobs_at: TeacherOutput) -> LossOutput:
         temperature, alpha = self.settings.temperature, self.settings.alpha
 
         def chunk_loss(logits: Tensor, rows: slice) -> LossOutput:
-            teacher = prepared(rows, logits.shape[-1])
+            teacher = teacher_logprobs_at(rows, logits.shape[-1])
             soft = logits[:, : teacher.vocabulary] / temperature
             metrics, grad_soft = (
                 _full_kl(soft, teacher) if teacher.ids is None else _top_k_kl(soft, teacher, teacher.ids)
             )
-            ce_losses, correct = output.cross_entropy(logits, rows)  # which leaves its gradient in `logits`
+            ce_losses, correct = output.cross_entropy_in_place(logits, rows)  # which leaves its gradient in `logits`
             logits.mul_(1 - alpha)
             logits[:, : teacher.vocabulary].add_(grad_soft, alpha=alpha * temperature)
             losses = alpha * temperature**2 * metrics["kl_loss"] + (1 - alpha) * ce_losses

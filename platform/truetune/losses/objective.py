@@ -7,7 +7,7 @@ import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 from truetune.data.examples import Example, Step
 from truetune.losses.teacher import Teacher
 from truetune.model.forward import Forward, ForwardOutput
+from truetune.model.loading import LoadedModel
 
 
 @dataclass(frozen=True)
@@ -33,27 +34,28 @@ class LossOutput:
         return LossOutput(losses, correct, metrics)
 
 
+@dataclass
 class Objective(ABC):
-    """The trainer splits a pack by `micro_batches`, and for each calls `prepare`, the forward pass and `loss`."""
+    """The trainer splits a pack by `micro_batches`, and on each calls `prepare`, the model and `loss_and_backward`."""
 
-    metrics: tuple[str, ...] = ()  # in `LossOutput.metrics`; if `ce_loss` is one, perplexity is taken from it
+    settings: Any  # its section of the job
+    model: LoadedModel  # the one in training, with its forward pass
+    forward: Forward
+    load_teacher: Callable[[], Teacher] | None = None  # for a job that has one
+
+    # A subclass may change these.
+    metrics = tuple[str, ...]()  # the names in `LossOutput.metrics`; if `ce_loss` is one, perplexity is taken from it
     validation_metric = "loss"  # the one that is reported as `val_loss`
-    # What a sharded worker runs while it waits for the others. Its results are dropped.
-    filler: Sequence[Example] = (Example("", np.array([0, 0]), np.array([False, True])),)
-    # Its memory: a chunk has so many times CHUNK_LOGITS logits, and the loss holds so many tensors of that size.
-    chunk_scale: ClassVar[int] = 1
-    logit_copies: ClassVar[float] = 1.5
+    filler = (Example("", np.array([0, 0]), np.array([False, True])),)  # a dummy micro-batch for an idle sharded worker
+    chunk_scale = 1  # for memory: a chunk has so many times CHUNK_LOGITS logits,
+    logit_copies = 1.5  # and the loss holds so many tensors of that size
 
-    def __init__(self, settings: Any, load_teacher: Callable[[], Teacher] | None = None) -> None:
-        """`settings` is its section of the job. `load_teacher` is there if that names a teacher."""
-        self.settings = settings
-
-    def micro_batches(self, forward: Forward, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
+    def micro_batches(self, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
         """Splits a pack's examples into micro-batches."""
-        return forward.micro_batches(examples)
+        return self.forward.micro_batches(examples)
 
     def prepare(self, examples: Sequence[Example]) -> Any:
-        """Returns what `loss` needs besides the model's output, such as a teacher's. By default, the examples."""
+        """Returns what the loss needs besides the model's output, such as a teacher's. By default, the examples."""
         return examples
 
     def divisor(self, step: Step) -> int:
@@ -61,7 +63,7 @@ class Objective(ABC):
         return step.supervised
 
     @abstractmethod
-    def loss(self, output: ForwardOutput, prepared: Any) -> LossOutput:
+    def loss_and_backward(self, output: ForwardOutput, prepared: Any, /) -> LossOutput:
         """Returns a micro-batch's losses, and sends the gradient of their sum back through `output`."""
 
 

@@ -24,11 +24,11 @@ class ForwardOutput:
     A loss over tokens calls `apply_loss`. A loss over whole sequences calls `logprobs`, and then `backward`.
     """
 
-    hidden: Tensor  # [S, D], which `head` turns into logits
+    hidden: Tensor  # [S, D], which `head` turns into logits; with an IdentityHead, the logits[S, V] themselves
     head: Head | IdentityHead
     targets: Tensor  # [S]
     device: Device
-    loss_weight: float | None  # multiplies every gradient that is sent back; None if none is wanted
+    grad_scale: float | None  # multiplies every gradient that is sent back; None if none is wanted
 
     @torch.no_grad()
     def logits(self, rows: slice) -> Tensor:
@@ -44,54 +44,54 @@ class ForwardOutput:
 
     @torch.no_grad()
     def apply_loss(self, loss: Callable[[Tensor, slice], T], chunk_scale: int = 1) -> list[T]:
-        """Returns `loss(logits, rows)` for each chunk, and in training runs the backward pass.
+        """Returns `loss(logits, rows)` for each chunk, and in training runs the backward pass, which ends this output.
 
         `loss` must overwrite its logits with their gradient. That goes through the head while the chunk is at hand.
         """
-        if self.loss_weight is None:
+        if self.grad_scale is None:
             return [loss(self.logits(rows), rows) for rows in self.chunks(chunk_scale)]
-        results, grad_hidden = [], torch.empty_like(self.hidden)
+        results, grad_hidden = [], self.hidden.detach()  # each chunk's gradient takes the place of its rows
         for rows in self.chunks(chunk_scale):
             logits = self.logits(rows)
             slope = self.head.slope(logits)
             results.append(loss(logits, rows))
             grad = logits if slope is None else logits.mul_(slope)
-            grad_hidden[rows] = self.head.backward(self.hidden[rows], grad, self.loss_weight)
+            grad_hidden[rows] = self.head.backward(self.hidden[rows], grad, self.grad_scale)
         self.hidden.backward(grad_hidden)
         return results
 
-    def cross_entropy(self, logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-        """A loss for `apply_loss`. Returns each token's loss, and whether its likeliest token is the target."""
+    def cross_entropy_in_place(self, logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+        """Returns each token's loss and whether it was predicted, and overwrites `logits` with their gradient."""
         losses, likeliest = self.device.kernels.cross_entropy(logits, self.targets[rows])
         return losses, likeliest == self.targets[rows]
 
     def logprobs(self) -> Tensor:
         """Returns each target's log-probability, [S], outside autograd."""
-        return -torch.cat([self.cross_entropy(self.logits(rows), rows)[0] for rows in self.chunks()])
+        return -torch.cat([self.cross_entropy_in_place(self.logits(rows), rows)[0] for rows in self.chunks()])
 
     def backward(self, grad: Tensor) -> None:
         """In training, runs the backward pass from a loss's gradient[S] with respect to `logprobs`."""
 
         def scaled(logits: Tensor, rows: slice) -> None:
-            self.cross_entropy(logits, rows)
+            self.cross_entropy_in_place(logits, rows)
             logits.mul_(-grad[rows, None])
 
-        if self.loss_weight is not None:
+        if self.grad_scale is not None:
             self.apply_loss(scaled)
 
 
 class Forward(ABC):
     """A way to run a model on examples. It keeps no state between calls."""
 
-    name: str  # as run.json and messages have it
+    name: str  # the "path" of run.json and of messages
 
     def micro_batches(self, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
         """Splits a pack's examples into those that one call takes. By default, one at a time."""
         return ([example] for example in examples)
 
     @abstractmethod
-    def __call__(self, examples: Sequence[Example], loss_weight: float | None = None) -> ForwardOutput:
-        """Runs one micro-batch. With a `loss_weight`, it keeps what a backward pass needs."""
+    def __call__(self, examples: Sequence[Example], grad_scale: float | None = None) -> ForwardOutput:
+        """Runs one micro-batch. With a `grad_scale`, it keeps what a backward pass needs."""
 
 
 class EagerForward(Forward):
@@ -102,9 +102,11 @@ class EagerForward(Forward):
     def __init__(self, module: nn.Module, device: Device) -> None:
         self._module, self._device = module, device
 
-    def __call__(self, examples: Sequence[Example], loss_weight: float | None = None) -> ForwardOutput:
-        [example] = examples
-        batch = PackedBatch.of([example], self._device.torch_device)
-        with torch.set_grad_enabled(loss_weight is not None), self._device.autocast():
-            logits = self._module(input_ids=batch.inputs, use_cache=False).logits[0, batch.predicting].float()
-        return ForwardOutput(logits, IdentityHead(logits.shape[-1]), batch.targets, self._device, loss_weight)
+    def __call__(self, examples: Sequence[Example], grad_scale: float | None = None) -> ForwardOutput:
+        batches = [PackedBatch.of([example], self._device.torch_device) for example in examples]
+        with torch.set_grad_enabled(grad_scale is not None), self._device.autocast():
+            parts = [
+                self._module(input_ids=each.inputs, use_cache=False).logits[0, each.predicting] for each in batches
+            ]
+            logits, targets = torch.cat(parts).float(), torch.cat([each.targets for each in batches])
+        return ForwardOutput(logits, IdentityHead(logits.shape[-1]), targets, self._device, grad_scale)

@@ -21,7 +21,7 @@ ROTARY = "apply_rotary_pos_emb"  # what transformers' attention layers call, fro
 GATED = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
 
-def fused_forward(module: Any, kernels: Kernels) -> Callable[..., Any] | None:
+def fused_layer(module: Any, kernels: Kernels) -> Callable[..., Any] | None:
     """Returns a replacement for the module's `forward` that uses a kernel, if there is one."""
     if not kernels.fuses_layers:
         return None

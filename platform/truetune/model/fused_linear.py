@@ -38,14 +38,14 @@ def _forward(module: Any, base: Any, device: Device, x: Tensor) -> Tensor:
         a, b = (matrix["default"].weight.to(device.dtype) for matrix in (module.lora_A, module.lora_B))
         scale = module.scaling["default"]
         if module.training and (dropout := getattr(module.lora_dropout["default"], "p", 0)):
-            keep, share = dropout_mask(rows, dropout)
-            scale /= share
+            keep, keep_prob = dropout_mask(rows, dropout)
+            scale /= keep_prob
     out = _Linear.apply(rows, weight, bias, a, b, keep, scale, device.kernels)
     return out.view(*x.shape[:-1], weight.shape[0])
 
 
 def dropout_mask(x: Tensor, dropout: float) -> tuple[Tensor, float]:
-    """Returns a uint8 mask for `x`, drawn from torch's seeded generator, and the share that it keeps.
+    """Returns a uint8 mask for `x`, drawn from torch's seeded generator, and its probability of keeping.
 
     On a CPU, torch's own draw costs as much as the layer's matmul. NumPy's raw bits, sixteen for
     each element, cost a tenth of that.
@@ -77,7 +77,7 @@ class _Linear(torch.autograd.Function):
         kernels: Kernels,
     ) -> Tensor:
         out = kernels.linear(x, weight, bias)
-        low = None
+        low = None  # LoRA's low-rank product, [T, R]
         if a is not None and b is not None:
             low = kernels.lora_matmul(x if keep is None else x * keep, a.T).mul_(scale)
             kernels.lora_matmul(low, b.T, onto=out)

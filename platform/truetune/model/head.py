@@ -36,9 +36,9 @@ class Head:
         """Returns the soft cap's derivative at these logits, if there is a cap."""
         return None if self._cap is None else 1 - (logits / self._cap).square_()
 
-    def backward(self, hidden: Tensor, grad: Tensor, loss_weight: float) -> Tensor:
+    def backward(self, hidden: Tensor, grad: Tensor, grad_scale: float) -> Tensor:
         """From the gradient before the cap, adds the layer's own to its `.grad` and returns that of `hidden`."""
-        hidden, grad = hidden.to(self.device.dtype), grad.mul_(loss_weight * self._scale).to(self.device.dtype)
+        hidden, grad = hidden.to(self.device.dtype), grad.mul_(grad_scale * self._scale).to(self.device.dtype)
         weight, bias = self.layer.weight, self.layer.bias
         if weight.requires_grad and grad.dtype == weight.dtype:
             _grad(weight).addmm_(grad.T, hidden)
@@ -66,8 +66,8 @@ class IdentityHead:
     def slope(self, logits: Tensor) -> Tensor | None:
         return None
 
-    def backward(self, hidden: Tensor, grad: Tensor, loss_weight: float) -> Tensor:
-        return grad.mul_(loss_weight)
+    def backward(self, hidden: Tensor, grad: Tensor, grad_scale: float) -> Tensor:
+        return grad.mul_(grad_scale)
 
 
 def _grad(parameter: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from truetune.data.randomness import key
 from truetune.distributed.placement import Placement
-from truetune.errors import InputError, first_line, nearest, quote
+from truetune.errors import InputError, nearest, quote, refusing
 from truetune.job.model_files import ModelFiles
 from truetune.model.device import Device
 
@@ -82,22 +82,19 @@ def load_model(
 
 def load_meta_model(base: ModelFiles, config: Any, lora: "Lora | None") -> LoadedModel:
     """Builds the modules with no weights, to check the job against."""
-    try:
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, trust_remote_code=base.trust_remote_code)
-    except (ValueError, RuntimeError, TypeError, LookupError, ArithmeticError) as error:
-        raise InputError(
-            f"{base.section}.name: {base.name} can't be built as a causal language model ({first_line(error)}). "
-            + ("Name another model." if base.has_weights else "Check model.config.")
-        ) from None
+    problem = f"{base.section}.name: {base.name} can't be built as a causal language model"
+    fix = "Name another model." if base.has_weights else "Check model.config."
     with torch.device("meta"):
+        with refusing(problem, fix, ValueError, RuntimeError, TypeError, LookupError, ArithmeticError):
+            model = AutoModelForCausalLM.from_config(config, trust_remote_code=base.trust_remote_code)
         adapter = add_lora(model, lora, base)
     return LoadedModel(model, Placement(model), adapter)
 
 
 def load_weights(base: ModelFiles, dtype: torch.dtype, loader: Any = AutoModelForCausalLM) -> PreTrainedModel:
     """Calls `from_pretrained`, and refuses files that leave any weight out."""
-    try:
+    problem = f"{base.section}.name: the weights of {base.name} can't be read"
+    with refusing(problem, "Fetch them again.", OSError, SafetensorError):
         model, report = loader.from_pretrained(
             base.folder,
             dtype=dtype,
@@ -109,10 +106,6 @@ def load_weights(base: ModelFiles, dtype: torch.dtype, loader: Any = AutoModelFo
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
-    except (OSError, SafetensorError) as error:
-        raise InputError(
-            f"{base.section}.name: the weights of {base.name} can't be read ({first_line(error)}). Fetch them again."
-        ) from None
     # transformers fills these with random numbers and carries on.
     if unfilled := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
         raise InputError(
@@ -141,14 +134,9 @@ def add_lora(model: PreTrainedModel, lora: "Lora | None", base: ModelFiles, seed
         target_modules=lora.target_modules,
         task_type="CAUSAL_LM",
     )
-    try:
-        # PEFT warns of transposed and tied layers, which the fused layers and the merge both handle.
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            adapter = get_peft_model(model, config)
-    except ValueError as error:
-        raise InputError(
-            f"lora: PEFT can't adapt {base.name} ({first_line(error)}). "
-            "Name linear or embedding layers in lora.target_modules."
-        ) from None
+    fix = "Name linear or embedding layers in lora.target_modules."
+    quiet = warnings.catch_warnings(action="ignore", category=UserWarning)  # of transposed and tied layers: we cope
+    with refusing(f"lora: PEFT can't adapt {base.name}", fix, ValueError), quiet:
+        adapter = get_peft_model(model, config)
     assert isinstance(adapter, PeftModel)
     return adapter

@@ -15,7 +15,7 @@ from truetune.data.prefixes import LEAST_SHARED
 from truetune.kernels.packed_batch import PackedBatch, shared_prefixes
 from truetune.model.device import Device
 from truetune.model.forward import Forward, ForwardOutput
-from truetune.model.fused_layers import fused_forward
+from truetune.model.fused_layers import fused_layer
 from truetune.model.fused_linear import fused_linear
 from truetune.model.head import Head
 
@@ -48,7 +48,7 @@ class PackedForward(Forward):
                 raise NotImplementedError("it doesn't use transformers' attention interface")
             layers = getattr(model.base_model, "layers", None)
             for module in model.modules():
-                forward = fused_linear(module, device) or fused_forward(module, device.kernels)
+                forward = fused_linear(module, device) or fused_layer(module, device.kernels)
                 if layers and module is layers[-1] and hasattr(getattr(module, "mlp", None), "down_proj"):
                     forward = partial(_last_layer, module)
                 if forward:
@@ -68,14 +68,14 @@ class PackedForward(Forward):
             tokens += length - shared
         yield examples[start:]
 
-    def __call__(self, examples: Sequence[Example], loss_weight: float | None = None) -> ForwardOutput:
+    def __call__(self, examples: Sequence[Example], grad_scale: float | None = None) -> ForwardOutput:
         device, body = self._device, getattr(self._model, BODY, self._model.base_model)
         batch = PackedBatch.of(examples, device.torch_device, self.least_shared)
         ours = {"batch": batch, "attention_kernel": device.kernels.attention}  # transformers hands these to each layer
-        with torch.set_grad_enabled(loss_weight is not None), device.autocast():
+        with torch.set_grad_enabled(grad_scale is not None), device.autocast():
             output = body(input_ids=batch.inputs, position_ids=batch.positions, use_cache=False, **ours)
             hidden = output.last_hidden_state[0].index_select(0, batch.predicting)
-        return ForwardOutput(hidden, Head(self._model, device), batch.targets, device, loss_weight)
+        return ForwardOutput(hidden, Head(self._model, device), batch.targets, device, grad_scale)
 
 
 def _last_layer(layer: Any, *arguments: Any, **options: Any) -> Any:
@@ -116,6 +116,8 @@ def packed_attention(
     **given: Any,
 ) -> tuple[Tensor, None]:
     """What each of the model's attention layers calls."""
+    if given.get("s_aux") is not None:  # small ones would pass the parity check
+        raise NotImplementedError("its attention has sinks")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     options = {name: given[name] for name in ("softcap", "dropout") if given.get(name)}
     return attention_kernel(query, key, value, batch, scale, attention_mask.size, **options), None

@@ -25,10 +25,9 @@ from truetune.model.packed_forward import PackedForward
 
 # Each probe example's length, and how many of its tokens it shares with the one before.
 SHORT = ((13, 0), (6, 0), (9, 4), (7, 3))
-LONG = ((136, 0), (76, 70))  # past the tiles of 64 and 128 that kernels work in
-# The relative error that is allowed in losses. Gradients get GRADIENT_SLACK times as much.
+LONG = ((136, 0), (76, 70))  # past the tiles of 64 and 128 that kernels work in; repeated where examples are shorter
+# The relative error that is allowed in losses. The inputs' gradient gets 10 times as much, and each weight's 20.
 TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 1e-2, "bf16": 3e-2}
-GRADIENT_SLACK = 20
 
 
 class ParityError(Exception):
@@ -55,8 +54,8 @@ def choose_forward(model: LoadedModel, device: Device, longest: int) -> tuple[Fo
     `longest` is the length of the job's longest example. Every worker calls it, and all get the same answer.
     """
     eager = EagerForward(model.module, device)
-    examples = _probe_examples(model.module, longest)
-    short = examples[: len(SHORT)]
+    # They are judged apart, or the long ones would dilute a fault in the first few tokens.
+    short, long = (_probes(model.module, shapes, longest) for shapes in (SHORT, LONG * -(-LONG[0][0] // longest)))
     tolerance = TOLERANCES[
         "tf32" if (device.torch_device.type, device.precision) == ("cuda", "fp32") else device.precision
     ]
@@ -67,7 +66,8 @@ def choose_forward(model: LoadedModel, device: Device, longest: int) -> tuple[Fo
         packed = PackedForward(model.module, device, least_shared)
         with ExitStack() as on_failure:
             on_failure.callback(packed.remove)
-            _compare(_measure(packed, model, examples), expected, tolerance)
+            for examples, measurement in expected:
+                _compare(_measure(packed, model, examples), measurement, tolerance)
             _check_isolation(packed, model, short)
             _check_dropout(packed, model, short, tolerance)
             on_failure.pop_all()
@@ -76,8 +76,8 @@ def choose_forward(model: LoadedModel, device: Device, longest: int) -> tuple[Fo
 
     reason = None
     with _probing(model):
-        expected = _measure(eager, model, examples)
-        for least_shared in (2, None):
+        expected = [(examples, _measure(eager, model, examples)) for examples in (short, long)]
+        for least_shared in (2, None):  # first sharing even the probes' short prefixes, then none
             try:
                 return checked(least_shared), reason
             except (ParityError, NotImplementedError) as error:
@@ -90,13 +90,12 @@ def choose_forward(model: LoadedModel, device: Device, longest: int) -> tuple[Fo
     return eager, reason
 
 
-def _probe_examples(module: PreTrainedModel, longest: int) -> list[Example]:
-    """Returns examples of hashed tokens, none over `longest`. Where that cuts the long ones, there are more."""
+def _probes(module: PreTrainedModel, shapes: tuple[tuple[int, int], ...], longest: int) -> list[Example]:
+    """Returns examples of hashed tokens, cut to `longest`."""
     vocabulary, tokens, examples = module.config.get_text_config().vocab_size, list[int](), []
-    repeats = -(-LONG[0][0] // longest)
-    for i, (length, shared) in enumerate(SHORT + LONG * repeats):
+    for i, (length, shared) in enumerate(shapes):
         tokens = tokens[:shared] + [key("proof", i, j) % vocabulary for j in range(shared, length)]
-        prompt = max(2, min(length, longest) // 4)
+        prompt = max(2, min(length, longest) // 8)
         examples.append(Example("", np.array(tokens[:longest]), np.arange(min(length, longest)) >= prompt))
     return examples
 
@@ -130,8 +129,8 @@ def _measure(forward: Forward, model: LoadedModel, examples: list[Example]) -> _
         weight.grad = None
     torch.manual_seed(0)
     with model.module.get_input_embeddings().register_forward_hook(add_probe):
-        outputs = (forward(some, loss_weight=1.0) for some in forward.micro_batches(examples))
-        losses = torch.cat([part for output in outputs for part, _ in output.apply_loss(output.cross_entropy)])
+        outputs = (forward(some, grad_scale=1.0) for some in forward.micro_batches(examples))
+        losses = torch.cat([part for output in outputs for part, _ in output.apply_loss(output.cross_entropy_in_place)])
     found = [(ids.flatten(), probe.grad.flatten(0, -2).float()) for ids, probe in probes if probe.grad is not None]
     found = found or [(torch.empty(0, dtype=torch.int64), torch.empty(0, 0))]  # a model that bypasses its embedding
     inputs, gradient = (torch.cat(parts).cpu() for parts in zip(*found, strict=True))
@@ -151,8 +150,7 @@ def _project(gradient: Tensor | None) -> Tensor:
 
 def _compare(actual: _Measurement, expected: _Measurement, tolerance: float, when: str = "") -> None:
     _require_close(f"losses{when}", actual.losses, expected.losses, tolerance)
-    tolerance *= GRADIENT_SLACK
-    _require_close(f"input gradients{when}", actual.token_gradient, expected.token_gradient, tolerance)
+    _require_close(f"input gradients{when}", actual.token_gradient, expected.token_gradient, 10 * tolerance)
     if not expected.weight_gradients:  # a teacher
         return
     pairs = zip(actual.weight_gradients.values(), expected.weight_gradients.values(), strict=True)
@@ -160,7 +158,7 @@ def _compare(actual: _Measurement, expected: _Measurement, tolerance: float, whe
     errors, norms = Group.world().all_reduce(squares).sqrt().T
     # Each weight is judged by itself, with a floor: the true gradient of some, such as a key's bias, is zero.
     errors = errors / (norms + 0.1 * norms[norms > 0].median().nan_to_num(1))
-    if not errors.max() <= tolerance:
+    if not errors.max() <= 20 * tolerance:
         name = list(expected.weight_gradients)[int(errors.argmax())]
         raise ParityError(f"its gradient of {name}{when} differs from the eager model's by {errors.max():.1e}")
 
@@ -187,8 +185,8 @@ class _SameMaskDropout(nn.Module):
         self.p = p
 
     def forward(self, x: Tensor) -> Tensor:
-        keep, share = dropout_mask(x, self.p)
-        return x * keep / share
+        keep, keep_prob = dropout_mask(x, self.p)
+        return x * keep / keep_prob
 
 
 def _check_dropout(packed: PackedForward, model: LoadedModel, examples: list[Example], tolerance: float) -> None:

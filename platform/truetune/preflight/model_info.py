@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
 from truetune.data.tokenize.teacher_match import match_teacher
-from truetune.errors import InputError, first_line
+from truetune.errors import InputError, refusing_model
 from truetune.job.model_files import ModelFiles
 from truetune.job.schema import Lora, flatten
 
@@ -38,34 +38,24 @@ def read_model_info(
     from truetune.export.random_start import reshape
     from truetune.model.loading import load_meta_model
 
-    try:
+    key, allow = f"{base.section}.name", f"set {base.section}.trust_remote_code to true"
+    problem = f"{key}: can't load the config and tokenizer of {base.name}"
+    with refusing_model(f"{key}: {base.name}", problem, "Name a model that has both.", allow):
         config = AutoConfig.from_pretrained(base.folder, trust_remote_code=base.trust_remote_code)
         tokenizer = load_tokenizer(base)
-    except Exception as error:  # transformers has no error of its own for a file that it can't use
-        if "trust_remote_code" in str(error):
-            raise InputError(
-                f"{base.section}.name: {base.name} runs code of its own. "
-                f"Read it, then set {base.section}.trust_remote_code to true."
-            ) from None
-        raise InputError(
-            f"{base.section}.name: can't load the config and tokenizer of {base.name} ({first_line(error)}). "
-            "Name a model that has both."
-        ) from None
     backend = getattr(tokenizer, "backend_tokenizer", None)
     # With no tokenizer files, transformers builds a tokenizer that holds only special tokens.
     if backend is None or len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise InputError(
-            f"{base.section}.name: {base.name} has no tokenizer.json. Save the model's tokenizer beside it."
-        )
+        raise InputError(f"{key}: {base.name} has no tokenizer.json. Save the model's tokenizer beside it.")
     config = reshape(config, base, changes)
     text = config.get_text_config()
     if base.section == "model" and (tokenizer.eos_token_id is None or tokenizer.eos_token_id >= text.vocab_size):
         raise InputError(
-            f"{base.section}.name: the tokenizer of {base.name} has no EOS token that the model knows, and examples "
+            f"{key}: the tokenizer of {base.name} has no EOS token that the model knows, and examples "
             "end with one. Set eos_token in its tokenizer_config.json."
         )
     if getattr(config, "quantization_config", None):
-        raise InputError(f"{base.section}.name: {base.name} is quantised. Name the unquantised model.")
+        raise InputError(f"{key}: {base.name} is quantised. Name the unquantised model.")
     sizes = load_meta_model(base, config, lora).sizes
     row_tokenizer = RowTokenizer.of(tokenizer, text.vocab_size, max_seq_len)
     of_teacher = read_model_info(teacher, max_seq_len) if teacher else None

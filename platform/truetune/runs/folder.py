@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, cast
 
-from truetune.errors import InputError, StorageError, first_line
+from truetune.errors import InputError, StorageError, refusing
 from truetune.storage.lease import Held
 from truetune.storage.location import AnyPath, Location
 
@@ -75,7 +75,5 @@ def write_json(path: Location, value: dict[str, Any]) -> None:
 
 
 def read_json(path: AnyPath) -> dict[str, Any]:
-    try:
+    with refusing(f"{path}: can't be read", "Restore it from a copy.", OSError, ValueError, TypeError):
         return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise InputError(f"{path}: can't be read ({first_line(error)}). Restore it from a copy.") from None

@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Literal, NamedTuple, Self
 
-from truetune.errors import InputError, StorageError, first_line
+from truetune.errors import StorageError, first_line, refusing
 
 REQUEST_BYTES = 16 * 2**20
 _ESCAPES = str.maketrans({"%": "%25", "?": "%3F", "#": "%23"})
@@ -172,11 +172,7 @@ def _connect(root: str, options: str) -> tuple[Any, PurePosixPath]:
     from pyarrow import ArrowException
     from pyarrow.fs import FileSystem
 
-    try:
+    fix = "Write it like s3://bucket/folder, with any options like ?endpoint_override=http://host:9000."
+    with refusing(f"{root}: pyarrow can't open it", fix, ArrowException, OSError, ValueError):
         filesystem, top = FileSystem.from_uri(f"{root}/?{options}" if options else f"{root}/")
-    except (ArrowException, OSError, ValueError) as error:
-        raise InputError(
-            f"{root}: pyarrow can't open it ({first_line(error)}). Write it like s3://bucket/folder, with any "
-            "options like ?endpoint_override=http://host:9000."
-        ) from None
     return filesystem, PurePosixPath(top)

@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 
 from truetune.errors import StorageError, TruetuneError
 from truetune.storage.arrow_path import ArrowPath
+from truetune.threads import repeating
 
 LOCK = ".lock"
 RENEW_EVERY_S = 2.0
@@ -33,25 +34,20 @@ def lease(path: ArrowPath) -> Iterator[None]:
     time.sleep(SETTLE_S)
     if _read(path) != name:
         raise Held
-    ended, lost = threading.Event(), threading.Event()
+    renewals, lost = itertools.count(), threading.Event()
 
     def renew() -> None:
-        for count in itertools.count():
-            if ended.wait(RENEW_EVERY_S):
-                return
-            with suppress(StorageError):
-                if not (_read(path) or name).startswith(name):
-                    lost.set()
-                    return _thread.interrupt_main()
-                path.write_bytes(b"%s %d" % (name, count))
+        with suppress(StorageError):
+            if not lost.is_set() and (_read(path) or name).startswith(name):
+                path.write_bytes(b"%s %d" % (name, next(renewals)))
+            elif not lost.is_set():
+                lost.set()
+                _thread.interrupt_main()
 
-    thread = threading.Thread(target=renew, name="lease", daemon=True)
-    thread.start()
     try:
-        yield
+        with repeating(renew, RENEW_EVERY_S):
+            yield
     finally:
-        ended.set()
-        thread.join()
         if lost.is_set():
             raise TruetuneError(f"{path.parent}: another command has taken this run over. Let that one finish it.")
         with suppress(StorageError):

@@ -1,7 +1,7 @@
 """A file or folder in an object store, which has no rename, no append and no lock."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Self
@@ -9,7 +9,7 @@ from typing import Self
 from truetune.errors import InputError
 from truetune.storage.arrow_path import ArrowPath
 from truetune.storage.lease import LOCK, lease
-from truetune.storage.log_shipper import LogShipper
+from truetune.storage.log_shipper import shipping
 
 
 class RemotePath(ArrowPath):
@@ -82,8 +82,8 @@ class RemotePath(ArrowPath):
     def logs(self, names: list[str]) -> Iterator[tuple[list[Path], Callable[[], None]]]:
         with self.scratch_folder() as scratch:
             files = [scratch / name for name in names]
-            with closing(LogShipper(files, self)) as shipper:
-                yield files, shipper.ship
+            with shipping(files, self) as ship:
+                yield files, ship
 
     def lock(self, keep_if: str) -> AbstractContextManager[None]:
         return lease(self / LOCK)

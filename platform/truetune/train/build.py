@@ -34,7 +34,7 @@ def build_trainer(
         environment["teacher_path"] = live.forward.name
         return live
 
-    objective = objective_class(config.objective)(config.objective, teacher if config.teacher else None)
+    objective = objective_class(config.objective_settings)(config.objective_settings, model, forward, teacher)
     gpu = DeviceMetrics(model, device) if device.torch_device.type == "cuda" else None
     trainer = Trainer(model, forward, objective, device, config.train, config.total_steps, config.packs_per_step, gpu)
     return trainer, environment | {"shard": config.shard}

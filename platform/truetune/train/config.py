@@ -15,7 +15,7 @@ class TrainerConfig:
     model: ModelFiles
     lora: "Lora | None"
     train: "Train"
-    objective: Any  # the job's section that names the objective, or None for cross-entropy
+    objective_settings: Any  # the job's section that names the objective, or None for cross-entropy
     shard: bool
     total_steps: int
     packs_per_step: int

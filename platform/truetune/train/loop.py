@@ -15,7 +15,7 @@ Validation = Callable[[], Iterable[Step]]
 
 @dataclass(frozen=True)
 class Report:
-    kind: Literal["training_step", "validation", "training"]  # the last closes an epoch
+    kind: Literal["training_step", "validation", "training"]  # the logs' event types; "training" ends an epoch
     metrics: dict[str, float]
 
 

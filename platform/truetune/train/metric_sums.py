@@ -15,12 +15,10 @@ MAX_LOSS = 1e4
 
 @dataclass(frozen=True)
 class MetricSums:
-    """Its fields are keys of a checkpoint's state.json."""
-
     loss_units: int = 0
     correct: int = 0
-    supervised: int = 0  # what the sums are divided by: tokens, unless the objective counts something else
-    term_units: dict[str, int] = field(default_factory=dict)  # the objective's own metrics
+    count: int = 0  # what the sums are divided by: supervised tokens, unless the objective counts something else
+    metric_units: dict[str, int] = field(default_factory=dict)  # the objective's own metrics
 
     @staticmethod
     def of(output: LossOutput) -> "MetricSums | None":
@@ -33,20 +31,22 @@ class MetricSums:
         return MetricSums(loss, int(output.correct.sum()), count, dict(zip(output.metrics, metrics, strict=True)))
 
     def __add__(self, other: "MetricSums") -> "MetricSums":
-        terms = other.term_units | {name: n + other.term_units.get(name, 0) for name, n in self.term_units.items()}
+        terms = other.metric_units | {
+            name: n + other.metric_units.get(name, 0) for name, n in self.metric_units.items()
+        }
         loss, correct = self.loss_units + other.loss_units, self.correct + other.correct
-        return MetricSums(loss, correct, self.supervised + other.supervised, terms)
+        return MetricSums(loss, correct, self.count + other.count, terms)
 
-    def over(self, group: Group, metrics: Sequence[str]) -> "MetricSums":
+    def all_reduce(self, group: Group, metrics: Sequence[str]) -> "MetricSums":
         """Returns the sums of all workers. `metrics` are the names, which a worker with no pack hasn't seen."""
-        own = [self.loss_units, self.correct, self.supervised, *(self.term_units.get(name, 0) for name in metrics)]
+        own = [self.loss_units, self.correct, self.count, *(self.metric_units.get(name, 0) for name in metrics)]
         loss, correct, count, *terms = group.combine(own)
         return MetricSums(loss, correct, count, dict(zip(metrics, terms, strict=True)))
 
     @property
     def means(self) -> dict[str, float]:
         """The loss, the perplexity, the accuracy and the objective's metrics."""
-        loss = self.loss_units * UNIT / self.supervised
-        metrics = {name: units * UNIT / self.supervised for name, units in self.term_units.items()}
+        loss = self.loss_units * UNIT / self.count
+        metrics = {name: units * UNIT / self.count for name, units in self.metric_units.items()}
         perplexity = math.exp(min(metrics.get("ce_loss", loss), 700))  # JSON has no infinity
-        return {"loss": loss, "perplexity": perplexity, "accuracy": self.correct / self.supervised} | metrics
+        return {"loss": loss, "perplexity": perplexity, "accuracy": self.correct / self.count} | metrics

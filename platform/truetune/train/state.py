@@ -5,9 +5,10 @@ Sharded workers each save their own rows. Any number of workers, sharded or not,
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from types import EllipsisType
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -19,11 +20,9 @@ from truetune.train.metric_sums import MetricSums
 from truetune.train.trainer import Trainer
 
 WEIGHTS, OPTIMIZER, STATE = "weights.safetensors", "optimizer.safetensors", "state.json"
-STORED_AS = {
-    "validation_pending": "owes_validation",
-    "epoch_end_pending": "owes_epoch_end",
-    "epoch_sums": "epoch_tally",
-}
+# Fields of TrainState and MetricSums that have other names in state.json.
+STORED_AS = {"validation_pending": "owes_validation", "epoch_end_pending": "owes_epoch_end"}
+STORED_AS |= {"epoch_sums": "epoch_tally", "count": "supervised", "metric_units": "term_units"}
 Rows = slice | EllipsisType
 
 
@@ -53,13 +52,13 @@ class TrainState:
 
 def save_state(trainer: Trainer, state: TrainState, folder: Path) -> None:
     """Writes this worker's files of a checkpoint. Unless the model is sharded, those are all of them."""
-    group, optimizer = trainer.model.placement.group, trainer.optimizer
+    group, optimizer = trainer.model.placement.shard_group, trainer.optimizer
     weights = {name: weight.detach().contiguous() for name, weight in optimizer.weights.items()}
     save_file(weights, folder / _file(WEIGHTS, group.rank, group.size))
     moments = {f"{name}/{kind}": tensor for name, each in optimizer.state.items() for kind, tensor in each.items()}
     save_file(moments, folder / _file(OPTIMIZER, group.rank, group.size))
     if group.leads:
-        progress = {STORED_AS.get(name, name): value for name, value in asdict(state).items()}
+        progress = asdict(state, dict_factory=lambda pairs: {STORED_AS.get(name, name): value for name, value in pairs})
         scaler = {"scale": trainer.loss_scale, "steps_at_scale": trainer.steps_at_scale}
         stored = {"progress": progress, "loss_scaler": scaler, "shards": group.size}
         (folder / STATE).write_text(json.dumps(stored, indent=2))
@@ -86,8 +85,12 @@ def load_state(trainer: Trainer, folder: Location) -> TrainState:
                     theirs, ours = overlaps[name]
                     optimizer.state_of(name)[kind][ours] = file.get_slice(key)[theirs]
     trainer.loss_scale, trainer.steps_at_scale = stored["loss_scaler"]["scale"], stored["loss_scaler"]["steps_at_scale"]
-    fields = {name: stored["progress"][STORED_AS.get(name, name)] for name in vars(TrainState())}
-    return TrainState(epoch_sums=MetricSums(**fields.pop("epoch_sums")), **fields)
+    state = _restored(TrainState, stored["progress"])
+    return replace(state, epoch_sums=_restored(MetricSums, state.epoch_sums))
+
+
+def _restored(kind: Any, stored: dict[str, Any]) -> Any:
+    return kind(**{each.name: stored[STORED_AS.get(each.name, each.name)] for each in fields(kind)})
 
 
 def _overlaps(trainer: Trainer, rank: int, shards: int) -> Iterator[tuple[str, Rows, Rows]]:

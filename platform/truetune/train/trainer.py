@@ -63,10 +63,10 @@ class Trainer:
         sums, bad_losses, bad_gradients = MetricSums(), list[Example](), list[Example]()
         for pack in step.packs:
             self.device.seed(key("dropout", self.settings.seed, step.number, pack.index))
-            sums += self._run_pack(pack, self.loss_scale / divisor, bad_losses)
-            if not self.reducer.end_pack():
+            sums += self._run_pack(pack, bad_losses, grad_scale=self.loss_scale / divisor)
+            if not self.reducer.pack_is_in_range():
                 bad_gradients += pack.examples
-        self.reducer.wait_for_others(lambda: self._run_micro_batch(self.objective.filler, loss_weight=0.0))
+        self.reducer.run_fillers(lambda: self._run_micro_batch(self.objective.filler, grad_scale=0.0))
         sums = self._sum_over_workers(sums, divisor, bad_losses, when)
         lr = learning_rate(self.settings, step.number, self.total_steps)
         if not self.group.any(bad_gradients):
@@ -83,33 +83,33 @@ class Trainer:
         for step in steps:
             divisor += self.objective.divisor(step)
             for pack in step.packs:
-                sums += self._run_pack(pack, None, bad_losses)
-            self.reducer.wait_for_others(lambda: self._run_micro_batch(self.objective.filler, loss_weight=None))
+                sums += self._run_pack(pack, bad_losses, grad_scale=None)
+            self.reducer.run_fillers(lambda: self._run_micro_batch(self.objective.filler, grad_scale=None))
         return self._sum_over_workers(sums, divisor, bad_losses, f"Validation after step {after_step}")
 
-    def _run_pack(self, pack: Pack, loss_weight: float | None, bad_losses: list[Example]) -> MetricSums:
+    def _run_pack(self, pack: Pack, bad_losses: list[Example], grad_scale: float | None) -> MetricSums:
         """Returns the pack's sums. If a loss is bad they are empty, and its examples are added to `bad_losses`."""
         outputs = []
-        for examples in self.objective.micro_batches(self.forward, pack.examples):
+        for examples in self.objective.micro_batches(pack.examples):
             self.reducer.start_micro_batch()
-            outputs.append(self._run_micro_batch(examples, loss_weight))
+            outputs.append(self._run_micro_batch(examples, grad_scale))
         output = LossOutput.join(outputs)
         sums = MetricSums.of(output)
         if sums is None:
             bad_losses += _examples_to_blame(pack, output)
         return sums or MetricSums()
 
-    def _run_micro_batch(self, examples: Sequence[Example], loss_weight: float | None) -> LossOutput:
-        """Returns the losses. With a `loss_weight`, also adds that multiple of their gradient to the step's."""
+    def _run_micro_batch(self, examples: Sequence[Example], grad_scale: float | None) -> LossOutput:
+        """Returns the losses. With a `grad_scale`, also adds that multiple of their gradient to the step's."""
         prepared = self.objective.prepare(examples)
-        output = self.objective.loss(self.forward(examples, loss_weight), prepared)
-        if loss_weight is not None:
+        output = self.objective.loss_and_backward(self.forward(examples, grad_scale), prepared)
+        if grad_scale is not None:
             self.reducer.add_gradient()
         return output
 
     def _update(self, lr: float) -> float:
         """Clips the step's gradient and applies it. Returns its norm before clipping."""
-        norm = self.reducer.finish()
+        norm = self.reducer.reduce()
         if self.settings.max_grad_norm:
             torch.nn.utils.clip_grads_with_norm_(self.reducer.weights.values(), self.settings.max_grad_norm, norm)
         self.optimizer.step(lr)
@@ -120,12 +120,12 @@ class Trainer:
 
     def _sum_over_workers(self, own: MetricSums, planned: int, bad_losses: list[Example], when: str) -> MetricSums:
         """Returns the sums of all workers. If something is missing all of them raise, so none is left waiting."""
-        total = own.over(self.group, self.objective.metrics)
-        if total.supervised == planned:
+        total = own.all_reduce(self.group, self.objective.metrics)
+        if total.count == planned:
             return total
         if self.group.any(bad_losses):
             raise self._bad_numbers(f"{when}: a loss is NaN or far too large", bad_losses)
-        raise RuntimeError(f"{when}: the workers computed {total.supervised} losses of {planned} planned")
+        raise RuntimeError(f"{when}: the workers computed {total.count} losses of {planned} planned")
 
     def _bad_numbers(self, cause: str, examples: list[Example]) -> TruetuneError:
         ids = sorted(self.group.gather([example.id for example in examples]))

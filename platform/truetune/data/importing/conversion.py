@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from truetune.data.importing.fields import MissingField, Template, as_text, names_in, spread
 from truetune.data.importing.layouts import Cells, Fields, Layout, NamedColumns, recognise
-from truetune.data.importing.source_row import ReadOptions, SourceRow
+from truetune.data.importing.source_row import ReadOptions, RepeatedColumn, SourceRow
 from truetune.data.importing.sources import read_source_rows
 from truetune.data.manifest import MAX_ROW_BYTES
 from truetune.data.rows import DERIVED_SPLITS, Row, parse_row
@@ -154,11 +154,17 @@ def _validate(fields: Fields, cells: Cells) -> Row:
     row = {"schema_version": fields.get("schema_version"), "id": "?"} | fields
     if metadata := _metadata(cells, has_own_id="id" in fields):
         row["metadata"] = metadata
-    line = json.dumps(row, ensure_ascii=False, default=str).encode(errors="backslashreplace")
+    line = json.dumps(row, ensure_ascii=False, default=_text_of).encode(errors="backslashreplace")
     if len(line) > MAX_ROW_BYTES - 1024:
         raise RowError(f"the row is over {MAX_ROW_BYTES // 2**20} MiB, the limit. Shorten it.")
     derived = str(metadata.get("derived_split")).strip().casefold()
     return parse_row(line, "val" if derived in DERIVED_SPLITS["val"] else "train")
+
+
+def _text_of(value: object) -> str:
+    if isinstance(value, RepeatedColumn):
+        raise RowError("several columns have one name. Give each its own name.")
+    return str(value)
 
 
 def _metadata(cells: Cells, has_own_id: bool) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from truetune.data.importing.delimited import read_delimited
 from truetune.data.importing.json_values import read_json
 from truetune.data.importing.source_row import Format, ReadOptions, SourceRow
 from truetune.data.manifest import MAX_ROW_BYTES
-from truetune.errors import InputError, first_line, quote
+from truetune.errors import InputError, first_line, quote, refusing
 from truetune.storage.location import Location
 
 SUFFIXES = {name: name for name in get_args(Format)} | {"ndjson": "jsonl", "tab": "tsv", "pq": "parquet", "md": "txt"}
@@ -107,7 +107,8 @@ def _parquet(path: Location, file: BinaryIO) -> Iterator[SourceRow]:
         cells = column.to_pylist(maps_as_pydicts="strict")
         return list(map(_without_nulls, cells)) if name.strip().casefold() in CHAT_COLUMNS else cells
 
-    try:
+    errors = pa.ArrowException, UnicodeError, KeyError
+    with refusing(f"{path}: can't be read as Parquet", "Write or fetch it again.", *errors):
         batches = pq.ParquetFile(file).iter_batches(1024)
         rows = (
             dict(zip(batch.column_names, row, strict=True))
@@ -115,8 +116,6 @@ def _parquet(path: Location, file: BinaryIO) -> Iterator[SourceRow]:
             for row in zip(*map(values, batch.column_names, batch.columns), strict=True)
         )
         yield from (SourceRow(f"row {number}", row) for number, row in enumerate(rows, 1))
-    except (pa.ArrowException, UnicodeError, KeyError) as error:
-        raise InputError(f"{path}: can't be read as Parquet ({first_line(error)}). Write or fetch it again.") from None
 
 
 def _without_nulls(value: Any) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from truetune.errors import InputError, first_line
+from truetune.errors import InputError, refusing_model
 from truetune.export.merge.adapters import Adapter
 from truetune.export.stored import read_object
 from truetune.export.writer import GENERATION, ModelAssets, files_matching, inherited_files
@@ -84,11 +84,8 @@ def _padded(folder: Path, base: ModelFiles) -> Any:
     """Loads a tokenizer and gives it a pad token. Its class may have one, or an EOS, that its files don't name."""
     from transformers import AutoTokenizer
 
-    try:
+    with refusing_model(f"{folder}:", f"{folder}: the tokenizer can't be loaded", "Save it again."):
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=base.trust_remote_code)
-    except Exception as error:  # transformers has no error of its own for a file that it can't use
-        fix = "Read its code, then pass --trust-remote-code" if "trust_remote_code" in str(error) else "Save it again"
-        raise InputError(f"{folder}: the tokenizer can't be loaded ({first_line(error)}). {fix}.") from None
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return tokenizer
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from truetune.errors import InputError, first_line
+from truetune.errors import InputError, refusing_model
 from truetune.export.merge.adapters import Adapter
 from truetune.export.stored import Shape, Stored
 from truetune.job.model_files import ModelFiles
@@ -100,19 +100,13 @@ def _meta_model(base: ModelFiles) -> Any:
     import torch
     import transformers
 
-    try:
+    with refusing_model(f"{base.name}:", f"{base.name}: transformers can't build it", "Check its config.json."):
         config = transformers.AutoConfig.from_pretrained(base.folder, trust_remote_code=base.trust_remote_code)
         named = getattr(transformers, (config.architectures or [""])[0], None)
         with torch.device("meta"):
             if named and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
                 return named(config)
             return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=base.trust_remote_code)
-    except Exception as error:  # transformers has no error of its own for a config that it can't use
-        if "trust_remote_code" in str(error):
-            raise InputError(f"{base.name}: runs code of its own. Read it, then pass --trust-remote-code.") from None
-        raise InputError(
-            f"{base.name}: transformers can't build it ({first_line(error)}). Check its config.json."
-        ) from None
 
 
 def _split_pieces(model: Any, parameter: str, shape: Shape, stored: dict[str, Stored]) -> list[Piece]:

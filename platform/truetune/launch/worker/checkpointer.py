@@ -41,7 +41,7 @@ class Checkpointer:
         checkpoint = None
         self._log.flush_to_disk()  # the steps up to here will never be logged again
         if self._leads or placement.is_sharded:  # else every worker holds the same state
-            with self._checkpoints.new(step, placement.group) as folder:
+            with self._checkpoints.new(step, placement.shard_group) as folder:
                 save_state(self._trainer, self._state, folder)
         if self._leads:
             self._checkpoints.thin_out(step, self._state.val_losses)

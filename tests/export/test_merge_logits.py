@@ -168,10 +168,10 @@ def test_experts_that_an_adapter_names_as_the_files_do(merge, model_of):
 )
 def test_our_own_adapters_load_in_peft_and_merge(merge, model_of, family, targets):
     base = find_model(Model(name=str(model_of(family))))
-    loaded = load_model(base, Lora(r=4, dropout=0, target_modules=targets), 0, Device(torch.device("cpu")))
+    loaded = load_model(base, Device(torch.device("cpu")), Lora(r=4, dropout=0, target_modules=targets))
     for weight in loaded.trained.values():
         weight.data.normal_(std=0.1)
-    trained.save_adapter(loaded.adapter, base, Path("a"))
+    trained.export_trained(loaded, base, Path("a"))
     assert "Warning" not in merge(base.folder, "a").stderr
     assert_logits("merged", expected := logits(loaded.module))
     torch.testing.assert_close(attached(base.folder, "a"), expected, atol=1e-3, rtol=1e-3)

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from subprocess import PIPE
 
 import psutil
 import pytest
@@ -91,13 +92,14 @@ def test_a_range_of_workers_saves_on_a_preemption_notice_and_carries_on_with_few
     overrides = ["cluster.workers=[1, 2]", "train.checkpoint_every=1"]
     with (
         private_ray(cpus=1, gpus=0) as started,
-        subprocess.Popen(start, env=os.environ | (joining := started()), stdin=subprocess.PIPE) as node,
-        Training(lora_run.job, folder, *overrides, cluster=joining | IMPATIENT) as training,
+        subprocess.Popen(start, env=os.environ | (joining := started()), stdin=PIPE, stdout=PIPE) as node,
     ):
-        training.wait_for_step(1)
-        os.write(node.stdin.fileno(), b"\n")
-        training.wait_until(lambda: "about to be taken away" in training.stderr, "the notice")
-        kill(psutil.Process(node.pid).children(recursive=True))
-        stderr = training.end(0).stderr
+        assert node.stdout.readline() == b"up\n"
+        with Training(lora_run.job, folder, *overrides, cluster=joining | IMPATIENT) as training:
+            training.wait_for_step(1)
+            os.write(node.stdin.fileno(), b"\n")
+            training.wait_until(lambda: "about to be taken away" in training.stderr, "the notice")
+            kill(psutil.Process(node.pid).children(recursive=True))
+            stderr = training.end(0).stderr
     assert [data["workers"] for data in training.events("init")] == [2, 1], stderr
     assert Run(lora_run.job, folder).results() == lora_run.results()

@@ -57,6 +57,7 @@ def serve(listener: socket.socket, stand_in: str) -> None:
         os.dup2(stream, number)
         os.close(stream)
     os.environ.update(environment)
+    sys.path[:0] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))  # as a new Python would
     os.chdir(directory)
     connection.sendall(b"!")
     os.set_inheritable(connection.detach(), True)  # the stand-in lives until this closes

@@ -192,10 +192,7 @@ def generate(
 @app.command()
 def sync(
     run: Run,
-    mlflow: Annotated[
-        str | None,
-        typer.Option(metavar="URI", help="The tracking URI, if not the one that the run recorded."),
-    ] = None,
+    mlflow: Annotated[str | None, option("URI", "The tracking URI, if not the one that the run recorded.")] = None,
 ) -> None:
     """Bring MLflow up to date from a run folder. It is safe to repeat."""
     from truetune.runs.folder import RunFolder
@@ -246,7 +243,7 @@ def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127
 
 @contextmanager
 def _interruptible(message: str) -> Iterator[None]:
-    """SIGTERM acts as Ctrl-C does, and either ends in one message."""
+    """Turns Ctrl-C or SIGTERM during the block into one message."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield

@@ -26,7 +26,6 @@ def start_project(folder: Path) -> None:
         for name, content in project_files().items():
             path = folder / name
             if not path.exists():
-                path.parent.mkdir(parents=True, exist_ok=True)
                 LocalPath(path).write_atomically(content)
                 print(path)
             elif path.read_bytes() != content:

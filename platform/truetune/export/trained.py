@@ -91,7 +91,7 @@ def _by_layer(model: LoadedModel) -> dict[str, dict[str, Tensor]]:
     layers: dict[str, dict[str, Tensor]] = {}
     for name, tensor in model.module.state_dict(keep_vars=True).items():
         if name in model.placement.weights or not isinstance(tensor, nn.Parameter):
-            layer = re.match(r"(.*?\.\d+\.)?", name)
+            layer = re.match(r".*?\.\d+\.", name)
             layers.setdefault(layer[0] if layer else "", {})[name] = tensor
     return layers
 

@@ -127,7 +127,7 @@ def matmul(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """NumPy's argmax is vectorised, and torch's isn't."""
+    """As the reference, with NumPy's argmax, which is vectorised where torch's isn't."""
     return reference.cross_entropy(logits, targets, torch.from_numpy(logits.numpy().argmax(-1)))
 
 

@@ -12,7 +12,7 @@ from truetune.kernels.packed_batch import PackedBatch
 def attention(
     query: Tensor, key: Tensor, value: Tensor, batch: PackedBatch, scale: float, window: int | None, **options: float
 ) -> Tensor:
-    """All examples in one flash kernel, whose backward pass is deterministic when torch is told to be."""
+    """Runs all examples in one flash kernel, whose backward pass is deterministic when torch is told to be."""
     from torch.nn.attention.varlen import varlen_attn
 
     fits = value.dtype != torch.float32 and query.shape[-1] == value.shape[-1] in (64, 96, 128, 256)

@@ -33,7 +33,7 @@ CPU_LINEARS = {"torch": REFERENCE.linear, "onednn": cpu.onednn_linear, "native":
 
 
 def cpu_kernels(compiled: bool, recorded_matmul: str | None = None) -> Kernels:
-    """Returns a CPU's kernels: if `compiled`, with those in C, or else it raises NotCompiled."""
+    """Returns a CPU's kernels: with those in C if `compiled`, which may raise NotCompiled."""
     matmul = _choose_matmul(compiled, recorded_matmul)
     kernels = Kernels(linear=CPU_LINEARS[matmul], cross_entropy=cpu.cross_entropy, matmul=matmul)
     if not compiled:

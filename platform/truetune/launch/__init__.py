@@ -12,7 +12,7 @@ WORKER_ENVIRONMENT = {
 
 
 def on_existing_cluster() -> bool:
-    """`ray job submit` sets RAY_ADDRESS too."""
+    """Whether RAY_ADDRESS names a cluster to join, as it does under `ray job submit`."""
     return os.environ.get("RAY_ADDRESS", "") not in ("", "local")
 
 

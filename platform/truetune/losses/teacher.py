@@ -73,7 +73,7 @@ class CachedTeacher:
         yield examples
 
     def __call__(self, examples: Sequence[Example], temperature: float) -> TeacherOutput:
-        """The cache was made at this temperature."""
+        """Decodes the examples' entries, which were made at this temperature."""
         records = np.concatenate([self.format.decode(example) for example in examples])
 
         def read(rows: slice, vocabulary: int) -> TeacherLogprobs:

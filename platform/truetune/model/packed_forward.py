@@ -115,7 +115,7 @@ def packed_attention(
     scaling: float | None = None,
     **given: Any,
 ) -> tuple[Tensor, None]:
-    """What each of the model's attention layers calls."""
+    """Passes a call from one of the model's attention layers on to the kernel."""
     if given.get("s_aux") is not None:  # small ones would pass the parity check
         raise NotImplementedError("its attention has sinks")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling

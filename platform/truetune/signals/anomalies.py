@@ -25,7 +25,7 @@ class _RunningStats:
 
 @dataclass(slots=True)
 class AnomalyDetector:
-    """Over one curve."""
+    """Judges each step of one loss curve against the steps before it."""
 
     losses: _RunningStats = field(default_factory=_RunningStats)
     norms: _RunningStats = field(default_factory=_RunningStats)

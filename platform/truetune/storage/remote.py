@@ -48,7 +48,7 @@ class RemotePath(ArrowPath):
 
     @contextmanager
     def new_folder(self) -> Iterator[Path]:
-        """With no rename, a crash can leave a part of it."""
+        """Uploads the folder after the block. With no rename, a crash can leave a part of it."""
         with self.scratch_folder() as draft:
             yield draft
             self.remove_tree()

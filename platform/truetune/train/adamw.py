@@ -1,4 +1,4 @@
-"""torch's fused AdamW, called so that an element's result doesn't depend on how its weight is sharded."""
+"""Calls torch's fused AdamW so that an element's result doesn't depend on how its weight is sharded."""
 
 import torch
 from torch import Tensor

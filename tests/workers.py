@@ -10,7 +10,7 @@ from truetune.distributed import sharding
 from truetune.distributed.shards import whole
 from truetune.errors import TruetuneError
 from truetune.export.trained import export_trained
-from truetune.model import packed_forward
+from truetune.model import packed_forward, parity
 from truetune.model.device import Device, choose_device, configure_torch
 from truetune.storage.location import locate
 from truetune.train import trainer
@@ -27,6 +27,7 @@ def work(rank, folder, cases, cuda=False):
     packed_forward.MICRO_BATCH_TOKENS["cpu"] = (
         24  # so that packs have several micro-batches, and unequal numbers of them
     )
+    parity.LONG = ((24, 0),)  # which dozens of cases would wait for
     sharding.BUCKET["cpu"] = 5000  # so that buckets end in the middle of a weight
     trainer.FIRST_LOSS_SCALE = 2.0**19
     target, backend = torch.device("cpu"), "gloo"

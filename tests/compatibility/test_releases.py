@@ -17,7 +17,13 @@ def test_this_release_has_its_folder():
     assert (RELEASES / __version__).is_dir(), "Run `python -m tests.compatibility.make_fixture`."
 
 
-@pytest.mark.parametrize("release", sorted(RELEASES.iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "release",  # other tests resume this version's own runs
+    [
+        pytest.param(path, id=path.name, marks=[pytest.mark.slow] * (path.name == __version__))
+        for path in sorted(RELEASES.iterdir())
+    ],
+)
 def test_a_stopped_run_resumes_to_the_end_that_its_release_reached(cli, cluster, release):
     shutil.copytree(release, ".", dirs_exist_ok=True)
     saved, ending = int(max(Path("run/checkpoints").iterdir()).name[5:]), read_json(Path("ending.json"))

@@ -19,7 +19,7 @@ from truetune.launch.cluster.private_ray import private_ray
 IMPATIENT = {"RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "0.2", "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "12"}
 
 
-@pytest.mark.parametrize("kind", ["lora_run", "full_run"])
+@pytest.mark.parametrize("kind", ["lora_run", pytest.param("full_run", marks=pytest.mark.slow)])
 def test_killing_the_whole_tree_and_resuming_on_three_workers_changes_nothing(request, cli, cluster, tmp_path, kind):
     unbroken, folder = request.getfixturevalue(kind), tmp_path / "run"
     with Training(unbroken.job, folder, "cluster.workers=2") as first:

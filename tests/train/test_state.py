@@ -52,13 +52,14 @@ def test_a_resume_after_any_report_gives_the_unbroken_run(tmp_path, llama, monke
 
 
 def test_a_checkpoint_of_format_1_resumes(tmp_path, llama):
-    """It differs in its version, and in having no count of shards."""
+    """It differs in its version, and in having no count of shards and no objective's metrics."""
     job, checkpoints = job_of(tmp_path, llama, {}), Checkpoints(RunFolder(locate(tmp_path)), "ours")
     unbroken, resumed = bare.engine(job), bare.engine(job)
     next(report for report in unbroken.reports() if report.metrics["step"] == 3)
     with checkpoints.new(3) as folder:
         save_state(unbroken.trainer, unbroken.state, folder)
         state = json.loads((folder / "state.json").read_text())
+        del state["progress"]["epoch_tally"]["term_units"]
         (folder / "state.json").write_text(json.dumps({name: state[name] for name in ("progress", "loss_scaler")}))
     index = checkpoints.path(3) / "checkpoint.json"
     index.write_text(json.dumps(json.loads(index.read_text()) | {"format_version": 1}))

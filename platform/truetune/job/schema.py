@@ -42,7 +42,7 @@ def _short_names(path: str) -> str:
     return path
 
 
-def _place(name: str) -> str:
+def _location(name: str) -> str:
     if redacted(name) != name:
         raise ValueError("it must hold no credentials, which belong in the environment")
     if name.lower().startswith(("http://", "https://")):
@@ -57,7 +57,7 @@ MayChange = Annotated[T, NOT_IDENTITY]  # it changes no byte, or the run's envir
 Pinned = Annotated[T, NOT_IDENTITY]  # it says where something is, whose hash takes its place
 
 Text = Annotated[str, Field(max_length=4096), AfterValidator(_one_line)]
-LocationName = Annotated[Text, AfterValidator(_place), AfterValidator(_short_names)]
+LocationName = Annotated[Text, AfterValidator(_location), AfterValidator(_short_names)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 
 

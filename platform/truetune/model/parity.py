@@ -66,9 +66,9 @@ def choose_forward(model: LoadedModel, device: Device, longest: int) -> tuple[Fo
         packed = PackedForward(model.module, device, least_shared)
         with ExitStack() as on_failure:
             on_failure.callback(packed.remove)
+            _check_isolation(packed, model, short)
             for examples, measurement in expected:
                 _compare(_measure(packed, model, examples), measurement, tolerance)
-            _check_isolation(packed, model, short)
             _check_dropout(packed, model, short, tolerance)
             on_failure.pop_all()
         packed.least_shared = least_shared and LEAST_SHARED
@@ -94,7 +94,7 @@ def _probes(module: PreTrainedModel, shapes: tuple[tuple[int, int], ...], longes
     """Returns examples of hashed tokens, cut to `longest`."""
     vocabulary, tokens, examples = module.config.get_text_config().vocab_size, list[int](), []
     for i, (length, shared) in enumerate(shapes):
-        tokens = tokens[:shared] + [key("proof", i, j) % vocabulary for j in range(shared, length)]
+        tokens = tokens[:shared] + [key("parity", i, j) % vocabulary for j in range(shared, length)]
         prompt = max(2, min(length, longest) // 8)
         examples.append(Example("", np.array(tokens[:longest]), np.arange(min(length, longest)) >= prompt))
     return examples

@@ -90,7 +90,9 @@ def load_state(trainer: Trainer, folder: Location) -> TrainState:
 
 
 def _restored(kind: Any, stored: dict[str, Any]) -> Any:
-    return kind(**{each.name: stored[STORED_AS.get(each.name, each.name)] for each in fields(kind)})
+    """Makes a dataclass from its stored form. A field that an older checkpoint lacks has its default."""
+    names = {STORED_AS.get(each.name, each.name): each.name for each in fields(kind)}
+    return kind(**{names[key]: value for key, value in stored.items()})
 
 
 def _overlaps(trainer: Trainer, rank: int, shards: int) -> Iterator[tuple[str, Rows, Rows]]:

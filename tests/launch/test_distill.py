@@ -103,7 +103,7 @@ def test_a_cache_on_s3_outlives_a_lost_teacher_and_is_repaired_and_shared(store,
 def test_a_teacher_that_keeps_dying_is_given_up_on(cluster, store, tmp_path, llama, gemma):
     job = job_of(tmp_path, llama, gemma, store, top_k=8)
     with Training(job, tmp_path / "run", "cluster.workers=1", "cluster.max_restarts=0", cluster=cluster) as training:
-        # Once it imports torch, it has been counted.
-        training.wait_until(lambda: any("libtorch" in str(each.memory_maps()) for each in ray_actors(TEACHERS)), "it")
+        # Once it has loaded the compiled kernels, it has been counted.
+        training.wait_until(lambda: any("compiled/" in str(each.memory_maps()) for each in ray_actors(TEACHERS)), "it")
         ray_actors(TEACHERS)[0].kill()
         assert "The teacher's process was lost, and the 0 restarts" in training.end(1).stderr

@@ -1,4 +1,4 @@
-"""The workers that compute something together. It imports torch only once there are several."""
+"""The workers that compute something together. torch is imported on use, so checking a checkpoint needs none."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

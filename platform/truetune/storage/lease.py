@@ -37,10 +37,12 @@ def lease(path: ArrowPath) -> Iterator[None]:
     renewals, lost = itertools.count(), threading.Event()
 
     def renew() -> None:
+        if lost.is_set():
+            return
         with suppress(StorageError):
-            if not lost.is_set() and (_read(path) or name).startswith(name):
+            if (_read(path) or name).startswith(name):
                 path.write_bytes(b"%s %d" % (name, next(renewals)))
-            elif not lost.is_set():
+            else:
                 lost.set()
                 _thread.interrupt_main()
 

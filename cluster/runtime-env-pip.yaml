@@ -9,9 +9,9 @@ config:
 pip:
   - --constraint ${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}/constraints.txt
   - filelock==4.7.0
-  - httpx2==2.18.2
   - huggingface-hub==2.8.0
   - jinja2==3.1.6
+  - liger-kernel==0.8.7
   - mlflow==3.18.2
   - numpy==2.4.6
   - peft==0.22.0

@@ -9,6 +9,7 @@ from truetune.data.tokenize.cache import TokenCache
 from truetune.job.file import load_job
 from truetune.model.device import choose_device
 from truetune.preflight.checks import check_data, check_inputs, trainer_config
+from truetune.preflight.memory import settle_defaults
 from truetune.train import loop
 from truetune.train.build import build_trainer, load_teacher
 from truetune.train.state import TrainState
@@ -51,10 +52,10 @@ def engine(job_path, *overrides, device=None, recorded=None):
     tokens = TokenCache.of(info.tokenizer, inputs.job.data.cache)
     tables = {split: list(tokens.tables(each.chunks)) for split, each in inputs.manifests.items()}
     data = check_data(inputs, info, tables)
-    config = trainer_config(inputs, data)
+    config = trainer_config(inputs, settle_defaults(inputs.job, info, data), data)
     tables = {split: TokenTables(each, map(len, each)) for split, each in tables.items()}
     if data.caches:
-        teacher = load_teacher(replace(config, shard=False), device, print)
+        teacher = load_teacher(replace(config, shard=False), device, print)[0]
 
         def compute(examples):
             return teacher.encode_top_k(examples, config.objective_settings.temperature, config.top_k), {"made": "here"}

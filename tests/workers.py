@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from tests import bare
-from truetune.distributed import sharding
+from truetune.distributed import replicated, sharding
 from truetune.distributed.shards import whole
 from truetune.errors import TruetuneError
 from truetune.export.trained import export_trained
@@ -14,7 +14,7 @@ from truetune.model import packed_forward, parity
 from truetune.model.device import Device, choose_device, configure_torch
 from truetune.storage.location import locate
 from truetune.train import trainer
-from truetune.train.state import load_state, save_state
+from truetune.train.state import Snapshot, load_state
 
 SAVED_AFTER = 3
 TIMINGS = ("tokens_per_sec", "time_ms", "wait_ms", "epoch_time_s", "tflops", "mfu", "_gb")
@@ -29,6 +29,7 @@ def work(rank, folder, cases, cuda=False):
     )
     parity.LONG = ((24, 0),)  # which dozens of cases would wait for
     sharding.BUCKET["cpu"] = 5000  # so that buckets end in the middle of a weight
+    replicated.BUCKET = 300  # so that there are several
     trainer.FIRST_LOSS_SCALE = 2.0**19
     target, backend = torch.device("cpu"), "gloo"
     if cuda:
@@ -66,7 +67,7 @@ def run(job, output, target, overrides=(), resume=None, precision="fp32", shard=
         reports.append({name: value for name, value in report.metrics.items() if not name.endswith(TIMINGS)})
         is_writer = shard or dist.get_rank() == 0
         if is_writer and (report.kind, engine.state.step) == ("training_step", SAVED_AFTER):
-            save_state(engine.trainer, engine.state, output)
+            Snapshot.of(engine.trainer, engine.state).write(output)
     saved = output / "saved" if dist.get_rank() == 0 else None
     if saved:
         saved.mkdir()

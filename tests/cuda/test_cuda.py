@@ -16,7 +16,7 @@ from truetune.model.device import choose_device, configure_torch
 from truetune.runs.failure import lasting_cause
 from truetune.runs.folder import RunFolder
 from truetune.storage.location import locate
-from truetune.train.state import load_state, save_state
+from truetune.train.state import Snapshot, load_state
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # before any test has started cuBLAS
@@ -71,7 +71,7 @@ def test_a_second_run_and_a_resume_give_the_same_bytes(tmp_path, wide, on_gpu, l
     first, second, resumed = on_gpu(job), on_gpu(job, "train.activation_checkpointing=true"), on_gpu(job)
     start = first.weights()
     next(report for report in first.reports() if report.metrics["step"] == 3)
-    save_state(first.trainer, first.state, tmp_path)
+    Snapshot.of(first.trainer, first.state).write(tmp_path)
     resumed.state = load_state(resumed.trainer, locate(tmp_path))
     assert [len(engine.train()) for engine in (first, second, resumed)] == [5, 8, 5]
     assert not torch.equal(first.weights(), start)

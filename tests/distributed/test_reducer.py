@@ -22,16 +22,16 @@ def add_pack(reducer, *micro_batches):
         for weight, gradient in zip(reducer.weights.values(), gradients, strict=True):
             weight.grad = gradient.clone()
         reducer.add_gradient()
-    return reducer.pack_is_in_range()
+    return reducer.is_in_range(reducer.end_pack())
 
 
 def total(gradients, **options):
     reducer = reducer_of(torch.zeros_like(gradients[0]), **options)
     assert all([add_pack(reducer, [gradient]) for gradient in gradients])  # noqa: C419
-    norm = reducer.reduce()
-    [weight] = reducer.weights.values()
-    assert norm.item() == pytest.approx(weight.grad.double().norm().item(), rel=1e-6)
-    return weight.grad
+    gradient = reducer.reduce()
+    [grad] = gradient.by_weight.values()
+    assert reducer.norm(gradient.squares) == pytest.approx(grad.double().norm().item(), rel=1e-6)
+    return grad
 
 
 def gradients_of_many_sizes():
@@ -73,7 +73,7 @@ def test_what_would_not_survive_rounding_is_detected(value):
     assert not add_pack(reducer, [torch.ones(3), torch.tensor([0.0, value, 1.0])])
     reducer.start_step(loss_scale=1.0)
     assert add_pack(reducer, [torch.ones(3), torch.ones(3)])
-    assert reducer.reduce().item() == pytest.approx(6**0.5)
+    assert reducer.norm(reducer.reduce().squares) == pytest.approx(6**0.5)
 
 
 def test_a_packs_micro_batches_share_its_limit():

@@ -79,7 +79,9 @@ def test_norm_rotation_and_gate(width, kernels):
         return x / (x.square().mean(-1, keepdim=True) + 0.1).sqrt() * weight
 
     assert_same_function(lambda x, weight: kernels.rms_norm(x, weight, 0.1), normed, x, torch.randn(width))
-    assert_same_function(lambda x: kernels.rotary(x, cos, sin), rotated, x)
+    assert_same_function(
+        lambda *both: torch.cat(kernels.rotary(*both, cos, sin)), lambda *both: rotated(torch.cat(both)), x, other
+    )
     for spread in (1, 100):
         assert_same_function(kernels.swiglu, lambda gate, up: gate * gate.sigmoid() * up, x * spread, other)
 
@@ -110,7 +112,7 @@ def test_without_a_compiler_the_device_says_so_and_does_without(monkeypatch, com
     monkeypatch.setenv("CC", compiler)
     library.cache_clear()
     device, [warning] = choose_device(False, "fp32", {"matmul": "native"})
-    assert (device.kernels.fuses_layers, device.kernels.matmul, device.environment["compiler"]) == (
+    assert (device.kernels.has_own("swiglu"), device.kernels.matmul, device.environment["compiler"]) == (
         False,
         "torch",
         "none",
@@ -119,6 +121,6 @@ def test_without_a_compiler_the_device_says_so_and_does_without(monkeypatch, com
 
 
 def test_a_run_that_began_without_the_kernels_or_has_several_threads_stays_without():
-    assert choose_device(False, "fp32")[0].kernels.fuses_layers
-    assert not choose_device(False, "fp32", {"compiler": "none"})[0].kernels.fuses_layers
-    assert not choose_device(False, "fp32", threads=2)[0].kernels.fuses_layers
+    assert choose_device(False, "fp32")[0].kernels.has_own("swiglu")
+    assert not choose_device(False, "fp32", {"compiler": "none"})[0].kernels.has_own("swiglu")
+    assert not choose_device(False, "fp32", threads=2)[0].kernels.has_own("swiglu")

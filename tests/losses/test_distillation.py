@@ -17,7 +17,7 @@ from truetune.model.device import Device
 from truetune.model.head import IdentityHead
 from truetune.storage.location import locate
 from truetune.train import trainer
-from truetune.train.state import load_state, save_state
+from truetune.train.state import Snapshot, load_state
 
 ROWS, VAL = tiny.rows(21), tiny.rows(7, "v")
 TRAIN = {"batch_size": 6, "epochs": 2, "learning_rate": 0.003}
@@ -175,7 +175,7 @@ def test_a_resume_in_the_middle_of_an_epoch_gives_the_unbroken_run(tmp_path, lla
     job = job_of(tmp_path, llama, gemma, {"dropout": 0.2}, top_k=top_k)
     unbroken, resumed = bare.engine(job), bare.engine(job)
     next(report for report in unbroken.reports() if report.metrics["step"] == 2)
-    save_state(unbroken.trainer, unbroken.state, tmp_path)
+    Snapshot.of(unbroken.trainer, unbroken.state).write(tmp_path)
     resumed.state = load_state(resumed.trainer, locate(tmp_path))
     one, other = (
         [(e["train_loss"], e["train_perplexity"]) for e in each.train("training")] for each in (unbroken, resumed)

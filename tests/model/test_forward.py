@@ -175,7 +175,8 @@ def test_the_check_catches_a_leak_and_restores_the_model(llama, monkeypatch):
     assert_matches_eager(llama, Lora(r=4, dropout=0), CPU, "plain")
 
 
-def test_the_check_catches_a_leak_too_faint_for_the_losses(tmp_path):
+def test_the_check_catches_a_leak_too_faint_for_the_losses(tmp_path, monkeypatch):
+    monkeypatch.setattr("truetune.model.parity.known_obstacle", lambda *_: None)
     loaded = load(tiny.save_model(tmp_path, "lfm2", spread=0))
     for name, weight in loaded.trained.items():
         if "conv.out_proj" in name:
@@ -197,7 +198,7 @@ def test_a_rotary_embedding_that_follows_the_length_is_packed_only_below_its_lim
 
 def test_a_micro_batch_goes_past_its_limit_only_to_keep_a_prefix(llama, monkeypatch):
     monkeypatch.setitem(packed_forward.MICRO_BATCH_TOKENS, "cpu", 100)
-    path = packed_forward.PackedForward(load(llama).module, UNFUSED)
+    path = packed_forward.PackedForward(load(llama), UNFUSED)
 
     def sizes(shared):
         tokens = [np.concatenate([np.zeros(shared), np.full(100 - shared, n + 1)]) for n in range(16)]

@@ -1,4 +1,4 @@
-"""The parity check against planted faults. Each must send the model to the eager forward pass."""
+"""The parity check against planted faults. Each must cost the kernel its place, or else the whole fast path."""
 
 import pytest
 import torch
@@ -45,9 +45,20 @@ def test_a_wrong_gradient_of_the_right_norm(llama, monkeypatch, index, lora, spo
 
 def test_a_wrong_gradient_of_small_weights_among_large_ones(llama, monkeypatch):
     plant(monkeypatch, cpu.RMSNorm, 1, lambda grad: grad * 1.004)
-    path, reason = choose_forward(load(llama), CPU, 100)
-    assert path.name == "plain"
-    assert "norm.weight" in reason
+    path, _ = choose_forward(load(llama), CPU, 100, (warnings := []).append)
+    assert path.device.kernels.fallbacks == ("rms_norm",)
+    assert "norm.weight" in warnings[0]
+
+
+def test_kernels_that_fail_fall_back_alone_and_say_why(llama, monkeypatch):
+    plant(monkeypatch, cpu.SwiGLU, 0, torch.neg)
+    monkeypatch.setattr(cpu.Attention, "apply", lambda *_: {}["no such kernel"])
+    path, reason = choose_forward(load(llama, LORA), CPU, 100, (warnings := []).append)
+    assert (path.name, reason, path.device.environment["fallbacks"]) == ("fast", None, "attention swiglu")
+    assert all(map(path.device.kernels.has_own, ["rms_norm", "rotary", "lora_matmul"]))
+    assert [each.split()[1] for each in warnings] == ["attention", "swiglu"]
+    assert "no such kernel" in warnings[0]
+    assert_matches_eager(llama, LORA, CPU, "fast")
 
 
 @pytest.mark.parametrize(("first_wrong", "longest"), [(64, 100), (128, 1000)])
@@ -132,6 +143,7 @@ def test_a_fault_in_the_first_tokens_of_a_teacher_in_bf16(tmp_path, monkeypatch,
         return packed_forward.packed_attention(*arguments, **options)
 
     monkeypatch.setitem(AttentionInterface._global_mapping, packed_forward.PACKED, sinkless)
+    monkeypatch.setattr("truetune.model.parity.known_obstacle", lambda *_: None)
     for layer in teacher.module.model.layers:
         layer.self_attn.sinks.fill_(sinks)
     assert "differ" in choose_forward(teacher, bf16, 1000)[1]

@@ -8,9 +8,7 @@ def stepped(weight, grads, cuts=()):
     shards = dict(enumerate(part.clone() for part in weight.tensor_split(cuts)))
     optimizer = AdamW(shards, weight_decay=0.1)
     for grad in grads:
-        for shard, part in zip(shards.values(), grad.tensor_split(cuts), strict=True):
-            shard.grad = part.clone()
-        optimizer.step(0.01)
+        optimizer.step(dict(enumerate(part.clone() for part in grad.tensor_split(cuts))), 0.01)
     return torch.cat(list(shards.values()))
 
 

@@ -14,7 +14,7 @@ from truetune.runs.checkpoints import Checkpoints
 from truetune.runs.folder import RunFolder
 from truetune.storage.location import locate
 from truetune.train import trainer
-from truetune.train.state import load_state, save_state
+from truetune.train.state import Snapshot, load_state
 
 FP16 = Device(torch.device("cpu"), "fp16")
 OVERFLOWING_SCALE = 2.0**19
@@ -38,7 +38,7 @@ def test_a_resume_after_any_report_gives_the_unbroken_run(tmp_path, llama, monke
     for report in unbroken.reports():
         reports.append(untimed(report))
         (folder := tmp_path / str(len(reports))).mkdir()
-        save_state(unbroken.trainer, unbroken.state, folder)
+        Snapshot.of(unbroken.trainer, unbroken.state).write(folder)
     skipped = ["skipped" in metrics for kind, metrics in reports if kind == "training_step"]
     assert any(skipped) == bool(device)
     assert not all(skipped)
@@ -57,7 +57,7 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path, llama):
     unbroken, resumed = bare.engine(job), bare.engine(job)
     next(report for report in unbroken.reports() if report.metrics["step"] == 3)
     with checkpoints.new(3) as folder:
-        save_state(unbroken.trainer, unbroken.state, folder)
+        Snapshot.of(unbroken.trainer, unbroken.state).write(folder)
         state = json.loads((folder / "state.json").read_text())
         del state["progress"]["epoch_tally"]["term_units"]
         (folder / "state.json").write_text(json.dumps({name: state[name] for name in ("progress", "loss_scaler")}))

@@ -19,7 +19,7 @@ class ModuleForward(Forward):
     name = "module"
 
     def __init__(self, model: nn.Module, device: Device, who: str) -> None:
-        self._model, self._device, self._who = model, device, who
+        self._model, self.device, self._who = model, device, who
         # What torch.compile returns takes anything, whatever the module inside it takes.
         takes = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters
         self._takes_mask = "attention_mask" in takes or any(each.kind is each.VAR_KEYWORD for each in takes.values())
@@ -28,17 +28,17 @@ class ModuleForward(Forward):
     def __call__(self, examples: Sequence[Example], grad_scale: float | None = None) -> ForwardOutput:
         [batch] = examples
         assert isinstance(batch, Batch)
-        device, options = self._device.torch_device, dict[str, Any](self._options)
+        device, options = self.device.torch_device, dict[str, Any](self._options)
         if self._takes_mask and batch.mask is not None:
             options["attention_mask"] = batch.mask.to(device)
         with torch.set_grad_enabled(grad_scale is not None):
-            with self._device.autocast():
+            with self.device.autocast():
                 logits = _find_logits(self._model(batch.inputs.to(device), **options))
             self._check(logits, batch)
             logits = logits[torch.from_numpy(batch.supervised[1:]).view(batch.inputs.shape).to(device)]
             logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         targets = torch.from_numpy(batch.targets).to(device)
-        return ForwardOutput(logits, IdentityHead(logits.shape[-1]), targets, self._device, grad_scale)
+        return ForwardOutput(logits, IdentityHead(logits.shape[-1]), targets, self.device, grad_scale)
 
     def _check(self, logits: Any, batch: Batch) -> None:
         if not (isinstance(logits, Tensor) and logits.ndim == 3 and logits.shape[:2] == batch.inputs.shape):

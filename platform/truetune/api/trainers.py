@@ -31,6 +31,7 @@ S = TypeVar("S", bound=Section)
 NOT_HERE = dict.fromkeys(["batch_size", "packs_per_step", "shuffle"], "The loader decides that") | dict.fromkeys(
     ["checkpoint_every", "checkpoint_minutes"], "Only a job saves checkpoints"
 )
+NOT_HERE["require_fast_path"] = "Only a job has a fast path"
 NOT_HERE["samples"] = "Only a job has a tokenizer to answer prompts with"
 
 
@@ -148,7 +149,8 @@ def _device(name: str | torch.device | None, precision: str) -> Device:
             )
         if wanted.type == "cuda" and wanted.index is not None:
             torch.cuda.set_device(wanted)
-    device, cautions = choose_device(wanted.type != "cpu" if wanted else bool(count_gpus()), precision, NO_KERNELS)
+    on_gpu = wanted.type != "cpu" if wanted else bool(count_gpus())
+    device, cautions = choose_device(on_gpu, precision, None if on_gpu else NO_KERNELS)
     for warning in cautions:
         warnings.warn(warning.removeprefix("train."), stacklevel=3)
     return device

@@ -86,7 +86,7 @@ def check(
 
     from truetune.cli.reports import describe_plan
     from truetune.data.tokenize.cache import TokenCache
-    from truetune.preflight.checks import check_data, check_inputs
+    from truetune.preflight.checks import check_data, check_inputs, plain_path_warnings
     from truetune.tracking.store import resolve_uri
 
     inputs = check_inputs(loaded, job)
@@ -96,10 +96,17 @@ def check(
     data = check_data(inputs, info, {split: cache.tables(each.chunks) for split, each in inputs.manifests.items()})
 
     from truetune.cli.previews import memory_warnings
-    from truetune.preflight.memory import MemoryEstimate
+    from truetune.preflight.defaults import small_pack_warnings
+    from truetune.preflight.memory import MemoryEstimate, settle_defaults
 
-    estimate = MemoryEstimate.of(inputs.job, info, data)
-    for warning in (*data.warnings, *memory_warnings(estimate, memory)):
+    estimate = MemoryEstimate.of(settle_defaults(inputs.job, info, data), info, data)
+    on_gpus = small_pack_warnings(inputs.job, info, data.training) if estimate.device == "cuda" else []
+    for warning in (
+        *data.warnings,
+        *plain_path_warnings(inputs.job, info, data),
+        *on_gpus,
+        *memory_warnings(estimate, memory),
+    ):
         print(f"Warning: {warning}", file=sys.stderr)
     print(describe_plan(inputs, info, data, estimate, samples))
 

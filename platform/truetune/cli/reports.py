@@ -9,6 +9,8 @@ from truetune.job.model_files import ModelFiles
 from truetune.job.schema import Job
 from truetune.preflight.checks import CheckedData, Inputs
 from truetune.preflight.model_info import ModelInfo
+from truetune.runs.folder import RunFolder
+from truetune.runs.record import read_record
 from truetune.storage.location import locate
 
 if TYPE_CHECKING:
@@ -72,7 +74,12 @@ def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: 
         f"  batch size         {plan.batch_size}",
         f"  packs per step     {plan.packs_per_step}",
         f"  tokens per step    {plan.tokens_per_step:.0f}",
+        f"  activations        {'computed again (activation checkpointing)' if estimate.checkpointing else 'kept'}",
     ]
+    for name, model in {"path": info, "teacher's path": info.teacher}.items():
+        if model:
+            why = model.obstacle(data.longest)
+            lines.append(f"  {name:<18} " + (f"plain, because {why}" if why else "fast, if it passes the parity check"))
     return "\n".join([*lines, *previews.memory(estimate)])
 
 
@@ -85,6 +92,13 @@ def describe_run(job: Job, summary: dict[str, Any]) -> str:
     # An objective's metric that training can't change, such as a teacher's loss, is shown once.
     fixed = {name for name in before if before[name] == after[name] and name not in ("loss", "perplexity", "accuracy")}
     rows = {name: f"{before[name]:.4f}" + f" -> {after[name]:.4f}" * (name not in fixed) for name in before}
-    rows |= {"model": str(locate(str(job.output)) / "model"), "MLflow run": summary["mlflow_run_id"]}
+    folder = RunFolder(locate(str(job.output)))
+    device = read_record(folder)["device"]
+    for name, entry in {"path": "path", "teacher's path": "teacher_path"}.items():
+        reason = device.get(f"{entry}_reason")
+        rows[name] = device.get(entry, "") + (f", because {reason}" if reason else "")
+    rows["kernels that fell back"] = device.get("fallbacks", "")
+    rows |= {"model": str(folder.model), "MLflow run": summary["mlflow_run_id"]}
+    rows = {name: value for name, value in rows.items() if value}
     width = max(map(len, rows)) + 1
-    return "\n".join([*lines, *(f"  {name:<{width}} {value}" for name, value in rows.items() if value)])
+    return "\n".join([*lines, *(f"  {name:<{width}} {value}" for name, value in rows.items())])

@@ -59,10 +59,13 @@ class Plan:
             yield PlannedStep(number, epochs_done + 1, ends_epoch, packs)
 
 
-def training_plan(examples: ExampleIndex, train: Train) -> Plan:
+def training_plan(examples: ExampleIndex, train: Train, pack_tokens: int | None = None) -> Plan:
+    """Plans the run. `pack_tokens`, for GPUs, is what packs should stay within if `train` doesn't say how many."""
     steps = train.max_steps or train.epochs * math.ceil(len(examples) / train.batch_size)
     batch_size = min(train.batch_size, len(examples))
-    packs = train.packs_per_step or _default_packs(int(examples.lengths.sum()) * batch_size // len(examples))
+    packs = train.packs_per_step or _default_packs(
+        int(examples.lengths.sum()) * batch_size // len(examples), pack_tokens
+    )
     return Plan(examples, train.batch_size, min(packs, batch_size), steps, train.seed if train.shuffle else None)
 
 
@@ -86,9 +89,11 @@ def epoch_order(count: int, seed: int | None, epoch: int) -> np.ndarray:
     return np.argsort(mix(positions, key("order", seed, epoch)), kind="stable")
 
 
-def _default_packs(step_tokens: int) -> int:
-    """Returns a power of two, which common worker counts divide: up to 8 packs while each keeps 256 tokens
-    (smaller ones waste time in the gradient sum), and more once they would pass 4,096."""
+def _default_packs(step_tokens: int, pack_tokens: int | None) -> int:
+    """Returns a power of two, which common worker counts divide."""
+    if pack_tokens:
+        return 1 << (math.ceil(step_tokens / pack_tokens) - 1).bit_length()
+    # On CPUs, packs under 256 tokens would waste time in the gradient sum.
     packs = 2
     while (packs < 8 and step_tokens >= 2 * packs * 256) or step_tokens > packs * 4096:
         packs *= 2

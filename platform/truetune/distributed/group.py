@@ -1,7 +1,7 @@
 """The workers that compute something together. torch is imported on use, so checking a checkpoint needs none."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -13,6 +13,7 @@ class Group:
 
     rank: int = 0
     size: int = 1
+    handle: Any = None  # torch's process group, if not the default
 
     @staticmethod
     def world() -> "Group":
@@ -23,17 +24,22 @@ class Group:
     def leads(self) -> bool:
         return self.rank == 0
 
+    def for_another_thread(self) -> "Group":
+        """Returns the same workers, with calls that can't be mistaken for this group's. All of them make it at once."""
+        return replace(self, handle=_torch().distributed.new_group(backend="gloo")) if self.size > 1 else self
+
     def all_reduce(self, tensor: T, op: str = "SUM") -> T:
         """Combines the members' tensors in place, and returns the result."""
         if self.size > 1:
             dist = _torch().distributed
-            dist.all_reduce(tensor, getattr(dist.ReduceOp, op))
+            dist.all_reduce(tensor, getattr(dist.ReduceOp, op), self.handle)
         return tensor
 
     def combine(self, counts: Sequence[int], op: str = "SUM") -> list[int]:
         """Returns each count's sum over the members, or with "MAX" its largest."""
         torch = _torch()
-        on_gpu = self.size > 1 and torch.distributed.get_backend() == "nccl"  # a caller's group may have no gloo
+        # A caller's group may have no gloo.
+        on_gpu = self.size > 1 and torch.distributed.get_backend(self.handle) == "nccl"
         return self.all_reduce(torch.tensor(counts, dtype=torch.int64, device="cuda" if on_gpu else "cpu"), op).tolist()
 
     def any(self, flag: object) -> bool:
@@ -43,7 +49,7 @@ class Group:
         """Returns all members' items, in the order of their ranks."""
         gathered = [items] * self.size
         if self.size > 1:
-            _torch().distributed.all_gather_object(gathered, items)
+            _torch().distributed.all_gather_object(gathered, items, self.handle)
         return [item for some in gathered for item in some]
 
     def wait(self) -> None:

@@ -3,7 +3,8 @@
 from torch import nn
 
 from truetune.distributed.group import ALONE
-from truetune.distributed.reducer import Reducer, ReplicatedReducer
+from truetune.distributed.reducer import Reducer
+from truetune.distributed.replicated import ReplicatedReducer
 from truetune.kernels.table import Kernels
 
 
@@ -24,5 +25,4 @@ class Placement:
         """Frees whatever a forward pass gathered, if its backward pass won't come."""
 
     def reducer(self, kernels: Kernels, packs_per_step: int, exact: bool) -> Reducer:
-        sizes = {name: weight.numel() for name, weight in self.trained.items()}
-        return ReplicatedReducer(dict(self.trained), sizes, kernels, packs_per_step, exact)
+        return ReplicatedReducer(dict(self.trained), kernels, packs_per_step, exact)

@@ -1,11 +1,13 @@
 """Sums a step's gradient over micro-batches and workers, so that neither their order nor their number can show.
 
 Each micro-batch's gradient is rounded to 64-bit fixed point, and integer addition is associative.
+Nothing here reads from the device: what the host must know is returned as tensors, for the trainer to read at one go.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from itertools import compress
 
 import torch
@@ -16,6 +18,16 @@ from truetune.kernels.reference import slice_size
 from truetune.kernels.table import Kernels
 
 GRADIENT_UNIT = 2.0**-44  # far below Adam's epsilon
+ALIGNMENT = 64  # elements; each weight's part of the sum starts at a multiple, for kernels that load vectors
+
+
+@dataclass(frozen=True)
+class StepGradient:
+    """The gradient of this worker's weights. One that no micro-batch reached has none, and AdamW leaves it alone."""
+
+    flat: Tensor
+    by_weight: dict[str, Tensor]  # views of `flat`
+    squares: Tensor  # on the device; `Reducer.norm` makes the norm of them
 
 
 class Reducer(ABC):
@@ -27,14 +39,17 @@ class Reducer(ABC):
     def __init__(
         self, weights: dict[str, Tensor], sizes: dict[str, int], kernels: Kernels, packs_per_step: int, exact: bool
     ) -> None:
-        """`weights` are this worker's, and `sizes` how many elements of the sum to keep for each."""
+        """`weights` are this worker's, and `sizes` how many elements of the sum each has, in the sum's order."""
         self.weights, self._kernels, self._exact, self._group = weights, kernels, exact, Group.world()
         self.limit = 2.0**62 * GRADIENT_UNIT / packs_per_step  # no sum wraps around while each pack stays below this
+        self._spans, length = dict[str, slice](), 0
+        for name, size in sizes.items():
+            self._spans[name] = slice(length, length + size)
+            length += size + -size % ALIGNMENT
         first = next(iter(weights.values()))
         device = first.device if first.is_cuda else "cpu"  # gloo can't reach MPS
-        self._total = torch.zeros(sum(sizes.values()), dtype=torch.int64 if exact else torch.float32, device=device)
-        self._parts = dict(zip(sizes, self._total.split(list(sizes.values())), strict=True))
-        self._largest: list[list[Tensor]] = []  # for each micro-batch of the pack, each gradient's largest magnitude
+        self._total = torch.zeros(length, dtype=torch.int64 if exact else torch.float32, device=device)
+        self._largest: list[list[Tensor]] = []  # for each micro-batch of the pack, its gradients' largest magnitudes
         self._used = set[str]()  # the weights that have had a gradient in this step
         self._loss_scale = 1.0
 
@@ -42,83 +57,82 @@ class Reducer(ABC):
         """Empties the sum. The gradients to come are `loss_scale` times too large."""
         self._total.zero_()
         self._used.clear()
+        self._largest.clear()
         self._loss_scale = loss_scale
 
-    def start_micro_batch(self) -> None:
+    def start_micro_batch(self, is_last: bool = False) -> None:
+        """`is_last` says that this worker adds nothing after it, so the sum can start to leave meanwhile."""
         self._largest.append([])
 
     @abstractmethod
     def add_gradient(self) -> None:
         """Moves the gradient of the backward pass that has just ended into the sum."""
 
-    def pack_is_in_range(self) -> bool:
-        """Returns whether the pack's gradient was finite and within `limit`. If not, the step must not be reduced."""
-        bound = sum(torch.stack(each).max().float() for each in self._largest if each)
-        self._largest.clear()
-        return float(bound) < self.limit * self._loss_scale
+    def end_pack(self) -> Tensor:
+        """Returns a bound on the pack's gradient, for `is_in_range`."""
+        largest, self._largest = self._largest, []
+        start = self._total.new_zeros((), dtype=torch.float32)
+        return sum((torch.stack(each).max() for each in largest if each), start)
 
     def run_fillers(self, run_filler: Callable[[], object]) -> None:  # noqa: B027
         """Ends this worker's micro-batches. If others need it to gather weights, runs dummy ones until they end too."""
 
-    def reduce(self) -> Tensor:
-        """Sets `.grad` of this worker's weights to the step's gradient, and returns the norm of the whole.
-
-        A weight that no micro-batch reached gets none, so that AdamW leaves it alone.
-        """
+    def reduce(self) -> StepGradient:
+        """Returns the sum over all workers. It is meaningless unless each of their packs `is_in_range`."""
         used = self._group.combine([name in self._used for name in self.weights])
-        own = []
-        for name, weight in compress(self.weights.items(), used):
-            grad = self._parts[name][: weight.numel()].to(weight.dtype, copy=True).to(weight.device)
-            weight.grad = (grad.mul_(GRADIENT_UNIT) if self._exact else grad).view(weight.shape)
-            own.append(self._own_share(grad))
-        return torch.tensor(_norm(own, self._group))
+        flat = self._total
+        if self._exact:
+            flat, size = torch.empty_like(flat, dtype=torch.float32), slice_size(flat)
+            for units, values in zip(self._total.split(size), flat.split(size), strict=True):
+                torch.mul(units, GRADIENT_UNIT, out=values)
+        reached = compress(self.weights.items(), used)
+        by_weight = {name: flat[self._spans[name]][: weight.numel()].view(weight.shape) for name, weight in reached}
+        return StepGradient(flat, by_weight, self._squares(self._own_share(flat)))
 
-    def _own_share(self, grad: Tensor) -> Tensor:
+    def is_in_range(self, bound: Tensor) -> bool:
+        """Returns whether a pack's gradient was finite and within `limit`."""
+        return float(bound) < self.limit * self._loss_scale
+
+    def norm(self, squares: Tensor) -> float:
+        """Returns the norm of the whole gradient. Every worker calls it, with its own `StepGradient.squares`."""
+        exponent, *halves = squares.tolist()
+        high, low = self._group.combine(halves)
+        return math.sqrt(high * 2**32 + low) * 2.0**exponent / self._square_range
+
+    def _squares(self, values: Tensor) -> Tensor:
+        """Returns an exponent that all workers share, and the halves of an integer sum, which no split can change."""
+        largest = self._group.all_reduce(self._kernels.largest_magnitude([values]), "MAX").clamp(min=GRADIENT_UNIT)
+        mantissa, exponent = largest.frexp()
+        sums = self._kernels.sums_of_squares(values, self._square_range * mantissa / largest)  # a power of two
+        return torch.stack([exponent.long(), (sums >> 32).sum(), (sums & (2**32 - 1)).sum()])
+
+    @property
+    def _square_range(self) -> float:
+        """The size below which a slice's squares fit an int64."""
+        return math.sqrt(2**62 / slice_size(self._total))
+
+    def _own_share(self, flat: Tensor) -> Tensor:
         """Returns the elements that this worker, and no other, counts in the norm."""
-        return grad
+        return flat
 
-    def _take(self, name: str, grad: Tensor) -> Tensor:
-        """Notes that a weight got this gradient, and returns it flat."""
-        self._used.add(name)
-        self._largest[-1].append(_largest_magnitude(grad))
-        return grad.reshape(-1).to(self._total.device)
+    def _stretch(self, names: list[str]) -> slice:
+        """Returns where some neighbouring weights lie in the sum."""
+        return slice(self._spans[names[0]].start, self._spans[names[-1]].stop)
+
+    def _take(self, weights: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+        """Takes their gradients from those of the weights that have one, and returns them flat."""
+        grads = {}
+        for name, weight in weights:
+            if weight.grad is not None:
+                grads[name], weight.grad = weight.grad.reshape(-1).to(self._total.device), None
+        if grads:
+            self._used.update(grads)
+            self._largest[-1].append(self._kernels.largest_magnitude(list(grads.values())))
+        return grads
 
     def _add(self, total: Tensor, values: Tensor) -> None:
+        """Adds each row of values[K, N] to total[N]."""
         if self._exact:  # both factors are powers of two, so the only rounding is to the unit
             self._kernels.add_fixed_point(total, values, 1 / (GRADIENT_UNIT * self._loss_scale))
         else:
-            total.add_(values, alpha=1 / self._loss_scale)
-
-
-class ReplicatedReducer(Reducer):
-    """Every worker holds all weights. Each adds up its own packs, and one all-reduce ends the step."""
-
-    def add_gradient(self) -> None:
-        for name, weight in self.weights.items():
-            if weight.grad is not None:
-                self._add(self._parts[name], self._take(name, weight.grad))
-                weight.grad = None
-
-    def reduce(self) -> Tensor:
-        self._group.all_reduce(self._total)
-        return super().reduce()
-
-    def _own_share(self, grad: Tensor) -> Tensor:
-        return grad.tensor_split(self._group.size)[self._group.rank]
-
-
-def _largest_magnitude(values: Tensor) -> Tensor:
-    least, most = values.aminmax()
-    return torch.maximum(-least, most)
-
-
-def _norm(grads: list[Tensor], group: Group) -> float:
-    """Returns the norm of all workers' flat `grads`. Its squares are summed as integers, so the split can't show."""
-    grads = [grad for grad in grads if len(grad)] or [grads[0].new_zeros(1)]
-    largest = float(torch.stack([_largest_magnitude(grad) for grad in grads]).max())
-    [exponent] = group.combine([math.frexp(max(largest, GRADIENT_UNIT))[1]], "MAX")
-    size = slice_size(grads[0])
-    scale = math.sqrt(2**62 / size) / 2.0**exponent  # a power of two, at which a slice's squares just fit an int64
-    sums = [(values * scale).square_().round_().long().sum() for grad in grads for values in grad.split(size)]
-    high, low = group.combine(divmod(sum(torch.stack(sums).tolist()), 2**40))  # in two halves, which can't overflow
-    return math.sqrt(high * 2**40 + low) / scale
+            total.add_(values[0] if len(values) == 1 else values.sum(0, dtype=total.dtype), alpha=1 / self._loss_scale)

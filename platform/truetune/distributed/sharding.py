@@ -4,20 +4,21 @@ FSDP2 gathers the weights and frees them. The gradients are taken from it, a lay
 because its own reduction adds floats, in an order that depends on the number of workers.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
+from truetune import compat
+from truetune.distributed.exchange import Exchange
 from truetune.distributed.group import Group
 from truetune.distributed.placement import Placement
 from truetune.distributed.reducer import Reducer
 from truetune.distributed.shards import is_sharded, local
 from truetune.kernels.table import Kernels
 
-BUCKET = {"cpu": 2**20, "cuda": 2**24}  # elements in one reduce-scatter
+BUCKET = {"cpu": 2**20, "cuda": 2**26}  # elements in one transfer
 
 
 class Sharded(Placement):
@@ -30,14 +31,14 @@ class Sharded(Placement):
         self.root, self.layers, self.shard_group = root, layers, Group.world()
 
     def release(self) -> None:
-        self.root.reset_iter_state()
+        compat.reset_fsdp(self.root)
 
     def reducer(self, kernels: Kernels, packs_per_step: int, exact: bool) -> Reducer:
         return ShardedReducer(self, kernels, packs_per_step, exact)
 
 
 class ShardedReducer(Reducer):
-    """Reduce-scatters each unit's gradient during the backward pass, so that a worker keeps only its own rows' sum.
+    """Sends each unit's gradient to its owners while the next is computed. A worker keeps only its own rows' sum.
 
     Workers gather each unit together, so all of them run the same number of micro-batches, if need be fillers.
     """
@@ -50,15 +51,14 @@ class ShardedReducer(Reducer):
         sizes = {name: -(-len(weight) // workers) * weight.shape[1:].numel() for name, weight in whole.items()}
         weights = {name: local(weight) for name, weight in sharded.trained.items()}
         super().__init__(weights, sizes, kernels, packs_per_step, exact)
-        unit_sizes = [sum(sizes[name] for name in names) for names in self._gathered.values()]
-        self._unit_totals = dict(zip(self._gathered, self._total.split(unit_sizes), strict=True))
+        self._exchange = Exchange(self._group, self._add)
         self._current: nn.Module | None = None  # the unit that the backward pass is in
         self._is_filler = False
         sharded.root.set_requires_gradient_sync(False)
         for layer in sharded.layers:
             layer.register_forward_hook(self._watch_backward)
 
-    def start_micro_batch(self) -> None:
+    def start_micro_batch(self, is_last: bool = False) -> None:
         super().start_micro_batch()
         self._is_filler = False
         self._anyone_works(here=True)
@@ -66,6 +66,7 @@ class ShardedReducer(Reducer):
     def add_gradient(self) -> None:
         self._enter(self._sharded.root)
         self._enter(None)
+        self._exchange.finish()
         if any(weight.grad is not None for weights in self._gathered.values() for weight in weights.values()):
             raise RuntimeError("A layer got a gradient after its turn in the backward pass")
 
@@ -85,40 +86,32 @@ class ShardedReducer(Reducer):
             hidden.register_hook(lambda _: self._enter(layer))
 
     def _enter(self, unit: nn.Module | None) -> None:
-        """Reduces the unit that the backward pass leaves: autograd is done with it when it reaches the one before."""
-        if self._current is not None:
-            self._reduce_scatter(self._current)
+        """Sends the unit that the backward pass leaves: autograd is done with it when it reaches the one before."""
+        if self._current is not None and self._gathered[self._current]:
+            self._send(self._current)
         self._current = unit
 
     @torch.no_grad()
-    def _reduce_scatter(self, unit: nn.Module) -> None:
-        grads = {}
-        for name, weight in self._gathered[unit].items():
-            if weight.grad is not None and not self._is_filler:
-                grads[name] = self._take(name, weight.grad)
-            weight.grad = None
-        total, workers = self._unit_totals[unit], self._group.size
-        width = max(1, BUCKET[total.device.type] // workers)
-        for start in range(0, len(total), width):
-            part = total[start : start + width]
-            bucket = torch.zeros(workers, len(part), device=part.device)  # a row for each worker
-            for name, elements, columns in self._overlaps(unit, start, len(part)):
-                if name in grads:
-                    _copy_shares(grads[name], len(self._parts[name]), elements, bucket[:, columns])
-            terms, summed = part.new_zeros(bucket.numel()), torch.empty_like(part)
-            self._add(terms, bucket.view(-1))
-            dist.reduce_scatter_single(summed, terms)
-            part.add_(summed)
-
-    def _overlaps(self, unit: nn.Module, start: int, length: int) -> Iterator[tuple[str, slice, slice]]:
-        """Yields the weights in a stretch of a unit's total: where in a worker's share, and where in the stretch."""
-        offset = -start
-        for name in self._gathered[unit]:
-            size = len(self._parts[name])
-            first, last = max(offset, 0), min(offset + size, length)
-            if first < last:
-                yield name, slice(first - offset, last - offset), slice(first, last)
-            offset += size
+    def _send(self, unit: nn.Module) -> None:
+        weights, workers = self._gathered[unit], self._group.size
+        if self._is_filler:
+            for weight in weights.values():
+                weight.grad = None
+        grads, stretch = self._take(weights.items()), self._stretch(list(weights))
+        width, dtype = max(1, BUCKET[self._total.device.type] // workers), next(iter(weights.values())).dtype
+        self._exchange.advance()
+        for start in range(stretch.start, stretch.stop, width):
+            stop = min(start + width, stretch.stop)
+            shares = self._total.new_zeros(workers, stop - start, dtype=dtype)  # a row for each worker
+            for name, grad in grads.items():
+                span = self._spans[name]
+                first, last = max(span.start, start), min(span.stop, stop)
+                if first < last:
+                    elements = slice(first - span.start, last - span.start)
+                    _copy_shares(grad, span.stop - span.start, elements, shares[:, first - start : last - start])
+            self._exchange.start(shares, self._total[start:stop])
+            if unit is self._sharded.root:  # it is large, and no computing is left to overlap with
+                self._exchange.finish()
 
 
 def _copy_shares(flat: Tensor, share: int, elements: slice, target: Tensor) -> None:

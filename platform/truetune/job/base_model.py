@@ -98,8 +98,8 @@ def _require_weights(base: ModelFiles, folder: AnyPath) -> None:
 
 @contextmanager
 def _hub_errors(base: ModelFiles) -> Iterator[None]:
-    from httpx2 import TransportError
     from huggingface_hub import errors
+    from huggingface_hub.utils import httpx  # the library that this release of the hub uses
 
     name, revision = base.name, base.revision
     where = f"{base.section}.name: {quote(name, 300)}"
@@ -126,7 +126,7 @@ def _hub_errors(base: ModelFiles) -> Iterator[None]:
         ) from None
     except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
         raise InputError(f"{where}: the hub answered: {first_line(error)}. Check the name.") from None
-    except TransportError as error:
+    except httpx.TransportError as error:
         raise StorageError(
             f"{where} didn't arrive from the hub ({first_line(error)}). Check the network and any proxy."
         ) from None

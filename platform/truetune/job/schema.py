@@ -225,7 +225,8 @@ class Train(Section):
     packs_per_step: Count | None = None
     """The pieces that a step is cut into, and so the most workers that it can keep busy.
 
-    Left out, a power of two from 2: up to 8 while each keeps 256 tokens, and more once each would pass 4,096.
+    Left out, a power of two. In a job for GPUs, the least at which a pack fits a micro-batch. Otherwise from 2:
+    up to 8 while each keeps 256 tokens, and more once each would pass 4,096.
     """
     learning_rate: float = Field(default=2e-4, ge=0)
     """For AdamW, with betas (0.9, 0.999) and epsilon 1e-8. Without `lora`, the default is 2e-5."""
@@ -247,8 +248,13 @@ class Train(Section):
     """`false` keeps file order."""
     exact: bool = True
     """`false` gives up the same bytes for a float sum of gradients and, on CUDA, any kernel."""
-    activation_checkpointing: MayChange[bool] = False
-    """Saves memory by computing each layer twice. It changes no byte."""
+    activation_checkpointing: MayChange[bool | Literal["auto"]] = "auto"
+    """Saves memory by computing each layer twice. It changes no byte.
+
+    `auto` turns it on in a job for GPUs whose activations would take over 24 GiB.
+    """
+    require_fast_path: MayChange[bool] = False
+    """Refuses a model or a teacher that takes the plain path, which on a GPU costs several times more."""
     samples: MayChange[int] = Field(default=4, ge=0, le=100)
     """Validation prompts that the model answers before and after. It changes no byte."""
     eval_every: MayChange[Count | None] = None

@@ -1,5 +1,6 @@
 """The operations that have a version for CPUs, mostly the C in c/, in fp32. `reference.py` says what each computes."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,6 +67,10 @@ class RMSNorm(torch.autograd.Function):
         return *grads, None
 
 
+def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    return Rotary.apply(query, cos.float(), sin.float()), Rotary.apply(key, cos.float(), sin.float())
+
+
 class Rotary(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -126,11 +131,11 @@ def matmul(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
     return out
 
 
-def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """As the reference, with NumPy's argmax, which is vectorised where torch's isn't."""
-    return reference.cross_entropy(logits, targets, torch.from_numpy(logits.numpy().argmax(-1)))
+# NumPy's argmax is vectorised, where torch's isn't.
+cross_entropy = partial(reference.cross_entropy, argmax=lambda logits: torch.from_numpy(logits.numpy().argmax(-1)))
 
 
 def add_fixed_point(total: Tensor, values: Tensor, scale: float) -> None:
-    assert (total.dtype, values.dtype, total.shape) == (torch.int64, torch.float32, values.shape)
-    call("add_fixed_point", len(total), values.contiguous(), float(scale), total)
+    assert (total.dtype, values.dtype, total.shape) == (torch.int64, torch.float32, values.shape[1:])
+    for row in values.contiguous():
+        call("add_fixed_point", len(total), row, float(scale), total)

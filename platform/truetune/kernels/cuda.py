@@ -1,26 +1,63 @@
-"""The operations that have a version for CUDA. `reference.py` says what each computes."""
+"""The operations that have a version for CUDA. `reference.py` says what each computes.
 
+They are torch's or Liger's where those exist, and none of these uses atomics once torch is told to be deterministic.
+Liger and Triton are imported on use, so that a kernel that lacks them fails its check like any other.
+"""
+
+from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from truetune import compat
 from truetune.kernels import reference
 from truetune.kernels.packed_batch import PackedBatch
 
+FLASH_WIDTHS = {*range(8, 193, 8), 256}  # of a head; some GPUs have no backward pass for those in between
 
-def attention(
+
+def flash_attention(
     query: Tensor, key: Tensor, value: Tensor, batch: PackedBatch, scale: float, window: int | None, **options: float
 ) -> Tensor:
-    """Runs all examples in one flash kernel, whose backward pass is deterministic when torch is told to be."""
-    from torch.nn.attention.varlen import varlen_attn
-
-    fits = value.dtype != torch.float32 and query.shape[-1] == value.shape[-1] in (64, 96, 128, 256)
-    if options or not fits or torch.cuda.get_device_capability(value.device) < (8, 0):
+    """Runs all examples in one call of torch's flash kernel. An example's queries line up with its last keys."""
+    width = query.shape[-1]
+    if options or value.itemsize != 2 or width != value.shape[-1] or width not in FLASH_WIDTHS:
         return reference.attention(query, key, value, batch, scale, window, **options)
     # The rotary embedding may have widened the queries and keys, and autocast doesn't know this operator.
-    query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, *map(batch.unshared, (key, value))))
-    bounds = batch.starts[0], batch.starts[1], max(batch.query_lengths), max(batch.key_lengths)
-    before = -1 if window is None else window - 1
-    output: Any = varlen_attn(query, key, value, *bounds, scale=scale, window_size=(before, 0), enable_gqa=True)
-    return output[None]
+    query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
+    states = query, batch.unshared(key, 0), batch.unshared(value, 0)
+    bounds = *batch.starts, max(batch.query_lengths), max(batch.key_lengths)
+    before = -1 if window is None or window >= max(batch.key_lengths) else window - 1
+    return compat.varlen_attention(*states, *bounds, scale=scale, window_size=(before, 0))[None]
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    from liger_kernel.ops.rms_norm import LigerRMSNormFunction
+
+    # "gemma" computes in fp32 throughout. In place, the backward pass would overwrite a residual's gradient.
+    return LigerRMSNormFunction.apply(x, weight, eps, 0.0, "gemma", False)
+
+
+def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Overwrites `query` and `key`, and reads only the first half of `cos` and `sin`, which the second repeats."""
+    from liger_kernel.ops.rope import LigerRopeFunction
+
+    return LigerRopeFunction.apply(query, key, cos, sin)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    from liger_kernel.ops.swiglu import LigerSiLUMulFunction
+
+    return LigerSiLUMulFunction.apply(gate, up)
+
+
+def largest_magnitude(tensors: Sequence[Tensor]) -> Tensor:
+    """Takes many tensors in each launch."""
+    return torch.nn.utils.get_total_norm(tensors, torch.inf).float()
+
+
+def in_triton(name: str) -> Callable[..., Any]:
+    """Returns a function that calls the one of this name in `triton_kernels.py`."""
+    return lambda *arguments: getattr(import_module("truetune.kernels.triton_kernels"), name)(*arguments)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from truetune.data.examples import Example
+from truetune.kernels.transfer import to_device
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class PackedBatch:
     inputs: Tensor  # [1, T]
     positions: Tensor  # [1, T], each token's within its example
     predicting: Tensor  # [S], the token whose output predicts each target; a shared one may occur twice
+    predicting_once: Tensor  # the same tokens, sorted and without repeats
     targets: Tensor  # [S], the supervised tokens
 
     @staticmethod
@@ -43,10 +45,12 @@ class PackedBatch:
             total += len(own)
 
         def tensor(parts: list[np.ndarray]) -> Tensor:
-            return torch.tensor(np.concatenate(parts), dtype=torch.int64, device=device)
+            return to_device(np.concatenate(parts, dtype=np.int64), device)
 
-        targets = tensor([example.targets for example in examples])
-        return PackedBatch(spans, tensor(inputs)[None], tensor(positions)[None], tensor(predicting), targets)
+        once, targets = [np.unique(np.concatenate(predicting))], [example.targets for example in examples]
+        return PackedBatch(
+            spans, tensor(inputs)[None], tensor(positions)[None], *map(tensor, (predicting, once, targets))
+        )
 
     @functools.cached_property
     def query_lengths(self) -> list[int]:
@@ -57,18 +61,18 @@ class PackedBatch:
         return [len(span.indices) for span in self.spans]
 
     @functools.cached_property
-    def starts(self) -> Tensor:
-        """[2, N + 1], on the device: where each example's queries start, and where its `unshared` keys do."""
-        sums = [[0, *itertools.accumulate(counts)] for counts in (self.query_lengths, self.key_lengths)]
-        return torch.tensor(sums, dtype=torch.int32, device=self.inputs.device)
+    def starts(self) -> list[Tensor]:
+        """Two of [N + 1], on the device: where each example's queries start, and where its `unshared` keys do."""
+        sums = (np.cumsum([0, *counts], dtype=np.int32) for counts in (self.query_lengths, self.key_lengths))
+        return [to_device(each, self.inputs.device) for each in sums]
 
-    def unshared(self, states: Tensor) -> Tensor:
-        """Returns keys or values[1, K, T, D] with a copy of each shared prefix for each of its examples."""
-        return states if self.query_lengths == self.key_lengths else states.index_select(2, self._key_indices)
+    def unshared(self, states: Tensor, dim: int) -> Tensor:
+        """Returns keys or values, whose tokens lie along `dim`, with a shared prefix copied for each example."""
+        return states if self.query_lengths == self.key_lengths else states.index_select(dim, self._key_indices)
 
     @functools.cached_property
     def _key_indices(self) -> Tensor:
-        return torch.cat([span.indices for span in self.spans]).to(self.inputs.device)
+        return to_device(torch.cat([span.indices for span in self.spans]).numpy(), self.inputs.device)
 
 
 def shared_prefixes(examples: Sequence[Example], least: int | None) -> Iterator[int]:

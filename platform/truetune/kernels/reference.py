@@ -1,9 +1,12 @@
 """Each operation in plain torch. These define what a kernel computes, and run wherever there is no other version."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from truetune.kernels.logits import IDENTITY, LogitTransform
 from truetune.kernels.packed_batch import PackedBatch
 
 
@@ -14,7 +17,9 @@ def attention(
 
     A token sees the last `window` tokens, or all. `options` are `softcap` and `dropout`, where the layer has them.
     """
-    keys, values = (batch.unshared(states).split(batch.key_lengths, 2) for states in (key, value))
+    if query.is_cuda or "softcap" in options:  # on CUDA, grouped heads would send SDPA to its quadratic kernel
+        key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
+    keys, values = (batch.unshared(states, 2).split(batch.key_lengths, 2) for states in (key, value))
     examples = zip(query.split(batch.query_lengths, 2), keys, values, strict=True)
     return torch.cat([_attend(q, k, v, scale, window, **options).transpose(1, 2) for q, k, v in examples], dim=1)
 
@@ -23,14 +28,13 @@ def _attend(
     query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, softcap: float = 0, dropout: float = 0
 ) -> Tensor:
     """Attention for one example, whose queries are those of its last tokens."""
-    own, length = query.shape[2], key.shape[2]
+    own, length, grouped = query.shape[2], key.shape[2], query.shape[1] != key.shape[1]
     if not softcap and own == length and (window is None or window >= length):
-        return F.scaled_dot_product_attention(query, key, value, None, dropout, True, scale=scale, enable_gqa=True)
+        return F.scaled_dot_product_attention(query, key, value, None, dropout, True, scale=scale, enable_gqa=grouped)
     mask = torch.ones(own, length, dtype=torch.bool, device=query.device)
     mask = mask.tril(length - own).triu(length - own + 1 - (window or length))
     if not softcap:  # which SDPA lacks
-        return F.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale, enable_gqa=True)
-    key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
+        return F.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale, enable_gqa=grouped)
     scores = torch.tanh(query @ key.transpose(2, 3) * (scale / softcap)) * softcap
     weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype)
     return F.dropout(weights, dropout) @ value
@@ -40,10 +44,14 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return F.rms_norm(x, weight.shape, weight, eps)
 
 
-def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """The rotary embedding of x[1, H, T, D] by cos and sin[1, T, D], which pairs the two halves of D."""
-    first, second = x.chunk(2, -1)
-    return x * cos + torch.cat([-second, first], -1) * sin
+def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """The rotary embedding of query[1, H, T, D] and key[1, K, T, D] by cos and sin[1, T, D]. It pairs D's halves."""
+
+    def rotate(x: Tensor) -> Tensor:
+        first, second = x.chunk(2, -1)
+        return x * cos + torch.cat([-second, first], -1) * sin
+
+    return rotate(query), rotate(key)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -55,25 +63,43 @@ def lora_matmul(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
     return a @ b if onto is None else onto.addmm_(a, b)
 
 
-def cross_entropy(logits: Tensor, targets: Tensor, likeliest: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Returns each row's loss and likeliest token, and overwrites logits[S, V] with the gradient of the summed loss.
+def cross_entropy(
+    outputs: Tensor,
+    targets: Tensor,
+    transform: LogitTransform = IDENTITY,
+    grad_scale: float = 1.0,
+    argmax: Callable[[Tensor], Tensor] = lambda logits: logits.argmax(-1),
+) -> tuple[Tensor, Tensor]:
+    """Returns each row's loss and likeliest token, from a head's outputs[S, V]. Of equals the first counts.
 
-    Of equally likely tokens the first counts, as in greedy decoding.
+    It overwrites `outputs` with `grad_scale` times the gradient of the summed loss.
     """
-    rows = torch.arange(len(targets), device=targets.device)
-    likeliest = logits.argmax(-1) if likeliest is None else likeliest
+    logits, rows = transform.apply(outputs), torch.arange(len(targets), device=targets.device)
+    slope, likeliest = transform.slope(logits), argmax(logits)
     logits.sub_(logits[rows, likeliest, None])
     margins = logits[rows, targets]
     totals = logits.exp_().sum(-1)
     logits.div_(totals[:, None])[rows, targets] -= 1
+    outputs.copy_(transform.backward(logits, slope, grad_scale))  # in fp32 they are the same tensor
     return totals.log() - margins, likeliest
 
 
 def add_fixed_point(total: Tensor, values: Tensor, scale: float) -> None:
-    """Adds `values[N] * scale`, rounded to whole numbers, to the int64 total[N]. It may overwrite `values`."""
+    """Adds each row of `values[K, N] * scale`, rounded to whole numbers, to the int64 total[N]. It may spoil them."""
     size = slice_size(total)
-    for part, some in zip(total.split(size), values.split(size), strict=True):
-        part.add_(some.mul_(scale).round_().long())
+    for row in values:
+        for part, some in zip(total.split(size), row.split(size), strict=True):
+            part.add_(some.float().mul_(scale).round_().long())
+
+
+def sums_of_squares(values: Tensor, scale: Tensor) -> Tensor:
+    """Rounds each `(values[N] * scale)²` to a whole number, and returns int64 sums of at most `slice_size` of them."""
+    return torch.stack([(some * scale).square_().round_().long().sum() for some in values.split(slice_size(values))])
+
+
+def largest_magnitude(tensors: Sequence[Tensor]) -> Tensor:
+    """Returns the largest absolute value in any of the tensors, in fp32; NaN if there is one."""
+    return torch.stack([extreme.float() for each in tensors for extreme in each.aminmax()]).abs().max()
 
 
 def slice_size(tensor: Tensor) -> int:

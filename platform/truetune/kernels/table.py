@@ -1,13 +1,16 @@
 """The table of operations, and which version of each a device gets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from importlib.metadata import distributions
 
 import torch
 from torch import Tensor
 
 from truetune.kernels import cpu, cuda, reference
 from truetune.kernels.compiler import library
+
+LAYER_KERNELS = ("attention", "rms_norm", "rotary", "swiglu", "lora_matmul")
 
 
 @dataclass(frozen=True)
@@ -16,20 +19,50 @@ class Kernels:
 
     attention: Callable[..., Tensor] = reference.attention
     rms_norm: Callable[[Tensor, Tensor, float], Tensor] = reference.rms_norm
-    rotary: Callable[[Tensor, Tensor, Tensor], Tensor] = reference.rotary
+    rotary: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] = reference.rotary
     swiglu: Callable[[Tensor, Tensor], Tensor] = reference.swiglu
     linear: Callable[..., Tensor] = torch.nn.functional.linear  # called outside autograd, on transposed views too
     lora_matmul: Callable[..., Tensor] = reference.lora_matmul
-    cross_entropy: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = reference.cross_entropy
+    cross_entropy: Callable[..., tuple[Tensor, Tensor]] = reference.cross_entropy
     add_fixed_point: Callable[[Tensor, Tensor, float], None] = reference.add_fixed_point
-    fuses_layers: bool = False  # whether its norm, rotation and gate should replace a model's own
-    matmul: str = "torch"  # this and the next are for a run's record
+    sums_of_squares: Callable[[Tensor, Tensor], Tensor] = reference.sums_of_squares
+    largest_magnitude: Callable[[Sequence[Tensor]], Tensor] = reference.largest_magnitude
+    # The rest is for a run's record.
+    matmul: str = "torch"
     compiler: str = "none"
+    fallbacks: tuple[str, ...] = ()  # the operations that failed a check, and are the reference's
+
+    def has_own(self, name: str) -> bool:
+        """Whether this operation is other than the reference's."""
+        return getattr(self, name) is not getattr(REFERENCE, name)
+
+    def without(self, names: Iterable[str]) -> "Kernels":
+        """Returns the kernels with these operations fallen back to the reference's."""
+        own = {name: getattr(REFERENCE, name) for name in names if self.has_own(name)}
+        return replace(self, **own, fallbacks=tuple(sorted({*self.fallbacks, *own})))
 
 
 REFERENCE = Kernels()
-CUDA = Kernels(attention=cuda.attention)
 CPU_LINEARS = {"torch": REFERENCE.linear, "onednn": cpu.onednn_linear, "native": cpu.native_linear}
+
+
+def cuda_kernels(compiled: bool, has_flash: bool) -> Kernels:
+    """Returns a GPU's kernels: with those in Triton if `compiled`. The flash kernel needs Ampere or later."""
+    kernels = Kernels(cuda.flash_attention if has_flash else reference.attention)
+    if not compiled:
+        return kernels
+    installed = (each for name in ("triton", "liger-kernel") for each in distributions(name=name))
+    return replace(
+        kernels,
+        rms_norm=cuda.rms_norm,
+        rotary=cuda.rotary,
+        swiglu=cuda.swiglu,
+        cross_entropy=cuda.in_triton("cross_entropy"),
+        add_fixed_point=cuda.in_triton("add_fixed_point"),
+        sums_of_squares=cuda.in_triton("sums_of_squares"),
+        largest_magnitude=cuda.largest_magnitude,
+        compiler=", ".join(f"{each.name} {each.version}" for each in installed) or "no Triton",
+    )
 
 
 def cpu_kernels(compiled: bool, recorded_matmul: str | None = None) -> Kernels:
@@ -42,11 +75,10 @@ def cpu_kernels(compiled: bool, recorded_matmul: str | None = None) -> Kernels:
         kernels,
         attention=cpu.attention,
         rms_norm=cpu.RMSNorm.apply,
-        rotary=cpu.Rotary.apply,
+        rotary=cpu.rotary,
         swiglu=cpu.SwiGLU.apply,
         lora_matmul=cpu.matmul,
         add_fixed_point=cpu.add_fixed_point,
-        fuses_layers=True,
         compiler=library().compiler,
     )
 

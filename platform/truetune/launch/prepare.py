@@ -9,7 +9,9 @@ from truetune.launch.coordinator import start_coordinator
 from truetune.launch.datasets import PlanDataset, tokenise_manifests
 from truetune.launch.display import Display
 from truetune.launch.worker.config import WorkerConfig
-from truetune.preflight.checks import CheckedData, Inputs, check_data, trainer_config
+from truetune.preflight.checks import CheckedData, Inputs, check_data, plain_path_warnings, trainer_config
+from truetune.preflight.defaults import small_pack_warnings
+from truetune.preflight.memory import MemoryEstimate, settle_defaults
 from truetune.preflight.model_info import ModelInfo
 from truetune.preflight.samples import choose_samples
 
@@ -29,11 +31,12 @@ def prepare(inputs: Inputs, info: ModelInfo, display: Display) -> Prepared:
     if reused := sum(each.reused for each in tokens.values()):
         rows = sum(len(index.line_starts) for index in data.indexes.values())
         display.say(f"Reused the tokens of {reused:,} of {rows:,} rows.")
-    for warning in data.warnings:
+    plain_path_warnings(inputs.job, info, data)  # for its refusal: the workers will warn
+    job = settle_defaults(inputs.job, info, data)
+    job = job.model_copy(update={"cluster": size_workers(job.cluster, data.training.packs_per_step)})
+    on_gpus = small_pack_warnings(inputs.job, info, data.training) if job.cluster.gpus_per_worker else []
+    for warning in (*data.warnings, *on_gpus):
         display.warn(warning)
-    packs = data.training.packs_per_step
-    job = inputs.job.with_values("train", packs_per_step=packs)
-    job = job.model_copy(update={"cluster": size_workers(job.cluster, packs)})
     display.event(
         "config",
         total_parameters=info.sizes.total,
@@ -48,5 +51,6 @@ def prepare(inputs: Inputs, info: ModelInfo, display: Display) -> Prepared:
     }
     plan, split = data.plans["val"]
     samples = choose_samples(data.indexes[split], plan.examples, info.tokenizer, job.train.samples, info.context)
-    config = WorkerConfig(trainer_config(inputs, data), job.cluster, inputs.folder, start_coordinator(), samples)
+    trainer, advice = trainer_config(inputs, job, data), MemoryEstimate.of(job, info, data).advice()
+    config = WorkerConfig(trainer, job.cluster, inputs.folder, start_coordinator(), samples, advice)
     return Prepared(job, data, config, plan_datasets)

@@ -119,4 +119,4 @@ class _Task:
         configure_torch(device, threads, exact=True)
         trainer = replace(trainer, shard=False, teacher=trainer.teacher and model_on_this_node(trainer.teacher, record))
         environment = {"device": device.environment, "versions": library_versions()}
-        return load_teacher(trainer, device, self.warnings.append), environment
+        return load_teacher(trainer, device, self.warnings.append)[0], environment

@@ -8,5 +8,4 @@ class CrossEntropy(Objective):
     chunk_scale = 3  # it works in place, so it has room for larger chunks, each of which reads the whole head
 
     def loss_and_backward(self, output: ForwardOutput, prepared: object) -> LossOutput:
-        chunks = output.apply_loss(output.cross_entropy_in_place, self.chunk_scale)
-        return LossOutput.join([LossOutput(losses, correct) for losses, correct in chunks])
+        return LossOutput(*output.cross_entropy(self.chunk_scale))

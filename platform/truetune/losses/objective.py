@@ -33,6 +33,14 @@ class LossOutput:
         losses, correct = torch.cat([part.losses for part in parts]), torch.cat([part.correct for part in parts])
         return LossOutput(losses, correct, metrics)
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.losses, self.correct, *self.metrics.values()]
+
+    def with_tensors(self, tensors: Iterator[Tensor]) -> "LossOutput":
+        """Returns a copy with the next few of these in place of its `tensors`."""
+        return LossOutput(next(tensors), next(tensors), {name: next(tensors) for name in self.metrics})
+
 
 @dataclass
 class Objective(ABC):

@@ -10,6 +10,7 @@ from torch import Tensor
 from truetune.data.examples import Example
 from truetune.data.top_k import TopKFormat
 from truetune.distributed.placement import Placement
+from truetune.kernels.transfer import to_device
 from truetune.model.device import Device
 from truetune.model.forward import Forward, ForwardOutput
 
@@ -78,7 +79,7 @@ class CachedTeacher:
 
         def read(rows: slice, vocabulary: int) -> TeacherLogprobs:
             def field(name: str, dtype: type = np.float32) -> Tensor:
-                return torch.from_numpy(records[name][rows].astype(dtype)).to(self.device.torch_device)
+                return to_device(records[name][rows].astype(dtype), self.device.torch_device)
 
             stored = torch.cat([field("log_probs"), field("log_rest")[:, None]], -1)
             logprobs = stored.log_softmax(-1)  # rounded to 16 bits, they no longer add up to one

@@ -1,18 +1,19 @@
 """The device, the precision and the kernels that a worker computes with."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from truetune.errors import InputError
+from truetune.kernels.check import failing_kernels
 from truetune.kernels.compiler import NotCompiled
-from truetune.kernels.table import CUDA, REFERENCE, Kernels, cpu_kernels, processor
+from truetune.kernels.table import REFERENCE, Kernels, cpu_kernels, cuda_kernels, processor
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-NO_KERNELS = {"compiler": "none"}  # as `recorded`, for a caller that has no use for the C kernels
+NO_KERNELS = {"compiler": "none"}  # as `recorded`, for a caller that has no use for compiled kernels
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,11 @@ class Device:
         """What the bytes depend on, as a run records it."""
         device = {"type": self.torch_device.type, "name": self.name, "precision": self.precision}
         kernels = {"matmul": self.kernels.matmul, "compiler": self.kernels.compiler}
-        return device | kernels | {"threads": torch.get_num_threads()}
+        return device | kernels | {"fallbacks": " ".join(self.kernels.fallbacks), "threads": torch.get_num_threads()}
+
+    def without(self, kernels: Iterable[str]) -> "Device":
+        """Returns the device with these kernels fallen back to the reference's."""
+        return replace(self, kernels=self.kernels.without(kernels))
 
     def seed(self, seed: int) -> None:
         """Seeds the generators of the CPU and of this device, and those of no other GPU."""
@@ -56,13 +61,12 @@ def choose_device(
     use_gpu: bool, precision: str, recorded: Mapping[str, Any] | None = None, threads: int = 1
 ) -> tuple[Device, list[str]]:
     """Returns the device, with the kernels of the `recorded` environment where it has them, and any warnings."""
+    recorded = recorded or {}
+    compiled, fallbacks = recorded.get("compiler") != "none", recorded.get("fallbacks", "").split()
     if use_gpu and torch.cuda.is_available():
-        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-        if precision == "bf16" and not has_bf16:
-            raise InputError(f"train.precision is bf16, which {torch.cuda.get_device_name()} lacks. Use fp16 or fp32.")
-        if precision == "auto":
-            precision = "bf16" if has_bf16 else "fp32"
-        return Device(torch.device("cuda", torch.cuda.current_device()), precision, CUDA), []
+        device = _cuda_device(precision, compiled).without(fallbacks)
+        failing = failing_kernels(device.kernels, device.torch_device, device.dtype) if compiled else {}
+        return device.without(failing), [fallback_warning(*each) for each in failing.items()]
     if use_gpu and not torch.backends.mps.is_available():
         raise InputError(
             "cluster.gpus_per_worker is 1, but torch finds no GPU. Install a CUDA build of torch, or set it to 0."
@@ -72,15 +76,28 @@ def choose_device(
         warnings.append(f"train.precision is {precision}, which needs CUDA. Training in fp32.")
     if use_gpu:
         return Device(torch.device("mps")), warnings
-    recorded = recorded or {}
     try:  # the C kernels have no threads of their own
-        kernels = cpu_kernels(threads == 1 and recorded.get("compiler") != "none", recorded.get("matmul"))
+        kernels = cpu_kernels(threads == 1 and compiled, recorded.get("matmul"))
     except NotCompiled as error:
         kernels = cpu_kernels(False, recorded.get("matmul"))
         warnings.append(
             f"Training is slower without its C kernels, which didn't compile ({error}). Install gcc, or set CC."
         )
-    return Device(torch.device("cpu"), kernels=kernels), warnings
+    return Device(torch.device("cpu"), kernels=kernels).without(fallbacks), warnings
+
+
+def _cuda_device(precision: str, compiled: bool) -> Device:
+    has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    if precision == "bf16" and not has_bf16:
+        raise InputError(f"train.precision is bf16, which {torch.cuda.get_device_name()} lacks. Use fp16 or fp32.")
+    if precision == "auto":
+        precision = "bf16" if has_bf16 else "fp32"
+    kernels = cuda_kernels(compiled, has_flash=torch.cuda.get_device_capability() >= (8, 0))
+    return Device(torch.device("cuda", torch.cuda.current_device()), precision, kernels)
+
+
+def fallback_warning(kernel: str, reason: str) -> str:
+    return f"The {kernel} kernel failed its check, so torch's slower operators take its place: {reason}."
 
 
 def configure_torch(device: Device, threads: int, exact: bool) -> None:

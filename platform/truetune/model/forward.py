@@ -21,7 +21,8 @@ CHUNK_LOGITS = {"cpu": 2**23, "mps": 2**25, "cuda": 2**27}  # so that a micro-ba
 class ForwardOutput:
     """A model's predictions of a micro-batch's S supervised tokens, in order, and the way back for a gradient.
 
-    A loss over tokens calls `apply_loss`. A loss over whole sequences calls `logprobs`, and then `backward`.
+    A loss over tokens calls `cross_entropy` or `apply_loss`.
+    A loss over whole sequences calls `logprobs`, and then `backward`.
     """
 
     hidden: Tensor  # [S, D], which `head` turns into logits; with an IdentityHead, the logits[S, V] themselves
@@ -33,7 +34,7 @@ class ForwardOutput:
     @torch.no_grad()
     def logits(self, rows: slice) -> Tensor:
         """Returns the fp32 logits of some of the tokens."""
-        return self.head.logits(self.hidden[rows])
+        return self.head.transform.apply(self.head(self.hidden[rows]))
 
     def chunks(self, scale: int = 1) -> list[slice]:
         """Splits the tokens evenly into chunks of about `scale` times CHUNK_LOGITS logits, or fewer."""
@@ -42,22 +43,43 @@ class ForwardOutput:
         size = -(-tokens // count)
         return [slice(start, start + size) for start in range(0, tokens, size)]
 
-    @torch.no_grad()
     def apply_loss(self, loss: Callable[[Tensor, slice], T], chunk_scale: int = 1) -> list[T]:
         """Returns `loss(logits, rows)` for each chunk, and in training runs the backward pass, which ends this output.
 
         `loss` must overwrite its logits with their gradient. That goes through the head while the chunk is at hand.
         """
-        if self.grad_scale is None:
-            return [loss(self.logits(rows), rows) for rows in self.chunks(chunk_scale)]
+        transform, grad_scale = self.head.transform, self.grad_scale
+
+        def of_outputs(outputs: Tensor, rows: slice) -> tuple[T, Tensor]:
+            logits = transform.apply(outputs)
+            slope = None if grad_scale is None else transform.slope(logits)
+            return loss(logits, rows), transform.backward(logits, slope, 1.0 if grad_scale is None else grad_scale)
+
+        return self._each_chunk(of_outputs, chunk_scale)
+
+    def cross_entropy(self, chunk_scale: int = 1) -> tuple[Tensor, Tensor]:
+        """Does `apply_loss(cross_entropy_in_place)` in one kernel, with no fp32 logits, and joins the results."""
+        grad_scale = 1.0 if self.grad_scale is None else self.grad_scale
+
+        def of_outputs(outputs: Tensor, rows: slice) -> tuple[tuple[Tensor, Tensor], Tensor]:
+            kernel = self.device.kernels.cross_entropy
+            return kernel(outputs, self.targets[rows], self.head.transform, grad_scale), outputs
+
+        losses, likeliest = map(torch.cat, zip(*self._each_chunk(of_outputs, chunk_scale), strict=True))
+        return losses, likeliest == self.targets
+
+    @torch.no_grad()
+    def _each_chunk(self, of_outputs: Callable[[Tensor, slice], tuple[T, Tensor]], chunk_scale: int) -> list[T]:
+        """`of_outputs` takes the head's outputs for some rows, and returns a result and their gradient."""
         results, grad_hidden = [], self.hidden.detach()  # each chunk's gradient takes the place of its rows
         for rows in self.chunks(chunk_scale):
-            logits = self.logits(rows)
-            slope = self.head.slope(logits)
-            results.append(loss(logits, rows))
-            grad = logits if slope is None else logits.mul_(slope)
-            grad_hidden[rows] = self.head.backward(self.hidden[rows], grad, self.grad_scale)
-        self.hidden.backward(grad_hidden)
+            result, grad = of_outputs(self.head(self.hidden[rows]), rows)
+            results.append(result)
+            if self.grad_scale is not None:
+                grad_hidden[rows] = self.head.backward(self.hidden[rows], grad)
+            del grad  # before the next chunk is made, or the layers' gradients
+        if self.grad_scale is not None:
+            self.hidden.backward(grad_hidden)
         return results
 
     def cross_entropy_in_place(self, logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
@@ -84,6 +106,7 @@ class Forward(ABC):
     """A way to run a model on examples. It keeps no state between calls."""
 
     name: str  # the "path" of run.json and of messages
+    device: Device
 
     def micro_batches(self, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
         """Splits a pack's examples into those that one call takes. By default, one at a time."""
@@ -100,13 +123,13 @@ class EagerForward(Forward):
     name = "plain"
 
     def __init__(self, module: nn.Module, device: Device) -> None:
-        self._module, self._device = module, device
+        self._module, self.device = module, device
 
     def __call__(self, examples: Sequence[Example], grad_scale: float | None = None) -> ForwardOutput:
-        batches = [PackedBatch.of([example], self._device.torch_device) for example in examples]
-        with torch.set_grad_enabled(grad_scale is not None), self._device.autocast():
+        batches = [PackedBatch.of([example], self.device.torch_device) for example in examples]
+        with torch.set_grad_enabled(grad_scale is not None), self.device.autocast():
             parts = [
                 self._module(input_ids=each.inputs, use_cache=False).logits[0, each.predicting] for each in batches
             ]
             logits, targets = torch.cat(parts).float(), torch.cat([each.targets for each in batches])
-        return ForwardOutput(logits, IdentityHead(logits.shape[-1]), targets, self._device, grad_scale)
+        return ForwardOutput(logits, IdentityHead(logits.shape[-1]), targets, self.device, grad_scale)

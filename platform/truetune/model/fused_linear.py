@@ -95,7 +95,8 @@ class _Linear(torch.autograd.Function):
         grad_bias = grad.sum(0) if needs_bias else None
         grad_a = grad_b = None
         if a is not None:
-            keep = None if keep is None else keep.to(x.dtype)
+            if keep is not None and keep.device.type == "cpu":  # where each use of a uint8 would convert it anew
+                keep = keep.to(x.dtype)
             grad_low = matmul(grad, b).mul_(ctx.scale)
             grad_a = matmul((x if keep is None else x * keep).T, grad_low).T
             grad_b = matmul(grad.T, low)

@@ -2,11 +2,12 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
+from truetune.kernels.logits import IDENTITY, LogitTransform
 from truetune.model.device import Device
 
 
@@ -15,37 +16,26 @@ class Head:
 
     def __init__(self, model: PreTrainedModel, device: Device) -> None:
         """Reads the scale and the cap from the config. The parity check tests that reading."""
-        layer, config = model.get_output_embeddings(), model.config.get_text_config()
-        if type(layer) is not nn.Linear:
-            raise NotImplementedError("its output head isn't a plain linear layer")
+        layer: Any = model.get_output_embeddings()
+        config = model.config.get_text_config()
         self.layer, self.device, self.vocabulary = layer, device, layer.out_features
         cohere, granite = (getattr(config, name, None) or 1.0 for name in ("logit_scale", "logits_scaling"))
-        self._scale, self._cap = cohere / granite, getattr(config, "final_logit_softcapping", None)
+        self.transform = LogitTransform(cohere / granite, getattr(config, "final_logit_softcapping", None))
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """Returns the fp32 logits of hidden[S, D]."""
-        return self.scale_and_cap(self.device.kernels.linear(hidden.to(self.device.dtype), *self._weights).float())
+    def __call__(self, hidden: Tensor) -> Tensor:
+        """Returns the layer's outputs for hidden[S, D], in the device's precision. `transform` makes them logits."""
+        return self.device.kernels.linear(hidden.to(self.device.dtype), *self._weights)
 
-    def scale_and_cap(self, logits: Tensor) -> Tensor:
-        """Applies the model's scale and soft cap, in place."""
-        if self._cap is not None:
-            return logits.mul_(self._scale / self._cap).tanh_().mul_(self._cap)
-        return logits if self._scale == 1 else logits.mul_(self._scale)
-
-    def slope(self, logits: Tensor) -> Tensor | None:
-        """Returns the soft cap's derivative at these logits, if there is a cap."""
-        return None if self._cap is None else 1 - (logits / self._cap).square_()
-
-    def backward(self, hidden: Tensor, grad: Tensor, grad_scale: float) -> Tensor:
-        """From the gradient before the cap, adds the layer's own to its `.grad` and returns that of `hidden`."""
-        hidden, grad = hidden.to(self.device.dtype), grad.mul_(grad_scale * self._scale).to(self.device.dtype)
+    def backward(self, hidden: Tensor, grad: Tensor) -> Tensor:
+        """From the outputs' gradient, adds the layer's own to its `.grad` and returns that of `hidden`."""
+        hidden, grad = hidden.to(self.device.dtype), grad.to(self.device.dtype)
         weight, bias = self.layer.weight, self.layer.bias
-        if weight.requires_grad and grad.dtype == weight.dtype:
-            _grad(weight).addmm_(grad.T, hidden)
+        if weight.requires_grad and grad.dtype == weight.dtype and weight.grad is not None:
+            weight.grad.addmm_(grad.T, hidden)
         elif weight.requires_grad:
-            _grad(weight).add_(grad.T @ hidden)
+            _accumulate(weight, grad.T @ hidden)
         if bias is not None and bias.requires_grad:
-            _grad(bias).add_(grad.sum(0))
+            _accumulate(bias, grad.sum(0))
         return self.device.kernels.linear(grad, self._weights[0].T)
 
     @functools.cached_property
@@ -59,18 +49,14 @@ class IdentityHead:
     """Stands in for a `Head` where the forward pass has computed the logits itself."""
 
     vocabulary: int
+    transform = IDENTITY
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def __call__(self, hidden: Tensor) -> Tensor:
         return hidden.clone()
 
-    def slope(self, logits: Tensor) -> Tensor | None:
-        return None
-
-    def backward(self, hidden: Tensor, grad: Tensor, grad_scale: float) -> Tensor:
-        return grad.mul_(grad_scale)
+    def backward(self, hidden: Tensor, grad: Tensor) -> Tensor:
+        return grad
 
 
-def _grad(parameter: Tensor) -> Tensor:
-    if parameter.grad is None:
-        parameter.grad = torch.zeros_like(parameter)
-    return parameter.grad
+def _accumulate(parameter: Tensor, grad: Tensor) -> None:
+    parameter.grad = grad.to(parameter.dtype) if parameter.grad is None else parameter.grad.add_(grad)

@@ -10,6 +10,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
+from truetune import compat
 from truetune.data.randomness import key
 from truetune.distributed.placement import Placement
 from truetune.errors import InputError, nearest, quote, refusing
@@ -28,6 +29,7 @@ class Sizes:
     layers: int
     width: int
     vocabulary: int
+    heads: int  # of attention
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class LoadedModel:
         """Keeps each layer's input only, and computes the rest again in the backward pass, with the same dropout."""
         if not getattr(self.module, "supports_gradient_checkpointing", False):
             raise InputError("train.activation_checkpointing: this model doesn't support it. Set it to false.")
-        self.module.activation_checkpointing_enable()
+        compat.checkpoint_activations(self.module)
 
     def matrices(self) -> Iterator[tuple[str, torch.Tensor, int]]:
         """Yields the layers' weight matrices, each with how many a token meets: one, or some of a stack of experts."""
@@ -62,9 +64,10 @@ class LoadedModel:
         traffic = sum(sum(weight.shape[-2:]) * met for name, weight, met in self.matrices() if "lora_" not in name)
         embedding: Any = self.module.get_input_embeddings()
         vocabulary, width = embedding.weight.shape
-        layers = getattr(self.module.config.get_text_config(), "num_hidden_layers", None) or 1
+        config = self.module.config.get_text_config()
+        layers, heads = getattr(config, "num_hidden_layers", None) or 1, getattr(config, "num_attention_heads", 0)
         total, trained = (sum(map(torch.numel, each.values())) for each in (self.placement.weights, self.trained))
-        return Sizes(total, trained, traffic, layers, width, vocabulary)
+        return Sizes(total, trained, traffic, layers, width, vocabulary, heads)
 
 
 def load_model(

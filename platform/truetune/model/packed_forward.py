@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from truetune.data.examples import Example
 from truetune.data.prefixes import LEAST_SHARED
@@ -18,34 +18,44 @@ from truetune.model.forward import Forward, ForwardOutput
 from truetune.model.fused_layers import fused_layer
 from truetune.model.fused_linear import fused_linear
 from truetune.model.head import Head
+from truetune.model.loading import LoadedModel, Sizes
 
 PACKED = "truetune_packed"  # our name in transformers' attention interface
 BODY = "forward_body"  # a sharded model's method for its layers without the head, which FSDP2 treats as a forward pass
-# A CPU is at full speed well before its limit, so a longer micro-batch would only hold more activations.
+# A device is at full speed well before its limit, so a longer micro-batch would only hold more activations.
 MICRO_BATCH_TOKENS = {"cpu": 384, "mps": 4096, "cuda": 16384}
+# On CUDA the limit falls as the model grows: a micro-batch has about so many tokens times layers times width.
+CUDA_STATES, CUDA_LEAST_TOKENS = 2**28, 4096
 PREFIX_ALLOWANCE = 3  # a micro-batch may pass its limit by so many times a shared prefix, rather than compute it again
 
 
-def micro_batch_tokens(device_type: str, fused: bool) -> int:
-    """Returns the limit. Fused layers keep about half as much for each token, so they get more."""
-    return MICRO_BATCH_TOKENS[device_type] * (5 if fused else 2) // 2
+def micro_batch_tokens(device_type: str, compiled: bool, sizes: Sizes) -> int:
+    """Returns the limit. A CPU's C kernels keep about half as much for each token, so they get more."""
+    most = MICRO_BATCH_TOKENS[device_type]
+    if device_type == "cuda":
+        return min(most, max(CUDA_LEAST_TOKENS, CUDA_STATES // (sizes.layers * sizes.width)))
+    return most * (5 if compiled else 2) // 2
 
 
 class PackedForward(Forward):
     """Runs examples end to end with no padding, a shared prefix once, and the head on supervised tokens only.
 
-    It changes how `model` computes until `remove` is called. If it can't be made, it leaves `model` as it was.
+    It changes how the model computes until `remove` is called. If it can't be made, it leaves the model as it was.
     """
 
-    def __init__(self, model: PreTrainedModel, device: Device, least_shared: int | None = LEAST_SHARED) -> None:
+    def __init__(self, loaded: LoadedModel, device: Device, least_shared: int | None = LEAST_SHARED) -> None:
         """A prefix of `least_shared` tokens or more is computed once. With None, none is."""
         self.name, self.least_shared = "fast" if least_shared else "unshared", least_shared
-        self._model, self._device = model, device
+        self._model = model = loaded.module
+        self.device = device
+        self._limit = micro_batch_tokens(device.torch_device.type, device.kernels.compiler != "none", loaded.sizes)
         with ExitStack() as undo:
             undo.callback(model.set_attn_implementation, model.config._attn_implementation)
             model.set_attn_implementation(PACKED)
             if model.config._attn_implementation != PACKED:
-                raise NotImplementedError("it doesn't use transformers' attention interface")
+                raise NotImplementedError("transformers wouldn't change its attention")
+            if device.precision == "bf16":  # trained embeddings are fp32, which every layer's input would then be
+                undo.enter_context(model.get_input_embeddings().register_forward_hook(lambda _, __, x: x.bfloat16()))
             layers = getattr(model.base_model, "layers", None)
             for module in model.modules():
                 forward = fused_linear(module, device) or fused_layer(module, device.kernels)
@@ -58,22 +68,23 @@ class PackedForward(Forward):
 
     def micro_batches(self, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
         """Yields runs of examples within the limit and the prefix allowance. A longer example goes alone."""
-        limit = micro_batch_tokens(self._device.torch_device.type, self._device.kernels.fuses_layers)
         start = tokens = 0
         for index, shared in enumerate(shared_prefixes(examples, self.least_shared)):
             length = len(examples[index].tokens)
-            if tokens and tokens + length - shared > limit + PREFIX_ALLOWANCE * shared:
+            if tokens and tokens + length - shared > self._limit + PREFIX_ALLOWANCE * shared:
                 yield examples[start:index]
                 start, tokens, shared = index, 0, 0
             tokens += length - shared
         yield examples[start:]
 
     def __call__(self, examples: Sequence[Example], grad_scale: float | None = None) -> ForwardOutput:
-        device, body = self._device, getattr(self._model, BODY, self._model.base_model)
+        device, body = self.device, getattr(self._model, BODY, self._model.base_model)
         batch = PackedBatch.of(examples, device.torch_device, self.least_shared)
         ours = {"batch": batch, "attention_kernel": device.kernels.attention}  # transformers hands these to each layer
+        # With no mask, transformers would read the positions from the device, to see whether they are packed.
+        no_padding = {"attention_mask": torch.ones_like(batch.inputs, dtype=torch.bool)}
         with torch.set_grad_enabled(grad_scale is not None), device.autocast():
-            output = body(input_ids=batch.inputs, position_ids=batch.positions, use_cache=False, **ours)
+            output = body(input_ids=batch.inputs, position_ids=batch.positions, use_cache=False, **ours, **no_padding)
             hidden = output.last_hidden_state[0].index_select(0, batch.predicting)
         return ForwardOutput(hidden, Head(self._model, device), batch.targets, device, grad_scale)
 
@@ -82,7 +93,7 @@ def _last_layer(layer: Any, *arguments: Any, **options: Any) -> Any:
     """Runs the last layer with its MLP on only the tokens that predict a target, since only the head follows it."""
     if "batch" not in options:  # the sampler calls the model itself
         return type(layer).forward(layer, *arguments, **options)
-    read = options["batch"].predicting.unique()
+    read = options["batch"].predicting_once
 
     def mlp(x: Tensor) -> Tensor:
         return torch.zeros_like(x).index_copy_(1, read, layer.mlp(x.index_select(1, read)).to(x.dtype))

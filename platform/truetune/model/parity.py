@@ -1,7 +1,7 @@
 """The parity check: a model trains packed only after that has given its own eager losses and gradients."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,11 +16,13 @@ from truetune.data.randomness import key
 from truetune.distributed.group import Group
 from truetune.distributed.shards import fill, local, whole
 from truetune.errors import first_line
-from truetune.model.device import Device
+from truetune.kernels.table import LAYER_KERNELS
+from truetune.model.device import Device, fallback_warning
 from truetune.model.forward import EagerForward, Forward
 from truetune.model.fused_linear import dropout_mask
 from truetune.model.head import Head
 from truetune.model.loading import LoadedModel
+from truetune.model.obstacles import known_obstacle
 from truetune.model.packed_forward import PackedForward
 
 # Each probe example's length, and how many of its tokens it shares with the one before.
@@ -48,46 +50,69 @@ class _Measurement:
         return torch.zeros(len(tokens), self.input_gradient.shape[1]).index_add_(0, indices, self.input_gradient)
 
 
-def choose_forward(model: LoadedModel, device: Device, longest: int) -> tuple[Forward, str | None]:
+def choose_forward(
+    model: LoadedModel, device: Device, longest: int, warn: Callable[[str], object] = print
+) -> tuple[Forward, str | None]:
     """Returns the fastest forward pass that passes the check, and why a faster one didn't.
 
-    `longest` is the length of the job's longest example. Every worker calls it, and all get the same answer.
+    If kernels are at fault, it goes without those alone, and warns. `longest` is the length of the job's longest
+    example. Every worker calls it, and all get the same answer.
     """
-    eager = EagerForward(model.module, device)
-    # They are judged apart, or the long ones would dilute a fault in the first few tokens.
-    short, long = (_probes(model.module, shapes, longest) for shapes in (SHORT, LONG * -(-LONG[0][0] // longest)))
-    tolerance = TOLERANCES[
-        "tf32" if (device.torch_device.type, device.precision) == ("cuda", "fp32") else device.precision
-    ]
-
-    def checked(least_shared: int | None) -> PackedForward:
-        _check_lengths(model.module, longest)
-        _check_head(model.module, Head(model.module, device), tolerance)
-        packed = PackedForward(model.module, device, least_shared)
-        with ExitStack() as on_failure:
-            on_failure.callback(packed.remove)
-            _check_isolation(packed, model, short)
-            for examples, measurement in expected:
-                _compare(_measure(packed, model, examples), measurement, tolerance)
-            _check_dropout(packed, model, short, tolerance)
-            on_failure.pop_all()
-        packed.least_shared = least_shared and LEAST_SHARED
-        return packed
-
-    reason = None
+    reason = known_obstacle(model.module, longest)
+    if reason:
+        return EagerForward(model.module, device), reason
+    own = list(filter(device.kernels.has_own, LAYER_KERNELS))
     with _probing(model):
-        expected = [(examples, _measure(eager, model, examples)) for examples in (short, long)]
-        for least_shared in (2, None):  # first sharing even the probes' short prefixes, then none
-            try:
-                return checked(least_shared), reason
-            except (ParityError, NotImplementedError) as error:
-                reason = first_line(error)
-            except (torch.OutOfMemoryError, torch.distributed.DistError):  # these say nothing about parity
-                raise
-            except Exception as error:  # a model can fail in any way when it's called in a way it doesn't expect
-                reason = f"its packed forward pass raised {type(error).__name__}: {first_line(error)}"
-            model.placement.release()
-    return eager, reason
+        check = _Check(model, device, longest)
+        for shares in (True, False):
+            failure, faults = check.failure(device, shares), dict[str, str]()
+            if failure and own and not check.failure(device.without(own), shares):
+                for index, name in enumerate(own):  # each joins those that have passed
+                    if fault := check.failure(device.without([*faults, *own[index + 1 :]]), shares):
+                        faults[name] = fault
+                        warn(fallback_warning(name, fault))
+                failure = None
+            if not failure:
+                return PackedForward(model, device.without(faults), LEAST_SHARED if shares else None), reason
+            reason = failure
+    return EagerForward(model.module, device), reason
+
+
+class _Check:
+    """The probes, and what the eager model gives for them."""
+
+    def __init__(self, model: LoadedModel, device: Device, longest: int) -> None:
+        is_tf32 = (device.torch_device.type, device.precision) == ("cuda", "fp32")
+        self._model, self._tolerance = model, TOLERANCES["tf32" if is_tf32 else device.precision]
+        # They are judged apart, or the long ones would dilute a fault in the first few tokens.
+        self._probes = [_probes(model.module, shapes, longest) for shapes in (SHORT, LONG * -(-LONG[0][0] // longest))]
+        self._expected = [_measure(EagerForward(model.module, device), model, examples) for examples in self._probes]
+
+    def failure(self, device: Device, shares: bool) -> str | None:
+        """Returns how the packed forward pass fails with the device's kernels, if it does."""
+        try:
+            self._run(device, shares)
+            return None
+        except (ParityError, NotImplementedError) as error:
+            reason = first_line(error)
+        except (torch.OutOfMemoryError, torch.distributed.DistError):  # these say nothing about parity
+            raise
+        except Exception as error:  # a model can fail in any way when it's called in a way it doesn't expect
+            reason = f"its packed forward pass raised {type(error).__name__}: {first_line(error)}"
+        self._model.placement.release()
+        return reason
+
+    def _run(self, device: Device, shares: bool) -> None:
+        model, short = self._model, self._probes[0]
+        _check_head(model.module, Head(model.module, device), self._tolerance)
+        packed = PackedForward(model, device, 2 if shares else None)  # it shares even the probes' short prefixes
+        try:
+            _check_isolation(packed, model, short)
+            for examples, expected in zip(self._probes, self._expected, strict=True):
+                _compare(_measure(packed, model, examples), expected, self._tolerance)
+            _check_dropout(packed, model, short, self._tolerance)
+        finally:
+            packed.remove()
 
 
 def _probes(module: PreTrainedModel, shapes: tuple[tuple[int, int], ...], longest: int) -> list[Example]:
@@ -130,7 +155,7 @@ def _measure(forward: Forward, model: LoadedModel, examples: list[Example]) -> _
     torch.manual_seed(0)
     with model.module.get_input_embeddings().register_forward_hook(add_probe):
         outputs = (forward(some, grad_scale=1.0) for some in forward.micro_batches(examples))
-        losses = torch.cat([part for output in outputs for part, _ in output.apply_loss(output.cross_entropy_in_place)])
+        losses = torch.cat([output.cross_entropy()[0] for output in outputs])
     found = [(ids.flatten(), probe.grad.flatten(0, -2).float()) for ids, probe in probes if probe.grad is not None]
     found = found or [(torch.empty(0, dtype=torch.int64), torch.empty(0, 0))]  # a model that bypasses its embedding
     inputs, gradient = (torch.cat(parts).cpu() for parts in zip(*found, strict=True))
@@ -212,19 +237,4 @@ def _check_head(module: PreTrainedModel, head: Head, tolerance: float) -> None:
     inputs = torch.zeros((1, 2), dtype=torch.int64, device=head.device.torch_device)
     with head.layer.register_forward_hook(lambda _, __, logits: ramp.expand_as(logits).clone()), head.device.autocast():
         expected = module(input_ids=inputs, use_cache=False).logits[0, 0]
-    _require_close("scaled logits", head.scale_and_cap(ramp), expected, tolerance)
-
-
-def _check_lengths(module: PreTrainedModel, longest: int) -> None:
-    """Refuses settings that differ only in examples longer than the probes."""
-    config = module.config.get_text_config()
-    if longest > (getattr(config, "attention_chunk_size", None) or longest):
-        raise ParityError("its attention works in chunks that are shorter than the longest example")
-    if getattr(config, "attn_temperature_tuning", False):
-        raise ParityError("its attention is scaled by a token's position in the micro-batch")
-    rope = getattr(config, "rope_parameters", None) or {}
-    for settings in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
-        if settings.get("rope_type") in ("dynamic", "longrope"):
-            limit = settings.get("original_max_position_embeddings") or config.max_position_embeddings
-            if longest > limit:
-                raise ParityError("its rotary embedding would change with a pack's longest example")
+    _require_close("scaled logits", head.transform.apply(ramp), expected, tolerance)

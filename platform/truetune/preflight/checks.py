@@ -16,6 +16,7 @@ from truetune.errors import InputError, ManifestError, StorageError, quote
 from truetune.job.base_model import find_model, folder_pin, hash_model
 from truetune.job.model_files import ModelFiles
 from truetune.job.schema import TEACHER, Job, Split, flatten
+from truetune.preflight.defaults import gpu_pack_tokens, is_for_gpus
 from truetune.preflight.model_info import ModelInfo, read_model_info
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import RunRecord, began, earlier_record, refuse_another_job
@@ -73,6 +74,10 @@ class CheckedData:
             "train": (self.training, "train"),
             "val": (self.validation, "val" if "val" in self.indexes else "train"),
         }
+
+    @property
+    def longest(self) -> int:
+        return max(int(index.examples.lengths.max()) for index in self.indexes.values())
 
     @property
     def rejections(self) -> list[str]:
@@ -140,7 +145,7 @@ def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[
             warnings += _check_context(index, info.teacher, "teacher")
     if info.teacher:
         warnings += _compare_ends(info.tokenizer, info.teacher.tokenizer)
-    training = training_plan(train.examples, job.train)
+    training = training_plan(train.examples, job.train, gpu_pack_tokens(info) if is_for_gpus(job, info) else None)
     if job.cluster.most_workers > training.packs_per_step:
         warnings.append(
             f"A step has {training.packs_per_step} packs, so some of the {job.cluster.most_workers} workers will "
@@ -155,9 +160,18 @@ def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[
     return CheckedData(indexes, training, validation, warnings, caches)
 
 
-def trainer_config(inputs: Inputs, data: CheckedData) -> TrainerConfig:
-    job, plan = inputs.job, data.training
-    longest = max(int(index.examples.lengths.max()) for index in data.indexes.values())
+def plain_path_warnings(job: Job, info: ModelInfo, data: CheckedData) -> list[str]:
+    """Returns a warning for each model that is known to take the plain path, or raises if the job refuses that."""
+    from truetune.model.obstacles import plain_path_warning
+
+    models = {"This model": info, "The teacher": info.teacher}
+    reasons = {who: model.obstacle(data.longest) for who, model in models.items() if model}
+    return [plain_path_warning(who, why, job.train.require_fast_path) for who, why in reasons.items() if why]
+
+
+def trainer_config(inputs: Inputs, job: Job, data: CheckedData) -> TrainerConfig:
+    """`job` has its defaults settled."""
+    plan, longest = data.training, data.longest
     settings = job.lora, job.train, job.objective_settings, job.cluster.shard
     top_k = data.caches["train"].format if data.caches else None
     return TrainerConfig(inputs.base, *settings, plan.total_steps, plan.packs_per_step, longest, inputs.teacher, top_k)

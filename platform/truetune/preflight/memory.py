@@ -15,6 +15,7 @@ from truetune.model.forward import CHUNK_LOGITS
 from truetune.model.loading import Sizes
 from truetune.model.packed_forward import PREFIX_ALLOWANCE, micro_batch_tokens
 from truetune.preflight.checks import CheckedData
+from truetune.preflight.defaults import is_for_gpus
 from truetune.preflight.model_info import ModelInfo
 from truetune.threads import cores
 
@@ -24,7 +25,10 @@ BESIDE_WORKERS = 2.5 * GIB  # the command and a private Ray
 # Numbers that a layer keeps for its backward pass, for each that enters or leaves its matrices; and under
 # checkpointing, how many layers' worth are held. All are fitted, and take in what the allocator can't reuse.
 KEPT, KEPT_FUSED, LAYERS_AT_ONCE = 1.6, 1.05, 6
+KEPT_CUDA, LAYERS_AT_ONCE_CUDA, DROPOUT_MASKS = 0.85, 1.6, 0.24  # counted on tensors with no data, not on a GPU
+SCORE_BYTES = 8  # kept for each head and pair of tokens, where attention is written out
 LORA_SHARE = 0.01  # of the weights, for a job that hasn't chosen a rank
+MOST_KEPT = 24 * GIB  # of activations on a GPU, before `auto` turns activation checkpointing on
 
 
 @dataclass(frozen=True)
@@ -45,21 +49,32 @@ class MemoryEstimate:
     shard: bool
     exact: bool
     checkpointing: bool
+    packs: int
+    dropout: bool  # of LoRA
+    plain: bool  # if it is known to take that path
+    pair_bytes: int  # what a layer keeps for each pair of an example's tokens
 
     @staticmethod
-    def of(job: Job, info: ModelInfo, data: CheckedData) -> "MemoryEstimate":
-        gpus, plan = torch.cuda.device_count(), data.training
+    def of(job: Job, info: ModelInfo, data: CheckedData, here: bool = True) -> "MemoryEstimate":
+        """With `here`, what the job leaves open is taken from this machine's GPUs."""
+        gpus, plan = torch.cuda.device_count() * here, data.training
         on_gpu = bool(gpus if job.cluster.gpus_per_worker is None else job.cluster.gpus_per_worker)
         room = gpus if on_gpu else cores() // job.cluster.cpus_per_worker
         usual = job.cluster.usual_workers(room, on_gpu, plan.packs_per_step)
         shared = np.concatenate([shared_with_previous(pack.marks) for pack in next(plan.steps()).packs])
+        is_old = bool(gpus) and torch.cuda.get_device_capability() < (8, 0)  # with neither bf16 nor the flash kernel
+        is_half = on_gpu and job.train.precision != "fp32" and not (is_old and job.train.precision == "auto")
+        config, plain = info.config.get_text_config(), bool(info.obstacle(data.longest))
+        # Attention is written out on the plain path, and under a soft cap. Else only a mask may grow so.
+        is_written_out = plain or getattr(config, "attn_logit_softcapping", None)
+        has_mask = on_gpu and (is_old or not is_half) and (shared.any() or getattr(config, "sliding_window", None))
         return MemoryEstimate(
             info.sizes,
             info.teacher.sizes if info.teacher and not data.caches else None,
             objective=objective_class(job.objective_settings),
             device="cuda" if on_gpu else "cpu",
             fused=not on_gpu and job.cluster.cpus_per_worker == 1,
-            frozen_bytes=2 if on_gpu and job.train.precision != "fp32" else 4,
+            frozen_bytes=2 if is_half else 4,
             longest=int(plan.examples.lengths.max()),
             most_lengths=int(np.percentile(plan.examples.lengths, 90, method="inverted_cdf")),
             pack_tokens=math.ceil(1.25 * (plan.tokens_per_step - shared.sum()) / plan.packs_per_step),  # steps differ
@@ -67,7 +82,11 @@ class MemoryEstimate:
             workers=job.cluster.fewest_workers if job.cluster.workers else usual,
             shard=job.cluster.shard,
             exact=job.train.exact,
-            checkpointing=job.train.activation_checkpointing,
+            checkpointing=job.train.activation_checkpointing is True,
+            packs=plan.packs_per_step,
+            dropout=bool(job.lora and job.lora.dropout),
+            plain=plain,
+            pair_bytes=SCORE_BYTES * info.sizes.heads if is_written_out else 4 * bool(has_mask),
         )
 
     @property
@@ -75,23 +94,32 @@ class MemoryEstimate:
         """The peak's parts, in bytes."""
         student, shares = self.student, self.workers if self.shard else 1
         frozen = student.total - student.trainable
-        limit = micro_batch_tokens(self.device, self.fused) + PREFIX_ALLOWANCE * self.prefix
-        tokens = max(self.longest, min(self.pack_tokens, limit))
-        kept = float(student.traffic)
-        if self.checkpointing:
-            kept = min(kept, LAYERS_AT_ONCE * kept / student.layers + student.layers * student.width)
-        chunk = min(CHUNK_LOGITS[self.device] * self.objective.chunk_scale, tokens * student.vocabulary)
         parts = {
             "weights": (frozen * self.frozen_bytes + student.trainable * 4) / shares,
             "gradients and optimizer": student.trainable * (20 if self.exact else 16) / shares,
-            "activations": (KEPT_FUSED if self.fused else KEPT) * kept * tokens * self.frozen_bytes
-            + chunk * 4 * self.objective.logit_copies,
+            "activations": self._activations(),
             "process": PROCESS[self.device],
         }
         if self.teacher:
             parts["teacher"] = self.teacher.total * self.frozen_bytes / shares + self._gathered(self.teacher, 4)
         parts["weights"] += self._gathered(student, 4 if frozen else 12)
         return parts
+
+    def _activations(self) -> float:
+        """Returns the bytes that the longest micro-batch holds for its backward pass, and of its logits."""
+        student, on_gpu = self.student, self.device == "cuda"
+        limit = micro_batch_tokens(self.device, self.fused, student) + PREFIX_ALLOWANCE * self.prefix
+        tokens = self.longest if self.plain else max(self.longest, min(self.pack_tokens, limit))
+        layers: float = student.layers
+        if self.checkpointing:
+            layers = min(layers, LAYERS_AT_ONCE_CUDA if on_gpu else LAYERS_AT_ONCE)
+        share = KEPT_CUDA + DROPOUT_MASKS * self.dropout if on_gpu else KEPT_FUSED if self.fused else KEPT
+        numbers = (KEPT if self.plain else share) * student.traffic * layers / student.layers
+        numbers += self.checkpointing * student.layers * student.width
+        kept = tokens * (numbers * self.frozen_bytes + layers * self.pair_bytes * self.longest)
+        chunk = min(CHUNK_LOGITS[self.device] * self.objective.chunk_scale, tokens * student.vocabulary)
+        whole = tokens * student.vocabulary * 8 * self.plain
+        return kept + whole + chunk * 4 * self.objective.logit_copies
 
     @property
     def peak(self) -> float:
@@ -108,6 +136,17 @@ class MemoryEstimate:
         peaks = [(change, after.peak) for change, after in self._changes()]
         return sorted((each for each in peaks if each[1] < 0.95 * self.peak), key=lambda each: each[1])
 
+    def advice(self) -> str | None:
+        """Returns what to tell a user whose worker has run out of memory, if some change would help."""
+        same, other = list[str](), list[str]()
+        for change, peak in self.remedies():
+            resumes = change.startswith(("cluster.", "train.activation_checkpointing"))
+            (same if resumes else other).append(f"{change} ({peak / GIB:.1f} GiB)")
+        same += ["a lower cluster.workers"] if self.device == "cpu" and self.workers > 1 else []
+        ways = {"Carry on with": same, "Start again in another output with": other}
+        advice = " ".join(f"{way} {', or '.join(changes)}." for way, changes in ways.items() if changes)
+        return advice and f"A worker needs about {self.peak / GIB:.1f} GiB. {advice}"
+
     def _changes(self) -> Iterator[tuple[str, "MemoryEstimate"]]:
         if (total := self.student.total) == self.student.trainable:
             added = int(total * LORA_SHARE)
@@ -117,8 +156,23 @@ class MemoryEstimate:
         yield "train.activation_checkpointing=true", replace(self, checkpointing=True)
         yield "distill.top_k=64", replace(self, teacher=None)
         yield f"data.max_seq_len={self.most_lengths} data.overlength=exclude", replace(self, longest=self.most_lengths)
-        yield "twice the train.packs_per_step", replace(self, pack_tokens=self.pack_tokens // 2)
+        limit = micro_batch_tokens(self.device, self.fused, self.student)
+        times = 2 * math.ceil(self.pack_tokens / limit)  # so that a pack is half a micro-batch, or half what it was
+        yield f"train.packs_per_step={times * self.packs}", replace(self, pack_tokens=self.pack_tokens // times)
+        if self.device == "cuda":
+            yield "train.precision=fp16", replace(self, frozen_bytes=2)
 
     def _gathered(self, model: Sizes, bytes_each: int) -> float:
         """Returns the bytes of what a sharded worker holds whole at a time: the embeddings and two layers."""
         return (model.vocabulary * model.width + 2 * model.total / model.layers) * bytes_each * self.shard
+
+
+def settle_defaults(job: Job, info: ModelInfo, data: CheckedData) -> Job:
+    """Returns the job with its packs filled in, and with activation checkpointing either on or off."""
+    checkpointing = job.train.activation_checkpointing
+    if checkpointing == "auto":
+        on_gpus = MemoryEstimate.of(job.with_values("cluster", gpus_per_worker=1), info, data, here=False)
+        is_needed = is_for_gpus(job, info) and on_gpus.parts["activations"] > MOST_KEPT
+        checkpointing = is_needed and info.module.supports_gradient_checkpointing
+    packs = data.training.packs_per_step
+    return job.with_values("train", packs_per_step=packs, activation_checkpointing=checkpointing)

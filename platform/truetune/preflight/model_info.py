@@ -20,7 +20,14 @@ class ModelInfo:
     sizes: "Sizes"
     context: int | None  # the positions that the model was made for
     extrapolates: bool  # whether it can be trained past them
+    module: Any  # with no weights
     teacher: "ModelInfo | None" = None
+
+    def obstacle(self, longest: int) -> str | None:
+        """Returns why the model will take the plain path, if that shows before its weights are loaded."""
+        from truetune.model.obstacles import known_obstacle
+
+        return known_obstacle(self.module, longest)
 
 
 def read_model_info(
@@ -56,16 +63,17 @@ def read_model_info(
         )
     if getattr(config, "quantization_config", None):
         raise InputError(f"{key}: {base.name} is quantised. Name the unquantised model.")
-    sizes = load_meta_model(base, config, lora).sizes
+    meta = load_meta_model(base, config, lora)
     row_tokenizer = RowTokenizer.of(tokenizer, text.vocab_size, max_seq_len)
     of_teacher = read_model_info(teacher, max_seq_len) if teacher else None
     rope = flatten(getattr(text, "rope_parameters", None) or {})
     return ModelInfo(
         config,
         match_teacher(row_tokenizer, of_teacher.tokenizer) if of_teacher else row_tokenizer,
-        sizes,
+        meta.sizes,
         context=getattr(text, "max_position_embeddings", None),
         # Past its context, dynamic RoPE remembers the longest row that the worker has seen.
         extrapolates=bool(rope) and "dynamic" not in rope.values(),
+        module=meta.module,
         teacher=of_teacher,
     )

@@ -19,6 +19,7 @@ NAMES = {
     "device.teacher_path": "the teacher's path",
     "device.matmul": "the matmul kernel",
     "device.compiler": "the kernels' compiler",
+    "device.fallbacks": "the list of kernels that failed their check",
     "device.threads": "cluster.cpus_per_worker",
     "device.shard": "cluster.shard",
 }
@@ -36,5 +37,5 @@ def changes(recorded: Environment, now: Environment) -> list[str]:
     return [
         f"{NAMES.get(key, key.removeprefix('versions.'))} was {quote(then[key])} and is now {quote(value)}"
         for key, value in flatten(now).items()
-        if then.get(key, value) != value
+        if then.get(key, value) != value and not key.endswith("_reason")
     ]

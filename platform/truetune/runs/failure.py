@@ -13,10 +13,15 @@ from truetune.runs.folder import RunFolder, write_json
 FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
 # torch has a class for this on CUDA only, and Ray wraps its own in others.
-OUT_OF_MEMORY = re.compile(r"can't allocate memory|out of memory|running low on memory", re.IGNORECASE)
+OUT_OF_MEMORY = re.compile(r"can't allocate memory|out of memory|running low on memory|_ALLOC_FAILED", re.IGNORECASE)
+MEMORY_ADVICE = (
+    "Carry on with train.activation_checkpointing=true, with cluster.shard=true and more cluster.workers, or with "
+    "fewer workers on each machine; or start a job with lora, a lower data.max_seq_len or a higher "
+    "train.packs_per_step."
+)
 
 
-def lasting_cause(error: BaseException, folder: RunFolder) -> TruetuneError | None:
+def lasting_cause(error: BaseException, folder: RunFolder, memory_advice: str | None = None) -> TruetuneError | None:
     """Returns a TruetuneError for an error that a retry would only repeat, such as a full disk; else None."""
     if isinstance(error, TruetuneError):
         return None if isinstance(error, StorageError) else error
@@ -24,11 +29,7 @@ def lasting_cause(error: BaseException, folder: RunFolder) -> TruetuneError | No
     as_text = re.search(r"\(os error (\d+)\)", str(error))
     code = int(as_text[1]) if as_text else getattr(error, "errno", None)
     if isinstance(error, MemoryError) or code == errno.ENOMEM or OUT_OF_MEMORY.search(str(error)):
-        return TruetuneError(
-            f"Out of memory ({first_line(error)}). Carry on with train.activation_checkpointing=true, with "
-            "cluster.shard=true and more cluster.workers, or with fewer workers on each machine; or start a job "
-            "with lora, a lower data.max_seq_len or a higher train.packs_per_step."
-        )
+        return TruetuneError(f"Out of memory ({first_line(error)}). {memory_advice or MEMORY_ADVICE}")
     if code in FULL or code in READ_ONLY:
         where = getattr(error, "filename", None) or folder.path
         return TruetuneError(
@@ -44,14 +45,14 @@ def is_failure(error: BaseException) -> bool:
 
 
 @contextmanager
-def translate_errors(folder: RunFolder) -> Iterator[None]:
+def translate_errors(folder: RunFolder, memory_advice: str | None = None) -> Iterator[None]:
     """Re-raises an out-of-memory or disk error from the block as a TruetuneError that says what to do."""
     try:
         yield
     except TruetuneError:
         raise
     except Exception as error:
-        if cause := lasting_cause(error, folder):
+        if cause := lasting_cause(error, folder, memory_advice):
             raise cause from error
         raise
 

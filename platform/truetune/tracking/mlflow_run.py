@@ -75,8 +75,14 @@ class MlflowRun:
         if folder.logs.exists():
             with folder.logs.local_copy() as logs:
                 self.client.log_artifacts(self.id, str(logs), "logs")
-        record = read_record(folder)  # the workers add to it
-        self._tag(flatten({part: record[part] or {} for part in ("device", "versions")}))
+        self.send_environment()
+
+    def send_environment(self) -> bool:
+        """Tags the run with what it is computed with, such as its path. Returns whether the workers have said yet."""
+        record = read_record(self.folder)  # they add to it
+        if record["device"]:
+            self._tag(flatten({part: record[part] for part in ("device", "versions")}))
+        return bool(record["device"])
 
     def set_status(self, status: str) -> None:
         if status == "RUNNING":
@@ -134,5 +140,5 @@ class MlflowRun:
         from mlflow.entities import RunTag
 
         names = {key: key if key == "mlflow.runName" else f"truetune.{key}" for key in values}
-        tags = [RunTag(names[key], str(value)) for key, value in values.items() if value is not None]
+        tags = [RunTag(names[key], str(value)) for key, value in values.items() if value not in (None, "")]
         self.client.log_batch(self.id, tags=tags, synchronous=True)

@@ -84,7 +84,7 @@ class _Tracker:
 
     def _follow(self) -> None:
         """Sends new metrics every few seconds until the run ends, and warns of the first outage."""
-        warned = False
+        warned = is_tagged = False
         while not self._ending.is_set():
             try:
                 if self._folder.summary.exists():
@@ -93,6 +93,7 @@ class _Tracker:
                     self._run = MlflowRun(self._folder, self._uri)
                     self._run.set_status("RUNNING")
                     self._run.send_review()
+                is_tagged = is_tagged or self._run.send_environment()
                 self._run.send_metrics(self._reader.new_events(self._folder.log_files(), final=False))
             except Exception as error:  # the next round starts afresh, from what the store really has
                 self._run, self._reader = None, LogReader()

@@ -23,19 +23,17 @@ class AdamW:
         return self.state[name]
 
     @torch.no_grad()
-    def step(self, lr: float) -> None:
-        """Updates each weight that has a gradient, and drops the gradient."""
+    def step(self, gradient: dict[str, Tensor], lr: float) -> None:
+        """Updates each weight that has a gradient."""
         rows, padded = [], list[tuple[Tensor, Tensor]]()
-        for name, weight in self.weights.items():
-            if weight.grad is not None:
-                state = self.state_of(name)
-                tensors = [weight, weight.grad, state["exp_avg"], state["exp_avg_sq"]]
-                if weight.numel() % VECTOR or not weight.is_contiguous():
-                    copies = [torch.nn.functional.pad(each.flatten(), (0, -each.numel() % VECTOR)) for each in tensors]
-                    padded += zip(tensors, copies, strict=True)
-                    tensors = copies
-                rows.append([*tensors, state["step"]])
-                weight.grad = None
+        for name, grad in gradient.items():
+            weight, state = self.weights[name], self.state_of(name)
+            tensors = [weight, grad.to(weight), state["exp_avg"], state["exp_avg_sq"]]
+            if weight.numel() % VECTOR or not weight.is_contiguous():
+                copies = [torch.nn.functional.pad(each.flatten(), (0, -each.numel() % VECTOR)) for each in tensors]
+                padded += zip(tensors, copies, strict=True)
+                tensors = copies
+            rows.append([*tensors, state["step"]])
         weights, grads, means, squares, steps = map(list, zip(*rows, strict=True))
         adamw(weights, grads, means, squares, [], steps, lr=lr, weight_decay=self._weight_decay, **SETTINGS)  # type: ignore[arg-type]
         for tensor, copy in padded:

@@ -8,6 +8,7 @@ from truetune.losses.teacher import CachedTeacher, LiveTeacher, Teacher
 from truetune.model.device import Device
 from truetune.model.forward import EagerForward, Forward
 from truetune.model.loading import LoadedModel, load_model
+from truetune.model.obstacles import plain_path_warning
 from truetune.model.parity import choose_forward
 from truetune.train.config import TrainerConfig
 from truetune.train.device_metrics import DeviceMetrics
@@ -24,26 +25,32 @@ def build_trainer(
     Every worker calls it.
     """
     model = _loader(config)(config.model, device, config.lora, config.train.seed)
-    forward = _forward(model, device, config.longest, recorded.get("path"), "This model", warn)
-    environment = device.environment | {"path": forward.name}
+    forward, reason = _forward(model, device, config, recorded, "path", warn)
+    device = forward.device  # without any kernel that failed
+    environment = device.environment | {"path": forward.name, "path_reason": reason}
 
     def teacher() -> Teacher:
         if config.top_k:
             return CachedTeacher(config.top_k, device)
-        live = load_teacher(config, device, warn, recorded.get("teacher_path"))
-        environment["teacher_path"] = live.forward.name
+        live, reason = load_teacher(config, device, warn, recorded)
+        environment.update(teacher_path=live.forward.name, teacher_path_reason=reason)
         return live
 
     objective = objective_class(config.objective_settings)(config.objective_settings, model, forward, teacher)
     gpu = DeviceMetrics(model, device) if device.torch_device.type == "cuda" else None
-    trainer = Trainer(model, forward, objective, device, config.train, config.total_steps, config.packs_per_step, gpu)
+    plan = config.total_steps, config.packs_per_step
+    trainer = Trainer(model, forward, objective, device, config.train, *plan, gpu, overlaps_sum=True)
     return trainer, environment | {"shard": config.shard}
 
 
-def load_teacher(config: TrainerConfig, device: Device, warn: Warn, recorded: str | None = None) -> LiveTeacher:
+def load_teacher(
+    config: TrainerConfig, device: Device, warn: Warn, recorded: Mapping[str, Any] | None = None
+) -> tuple[LiveTeacher, str | None]:
+    """Returns the teacher, and why it doesn't take the fast path."""
     assert config.teacher
     model = _loader(config)(config.teacher, device, frozen=True)
-    return LiveTeacher(_forward(model, device, config.longest, recorded, "The teacher", warn), model.placement)
+    forward, reason = _forward(model, device, config, recorded or {}, "teacher_path", warn)
+    return LiveTeacher(forward, model.placement), reason
 
 
 def _loader(config: TrainerConfig) -> Callable[..., LoadedModel]:
@@ -54,10 +61,19 @@ def _loader(config: TrainerConfig) -> Callable[..., LoadedModel]:
     return load_sharded
 
 
-def _forward(model: LoadedModel, device: Device, longest: int, recorded: str | None, who: str, warn: Warn) -> Forward:
-    eager = EagerForward(model.module, device), "the run began on it"
-    forward, reason = eager if recorded == EagerForward.name else choose_forward(model, device, longest)
-    if reason:
-        what = "takes the slower plain path" if forward.name == EagerForward.name else "computes shared prefixes anew"
-        warn(f"{who} {what}, because {reason}.")
-    return forward
+def _forward(
+    model: LoadedModel, device: Device, config: TrainerConfig, recorded: Mapping[str, Any], entry: str, warn: Warn
+) -> tuple[Forward, str | None]:
+    """Returns a model's forward pass, and why it isn't the fastest. `entry` is its path's in the environment."""
+    who = "This model" if entry == "path" else "The teacher"
+    forward: Forward
+    reason: str | None
+    if recorded.get(entry) == EagerForward.name:
+        forward, reason = EagerForward(model.module, device), recorded.get(f"{entry}_reason") or "the run began on it"
+    else:
+        forward, reason = choose_forward(model, device, config.longest, warn)
+    if reason and forward.name == EagerForward.name:
+        warn(plain_path_warning(who, reason, config.train.require_fast_path))
+    elif reason:
+        warn(f"{who} computes shared prefixes anew, because {reason}.")
+    return forward, reason

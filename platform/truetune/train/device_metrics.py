@@ -8,7 +8,7 @@ import torch
 from truetune.data.examples import Step
 from truetune.data.prefixes import LEAST_SHARED
 from truetune.distributed.group import Group
-from truetune.kernels.packed_batch import PackedBatch
+from truetune.kernels.packed_batch import shared_prefixes
 from truetune.model.device import Device
 from truetune.model.loading import LoadedModel
 
@@ -54,8 +54,12 @@ class Cost:
 
     def of_step(self, step: Step) -> int:
         """Returns the step's FLOPs over all workers, which all have to ask. A shared prefix counts once a pack."""
-        own = [PackedBatch.of(pack.examples, torch.device("cpu"), LEAST_SHARED).positions for pack in step.packs]
-        tokens, pairs = Group.world().combine([sum(map(torch.numel, own)), sum(int((each + 1).sum()) for each in own)])
+        tokens = pairs = 0
+        for pack in step.packs:
+            for example, shared in zip(pack.examples, shared_prefixes(pack.examples, LEAST_SHARED), strict=True):
+                own = len(example.tokens) - 1 - shared
+                tokens, pairs = tokens + own, pairs + own * shared + own * (own + 1) // 2
+        tokens, pairs = Group.world().combine([tokens, pairs])
         return tokens * self.per_token + step.supervised * self.per_supervised + pairs * self.per_pair
 
 

@@ -23,7 +23,7 @@ class MetricSums:
     @staticmethod
     def of(output: LossOutput) -> "MetricSums | None":
         """Returns a pack's sums, or None if one is NaN, infinite or absurdly large."""
-        rows = torch.stack([output.losses, *output.metrics.values()]).cpu().double()
+        rows = torch.stack([output.losses, *output.metrics.values()]).double()
         totals, count = [float(values.sum()) for values in rows], len(output.losses)
         if not all(abs(total) <= MAX_LOSS * count for total in totals):
             return None

@@ -50,18 +50,34 @@ class TrainState:
         return min(filter(None, losses), key=losses.__getitem__, default=None)
 
 
-def save_state(trainer: Trainer, state: TrainState, folder: Path) -> None:
-    """Writes this worker's files of a checkpoint. Unless the model is sharded, those are all of them."""
-    group, optimizer = trainer.model.placement.shard_group, trainer.optimizer
-    weights = {name: weight.detach().contiguous() for name, weight in optimizer.weights.items()}
-    save_file(weights, folder / _file(WEIGHTS, group.rank, group.size))
-    moments = {f"{name}/{kind}": tensor for name, each in optimizer.state.items() for kind, tensor in each.items()}
-    save_file(moments, folder / _file(OPTIMIZER, group.rank, group.size))
-    if group.leads:
+@dataclass(frozen=True)
+class Snapshot:
+    """This worker's files of a checkpoint, in the host's memory. Unless the model is sharded, those are all of them.
+
+    On a CPU its tensors are the trainer's own, so it has to be written before the next update.
+    """
+
+    tensors: dict[str, dict[str, torch.Tensor]]  # by file
+    state: str | None  # the first worker's
+
+    @staticmethod
+    def of(trainer: Trainer, state: TrainState) -> "Snapshot":
+        group, optimizer = trainer.model.placement.shard_group, trainer.optimizer
+        moments = {f"{name}/{kind}": tensor for name, each in optimizer.state.items() for kind, tensor in each.items()}
+        tensors = {
+            _file(file, group.rank, group.size): {name: each.detach().cpu().contiguous() for name, each in some.items()}
+            for file, some in ((WEIGHTS, optimizer.weights), (OPTIMIZER, moments))
+        }
         progress = asdict(state, dict_factory=lambda pairs: {STORED_AS.get(name, name): value for name, value in pairs})
         scaler = {"scale": trainer.loss_scale, "steps_at_scale": trainer.steps_at_scale}
         stored = {"progress": progress, "loss_scaler": scaler, "shards": group.size}
-        (folder / STATE).write_text(json.dumps(stored, indent=2))
+        return Snapshot(tensors, json.dumps(stored, indent=2) if group.leads else None)
+
+    def write(self, folder: Path) -> None:
+        for name, tensors in self.tensors.items():
+            save_file(tensors, folder / name)
+        if self.state:
+            (folder / STATE).write_text(self.state)
 
 
 @torch.no_grad()

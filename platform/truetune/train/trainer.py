@@ -1,15 +1,18 @@
 """One optimizer step, from its packs to the update; and one pass over the validation examples."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
 from truetune.data.examples import Example, Pack, Step
 from truetune.data.randomness import key
 from truetune.distributed.group import Group
+from truetune.distributed.reducer import StepGradient
 from truetune.errors import TruetuneError, quote
+from truetune.kernels.transfer import read_together
 from truetune.losses.objective import LossOutput, Objective
 from truetune.model.device import Device
 from truetune.model.forward import Forward
@@ -45,6 +48,8 @@ class Trainer:
     total_steps: int
     packs_per_step: int
     device_metrics: DeviceMetrics | None = None
+    overlaps_sum: bool = False  # with the last backward pass; only if that gives each weight its gradient at one go
+    before_update: Callable[[], object] = lambda: None  # waits for any thread that is reading the weights
 
     def __post_init__(self) -> None:
         self.group = Group.world()
@@ -52,27 +57,38 @@ class Trainer:
         self.optimizer = AdamW(self.reducer.weights, self.settings.weight_decay)
         self.loss_scale = FIRST_LOSS_SCALE if self.device.precision == "fp16" else 1.0
         self.steps_at_scale = 0
-        if self.settings.activation_checkpointing:
+        if self.settings.activation_checkpointing is True:  # not "auto", which a job has settled by now
             self.model.checkpoint_activations()
 
     def step(self, step: Step) -> StepResult:
-        """Runs this worker's packs, sums the gradients of all workers' packs, and updates the weights."""
-        self.model.module.train()
+        """Runs this worker's packs, sums the gradients of all workers' packs, and updates the weights.
+
+        It reads from the device once, before the update. Until then the host only queues work, and runs ahead.
+        """
+        if not self.model.module.training:
+            self.model.module.train()
         self.reducer.start_step(self.loss_scale)
         divisor, when = self.objective.divisor(step), f"Step {step.number}"
-        sums, bad_losses, bad_gradients = MetricSums(), list[Example](), list[Example]()
+        outputs, bounds = [], []
         for pack in step.packs:
             self.device.seed(key("dropout", self.settings.seed, step.number, pack.index))
-            sums += self._run_pack(pack, bad_losses, grad_scale=self.loss_scale / divisor)
-            if not self.reducer.pack_is_in_range():
-                bad_gradients += pack.examples
+            outputs.append(self._run_pack(pack, self.loss_scale / divisor, is_last=pack is step.packs[-1]))
+            bounds.append(self.reducer.end_pack())
         self.reducer.run_fillers(lambda: self._run_micro_batch(self.objective.filler, grad_scale=0.0))
-        sums = self._sum_over_workers(sums, divisor, bad_losses, when)
+        gradient = self.reducer.reduce()
+        outputs, (squares, *bounds) = _read(outputs, [gradient.squares, *bounds])
+
+        sums = self._sum_over_workers(*_add_up(step.packs, outputs), divisor, when)
         lr = learning_rate(self.settings, step.number, self.total_steps)
-        if not self.group.any(bad_gradients):
-            return StepResult(sums, lr, self._update(lr))
+        bad_packs = [
+            pack for pack, bound in zip(step.packs, bounds, strict=True) if not self.reducer.is_in_range(bound)
+        ]
+        if not self.group.any(bad_packs):
+            norm = self.reducer.norm(squares)
+            return StepResult(sums, lr, self._update(gradient, norm, lr))
         if self.loss_scale <= 1:
-            raise self._bad_numbers(f"{when}: a gradient is NaN or over {self.reducer.limit:,.0f}", bad_gradients)
+            examples = [example for pack in bad_packs for example in pack.examples]
+            raise self._bad_numbers(f"{when}: a gradient is NaN or over {self.reducer.limit:,.0f}", examples)
         self.loss_scale, self.steps_at_scale = self.loss_scale / 2, 0
         return StepResult(sums, lr, None)
 
@@ -82,22 +98,18 @@ class Trainer:
         sums, divisor, bad_losses = MetricSums(), 0, list[Example]()
         for step in steps:
             divisor += self.objective.divisor(step)
-            for pack in step.packs:
-                sums += self._run_pack(pack, bad_losses, grad_scale=None)
+            outputs = [self._run_pack(pack, grad_scale=None) for pack in step.packs]
             self.reducer.run_fillers(lambda: self._run_micro_batch(self.objective.filler, grad_scale=None))
-        return self._sum_over_workers(sums, divisor, bad_losses, f"Validation after step {after_step}")
+            own, bad = _add_up(step.packs, _read(outputs)[0])
+            sums, bad_losses = sums + own, bad_losses + bad
+        return self._sum_over_workers(sums, bad_losses, divisor, f"Validation after step {after_step}")
 
-    def _run_pack(self, pack: Pack, bad_losses: list[Example], grad_scale: float | None) -> MetricSums:
-        """Returns the pack's sums. If a loss is bad they are empty, and its examples are added to `bad_losses`."""
-        outputs = []
-        for examples in self.objective.micro_batches(pack.examples):
-            self.reducer.start_micro_batch()
+    def _run_pack(self, pack: Pack, grad_scale: float | None, is_last: bool = False) -> LossOutput:
+        outputs, micro_batches = [], list(self.objective.micro_batches(pack.examples))
+        for number, examples in enumerate(micro_batches, 1):
+            self.reducer.start_micro_batch(self.overlaps_sum and is_last and number == len(micro_batches))
             outputs.append(self._run_micro_batch(examples, grad_scale))
-        output = LossOutput.join(outputs)
-        sums = MetricSums.of(output)
-        if sums is None:
-            bad_losses += _examples_to_blame(pack, output)
-        return sums or MetricSums()
+        return LossOutput.join(outputs)
 
     def _run_micro_batch(self, examples: Sequence[Example], grad_scale: float | None) -> LossOutput:
         """Returns the losses. With a `grad_scale`, also adds that multiple of their gradient to the step's."""
@@ -107,18 +119,20 @@ class Trainer:
             self.reducer.add_gradient()
         return output
 
-    def _update(self, lr: float) -> float:
+    def _update(self, gradient: StepGradient, norm: float, lr: float) -> float:
         """Clips the step's gradient and applies it. Returns its norm before clipping."""
-        norm = self.reducer.reduce()
-        if self.settings.max_grad_norm:
-            torch.nn.utils.clip_grads_with_norm_(self.reducer.weights.values(), self.settings.max_grad_norm, norm)
-        self.optimizer.step(lr)
+        rounded = torch.tensor(norm)  # to fp32, in which torch's own clipping computes
+        factor = float(self.settings.max_grad_norm / (rounded + 1e-6))
+        if self.settings.max_grad_norm and factor < 1:
+            gradient.flat.mul_(factor)
+        self.before_update()
+        self.optimizer.step(gradient.by_weight, lr)
         self.steps_at_scale += 1
         if self.device.precision == "fp16" and self.steps_at_scale == LOSS_SCALE_PATIENCE:
             self.loss_scale, self.steps_at_scale = self.loss_scale * 2, 0
-        return float(norm)
+        return float(rounded)
 
-    def _sum_over_workers(self, own: MetricSums, planned: int, bad_losses: list[Example], when: str) -> MetricSums:
+    def _sum_over_workers(self, own: MetricSums, bad_losses: list[Example], planned: int, when: str) -> MetricSums:
         """Returns the sums of all workers. If something is missing all of them raise, so none is left waiting."""
         total = own.all_reduce(self.group, self.objective.metrics)
         if total.count == planned:
@@ -134,6 +148,23 @@ class Trainer:
             f"{cause}, on the examples {shown}. The run stopped before it reached the weights. Check those "
             "examples and the base model, or start again with a lower train.learning_rate and another output."
         )
+
+
+def _read(outputs: list[LossOutput], more: Sequence[Tensor] = ()) -> tuple[list[LossOutput], list[Tensor]]:
+    """Returns both on the host, after one read from the device."""
+    tensors = iter(read_together([*(tensor for output in outputs for tensor in output.tensors), *more]))
+    return [output.with_tensors(tensors) for output in outputs], list(tensors)
+
+
+def _add_up(packs: Sequence[Pack], outputs: list[LossOutput]) -> tuple[MetricSums, list[Example]]:
+    """Returns the sums of the packs whose losses are sound, and the examples to blame for the others."""
+    total, bad_losses = MetricSums(), []
+    for pack, output in zip(packs, outputs, strict=True):
+        if sums := MetricSums.of(output):
+            total += sums
+        else:
+            bad_losses += _examples_to_blame(pack, output)
+    return total, bad_losses
 
 
 def _examples_to_blame(pack: Pack, output: LossOutput) -> list[Example]:

@@ -9,9 +9,10 @@ import ray.train
 
 from truetune.data.examples import Step
 from truetune.errors import Stopped
+from truetune.runs.checkpoint_writer import CheckpointWriter
 from truetune.runs.checkpoints import Checkpoints
 from truetune.runs.event_log import EventLog
-from truetune.train.state import TrainState, save_state
+from truetune.train.state import TrainState
 from truetune.train.trainer import Trainer
 
 LISTEN_EVERY_S = 0.5  # for a stop or a preemption notice; each costs a call to an actor
@@ -23,6 +24,8 @@ class Checkpointer:
     ) -> None:
         self._trainer, self._state, self._checkpoints = trainer, state, store
         self._coordinator, self._log, self._leads = coordinator, log, trainer.group.leads
+        self._writer = CheckpointWriter(trainer, store)
+        self._unreported: int | None = None  # the step of a checkpoint that is being written
         self._saved = self._progress()
         self._saved_at = self._listened_at = time.monotonic()
         self._preempted: set[str] = set()
@@ -34,22 +37,32 @@ class Checkpointer:
             yield step
 
     def save(self) -> None:
-        """Saves, unless nothing has happened since the last checkpoint."""
-        step, started, placement = self._state.step, time.monotonic(), self._trainer.model.placement
-        if step == 0 or self._progress() == self._saved:
+        """Saves, unless nothing has happened since the last checkpoint, and waits until it is written."""
+        self._start_saving()
+        self._finish_saving()
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _start_saving(self) -> None:
+        if self._state.step == 0 or self._progress() == self._saved:
             return
-        checkpoint = None
+        self._finish_saving()
         self._log.flush_to_disk()  # the steps up to here will never be logged again
-        if self._leads or placement.is_sharded:  # else every worker holds the same state
-            with self._checkpoints.new(step, placement.shard_group) as folder:
-                save_state(self._trainer, self._state, folder)
+        self._writer.start(self._state)
+        self._unreported, self._saved, self._saved_at = self._state.step, self._progress(), time.monotonic()
+
+    def _finish_saving(self) -> None:
+        """Waits for the checkpoint that is being written, if any, and reports it."""
+        if self._unreported is None:
+            return
+        step, seconds, checkpoint = self._unreported, self._writer.finish(), None
         if self._leads:
-            self._checkpoints.thin_out(step, self._state.val_losses)
             path = self._checkpoints.path(step)
-            self._log.write("checkpoint", "checkpoint", step=step, path=str(path), seconds=time.monotonic() - started)
+            self._log.write("checkpoint", "checkpoint", step=step, path=str(path), seconds=seconds)
             checkpoint = ray.train.Checkpoint(path.address, path.filesystem)
         ray.train.report({"step": step}, checkpoint, checkpoint_upload_mode=ray.train.CheckpointUploadMode.NO_UPLOAD)
-        self._saved, self._saved_at = self._progress(), time.monotonic()
+        self._unreported = None
 
     def _progress(self) -> tuple[int, int]:
         return self._state.step, len(self._state.history)
@@ -60,15 +73,19 @@ class Checkpointer:
         overdue = self._leads and now - self._saved_at >= 60 * settings.checkpoint_minutes
         listens = self._leads and now - self._listened_at >= LISTEN_EVERY_S
         stops = listens and ray.get(self._coordinator.stopping.remote())
-        overdue, listens, stops = map(bool, self._trainer.group.combine([overdue, listens, stops]))
+        flags = [overdue, listens, stops, self._writer.is_busy()]
+        overdue, listens, stops, is_writing = map(bool, self._trainer.group.combine(flags))
+        if not is_writing:
+            self._finish_saving()
         if listens:
             self._listened_at = now
         # A step that the job asks to save, or the best so far, waits for its validation.
         is_asked_for = settings.checkpoint_every and step % settings.checkpoint_every == 0
         is_due = (is_asked_for or step == self._state.best_step) and not self._state.validation_pending
-        if (listens and self._newly_preempted()) or stops or overdue or is_due:
-            self.save()
+        if (listens and self._newly_preempted()) or (overdue and not is_writing) or is_due:
+            self._start_saving()
         if stops:
+            self.save()
             saved = f"after step {step}, which is saved" if step else "before the first step"
             raise Stopped(f"Stopped {saved}. Run the same command again to carry on.")
 

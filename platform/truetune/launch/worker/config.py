@@ -18,4 +18,5 @@ class WorkerConfig:
     folder: RunFolder
     coordinator: Any  # a handle to the Coordinator actor
     samples: Sequence[Sample] = ()
+    memory_advice: str | None = None  # for when a worker runs out of it
     cache_environments: Sequence[Environment] = ()  # those that the teacher cache was computed in

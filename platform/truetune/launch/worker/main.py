@@ -41,7 +41,7 @@ from truetune.train.state import TrainState, load_state
 def work(config: WorkerConfig) -> list[Metrics]:
     """Makes one attempt, from the newest whole checkpoint to the end. Returns the history that the summary needs."""
     folder, rank = config.folder, ray.train.get_context().get_world_rank()
-    with translate_errors(folder):
+    with translate_errors(folder, config.memory_advice):
         if not folder.record.exists():  # a node that joined after the driver's check
             raise InputError(f"output: {this_node()} can't see {folder.path}. {SHARE_IT}")
         attempt = broadcast_from_rank_zero(folder.last_attempt() + 1 if rank == 0 else None)
@@ -76,14 +76,14 @@ def _train(config: WorkerConfig, log: EventLog) -> list[Metrics]:
         ray.get(config.coordinator.begin.remote(done + 1))
     barrier()  # the first worker to ask for a dataset has Ray Data ask the coordinator for the first step
 
-    checkpointer = Checkpointer(trainer, state, checkpoints, config.coordinator, log)
-    steps = checkpointer.between(_steps("train") if done < trainer.total_steps else ())
-    for report in train(trainer, state, steps, lambda: checkpointer.between(_steps("val"))):
-        if group.leads:  # every worker gets the same report
-            memory = {"peak_memory_mb": _peak_memory_mb()} if report.kind == "training_step" else {}
-            component = "evaluator" if report.kind == "validation" else "trainer"
-            log.write(component, report.kind, **report.metrics, **memory)
-    checkpointer.save()
+    with closing(Checkpointer(trainer, state, checkpoints, config.coordinator, log)) as checkpointer:
+        steps = checkpointer.between(_steps("train") if done < trainer.total_steps else ())
+        for report in train(trainer, state, steps, lambda: checkpointer.between(_steps("val"))):
+            if group.leads:  # every worker gets the same report
+                memory = {"peak_memory_mb": _peak_memory_mb()} if report.kind == "training_step" else {}
+                component = "evaluator" if report.kind == "validation" else "trainer"
+                log.write(component, report.kind, **report.metrics, **memory)
+        checkpointer.save()
     if group.leads:
         log_samples(config, trainer, log, "after")
     output = folder.adapter if config.trainer.lora else folder.model

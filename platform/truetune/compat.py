@@ -1,0 +1,36 @@
+"""What differs between the supported releases: torch 2.11 to 2.13, and transformers 5.17 to 5.27.
+
+`make test-oldest` runs the other side of each branch.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def varlen_attention(*arguments: Any, scale: float, window_size: tuple[int, int]) -> Tensor:
+    """Calls torch's `varlen_attn`, with fewer key heads than query heads allowed. Older releases always allow it."""
+    from torch.nn.attention import varlen  # slow to import
+
+    attend: Any = varlen.varlen_attn
+    grouped = {"enable_gqa": True} if "enable_gqa" in attend.__kwdefaults__ else {}
+    return attend(*arguments, scale=scale, window_size=window_size, **grouped)
+
+
+def reset_fsdp(root: Any) -> None:
+    """Frees what an FSDP2 model has gathered, and forgets any forward pass whose backward pass hasn't come."""
+    if hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()
+    elif (state := root._get_fsdp_state())._is_root:  # which it learns in its first forward pass
+        state._root_post_backward_final_callback()
+        state._state_ctx.iter_forward_root = None
+
+
+def checkpoint_activations(model: torch.nn.Module) -> None:
+    """Turns on a transformers model's activation checkpointing, which older releases name after gradients."""
+    enable: Any = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable()

@@ -1,0 +1,67 @@
+"""Tries the kernels of the loss and the gradient sum against the reference. The parity check tries the layers'."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from truetune.errors import first_line
+from truetune.kernels.logits import IDENTITY, LogitTransform
+from truetune.kernels.table import REFERENCE, Kernels
+
+WIDTH = 9008  # over two of Triton's blocks
+
+
+def failing_kernels(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> dict[str, str]:
+    """Returns why each kernel that can't be trusted on this device can't, by its name."""
+    draws = torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(0)).to(device)
+    failing = {}
+    for name, (trial, tolerance) in TRIALS.items():
+        try:
+            for values in (draws.to(each) for each in dict.fromkeys([dtype, torch.float32])):
+                expected, first, second = (trial(each, values.clone()) for each in (REFERENCE, kernels, kernels))
+                if not first.equal(second):
+                    failing[name] = "it gave other bytes the second time"
+                elif not ((first - expected).abs() <= tolerance * (expected.abs() + tolerance)).all():
+                    failing[name] = "its results differ from the reference's"
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # such as a missing Triton, or no C compiler for its launcher
+            failing[name] = f"it raised {type(error).__name__}: {first_line(error)}"
+    return failing
+
+
+def _cross_entropy(kernels: Kernels, values: Tensor) -> Tensor:
+    targets, results = torch.arange(4, device=values.device) * (WIDTH // 4), []
+    values[:2, 3000::3000] = 6  # ties for the likeliest token
+    for transform in (IDENTITY, LogitTransform(0.5, 4.0)):
+        grad = values * 2
+        losses, likeliest = kernels.cross_entropy(grad, targets, transform, 64.0)
+        results += [losses.exp(), likeliest % 7, grad.flatten().float()]
+    return torch.cat(results)
+
+
+def _add_fixed_point(kernels: Kernels, values: Tensor) -> Tensor:
+    total = torch.arange(WIDTH, device=values.device)
+    for scale in (2.0**44, 64.0):  # at the second there are ties to round
+        kernels.add_fixed_point(total, values.clone(), scale)
+        kernels.add_fixed_point(total, values[:1].clone(), scale)
+    return total
+
+
+def _sums_of_squares(kernels: Kernels, values: Tensor) -> Tensor:
+    return kernels.sums_of_squares(values.flatten().float(), torch.tensor(2.0**12, device=values.device)).sum()
+
+
+def _largest_magnitude(kernels: Kernels, values: Tensor) -> Tensor:
+    values[1, -1], values[3, 77] = -9, torch.nan
+    return torch.stack([kernels.largest_magnitude(list(rows)) for rows in (values[:3], values)]).nan_to_num(-1)
+
+
+# Each kernel's trial, and the relative error that it is allowed.
+TRIALS: dict[str, tuple[Callable[[Kernels, Tensor], Tensor], float]] = {
+    "cross_entropy": (_cross_entropy, 1e-2),
+    "add_fixed_point": (_add_fixed_point, 0),
+    "sums_of_squares": (_sums_of_squares, 0),
+    "largest_magnitude": (_largest_magnitude, 0),
+}

@@ -1,0 +1,25 @@
+"""Copies between the host and a GPU that don't stall it.
+
+The host runs ahead of a GPU, queueing work, until it reads a result or copies from memory that isn't pinned.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def to_device(values: np.ndarray, device: torch.device) -> Tensor:
+    """Returns the values as a tensor on the device, without waiting for the work that is queued there."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def read_together(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Returns the tensors on the host, in a single read from a GPU."""
+    if not (tensors and all(each.is_cuda for each in tensors)):
+        return [each.cpu() for each in tensors]
+    raw = [each.reshape(-1).view(torch.uint8) for each in tensors]
+    parts = torch.cat(raw).cpu().split(list(map(len, raw)))
+    return [part.clone().view(each.dtype).view(each.shape) for part, each in zip(parts, tensors, strict=True)]

@@ -1,0 +1,30 @@
+"""The defaults that suit a GPU. They follow from the job alone, and never from the machine that it lands on."""
+
+from truetune.data.plan import Plan, training_plan
+from truetune.job.schema import Job
+from truetune.preflight.model_info import ModelInfo
+
+GPU_WEIGHTS = 10**9  # a model of this size is taken to be for GPUs, unless its job says otherwise
+
+
+def is_for_gpus(job: Job, info: ModelInfo) -> bool:
+    gpus = job.cluster.gpus_per_worker
+    return info.sizes.total >= GPU_WEIGHTS if gpus is None else bool(gpus)
+
+
+def gpu_pack_tokens(info: ModelInfo) -> int:
+    """Returns the tokens that a pack should stay within: a GPU's micro-batch."""
+    from truetune.model.packed_forward import micro_batch_tokens  # it imports torch
+
+    return micro_batch_tokens("cuda", True, info.sizes)
+
+
+def small_pack_warnings(job: Job, info: ModelInfo, plan: Plan) -> list[str]:
+    """Returns a warning, for a job that has landed on GPUs, if its default packs were sized for CPUs."""
+    packs = training_plan(plan.examples, job.train, gpu_pack_tokens(info)).packs_per_step
+    if packs >= plan.packs_per_step:
+        return []
+    return [
+        f"Packs of about {plan.tokens_per_step / plan.packs_per_step:,.0f} tokens leave a GPU partly idle. They were "
+        f"sized for CPUs, since the job doesn't ask for GPUs. With cluster.gpus_per_worker=1 a step has {packs}."
+    ]

@@ -1,10 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+OLDEST := .venv-oldest
+CORE := cuda kernels distributed model losses train export
 SIDE_BY_SIDE := --numprocesses 2 --dist loadgroup
 export PATH := $(PATH):$(CURDIR)/.venv/weed/bin
 
-.PHONY: setup demo test test-all test-cuda lint bench bench-gpu reference chaos several-nodes
+.PHONY: setup demo test test-all test-cuda test-oldest gpu-report lint bench bench-gpu bench-counts reference chaos several-nodes
 
 # Every install and download happens here, once.
 setup: $(READY)
@@ -31,6 +33,18 @@ test-all: setup
 test-cuda:
 	PYTHONPATH=platform $(PYTHON) -m pytest --confcutdir=tests/cuda tests/cuda
 
+# The tests that need no Ray, on the oldest torch and transformers. That torch is a download of gigabytes.
+test-oldest: $(OLDEST)/.ready
+	$(OLDEST)/bin/pytest $(SIDE_BY_SIDE) -m "not slow" $(addprefix tests/,$(CORE))
+
+$(OLDEST)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet "torch==2.11.*" "transformers==5.17.*" --editable ".[dev]"
+	touch $@
+
+gpu-report:
+	PYTHONPATH=platform $(PYTHON) -m tests.cuda.report
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -42,6 +56,9 @@ bench: setup
 
 bench-gpu:
 	PYTHONPATH=platform $(PYTHON) -m tests.benchmarks.gpu_speed
+
+bench-counts: setup
+	$(BIN)/python -m tests.benchmarks.gpu_counts
 
 # The JSON Schema, the table of keys and the list of what is public.
 reference: setup

@@ -9,7 +9,7 @@ from truetune.data.tokenize.cache import TokenCache
 from truetune.job.file import load_job
 from truetune.model.device import choose_device
 from truetune.preflight.checks import check_data, check_inputs, trainer_config
-from truetune.preflight.memory import settle_defaults
+from truetune.preflight.defaults import settle_defaults
 from truetune.train import loop
 from truetune.train.build import build_trainer, load_teacher
 from truetune.train.state import TrainState

@@ -11,37 +11,30 @@ from truetune.distributed.shards import whole
 from truetune.errors import TruetuneError
 from truetune.export.trained import export_trained
 from truetune.model import packed_forward, parity
-from truetune.model.device import Device, choose_device, configure_torch
+from truetune.model.device import Device
 from truetune.storage.location import locate
 from truetune.train import trainer
 from truetune.train.state import Snapshot, load_state
 
 SAVED_AFTER = 3
-TIMINGS = ("tokens_per_sec", "time_ms", "wait_ms", "epoch_time_s", "tflops", "mfu", "_gb")
+TIMINGS = ("tokens_per_sec", "time_ms", "wait_ms", "epoch_time_s")
 
 
-def work(rank, folder, cases, cuda=False):
+def work(rank, folder, cases):
     """Each case is (name, job, workers, options). Its outcome is saved as `folder`/name/outcome."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    packed_forward.MICRO_BATCH_TOKENS["cpu"] = (
-        24  # so that packs have several micro-batches, and unequal numbers of them
-    )
+    packed_forward.MICRO_BATCH_TOKENS["cpu"] = 24  # so that packs have several micro-batches, and unequal numbers
     parity.LONG = ((24, 0),)  # which dozens of cases would wait for
     sharding.BUCKET["cpu"] = 5000  # so that buckets end in the middle of a weight
     replicated.BUCKET = 300  # so that there are several
     trainer.FIRST_LOSS_SCALE = 2.0**19
-    target, backend = torch.device("cpu"), "gloo"
-    if cuda:
-        target, backend = torch.device("cuda", rank), "cpu:gloo,cuda:nccl"
-        torch.cuda.set_device(target)
-        configure_torch(Device(target), threads=1, exact=True)
     for name, job, workers, options in cases:
         if rank < workers:
             (output := folder / name).mkdir(exist_ok=True)
-            dist.init_process_group(backend, f"file://{output}/group", world_size=workers, rank=rank)
+            dist.init_process_group("gloo", f"file://{output}/group", world_size=workers, rank=rank)
             try:
-                outcome = run(job, output, target, **options)
+                outcome = run(job, output, **options)
             except TruetuneError as error:
                 outcome = {"error": str(error)}
             if rank == 0:
@@ -50,10 +43,8 @@ def work(rank, folder, cases, cuda=False):
             dist.destroy_process_group()
 
 
-def run(job, output, target, overrides=(), resume=None, precision="fp32", shard=True, poison=False, recorded=None):
-    device = choose_device(target.type == "cuda", precision)[0]
-    if device.precision != precision:  # a GPU's precision on a CPU
-        device = Device(target, precision)
+def run(job, output, overrides=(), resume=None, precision="fp32", shard=True, poison=False, recorded=None):
+    device = None if precision == "fp32" else Device(torch.device("cpu"), precision)  # a GPU's precision on a CPU
     engine = bare.engine(job, *overrides, f"cluster.shard={shard}", device=device, recorded=recorded)
     model = engine.trainer.model
     if resume:
@@ -75,7 +66,7 @@ def run(job, output, target, overrides=(), resume=None, precision="fp32", shard=
     moments = [state["exp_avg"] for state in engine.trainer.optimizer.state.values()]
     return {
         "reports": reports,
-        "weights": {name: whole(weight).cpu() for name, weight in model.trained.items()},
+        "weights": {name: whole(weight) for name, weight in model.trained.items()},
         "path": engine.environment["path"],
         "most_layers_gathered": max(held, default=None),
         "most_teacher_layers_gathered": max(teachers_held, default=None),

@@ -1,164 +1,132 @@
-"""The engine alone beside transformers with PEFT, on one GPU, with Llama shapes built from a config.
+"""The trainer alone beside transformers with PEFT, on one GPU in bf16, with Llama shapes built from a config.
 
-python -m tests.benchmarks.gpu_speed [--shapes 1B 8B] [--rounds 3] [--steps 8] [--batch 16] [--cpu]
+python -m tests.benchmarks.gpu_speed [--shapes 1B 8B] [--rounds 2] [--steps 5] [--batch-size 32] [--cpu]
 
 It needs no Ray, MLflow or network. `--cpu --shapes tiny` only tries the benchmark itself.
 """
 
 import argparse
 import gc
-import itertools
+import math
 import os
 import statistics
 import sys
 import time
-from pathlib import Path
+from dataclasses import dataclass
 
-import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
 
-from truetune.data.examples import Example, Pack, Step
-from truetune.distributed.placement import Placement
-from truetune.job.model_files import ModelFiles
-from truetune.job.schema import Lora, Train
-from truetune.losses.cross_entropy import CrossEntropy
+from tests import core
+from tests.benchmarks.tables import row, table
+from tests.cuda import llamas
 from truetune.model.device import choose_device, configure_torch
-from truetune.model.loading import LoadedModel, add_lora
-from truetune.model.parity import choose_forward
+from truetune.preflight.memory import GIB
 from truetune.train.device_metrics import Cost, peak_flops
-from truetune.train.trainer import Trainer
 
-KEYS = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-)
-SHAPES = {"tiny": (256, 64, 96, 2, 4, 2), "1B": (128256, 2048, 8192, 16, 32, 8), "8B": (128256, 4096, 14336, 32, 32, 8)}
-SHORTEST, LONGEST = 256, 768
-RATE = 2e-4
+RATIO, MFU, MEMORY_ERROR = 2, 0.45, 0.15  # the targets: for LoRA, for every weight, for both
+PEERS_MICRO_BATCHES = (4, 8, 16, 32)  # examples
+OURS = "Truetune"
+COLUMNS = ("trainer", "tokens/s", "ratio", "MFU", "GiB reserved", "allocated", "estimate", "same bytes", "first loss")
 
 
-def load(shape, device):
-    torch.manual_seed(0)
-    with device.torch_device:
-        config = LlamaConfig(**dict(zip(KEYS, SHAPES[shape], strict=True)), tie_word_embeddings=shape != "8B")
-        model = AutoModelForCausalLM.from_config(config, dtype=device.dtype, attn_implementation="eager")
-        adapter = add_lora(model, Lora(r=16, dropout=0), ModelFiles(shape, None, Path()))
-    return LoadedModel(model, Placement(model), adapter)
+@dataclass
+class Result:
+    speed: float  # tokens a second, from the second step
+    flops: float
+    reserved: int
+    allocated: int
+    estimate: float
+    first_loss: float
+    checksums: list[int]  # of the trained weights' bits
 
 
-def steps_of(vocabulary, count, batch):
-    """Random tokens, of which the last two thirds are supervised."""
-    draw = np.random.default_rng(0)
-    for number in range(1, count + 1):
-        lengths = draw.integers(SHORTEST, LONGEST, batch)
-        examples = [Example("", draw.integers(0, vocabulary, n), np.arange(n) >= n // 3) for n in lengths]
-        supervised = sum(len(example.targets) for example in examples)
-        yield Step(number, 1, False, batch, int(lengths.sum()), supervised, [Pack(0, examples)])
-
-
-def ours(exact):
-    def start(loaded, device):
-        configure_torch(device, torch.get_num_threads(), exact)
-        path, reason = choose_forward(loaded, device, LONGEST)
-        if path.name == "plain":
-            sys.exit(f"The parity check failed: {reason}.")
-        train = Train(learning_rate=RATE, lr_scheduler="constant", warmup_steps=0, exact=exact)
-        trainer = Trainer(loaded, path, CrossEntropy(None, loaded, path), device, train, 10**6, 1)
-        return lambda step: trainer.step(step).sums.means["loss"]
-
-    return start
-
-
-def peer(micro_batch):
-    """SDPA on padded micro-batches of like lengths, and fused AdamW."""
-
-    def start(loaded, device):
-        configure_torch(device, torch.get_num_threads(), exact=False)
-        model, weights = loaded.module.train(), list(loaded.trained.values())
-        model.set_attn_implementation("sdpa")
-        optimizer = torch.optim.AdamW(weights, RATE, weight_decay=0, fused=True)
-
-        def padded(arrays, value):
-            rows = [torch.from_numpy(each) for each in arrays]
-            return torch.nn.utils.rnn.pad_sequence(rows, True, value).to(device.torch_device)
-
-        def update(step):
-            examples, total = sorted(step.packs[0].examples, key=lambda example: len(example.tokens)), 0
-            for some in (examples[n : n + micro_batch] for n in range(0, len(examples), micro_batch)):
-                inputs = padded([each.tokens for each in some], 0)  # on the right, where it needs no mask
-                labels = padded([np.where(each.supervised, each.tokens, -100) for each in some], -100)
-                with device.autocast():
-                    loss = model(inputs, labels=labels, num_items_in_batch=step.supervised, use_cache=False).loss
-                loss.backward()
-                total += loss.detach()
-            torch.nn.utils.clip_grad_norm_(weights, 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-            return float(total)
-
-        return update
-
-    return start
-
-
-def measure(start, shape, device, steps):
-    """Tokens and FLOPs per second from the second step, the peak in GiB, and the first loss."""
-    gc.collect()
+def measure(shape, lora, device, options, exact=False, peers_micro_batch=None):
+    packs = options.batch_size // (peers_micro_batch or options.batch_size)
+    steps = llamas.random_steps(shape, options.steps, options.batch_size, packs)
+    config = core.config(llamas.folder_of(shape), steps, lora, exact=exact, learning_rate=1e-5)
     torch.use_deterministic_algorithms(False)
-    if on_gpu := device.torch_device.type == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-    update = start(loaded := load(shape, device), device)
-    first, started = update(steps[0]), time.perf_counter()
-    for step in steps[1:]:
-        update(step)
-    if on_gpu:
+    configure_torch(device, torch.get_num_threads(), exact)
+    if peers_micro_batch:
+        trainer, estimate = llamas.Peer(config, device), math.nan
+        first_loss = trainer.step(steps[0])
+    else:
+        trainer = llamas.ours(config, device, lambda warning: print(warning, file=sys.stderr))
+        first_loss, estimate = trainer.step(steps[0]).sums.means["loss"], llamas.estimate(trainer, config, steps)
+    if not options.cpu:
         torch.cuda.synchronize()
-    seconds, cost = time.perf_counter() - started, Cost.of(loaded)
-    tokens, flops = sum(step.tokens for step in steps[1:]), sum(map(cost.of_step, steps[1:]))
-    return tokens / seconds, flops / seconds, torch.cuda.max_memory_allocated() / 2**30 if on_gpu else 0, first
+        torch.cuda.reset_peak_memory_stats()
+    started = time.perf_counter()
+    for step in steps[1:]:
+        trainer.step(step)
+    if not options.cpu:
+        torch.cuda.synchronize()
+    seconds, cost = time.perf_counter() - started, Cost.of(trainer.model)
+    rates = sum(step.tokens for step in steps[1:]) / seconds, sum(map(cost.of_step, steps[1:])) / seconds
+    memory = torch.cuda.max_memory_reserved(), torch.cuda.max_memory_allocated()
+    checksums = [int(weight.detach().view(torch.int32).sum()) for weight in trainer.model.trained.values()]
+    return Result(*rates, *memory, estimate, first_loss, checksums)
+
+
+def take_turns(shape, lora, device, options):
+    """Returns each trainer's results. After the first round, the peer keeps only its fastest micro-batch."""
+    ours = {OURS: {"exact": True}, f"{OURS}, not exact": {}}
+    sizes = [size for size in PEERS_MICRO_BATCHES if size <= options.batch_size]
+    trainers, results = ours | {f"peer, micro-batch {n}": {"peers_micro_batch": n} for n in sizes}, {}
+    for _ in range(options.rounds):
+        for name, settings in trainers.items():
+            gc.collect()
+            torch.cuda.empty_cache()
+            try:
+                results[name] = [*results.get(name, []), measure(shape, lora, device, options, **settings)]
+            except torch.OutOfMemoryError:
+                row(name, "out of memory")
+        peers = sorted(results.keys() - ours.keys(), key=lambda name: results[name][0].speed)
+        trainers = {name: trainers[name] for name in results if name in (*ours, *peers[-1:])}
+    return {name: results[name] for name in trainers}
+
+
+def compare(shape, lora, device, options):
+    """Prints a job's table, and yields each target that it misses."""
+    table(*COLUMNS)
+    results, peak = take_turns(shape, lora, device, options), peak_flops(device.name, device.precision) or math.nan
+    speeds = {name: statistics.median(run.speed for run in runs) for name, runs in results.items()}
+    peer = next((speed for name, speed in speeds.items() if not name.startswith(OURS)), math.nan)
+    for name, [run, *others] in results.items():
+        ratio, mfu = speeds[name] / peer, run.flops * speeds[name] / run.speed / peak
+        is_same = all(other.checksums == run.checksums for other in others)
+        memory = (f"{each / GIB:.1f}" for each in (run.reserved, run.allocated, run.estimate))
+        figures = f"{speeds[name]:.0f}", f"{ratio:.2f}", f"{mfu:.0%}", *memory
+        row(name, *figures, ("no", "yes")[is_same] if others else "", f"{run.first_loss:.4f}")
+        if name == OURS:
+            misses = {f"{RATIO} times the peer": lora and ratio < RATIO, f"an MFU of {MFU:.0%}": not lora and mfu < MFU}
+            misses["the same bytes"] = not is_same
+            misses["the memory estimate"] = run.allocated and abs(run.estimate / run.allocated - 1) > MEMORY_ERROR
+            yield from filter(misses.get, misses)
+    losses = [runs[0].first_loss for runs in results.values()]
+    if not all(math.isclose(loss, losses[0], rel_tol=0.01) for loss in losses):
+        yield "equal first losses, so nothing is comparable"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["1B", "8B"])
-    for name, default in {"rounds": 3, "steps": 8, "batch": 16}.items():
+    parser.add_argument("--shapes", nargs="+", choices=llamas.SHAPES, default=["1B", "8B"])
+    for name, default in {"rounds": 2, "steps": 5, "batch-size": 32}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--cpu", action="store_true")
     options = parser.parse_args()
-    if not (options.cpu or torch.cuda.is_available()):
-        sys.exit("torch finds no CUDA GPU.")
+    if not (options.cpu or (torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False))):
+        sys.exit("The benchmark needs a CUDA GPU with bf16, and torch finds none.")
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # before cuBLAS starts
-    device, _ = choose_device(not options.cpu, "auto", threads=torch.get_num_threads())
-    peak = peak_flops(device.name, device.precision)
-    peers = {f"PEFT, micro-batch {size}": peer(size) for size in (4, 8, 16) if size <= options.batch}
-    trainers = {"Truetune, exact": ours(True), "Truetune, not exact": ours(False)} | peers
-    print(f"{device.name}, {device.precision}\n\n| shape | trainer | tokens/s | ratio | MFU | peak GiB | first loss |")
-    print("| --- " * 7 + "|")
+    device, warnings = choose_device(not options.cpu, "auto", threads=torch.get_num_threads())
+    print(f"{device.name}, {device.precision}, {device.kernels.compiler}", *warnings, sep="\n\n")
+    missed = []
     for shape in options.shapes:
-        steps, results = list(steps_of(SHAPES[shape][0], options.steps, options.batch)), {}
-        for _, (name, start) in itertools.product(range(options.rounds), trainers.items()):
-            try:
-                result = measure(start, shape, device, steps)
-                results.setdefault(name, []).append(result)
-            except torch.OutOfMemoryError:
-                print(f"{shape}, {name}: out of memory", file=sys.stderr)
-        medians = {name: list(map(statistics.median, zip(*runs, strict=True))) for name, runs in results.items()}
-        best = max((medians[name][0] for name in peers if name in medians), default=float("nan"))
-        for name, (speed, flops, memory, loss) in medians.items():
-            mfu = f"{flops / peak:.0%}" if peak else "?"
-            print(
-                f"| {shape} | {name} | {speed:.0f} | {speed / best:.2f} | {mfu} | {memory:.1f} | {loss:.4f} |",
-                flush=True,
-            )
-        losses = [figures[-1] for figures in medians.values()]
-        if max(losses) > 1.01 * min(losses):
-            sys.exit("Not comparable: the first losses differ.")
+        for job, lora in {"LoRA": core.lora(), "every weight": None}.items():
+            if lora or shape != "8B":  # which no single GPU holds
+                print(f"\n### {shape}, {job}")
+                missed += [f"- {shape}, {job}: {target}" for target in compare(shape, lora, device, options)]
+    if missed:
+        sys.exit("\n".join(["\nMissed:\n", *missed]))
 
 
 if __name__ == "__main__":

@@ -1,13 +1,20 @@
 """The reference and CPU kernels against torch in double precision, at sizes around the edge of every tile."""
 
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.commands import ROOT
 from truetune.data.examples import Example
 from truetune.kernels import cpu
+from truetune.kernels.check import failing_kernels
 from truetune.kernels.compiler import library
 from truetune.kernels.packed_batch import PackedBatch
 from truetune.kernels.table import REFERENCE, cpu_kernels
@@ -124,3 +131,30 @@ def test_a_run_that_began_without_the_kernels_or_has_several_threads_stays_witho
     assert choose_device(False, "fp32")[0].kernels.has_own("swiglu")
     assert not choose_device(False, "fp32", {"compiler": "none"})[0].kernels.has_own("swiglu")
     assert not choose_device(False, "fp32", threads=2)[0].kernels.has_own("swiglu")
+
+
+def test_the_cuda_column_in_tritons_interpreter():
+    """It has to be chosen before Triton is imported."""
+    command = [sys.executable, "-m", "pytest", "--confcutdir=tests/cuda", "tests/cuda/test_cuda_kernels.py"]
+    variables = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0 and " passed" in done.stdout and " skipped" not in done.stdout, done.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "faulty", "reason"),
+    [
+        (
+            "add_fixed_point",
+            lambda total, x, scale: total.add_((x.float() * scale + 0.5).floor().long().sum(0)),
+            "differ",
+        ),
+        ("cross_entropy", lambda x, targets, _, scale: REFERENCE.cross_entropy(x, targets, grad_scale=scale), "differ"),
+        ("largest_magnitude", lambda tensors: torch.stack(tensors).nan_to_num(0).abs().max().float(), "differ"),
+        ("sums_of_squares", lambda *_: torch.randint(2**60, (1,)), "other bytes the second time"),
+        ("sums_of_squares", lambda *_: __import__("no_triton"), "raised ModuleNotFoundError"),
+    ],
+)
+def test_the_start_up_check_finds_a_faulty_kernel_and_no_other(name, faulty, reason):
+    [(found, why)] = failing_kernels(replace(REFERENCE, **{name: faulty}), torch.device("cpu"), torch.bfloat16).items()
+    assert found == name and reason in why

@@ -36,7 +36,8 @@ def test_two_workers_give_the_plain_loops_numbers(cluster, store, tmp_path, mode
         f"Workers: 2; device cpu ({read_json(run / 'run.json')['device']['name']}), precision fp32, {path} path"
         in outcome.stderr
     )
-    assert ("slower plain path" in outcome.stderr) == (path == "plain")
+    assert ("slower plain path" in outcome.stderr) == ("plain, because" in outcome.stdout) == (path == "plain")
+    assert mlflow_runs(run)[0].data.tags["truetune.device.path"] == path
 
     reference, train, val = plain.load(model), plain.encode(model, ROWS), plain.encode(model, VAL)
     initial, _ = plain.score(reference, val)
@@ -73,6 +74,7 @@ def test_a_pipe_gets_a_few_plain_lines(lora_run):
     assert all(line.isprintable() for line in lines)
     assert "tokens per step" in lora_run.outcome.stderr
     assert str(lora_run.folder / "model") in lora_run.outcome.stdout
+    assert " path fast " in " ".join(lora_run.outcome.stdout.split())
     assert read_json(lora_run.folder / "rejections.jsonl")["id"] == "long"
 
 

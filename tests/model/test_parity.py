@@ -4,14 +4,16 @@ import pytest
 import torch
 from transformers import AttentionInterface
 
-from tests import plain, tiny
-from tests.model.test_forward import CPU, assert_matches_eager, load, run
+from tests import bare, plain, tiny
+from tests.model.test_forward import CPU, FALL_BACK, assert_matches_eager, load, run
+from truetune.errors import InputError
 from truetune.job.base_model import find_model
 from truetune.job.schema import Lora, Model
 from truetune.kernels import cpu
 from truetune.model import fused_layers, fused_linear, packed_forward
 from truetune.model.device import Device
 from truetune.model.loading import load_model
+from truetune.model.obstacles import known_obstacle
 from truetune.model.parity import choose_forward
 
 LORA = Lora(r=4, dropout=0)
@@ -147,3 +149,16 @@ def test_a_fault_in_the_first_tokens_of_a_teacher_in_bf16(tmp_path, monkeypatch,
     for layer in teacher.module.model.layers:
         layer.self_attn.sinks.fill_(sinks)
     assert "differ" in choose_forward(teacher, bf16, 1000)[1]
+
+
+@pytest.mark.parametrize("family", sorted(FALL_BACK))
+def test_what_check_foresees_without_weights_the_parity_check_finds_too(model_of, monkeypatch, family):
+    assert known_obstacle((model := load(model_of(family))).module, 100)
+    monkeypatch.setattr("truetune.model.parity.known_obstacle", lambda *_: None)
+    assert choose_forward(model, CPU, 100)[0].name == "plain"
+
+
+def test_a_job_may_refuse_a_plain_path_that_only_the_check_finds(llama, tmp_path, monkeypatch):
+    plant(monkeypatch, fused_linear._Linear, WEIGHT, torch.neg)
+    with pytest.raises(InputError, match=r"train\.require_fast_path: this model would take the plain path.*gradient"):
+        bare.engine(tiny.write_job(tmp_path, llama, tiny.rows(2)), "train.require_fast_path=true")

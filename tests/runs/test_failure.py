@@ -2,14 +2,17 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
-from tests import finished
+from tests import bare, finished, tiny
 from tests.commands import TRUETUNE
+from truetune.errors import TruetuneError
+from truetune.preflight.memory import MemoryEstimate
 from truetune.runs.checkpoints import Checkpoints
-from truetune.runs.failure import lasting_cause
+from truetune.runs.failure import lasting_cause, translate_errors
 from truetune.runs.folder import RunFolder
 from truetune.storage.location import locate
 
@@ -23,6 +26,20 @@ def cause_of(action, folder):
 @pytest.mark.parametrize("allocate", [lambda: torch.empty(2**55), lambda: bytearray(2**60)])
 def test_running_out_of_memory_would_repeat(tmp_path, allocate):
     assert str(cause_of(allocate, tmp_path)).startswith("Out of memory")
+
+
+def test_running_out_of_memory_names_the_settings_to_change(tmp_path, llama):
+    engine = bare.engine(tiny.write_job(tmp_path, llama, tiny.rows(2)), "cluster.gpus_per_worker=1")
+    estimate = MemoryEstimate.of(engine.inputs.job, engine.inputs.model_info(), engine.data)
+    large = replace(estimate.student, total=10**9, trainable=10**9, layers=32)
+    with (
+        pytest.raises(TruetuneError) as raised,
+        translate_errors(RunFolder(locate(tmp_path)), replace(estimate, student=large).advice()),
+    ):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+    assert f"needs about {24e9 / 2**30 + 0.8:.1f} GiB" in str(raised.value)
+    assert "Carry on with cluster.shard=true cluster.workers=2 (" in str(raised.value)
+    assert "Start again in another output with lora.r=16 (" in str(raised.value)
 
 
 def test_other_errors_may_not_repeat(tmp_path):

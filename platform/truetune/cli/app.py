@@ -96,8 +96,8 @@ def check(
     data = check_data(inputs, info, {split: cache.tables(each.chunks) for split, each in inputs.manifests.items()})
 
     from truetune.cli.previews import memory_warnings
-    from truetune.preflight.defaults import small_pack_warnings
-    from truetune.preflight.memory import MemoryEstimate, settle_defaults
+    from truetune.preflight.defaults import settle_defaults, small_pack_warnings
+    from truetune.preflight.memory import MemoryEstimate
 
     estimate = MemoryEstimate.of(settle_defaults(inputs.job, info, data), info, data)
     on_gpus = small_pack_warnings(inputs.job, info, data.training) if estimate.device == "cuda" else []

@@ -19,7 +19,7 @@ def failing_kernels(kernels: Kernels, device: torch.device, dtype: torch.dtype) 
     for name, (trial, tolerance) in TRIALS.items():
         try:
             for values in (draws.to(each) for each in dict.fromkeys([dtype, torch.float32])):
-                expected, first, second = (trial(each, values.clone()) for each in (REFERENCE, kernels, kernels))
+                expected, first, second = (trial(each, values.clone()).cpu() for each in (REFERENCE, kernels, kernels))
                 if not first.equal(second):
                     failing[name] = "it gave other bytes the second time"
                 elif not ((first - expected).abs() <= tolerance * (expected.abs() + tolerance)).all():

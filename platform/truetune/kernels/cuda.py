@@ -26,7 +26,7 @@ def flash_attention(
     if options or value.itemsize != 2 or width != value.shape[-1] or width not in FLASH_WIDTHS:
         return reference.attention(query, key, value, batch, scale, window, **options)
     # The rotary embedding may have widened the queries and keys, and autocast doesn't know this operator.
-    query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
+    query, key, value = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
     states = query, batch.unshared(key, 0), batch.unshared(value, 0)
     bounds = *batch.starts, max(batch.query_lengths), max(batch.key_lengths)
     before = -1 if window is None or window >= max(batch.key_lengths) else window - 1

@@ -10,8 +10,8 @@ from truetune.launch.datasets import PlanDataset, tokenise_manifests
 from truetune.launch.display import Display
 from truetune.launch.worker.config import WorkerConfig
 from truetune.preflight.checks import CheckedData, Inputs, check_data, plain_path_warnings, trainer_config
-from truetune.preflight.defaults import small_pack_warnings
-from truetune.preflight.memory import MemoryEstimate, settle_defaults
+from truetune.preflight.defaults import settle_defaults, small_pack_warnings
+from truetune.preflight.memory import MemoryEstimate
 from truetune.preflight.model_info import ModelInfo
 from truetune.preflight.samples import choose_samples
 

@@ -85,7 +85,7 @@ class PackedForward(Forward):
         no_padding = {"attention_mask": torch.ones_like(batch.inputs, dtype=torch.bool)}
         with torch.set_grad_enabled(grad_scale is not None), device.autocast():
             output = body(input_ids=batch.inputs, position_ids=batch.positions, use_cache=False, **ours, **no_padding)
-            hidden = output.last_hidden_state[0].index_select(0, batch.predicting)
+            hidden = output.last_hidden_state.squeeze(0).index_select(0, batch.predicting)
         return ForwardOutput(hidden, Head(self._model, device), batch.targets, device, grad_scale)
 
 

@@ -1,9 +1,15 @@
 """The defaults that suit a GPU. They follow from the job alone, and never from the machine that it lands on."""
 
+from typing import TYPE_CHECKING
+
 from truetune.data.plan import Plan, training_plan
 from truetune.job.schema import Job
 from truetune.preflight.model_info import ModelInfo
 
+if TYPE_CHECKING:
+    from truetune.preflight.checks import CheckedData
+
+MOST_KEPT = 24 * 2**30  # bytes of activations on a GPU, before `auto` turns activation checkpointing on
 GPU_WEIGHTS = 10**9  # a model of this size is taken to be for GPUs, unless its job says otherwise
 
 
@@ -28,3 +34,16 @@ def small_pack_warnings(job: Job, info: ModelInfo, plan: Plan) -> list[str]:
         f"Packs of about {plan.tokens_per_step / plan.packs_per_step:,.0f} tokens leave a GPU partly idle. They were "
         f"sized for CPUs, since the job doesn't ask for GPUs. With cluster.gpus_per_worker=1 a step has {packs}."
     ]
+
+
+def settle_defaults(job: Job, info: ModelInfo, data: "CheckedData") -> Job:
+    """Returns the job with its packs filled in, and with activation checkpointing either on or off."""
+    from truetune.preflight.memory import MemoryEstimate  # it imports torch
+
+    checkpointing = job.train.activation_checkpointing
+    if checkpointing == "auto":
+        on_gpus = MemoryEstimate.of(job.with_values("cluster", gpus_per_worker=1), info, data, here=False)
+        is_needed = is_for_gpus(job, info) and on_gpus.parts["activations"] > MOST_KEPT
+        checkpointing = is_needed and info.module.supports_gradient_checkpointing
+    packs = data.training.packs_per_step
+    return job.with_values("train", packs_per_step=packs, activation_checkpointing=checkpointing)

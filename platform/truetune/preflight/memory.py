@@ -3,21 +3,23 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import psutil
 import torch
 
 from truetune.data.prefixes import shared_with_previous
-from truetune.job.schema import Job
 from truetune.losses.objective import Objective, objective_class
 from truetune.model.forward import CHUNK_LOGITS
 from truetune.model.loading import Sizes
 from truetune.model.packed_forward import PREFIX_ALLOWANCE, micro_batch_tokens
-from truetune.preflight.checks import CheckedData
-from truetune.preflight.defaults import is_for_gpus
-from truetune.preflight.model_info import ModelInfo
 from truetune.threads import cores
+
+if TYPE_CHECKING:  # so that a GPU box with only torch can test the estimate
+    from truetune.job.schema import Job
+    from truetune.preflight.checks import CheckedData
+    from truetune.preflight.model_info import ModelInfo
 
 GIB = 2**30
 PROCESS = {"cpu": 0.65 * GIB, "cuda": 0.8 * GIB}  # Python, torch and Ray; or CUDA's context
@@ -28,7 +30,6 @@ KEPT, KEPT_FUSED, LAYERS_AT_ONCE = 1.6, 1.05, 6
 KEPT_CUDA, LAYERS_AT_ONCE_CUDA, DROPOUT_MASKS = 0.85, 1.6, 0.24  # counted on tensors with no data, not on a GPU
 SCORE_BYTES = 8  # kept for each head and pair of tokens, where attention is written out
 LORA_SHARE = 0.01  # of the weights, for a job that hasn't chosen a rank
-MOST_KEPT = 24 * GIB  # of activations on a GPU, before `auto` turns activation checkpointing on
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class MemoryEstimate:
     pair_bytes: int  # what a layer keeps for each pair of an example's tokens
 
     @staticmethod
-    def of(job: Job, info: ModelInfo, data: CheckedData, here: bool = True) -> "MemoryEstimate":
+    def of(job: "Job", info: "ModelInfo", data: "CheckedData", here: bool = True) -> "MemoryEstimate":
         """With `here`, what the job leaves open is taken from this machine's GPUs."""
         gpus, plan = torch.cuda.device_count() * here, data.training
         on_gpu = bool(gpus if job.cluster.gpus_per_worker is None else job.cluster.gpus_per_worker)
@@ -165,14 +166,3 @@ class MemoryEstimate:
     def _gathered(self, model: Sizes, bytes_each: int) -> float:
         """Returns the bytes of what a sharded worker holds whole at a time: the embeddings and two layers."""
         return (model.vocabulary * model.width + 2 * model.total / model.layers) * bytes_each * self.shard
-
-
-def settle_defaults(job: Job, info: ModelInfo, data: CheckedData) -> Job:
-    """Returns the job with its packs filled in, and with activation checkpointing either on or off."""
-    checkpointing = job.train.activation_checkpointing
-    if checkpointing == "auto":
-        on_gpus = MemoryEstimate.of(job.with_values("cluster", gpus_per_worker=1), info, data, here=False)
-        is_needed = is_for_gpus(job, info) and on_gpus.parts["activations"] > MOST_KEPT
-        checkpointing = is_needed and info.module.supports_gradient_checkpointing
-    packs = data.training.packs_per_step
-    return job.with_values("train", packs_per_step=packs, activation_checkpointing=checkpointing)

@@ -1,0 +1,56 @@
+"""A trainer and its steps from the core alone, so that they need no more than torch, transformers and PEFT."""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+from truetune.data.examples import Example, Pack, Step
+from truetune.distributed.group import Group
+from truetune.job.model_files import ModelFiles
+from truetune.train.build import build_trainer
+from truetune.train.config import TrainerConfig
+
+# These stand in for a job's sections, which need pydantic.
+TRAIN = {"learning_rate": 1e-3, "lr_scheduler": "constant", "warmup_steps": 0, "weight_decay": 0.0, "seed": 0}
+TRAIN |= {"max_grad_norm": 1.0, "exact": True, "activation_checkpointing": False, "require_fast_path": False}
+DISTILL = SimpleNamespace(objective="truetune.losses.distillation:Distillation", temperature=2.0, alpha=0.7)
+
+
+def lora(r=16, dropout=0.0):
+    return SimpleNamespace(r=r, alpha=2 * r, dropout=dropout, target_modules="all-linear")
+
+
+def files(folder):
+    return ModelFiles(str(folder), None, folder)
+
+
+def config(folder, steps, lora=None, shard=False, teacher=None, top_k=None, **train):
+    longest = max(len(example.tokens) for step in steps for pack in step.packs for example in pack.examples)
+    settings = lora, SimpleNamespace(**TRAIN | train), teacher and DISTILL, shard
+    plan = len(steps), len(steps[0].packs), longest
+    return TrainerConfig(files(folder), *settings, *plan, teacher and files(teacher), top_k)
+
+
+def trainer(config, device, warn=print):
+    return build_trainer(config, device, {}, warn)[0]
+
+
+def examples_of(encoded):
+    """From pairs of tokens and a prompt's length."""
+    return [Example(str(n), np.array(each), np.arange(len(each)) >= start) for n, (each, start) in enumerate(encoded)]
+
+
+def steps_of(examples, batch_size, packs=1):
+    """Steps in order, each with all its packs."""
+    steps = []
+    for number, start in enumerate(range(0, len(examples), batch_size), 1):
+        batch = examples[start : start + batch_size]
+        counts = len(batch), sum(len(each.tokens) for each in batch), sum(len(each.targets) for each in batch)
+        steps.append(Step(number, 1, False, *counts, [Pack(n, batch[n::packs]) for n in range(packs)]))
+    return steps
+
+
+def own_packs(step):
+    """The step as this worker gets it."""
+    group = Group.world()
+    return Step(**vars(step) | {"packs": step.packs[group.rank :: group.size]})

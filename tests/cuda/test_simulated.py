@@ -1,0 +1,138 @@
+"""Two layers of an 8B model on the simulated GPU: every CUDA branch, its stalls, its traffic and its memory."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+from triton.runtime.jit import JITFunction
+
+from tests import core
+from tests.cuda import llamas
+from tests.cuda.devices import HAS_GPU
+from tests.cuda.simulator import simulated_gpu
+from truetune.data.top_k import TopKFormat
+from truetune.kernels.check import failing_kernels
+from truetune.model.device import choose_device
+from truetune.train.state import Snapshot, TrainState
+
+pytestmark = pytest.mark.skipif(HAS_GPU, reason="a real GPU is better")
+TOP_K = TopKFormat(64, llamas.SHAPES["8B"][0])
+CASES = {
+    "LoRA": {"lora": core.lora(dropout=0.05)},
+    "sharded LoRA": {"lora": core.lora(), "shard": True},
+    "every weight": {"precision": "fp16", "exact": False},
+    "every weight, sharded": {"shard": True, "activation_checkpointing": True},
+    "eight nodes": {"shard": True, "workers": 64},
+    "a teacher": {"lora": core.lora(), "shard": True, "teacher": True},
+    "a cached teacher": {"lora": core.lora(), "teacher": True, "top_k": TOP_K},
+    "a T4 in fp32": {"gpu": "T4", "precision": "auto", "lora": core.lora()},
+    "a T4 in fp16": {"gpu": "T4", "precision": "fp16", "lora": core.lora(), "activation_checkpointing": True},
+}
+
+
+def second_step(make=llamas.ours, gpu="H100", precision="bf16", workers=8, packs=2, teacher=False, **settings):
+    """Returns the trainer, what it did in a step, and the estimate of its memory."""
+    folder, steps = (
+        llamas.folder_of("8B", num_hidden_layers=2),
+        llamas.random_steps("8B", 1, 8 * packs, packs, prefix=20),
+    )
+    if "top_k" in settings:
+        for examples in (pack.examples for pack in steps[0].packs):
+            entries = [TOP_K.encode(each, np.zeros(len(each.targets), TOP_K.record)) for each in examples]
+            examples[:] = [replace(each, teacher_logprobs=entry) for each, entry in zip(examples, entries, strict=True)]
+    config = core.config(folder, steps, teacher=folder if teacher else None, **settings)
+    with simulated_gpu(gpu, workers) as counts:
+        trainer = make(config, choose_device(True, precision)[0])
+        trainer.step(*steps)
+        counts.reset()
+        trainer.step(*steps)
+        step = SimpleNamespace(
+            events=list(counts.events), moved=counts.moved.total(), sent=counts.sent, peak=counts.peak
+        )
+        if make is llamas.ours:
+            trainer.evaluate(steps, 1)
+        return trainer, step, llamas.estimate(trainer, config, steps)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_step_takes_the_fast_path_and_waits_for_the_gpu_once(case):
+    trainer, step, estimate = second_step(**CASES[case])
+    assert (trainer.forward.name, trainer.device.kernels.fallbacks) == ("fast", ())
+    assert (step.events.count("read"), step.events.count("blocking copy")) == (1, 0)
+    assert step.events.index("read") > len(step.events) - 1 - step.events[::-1].index("_rms_norm_backward_kernel")
+    assert ("_varlen_attn" in step.events) == ("T4" not in case)
+    assert {"_swiglu_backward_kernel", "_triton_rope", "_cross_entropy", "_fused_adamw_"} <= set(step.events)
+    assert estimate == pytest.approx(step.peak, rel=0.15)
+
+
+def test_the_sum_leaves_during_the_last_backward_pass():
+    events = second_step()[1].events
+    layers = [n for n, name in enumerate(events) if name == "_varlen_attn_backward"]
+    assert len(layers) == 4  # of two packs
+    assert layers[1] < events.index("allreduce_") < layers[3]
+
+
+def test_a_snapshot_is_a_copy_on_the_host():
+    steps = llamas.random_steps("tiny", 1, 2)  # since that copy is real
+    with simulated_gpu(workers=2):
+        trainer = llamas.ours(core.config(llamas.folder_of("tiny"), steps, shard=True), choose_device(True, "bf16")[0])
+        trainer.step(*steps)
+        files = Snapshot.of(trainer, TrainState()).tensors
+        assert {each.device.type for tensors in files.values() for each in tensors.values()} == {"cpu"}
+
+
+def test_lora_moves_under_half_the_bytes_of_transformers_with_peft():
+    ours, peer = (second_step(make, workers=1, **CASES["LoRA"])[1] for make in (llamas.ours, llamas.Peer))
+    assert 0 < ours.moved < peer.moved / 2
+
+
+@pytest.mark.parametrize("workers", [8, 64])
+def test_what_a_sharded_step_sends(workers):
+    trainer, step, _ = second_step(workers=workers, packs=1, shard=True)
+    in_layers = sum(weight.numel() for name, weight in trainer.model.trained.items() if ".layers." in name)
+    rest = trainer.model.sizes.total - in_layers
+    gathered, gradient = 2 * 2 * in_layers + 4 * rest, 2 * in_layers + 4 * rest
+    between_nodes = 8 * (in_layers + rest) / 8 * (workers > 8)
+    expected = gathered * (workers - 1) / workers + (gradient + between_nodes) * 7 / 8
+    assert step.sent == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda x: x + torch.ones(2), "on the CPU and on the GPU"),
+        (lambda x: x[None] @ x[:, None].bfloat16(), "bfloat16"),
+        (lambda x: x[x > 0], "would read"),
+    ],
+)
+def test_the_simulator_refuses_what_cuda_would(mistake, message):
+    with simulated_gpu() as counts:
+        x = torch.ones(2).to("cuda")
+        assert (x.is_cuda, x.sum().item(), counts.events[0], counts.events[-1]) == (True, 0, "blocking copy", "read")
+        with pytest.raises(AssertionError, match=message):
+            mistake(x)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_our_triton_kernels_compile(monkeypatch, tmp_path, capability):
+    launches = {}
+
+    def keep(kernel, args, options):
+        launches.setdefault(kernel, (args, options))
+
+    with simulated_gpu(on_launch=keep):
+        device = choose_device(True, "bf16")[0]
+        assert failing_kernels(device.kernels, device.torch_device, torch.bfloat16) == {}
+    answers = {"device": capability, "stream": 0, "target": GPUTarget("cuda", capability, 32)}
+    calls = {f"get_current_{name}": lambda *_, answer=answer: answer for name, answer in answers.items()}
+    monkeypatch.setattr(driver, "_active", SimpleNamespace(**calls))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    assert len(launches) == 3
+    for kernel, (args, options) in launches.items():
+        code = JITFunction.run(kernel, *args, grid=(1,), warmup=True, **options).asm
+        assert code["cubin"] and f".target sm_{capability}" in code["ptx"]
+        assert "atom." not in code["ptx"]

@@ -1,0 +1,79 @@
+"""Checkpoints that are written while training goes on."""
+
+import errno
+import threading
+from contextlib import closing
+
+import pytest
+
+from tests import bare, tiny
+from truetune.runs import checkpoints as store
+from truetune.runs.checkpoint_writer import CheckpointWriter
+from truetune.runs.folder import RunFolder
+from truetune.storage.location import locate
+from truetune.train import state
+
+
+@pytest.fixture
+def started(tmp_path, llama):
+    """An engine after its first step, with its writer and its checkpoints."""
+    engine = bare.engine(tiny.write_job(tmp_path, llama, tiny.rows(6), train={"batch_size": 2, "warmup_steps": 0}))
+    engine.trainer.step(next(engine.steps()))
+    engine.state.step = 1
+    checkpoints = store.Checkpoints(RunFolder(locate(tmp_path / "run")), "ours")
+    with closing(CheckpointWriter(engine.trainer, checkpoints)) as writer:
+        yield engine, writer, checkpoints
+
+
+def held_back(monkeypatch, module, name):
+    """Makes a function wait for the event that is returned."""
+    go, function = threading.Event(), getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *arguments: go.wait(60) and function(*arguments))
+    return go
+
+
+def assert_holds(checkpoints, engine, weights):
+    assert checkpoints.newest(pytest.fail) == 1
+    assert not engine.weights().equal(weights)
+    assert state.load_state(engine.trainer, checkpoints.path(1)).step == 1
+    assert engine.weights().equal(weights)
+
+
+def test_steps_go_on_and_nothing_shows_until_it_is_whole(started, monkeypatch):
+    (engine, writer, checkpoints), go = started, held_back(monkeypatch, store, "hash_files")
+    weights = engine.weights()
+    writer.start(engine.state)
+    for step in engine.steps(2):
+        engine.trainer.step(step)
+        engine.state.step += 1
+    assert (writer.is_busy(), checkpoints.steps()) == (True, [])
+    go.set()
+    assert writer.finish() > 0
+    assert not writer.is_busy()
+    assert_holds(checkpoints, engine, weights)
+
+
+def test_on_a_cpu_only_the_update_waits_for_the_weights_to_be_read(started, monkeypatch):
+    (engine, writer, checkpoints), go = started, held_back(monkeypatch, state, "save_file")
+    weights = engine.weights()
+    writer.start(engine.state)
+    wait = engine.trainer.before_update
+    engine.trainer.before_update = lambda: (go.set(), wait())
+    engine.trainer.step(next(engine.steps(2)))
+    writer.finish()
+    assert_holds(checkpoints, engine, weights)
+
+
+def test_a_failed_write_leaves_nothing_and_is_raised_between_steps(started, monkeypatch):
+    def save_half(tensors, path):
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    engine, writer, checkpoints = started
+    monkeypatch.setattr(state, "save_file", save_half)
+    writer.start(engine.state)
+    engine.trainer.step(next(engine.steps(2)))
+    writer.close()
+    with pytest.raises(OSError, match="No space"):
+        writer.is_busy()
+    assert checkpoints.steps() == []

@@ -2,6 +2,7 @@
 
 import tempfile
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -56,9 +57,11 @@ def random_weights(device):
         spans = {weight: rows_of(len(weight), *group) for weight in model.parameters()}
         return model, {weight: weight.data[rows.start : rows.stop] for weight, rows in spans.items()}
 
-    with mock.patch("truetune.model.loading.load_weights", whole):
-        with mock.patch("truetune.model.sharded_loading._load_own_rows", own_rows):
-            yield
+    with (
+        mock.patch("truetune.model.loading.load_weights", whole),
+        mock.patch("truetune.model.sharded_loading._load_own_rows", own_rows),
+    ):
+        yield
 
 
 def ours(config, device, warn=print):
@@ -68,9 +71,10 @@ def ours(config, device, warn=print):
 
 def estimate(trainer, config, steps):
     """The bytes of tensors that `truetune check` would estimate for this trainer."""
+    sizes = trainer.model.sizes
     memory = MemoryEstimate(
-        trainer.model.sizes,
-        None,
+        sizes,
+        replace(sizes, trainable=0) if config.teacher and not config.top_k else None,  # of the student's shape
         objective_class(config.objective_settings),
         "cuda",
         fused=False,

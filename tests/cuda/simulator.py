@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-import torch.distributed.fsdp  # noqa: F401  # some libraries look for a GPU as they are imported
+import torch.distributed.fsdp  # some libraries look for a GPU as they are imported
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -21,6 +21,7 @@ from tests.cuda.counts import Counts, is_on_gpu
 from truetune.distributed import exchange
 
 CUDA, META = torch.device("cuda", 0), torch.device("meta")
+PER_NODE = 8
 GPUS = {"H100": (9, 0), "T4": (7, 5)}
 AUTOCAST = {"linear", "matmul", "__matmul__", "addmm", "bmm", "scaled_dot_product_attention"}
 
@@ -88,7 +89,7 @@ def _driver(counts, gpu):
 
 
 @contextmanager
-def simulated_gpu(gpu="H100", workers=1, per_node=8, on_launch=lambda *_: None):
+def simulated_gpu(gpu="H100", workers=1, on_launch=None):
     """Yields the `Counts` of the first of so many workers. `on_launch(kernel, args, options)` sees Triton's."""
     counts, as_cuda, tensor = Counts(), _AsCuda(), torch._C.TensorBase
     crowded = exchange._crowded_nodes
@@ -100,7 +101,8 @@ def simulated_gpu(gpu="H100", workers=1, per_node=8, on_launch=lambda *_: None):
 
     def launch(kernel, *args, grid, warmup, **options):
         counts.launch(kernel.__name__, args)
-        on_launch(kernel, args, options)
+        if on_launch:
+            on_launch(kernel, args, options)
 
     def backward(*args, **options):
         with as_cuda:  # torch leaves a mode for the length of a call that it has intercepted
@@ -118,7 +120,7 @@ def simulated_gpu(gpu="H100", workers=1, per_node=8, on_launch=lambda *_: None):
         mock.patch.object(torch.autograd, "_engine_run_backward", backward),
         mock.patch.object(JITFunction, "run", launch),
         mock.patch("torch.utils._foreach_utils._get_foreach_kernels_supported_devices", lambda: ["cuda", "meta"]),
-        mock.patch.object(exchange, "_crowded_nodes", lambda _: crowded([str(n // per_node) for n in range(workers)])),
+        mock.patch.object(exchange, "_crowded_nodes", lambda _: crowded([str(n // PER_NODE) for n in range(workers)])),
     ]
     with ExitStack() as stack:
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=workers)

@@ -85,9 +85,23 @@ def test_sums_of_squares(length):
     assert CUDA.sums_of_squares(values, scale).sum() == REFERENCE.sums_of_squares(values, scale).sum() > 0
 
 
+@pytest.fixture
+def liger(monkeypatch):
+    """Gives the interpreter what Liger needs of the compiler: libdevice's `rsqrt`, and floats that are tensors."""
+    if not HAS_GPU:
+        import triton.language as tl
+        from triton.runtime import interpreter
+
+        def converted(value, convert=interpreter._implicit_cvt):
+            return tl.full((), value, tl.float32) if isinstance(value, float) else convert(value)
+
+        monkeypatch.setattr(interpreter, "_implicit_cvt", converted)
+        monkeypatch.setattr("liger_kernel.ops.rms_norm.rsqrt", lambda x: tl.rsqrt(x))
+
+
 @pytest.mark.parametrize("width", [24, 128])
 @pytest.mark.parametrize("dtype", TOLERANCES)
-def test_norm_rotation_and_gate(dtype, width):
+def test_norm_rotation_and_gate(liger, dtype, width):
     query, key = (draw(1, 5, heads, width, dtype=dtype).transpose(1, 2) for heads in (6, 2))
     angles = draw(1, 5, width // 2).repeat(1, 1, 2)
 

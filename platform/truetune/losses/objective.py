@@ -56,7 +56,8 @@ class Objective(ABC):
     validation_metric = "loss"  # the one that is reported as `val_loss`
     filler = (Example("", np.array([0, 0]), np.array([False, True])),)  # a dummy micro-batch for an idle sharded worker
     chunk_scale = 1  # for memory: a chunk has so many times CHUNK_LOGITS logits,
-    logit_copies = 1.5  # and the loss holds so many tensors of that size
+    logit_copies = 1.5  # and the loss holds so many fp32 tensors of that size,
+    is_one_kernel = False  # unless it is `ForwardOutput.cross_entropy`, which on CUDA needs only the head's outputs
 
     def micro_batches(self, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
         """Splits a pack's examples into micro-batches."""

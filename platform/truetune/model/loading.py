@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 class Sizes:
     total: int  # weights
     trainable: int
+    ends: int  # the weights of the embeddings and the head
     traffic: int  # the numbers that enter or leave the layers' matrices for one token
     layers: int
     width: int
@@ -67,7 +68,8 @@ class LoadedModel:
         config = self.module.config.get_text_config()
         layers, heads = getattr(config, "num_hidden_layers", None) or 1, getattr(config, "num_attention_heads", 0)
         total, trained = (sum(map(torch.numel, each.values())) for each in (self.placement.weights, self.trained))
-        return Sizes(total, trained, traffic, layers, width, vocabulary, heads)
+        tied = getattr(config, "tie_word_embeddings", False)
+        return Sizes(total, trained, vocabulary * width * (2 - tied), traffic, layers, width, vocabulary, heads)
 
 
 def load_model(

@@ -27,7 +27,7 @@ BESIDE_WORKERS = 2.5 * GIB  # the command and a private Ray
 # Numbers that a layer keeps for its backward pass, for each that enters or leaves its matrices; and under
 # checkpointing, how many layers' worth are held. All are fitted, and take in what the allocator can't reuse.
 KEPT, KEPT_FUSED, LAYERS_AT_ONCE = 1.6, 1.05, 6
-KEPT_CUDA, LAYERS_AT_ONCE_CUDA, DROPOUT_MASKS = 0.85, 1.6, 0.24  # counted on tensors with no data, not on a GPU
+KEPT_CUDA, LAYERS_AT_ONCE_CUDA, DROPOUT_MASKS = 0.85, 1, 0.24  # counted on a simulated GPU, not on a real one
 SCORE_BYTES = 8  # kept for each head and pair of tokens, where attention is written out
 LORA_SHARE = 0.01  # of the weights, for a job that hasn't chosen a rank
 
@@ -102,8 +102,8 @@ class MemoryEstimate:
             "process": PROCESS[self.device],
         }
         if self.teacher:
-            parts["teacher"] = self.teacher.total * self.frozen_bytes / shares + self._gathered(self.teacher, 4)
-        parts["weights"] += self._gathered(student, 4 if frozen else 12)
+            parts["teacher"] = self.teacher.total * self.frozen_bytes / shares + self._gathered(self.teacher)
+        parts["weights"] += self._gathered(student)
         return parts
 
     def _activations(self) -> float:
@@ -120,7 +120,8 @@ class MemoryEstimate:
         kept = tokens * (numbers * self.frozen_bytes + layers * self.pair_bytes * self.longest)
         chunk = min(CHUNK_LOGITS[self.device] * self.objective.chunk_scale, tokens * student.vocabulary)
         whole = tokens * student.vocabulary * 8 * self.plain
-        return kept + whole + chunk * 4 * self.objective.logit_copies
+        is_in_place = on_gpu and self.objective.is_one_kernel and not self.plain
+        return kept + whole + chunk * (self.frozen_bytes if is_in_place else 4 * self.objective.logit_copies)
 
     @property
     def peak(self) -> float:
@@ -163,6 +164,12 @@ class MemoryEstimate:
         if self.device == "cuda":
             yield "train.precision=fp16", replace(self, frozen_bytes=2)
 
-    def _gathered(self, model: Sizes, bytes_each: int) -> float:
+    def _gathered(self, model: Sizes) -> float:
         """Returns the bytes of what a sharded worker holds whole at a time: the embeddings and two layers."""
-        return (model.vocabulary * model.width + 2 * model.total / model.layers) * bytes_each * self.shard
+        is_trained = model.trainable == model.total
+        if not self.shard:
+            return 0
+        if self.device == "cpu":
+            return (model.vocabulary * model.width + 2 * model.total / model.layers) * (12 if is_trained else 4)
+        layers = 2 * (model.total - model.ends) / model.layers * self.frozen_bytes
+        return 8 * model.ends + 2 * layers if is_trained else self.frozen_bytes * model.ends + layers

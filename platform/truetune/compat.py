@@ -23,9 +23,11 @@ def varlen_attention(*arguments: Any, scale: float, window_size: tuple[int, int]
 
 def reset_fsdp(root: Any) -> None:
     """Frees what an FSDP2 model has gathered, and forgets any forward pass whose backward pass hasn't come."""
+    if not (state := root._get_fsdp_state())._is_root:  # it learns that in its first forward pass
+        return
     if hasattr(root, "reset_iter_state"):
         root.reset_iter_state()
-    elif (state := root._get_fsdp_state())._is_root:  # which it learns in its first forward pass
+    else:
         state._root_post_backward_final_callback()
         state._state_ctx.iter_forward_root = None
 

@@ -21,7 +21,7 @@ from truetune.model.loading import load_model
 from truetune.preflight.memory import MemoryEstimate
 
 KEYS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-SHAPES = {"tiny": (256, 128, 192, 2, 8), "1B": (128256, 2048, 8192, 16, 32), "8B": (128256, 4096, 14336, 32, 32)}
+SHAPES = {"tiny": (512, 128, 192, 2, 8), "1B": (128256, 2048, 8192, 16, 32), "8B": (128256, 4096, 14336, 32, 32)}
 SHORTEST, LONGEST = 256, 768
 _FOLDERS = tempfile.TemporaryDirectory()
 

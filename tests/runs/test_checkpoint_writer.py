@@ -20,7 +20,7 @@ def started(tmp_path, llama):
     engine = bare.engine(tiny.write_job(tmp_path, llama, tiny.rows(6), train={"batch_size": 2, "warmup_steps": 0}))
     engine.trainer.step(next(engine.steps()))
     engine.state.step = 1
-    checkpoints = store.Checkpoints(RunFolder(locate(tmp_path / "run")), "ours")
+    checkpoints = store.Checkpoints(RunFolder(locate(tmp_path)), "ours")
     with closing(CheckpointWriter(engine.trainer, checkpoints)) as writer:
         yield engine, writer, checkpoints
 

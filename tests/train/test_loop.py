@@ -44,7 +44,7 @@ def test_steps_match_the_plain_loop(tmp_path, llama, settings, exact):
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
 def test_that_comparison_fails_when_examples_leak(tmp_path, model_of, monkeypatch, family):
     monkeypatch.setitem(AttentionInterface._global_mapping, packed_forward.PACKED, leaky_attention)
-    unchecked = lambda model, device, _: (packed_forward.PackedForward(model.module, device), None)  # noqa: E731
+    unchecked = lambda model, device, *_: (packed_forward.PackedForward(model, device), None)  # noqa: E731
     monkeypatch.setattr(build, "choose_forward", unchecked)
     model = model_of(family)
     steps = bare.engine(job_of(tmp_path, model)).train()

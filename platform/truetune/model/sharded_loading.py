@@ -1,5 +1,6 @@
 """Loads a model into FSDP2's shards, with no worker ever holding the whole."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
@@ -50,6 +51,7 @@ def load_sharded(
     shard(model, None)  # the embeddings, tied or not, the head and the last norm
     setattr(model, BODY, model.base_model.__call__)
     register_fsdp_forward_method(model, BODY)
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")  # we change none in place
     return LoadedModel(model, Sharded(model, layers), adapter)
 
 

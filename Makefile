@@ -33,13 +33,13 @@ test-all: setup
 test-cuda:
 	PYTHONPATH=platform $(PYTHON) -m pytest --confcutdir=tests/cuda tests/cuda
 
-# The tests that need no Ray, on the oldest torch and transformers. That torch is a download of gigabytes.
+# The tests that need no Ray, on the oldest torch, transformers and NumPy. That torch is a download of gigabytes.
 test-oldest: $(OLDEST)/.ready
 	$(OLDEST)/bin/pytest $(SIDE_BY_SIDE) -m "not slow" $(addprefix tests/,$(CORE))
 
 $(OLDEST)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/pip install --quiet "torch==2.11.*" "transformers==5.17.*" --editable ".[dev]"
+	$(OLDEST)/bin/pip install --quiet "torch==2.11.*" "transformers==5.17.*" "numpy==2.3.*" --editable ".[dev]"
 	touch $@
 
 gpu-report:

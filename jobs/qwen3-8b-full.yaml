@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=job.schema.json
 # Every weight of an 8B model, sharded over eight GPUs of 80 GB.
-# See docs/clusters.md. This job has never run.
+# See docs/gpus.md and docs/clusters.md. This job has never run.
 name: qwen3-8b-full
 output: s3://my-bucket/runs/qwen3-8b-full
 model:

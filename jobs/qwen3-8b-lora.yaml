@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=job.schema.json
 # LoRA on an 8B model, on eight GPUs of 40 GB or more. Each holds the whole model, 16 GB in bf16.
-# See docs/clusters.md. This job has never run.
+# See docs/gpus.md. This job has never run.
 name: qwen3-8b-lora
 output: s3://my-bucket/runs/qwen3-8b-lora
 model:
@@ -18,5 +18,4 @@ train:
   epochs: 3
   batch_size: 64
   packs_per_step: 8  # a multiple of the workers, so that none idles
-  activation_checkpointing: true
 cluster: {workers: 8, cpus_per_worker: 4, gpus_per_worker: 1}

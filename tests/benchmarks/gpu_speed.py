@@ -99,6 +99,7 @@ def compare(shape, lora, device, options):
         row(name, *figures, ("no", "yes")[is_same] if others else "", f"{run.first_loss:.4f}")
         if name == OURS:
             misses = {f"{RATIO} times the peer": lora and ratio < RATIO, f"an MFU of {MFU:.0%}": not lora and mfu < MFU}
+            misses = {} if options.cpu else misses
             misses["the same bytes"] = not is_same
             misses["the memory estimate"] = run.allocated and abs(run.estimate / run.allocated - 1) > MEMORY_ERROR
             yield from filter(misses.get, misses)

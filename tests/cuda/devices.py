@@ -1,5 +1,7 @@
 """The GPU if there is one, and else the CPU in a GPU's precision."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 
@@ -8,6 +10,9 @@ from truetune.model.device import Device, choose_device, configure_torch
 HAS_GPU = torch.cuda.is_available()
 BACKEND = "cpu:gloo,cuda:nccl" if HAS_GPU else "gloo"
 SIZE = {"hidden_size": 128, "head_dim": 64} if HAS_GPU else {}
+HAS_LIGER = bool(find_spec("liger_kernel"))
+FALLBACKS = ("rms_norm", "rotary", "swiglu") if HAS_GPU and not HAS_LIGER else ()  # that a Llama must expect
+needs_liger = pytest.mark.skipif(not HAS_LIGER, reason="needs `pip install --no-deps liger-kernel`")
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a CUDA GPU")
 
 

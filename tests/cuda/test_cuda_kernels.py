@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.cuda.devices import HAS_GPU, device_of
+from tests.cuda.devices import HAS_GPU, device_of, needs_liger
 from truetune.data.examples import Example
 from truetune.kernels import reference
 from truetune.kernels.check import failing_kernels
@@ -99,6 +99,7 @@ def liger(monkeypatch):
         monkeypatch.setattr("liger_kernel.ops.rms_norm.rsqrt", lambda x: tl.rsqrt(x))
 
 
+@needs_liger
 @pytest.mark.parametrize("width", [24, 128])
 @pytest.mark.parametrize("dtype", TOLERANCES)
 def test_norm_rotation_and_gate(liger, dtype, width):

@@ -1,5 +1,6 @@
 """Two layers of an 8B model on the simulated GPU: every CUDA branch, its stalls, its traffic and its memory."""
 
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -12,13 +13,13 @@ from triton.runtime.jit import JITFunction
 
 from tests import core
 from tests.cuda import llamas
-from tests.cuda.devices import HAS_GPU
+from tests.cuda.devices import HAS_GPU, needs_liger
 from tests.cuda.simulator import simulated_gpu
 from truetune.data.top_k import TopKFormat
 from truetune.model.device import choose_device
 from truetune.train.state import Snapshot, TrainState
 
-pytestmark = pytest.mark.skipif(HAS_GPU, reason="a real GPU is better")
+pytestmark = [pytest.mark.skipif(HAS_GPU, reason="a real GPU is better"), needs_liger]
 TOP_K = TopKFormat(64, llamas.SHAPES["8B"][0])
 CASES = {
     "LoRA": {"lora": core.lora(dropout=0.05)},
@@ -76,6 +77,15 @@ def test_the_sum_leaves_during_the_last_backward_pass():
     layers = [n for n, name in enumerate(events) if name == "_varlen_attn_backward"]
     assert len(layers) == 4  # of two packs
     assert layers[1] < events.index("allreduce_") < layers[3]
+
+
+def test_without_liger_only_its_kernels_fall_back(monkeypatch, capsys):
+    for name in ("rms_norm", "rope", "swiglu"):
+        monkeypatch.setitem(sys.modules, f"liger_kernel.ops.{name}", None)
+    trainer, step, _ = second_step(workers=1, packs=1, lora=core.lora())
+    assert (trainer.forward.name, trainer.device.kernels.fallbacks) == ("fast", ("rms_norm", "rotary", "swiglu"))
+    assert {"_varlen_attn", "_cross_entropy"} <= set(step.events)
+    assert capsys.readouterr().out.count("liger_kernel") == 3
 
 
 def test_a_snapshot_is_a_copy_on_the_host():

@@ -1,5 +1,7 @@
 """NCCL gives the bytes of one GPU on several. With no GPU, gloo stands in, and only in `make test-all`."""
 
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -27,6 +29,7 @@ def work(rank, model, output):
             weights = [whole(weight).cpu() for weight in trainer.model.trained.values()]
             torch.save((torch.tensor(norms), *weights), output / f"{shard}-{workers}-{rank}")
         dist.destroy_process_group()
+    os._exit(0)  # a group that is still referred to has threads, which may abort Python's own way out
 
 
 @pytest.mark.slow

@@ -37,7 +37,8 @@ def work(rank, folder):
             transfers.start(shares_of(rank, len(total)), total)
         transfers.finish()
         torch.save((totals, list(rows)), folder / f"{per_node}-{rank}")
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # gloo's threads may abort Python's own way out
 
 
 def test_each_worker_gets_the_sum_of_its_shares_on_any_number_of_nodes(tmp_path):

@@ -22,8 +22,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"), key=lambda page: (p
 BLOCKS = [block for page in PAGES for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)]
 LINES = [line.partition("  # ")[0].strip() for block in BLOCKS for line in block.replace("\\\n", "").splitlines()]
 COMMANDS = list(dict.fromkeys(line for line in LINES if re.search(r"(^|\| |-m )truetune ", line)))
-# They need a cluster and a bucket, a browser, or a long or a second run. Other tests run their like.
-ONLY_PARSED = ("ray job submit", "truetune ui", "--from 120", "name=faq-fast")
+# They need a cluster and a bucket, a browser, a large model, or a long or a second run. Other tests run their like.
+ONLY_PARSED = ("ray job submit", "truetune ui", "--from 120", "name=faq-fast", "qwen3-8b")
 
 
 @pytest.mark.parametrize("line", COMMANDS)

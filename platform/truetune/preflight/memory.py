@@ -104,6 +104,9 @@ class MemoryEstimate:
         if self.teacher:
             parts["teacher"] = self.teacher.total * self.frozen_bytes / shares + self._gathered(self.teacher)
         parts["weights"] += self._gathered(student)
+        if self.shard and self.device == "cuda":  # the fp32 gradient comes once the micro-batch's memory is free
+            freed = self._gathered(student) + parts["activations"]
+            parts["gradients and optimizer"] -= min(freed, 4 * student.trainable / shares)
         return parts
 
     def _activations(self) -> float:

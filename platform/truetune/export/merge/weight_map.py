@@ -115,14 +115,15 @@ def _split_pieces(model: Any, parameter: str, shape: Shape, stored: dict[str, St
     from transformers.core_model_loading import revert_weight_conversion
 
     # Converting a tensor of row numbers to the files' format shows where each row goes.
-    numbers = torch.arange(math.prod(shape[:-1])).view(*shape[:-1], 1)
+    # It has two columns, since a conversion may squeeze a single one away.
+    numbers = torch.arange(math.prod(shape[:-1])).view(*shape[:-1], 1).expand(*shape[:-1], 2)
     try:
         saved = revert_weight_conversion(model, {parameter: numbers})
     except (RuntimeError, ValueError):
         saved = {}
-    pieces = [Piece(name, rows.flatten().numpy()) for name, rows in saved.items()]
+    pieces = [Piece(name, rows[..., 0].flatten().numpy()) for name, rows in saved.items()]
     fits = all(name in stored and stored[name].shape == (*rows.shape[:-1], shape[-1]) for name, rows in saved.items())
-    if not (fits and sum(rows.numel() for rows in saved.values()) == numbers.numel()):
+    if not (fits and sum(rows[..., 0].numel() for rows in saved.values()) == numbers[..., 0].numel()):
         raise InputError(
             f"{parameter}: transformers rearranges it as it loads this model, which a merge by rows can't undo. "
             "Save the base with save_pretrained(save_original_format=False), and merge into that."

@@ -58,8 +58,8 @@ def random_weights(device):
         return model, {weight: weight.data[rows.start : rows.stop] for weight, rows in spans.items()}
 
     with (
+        mock.patch("truetune.model.sharded_loading._load_own_rows", own_rows),  # first, since it imports the other
         mock.patch("truetune.model.loading.load_weights", whole),
-        mock.patch("truetune.model.sharded_loading._load_own_rows", own_rows),
     ):
         yield
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.cuda.devices import HAS_GPU, device_of, needs_liger
+from tests.cuda.devices import FALLBACKS, HAS_GPU, device_of, needs_liger
 from truetune.data.examples import Example
 from truetune.kernels import reference
 from truetune.kernels.check import failing_kernels
@@ -40,8 +40,8 @@ def assert_same_function(ours, plain, *inputs):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
-def test_the_start_up_check_passes(dtype):
-    assert failing_kernels(CUDA, DEVICE, dtype) == {}
+def test_the_start_up_check_passes(liger, dtype):
+    assert tuple(failing_kernels(CUDA, DEVICE, dtype)) == FALLBACKS
 
 
 @pytest.mark.parametrize("transform", [IDENTITY, LogitTransform(0.25), LogitTransform(2.0, 30.0)])

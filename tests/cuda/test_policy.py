@@ -9,6 +9,7 @@ import torch
 from tests import core, plain, tiny
 from tests.cuda.devices import FALLBACKS, HAS_GPU, device_of, needs_gpu
 from truetune.data.top_k import TopKFormat
+from truetune.kernels.table import REFERENCE
 from truetune.model.device import Device
 from truetune.model.loading import load_model
 from truetune.storage.location import locate
@@ -139,3 +140,16 @@ def test_a_step_reports_memory_and_mfu(folder_of, monkeypatch):
     assert metrics["max_allocated_gb"] == torch.cuda.max_memory_allocated() / 2**30
     assert 0 < metrics["allocated_gb"] <= metrics["reserved_gb"] <= metrics["max_reserved_gb"]
     assert metrics["mfu"] == pytest.approx(metrics["tflops"])
+
+
+def test_a_kernel_that_raises_in_its_backward_pass_leaves_no_gradient_behind(folder_of, group_of_one):
+    def swiglu(gate, up):
+        (out := REFERENCE.swiglu(gate, up)).register_hook(lambda _: 1 / 0)
+        return out
+
+    device = device_of("fp16")
+    trainer, _, steps = start(
+        folder_of("llama"), replace(device, kernels=replace(REFERENCE, swiglu=swiglu)), shard=True
+    )
+    assert (trainer.forward.name, trainer.device.kernels.fallbacks) == ("fast", ("swiglu",))
+    assert_follows(trainer, steps, plain_steps(folder_of("llama")))

@@ -79,13 +79,22 @@ def test_the_sum_leaves_during_the_last_backward_pass():
     assert layers[1] < events.index("allreduce_") < layers[3]
 
 
-def test_without_liger_only_its_kernels_fall_back(monkeypatch, capsys):
+def test_without_liger_only_its_kernels_fall_back(monkeypatch):
     for name in ("rms_norm", "rope", "swiglu"):
         monkeypatch.setitem(sys.modules, f"liger_kernel.ops.{name}", None)
     trainer, step, _ = second_step(workers=1, packs=1, lora=core.lora())
     assert (trainer.forward.name, trainer.device.kernels.fallbacks) == ("fast", ("rms_norm", "rotary", "swiglu"))
     assert {"_varlen_attn", "_cross_entropy"} <= set(step.events)
-    assert capsys.readouterr().out.count("liger_kernel") == 3
+
+
+@pytest.mark.parametrize(
+    ("recorded", "is_compiled"),
+    [({"type": "cuda"}, True), ({"type": "cpu", "fallbacks": ""}, True), ({"type": "cuda", "fallbacks": ""}, False)],
+)
+def test_a_resume_goes_without_triton_only_if_its_gpus_did(recorded, is_compiled):
+    with simulated_gpu():
+        device, _ = choose_device(True, "bf16", recorded | {"compiler": "none"})
+    assert device.kernels.has_own("swiglu") == is_compiled
 
 
 def test_a_snapshot_is_a_copy_on_the_host():

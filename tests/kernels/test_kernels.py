@@ -153,6 +153,7 @@ def test_the_cuda_column_in_tritons_interpreter():
         ("largest_magnitude", lambda tensors: torch.stack(tensors).nan_to_num(0).abs().max().float(), "differ"),
         ("sums_of_squares", lambda *_: torch.randint(2**60, (1,)), "other bytes the second time"),
         ("sums_of_squares", lambda *_: __import__("no_triton"), "raised ModuleNotFoundError"),
+        ("rotary", lambda *_: __import__("no_liger"), "raised ModuleNotFoundError"),
     ],
 )
 def test_the_start_up_check_finds_a_faulty_kernel_and_no_other(name, faulty, reason):

@@ -10,7 +10,7 @@ from truetune.job.schema import Job
 from truetune.preflight.checks import CheckedData, Inputs
 from truetune.preflight.model_info import ModelInfo
 from truetune.runs.folder import RunFolder
-from truetune.runs.record import read_record
+from truetune.runs.record import last_device, read_record
 from truetune.storage.location import locate
 
 if TYPE_CHECKING:
@@ -93,11 +93,11 @@ def describe_run(job: Job, summary: dict[str, Any]) -> str:
     fixed = {name for name in before if before[name] == after[name] and name not in ("loss", "perplexity", "accuracy")}
     rows = {name: f"{before[name]:.4f}" + f" -> {after[name]:.4f}" * (name not in fixed) for name in before}
     folder = RunFolder(locate(str(job.output)))
-    device = read_record(folder)["device"]
+    device = last_device(read_record(folder))
     for name, entry in {"path": "path", "teacher's path": "teacher_path"}.items():
         reason = device.get(f"{entry}_reason")
         rows[name] = device.get(entry, "") + (f", because {reason}" if reason else "")
-    rows["kernels that fell back"] = device.get("fallbacks", "")
+    rows["kernels that fell back"] = device.get("teacher_fallbacks") or device.get("fallbacks", "")  # it has both
     rows |= {"model": str(folder.model), "MLflow run": summary["mlflow_run_id"]}
     rows = {name: value for name, value in rows.items() if value}
     width = max(map(len, rows)) + 1

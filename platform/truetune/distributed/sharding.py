@@ -48,6 +48,8 @@ class ShardedReducer(Reducer):
         # As in FSDP2, every worker has room for as many rows as the first.
         workers = sharded.shard_group.size
         whole = {name: weight for weights in self._gathered.values() for name, weight in weights.items()}
+        for weight in whole.values():  # a parity check that raised in its backward pass has left its gradient
+            weight.grad = None
         sizes = {name: -(-len(weight) // workers) * weight.shape[1:].numel() for name, weight in whole.items()}
         weights = {name: local(weight) for name, weight in sharded.trained.items()}
         super().__init__(weights, sizes, kernels, packs_per_step, exact)

@@ -269,7 +269,7 @@ class Cluster(Section):
     workers: Count | tuple[Count, Count] | None = None
     """A number, or a range such as `[2, 8]`. A private Ray accepts more workers than cores.
 
-    Left out: one for each GPU, else as many as cores and packs allow.
+    Left out: as many as the packs and the GPUs allow, or with none the cores. Sharded, one for each GPU.
     """
     cpus_per_worker: Count = 1
     """Also the number of threads. The C kernels need 1."""

@@ -1,6 +1,10 @@
-"""Tries the kernels of the loss and the gradient sum against the reference. The parity check tries the layers'."""
+"""Tries the kernels of the loss and the gradient sum against the reference, and that the layers' run at all.
+
+It involves no other worker, so one that lacks a library finds out here. The parity check judges the layers' numbers.
+"""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -58,10 +62,22 @@ def _largest_magnitude(kernels: Kernels, values: Tensor) -> Tensor:
     return torch.stack([kernels.largest_magnitude(list(rows)) for rows in (values[:3], values)]).nan_to_num(-1)
 
 
+def _layer_trial(name: str, kernels: Kernels, values: Tensor) -> Tensor:
+    """Returns the sizes of a layer kernel's result and of its gradient."""
+    x = values[:, :128].reshape(1, 2, 4, 64).requires_grad_()
+    angles = values[None, :, :32].repeat(1, 1, 2)
+    arguments = {"rms_norm": (x, values[0, :64], 0.1), "swiglu": (x * 2, x + 1)}
+    arguments["rotary"] = x * 2, x + 1, angles.cos(), angles.sin()
+    with torch.enable_grad():
+        result = torch.cat([*getattr(kernels, name)(*arguments[name])]).float().square().sum()
+    return torch.stack([result.detach(), torch.autograd.grad(result, x)[0].float().norm()])
+
+
 # Each kernel's trial, and the relative error that it is allowed.
 TRIALS: dict[str, tuple[Callable[[Kernels, Tensor], Tensor], float]] = {
     "cross_entropy": (_cross_entropy, 1e-2),
     "add_fixed_point": (_add_fixed_point, 0),
     "sums_of_squares": (_sums_of_squares, 0),
     "largest_magnitude": (_largest_magnitude, 0),
+    **{name: (partial(_layer_trial, name), 0.1) for name in ("rms_norm", "rotary", "swiglu")},
 }

@@ -33,7 +33,7 @@ def prepare(inputs: Inputs, info: ModelInfo, display: Display) -> Prepared:
         display.say(f"Reused the tokens of {reused:,} of {rows:,} rows.")
     plain_path_warnings(inputs.job, info, data)  # for its refusal: the workers will warn
     job = settle_defaults(inputs.job, info, data)
-    job = job.model_copy(update={"cluster": size_workers(job.cluster, data.training.packs_per_step)})
+    job = job.model_copy(update={"cluster": size_workers(job.cluster, data.training.packs_per_step, display.warn)})
     on_gpus = small_pack_warnings(inputs.job, info, data.training) if job.cluster.gpus_per_worker else []
     for warning in (*data.warnings, *on_gpus):
         display.warn(warning)

@@ -118,5 +118,5 @@ class _Task:
         device, _ = choose_device(bool(cluster.gpus_per_worker), trainer.train.precision, record["device"], threads)
         configure_torch(device, threads, exact=True)
         trainer = replace(trainer, shard=False, teacher=trainer.teacher and model_on_this_node(trainer.teacher, record))
-        environment = {"device": device.environment, "versions": library_versions()}
-        return load_teacher(trainer, device, self.warnings.append)[0], environment
+        teacher, _ = load_teacher(trainer, device, self.warnings.append)
+        return teacher, {"device": teacher.forward.device.environment, "versions": library_versions()}

@@ -20,6 +20,7 @@ NAMES = {
     "device.matmul": "the matmul kernel",
     "device.compiler": "the kernels' compiler",
     "device.fallbacks": "the list of kernels that failed their check",
+    "device.teacher_fallbacks": "the list of kernels that failed the teacher's check",
     "device.threads": "cluster.cpus_per_worker",
     "device.shard": "cluster.shard",
 }

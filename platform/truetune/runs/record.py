@@ -50,6 +50,11 @@ def began(record: RunRecord | None) -> bool:
     return bool(record and record["device"])
 
 
+def last_device(record: RunRecord) -> dict[str, Any]:
+    """Returns what the latest attempt computed with, which may have lost a kernel or the fast path since step 1."""
+    return record.get("last_device") or record["device"]
+
+
 def pin_name(key: str) -> str:
     """Returns a manifest's name among the record's pins: train, or train.0 in a list."""
     return key.removeprefix("data.")

@@ -10,7 +10,7 @@ from ruamel.yaml import YAML
 from truetune.export.merge.writing import METADATA
 from truetune.job.schema import flatten
 from truetune.runs.folder import RunFolder, read_json
-from truetune.runs.record import read_record
+from truetune.runs.record import last_device, read_record
 from truetune.signals.digest import PROBLEM_TYPES, Digest
 from truetune.signals.event import Event
 from truetune.signals.log_files import LogReader
@@ -81,7 +81,7 @@ class MlflowRun:
         """Tags the run with what it is computed with, such as its path. Returns whether the workers have said yet."""
         record = read_record(self.folder)  # they add to it
         if record["device"]:
-            self._tag(flatten({part: record[part] for part in ("device", "versions")}))
+            self._tag(flatten({"device": last_device(record), "versions": record["versions"]}))
         return bool(record["device"])
 
     def set_status(self, status: str) -> None:

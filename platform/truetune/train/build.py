@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from truetune.distributed.group import Group
 from truetune.losses.objective import objective_class
 from truetune.losses.teacher import CachedTeacher, LiveTeacher, Teacher
 from truetune.model.device import Device
@@ -24,6 +25,7 @@ def build_trainer(
 
     Every worker calls it.
     """
+    device = device.without(Group.world().gather(list(device.kernels.fallbacks)))  # so that all compute alike
     model = _loader(config)(config.model, device, config.lora, config.train.seed)
     forward, reason = _forward(model, device, config, recorded, "path", warn)
     device = forward.device  # without any kernel that failed
@@ -34,6 +36,7 @@ def build_trainer(
             return CachedTeacher(config.top_k, device)
         live, reason = load_teacher(config, device, warn, recorded)
         environment.update(teacher_path=live.forward.name, teacher_path_reason=reason)
+        environment.update(teacher_fallbacks=live.forward.device.environment["fallbacks"])
         return live
 
     objective = objective_class(config.objective_settings)(config.objective_settings, model, forward, teacher)
@@ -48,6 +51,7 @@ def load_teacher(
 ) -> tuple[LiveTeacher, str | None]:
     """Returns the teacher, and why it doesn't take the fast path."""
     assert config.teacher
+    device = device.without((recorded or {}).get("teacher_fallbacks", "").split())
     model = _loader(config)(config.teacher, device, frozen=True)
     forward, reason = _forward(model, device, config, recorded or {}, "teacher_path", warn)
     return LiveTeacher(forward, model.placement), reason

@@ -1,6 +1,7 @@
 """Chooses the number of workers, and checks that the Ray cluster has room for them, or waits until it does."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import ray
@@ -29,13 +30,18 @@ def room(node: Resources, needs: Resources) -> int:
     return min(int(node.get(name, 0) // amount) for name, amount in needs.items())
 
 
-def size_workers(cluster: Cluster, packs_per_step: int) -> Cluster:
+def size_workers(cluster: Cluster, packs_per_step: int, warn: Callable[[str], None]) -> Cluster:
     """Returns `cluster` with its defaults filled in: a worker for each GPU, else as many CPU workers as can be busy."""
     needs = worker_needs(cluster)
     most = _room_in_cluster(needs)
     if not (on_existing_cluster() or "GPU" in needs):
         most = cores() // cluster.cpus_per_worker
     workers = cluster.workers or cluster.usual_workers(most, "GPU" in needs, packs_per_step)
+    if "GPU" in needs and not cluster.workers and most > packs_per_step:
+        warn(
+            f"A step has {packs_per_step} packs, so only that many of the {most} GPUs will compute. "
+            f"Raise train.batch_size, or set train.packs_per_step to {most}."
+        )
     return cluster.model_copy(update={"workers": workers, "gpus_per_worker": int("GPU" in needs)})
 
 

@@ -131,9 +131,10 @@ def _record_environment(
         if found:
             log.warn(f"{consequence}: {'; '.join(found)}.")
     if not done:
-        write_record(config.folder, record, **now, changes=unlike + cached)
-    elif changed or unlike or cached:
-        write_record(config.folder, record, changes=sorted({*record["changes"], *changed, *unlike, *cached}))
+        write_record(config.folder, record, **now, last_device=device, changes=unlike + cached)
+    else:
+        found = sorted({*record["changes"], *changed, *unlike, *cached})
+        write_record(config.folder, record, last_device=device, changes=found)
 
 
 def _steps(name: str) -> Iterator[Step]:

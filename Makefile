@@ -60,10 +60,11 @@ bench-gpu:
 bench-counts: setup
 	$(BIN)/python -m tests.benchmarks.gpu_counts
 
-# The JSON Schema, the table of keys and the list of what is public.
+# The JSON Schema, the tables of keys and of families, and the list of what is public.
 reference: setup
 	$(BIN)/python -m tests.docs.reference
 	$(BIN)/python -m tests.compatibility.surface
+	$(BIN)/python -m tests.family_table
 
 chaos: setup
 	$(BIN)/python -m tests.chaos

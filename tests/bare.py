@@ -23,6 +23,7 @@ class Engine:
     inputs: object
     data: object
     tables: dict
+    config: object
     trainer: Trainer
     environment: dict
     state: TrainState = field(default_factory=TrainState)
@@ -32,6 +33,9 @@ class Engine:
         cache = self.data.caches.get(split)
         share = gather_share(plan.steps(first), self.tables[split], group.rank, group.size, cache and cache.read)
         return read_steps(share)
+
+    def examples(self):
+        return list(self.tables["train"].examples(self.data.indexes["train"].examples.rows))
 
     def validation(self):
         return self.steps(name="val")
@@ -63,4 +67,4 @@ def engine(job_path, *overrides, device=None, recorded=None):
         for split, cache in data.caches.items():
             for part in cache.parts:
                 cache.fill(part, tables[split], compute)
-    return Engine(inputs, data, tables, *build_trainer(config, device, recorded or {}, print))
+    return Engine(inputs, data, tables, config, *build_trainer(config, device, recorded or {}, print))

@@ -7,6 +7,7 @@ from huggingface_hub.utils import _cache_assets
 from hypothesis import settings
 
 from tests import tiny
+from tests.cuda.devices import group_of_one  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

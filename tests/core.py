@@ -17,7 +17,7 @@ DISTILL = SimpleNamespace(objective="truetune.losses.distillation:Distillation",
 
 
 def lora(r=16, dropout=0.0):
-    return SimpleNamespace(r=r, alpha=2 * r, dropout=dropout, target_modules="all-linear")
+    return SimpleNamespace(r=r, alpha=2 * r, dropout=dropout, target_modules="all-linear", experts=False)
 
 
 def files(folder):

@@ -55,8 +55,8 @@ def test_the_plain_path_is_shown_and_can_be_refused(cli, tmp_path, model_of, lla
     job = tiny.write_job(tmp_path, llama, tiny.rows(3))
     assert entry(cli("check", job, "train.require_fast_path=true"), "path").startswith("fast")
     for key, name in (("model.name", "path"), ("distill.teacher.name", "teacher's path")):
-        said = cli("check", job, plain := f"{key}={model_of('lfm2')}")
-        assert entry(said, name) == "plain, because some of its layers carry a state from token to token"
+        said = cli("check", job, plain := f"{key}={model_of('bloom')}")
+        assert entry(said, name) == "plain, because it doesn't use transformers' attention interface"
         assert "slower plain path" in said.stderr
         assert cli("check", job, plain, "train.require_fast_path=true").refusal().count("train.require_fast_path") == 1
 
@@ -68,5 +68,5 @@ def test_attention_that_is_written_out_costs_the_square_of_the_length(cli, tmp_p
         said = cli("check", job, "cluster.gpus_per_worker=1", "data.max_seq_len=100000").stdout
         return float(re.search(r"activations +([\d.]+) GiB", said)[1])
 
-    for family, growth in {"llama": 2, "gemma2": 4, "gpt_oss": 4}.items():
+    for family, growth in {"llama": 2, "gemma2": 4, "gpt_oss": 4, "bloom": 4}.items():
         assert activations(family, 80000) / activations(family, 40000) == pytest.approx(growth, rel=0.15)

@@ -5,10 +5,10 @@ import os
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from tests import tiny
 from tests.cuda import devices
+from tests.cuda.devices import group_of_one  # noqa: F401
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # before any test has started cuBLAS
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -28,10 +28,3 @@ def _torchs_switches():
     if devices.HAS_GPU:
         torch.use_deterministic_algorithms(False)
         torch.set_float32_matmul_precision("highest")
-
-
-@pytest.fixture
-def group_of_one():
-    dist.init_process_group(devices.BACKEND, store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()

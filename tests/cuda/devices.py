@@ -1,9 +1,11 @@
 """The GPU if there is one, and else the CPU in a GPU's precision."""
 
+import os
 from importlib.util import find_spec
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from truetune.model.device import Device, choose_device, configure_torch
 
@@ -26,3 +28,11 @@ def device_of(precision, exact=True):
     print(*warnings, sep="\n")
     configure_torch(device, torch.get_num_threads(), exact)
     return device
+
+
+@pytest.fixture
+def group_of_one():
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group(BACKEND, store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()

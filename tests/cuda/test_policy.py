@@ -87,7 +87,7 @@ def test_the_path_and_the_loss(folder_of, group_of_one, precision, weights, shar
 
 
 @pytest.mark.parametrize(("precision", "exact"), [("bf16", True), ("fp16", False), ("fp32", True)])
-@pytest.mark.parametrize("family", ["mistral", "gemma2", "qwen3"])  # a window; soft caps; norms of heads
+@pytest.mark.parametrize("family", ["mistral", "gemma2", "qwen3", "gpt_oss"])  # window, soft caps, head norms, sinks
 def test_other_kinds_of_attention(folder_of, family, precision, exact):
     trainer, environment, steps = start(folder_of(family), device_of(precision, exact), exact=exact)
     assert environment["path"] == "fast"

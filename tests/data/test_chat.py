@@ -1,7 +1,6 @@
 """Which tokens of a conversation are supervised, and what is refused."""
 
 import functools
-import importlib.util
 import json
 import re
 from itertools import groupby
@@ -21,20 +20,27 @@ from truetune.job.named_template import read_template
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 WITH_CALL = [user("go"), assistant(tool_calls=[CALL]), {"role": "tool", "content": "up"}, assistant("done")]
-XML_CALL = "<tool_call>\n<function=fly>\n<parameter=height>\n3\n</parameter>\n</function>\n</tool_call>"
+NO_REASONING = "<think>\n\n</think>\n\n"
 tokenizer_of = functools.cache(chat_shapes.tokenizer)
 
 
+def examples_of(tokenizer, *messages, **more):
+    return tokenise([parse_row(json.dumps(row("a", *messages, **more)).encode(), "train")], tokenizer, 10**5)[0]
+
+
 def example_of(tokenizer, *messages, **more):
-    [example], _ = tokenise([parse_row(json.dumps(row("a", *messages, **more)).encode(), "train")], tokenizer, 10**5)
+    [example] = examples_of(tokenizer, *messages, **more)
     return example
 
 
 def supervised(tokenizer, *messages, **more):
     """The text of each supervised stretch."""
-    example = example_of(tokenizer, *messages, **more)
-    stretches = groupby(zip(example.tokens.tolist(), example.supervised, strict=True), lambda pair: pair[1])
-    return [tokenizer.decode([token for token, _ in pairs]) for counts, pairs in stretches if counts]
+    return [
+        tokenizer.decode([token for token, _ in pairs])
+        for example in examples_of(tokenizer, *messages, **more)
+        for counts, pairs in groupby(zip(example.tokens.tolist(), example.supervised, strict=True), lambda x: x[1])
+        if counts
+    ]
 
 
 PIECES = ["yes", " cat", "assistant", "\n", " ", "é😀", "7301958246", "<think>", "{{ x }}", "model\n", "\u2028"]
@@ -50,10 +56,9 @@ def test_exactly_the_answers_and_their_ends_are_supervised(shape, exchanges, has
         messages += [user(question + answer * quotes), assistant(answer)]
     messages += [user("yes")] * ends_on_user
     stretches = supervised(tokenizer, *messages)
-    if shape == "mistral":  # the template's space can be part of the answer's first token
-        stretches = [stretch.removeprefix(" ") for stretch in stretches]
-    assert stretches == [written(answer) + end for _, answer, _ in exchanges]
-    if shape != "llama":
+    before = {"mistral": " ", "qwen": NO_REASONING}.get(shape, "")
+    assert stretches == [before + written(answer) + end for _, answer, _ in exchanges]
+    if shape in ("chatml", "gemma"):  # the others rewrite earlier turns, or write the date
         assert example_of(tokenizer, *messages).tokens.tolist() == tokenizer.apply_chat_template(messages)["input_ids"]
 
 
@@ -62,7 +67,7 @@ def test_a_tool_call_is_supervised_and_its_result_is_not(shape):
     template, _, end, opening = SHAPES[shape]
     call = opening + json.dumps(FUNCTION) + end
     found = supervised(tokenizer_of(template), *WITH_CALL, user("again"), WITH_CALL[1], tools=TOOLS)
-    assert [stretch.lstrip() for stretch in found] == [call, "done" + end, call]
+    assert [stretch.removeprefix(NO_REASONING).lstrip() for stretch in found] == [call, "done" + end, call]
 
 
 @pytest.mark.parametrize(("name", "end"), [("chatml", "<|im_end|>"), ("plain", tiny.EOS)])
@@ -73,14 +78,21 @@ def test_the_built_in_templates_lose_nothing(name, end):
     assert found == [f"<think>hm</think>\nFirst.{call}{call}{end}", f"done{end}"]
 
 
-def test_reasoning_is_supervised_where_the_template_keeps_it():
+def test_a_template_that_rewrites_earlier_turns_gives_an_example_for_each():
     turns = [user("a"), assistant("b", reasoning_content="one"), user("c"), assistant("d", reasoning_content="two")]
-    assert supervised(tokenizer_of(QWEN), *turns) == ["b<|im_end|>", "<think>\ntwo\n</think>\n\nd<|im_end|>"]
+    tokenizer = tokenizer_of(QWEN)
+    assert supervised(tokenizer, *turns) == [
+        f"<think>\n{x}\n</think>\n\n{y}<|im_end|>" for x, y in [("one", "b"), ("two", "d")]
+    ]
+    first, second = examples_of(tokenizer, *turns)
+    assert (first.id, second.id, "one" in tokenizer.decode(second.tokens)) == ("a", "a#2", False)
 
 
-def test_a_token_that_holds_the_headers_newline_is_not_supervised():
+def test_no_token_spans_a_prompt_and_its_answer():
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M", chat_template=CHATML)
-    assert supervised(tokenizer, user("a"), assistant("  b")) == [" b<|im_end|>"]
+    assert supervised(tokenizer, user("a"), assistant("  b")) == ["  b<|im_end|>"]
+    prompt = tokenizer.apply_chat_template([user("a")], add_generation_prompt=True)["input_ids"]
+    assert example_of(tokenizer, user("a"), assistant("  b")).tokens[: len(prompt)].tolist() == prompt
 
 
 def test_a_turn_of_weight_zero_is_only_context():
@@ -92,27 +104,6 @@ def test_there_is_one_bos_and_the_date_never_changes():
     tokenizer = tokenizer_of(LLAMA)
     text = tokenizer.decode(example_of(tokenizer, user("a"), assistant("b")).tokens)
     assert text.startswith("<s><|start_header_id|>system<|end_header_id|>\n\nYear: 2024<|eot_id|>")
-
-
-@pytest.mark.parametrize(
-    ("name", "end", "call"),
-    [
-        ("smollm2", "<|im_end|>", None),
-        ("llama3_1", "<|eot_id|>", '{"name": "fly", "parameters": {"height": 3}}'),
-        ("gemma3", "<end_of_turn>", None),
-        ("mistral_large_4", tiny.EOS, '[TOOL_CALLS]fly[ARGS]{"height": 3}'),
-        ("qwen3", "<|im_end|>", f"<tool_call>\n{json.dumps(FUNCTION)}\n</tool_call>"),
-        ("qwen3_5_think", "<|im_end|>", XML_CALL),
-    ],
-)
-def test_the_stock_templates_that_trl_ships(name, end, call):
-    if not (trl := importlib.util.find_spec("trl")):
-        pytest.skip("needs the bench extra")
-    tokenizer = tokenizer_of((Path(trl.origin).parent / "chat_templates" / f"{name}.jinja").read_text())
-    turns = [SYSTEM, user("Say yes"), assistant("yes"), user("yes"), assistant("no")]
-    assert supervised(tokenizer, *turns) == ["yes" + end, "no" + end]
-    if call:
-        assert supervised(tokenizer, *WITH_CALL, tools=TOOLS) == [call + end, "done" + end]
 
 
 PAIR = [user("a"), assistant("b")]
@@ -146,10 +137,8 @@ RUNS_ON = "{{ m.role + m.content }}{{ m.tool_calls | tojson if m.tool_calls else
         (EACH("BODY", "{{ m.role }}: {{ m.content }}\n\n"), PAIR, None, "isn't a special token of this tokenizer"),
         (EACH("BODY", "{{ m.content }}") + "{{ eos_token }}", PAIR * 2, None, "message 2 can't be masked"),
         (EACH("BODY", "{{ m.content + eos_token }}") * 2, PAIR, None, "message 2 can't be masked"),
-        (EACH("BODY", "{{ m.content | length }}:{{ m.content + eos_token }}"), PAIR, None, "depends on the turn"),
-        (EACH("BODY", TWO_ENDS), WITH_CALL, None, "message 2 can't be masked"),
+        (EACH("BODY", TWO_ENDS), WITH_CALL, None, "would drop a tool call of message 2"),
         (EACH("BODY", RUNS_ON), WITH_CALL, None, "message 2 can't be masked"),
-        (EACH("BODY", " c{{ m.content + eos_token }}"), [user("a"), assistant("at")], None, "part role header"),
     ],
 )
 def test_what_cannot_be_masked_with_certainty_is_refused(template, messages, tools, cause):
@@ -190,7 +179,9 @@ def test_conversations_do_not_leak_into_validation(cli, tmp_path, llama):
 
 def test_the_loss_of_a_chat_is_over_its_answers(tmp_path, llama):
     Path("mine.jinja").write_bytes(
-        b"\xef\xbb\xbf" + EACH("BODY", "{{ m.role }}:\r\n{{ m.content + eos_token }}").encode()
+        b"\xef\xbb\xbf"
+        + EACH("BODY", "{{ m.role }}:\r\n{{ m.content + eos_token }}").encode()
+        + b"{{ 'assistant:\\n' if add_generation_prompt }}"
     )
     turns = [user("the cat"), assistant("sees a dog"), user("and then"), assistant("sleeps")]
     job = tiny.write_job(tmp_path, llama, [row("a", *turns)])

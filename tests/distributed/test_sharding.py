@@ -10,7 +10,7 @@ from tests import bare, plain, tiny, workers
 
 ROWS, VAL = tiny.rows(22), tiny.rows(7, "v")
 TRAIN = {"batch_size": 7, "epochs": 2, "learning_rate": 0.003, "weight_decay": 0.1}  # the last step has one pack
-FAMILIES = {"llama": "fast", "gpt2": "fast", "gemma2": "fast", "mixtral": "fast", "bloom": "plain", "lfm2": "plain"}
+FAMILIES = {"llama": "fast", "gpt2": "fast", "gemma2": "fast", "mixtral": "fast", "bloom": "plain", "lfm2": "unpacked"}
 HALVES = [("bf16", "lora"), ("fp16", "llama")]
 TAUGHT = [(kind, shard) for kind in ("taught", "cached") for shard in (True, False)]
 # Jobs that also run unsharded, each with its sharded case.

@@ -19,7 +19,7 @@ from truetune.model.loading import load_model
 from truetune.model.parity import choose_forward
 
 CPU = choose_device(False, "fp32")[0]
-FALL_BACK = {"bloom", "mpt", "mamba", "lfm2", "gpt_oss"}
+FALL_BACK = {"bloom": "plain", "mpt": "plain", "mamba": "unpacked", "lfm2": "unpacked"}
 UNFUSED = Device(torch.device("cpu"), kernels=cpu_kernels(compiled=False))
 OPENING = "the red dog likes a blue cat " * 3
 # Prefixes that nest, reach into the supervised tokens, and cover a whole example.
@@ -68,12 +68,12 @@ def assert_matches_eager(folder, lora, device, expected_path):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_every_weight_matches_the_eager_model(model_of, family):
-    assert_matches_eager(model_of(family), None, CPU, "plain" if family in FALL_BACK else "fast")
+    assert_matches_eager(model_of(family), None, CPU, FALL_BACK.get(family, "fast"))
 
 
 @pytest.mark.parametrize("family", sorted(tiny.FAMILIES.keys() - {"mamba"}))
 def test_lora_matches_peft(model_of, family):
-    assert_matches_eager(model_of(family), Lora(r=4, dropout=0), CPU, "plain" if family in FALL_BACK else "fast")
+    assert_matches_eager(model_of(family), Lora(r=4, dropout=0), CPU, FALL_BACK.get(family, "fast"))
 
 
 @pytest.mark.parametrize("lora", [None, Lora(r=4, dropout=0)])
@@ -172,7 +172,7 @@ def test_lora_dropout_keeps_the_mean(llama):
 
 def test_the_check_catches_a_leak_and_restores_the_model(llama, monkeypatch):
     monkeypatch.setitem(AttentionInterface._global_mapping, packed_forward.PACKED, leaky_attention)
-    assert_matches_eager(llama, Lora(r=4, dropout=0), CPU, "plain")
+    assert_matches_eager(llama, Lora(r=4, dropout=0), CPU, "unpacked")
 
 
 def test_the_check_catches_a_leak_too_faint_for_the_losses(tmp_path, monkeypatch):
@@ -193,7 +193,7 @@ def test_the_check_catches_a_soft_cap_that_small_logits_hide(tmp_path):
 def test_a_rotary_embedding_that_follows_the_length_is_packed_only_below_its_limit(tmp_path):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     folder = tiny.save_model(tmp_path, rope_parameters=rope, max_position_embeddings=32)
-    assert [choose_forward(load(folder), CPU, longest)[0].name for longest in (32, 33)] == ["fast", "plain"]
+    assert [choose_forward(load(folder), CPU, longest)[0].name for longest in (32, 33)] == ["fast", "unpacked"]
 
 
 def test_a_micro_batch_goes_past_its_limit_only_to_keep_a_prefix(llama, monkeypatch):

@@ -1,5 +1,7 @@
 """The parity check against planted faults. Each must cost the kernel its place, or else the whole fast path."""
 
+import functools
+
 import pytest
 import torch
 from transformers import AttentionInterface
@@ -73,7 +75,9 @@ def test_a_fault_past_a_tile(llama, monkeypatch, first_wrong, longest, counted_i
 
     monkeypatch.setitem(AttentionInterface._global_mapping, packed_forward.PACKED, faulty)
     longest = longest if counted_in == "example" else 20
-    assert choose_forward(load(llama, LORA), CPU, longest)[0].name == "plain"
+    assert choose_forward(load(llama, LORA), CPU, longest)[0].name == (
+        "plain" if counted_in == "example" else "unpacked"
+    )
 
 
 def test_a_window_that_is_ignored(model_of, monkeypatch):
@@ -139,13 +143,14 @@ def test_a_fault_in_the_first_tokens_of_a_teacher_in_bf16(tmp_path, monkeypatch,
     """Dropped attention sinks matter most where a token sees few others."""
     folder, bf16 = tiny.save_model(tmp_path, "gpt_oss"), Device(torch.device("cpu"), "bf16")
     teacher = load_model(find_model(Model(name=str(folder))), bf16, frozen=True)
-    assert choose_forward(teacher, bf16, 1000)[1] == "its attention has sinks"
+    path, reason = choose_forward(teacher, bf16, 1000)
+    assert reason is None
+    path.remove()
 
     def sinkless(*arguments, s_aux, **options):
         return packed_forward.packed_attention(*arguments, **options)
 
     monkeypatch.setitem(AttentionInterface._global_mapping, packed_forward.PACKED, sinkless)
-    monkeypatch.setattr("truetune.model.parity.known_obstacle", lambda *_: None)
     for layer in teacher.module.model.layers:
         layer.self_attn.sinks.fill_(sinks)
     assert "differ" in choose_forward(teacher, bf16, 1000)[1]
@@ -153,9 +158,16 @@ def test_a_fault_in_the_first_tokens_of_a_teacher_in_bf16(tmp_path, monkeypatch,
 
 @pytest.mark.parametrize("family", sorted(FALL_BACK))
 def test_what_check_foresees_without_weights_the_parity_check_finds_too(model_of, monkeypatch, family):
-    assert known_obstacle((model := load(model_of(family))).module, 100)
+    assert known_obstacle((model := load(model_of(family))).module, 100).path == FALL_BACK[family]
     monkeypatch.setattr("truetune.model.parity.known_obstacle", lambda *_: None)
-    assert choose_forward(model, CPU, 100)[0].name == "plain"
+    assert choose_forward(model, CPU, 100)[0].name == FALL_BACK[family]
+
+
+def test_an_argument_that_our_attention_does_not_know_is_never_ignored(llama, monkeypatch):
+    faint = functools.partial(packed_forward.packed_attention, faint_bias=1e-9)
+    monkeypatch.setitem(AttentionInterface._global_mapping, packed_forward.PACKED, faint)
+    path, reason = choose_forward(load(llama), CPU, 100)
+    assert (path.name, reason) == ("plain", "its attention takes faint_bias, which ours doesn't know")
 
 
 def test_a_job_may_refuse_a_plain_path_that_only_the_check_finds(llama, tmp_path, monkeypatch):

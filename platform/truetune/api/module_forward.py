@@ -25,7 +25,9 @@ class ModuleForward(Forward):
         self._takes_mask = "attention_mask" in takes or any(each.kind is each.VAR_KEYWORD for each in takes.values())
         self._options = {"use_cache": False} if "use_cache" in takes else {}
 
-    def __call__(self, examples: Sequence[Example], grad_scale: float | None = None) -> ForwardOutput:
+    def __call__(
+        self, examples: Sequence[Example], grad_scale: float | None = None, routers: bool = False
+    ) -> ForwardOutput:
         [batch] = examples
         assert isinstance(batch, Batch)
         device, options = self.device.torch_device, dict[str, Any](self._options)

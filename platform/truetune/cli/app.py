@@ -86,7 +86,7 @@ def check(
 
     from truetune.cli.reports import describe_plan
     from truetune.data.tokenize.cache import TokenCache
-    from truetune.preflight.checks import check_data, check_inputs, plain_path_warnings
+    from truetune.preflight.checks import check_data, check_inputs, path_warnings
     from truetune.tracking.store import resolve_uri
 
     inputs = check_inputs(loaded, job)
@@ -103,7 +103,7 @@ def check(
     on_gpus = small_pack_warnings(inputs.job, info, data.training) if estimate.device == "cuda" else []
     for warning in (
         *data.warnings,
-        *plain_path_warnings(inputs.job, info, data),
+        *path_warnings(inputs.job, info, data),
         *on_gpus,
         *memory_warnings(estimate, memory),
     ):

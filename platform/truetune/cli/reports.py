@@ -79,7 +79,10 @@ def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: 
     for name, model in {"path": info, "teacher's path": info.teacher}.items():
         if model:
             why = model.obstacle(data.longest)
-            lines.append(f"  {name:<18} " + (f"plain, because {why}" if why else "fast, if it passes the parity check"))
+            lines.append(
+                f"  {name:<18} "
+                + (f"{why.path}, because {why.reason}" if why else "fast, if it passes the parity check")
+            )
     return "\n".join([*lines, *previews.memory(estimate)])
 
 

@@ -13,9 +13,9 @@ import numpy as np
 
 from truetune.data.examples import Example
 from truetune.data.index import ExampleIndex, SplitIndex
+from truetune.data.rows import CHAT
 from truetune.data.shares import TokenTables
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
-from truetune.data.tokenize.tables import TOKENIZING_VERSION
 from truetune.data.top_k import CHECKSUM_BYTES, TopKFormat, belongs_to
 from truetune.job.schema import Distill
 from truetune.storage.location import Location, locate
@@ -126,6 +126,6 @@ def teacher_cache(
         "temperature": distill.temperature,
         "precision": precision,
     }
-    if TOKENIZING_VERSION > 1:  # caches of version 1 don't name it
-        key["tokenizing"] = TOKENIZING_VERSION
+    if tokenizer.rules > 1 and CHAT in index.kinds:  # other rows have the same masks under any rules
+        key["rules"] = tokenizer.rules
     return TeacherCache(locate(distill.cache).absolute(), key, format, index.examples)

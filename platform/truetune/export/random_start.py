@@ -4,14 +4,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from truetune.data.randomness import key
+from truetune.data.tokenize.loading import load_tokenizer
 from truetune.distributed.placement import Placement
 from truetune.errors import InputError, first_line, nearest, quote
 from truetune.export.trained import export_trained
 from truetune.job.model_files import ModelFiles
+from truetune.model.architecture import auto_class
 from truetune.model.loading import LoadedModel
+from truetune.model.token_rows import make_room
 
 
 def reshape(config: Any, base: ModelFiles, changes: dict[str, Any] | None) -> Any:
@@ -32,7 +34,8 @@ def reshape(config: Any, base: ModelFiles, changes: dict[str, Any] | None) -> An
 def save_start(config: Any, base: ModelFiles, seed: int, folder: Path) -> None:
     """Writes a model in fp32, initialised as its own class does it, with the base's tokenizer."""
     torch.manual_seed(key("start", seed))
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=base.trust_remote_code)
+    model = auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=base.trust_remote_code)
+    make_room(model, tuple(load_tokenizer(base).convert_tokens_to_ids(list(base.new_tokens))))
     try:
         with torch.no_grad():
             model(input_ids=torch.zeros((1, 2), dtype=torch.int64), use_cache=False)

@@ -17,6 +17,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from truetune.data.tokenize.loading import load_tokenizer, stop_ids
 from truetune.distributed.shards import whole
 from truetune.export import writer
+from truetune.export.merge.weight_map import loaded_as
 from truetune.export.stored import tensors_in
 from truetune.job.model_files import WEIGHT_FILES, ModelFiles
 from truetune.model.loading import LoadedModel
@@ -55,18 +56,24 @@ def _export_model(model: LoadedModel, base: ModelFiles, folder: Path | None) -> 
             tensor = tensor.to(dtype) if tensor.is_floating_point() and name not in kept else tensor
             outputs.append(writer.OutputTensor(name, names[tensor.dtype], tuple(tensor.shape), tensor.nbytes))
             sources[name] = layer
+    # What the class doesn't load, such as the layers for multi-token prediction, is copied as it is.
+    parameters, state = loaded_as(model.module, [each.name for each in stored]), model.module.state_dict()
+    copied = {x.name: x for x in stored if not {parameters[x.name][0], x.name} & (state.keys() | sources.keys())}
+    outputs += [writer.OutputTensor(x.name, x.dtype, x.shape, x.size) for x in copied.values()]
 
     @functools.lru_cache(maxsize=1)
     def gathered(layer: str) -> dict[str, Tensor]:
         return revert_weight_conversion(model.module, {name: whole(each) for name, each in layers[layer].items()})
 
     def content(output: writer.OutputTensor) -> np.ndarray:
+        if output.name in copied:
+            return copied[output.name].raw(slice(None)).reshape(-1)
         tensor = gathered(sources[output.name])[output.name]
         return tensor.to("cpu", DTYPES[output.dtype]).contiguous().view(-1).view(torch.uint8).numpy()
 
     files = writer.split_into_files(outputs, writer.SHARD_BYTES)
     if not folder:
-        for output in (output for some in files.values() for output in some):
+        for output in (output for some in files.values() for output in some if output.name in sources):
             gathered(sources[output.name])
         return
     _save_config(model.module, dtype, folder)

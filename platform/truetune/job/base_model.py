@@ -10,7 +10,7 @@ from truetune.errors import InputError, StorageError, first_line, quote
 from truetune.job.hashes import hash_files
 from truetune.job.model_cache import fetch_missing, local_folder
 from truetune.job.model_files import SMALL_FILES, WEIGHT_FILES, ModelFiles
-from truetune.job.named_template import read_template
+from truetune.job.named_template import names_a_model, read_template, template_in
 from truetune.job.schema import Model, Source
 from truetune.job.submission import left_out
 from truetune.storage.location import AnyPath, locate
@@ -18,9 +18,11 @@ from truetune.storage.location import AnyPath, locate
 
 def find_model(model: Source, section: str = "model") -> ModelFiles:
     """Resolves the revision and fetches everything but the weights."""
-    has_weights = not (isinstance(model, Model) and model.from_scratch)
-    template = read_template(model.chat_template) if isinstance(model, Model) and model.chat_template else None
-    base = ModelFiles(model.name, model.revision, Path(), model.trust_remote_code, section, has_weights, template)
+    base = ModelFiles(model.name, model.revision, Path(), model.trust_remote_code, section)
+    if isinstance(model, Model):
+        template = model.chat_template and _find_template(model.chat_template)
+        base = replace(base, has_weights=not model.from_scratch, new_tokens=tuple(model.new_tokens))
+        base = replace(base, chat_template=template, chat_template_kwargs=model.chat_template_kwargs or {})
     folder = locate(model.name)
     if "://" in model.name or folder.is_dir():
         if not (folder / "config.json").is_file():
@@ -28,7 +30,7 @@ def find_model(model: Source, section: str = "model") -> ModelFiles:
                 f"{section}.name: the folder {folder} has no config.json. Name a folder that transformers' "
                 "save_pretrained wrote, such as a run's model/."
             )
-        if has_weights:
+        if base.has_weights:
             _require_weights(base, folder)
         here = local_folder(folder, base.patterns)
         fetch_missing(folder, SMALL_FILES, here)
@@ -39,6 +41,21 @@ def find_model(model: Source, section: str = "model") -> ModelFiles:
         revision = Path(hf_hub_download(model.name, "config.json", revision=model.revision)).parent.name
     base = replace(base, revision=revision)
     return replace(base, folder=_fetch(base, SMALL_FILES))
+
+
+def _find_template(name: str) -> str:
+    """Returns the source of a built-in template, of a file, or of the model of this name."""
+    if not names_a_model(name):
+        return read_template(name)
+    try:
+        lender = find_model(Model(name=name, from_scratch=True))  # which needs no weights
+    except InputError as error:
+        raise InputError(
+            f"{error} Or name chatml, plain or a .jinja file.".replace("model.name", "model.chat_template", 1)
+        ) from None
+    if not (template := template_in(lender.folder)):
+        raise InputError(f"model.chat_template: {quote(name, 300)} has no chat template. Name a model that has one.")
+    return template
 
 
 def fetch_weights(base: ModelFiles) -> None:

@@ -1,10 +1,14 @@
 """A model's files. `base_model.py` finds and fetches them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 WEIGHT_FILES = ["model*.safetensors"]
+# The version of how a job is read, which a run records and keeps. Under 1, LoRA's targets are PEFT's own choice,
+# there is no router's loss, no stop token's row is trained, and conversations get `whole_conversation.py`'s masks.
+RULES = 2
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,10 @@ class ModelFiles:
     section: str = "model"  # of the job file, for messages
     has_weights: bool = True  # False if only its config and tokenizer are used
     chat_template: str | None = None  # the text of one that the job names in place of the tokenizer's own
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict, hash=False)
+    new_tokens: tuple[str, ...] = ()
+    trained_tokens: tuple[int, ...] = ()  # the ids of those and of any unseen stop token, once they are known
+    rules: int = RULES
 
     @property
     def patterns(self) -> list[str]:

@@ -1,13 +1,35 @@
 """Reads the chat template that a job's model.chat_template names, which replaces the model's own."""
 
+import json
 from pathlib import Path
 
-from truetune.errors import InputError, quote
+from truetune.errors import InputError, quote, refusing
 from truetune.job.submission import left_out
 from truetune.storage.location import locate
 
 BUILT_IN = ("chatml", "plain")
 MAX_BYTES = 2**20
+
+
+def names_a_model(name: str) -> bool:
+    """Returns whether it is a folder, or looks like a hub id."""
+    if name in BUILT_IN or name.endswith((".jinja", ".j2", ".txt")):
+        return False
+    return (locate(name) / "config.json").is_file() or (name.count("/") == 1 and not locate(name).exists())
+
+
+def template_in(folder: Path) -> str | None:
+    """Returns the chat template among a model's files, if there is one."""
+    if (path := folder / "chat_template.jinja").is_file():
+        return path.read_text("utf-8", "replace")
+    for path in filter(Path.is_file, [folder / "tokenizer_config.json", folder / "chat_template.json"]):
+        with refusing(f"{path}: can't be read as JSON", "Correct it or fetch it again.", ValueError, AttributeError):
+            named = json.loads(path.read_bytes()).get("chat_template")
+        if isinstance(named, list):
+            named = next((each.get("template") for each in named if each.get("name") == "default"), None)
+        if named:
+            return named
+    return None
 
 
 def read_template(name: str) -> str:

@@ -91,7 +91,11 @@ class Source(Section):
 
 class Model(Source):
     chat_template: Pinned[LocationName | None] = None
-    """`chatml`, `plain` or a `.jinja` file, in place of the tokenizer's own template for conversations."""
+    """`chatml`, `plain`, a `.jinja` file or another model's name, in place of the tokenizer's own template."""
+    chat_template_kwargs: dict[str, Any] | None = None
+    """The template's arguments, such as `{enable_thinking: false}`. They are saved with the model."""
+    new_tokens: list[Text] = []
+    """Special tokens to add. Their rows are trained, under LoRA too."""
     from_scratch: bool = False
     """Takes only the config and the tokenizer, and starts from random weights."""
     config: dict[str, Any] | None = None
@@ -105,6 +109,27 @@ class Model(Source):
         if not all(re.fullmatch(r"[\w.-]+", key) for key in flatten(value or {})):  # or MLflow would refuse the run
             raise ValueError("its keys must be names, such as num_hidden_layers")
         return _as_json(value) or None
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _arguments(cls, value: dict[str, Any] | None) -> dict[str, Any] | None:
+        for name in value or ():
+            if not re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", name) or name in (
+                "messages",
+                "tools",
+                "add_generation_prompt",
+            ):
+                raise ValueError("its keys must be a template's own arguments, such as enable_thinking")
+        if any(isinstance(each, dict | list) for each in (value or {}).values()):
+            raise ValueError("each of its values must be a text, a number, true or false")
+        return _as_json(value) or None
+
+    @field_validator("new_tokens")
+    @classmethod
+    def _distinct(cls, value: list[str]) -> list[str]:
+        if len(set(value)) < len(value):
+            raise ValueError("it must name each token once")
+        return value
 
 
 def _as_json(value: Any) -> Any:
@@ -183,7 +208,9 @@ class Lora(Section):
     dropout: float = Field(default=0.05, ge=0, le=0.99)
     """The share of an adapter's inputs that is dropped in training."""
     target_modules: str | list[str] = "all-linear"
-    """Or a list, such as `[q_proj, v_proj]`. Each name must match a module."""
+    """Or a list, such as `[q_proj, v_proj]`. Each name must match a module of the text model."""
+    experts: bool = False
+    """Also adapts each expert of a mixture, with no dropout. The router is left alone either way."""
 
     @field_validator("target_modules", mode="before")
     @classmethod

@@ -70,6 +70,10 @@ class PackedBatch:
         """Returns keys or values, whose tokens lie along `dim`, with a shared prefix copied for each example."""
         return states if self.query_lengths == self.key_lengths else states.index_select(dim, self._key_indices)
 
+    def by_example(self, layers: Sequence[Tensor]) -> list[tuple[Tensor, ...]]:
+        """Cuts each layer's values[T, N] into its examples', a shared prefix and all."""
+        return list(zip(*(self.unshared(each, 0).split(self.key_lengths) for each in layers), strict=True))
+
     @functools.cached_property
     def _key_indices(self) -> Tensor:
         return to_device(torch.cat([span.indices for span in self.spans]).numpy(), self.inputs.device)

@@ -1,6 +1,7 @@
 """Each operation in plain torch. These define what a kernel computes, and run wherever there is no other version."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,13 +10,15 @@ from torch import Tensor
 from truetune.kernels.logits import IDENTITY, LogitTransform
 from truetune.kernels.packed_batch import PackedBatch
 
+SINK_WIDTH = 8  # CUDA's kernels take heads in multiples of this
+
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, batch: PackedBatch, scale: float, window: int | None, **options: float
+    query: Tensor, key: Tensor, value: Tensor, batch: PackedBatch, scale: float, window: int | None, **options: Any
 ) -> Tensor:
     """Causal attention within each example: query[1, H, T, D] and key, value[1, K, T, D] into [1, T, H, D].
 
-    A token sees the last `window` tokens, or all. `options` are `softcap` and `dropout`, where the layer has them.
+    A token sees the last `window` tokens, or all. `options` are the layer's `softcap`, `dropout` and `sinks`.
     """
     if query.is_cuda or "softcap" in options:  # on CUDA, grouped heads would send SDPA to its quadratic kernel
         key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
@@ -25,19 +28,41 @@ def attention(
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, softcap: float = 0, dropout: float = 0
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    window: int | None,
+    softcap: float = 0,
+    dropout: float = 0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attention for one example, whose queries are those of its last tokens."""
     own, length, grouped = query.shape[2], key.shape[2], query.shape[1] != key.shape[1]
-    if not softcap and own == length and (window is None or window >= length):
+    if not softcap and sinks is None and own == length and (window is None or window >= length):
         return F.scaled_dot_product_attention(query, key, value, None, dropout, True, scale=scale, enable_gqa=grouped)
     mask = torch.ones(own, length, dtype=torch.bool, device=query.device)
     mask = mask.tril(length - own).triu(length - own + 1 - (window or length))
+    if sinks is not None:
+        if softcap:
+            raise NotImplementedError("its attention has both sinks and a soft cap")
+        query, key, value = _with_sink(query, key, value, sinks / scale)
+        mask = F.pad(mask, (0, 1), value=True)
+        out = F.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale, enable_gqa=grouped)
+        return out[..., :-SINK_WIDTH]
     if not softcap:  # which SDPA lacks
         return F.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale, enable_gqa=grouped)
     scores = torch.tanh(query @ key.transpose(2, 3) * (scale / softcap)) * softcap
     weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype)
     return F.dropout(weights, dropout) @ value
+
+
+def _with_sink(query: Tensor, key: Tensor, value: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Adds a token with no value, whose key meets each head's queries at scores[H] in a dimension of its own."""
+    extra = F.pad(scores.view(1, -1, 1, 1).to(query.dtype), (0, SINK_WIDTH - 1))
+    key, value = (F.pad(states, (0, SINK_WIDTH, 0, 1)) for states in (key, value))
+    key[:, :, -1, -SINK_WIDTH] = 1
+    return torch.cat([query, extra.expand(*query.shape[:3], -1)], -1), key, value
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -1,6 +1,7 @@
 """What the driver writes into a run folder as a run starts and as it finishes."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ def record_start(inputs: Inputs, job: Job, data: CheckedData) -> None:
         for index in data.indexes.values()
         for key, manifest, examples in _counted(index)
     }
-    if job.model.chat_template and job.model.chat_template not in BUILT_IN:
+    if job.model.chat_template and job.model.chat_template not in BUILT_IN and locate(job.model.chat_template).exists():
         pins["chat_template"] = {"file": str(locate(job.model.chat_template).resolve())}
     for section, base in inputs.models.items():
         files = inputs.model_hashes.get(section) or hash_model(base)
@@ -41,7 +42,7 @@ def record_start(inputs: Inputs, job: Job, data: CheckedData) -> None:
     for split, cache in data.caches.items():
         pins[pin_name(inputs.manifests[split].each[0].key)]["teacher_cache"] = str(cache.folder)
     identity = recorded_identity(earlier) if earlier else inputs.identity
-    found = {"kinds": data.indexes["train"].kinds, "warnings": data.warnings}
+    found = {"kinds": data.indexes["train"].kinds, "warnings": data.warnings, "rules": inputs.base.rules}
     write_record(inputs.folder, earlier, job=job.model_dump(), identity=identity, pins=pins, **found)
     inputs.folder.rejections.write_atomically("".join(f"{line}\n" for line in data.rejections).encode())
 
@@ -64,7 +65,8 @@ def write_start(inputs: Inputs, config: Any) -> ModelFiles:
             save_start(config, inputs.base, inputs.job.train.seed, draft)
             files = hash_files(draft, SMALL_FILES + WEIGHT_FILES)
         write_record(folder, record, start=files)
-    return find_model(Source(name=str(folder.start), trust_remote_code=inputs.base.trust_remote_code))
+    start = find_model(Source(name=str(folder.start), trust_remote_code=inputs.base.trust_remote_code))
+    return replace(start, rules=inputs.base.rules)
 
 
 def record_finish(folder: RunFolder, data: CheckedData, history: Sequence[Metrics]) -> None:

@@ -9,7 +9,7 @@ from truetune.launch.coordinator import start_coordinator
 from truetune.launch.datasets import PlanDataset, tokenise_manifests
 from truetune.launch.display import Display
 from truetune.launch.worker.config import WorkerConfig
-from truetune.preflight.checks import CheckedData, Inputs, check_data, plain_path_warnings, trainer_config
+from truetune.preflight.checks import CheckedData, Inputs, check_data, path_warnings, trainer_config
 from truetune.preflight.defaults import settle_defaults, small_pack_warnings
 from truetune.preflight.memory import MemoryEstimate
 from truetune.preflight.model_info import ModelInfo
@@ -31,7 +31,7 @@ def prepare(inputs: Inputs, info: ModelInfo, display: Display) -> Prepared:
     if reused := sum(each.reused for each in tokens.values()):
         rows = sum(len(index.line_starts) for index in data.indexes.values())
         display.say(f"Reused the tokens of {reused:,} of {rows:,} rows.")
-    plain_path_warnings(inputs.job, info, data)  # for its refusal: the workers will warn
+    path_warnings(inputs.job, info, data)  # for its refusal: the workers will warn
     job = settle_defaults(inputs.job, info, data)
     job = job.model_copy(update={"cluster": size_workers(job.cluster, data.training.packs_per_step, display.warn)})
     on_gpus = small_pack_warnings(inputs.job, info, data.training) if job.cluster.gpus_per_worker else []

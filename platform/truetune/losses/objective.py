@@ -44,7 +44,7 @@ class LossOutput:
 
 @dataclass
 class Objective(ABC):
-    """The trainer splits a pack by `micro_batches`, and on each calls `prepare`, the model and `loss_and_backward`."""
+    """The trainer splits a pack by `micro_batches`, and on each calls `prepare`, `run` and `loss_and_backward`."""
 
     settings: Any  # its section of the job
     model: LoadedModel  # the one in training, with its forward pass
@@ -66,6 +66,10 @@ class Objective(ABC):
     def prepare(self, examples: Sequence[Example]) -> Any:
         """Returns what the loss needs besides the model's output, such as a teacher's. By default, the examples."""
         return examples
+
+    def run(self, examples: Sequence[Example], grad_scale: float | None) -> ForwardOutput:
+        """Runs the model on a micro-batch."""
+        return self.forward(examples, grad_scale)
 
     def divisor(self, step: Step) -> int:
         """Returns what the step's summed losses and metrics are divided by. By default, its supervised tokens."""

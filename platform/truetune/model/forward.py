@@ -30,6 +30,8 @@ class ForwardOutput:
     targets: Tensor  # [S]
     device: Device
     grad_scale: float | None  # multiplies every gradient that is sent back; None if none is wanted
+    router_logits: Sequence[tuple[Tensor, ...]] = ()  # if asked for: for each example, each layer's [L - 1, experts]
+    other_loss: Tensor | None = None  # a scalar from the same forward pass, whose gradient goes back with the rest
 
     @torch.no_grad()
     def logits(self, rows: slice) -> Tensor:
@@ -79,7 +81,9 @@ class ForwardOutput:
                 grad_hidden[rows] = self.head.backward(self.hidden[rows], grad)
             del grad  # before the next chunk is made, or the layers' gradients
         if self.grad_scale is not None:
-            self.hidden.backward(grad_hidden)
+            other = [] if self.other_loss is None or not self.other_loss.requires_grad else [self.other_loss]
+            scales = [torch.full_like(each, self.grad_scale) for each in other]
+            torch.autograd.backward([self.hidden, *other], [grad_hidden, *scales])
         return results
 
     def cross_entropy_in_place(self, logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
@@ -113,8 +117,10 @@ class Forward(ABC):
         return ([example] for example in examples)
 
     @abstractmethod
-    def __call__(self, examples: Sequence[Example], grad_scale: float | None = None) -> ForwardOutput:
-        """Runs one micro-batch. With a `grad_scale`, it keeps what a backward pass needs."""
+    def __call__(
+        self, examples: Sequence[Example], grad_scale: float | None = None, routers: bool = False
+    ) -> ForwardOutput:
+        """Runs one micro-batch. With a `grad_scale`, it keeps what a backward pass needs. See `router_logits` too."""
 
 
 class EagerForward(Forward):
@@ -125,11 +131,13 @@ class EagerForward(Forward):
     def __init__(self, module: nn.Module, device: Device) -> None:
         self._module, self.device = module, device
 
-    def __call__(self, examples: Sequence[Example], grad_scale: float | None = None) -> ForwardOutput:
+    def __call__(
+        self, examples: Sequence[Example], grad_scale: float | None = None, routers: bool = False
+    ) -> ForwardOutput:
         batches = [PackedBatch.of([example], self.device.torch_device) for example in examples]
         with torch.set_grad_enabled(grad_scale is not None), self.device.autocast():
-            parts = [
-                self._module(input_ids=each.inputs, use_cache=False).logits[0, each.predicting] for each in batches
-            ]
+            outputs = [self._module(input_ids=each.inputs, use_cache=False) for each in batches]
+            parts = [output.logits[0, each.predicting] for output, each in zip(outputs, batches, strict=True)]
             logits, targets = torch.cat(parts).float(), torch.cat([each.targets for each in batches])
-        return ForwardOutput(logits, IdentityHead(logits.shape[-1]), targets, self.device, grad_scale)
+        routed = [output.router_logits for output in outputs if routers]
+        return ForwardOutput(logits, IdentityHead(logits.shape[-1]), targets, self.device, grad_scale, routed)

@@ -4,11 +4,13 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from truetune.kernels.logits import IDENTITY, LogitTransform
 from truetune.model.device import Device
+from truetune.model.token_rows import TokenRows, frozen_layer
 
 
 class Head:
@@ -16,15 +18,22 @@ class Head:
 
     def __init__(self, model: PreTrainedModel, device: Device) -> None:
         """Reads the scale and the cap from the config. The parity check tests that reading."""
-        layer: Any = model.get_output_embeddings()
+        self.module: Any = model.get_output_embeddings()
+        layer = frozen_layer(self.module)
         config = model.config.get_text_config()
         self.layer, self.device, self.vocabulary = layer, device, layer.out_features
         cohere, granite = (getattr(config, name, None) or 1.0 for name in ("logit_scale", "logits_scaling"))
-        self.transform = LogitTransform(cohere / granite, getattr(config, "final_logit_softcapping", None))
+        falcon = getattr(config, "lm_head_multiplier", 1.0)
+        self.transform = LogitTransform(cohere * falcon / granite, getattr(config, "final_logit_softcapping", None))
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """Returns the layer's outputs for hidden[S, D], in the device's precision. `transform` makes them logits."""
-        return self.device.kernels.linear(hidden.to(self.device.dtype), *self._weights)
+        (weight, bias), hidden = self._weights, hidden.to(self.device.dtype)
+        outputs = self.device.kernels.linear(hidden, weight, bias)
+        if rows := self._rows:
+            own_bias = None if bias is None else bias[rows.ids]
+            outputs.index_copy_(1, rows.ids, F.linear(hidden, rows.weight.to(hidden.dtype), own_bias))
+        return outputs
 
     def backward(self, hidden: Tensor, grad: Tensor) -> Tensor:
         """From the outputs' gradient, adds the layer's own to its `.grad` and returns that of `hidden`."""
@@ -36,7 +45,16 @@ class Head:
             _accumulate(weight, grad.T @ hidden)
         if bias is not None and bias.requires_grad:
             _accumulate(bias, grad.sum(0))
-        return self.device.kernels.linear(grad, self._weights[0].T)
+        grad_hidden = self.device.kernels.linear(grad, self._weights[0].T)
+        if rows := self._rows:
+            of_rows = grad.index_select(1, rows.ids)
+            _accumulate(rows.weight, of_rows.T @ hidden)
+            grad_hidden.addmm_(of_rows, rows.weight.to(grad.dtype) - self._weights[0][rows.ids])
+        return grad_hidden
+
+    @functools.cached_property
+    def _rows(self) -> TokenRows | None:
+        return TokenRows.of(self.module)
 
     @functools.cached_property
     def _weights(self) -> tuple[Tensor, Tensor | None]:

@@ -1,21 +1,22 @@
 """Loads a model as transformers builds it, with LoRA from PEFT."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import PeftModel
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, PreTrainedModel
 
 from truetune import compat
-from truetune.data.randomness import key
 from truetune.distributed.placement import Placement
-from truetune.errors import InputError, nearest, quote, refusing
+from truetune.errors import InputError, refusing
 from truetune.job.model_files import ModelFiles
+from truetune.model.architecture import auto_class, carried_weights
 from truetune.model.device import Device
+from truetune.model.lora import add_lora
+from truetune.model.token_rows import frozen_layer, make_room
 
 if TYPE_CHECKING:
     from truetune.job.schema import Lora
@@ -25,12 +26,17 @@ if TYPE_CHECKING:
 class Sizes:
     total: int  # weights
     trainable: int
+    carried: int  # the weights outside the text model
     ends: int  # the weights of the embeddings and the head
     traffic: int  # the numbers that enter or leave the layers' matrices for one token
     layers: int
     width: int
     vocabulary: int
     heads: int  # of attention
+
+    @property
+    def trains_every_weight(self) -> bool:
+        return self.trainable == self.total - self.carried
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,7 @@ class LoadedModel:
         ends: list[Any] = [model.get_input_embeddings(), model.get_output_embeddings()]
         tables = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
         apart = {weight for module in filter(None, ends + tables) for weight in module.parameters()}
+        apart |= carried_weights(model)
         experts = getattr(config, "num_experts_per_tok", None)
         for name, weight in model.named_parameters():
             if weight.ndim > 1 and weight not in apart:
@@ -63,21 +70,33 @@ class LoadedModel:
     @property
     def sizes(self) -> Sizes:
         traffic = sum(sum(weight.shape[-2:]) * met for name, weight, met in self.matrices() if "lora_" not in name)
-        embedding: Any = self.module.get_input_embeddings()
-        vocabulary, width = embedding.weight.shape
+        vocabulary, width = frozen_layer(self.module.get_input_embeddings()).weight.shape
         config = self.module.config.get_text_config()
         layers, heads = getattr(config, "num_hidden_layers", None) or 1, getattr(config, "num_attention_heads", 0)
         total, trained = (sum(map(torch.numel, each.values())) for each in (self.placement.weights, self.trained))
-        tied = getattr(config, "tie_word_embeddings", False)
-        return Sizes(total, trained, vocabulary * width * (2 - tied), traffic, layers, width, vocabulary, heads)
+        tied, carried = getattr(config, "tie_word_embeddings", False), carried_weights(self.module)
+        return Sizes(
+            total,
+            trained,
+            sum(map(torch.numel, carried)),
+            vocabulary * width * (2 - tied),
+            traffic,
+            layers,
+            width,
+            vocabulary,
+            heads,
+        )
 
 
 def load_model(
     base: ModelFiles, device: Device, lora: "Lora | None" = None, seed: int = 0, frozen: bool = False
 ) -> LoadedModel:
     """Loads a model onto the device. Trained weights are fp32, and frozen ones are in the device's precision."""
-    module = load_weights(base, device.dtype if lora or frozen else torch.float32).requires_grad_(not frozen)
-    adapter = add_lora(module, lora, base, seed)  # on the CPU, so that its start is the same whatever the device
+    module = load_weights(base, device.dtype if lora or frozen else torch.float32)
+    make_room(module, base.trained_tokens)
+    adapter = choose_trained(
+        module, lora, base, seed, frozen
+    )  # on the CPU, so that its start is the same whatever the device
     torch.nn.Module.to(module, device.torch_device)
     for weight in module.parameters():
         if weight.data_ptr() % 64:  # mapped from its file; MKL's rounding may follow alignment, and shards are aligned
@@ -91,13 +110,25 @@ def load_meta_model(base: ModelFiles, config: Any, lora: "Lora | None") -> Loade
     fix = "Name another model." if base.has_weights else "Check model.config."
     with torch.device("meta"):
         with refusing(problem, fix, ValueError, RuntimeError, TypeError, LookupError, ArithmeticError):
-            model = AutoModelForCausalLM.from_config(config, trust_remote_code=base.trust_remote_code)
-        adapter = add_lora(model, lora, base)
+            model = auto_class(config).from_config(config, trust_remote_code=base.trust_remote_code)
+        make_room(model, base.trained_tokens)
+        adapter = choose_trained(model, lora, base)
     return LoadedModel(model, Placement(model), adapter)
 
 
-def load_weights(base: ModelFiles, dtype: torch.dtype, loader: Any = AutoModelForCausalLM) -> PreTrainedModel:
+def choose_trained(
+    model: PreTrainedModel, lora: "Lora | None", base: ModelFiles, seed: int = 0, frozen: bool = False
+) -> PeftModel | None:
+    """Leaves only the text model's weights trainable, or its LoRA's, or none. Returns PEFT's wrapper, if any."""
+    carried = carried_weights(model)
+    for weight in model.parameters():
+        weight.requires_grad_(not frozen and weight not in carried)
+    return add_lora(model, lora, base, seed)
+
+
+def load_weights(base: ModelFiles, dtype: torch.dtype, loader: Any = None) -> PreTrainedModel:
     """Calls `from_pretrained`, and refuses files that leave any weight out."""
+    loader = loader or auto_class(AutoConfig.from_pretrained(base.folder, trust_remote_code=base.trust_remote_code))
     problem = f"{base.section}.name: the weights of {base.name} can't be read"
     with refusing(problem, "Fetch them again.", OSError, SafetensorError):
         model, report = loader.from_pretrained(
@@ -118,30 +149,3 @@ def load_weights(base: ModelFiles, dtype: torch.dtype, loader: Any = AutoModelFo
             f"{unfilled[0]}. Name a whole causal language model whose config.json fits its weights."
         )
     return model
-
-
-def add_lora(model: PreTrainedModel, lora: "Lora | None", base: ModelFiles, seed: int = 0) -> PeftModel | None:
-    """Puts LoRA layers into the model, with a start that follows the seed, and returns PEFT's wrapper."""
-    if lora is None:
-        return None
-    torch.manual_seed(key("start", seed))
-    names = [name for name, _ in model.named_modules()]
-    # PEFT ignores a name that matches nothing as long as another matches.
-    for target in lora.target_modules if isinstance(lora.target_modules, list) else ():
-        if not any(f".{name}".endswith(f".{target}") for name in names):
-            match = nearest(target, {name.rpartition(".")[2] for name in names})
-            fix = f"Did you mean {match}?" if match else "Use all-linear."
-            raise InputError(f"lora.target_modules: {base.name} has no module {quote(target)}. {fix}")
-    config = LoraConfig(
-        r=lora.r,
-        lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,  # type: ignore[arg-type]
-        lora_dropout=lora.dropout,
-        target_modules=lora.target_modules,
-        task_type="CAUSAL_LM",
-    )
-    fix = "Name linear or embedding layers in lora.target_modules."
-    quiet = warnings.catch_warnings(action="ignore", category=UserWarning)  # of transposed and tied layers: we cope
-    with refusing(f"lora: PEFT can't adapt {base.name}", fix, ValueError), quiet:
-        adapter = get_peft_model(model, config)
-    assert isinstance(adapter, PeftModel)
-    return adapter

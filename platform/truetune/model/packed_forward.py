@@ -13,12 +13,15 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from truetune.data.examples import Example
 from truetune.data.prefixes import LEAST_SHARED
 from truetune.kernels.packed_batch import PackedBatch, shared_prefixes
+from truetune.model.architecture import text_body
 from truetune.model.device import Device
 from truetune.model.forward import Forward, ForwardOutput
 from truetune.model.fused_layers import fused_layer
 from truetune.model.fused_linear import fused_linear
 from truetune.model.head import Head
 from truetune.model.loading import LoadedModel, Sizes
+from truetune.model.obstacles import FAST, UNPACKED
+from truetune.model.token_rows import fused_embedding
 
 PACKED = "truetune_packed"  # our name in transformers' attention interface
 BODY = "forward_body"  # a sharded model's method for its layers without the head, which FSDP2 treats as a forward pass
@@ -27,6 +30,16 @@ MICRO_BATCH_TOKENS = {"cpu": 384, "mps": 4096, "cuda": 16384}
 # On CUDA the limit falls as the model grows: a micro-batch has about so many tokens times layers times width.
 CUDA_STATES, CUDA_LEAST_TOKENS = 2**28, 4096
 PREFIX_ALLOWANCE = 3  # a micro-batch may pass its limit by so many times a shared prefix, rather than compute it again
+OPTIONS = {"softcap": "softcap", "dropout": "dropout", "s_aux": "sinks"}  # transformers' names, and the kernels'
+# Arguments that transformers' own eager attention ignores too. It learns a window from the mask.
+HARMLESS = {
+    "position_ids",
+    "cache_position",
+    "use_cache",
+    "sliding_window",
+    "output_attentions",
+    "output_router_logits",
+}
 
 
 def micro_batch_tokens(device_type: str, compiled: bool, sizes: Sizes) -> int:
@@ -43,22 +56,23 @@ class PackedForward(Forward):
     It changes how the model computes until `remove` is called. If it can't be made, it leaves the model as it was.
     """
 
-    def __init__(self, loaded: LoadedModel, device: Device, least_shared: int | None = LEAST_SHARED) -> None:
-        """A prefix of `least_shared` tokens or more is computed once. With None, none is."""
-        self.name, self.least_shared = "fast" if least_shared else "unshared", least_shared
+    def __init__(self, loaded: LoadedModel, device: Device, path: str = FAST, least_shared: int = LEAST_SHARED) -> None:
+        """On the FAST path, a prefix of `least_shared` tokens or more is computed once. UNPACKED examples go alone."""
+        self.name, self.least_shared = path, least_shared if path == FAST else None
         self._model = model = loaded.module
+        body = text_body(model)
         self.device = device
         self._limit = micro_batch_tokens(device.torch_device.type, device.kernels.compiler != "none", loaded.sizes)
         with ExitStack() as undo:
             undo.callback(model.set_attn_implementation, model.config._attn_implementation)
             model.set_attn_implementation(PACKED)
-            if model.config._attn_implementation != PACKED:
+            if body.config._attn_implementation != PACKED:
                 raise NotImplementedError("transformers wouldn't change its attention")
             if device.precision == "bf16":  # trained embeddings are fp32, which every layer's input would then be
                 undo.enter_context(model.get_input_embeddings().register_forward_hook(lambda _, __, x: x.bfloat16()))
-            layers = getattr(model.base_model, "layers", None)
+            layers = getattr(body, "layers", None)
             for module in model.modules():
-                forward = fused_linear(module, device) or fused_layer(module, device.kernels)
+                forward = fused_linear(module, device) or fused_layer(module, device.kernels) or fused_embedding(module)
                 if layers and module is layers[-1] and hasattr(getattr(module, "mlp", None), "down_proj"):
                     forward = partial(_last_layer, module)
                 if forward:
@@ -71,22 +85,30 @@ class PackedForward(Forward):
         start = tokens = 0
         for index, shared in enumerate(shared_prefixes(examples, self.least_shared)):
             length = len(examples[index].tokens)
-            if tokens and tokens + length - shared > self._limit + PREFIX_ALLOWANCE * shared:
+            if tokens and (self.name == UNPACKED or tokens + length - shared > self._limit + PREFIX_ALLOWANCE * shared):
                 yield examples[start:index]
                 start, tokens, shared = index, 0, 0
             tokens += length - shared
         yield examples[start:]
 
-    def __call__(self, examples: Sequence[Example], grad_scale: float | None = None) -> ForwardOutput:
-        device, body = self.device, getattr(self._model, BODY, self._model.base_model)
+    def __call__(
+        self, examples: Sequence[Example], grad_scale: float | None = None, routers: bool = False
+    ) -> ForwardOutput:
+        assert self.name != UNPACKED or len(examples) == 1
+        device, body = self.device, getattr(self._model, BODY, None) or text_body(self._model)
         batch = PackedBatch.of(examples, device.torch_device, self.least_shared)
-        ours = {"batch": batch, "attention_kernel": device.kernels.attention}  # transformers hands these to each layer
+        ours: dict[str, Any] = {
+            "batch": batch,
+            "attention_kernel": device.kernels.attention,
+        }  # transformers hands these to each layer
+        ours |= {"output_router_logits": True} if routers else {}
         # With no mask, transformers would read the positions from the device, to see whether they are packed.
         no_padding = {"attention_mask": torch.ones_like(batch.inputs, dtype=torch.bool)}
         with torch.set_grad_enabled(grad_scale is not None), device.autocast():
             output = body(input_ids=batch.inputs, position_ids=batch.positions, use_cache=False, **ours, **no_padding)
             hidden = output.last_hidden_state.squeeze(0).index_select(0, batch.predicting)
-        return ForwardOutput(hidden, Head(self._model, device), batch.targets, device, grad_scale)
+            routed = batch.by_example(output.router_logits) if routers else ()
+        return ForwardOutput(hidden, Head(self._model, device), batch.targets, device, grad_scale, routed)
 
 
 def _last_layer(layer: Any, *arguments: Any, **options: Any) -> Any:
@@ -113,6 +135,12 @@ class Window:
 
     size: int | None
 
+    def __getitem__(self, index: Any) -> "Window":
+        """Gemma 4 cuts its masks down to the queries that it needs, which in training are all."""
+        if not all(each is ... or (isinstance(each, slice) and not (each.start or each.stop)) for each in index):
+            raise NotImplementedError("its layers attend from only some of the tokens")
+        return self
+
 
 def packed_attention(
     module: nn.Module,
@@ -127,10 +155,13 @@ def packed_attention(
     **given: Any,
 ) -> tuple[Tensor, None]:
     """Passes a call from one of the model's attention layers on to the kernel."""
-    if given.get("s_aux") is not None:  # small ones would pass the parity check
-        raise NotImplementedError("its attention has sinks")
+    # What a kernel ignored might be too faint for the parity check to see.
+    if unknown := sorted(name for name in given.keys() - HARMLESS - OPTIONS.keys() if given[name] is not None):
+        raise NotImplementedError(f"its attention takes {unknown[0]}, which ours doesn't know")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    options = {name: given[name] for name in ("softcap", "dropout") if given.get(name)}
+    options = {
+        ours: given[name] for name, ours in OPTIONS.items() if torch.is_tensor(given.get(name)) or given.get(name)
+    }
     return attention_kernel(query, key, value, batch, scale, attention_mask.size, **options), None
 
 

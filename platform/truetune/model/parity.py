@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from truetune.data.examples import Example
-from truetune.data.prefixes import LEAST_SHARED
 from truetune.data.randomness import key
 from truetune.distributed.group import Group
 from truetune.distributed.shards import fill, local, whole
@@ -22,7 +21,7 @@ from truetune.model.forward import EagerForward, Forward
 from truetune.model.fused_linear import dropout_mask
 from truetune.model.head import Head
 from truetune.model.loading import LoadedModel
-from truetune.model.obstacles import known_obstacle
+from truetune.model.obstacles import FAST, PLAIN, UNPACKED, UNSHARED, known_obstacle
 from truetune.model.packed_forward import PackedForward
 
 # Each probe example's length, and how many of its tokens it shares with the one before.
@@ -58,22 +57,23 @@ def choose_forward(
     If kernels are at fault, it goes without those alone, and warns. `longest` is the length of the job's longest
     example. Every worker calls it, and all get the same answer.
     """
-    reason = known_obstacle(model.module, longest)
-    if reason:
+    obstacle, paths = known_obstacle(model.module, longest), [FAST, UNSHARED, UNPACKED]
+    reason = obstacle.reason if obstacle else None
+    if obstacle and obstacle.path == PLAIN:
         return EagerForward(model.module, device), reason
     own = list(filter(device.kernels.has_own, LAYER_KERNELS))
     with _probing(model):
         check = _Check(model, device, longest)
-        for shares in (True, False):
-            failure, faults = check.failure(device, shares), dict[str, str]()
-            if failure and own and not check.failure(device.without(own), shares):
+        for path in paths[paths.index(obstacle.path) if obstacle else 0 :]:
+            failure, faults = check.failure(device, path), dict[str, str]()
+            if failure and own and not check.failure(device.without(own), path):
                 for index, name in enumerate(own):  # each joins those that have passed
-                    if fault := check.failure(device.without([*faults, *own[index + 1 :]]), shares):
+                    if fault := check.failure(device.without([*faults, *own[index + 1 :]]), path):
                         faults[name] = fault
                         warn(fallback_warning(name, fault))
                 failure = None
             if not failure:
-                return PackedForward(model, device.without(faults), LEAST_SHARED if shares else None), reason
+                return PackedForward(model, device.without(faults), path), reason
             reason = failure
     return EagerForward(model.module, device), reason
 
@@ -88,10 +88,10 @@ class _Check:
         self._probes = [_probes(model.module, shapes, longest) for shapes in (SHORT, LONG * -(-LONG[0][0] // longest))]
         self._expected = [_measure(EagerForward(model.module, device), model, examples) for examples in self._probes]
 
-    def failure(self, device: Device, shares: bool) -> str | None:
+    def failure(self, device: Device, path: str) -> str | None:
         """Returns how the packed forward pass fails with the device's kernels, if it does."""
         try:
-            self._run(device, shares)
+            self._run(device, path)
             return None
         except (ParityError, NotImplementedError) as error:
             reason = first_line(error)
@@ -102,12 +102,13 @@ class _Check:
         self._model.placement.release()
         return reason
 
-    def _run(self, device: Device, shares: bool) -> None:
+    def _run(self, device: Device, path: str) -> None:
         model, short = self._model, self._probes[0]
         _check_head(model.module, Head(model.module, device), self._tolerance)
-        packed = PackedForward(model, device, 2 if shares else None)  # it shares even the probes' short prefixes
+        packed = PackedForward(model, device, path, least_shared=2)  # it shares even the probes' short prefixes
         try:
-            _check_isolation(packed, model, short)
+            if path != UNPACKED:
+                _check_isolation(packed, model, short)
             for examples, expected in zip(self._probes, self._expected, strict=True):
                 _compare(_measure(packed, model, examples), expected, self._tolerance)
             _check_dropout(packed, model, short, self._tolerance)
@@ -217,9 +218,10 @@ class _SameMaskDropout(nn.Module):
 def _check_dropout(packed: PackedForward, model: LoadedModel, examples: list[Example], tolerance: float) -> None:
     """Compares the fused LoRA layers with PEFT's own, with dropout on and the same masks."""
     layers: list[Any] = [module for module in model.module.modules() if hasattr(module, "lora_dropout")]
+    layers = [layer for layer in layers if isinstance(layer.lora_dropout["default"], nn.Dropout)]
     dropouts = {layer.train(): layer.lora_dropout["default"] for layer in layers}
     try:
-        if any(isinstance(dropout, nn.Dropout) for dropout in dropouts.values()):
+        if dropouts:
             actual = _measure(packed, model, examples)
             for layer, dropout in dropouts.items():
                 layer.lora_dropout["default"] = _SameMaskDropout(dropout.p)
@@ -235,6 +237,9 @@ def _check_head(module: PreTrainedModel, head: Head, tolerance: float) -> None:
     """Sends large logits through the model's last lines, where small ones would hide a soft cap."""
     ramp = torch.linspace(-100, 100, head.layer.out_features, device=head.device.torch_device)
     inputs = torch.zeros((1, 2), dtype=torch.int64, device=head.device.torch_device)
-    with head.layer.register_forward_hook(lambda _, __, logits: ramp.expand_as(logits).clone()), head.device.autocast():
+    with (
+        head.module.register_forward_hook(lambda _, __, logits: ramp.expand_as(logits).clone()),
+        head.device.autocast(),
+    ):
         expected = module(input_ids=inputs, use_cache=False).logits[0, 0]
     _require_close("scaled logits", head.transform.apply(ramp), expected, tolerance)

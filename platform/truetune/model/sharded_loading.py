@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,9 +18,11 @@ from truetune.distributed.sharding import Sharded
 from truetune.distributed.shards import local, rows_of
 from truetune.errors import InputError
 from truetune.job.model_files import ModelFiles
+from truetune.model.architecture import text_body
 from truetune.model.device import Device
-from truetune.model.loading import LoadedModel, add_lora, load_meta_model, load_weights
+from truetune.model.loading import LoadedModel, choose_trained, load_meta_model, load_weights
 from truetune.model.packed_forward import BODY
+from truetune.model.token_rows import make_room
 
 if TYPE_CHECKING:
     from truetune.job.schema import Lora
@@ -32,7 +35,7 @@ def load_sharded(
     if device.torch_device.type == "mps":
         raise InputError("cluster.shard: FSDP2 doesn't run on Apple's MPS. Set it to false.")
     model, rows = _load_own_rows(base, device.dtype if lora or frozen else torch.float32)
-    adapter = add_lora(model.requires_grad_(not frozen), lora, base, seed)
+    adapter = choose_trained(model, lora, base, seed, frozen)
     mesh = DeviceMesh.from_group(dist.group.WORLD, device.torch_device.type)  # type: ignore[arg-type]
 
     def shard(unit: nn.Module, gathered_as: torch.dtype | None) -> None:
@@ -49,7 +52,7 @@ def load_sharded(
         # Cast after the gather, every layer's copy would be kept for the backward pass.
         shard(layer, None if device.precision == "fp32" else device.dtype)
     shard(model, None)  # the embeddings, tied or not, the head and the last norm
-    setattr(model, BODY, model.base_model.__call__)
+    setattr(model, BODY, text_body(model).__call__)
     register_fsdp_forward_method(model, BODY)
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")  # we change none in place
     return LoadedModel(model, Sharded(model, layers), adapter)
@@ -62,7 +65,7 @@ def _load_own_rows(base: ModelFiles, dtype: torch.dtype) -> tuple[PreTrainedMode
     layout in the files.
     """
     config = AutoConfig.from_pretrained(base.folder, trust_remote_code=base.trust_remote_code)
-    meta = load_meta_model(base, config, None).module
+    meta = load_meta_model(replace(base, trained_tokens=()), config, None).module
     if scalars := [name for name, weight in meta.named_parameters() if not weight.ndim]:
         raise InputError(f"cluster.shard: FSDP2 can't shard {scalars[0]}, which is a single number. Set it to false.")
     kind: Any = type(meta)
@@ -88,8 +91,10 @@ def _load_own_rows(base: ModelFiles, dtype: torch.dtype) -> tuple[PreTrainedMode
     loader = type(kind.__name__, (kind,), {"__init__": build, "__module__": kind.__module__})
     with ExitStack() as hooks:
         model = load_weights(base, dtype, loader)
-    replaced = _replace_weights(model, lambda weight: torch.zeros((), dtype=weight.dtype).expand(weight.shape))
-    return model, {new: local(old) for old, new in replaced.items()}
+    loaded = set(model.parameters())
+    make_room(model, base.trained_tokens)  # the matrices that it makes whole stay so, since PEFT reads their rows
+    replaced = _replace_weights(model, lambda x: torch.zeros((), dtype=x.dtype).expand(x.shape) if x in loaded else x)
+    return model, {new: local(old) for old, new in replaced.items() if old in loaded}
 
 
 def _replace_weights(model: nn.Module, make: Callable[[Tensor], Tensor]) -> dict[Tensor, nn.Parameter]:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -10,6 +10,7 @@ import pyarrow as pa
 from truetune.data.index import SplitIndex, build_index, refuse_leaks, shared_prompts
 from truetune.data.manifest import Manifests, open_manifests
 from truetune.data.plan import Plan, training_plan, validation_plan
+from truetune.data.rows import CHAT
 from truetune.data.teacher_cache import TeacherCache, teacher_cache
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
 from truetune.errors import InputError, ManifestError, StorageError, quote
@@ -66,6 +67,7 @@ class CheckedData:
     validation: Plan
     warnings: list[str]
     caches: dict[Split, TeacherCache]  # under distill.top_k
+    trained_tokens: tuple[int, ...]  # the new ones, and under LoRA any stop token that the base doesn't know as one
 
     @property
     def plans(self) -> dict[str, tuple[Plan, Split]]:
@@ -116,6 +118,7 @@ def _check_inputs(job: Job, job_path: AnyPath) -> Inputs:
     named = pins | job.identity()
     if record and began(record):  # a later release may choose another default
         job = job.with_values("train", packs_per_step=record["job"]["train"]["packs_per_step"])
+        models["model"] = replace(models["model"], rules=record.get("rules", 1))
     inputs = Inputs(job, manifests, models, files, named, folder)
     inputs.earlier()
     return inputs
@@ -157,16 +160,29 @@ def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[
         for split, index in indexes.items()
         if job.distill and job.distill.top_k
     }
-    return CheckedData(indexes, training, validation, warnings, caches)
+    unseen = unseen_stops(job, inputs.base, info) if CHAT in train.kinds else {}
+    if unseen:
+        warnings.append(
+            f"The chat template ends a turn with {' or '.join(map(quote, unseen))}, which the base model doesn't stop "
+            "on. So that it learns to, that token's rows of the embedding and the head are trained beside LoRA."
+        )
+    return CheckedData(indexes, training, validation, warnings, caches, (*info.new_tokens, *unseen.values()))
 
 
-def plain_path_warnings(job: Job, info: ModelInfo, data: CheckedData) -> list[str]:
-    """Returns a warning for each model that is known to take the plain path, or raises if the job refuses that."""
-    from truetune.model.obstacles import plain_path_warning
+def unseen_stops(job: Job, base: ModelFiles, info: ModelInfo) -> dict[str, int]:
+    """Returns the ids of the template's stop tokens whose rows a LoRA job has to train, and doesn't already."""
+    tokenizer = info.tokenizer
+    if not (job.lora and tokenizer.template) or base.rules == 1 or info.adapts_head:
+        return {}
+    ids = {token: tokenizer.backend.token_to_id(token) for token in tokenizer.template.stop_tokens}
+    return {token: each for token, each in ids.items() if each is not None and each not in (*info.stops, *info.new_tokens)}
 
+
+def path_warnings(job: Job, info: ModelInfo, data: CheckedData) -> list[str]:
+    """Returns a warning for each model that is known to take a slower path, or raises if the job refuses that."""
     models = {"This model": info, "The teacher": info.teacher}
-    reasons = {who: model.obstacle(data.longest) for who, model in models.items() if model}
-    return [plain_path_warning(who, why, job.train.require_fast_path) for who, why in reasons.items() if why]
+    obstacles = {who: model.obstacle(data.longest) for who, model in models.items() if model}
+    return [each.warning(who, job.train.require_fast_path) for who, each in obstacles.items() if each]
 
 
 def trainer_config(inputs: Inputs, job: Job, data: CheckedData) -> TrainerConfig:
@@ -174,7 +190,8 @@ def trainer_config(inputs: Inputs, job: Job, data: CheckedData) -> TrainerConfig
     plan, longest = data.training, data.longest
     settings = job.lora, job.train, job.objective_settings, job.cluster.shard
     top_k = data.caches["train"].format if data.caches else None
-    return TrainerConfig(inputs.base, *settings, plan.total_steps, plan.packs_per_step, longest, inputs.teacher, top_k)
+    model = replace(inputs.base, trained_tokens=data.trained_tokens)
+    return TrainerConfig(model, *settings, plan.total_steps, plan.packs_per_step, longest, inputs.teacher, top_k)
 
 
 def _compare_ends(student: RowTokenizer, teacher: RowTokenizer) -> list[str]:

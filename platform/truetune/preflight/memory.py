@@ -13,6 +13,7 @@ from truetune.data.prefixes import shared_with_previous
 from truetune.losses.objective import Objective, objective_class
 from truetune.model.forward import CHUNK_LOGITS
 from truetune.model.loading import Sizes
+from truetune.model.obstacles import PLAIN
 from truetune.model.packed_forward import PREFIX_ALLOWANCE, micro_batch_tokens
 from truetune.threads import cores
 
@@ -63,12 +64,15 @@ class MemoryEstimate:
         room = gpus if on_gpu else cores() // job.cluster.cpus_per_worker
         usual = job.cluster.usual_workers(room, on_gpu, plan.packs_per_step)
         shared = np.concatenate([shared_with_previous(pack.marks) for pack in next(plan.steps()).packs])
+        unshared = plan.tokens_per_step - shared.sum()
         is_old = bool(gpus) and torch.cuda.get_device_capability() < (8, 0)  # with neither bf16 nor the flash kernel
         is_half = on_gpu and job.train.precision != "fp32" and not (is_old and job.train.precision == "auto")
-        config, plain = info.config.get_text_config(), bool(info.obstacle(data.longest))
+        config, obstacle = info.config.get_text_config(), info.obstacle(data.longest)
+        plain = obstacle is not None and obstacle.path == PLAIN
         # Attention is written out on the plain path, and under a soft cap. Else only a mask may grow so.
         is_written_out = plain or getattr(config, "attn_logit_softcapping", None)
         has_mask = on_gpu and (is_old or not is_half) and (shared.any() or getattr(config, "sliding_window", None))
+        has_mask = has_mask or any(hasattr(part, "sinks") for part in info.module.modules())
         return MemoryEstimate(
             info.sizes,
             info.teacher.sizes if info.teacher and not data.caches else None,
@@ -78,7 +82,7 @@ class MemoryEstimate:
             frozen_bytes=2 if is_half else 4,
             longest=int(plan.examples.lengths.max()),
             most_lengths=int(np.percentile(plan.examples.lengths, 90, method="inverted_cdf")),
-            pack_tokens=math.ceil(1.25 * (plan.tokens_per_step - shared.sum()) / plan.packs_per_step),  # steps differ
+            pack_tokens=0 if obstacle else math.ceil(1.25 * unshared / plan.packs_per_step),  # steps differ
             prefix=int(shared.max()),
             workers=job.cluster.fewest_workers if job.cluster.workers else usual,
             shard=job.cluster.shard,
@@ -153,7 +157,8 @@ class MemoryEstimate:
         return advice and f"A worker needs about {self.peak / GIB:.1f} GiB. {advice}"
 
     def _changes(self) -> Iterator[tuple[str, "MemoryEstimate"]]:
-        if (total := self.student.total) == self.student.trainable:
+        if self.student.trains_every_weight:
+            total = self.student.total
             added = int(total * LORA_SHARE)
             yield "lora.r=16", replace(self, student=replace(self.student, total=total + added, trainable=added))
         workers = max(2, self.workers * (1 + self.shard))
@@ -162,17 +167,19 @@ class MemoryEstimate:
         yield "distill.top_k=64", replace(self, teacher=None)
         yield f"data.max_seq_len={self.most_lengths} data.overlength=exclude", replace(self, longest=self.most_lengths)
         limit = micro_batch_tokens(self.device, self.fused, self.student)
-        times = 2 * math.ceil(self.pack_tokens / limit)  # so that a pack is half a micro-batch, or half what it was
+        times = 2 * max(
+            1, math.ceil(self.pack_tokens / limit)
+        )  # so that a pack is half a micro-batch, or half what it was
         yield f"train.packs_per_step={times * self.packs}", replace(self, pack_tokens=self.pack_tokens // times)
         if self.device == "cuda":
             yield "train.precision=fp16", replace(self, frozen_bytes=2)
 
     def _gathered(self, model: Sizes) -> float:
         """Returns the bytes of what a sharded worker holds whole at a time: the embeddings and two layers."""
-        is_trained = model.trainable == model.total
+        is_trained = model.trains_every_weight
         if not self.shard:
             return 0
         if self.device == "cpu":
             return (model.vocabulary * model.width + 2 * model.total / model.layers) * (12 if is_trained else 4)
-        layers = 2 * (model.total - model.ends) / model.layers * self.frozen_bytes
+        layers = 2 * (model.total - model.carried - model.ends) / model.layers * self.frozen_bytes
         return 8 * model.ends + 2 * layers if is_trained else self.frozen_bytes * model.ends + layers

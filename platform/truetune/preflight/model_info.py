@@ -1,16 +1,20 @@
 """What can be known of a job's models without their weights."""
 
-from dataclasses import dataclass
+import copy
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
 from truetune.data.tokenize.teacher_match import match_teacher
-from truetune.errors import InputError, refusing_model
+from truetune.errors import InputError, quote, refusing_model
+from truetune.export.stored import read_object
+from truetune.export.writer import GENERATION
 from truetune.job.model_files import ModelFiles
 from truetune.job.schema import Lora, flatten
 
 if TYPE_CHECKING:
     from truetune.model.loading import Sizes
+    from truetune.model.obstacles import Obstacle
 
 
 @dataclass(frozen=True)
@@ -21,10 +25,20 @@ class ModelInfo:
     context: int | None  # the positions that the model was made for
     extrapolates: bool  # whether it can be trained past them
     module: Any  # with no weights
+    new_tokens: tuple[int, ...]  # the ids of model.new_tokens
+    stops: tuple[int, ...]  # those that the model's own files say it stops on
     teacher: "ModelInfo | None" = None
 
-    def obstacle(self, longest: int) -> str | None:
-        """Returns why the model will take the plain path, if that shows before its weights are loaded."""
+    @property
+    def adapts_head(self) -> bool:
+        """Whether LoRA is on the embedding or the head."""
+        return any(
+            hasattr(end, "base_layer")
+            for end in (self.module.get_input_embeddings(), self.module.get_output_embeddings())
+        )
+
+    def obstacle(self, longest: int) -> "Obstacle | None":
+        """Returns what keeps the model from the fast path, if that shows before its weights are loaded."""
         from truetune.model.obstacles import known_obstacle
 
         return known_obstacle(self.module, longest)
@@ -63,8 +77,15 @@ def read_model_info(
         )
     if getattr(config, "quantization_config", None):
         raise InputError(f"{key}: {base.name} is quantised. Name the unquantised model.")
-    meta = load_meta_model(base, config, lora)
-    row_tokenizer = RowTokenizer.of(tokenizer, text.vocab_size, max_seq_len)
+    new_tokens = tuple(tokenizer.convert_tokens_to_ids(list(base.new_tokens)))
+    if skipped := set(range(text.vocab_size, max(new_tokens, default=0))) - set(new_tokens):
+        raise InputError(
+            f"model.new_tokens: the tokenizer of {base.name} has tokens that the model has no rows for, such as "
+            f"{quote(tokenizer.convert_ids_to_tokens(min(skipped)))}. List those too."
+        )
+    meta = load_meta_model(replace(base, trained_tokens=new_tokens), copy.deepcopy(config), lora)
+    vocabulary = meta.module.config.get_text_config().vocab_size
+    row_tokenizer = RowTokenizer.of(tokenizer, vocabulary, max_seq_len, base)
     of_teacher = read_model_info(teacher, max_seq_len) if teacher else None
     rope = flatten(getattr(text, "rope_parameters", None) or {})
     return ModelInfo(
@@ -75,5 +96,16 @@ def read_model_info(
         # Past its context, dynamic RoPE remembers the longest row that the worker has seen.
         extrapolates=bool(rope) and "dynamic" not in rope.values(),
         module=meta.module,
+        new_tokens=new_tokens,
+        stops=_own_stops(base, config),
         teacher=of_teacher,
     )
+
+
+def _own_stops(base: ModelFiles, config: Any) -> tuple[int, ...]:
+    generation = read_object(path) if (path := base.folder / GENERATION).is_file() else {}
+    named = [
+        generation.get("eos_token_id"),
+        *(getattr(each, "eos_token_id", None) for each in (config, config.get_text_config())),
+    ]
+    return tuple(stop for each in named for stop in (each if isinstance(each, list) else [each]) if stop is not None)

@@ -30,11 +30,11 @@ def token_row_at(index: SplitIndex, position: int, tokenizer: RowTokenizer) -> T
 def choose_samples(
     index: SplitIndex, examples: ExampleIndex, tokenizer: RowTokenizer, count: int, context: int | None
 ) -> list[Sample]:
-    """Returns evenly spaced examples as prompts and targets. A conversation's target is its first answer."""
+    """Returns evenly spaced examples as prompts and targets. A chat's target is its example's first answer."""
     samples = []
     for position in evenly_spaced(examples, count).rows.tolist():
         token_row, chat = token_row_at(index, position, tokenizer), index.row_at(index.row_of(position)).conversation
-        answered = next((turn for turn in chat.turns if chat.messages[turn].get("weight", 1)), 0) if chat else 0
+        answered = token_row.get("first_turn")
         question = chat.messages[answered - 1]["content"] if chat and answered else None
         tokens, start = token_row["tokens"], token_row["supervised"].index(1)
         end = (token_row["supervised"] + b"\0").index(0, start)

@@ -5,11 +5,12 @@ from typing import Any
 
 from truetune.distributed.group import Group
 from truetune.losses.objective import objective_class
+from truetune.losses.router import WithRouterLoss, balancing_loss_of
 from truetune.losses.teacher import CachedTeacher, LiveTeacher, Teacher
 from truetune.model.device import Device
 from truetune.model.forward import EagerForward, Forward
 from truetune.model.loading import LoadedModel, load_model
-from truetune.model.obstacles import plain_path_warning
+from truetune.model.obstacles import Obstacle
 from truetune.model.parity import choose_forward
 from truetune.train.config import TrainerConfig
 from truetune.train.device_metrics import DeviceMetrics
@@ -40,6 +41,8 @@ def build_trainer(
         return live
 
     objective = objective_class(config.objective_settings)(config.objective_settings, model, forward, teacher)
+    if config.model.rules > 1 and balancing_loss_of(model.module):
+        objective = WithRouterLoss(objective)
     gpu = DeviceMetrics(model, device) if device.torch_device.type == "cuda" else None
     plan = config.total_steps, config.packs_per_step
     trainer = Trainer(model, forward, objective, device, config.train, *plan, gpu, overlaps_sum=True)
@@ -76,8 +79,6 @@ def _forward(
         forward, reason = EagerForward(model.module, device), recorded.get(f"{entry}_reason") or "the run began on it"
     else:
         forward, reason = choose_forward(model, device, config.longest, warn)
-    if reason and forward.name == EagerForward.name:
-        warn(plain_path_warning(who, reason, config.train.require_fast_path))
-    elif reason:
-        warn(f"{who} computes shared prefixes anew, because {reason}.")
+    if reason:
+        warn(Obstacle(forward.name, reason).warning(who, config.train.require_fast_path))
     return forward, reason

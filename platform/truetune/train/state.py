@@ -84,17 +84,19 @@ class Snapshot:
 def load_state(trainer: Trainer, folder: Location) -> TrainState:
     """Loads a checkpoint into the trainer, and returns the loop's state."""
     stored, optimizer = json.loads((folder / STATE).read_bytes()), trainer.optimizer
-    shards = stored.get("shards", 1)
+    shards, names = stored.get("shards", 1), {_in_text_model(name): name for name in optimizer.weights}
     for rank in range(shards):
         overlaps = {name: rows for name, *rows in _overlaps(trainer, rank, shards)}
         if not overlaps:
             continue
         with (folder / _file(WEIGHTS, rank, shards)).local_copy() as path, safe_open(path, "pt") as file:
+            keys = {_in_text_model(key): key for key in file.offset_keys()}
             for name, (theirs, ours) in overlaps.items():
-                optimizer.weights[name][ours] = file.get_slice(name)[theirs]
+                optimizer.weights[name][ours] = file.get_slice(keys[_in_text_model(name)])[theirs]
         with (folder / _file(OPTIMIZER, rank, shards)).local_copy() as path, safe_open(path, "pt") as file:
             for key in file.offset_keys():
                 name, _, kind = key.rpartition("/")
+                name = names[_in_text_model(name)]
                 if kind == "step":  # for a weight of which this worker has no rows, too
                     optimizer.state_of(name)[kind].copy_(file.get_tensor(key))
                 elif name in overlaps:
@@ -103,6 +105,11 @@ def load_state(trainer: Trainer, folder: Location) -> TrainState:
     trainer.loss_scale, trainer.steps_at_scale = stored["loss_scaler"]["scale"], stored["loss_scaler"]["steps_at_scale"]
     state = _restored(TrainState, stored["progress"])
     return replace(state, epoch_sums=_restored(MetricSums, state.epoch_sums))
+
+
+def _in_text_model(name: str) -> str:
+    """Returns a weight's name without its wrapper's part, which some models' checkpoints from 0.2.0 lack."""
+    return name.replace("language_model.", "")
 
 
 def _restored(kind: Any, stored: dict[str, Any]) -> Any:

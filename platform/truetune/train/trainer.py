@@ -114,7 +114,7 @@ class Trainer:
     def _run_micro_batch(self, examples: Sequence[Example], grad_scale: float | None) -> LossOutput:
         """Returns the losses. With a `grad_scale`, also adds that multiple of their gradient to the step's."""
         prepared = self.objective.prepare(examples)
-        output = self.objective.loss_and_backward(self.forward(examples, grad_scale), prepared)
+        output = self.objective.loss_and_backward(self.objective.run(examples, grad_scale), prepared)
         if grad_scale is not None:
             self.reducer.add_gradient()
         return output

@@ -1,7 +1,6 @@
 """Tokenises and checks a row's text, in a form that a Ray task can use without importing transformers or torch."""
 
 import functools
-from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,19 @@ from tokenizers import Tokenizer
 from truetune.data.conversation import Conversation
 from truetune.data.strict_json import RowError
 from truetune.data.tokenize.chat_template import TEMPLATE_FIX, ChatTemplate
+from truetune.data.tokenize.turns import Turn, Turns
+from truetune.data.tokenize.whole_conversation import WholeConversation
 from truetune.errors import quote
+from truetune.job.model_files import RULES, ModelFiles
+
+SEPARATOR = "\0"
+
+
+@dataclass
+class ChatExample:
+    tokens: list[int]
+    mask: bytearray  # a 1 for each supervised token
+    first_turn: int  # the position of the first message that it supervises
 
 
 @dataclass(frozen=True)
@@ -23,14 +34,16 @@ class RowTokenizer:
     bos_id: int | None = None  # if the tokenizer puts it before a text
     template: ChatTemplate | None = None
     teacher: "RowTokenizer | None" = None  # set when distilling from a teacher whose tokenizer isn't identical
+    rules: int = RULES
 
     @staticmethod
-    def of(tokenizer: Any, vocab_size: int, max_seq_len: int) -> "RowTokenizer":
+    def of(tokenizer: Any, vocab_size: int, max_seq_len: int, base: ModelFiles | None = None) -> "RowTokenizer":
         """Builds one from a transformers tokenizer."""
         backend, bos = tokenizer.backend_tokenizer, tokenizer.bos_token_id
         settings = backend.to_str(), backend.encode_special_tokens, tokenizer.eos_token_id
         bos = bos if tokenizer.encode("a")[:1] == [bos] else None
-        return RowTokenizer(*settings, vocab_size, max_seq_len, bos, ChatTemplate.of(tokenizer))
+        template = ChatTemplate.of(tokenizer, base.new_tokens if base else ())
+        return RowTokenizer(*settings, vocab_size, max_seq_len, bos, template, rules=base.rules if base else RULES)
 
     @property
     def backend(self) -> Tokenizer:
@@ -43,31 +56,55 @@ class RowTokenizer:
     def encode(self, texts: list[str]) -> list[list[int]]:
         return [each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
-    def encode_conversation(self, conversation: Conversation) -> tuple[list[int], bytes]:
-        """Returns the tokens, encoded as one text as at inference, and a mask with a 1 byte for each supervised one."""
+    def encode_conversation(self, conversation: Conversation) -> list[ChatExample]:
+        """Returns one example, or more where the template writes a turn otherwise once another follows it.
+
+        Each turn's prompt has the tokens that a server would give it, and all after those is supervised.
+        """
         if self.template is None:
             raise RowError(f"the row is a conversation, but the model has no chat template. {TEMPLATE_FIX}")
-        text, spans = self.template.spans(conversation)
-        [encoding] = self.backend.encode_batch([text], add_special_tokens=False)
-        tokens, (starts, ends) = encoding.ids, zip(*encoding.offsets, strict=True)
-        self.check("conversation", tokens, self.teacher.encode([text])[0] if self.teacher else tokens)
-        mask = bytearray(len(tokens))
-        for start, end in spans:
-            first, last = bisect_right(ends, start), bisect_left(starts, end)
-            # A token may take a space from before the turn's start. One that takes more is the header's.
-            if text[starts[first] : start].strip(" "):
-                if text[start : ends[first]].strip():
-                    raise RowError(
-                        f"the token {quote(text[starts[first] : ends[first]])} is part role header and part answer, "
-                        f"so it can't be masked with certainty. {TEMPLATE_FIX}"
-                    )
-                first += 1
-            if not first or self.backend.id_to_token(tokens[last - 1]) not in self.template.turn_ends:
-                raise RowError(
-                    f"the tokenizer doesn't keep the template's role headers and turn ends apart. {TEMPLATE_FIX}"
-                )
-            mask[first:last] = b"\1" * (last - first)
-        return tokens, bytes(mask)
+        if self.rules == 1:
+            tokens, mask = self._masker.encode(conversation, self.backend)
+            first = next(turn for turn in conversation.turns if conversation.messages[turn].get("weight", 1))
+            return [ChatExample(tokens, bytearray(mask), first)]
+        turns, text = self._masker.of(conversation)
+        [whole], examples = self._encode_checked([text]), list[ChatExample]()
+        for turn in reversed(turns):
+            prompt, tokens = self._encode_turn(turn)
+            example = next((each for each in examples if each.tokens[: len(tokens)] == tokens), None)
+            if example is None:
+                own = whole if whole[: len(tokens)] == tokens and not examples else tokens
+                examples.append(example := ChatExample(own, bytearray(len(own)), turn.position))
+            example.mask[len(prompt) : len(tokens)] = b"\1" * (len(tokens) - len(prompt))
+            example.first_turn = turn.position
+        return examples[::-1]
+
+    @functools.cached_property
+    def _masker(self) -> Any:
+        assert self.template
+        return (WholeConversation if self.rules == 1 else Turns)(self.template)
+
+    def _encode_turn(self, turn: Turn) -> tuple[list[int], list[int]]:
+        """Returns the prompt's tokens, and those of the prompt and the answer."""
+        assert self.template
+        prompt, tokens = self._encode_checked([turn.prompt, turn.prompt + turn.answer])
+        if tokens[: len(prompt)] != prompt:  # in one text, a token spans the two
+            # Behind a separator that merges with nothing, the answer gets no space of the tokenizer's own.
+            separator, answer = self._encode_checked([SEPARATOR, SEPARATOR + turn.answer])
+            joined, tokens = tokens, prompt + answer[len(separator) :]
+            if self.backend.decode(tokens, False) != self.backend.decode(joined, False):
+                raise RowError(f"the tokenizer can't keep the template's prompt and the answer apart. {TEMPLATE_FIX}")
+        if not prompt or self.backend.id_to_token(tokens[-1]) not in self.template.stop_tokens:
+            raise RowError(
+                f"the tokenizer doesn't keep the template's role headers and turn ends apart. {TEMPLATE_FIX}"
+            )
+        return prompt, tokens
+
+    def _encode_checked(self, texts: list[str]) -> list[list[int]]:
+        ours = self.encode(texts)
+        for tokens, teachers in zip(ours, self.teacher.encode(texts) if self.teacher else ours, strict=True):
+            self.check("conversation", tokens, teachers)
+        return ours
 
     def check(self, field: str, tokens: list[int], teachers: list[int]) -> None:
         """Raises if `tokens` can't be trained on, or differ from `teachers`, the teacher's tokens for the same text."""

@@ -1,4 +1,4 @@
-"""Tokenises a manifest's chunk into an Arrow table, with a row for each pair, conversation or window of a text."""
+"""Tokenises a manifest's chunk into an Arrow table, with a row for each example."""
 
 import hashlib
 import json
@@ -12,18 +12,16 @@ from truetune.data.manifest import Chunk
 from truetune.data.prefixes import DEPTHS, prefix_marks
 from truetune.data.rows import CHAT, FIELDS, PAIR, TEXT, Row, parse_row
 from truetune.data.strict_json import RowError, canonical
-from truetune.data.tokenize.row_tokenizer import RowTokenizer
+from truetune.data.tokenize.row_tokenizer import ChatExample, RowTokenizer
 from truetune.errors import ManifestError
 
 TokenRow = dict[str, Any]  # one table row
 KINDS = list(FIELDS)
-# Raise it whenever some row would get other tokens or another mask. It is part of the teacher cache's key.
-TOKENIZING_VERSION = 1
 
 # What the driver sees of a row: lengths and hashes.
 INDEX_SCHEMA = pa.schema(
     [
-        ("starts_line", pa.bool_()),  # false for a text's later windows
+        ("starts_line", pa.bool_()),  # false for a line's later examples
         ("kind", pa.int8()),  # the index of its schema_version in KINDS
         ("length", pa.int32()),
         ("supervised_count", pa.int32()),
@@ -71,7 +69,7 @@ def encode_rows(rows: Sequence[Row], tokenizer: RowTokenizer) -> Iterator[list[T
         if chat := row.conversation:
             prompt_hash = _hash(b"\xfe" + canonical({"messages": chat.opening, "tools": chat.tools}))
             example_hash = _hash(prompt_hash + canonical({"messages": chat.messages}))
-            token_rows = [_example_or_rejection(row, *tokenizer.encode_conversation(chat), tokenizer)]
+            token_rows = _chat_rows(row, tokenizer.encode_conversation(chat), tokenizer)
         elif row.prompt is None:
             prompt_hash = example_hash = _hash(b"\xff" + row.target.encode())
             token_rows = list(_windows(row, [*take("text"), tokenizer.eos_id], tokenizer))
@@ -123,6 +121,17 @@ def _example_or_rejection(row: Row, tokens: list[int], mask: bytes, tokenizer: R
         "content_sha256": row.content_sha256,
     }
     return {"length": length, "supervised_count": supervised, "id": row.id, "rejection": json.dumps(rejection)}
+
+
+def _chat_rows(row: Row, examples: list[ChatExample], tokenizer: RowTokenizer) -> list[TokenRow]:
+    """Returns a conversation's table rows. If one of its examples is overlength, the whole is rejected."""
+    longest = max(examples, key=lambda example: len(example.tokens))
+    if len(longest.tokens) > tokenizer.max_seq_len:
+        return [_example_or_rejection(row, longest.tokens, bytes(longest.mask), tokenizer)]
+    return [
+        _example(f"{row.id}#{n}" if n > 1 else row.id, each.tokens, bytes(each.mask)) | {"first_turn": each.first_turn}
+        for n, each in enumerate(examples, 1)
+    ]
 
 
 def _windows(row: Row, tokens: list[int], tokenizer: RowTokenizer) -> Iterator[TokenRow]:

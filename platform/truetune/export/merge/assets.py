@@ -10,6 +10,7 @@ from truetune.export.merge.adapters import Adapter
 from truetune.export.stored import read_object
 from truetune.export.writer import GENERATION, ModelAssets, files_matching, inherited_files
 from truetune.job.model_files import ModelFiles
+from truetune.job.named_template import template_in
 
 VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
 SETTINGS = ("tokenizer_config.json", "special_tokens_map.json")
@@ -45,8 +46,8 @@ def merged_assets(
         tokenizer = _padded(source, base)
     texts: dict[str, str] = {}
     folders = [*(adapter.folder for adapter in reversed(adapters)), base.folder]
-    for folder in folders if not _template(source) else ():
-        if template := _template(folder):
+    for folder in folders if not template_in(source) else ():
+        if template := template_in(folder):
             files |= files_matching(folder, ["additional_chat_templates/*.jinja"])
             texts["chat_template.jinja"] = template
             break
@@ -69,15 +70,6 @@ def token_count(folder: Path) -> int:
     return max(
         [len(spec.get("model", {}).get("vocab", ())), *(token["id"] + 1 for token in spec.get("added_tokens", ()))]
     )
-
-
-def _template(folder: Path) -> str | None:
-    if (path := folder / "chat_template.jinja").is_file():
-        return path.read_text("utf-8", "replace")
-    named = read_object(folder / SETTINGS[0]).get("chat_template") if (folder / SETTINGS[0]).is_file() else None
-    if isinstance(named, list):
-        return next((each.get("template") for each in named if each.get("name") == "default"), None)
-    return named
 
 
 def _padded(folder: Path, base: ModelFiles) -> Any:

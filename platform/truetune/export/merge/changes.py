@@ -26,20 +26,26 @@ class Recipe:
     start: Stored  # the same, or an adapter's whole tensor, which replaces it and every earlier change
     changes: tuple[Change, ...] = ()
     taken: np.ndarray | None = None  # the rows of `start`, if it is a parameter that the files split
+    grown: Shape | None = None  # its shape, if it has more tokens than `start`; theirs start as zeros
 
     @property
     def shape(self) -> Shape:
-        return self.start.shape if self.taken is None else self.original.shape
+        return self.grown or self.start.shape if self.taken is None else self.original.shape
 
     @property
     def is_changed(self) -> bool:
-        return bool(self.changes) or self.start is not self.original
+        return bool(self.changes) or self.start is not self.original or bool(self.grown)
 
     def then(self, change: Change) -> "Recipe":
         return replace(self, changes=(*self.changes, change))
 
     def started(self, rows: slice) -> np.ndarray:
         """Returns those rows in fp32, before any change."""
+        if self.grown:
+            (count, width), stored = as_matrix(self.grown), as_matrix(self.start.shape)[0]
+            first, last, _ = rows.indices(count)
+            values = self.start.read(slice(min(first, stored), min(last, stored)))
+            return np.pad(values, [(0, last - first - len(values)), (0, width - values.shape[1])])
         if self.taken is None:
             return self.start.read(rows)
         wanted = self.taken[rows]

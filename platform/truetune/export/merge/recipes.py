@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 
 from truetune.errors import InputError, quote
 from truetune.export.merge.adapters import Adapter
@@ -90,6 +91,8 @@ class Recipes:
         if isinstance(ids, dict):  # a tied head has the embedding's
             owners = [module, *(name.removesuffix(".weight") for name in self._tied_parameters[:1])]
             ids = next((ids[key] for owner in owners for key in ids if owner.endswith(key)), None)
+        if ids and max(ids) >= count and len({index for index in ids if index >= count}) == max(ids) + 1 - count:
+            self._grow(count := max(ids) + 1)
         if not ids or not all(0 <= index < count for index in ids):
             raise adapter.error(
                 f"trainable_token_indices doesn't name rows of the {count:,} in {parameter}. {OTHER_BASE}"
@@ -102,6 +105,13 @@ class Recipes:
                 changed.append(head)
         for name in (self._weight_map.pieces(each)[0].name for each in changed):
             self._recipes[name] = self._recipes[name].then(NewRows(tensor, ids))
+
+    def _grow(self, count: int) -> None:
+        """Gives the embedding and the head room for so many tokens."""
+        for parameter in filter(self._shapes.__contains__, self._weight_map.by_token):
+            self._shapes[parameter] = shape = (count, *self._shapes[parameter][1:])
+            name = self._weight_map.pieces(parameter)[0].name
+            self._recipes[name] = replace(self._recipes[name], grown=shape)
 
     def _add_low_rank(self, adapter: Adapter, module: str, depth: int, parts: dict[str, Stored]) -> None:
         any_part = next(iter(parts.values()))

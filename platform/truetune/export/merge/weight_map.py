@@ -5,7 +5,7 @@ meta device. Importing torch and transformers takes longer than merging a small 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,22 +49,19 @@ def weight_map_of(
         and all(name in shapes and len(shapes[name]) < 3 and vocabulary not in shapes[name] for name in changed)
     ):
         return WeightMap(shapes)
-    return _from_meta_model(_meta_model(base), stored)
+    # An adapter for a model of several parts was made either on its own class, or on its text model alone.
+    is_text_alone = not any(part in name for name in changed for part in ("language_model.", "text_model."))
+    return _from_meta_model(_meta_model(base, is_text_alone), stored)
 
 
 def _from_meta_model(model: Any, stored: dict[str, Stored]) -> WeightMap:
     """Returns the weight map that follows from transformers' rules for loading this model."""
     import torch
     from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.pytorch_utils import Conv1D
 
-    state, rules = model.state_dict(), get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-    renamed, converted = dict[str, str](), dict[str, set[str]]()
-    for name in stored:
-        parameter, by_converter = loading.rename_source_key(name, renamings, converters, model.base_model_prefix, state)
+    state, renamed, converted = model.state_dict(), dict[str, str](), dict[str, set[str]]()
+    for name, (parameter, by_converter) in loaded_as(model, stored).items():
         if by_converter:
             converted.setdefault(parameter, set()).add(name)
         else:
@@ -95,7 +92,21 @@ def _from_meta_model(model: Any, stored: dict[str, Stored]) -> WeightMap:
     return WeightMap(shapes, pieces, transposed, by_token + bias, tied)
 
 
-def _meta_model(base: ModelFiles) -> Any:
+def loaded_as(model: Any, names: Iterable[str]) -> dict[str, tuple[str, bool]]:
+    """Returns the parameter that transformers loads each stored tensor into, and whether it is rearranged."""
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    state, rules = model.state_dict(), get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    found = {
+        name: loading.rename_source_key(name, renamings, converters, model.base_model_prefix, state) for name in names
+    }
+    return {name: (parameter, bool(converter)) for name, (parameter, converter) in found.items()}
+
+
+def _meta_model(base: ModelFiles, is_text_alone: bool) -> Any:
     """Builds the base model on the meta device, with no weights."""
     import torch
     import transformers
@@ -104,7 +115,8 @@ def _meta_model(base: ModelFiles) -> Any:
         config = transformers.AutoConfig.from_pretrained(base.folder, trust_remote_code=base.trust_remote_code)
         named = getattr(transformers, (config.architectures or [""])[0], None)
         with torch.device("meta"):
-            if named and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            is_causal = is_text_alone or config.get_text_config() is config
+            if named and not (is_causal and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
                 return named(config)
             return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=base.trust_remote_code)
 

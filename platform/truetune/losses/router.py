@@ -1,0 +1,70 @@
+"""A mixture of experts' load-balancing loss, for a model whose config asks for it."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truetune.data.examples import Example
+from truetune.errors import InputError
+from truetune.kernels.transfer import to_device
+from truetune.losses.objective import LossOutput, Objective
+from truetune.model.architecture import text_body
+from truetune.model.forward import ForwardOutput
+
+
+def router_weight(config: Any) -> float:
+    """Returns the weight that transformers gives the router's loss: none, unless `output_router_logits` is set."""
+    text = config.get_text_config()
+    return getattr(text, "router_aux_loss_coef", 0) if getattr(text, "output_router_logits", False) else 0
+
+
+def balancing_loss_of(model: Any) -> Any:
+    """Returns the family's own function for the loss, or None if transformers computes none for it."""
+    function = getattr(sys.modules[type(text_body(model)).__module__], "load_balancing_loss_func", None)
+    return function if router_weight(model.config) else None
+
+
+class WithRouterLoss(Objective):
+    """Adds the router's loss to another objective's.
+
+    It is computed for each example alone, so packing can't change it, and each supervised token bears its example's.
+    """
+
+    def __init__(self, inner: Objective) -> None:
+        if type(inner).divisor is not Objective.divisor:
+            raise InputError(
+                "model.name: its config asks for a router's loss, which only a loss over tokens can take. "
+                "Set output_router_logits to false in its config.json."
+            )
+        super().__init__(inner.settings, inner.model, inner.forward)
+        module, self._inner = inner.model.module, inner
+        self._loss, self._weight = balancing_loss_of(module), router_weight(module.config)
+        self._top_k = module.config.get_text_config().num_experts_per_tok
+        self.metrics, self.validation_metric = (*dict.fromkeys(["ce_loss", *inner.metrics]), "router_loss"), "ce_loss"
+
+    def micro_batches(self, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
+        return self._inner.micro_batches(examples)
+
+    def prepare(self, examples: Sequence[Example]) -> Any:
+        return self._inner.prepare(examples), [len(example.targets) for example in examples]
+
+    def run(self, examples: Sequence[Example], grad_scale: float | None) -> ForwardOutput:
+        """Feeds each example's last token too, which predicts nothing but is routed."""
+        longer = [Example(x.id, np.append(x.tokens, 0), np.append(x.supervised, False)) for x in examples]
+        return self.forward(longer, grad_scale, routers=True)
+
+    def loss_and_backward(self, output: ForwardOutput, prepared: Any) -> LossOutput:
+        prepared, counts = prepared
+        balance = torch.stack([self._balance(logits) for logits in output.router_logits])
+        by_token = balance[to_device(np.repeat(np.arange(len(counts)), counts), balance.device)]
+        inner = self._inner.loss_and_backward(replace(output, other_loss=self._weight * by_token.sum()), prepared)
+        metrics = {"ce_loss": inner.losses} | inner.metrics | {"router_loss": by_token.detach()}
+        return LossOutput(inner.losses + self._weight * by_token.detach(), inner.correct, metrics)
+
+    def _balance(self, logits: tuple[Tensor, ...]) -> Tensor:
+        return self._loss(tuple(each.float() for each in logits), logits[0].shape[-1], self._top_k)

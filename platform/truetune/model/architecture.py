@@ -1,0 +1,44 @@
+"""Finds the parts of a transformers model: the class that loads it, its text model and its experts."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import transformers
+from torch import nn
+
+
+def auto_class(config: Any) -> Any:
+    """Returns the auto class that gives the checkpoint's own class, which may have a vision tower around its text."""
+    is_text_alone = (config.architectures or [""])[0].endswith("ForCausalLM") or hasattr(config, "auto_map")
+    has_more = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
+    if has_more and not (is_text_alone and _is_causal(config)):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def _is_causal(config: Any) -> bool:
+    own_code = getattr(config, "auto_map", {})
+    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in own_code
+
+
+def text_body(model: Any) -> Any:
+    """Returns the module that turns tokens into the head's input."""
+    if model.config.get_text_config() is model.config:
+        return model.base_model
+    decoder = model.get_decoder()
+    return getattr(decoder, "model", decoder) if decoder.get_output_embeddings() else decoder
+
+
+def carried_weights(model: Any) -> set[nn.Parameter]:
+    """Returns the weights outside the text model, such as a vision tower's. They are never trained."""
+    if not isinstance(model, transformers.PreTrainedModel) or model.config.get_text_config() is model.config:
+        return set()
+    parts = filter(None, [text_body(model), model.get_input_embeddings(), model.get_output_embeddings()])
+    return set(model.parameters()) - {weight for part in parts for weight in part.parameters()}
+
+
+def expert_stacks(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    """Yields the weights that hold one matrix for each of a layer's experts."""
+    for prefix, module in model.named_modules():
+        if "expert" in type(module).__name__.lower():
+            yield from (each for each in module.named_parameters(prefix, recurse=False) if each[1].ndim == 3)

@@ -1,0 +1,77 @@
+"""A template's arguments, a borrowed template, and the masks of a run from an earlier release."""
+
+import json
+
+import pytest
+from transformers import AutoTokenizer
+
+from tests import bare, chat_shapes, tiny
+from tests.chat_shapes import CHATML, QWEN, assistant, row, user
+from tests.model.test_families import export
+from truetune.job.file import load_job
+from truetune.preflight.checks import check_inputs
+from truetune.runs.record import write_record
+
+SWITCHED = QWEN + "{{ '<think>\n\n</think>\n\n' if add_generation_prompt and enable_thinking is false }}{{ note }}"
+TURNS = [user("a"), assistant("b"), user("c"), assistant("d")]
+
+
+def model_with(folder, template):
+    chat_shapes.tokenizer(template).save_pretrained(tiny.save_model(folder, vocab_size=340))
+    return folder
+
+
+def answers(engine):
+    return [engine.inputs.model_info().tokenizer.backend.decode(each.targets, False) for each in engine.examples()]
+
+
+@pytest.mark.parametrize("lora", [{}, None])
+def test_arguments_are_trained_with_and_saved(tmp_path, lora):
+    job = tiny.write_job(tmp_path, model_with(tmp_path / "base", SWITCHED), [row("a", *TURNS[:2])], lora=lora)
+    assert answers(bare.engine(job)) == ["<think>\n\n</think>\n\nb<|im_end|>"]
+    engine = bare.engine(job, "model.chat_template_kwargs.enable_thinking=false")
+    assert answers(engine) == ["b<|im_end|>"]
+    saved = AutoTokenizer.from_pretrained(export(engine, tmp_path)[1])
+    options = {"add_generation_prompt": True, "tokenize": False}
+    assert saved.apply_chat_template(TURNS[:1], **options).endswith("</think>\n\n")
+    assert saved.apply_chat_template(TURNS[:1], **options, enable_thinking=True).endswith("assistant\n")
+
+
+def test_an_arguments_text_stays_text(tmp_path):
+    text = '") %}{{ 1 + 1 }}\\n\n é {#'
+    job = tiny.write_job(tmp_path, model_with(tmp_path / "base", "{{ note }}" + CHATML), [row("a", *TURNS[:2])])
+    settings = json.loads(job.read_text())
+    settings["model"]["chat_template_kwargs"] = {"note": text}
+    job.write_text(json.dumps(settings))
+    assert check_inputs(load_job(job), job).model_info().tokenizer.template.render(TURNS).startswith(text + "<|im_")
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("chat_template_kwargs.enable_thinkin=false", "Did you mean enable_thinking?"),
+        ("chat_template_kwargs.messages=a", "a template's own arguments"),
+        ("chat_template=nobody/nothing", 'model.chat_template: "nobody/nothing"'),
+    ],
+)
+def test_refusals(cli, tmp_path, setting, cause):
+    job = tiny.write_job(tmp_path, model_with(tmp_path / "base", SWITCHED), [row("a", *TURNS)])
+    assert cause in cli("check", job, f"model.{setting}").refusal()
+
+
+def test_another_models_template_is_borrowed(cli, tmp_path, llama):
+    job = tiny.write_job(tmp_path, model_with(tmp_path / "base", None), [row("a", *TURNS)])
+    lender = model_with(tmp_path / "lender", chat_shapes.GEMMA)
+    assert answers(bare.engine(job, f"model.chat_template={lender}")) == ["b<end_of_turn>d<end_of_turn>"]
+    assert "has no chat template" in cli("check", job, f"model.chat_template={llama}").refusal()
+
+
+def test_a_stopped_run_keeps_the_masks_and_the_weights_that_it_began_with(tmp_path):
+    job = tiny.write_job(tmp_path, model_with(tmp_path / "base", QWEN), [row("a", *TURNS)], lora={})
+    new = bare.engine(job)
+    assert len(answers(new)) == 2 and new.config.model.trained_tokens
+    new.inputs.folder.path.mkdir(parents=True)
+    began = {"job": new.inputs.job.model_dump(), "identity": new.inputs.identity, "device": {"type": "cpu"}}
+    write_record(new.inputs.folder, None, **began)  # with no `rules`, as up to 0.2.0
+    old = bare.engine(job)
+    assert (answers(old), old.config.model.trained_tokens) == (["b<|im_end|>d<|im_end|>"], ())

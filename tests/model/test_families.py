@@ -1,0 +1,150 @@
+"""Every family, with LoRA and with every weight: it trains as a plain loop does, and what leaves it loads."""
+
+import functools
+import json
+import re
+import warnings
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+
+from tests import bare, families, family_table, plain, tiny
+from truetune.export.merge.adapters import read_adapter
+from truetune.export.merge.merging import check_merge
+from truetune.export.merge.writing import write_merge
+from truetune.export.trained import export_trained
+from truetune.storage.location import locate
+from truetune.train.state import Snapshot, TrainState, load_state
+
+ROWS = tiny.alike_rows(4)
+TRAIN = {"batch_size": 2, "learning_rate": 1e-3, "lr_scheduler": "constant", "warmup_steps": 0}
+NOT_TEXT = re.compile(r"vision|visual|projector|connector|mtp\.")
+ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)\.")
+
+
+@pytest.fixture(scope="module")
+def folder_of(tmp_path_factory):
+    return functools.cache(lambda family: families.save_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(autouse=True)
+def _quickly(monkeypatch):
+    monkeypatch.setattr("truetune.model.parity.LONG", ((24, 0),))
+
+
+def export(engine, folder):
+    """Returns the folders of the adapter, if there is one, and of the model."""
+    (folder := folder / "trained").mkdir()
+    export_trained(engine.trainer.model, engine.config.model, folder)
+    if not engine.trainer.model.adapter:
+        return None, folder
+    (merged := folder.with_name("merged")).mkdir()
+    merge = check_merge(engine.inputs.base, [read_adapter("adapter", folder)], None)
+    assert merge.warnings + write_merge(merge, merged).warnings == []
+    return folder, merged
+
+
+def with_adapter(model, folder):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*missing adapter keys")
+        return PeftModel.from_pretrained(model, folder, is_trainable=True)
+
+
+def train_beside_a_plain_loop(tmp_path, base, family, lora, **sections):
+    """Returns the engine and the saved tensors that differ from the base's."""
+    job = tiny.write_job(tmp_path, base, ROWS, lora=lora, train=TRAIN | {"shuffle": False}, **sections)
+    engine, model, examples = bare.engine(job), families.load(base, family), plain.encode(base, ROWS)
+    if lora:
+        (start := tmp_path / "start").mkdir()
+        export_trained(engine.trainer.model, engine.config.model, start)
+        model = with_adapter(model, start)
+    steps, expected = [engine.trainer.step(step) for step in engine.steps()], plain.train(model, examples, **TRAIN)
+    assert [step.sums.means["loss"] for step in steps] == pytest.approx([each["loss"] for each in expected], rel=1e-4)
+    assert steps[0].grad_norm == pytest.approx(expected[0]["grad_norm"], rel=1e-4)
+
+    adapter, saved = export(engine, tmp_path)
+    with torch.no_grad():
+        trained = torch.cat([engine.trainer.forward([each]).logits(slice(None)) for each in engine.examples()])
+        for loaded in filter(
+            None, [families.load(saved, family), lora and with_adapter(families.load(base, family), adapter)]
+        ):
+            torch.testing.assert_close(plain.supervised_logits(loaded.eval(), examples), trained, rtol=1e-4, atol=1e-4)
+    before, after = (load_file(each / "model.safetensors") for each in (base, saved))
+    configs = [json.loads((each / "config.json").read_text()) for each in (base, saved)]
+    assert (after.keys(), configs[1]["architectures"]) == (before.keys(), configs[0]["architectures"])
+    return engine, [name for name in before if not before[name].equal(after[name])]
+
+
+@pytest.mark.parametrize("lora", [{"r": 2, "dropout": 0}, None], ids=["lora", "every weight"])
+@pytest.mark.parametrize("family", families.FAMILIES)
+def test_a_family(tmp_path, folder_of, family, lora):
+    engine, changed = train_beside_a_plain_loop(tmp_path, folder_of(family), family, lora)
+    assert family_table.documented()[family] == family_table.row_of(engine), "Run `make reference`."
+    assert engine.environment["fallbacks"] == ""
+    assert changed and not any(map(NOT_TEXT.search, changed))
+    assert not any(map(NOT_TEXT.search, engine.trainer.model.trained))
+    if lora:
+        assert not any(ROUTER.search(name) or ".experts." in name for name in changed)
+
+
+@pytest.mark.parametrize(
+    "family", ["mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss", "llama4", "nemotron_h", "qwen3_5_moe"]
+)
+def test_lora_on_the_experts(tmp_path, folder_of, family):
+    _, changed = train_beside_a_plain_loop(tmp_path, folder_of(family), family, {"r": 2, "dropout": 0, "experts": True})
+    assert any(".experts." in name for name in changed) and not any(map(ROUTER.search, changed))
+
+
+@pytest.mark.parametrize("experts", [False, True])
+def test_the_default_dropout_reaches_a_mixtures_linear_layers(tmp_path, folder_of, experts):
+    engine = bare.engine(tiny.write_job(tmp_path, folder_of("deepseek_v3"), ROWS, lora={"experts": experts}))
+    shared = engine.trainer.model.module.model.layers[1].mlp.shared_experts
+    assert (shared.up_proj.lora_dropout["default"].p, engine.environment["path"]) == (0.05, "fast")
+
+
+@pytest.mark.parametrize(
+    ("family", "setting", "cause"),
+    [
+        ("llama", "lora.experts=true", "has no stacked experts"),
+        ("qwen3_moe", "lora.target_modules=[q_proj,up_proj]", "set lora.experts to true"),
+        ("gemma3", "lora.target_modules=[fc1]", "the text model of"),
+    ],
+)
+def test_a_target_that_the_text_model_lacks_is_refused(cli, tmp_path, folder_of, family, setting, cause):
+    assert cause in cli("check", tiny.write_job(tmp_path, folder_of(family), ROWS, lora={}), setting).refusal()
+
+
+def test_a_named_target_is_the_text_models_alone(tmp_path, folder_of):
+    lora = {"r": 2, "dropout": 0, "target_modules": ["q_proj"]}
+    _, changed = train_beside_a_plain_loop(tmp_path, folder_of("gemma3"), "gemma3", lora)
+    assert len(changed) == 2 and all("language_model" in name for name in changed)
+
+
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_5", "llama4", "gpt_oss", "nemotron_h"])
+def test_sharding_and_activation_checkpointing_change_no_byte(tmp_path, folder_of, group_of_one, family):
+    job, saved = tiny.write_job(tmp_path, folder_of(family), ROWS, train=TRAIN), []
+    for both in (False, True):
+        engine = bare.engine(job, f"cluster.shard={both}", f"train.activation_checkpointing={both}")
+        engine.train()
+        (folder := tmp_path / str(both)).mkdir()
+        saved.append((engine.environment["path"], (export(engine, folder)[1] / "model.safetensors").read_bytes()))
+    assert saved[0] == saved[1]
+
+
+def test_a_checkpoint_of_the_text_model_alone_resumes(tmp_path, folder_of):
+    """As 0.2.0 stored Qwen3.5."""
+    job = tiny.write_job(tmp_path, folder_of("qwen3_5"), ROWS, lora={}, train=TRAIN)
+    whole, resumed = bare.engine(job), bare.engine(job)
+    first, second = whole.steps()
+    whole.trainer.step(first)
+    snapshot = Snapshot.of(whole.trainer, TrainState())
+    files = {
+        file: {name.replace(".language_model", ""): x for name, x in each.items()}
+        for file, each in snapshot.tensors.items()
+    }
+    Snapshot(files, snapshot.state).write(tmp_path)
+    load_state(resumed.trainer, locate(tmp_path))
+    assert whole.trainer.step(second) == resumed.trainer.step(second)
+    assert whole.weights().equal(resumed.weights())

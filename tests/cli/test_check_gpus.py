@@ -65,8 +65,10 @@ def test_attention_that_is_written_out_costs_the_square_of_the_length(cli, tmp_p
     def activations(family, length):
         rows = [tiny.row("a", "x", "x" * length)]
         job = tiny.write_job(tmp_path, model_of(family, max_position_embeddings=2**17), rows)
-        said = cli("check", job, "cluster.gpus_per_worker=1", "data.max_seq_len=100000").stdout
+        said = cli(
+            "check", job, "cluster.gpus_per_worker=1", "data.max_seq_len=100000", "train.activation_checkpointing=false"
+        ).stdout
         return float(re.search(r"activations +([\d.]+) GiB", said)[1])
 
     for family, growth in {"llama": 2, "gemma2": 4, "gpt_oss": 4, "bloom": 4}.items():
-        assert activations(family, 80000) / activations(family, 40000) == pytest.approx(growth, rel=0.15)
+        assert activations(family, 80000) / activations(family, 40000) == pytest.approx(growth, rel=0.15), family

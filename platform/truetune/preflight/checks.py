@@ -175,7 +175,9 @@ def unseen_stops(job: Job, base: ModelFiles, info: ModelInfo) -> dict[str, int]:
     if not (job.lora and tokenizer.template) or base.rules == 1 or info.adapts_head:
         return {}
     ids = {token: tokenizer.backend.token_to_id(token) for token in tokenizer.template.stop_tokens}
-    return {token: each for token, each in ids.items() if each is not None and each not in (*info.stops, *info.new_tokens)}
+    return {
+        token: each for token, each in ids.items() if each is not None and each not in (*info.stops, *info.new_tokens)
+    }
 
 
 def path_warnings(job: Job, info: ModelInfo, data: CheckedData) -> list[str]:

@@ -1,5 +1,6 @@
 """A trainer and its steps from the core alone, so that they need no more than torch, transformers and PEFT."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -24,11 +25,13 @@ def files(folder):
     return ModelFiles(str(folder), None, folder)
 
 
-def config(folder, steps, lora=None, shard=False, teacher=None, top_k=None, **train):
+def config(folder, steps, lora=None, shard=False, teacher=None, top_k=None, trained_tokens=(), **train):
     longest = max(len(example.tokens) for step in steps for pack in step.packs for example in pack.examples)
     settings = lora, SimpleNamespace(**TRAIN | train), teacher and DISTILL, shard
     plan = len(steps), len(steps[0].packs), longest
-    return TrainerConfig(files(folder), *settings, *plan, teacher and files(teacher), top_k)
+    return TrainerConfig(
+        replace(files(folder), trained_tokens=trained_tokens), *settings, *plan, teacher and files(teacher), top_k
+    )
 
 
 def trainer(config, device, warn=print):

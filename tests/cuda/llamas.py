@@ -18,6 +18,7 @@ from truetune.distributed.shards import rows_of
 from truetune.kernels.transfer import to_device
 from truetune.losses.objective import objective_class
 from truetune.model.loading import load_model
+from truetune.model.token_rows import make_room
 from truetune.preflight.memory import MemoryEstimate
 
 KEYS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -54,6 +55,7 @@ def random_weights(device):
 
     def own_rows(base, dtype):
         model, group = whole(base, dtype), (torch.distributed.get_rank(), torch.distributed.get_world_size())
+        make_room(model, base.trained_tokens)
         spans = {weight: rows_of(len(weight), *group) for weight in model.parameters()}
         return model, {weight: weight.data[rows.start : rows.stop] for weight, rows in spans.items()}
 

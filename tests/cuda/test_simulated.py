@@ -23,7 +23,7 @@ pytestmark = [pytest.mark.skipif(HAS_GPU, reason="a real GPU is better"), needs_
 TOP_K = TopKFormat(64, llamas.SHAPES["8B"][0])
 CASES = {
     "LoRA": {"lora": core.lora(dropout=0.05)},
-    "sharded LoRA": {"lora": core.lora(), "shard": True},
+    "sharded LoRA, new tokens": {"lora": core.lora(), "trained_tokens": (5, TOP_K.vocabulary), "shard": True},
     "every weight": {"precision": "fp16", "exact": False},
     "every weight, sharded": {"shard": True, "activation_checkpointing": True},
     "eight nodes": {"shard": True, "workers": 64},

@@ -26,7 +26,8 @@ def make_room(model: Any, tokens: tuple[int, ...]) -> None:
 
     def grown(weight: Tensor) -> nn.Parameter:
         rows = whole(weight)
-        new = rows.mean(0, dtype=torch.float64).to(rows.dtype) if rows.ndim > 1 else rows.new_zeros(())
+        total = torch.stack([some.sum(0, dtype=torch.float64) for some in rows.split(4096)]).sum(0)
+        new = (total / len(rows) * (rows.ndim > 1)).to(rows.dtype)  # a bias starts at zero
         return nn.Parameter(torch.cat([rows, new.expand(count - len(rows), *new.shape)]))
 
     embedding.weight = grown(embedding.weight)

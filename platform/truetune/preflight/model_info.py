@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
 from truetune.data.tokenize.teacher_match import match_teacher
-from truetune.errors import InputError, quote, refusing_model
+from truetune.errors import InputError, refusing_model
 from truetune.export.stored import read_object
 from truetune.export.writer import GENERATION
 from truetune.job.model_files import ModelFiles
@@ -78,11 +78,8 @@ def read_model_info(
     if getattr(config, "quantization_config", None):
         raise InputError(f"{key}: {base.name} is quantised. Name the unquantised model.")
     new_tokens = tuple(tokenizer.convert_tokens_to_ids(list(base.new_tokens)))
-    if skipped := set(range(text.vocab_size, max(new_tokens, default=0))) - set(new_tokens):
-        raise InputError(
-            f"model.new_tokens: the tokenizer of {base.name} has tokens that the model has no rows for, such as "
-            f"{quote(tokenizer.convert_ids_to_tokens(min(skipped)))}. List those too."
-        )
+    # A tokenizer may have had a few tokens past the model's rows already. Those get rows too.
+    new_tokens = tuple(dict.fromkeys([*new_tokens, *range(text.vocab_size, max(new_tokens, default=0))]))
     meta = load_meta_model(replace(base, trained_tokens=new_tokens), copy.deepcopy(config), lora)
     vocabulary = meta.module.config.get_text_config().vocab_size
     row_tokenizer = RowTokenizer.of(tokenizer, vocabulary, max_seq_len, base)

@@ -10,6 +10,7 @@ from truetune.job.file import load_job
 from truetune.model.device import choose_device
 from truetune.preflight.checks import check_data, check_inputs, trainer_config
 from truetune.preflight.defaults import settle_defaults
+from truetune.runs.record import write_record
 from truetune.train import loop
 from truetune.train.build import build_trainer, load_teacher
 from truetune.train.state import TrainState
@@ -68,3 +69,10 @@ def engine(job_path, *overrides, device=None, recorded=None):
             for part in cache.parts:
                 cache.fill(part, tables[split], compute)
     return Engine(inputs, data, tables, config, *build_trainer(config, device, recorded or {}, print))
+
+
+def begin_under_first_rules(job_path):
+    """Writes the record of a run that has begun, with no `rules`, as up to 0.2.0."""
+    inputs = check_inputs(load_job(job_path), job_path)
+    inputs.folder.path.mkdir(parents=True)
+    write_record(inputs.folder, None, job=inputs.job.model_dump(), identity=inputs.identity, device={"type": "cpu"})

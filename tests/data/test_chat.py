@@ -10,7 +10,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tests import bare, chat_shapes, plain, tiny
 from tests.chat_shapes import CALL, CHATML, FUNCTION, LLAMA, QWEN, SHAPES, TOOLS, assistant, row, user
@@ -93,6 +94,17 @@ def test_no_token_spans_a_prompt_and_its_answer():
     assert supervised(tokenizer, user("a"), assistant("  b")) == ["  b<|im_end|>"]
     prompt = tokenizer.apply_chat_template([user("a")], add_generation_prompt=True)["input_ids"]
     assert example_of(tokenizer, user("a"), assistant("  b")).tokens[: len(prompt)].tolist() == prompt
+
+
+def test_a_sentencepiece_answer_gets_no_second_space_after_a_prompt_that_ends_in_one():
+    pieces = ["<unk>", "</s>", "\0", "▁", "a", "b", ":", "▁a", "▁b"]
+    backend = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, [("▁", "a"), ("▁", "b")]))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(split=False), decoders.Metaspace()
+    template = "{% for m in messages %}{{ m.content + (': ' if m.role == 'user' else eos_token) }}{% endfor %}"
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", chat_template=template)
+    example = example_of(tokenizer, user("a"), assistant("b"))
+    assert tokenizer.convert_ids_to_tokens(example.tokens) == ["▁a", ":", "▁", "b", "</s>"]
+    assert example.supervised.tolist() == [False] * 3 + [True] * 2
 
 
 def test_a_turn_of_weight_zero_is_only_context():

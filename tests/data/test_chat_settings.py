@@ -10,7 +10,6 @@ from tests.chat_shapes import CHATML, QWEN, assistant, row, user
 from tests.model.test_families import export
 from truetune.job.file import load_job
 from truetune.preflight.checks import check_inputs
-from truetune.runs.record import write_record
 
 SWITCHED = QWEN + "{{ '<think>\n\n</think>\n\n' if add_generation_prompt and enable_thinking is false }}{{ note }}"
 TURNS = [user("a"), assistant("b"), user("c"), assistant("d")]
@@ -70,8 +69,13 @@ def test_a_stopped_run_keeps_the_masks_and_the_weights_that_it_began_with(tmp_pa
     job = tiny.write_job(tmp_path, model_with(tmp_path / "base", QWEN), [row("a", *TURNS)], lora={})
     new = bare.engine(job)
     assert len(answers(new)) == 2 and new.config.model.trained_tokens
-    new.inputs.folder.path.mkdir(parents=True)
-    began = {"job": new.inputs.job.model_dump(), "identity": new.inputs.identity, "device": {"type": "cpu"}}
-    write_record(new.inputs.folder, None, **began)  # with no `rules`, as up to 0.2.0
+    bare.begin_under_first_rules(job)
     old = bare.engine(job)
     assert (answers(old), old.config.model.trained_tokens) == (["b<|im_end|>d<|im_end|>"], ())
+
+
+def test_a_template_that_only_the_processor_has_is_used_and_saved(tmp_path):
+    base = model_with(tmp_path / "base", None)
+    (base / "chat_template.json").write_text(json.dumps({"chat_template": CHATML}))
+    engine = bare.engine(tiny.write_job(tmp_path, base, [row("a", *TURNS)]))
+    assert AutoTokenizer.from_pretrained(export(engine, tmp_path)[1]).chat_template == CHATML

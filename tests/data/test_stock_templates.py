@@ -193,3 +193,35 @@ def test_the_stop_tokens(name, stops):
 def test_reasoning_is_refused_where_the_prompt_turns_it_off(name):
     with pytest.raises(ManifestError, match=r"message 2 has reasoning.*model\.chat_template_kwargs"):
         list(turns_of(tokenizer_of(name), KINDS["reasoning in the text"]))
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_an_awkward_conversation_loses_nothing_or_is_refused(name):
+    tokenizer = tokenizer_of(name, THINKING_ON)
+    for text in ("SAID1 <think>SAID2</think> SAID3", "<think>THOUGHT1</think>SAID1 </think> SAID2"):
+        with suppress(ManifestError):
+            [(_, answer)] = turns_of(tokenizer, [user("a"), assistant(text)])
+            assert WORDS.findall(tokenizer.decode(answer)) == WORDS.findall(text)
+
+
+@pytest.mark.skipif(not TEMPLATES, reason="needs the bench extra")
+@pytest.mark.parametrize("name", ["smollm2", "llama3", "qwen2", "deepseekv3_v2"])
+def test_a_greeting_that_no_server_could_prompt_for_is_context(name):
+    [(prompt, answer)] = turns_of(tokenizer := tokenizer_of(name), [assistant("Hello."), *KINDS["one turn"]])
+    assert "Hello." in tokenizer.decode(prompt) and "SAID1" in tokenizer.decode(answer)
+
+
+@pytest.mark.skipif(not TEMPLATES, reason="needs the bench extra")
+def test_a_closing_tag_alone_is_text_unless_the_prompt_opens_it():
+    for name, expected in {
+        "gptoss": "<|channel|>final<|message|>a</think>b<|return|>",
+        "glm4_7": "a</think>b<|user|>",
+    }.items():
+        [(_, answer)] = turns_of(tokenizer := tokenizer_of(name), [user("a"), assistant("a</think>b")])
+        assert tokenizer.decode(answer) == expected
+
+
+@pytest.mark.skipif(not TEMPLATES, reason="needs the bench extra")
+def test_two_answers_in_a_row():
+    turns = turns_of(tokenizer := tokenizer_of("qwen3"), [*KINDS["one turn"], assistant("SAID2")])
+    assert [WORDS.findall(tokenizer.decode(answer)) for _, answer in turns] == [["SAID1"], ["SAID2"]]

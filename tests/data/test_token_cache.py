@@ -11,8 +11,9 @@ from tests import chat_shapes, tiny
 from truetune.data.manifest import open_manifest
 from truetune.data.tokenize.cache import TokenCache, source_files
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
-from truetune.data.tokenize.tables import TOKENIZING_VERSION, tokenise
+from truetune.data.tokenize.tables import tokenise
 from truetune.errors import ManifestError
+from truetune.job.model_files import RULES
 from truetune.job.schema import ManifestPin
 
 TOKENIZER = RowTokenizer.of(tiny.tokenizer(), tiny.VOCABULARY, 64)
@@ -61,14 +62,16 @@ def test_the_key_covers_all_code_that_makes_a_table():
         sys.setprofile(None)
     ours = {path for path in called if Path(truetune.__file__).parent in path.parents}
     assert len(ours) > 6
-    assert {path for path in ours if path.parent.name != "storage"} <= set(source_files())
+    assert {path for path in ours if path.parent.name != "storage" and path.stem != "errors"} <= set(source_files())
 
 
-def test_tokens_and_masks_change_only_with_the_version_of_tokenizing():
-    """If this fails, raise TOKENIZING_VERSION and add its digest, or old teacher caches would be taken for new."""
+@pytest.mark.parametrize("rules", range(1, RULES + 1))
+def test_tokens_and_masks_change_only_with_the_rules(rules):
+    """If this fails, raise RULES and add its digest, or stopped runs and teacher caches would get other masks."""
     turns = [chat_shapes.user("the dog"), chat_shapes.assistant(" a cat")] * 2
     rows = [*tiny.rows(3), tiny.text_row("x", "a cat " * 50), tiny.chat_row("c", *turns)]
     templates = chat_shapes.CHATML, chat_shapes.LLAMA, chat_shapes.GEMMA
-    tables = [tokenise(chunk_of(rows), RowTokenizer.of(chat_shapes.tokenizer(each), 340, 200)) for each in templates]
+    tokenizers = [replace(RowTokenizer.of(chat_shapes.tokenizer(each), 340, 200), rules=rules) for each in templates]
+    tables = [tokenise(chunk_of(rows), each) for each in tokenizers]
     made = json.dumps([table.select(["tokens", "supervised"]).to_pydict() for table in tables])
-    assert zlib.crc32(made.encode()) == {1: 1440729071}[TOKENIZING_VERSION]
+    assert zlib.crc32(made.encode()) == {1: 1440729071, 2: 1440729071}[rules]

@@ -169,10 +169,10 @@ def test_a_worker_holds_one_layer_at_a_time_and_its_share_of_the_optimizer(outco
     assert outcome("llama")["share_of_moments"] == pytest.approx(1 / 3, abs=0.02)
 
 
-def test_shards_that_get_no_gradient_are_not_decayed(outcome, jobs):
+def test_only_the_text_models_shards_are_trained(outcome, jobs):
     before = bare.engine(jobs["tower"]).trainer.model.trained
     changed = {name for name, weight in outcome("tower")["weights"].items() if not weight.equal(before[name])}
-    assert changed == {name for name in before if "language_model" in name} != before.keys()
+    assert changed == {name for name in before if "language_model" in name} == before.keys()
 
 
 def test_one_workers_bad_gradient_stops_them_all(outcome):

@@ -16,7 +16,13 @@ def load(text, *overrides):
 def test_defaults():
     job = load(MINIMAL + "lora: {}\ntrain:\n")
     assert job.output == "runs/a"
-    assert job.lora.model_dump() == {"r": 16, "alpha": 32, "dropout": 0.05, "target_modules": "all-linear"}
+    assert job.lora.model_dump() == {
+        "r": 16,
+        "alpha": 32,
+        "dropout": 0.05,
+        "target_modules": "all-linear",
+        "experts": False,
+    }
     assert (job.data.max_seq_len, job.train.batch_size, job.train.learning_rate) == (1024, 8, 2e-4)
 
 

@@ -133,17 +133,20 @@ def test_sharding_and_activation_checkpointing_change_no_byte(tmp_path, folder_o
     assert saved[0] == saved[1]
 
 
-def test_a_checkpoint_of_the_text_model_alone_resumes(tmp_path, folder_of):
-    """As 0.2.0 stored Qwen3.5."""
-    job = tiny.write_job(tmp_path, folder_of("qwen3_5"), ROWS, lora={}, train=TRAIN)
+@pytest.mark.parametrize(
+    ("family", "lora"), [("qwen3_5", {}), ("llama4", {"target_modules": ["q_proj"]}), ("gemma3", None)]
+)
+def test_a_checkpoint_as_an_earlier_release_stored_it_resumes(tmp_path, folder_of, family, lora):
+    """It had the names of the text model alone, or else a tower's moments too."""
+    job = tiny.write_job(tmp_path, folder_of(family), ROWS, lora=lora, train=TRAIN)
+    bare.begin_under_first_rules(job)
     whole, resumed = bare.engine(job), bare.engine(job)
+    assert not any(map(NOT_TEXT.search, whole.trainer.model.trained))
     first, second = whole.steps()
     whole.trainer.step(first)
-    snapshot = Snapshot.of(whole.trainer, TrainState())
-    files = {
-        file: {name.replace(".language_model", ""): x for name, x in each.items()}
-        for file, each in snapshot.tensors.items()
-    }
+    snapshot, part = Snapshot.of(whole.trainer, TrainState()), "" if family == "gemma3" else "language_model."
+    files = {file: {name.replace(part, ""): x for name, x in each.items()} for file, each in snapshot.tensors.items()}
+    files["optimizer.safetensors"]["model.multi_modal_projector.weight/step"] = torch.ones(())
     Snapshot(files, snapshot.state).write(tmp_path)
     load_state(resumed.trainer, locate(tmp_path))
     assert whole.trainer.step(second) == resumed.trainer.step(second)

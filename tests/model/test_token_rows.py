@@ -93,6 +93,7 @@ def test_a_stop_token_that_the_base_does_not_stop_on_is_trained(cli, tmp_path):
     job, stop = tiny.write_job(tmp_path, base, [chat_shapes.row("a", user("a"), assistant("b"))], lora={}), "<|im_end|>"
     assert f'"{stop}", which the base model doesn\'t stop on' in cli("check", job).stderr
     assert bare.engine(job).config.model.trained_tokens == (tokenizer.convert_tokens_to_ids(stop),)
+    assert "may never learn to" in cli("check", job, "lora.target_modules=[q_proj,embed_tokens]").stderr
     (base / "generation_config.json").write_text(json.dumps({"eos_token_id": tokenizer.convert_tokens_to_ids([stop])}))
     assert bare.engine(job).config.model.trained_tokens == ()
 
@@ -102,3 +103,8 @@ def test_a_template_and_its_messages_may_use_new_tokens(cli, tmp_path, llama):
     assert "model.new_tokens" in cli("check", job, "model.chat_template=chatml").refusal()
     said = cli("check", job, "model.chat_template=chatml", "model.new_tokens=[<|im_start|>,<|im_end|>,<plan>]")
     assert "⟦<plan>b<|im_end|>⟧" in said.stdout
+
+
+def test_embeddings_for_each_layer_cannot_grow(cli, tmp_path):
+    job = tiny.write_job(tmp_path, families.save_model(tmp_path / "base", "gemma4_text", vocab_size=TOKENS), ROWS)
+    assert "an embedding for each layer" in cli("check", job, "model.new_tokens=[<plan>]").refusal()

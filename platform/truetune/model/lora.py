@@ -35,6 +35,7 @@ def add_lora(model: Any, lora: "Lora | None", base: ModelFiles, seed: int = 0) -
         lora_dropout=0 if stacks else lora.dropout,  # PEFT has none for experts, and then refuses it for all
         target_modules=modules,
         target_parameters=stacks or None,
+        exclude_modules=_towers(model) if base.rules == 1 else None,
         trainable_token_indices=_token_rows(model, base, modules),
         task_type="CAUSAL_LM",
     )
@@ -73,6 +74,14 @@ def _targets(model: Any, lora: "Lora", base: ModelFiles) -> tuple[list[str], lis
     former = [name.replace("gate_up_proj", part) for name in stacks for part in ("gate_proj", "up_proj")]
     others = {*dict(model.named_modules()), *stacks, *former} - set(chosen)
     return _suffixes(chosen, others), _suffixes(stacks, others - set(stacks) | {"."}, least=2) * lora.experts
+
+
+def _towers(model: Any) -> str | None:
+    """Returns a pattern for the modules outside the text model, if there are any."""
+    carried = carried_weights(model)
+    names = {name for name, each in model.named_modules() if (own := set(each.parameters())) and own <= carried}
+    outermost = sorted(name for name in names if name.rpartition(".")[0] not in names)
+    return rf"({'|'.join(map(re.escape, outermost))})(\..*)?" if outermost else None
 
 
 def _is_adapted(model: Any, name: str) -> bool:

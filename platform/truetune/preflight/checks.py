@@ -160,24 +160,25 @@ def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[
         for split, index in indexes.items()
         if job.distill and job.distill.top_k
     }
-    unseen = unseen_stops(job, inputs.base, info) if CHAT in train.kinds else {}
+    tokens, unseen = info.new_tokens, _unseen_stops(job, inputs.base, info) if CHAT in train.kinds else {}
     if unseen:
-        warnings.append(
-            f"The chat template ends a turn with {' or '.join(map(quote, unseen))}, which the base model doesn't stop "
-            "on. So that it learns to, that token's rows of the embedding and the head are trained beside LoRA."
-        )
-    return CheckedData(indexes, training, validation, warnings, caches, (*info.new_tokens, *unseen.values()))
+        names = " or ".join(map(quote, unseen))
+        fact = f"The chat template ends a turn with {names}, which the base model doesn't stop on."
+        if info.adapted_ends[0]:  # PEFT can't also train a row of it
+            warnings.append(f"{fact} It may never learn to, unless lora.target_modules names its head too.")
+        else:
+            warnings.append(f"{fact} So that it learns to, those rows of the embedding and the head are trained too.")
+            tokens += tuple(unseen.values())
+    return CheckedData(indexes, training, validation, warnings, caches, tokens)
 
 
-def unseen_stops(job: Job, base: ModelFiles, info: ModelInfo) -> dict[str, int]:
-    """Returns the ids of the template's stop tokens whose rows a LoRA job has to train, and doesn't already."""
+def _unseen_stops(job: Job, base: ModelFiles, info: ModelInfo) -> dict[str, int]:
+    """Returns the ids of the template's stop tokens that the base doesn't know as such, if their rows are frozen."""
     tokenizer = info.tokenizer
-    if not (job.lora and tokenizer.template) or base.rules == 1 or info.adapts_head:
+    if not (job.lora and tokenizer.template) or base.rules == 1 or info.adapted_ends[1]:
         return {}
     ids = {token: tokenizer.backend.token_to_id(token) for token in tokenizer.template.stop_tokens}
-    return {
-        token: each for token, each in ids.items() if each is not None and each not in (*info.stops, *info.new_tokens)
-    }
+    return {token: each for token, each in ids.items() if each is not None and each not in info.stops + info.new_tokens}
 
 
 def path_warnings(job: Job, info: ModelInfo, data: CheckedData) -> list[str]:

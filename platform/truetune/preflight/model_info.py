@@ -30,12 +30,10 @@ class ModelInfo:
     teacher: "ModelInfo | None" = None
 
     @property
-    def adapts_head(self) -> bool:
-        """Whether LoRA is on the embedding or the head."""
-        return any(
-            hasattr(end, "base_layer")
-            for end in (self.module.get_input_embeddings(), self.module.get_output_embeddings())
-        )
+    def adapted_ends(self) -> tuple[bool, bool]:
+        """Whether LoRA is on the embedding, and whether it is on the head."""
+        embedding, head = self.module.get_input_embeddings(), self.module.get_output_embeddings()
+        return hasattr(embedding, "base_layer"), hasattr(head, "base_layer")
 
     def obstacle(self, longest: int) -> "Obstacle | None":
         """Returns what keeps the model from the fast path, if that shows before its weights are loaded."""
@@ -80,6 +78,11 @@ def read_model_info(
     new_tokens = tuple(tokenizer.convert_tokens_to_ids(list(base.new_tokens)))
     # A tokenizer may have had a few tokens past the model's rows already. Those get rows too.
     new_tokens = tuple(dict.fromkeys([*new_tokens, *range(text.vocab_size, max(new_tokens, default=0))]))
+    if max(new_tokens, default=0) >= text.vocab_size and getattr(text, "hidden_size_per_layer_input", 0):
+        raise InputError(
+            f"model.new_tokens: {base.name} has an embedding for each layer too, which can't be grown. "
+            "Name unused tokens that its tokenizer has, such as <unused0>."
+        )
     meta = load_meta_model(replace(base, trained_tokens=new_tokens), copy.deepcopy(config), lora)
     vocabulary = meta.module.config.get_text_config().vocab_size
     row_tokenizer = RowTokenizer.of(tokenizer, vocabulary, max_seq_len, base)

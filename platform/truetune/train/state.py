@@ -96,8 +96,8 @@ def load_state(trainer: Trainer, folder: Location) -> TrainState:
         with (folder / _file(OPTIMIZER, rank, shards)).local_copy() as path, safe_open(path, "pt") as file:
             for key in file.offset_keys():
                 name, _, kind = key.rpartition("/")
-                name = names[_in_text_model(name)]
-                if kind == "step":  # for a weight of which this worker has no rows, too
+                name = names.get(_in_text_model(name), "")  # 0.2.0 kept a tower's too, which no text can train
+                if name and kind == "step":  # for a weight of which this worker has no rows, too
                     optimizer.state_of(name)[kind].copy_(file.get_tensor(key))
                 elif name in overlaps:
                     theirs, ours = overlaps[name]

@@ -9,16 +9,19 @@ from truetune.data.strict_json import RowError
 from truetune.data.tokenize.chat_template import ChatTemplate
 from truetune.errors import InputError, nearest
 from truetune.job.model_files import ModelFiles
+from truetune.job.named_template import template_in
 
 
 def load_tokenizer(base: ModelFiles) -> Any:
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(base.folder, trust_remote_code=base.trust_remote_code)
-    tokenizer.chat_template = base.chat_template or tokenizer.chat_template
+    tokenizer.chat_template = base.chat_template or tokenizer.chat_template or template_in(base.folder)
     if base.chat_template_kwargs:
         tokenizer.chat_template = _with_defaults(tokenizer.chat_template, base.chat_template_kwargs)
-    tokenizer.add_tokens(list(base.new_tokens), special_tokens=True)
+    if base.new_tokens:
+        known = tokenizer.get_vocab()
+        tokenizer.add_tokens([token for token in base.new_tokens if token not in known], special_tokens=True)
     return tokenizer
 
 

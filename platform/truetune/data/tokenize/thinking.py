@@ -45,9 +45,15 @@ THINK = Tags("<think>", "</think>", "\n\n")
 KNOWN = (THINK, Tags("<|channel>thought", "<channel|>"), Tags("[THINK]", "[/THINK]"))
 
 
-def with_reasoning_apart(message: Message) -> Message:
-    """Moves a `<think>` block from an assistant's text into its `reasoning_content`."""
-    if message["role"] != "assistant" or message.get("reasoning_content") or THINK.closing not in message["content"]:
+def with_reasoning_apart(message: Message, is_opened: bool) -> Message:
+    """Moves a `<think>` block from the start of an assistant's text into its `reasoning_content`.
+
+    If the prompt `is_opened` with that tag, a model's answer has only the closing one, and so may the text.
+    """
+    has_block = THINK.closing in message["content"] and (
+        is_opened or message["content"].lstrip().startswith(THINK.opening)
+    )
+    if message["role"] != "assistant" or message.get("reasoning_content") or not has_block:
         return message
     reasoning, answer = THINK.split(message["content"])
     return message | {"content": answer} | ({"reasoning_content": reasoning} if reasoning else {})

@@ -1,6 +1,7 @@
 """Cuts a conversation into turns: the prompt that a server would send, and the answer that is supervised after it."""
 
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -30,7 +31,9 @@ class Turns:
     def of(self, conversation: Conversation) -> tuple[list[Turn], str]:
         """Returns the supervised turns, and the whole conversation as the template writes it."""
         if not self._takes_reasoning_in_text:
-            conversation = replace(conversation, messages=list(map(with_reasoning_apart, conversation.messages)))
+            is_opened = THINK.tail_of(self._header).strip() == THINK.opening
+            messages = [with_reasoning_apart(message, is_opened) for message in conversation.messages]
+            conversation = replace(conversation, messages=messages)
         self.template.refuse_special_tokens(conversation, self.template.stop_tokens)
         whole = self._render(conversation.messages, conversation)
         self._check_parts(conversation)
@@ -41,6 +44,12 @@ class Turns:
     @cached_property
     def _tags(self) -> Tags | None:
         return Tags.of(self.template)
+
+    @cached_property
+    def _header(self) -> str:
+        """What the template adds to have a question answered."""
+        asked, prompt = (self.template.render([QUESTION], prompting=prompting) for prompting in (False, True))
+        return prompt.removeprefix(os.path.commonprefix([asked, prompt]))  # noqa: RUF071 - of texts, not of paths
 
     @cached_property
     def _takes_reasoning_in_text(self) -> bool:
@@ -63,27 +72,35 @@ class Turns:
         return self.template.render(messages, conversation.tools, prompting)
 
     def _turns(self, conversation: Conversation) -> Iterator[Turn]:
-        messages = conversation.messages
-        for position in (turn for turn in conversation.turns if messages[turn].get("weight", 1)):
+        for position in (turn for turn in conversation.turns if conversation.messages[turn].get("weight", 1)):
             try:
-                prompt = shorter = self._render(messages[:position], conversation, prompting=True)
-                # Which earlier reasoning a template keeps may depend on what comes last, so it is left out here.
-                past = [{key: each[key] for key in each if key != "reasoning_content"} for each in messages[:position]]
-                if past != messages[:position]:
-                    shorter = self._render(past, conversation, prompting=True)
-                text = self._render([*past, messages[position]], conversation)
+                yield self._turn(conversation, position)
             except RowError:
-                if position < len(conversation.opening):  # a greeting, which no server could ask this template for
-                    continue
-                raise
-            message = messages[position]
-            stop = self.template.call_stop if "tool_calls" in message else self.template.answer_stop
-            answer = self._after_prompt(shorter, text, message, position)
-            if stop.unwritten and stop.token not in answer:
-                answer = answer.rstrip() + stop.unwritten
-            if stop.token not in answer or not prompt:
-                raise _uncertain(position, f"it doesn't put it between a prompt and {quote(stop.token)}")
-            yield Turn(position, prompt, answer[: answer.index(stop.token) + len(stop.token)])
+                if position >= len(conversation.opening):  # else it is a greeting, which no server could prompt for
+                    raise
+
+    def _turn(self, conversation: Conversation, position: int) -> Turn:
+        messages, message = conversation.messages, conversation.messages[position]
+        prompt = self._render(messages[:position], conversation, prompting=True)
+        answer = self._after_prompt(prompt, self._render(messages[: position + 1], conversation), message, position)
+        stop = self.template.call_stop if "tool_calls" in message else self.template.answer_stop
+        if stop.unwritten and stop.token not in answer:
+            answer = answer.rstrip() + stop.unwritten
+        if stop.token not in answer or not prompt:
+            raise _uncertain(position, f"it doesn't put it between a prompt and {quote(stop.token)}")
+        # A template may cut a text at these, which no marker would show.
+        telling = [*(self._tags.names if self._tags else ()), *filter(None, [self._role_header])]
+        for text in (message["content"].strip(), message.get("reasoning_content", "").strip()):
+            if (found := next(filter(text.__contains__, telling), None)) and text not in answer:
+                raise RowError(
+                    f"the chat template would cut message {position + 1} at the {quote(found)} in it. "
+                    "Put reasoning only at the start of an answer, and spell any other mention otherwise."
+                )
+        return Turn(position, prompt, answer[: answer.index(stop.token) + len(stop.token)])
+
+    @cached_property
+    def _role_header(self) -> str:
+        return self._header.removesuffix(self._tags.tail_of(self._header) if self._tags else "").strip()
 
     def _after_prompt(self, prompt: str, text: str, message: Message, position: int) -> str:
         """Returns what a model should write after the prompt, given the `text` that ends with its message.
@@ -102,10 +119,13 @@ class Turns:
             answer = text[len(prompt) :]
             if not tags or tags.closing in answer or not (reasoning or (tail and not is_closed)):
                 return answer
-        header = prompt.removesuffix(tail).rstrip()
-        if not text.startswith(header):
+        before, header = prompt.removesuffix(tail).rstrip(), self._role_header
+        if text.startswith(before):
+            answer = text[len(before) :].lstrip()
+        elif header and before.endswith(header) and header in text and position:  # it writes an earlier turn otherwise
+            answer = text.rpartition(header)[2].lstrip()
+        else:
             raise _uncertain(position, "what it writes before the turn isn't the prompt that it makes for the turn")
-        answer = text[len(header) :].lstrip()
         if tags and tail and not is_closed and not reasoning and tags.closing in answer:
             return answer[answer.index(tags.closing) :]
         if tags:

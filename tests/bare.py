@@ -1,16 +1,22 @@
 """A job in this process, with no Ray, through the functions that `check` and the workers call."""
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import torch
 
 from truetune.data.shares import TokenTables, gather_share, read_steps
 from truetune.data.tokenize.cache import TokenCache
+from truetune.export.shipped import validate_as_shipped
+from truetune.export.trained import export_trained
 from truetune.job.file import load_job
+from truetune.launch.milestones import record_finish, record_start
 from truetune.model.device import choose_device
 from truetune.preflight.checks import check_data, check_inputs, trainer_config
 from truetune.preflight.defaults import settle_defaults
+from truetune.runs.outputs import merge_adapter
 from truetune.runs.record import write_record
+from truetune.tracking.store import resolve_uri
 from truetune.train import loop
 from truetune.train.build import build_trainer, load_teacher
 from truetune.train.state import TrainState
@@ -76,3 +82,19 @@ def begin_under_first_rules(job_path):
     inputs = check_inputs(load_job(job_path), job_path)
     inputs.folder.path.mkdir(parents=True)
     write_record(inputs.folder, None, job=inputs.job.model_dump(), identity=inputs.identity, device={"type": "cpu"})
+
+
+def finish(job_path, *overrides):
+    """Makes a finished run folder as the driver and a worker do, but with no logs. Returns it, and its warnings."""
+    made = engine(job_path, *overrides)
+    inputs, info = made.inputs, made.inputs.model_info()
+    job = inputs.job.with_values("mlflow", tracking_uri=resolve_uri(inputs.job.mlflow.tracking_uri))
+    (folder := inputs.folder).path.mkdir(parents=True)
+    record_start(inputs, job, info, made.data)
+    made.train()
+    with (folder.adapter if job.lora else folder.model).new_folder() as draft:
+        export_trained(made.trainer.model, made.config.model, draft)
+    shipped = validate_as_shipped(made.trainer, made.config.model, made.state, made.validation)
+    if job.lora:
+        merge_adapter(folder, inputs.base, job.model.dtype)
+    return Path(folder.path), record_finish(folder, info, made.data, [*made.state.history, shipped])

@@ -15,10 +15,13 @@ from tests.adapters import save_adapter
 from tests.commands import free_port
 from tests.daemons import daemon
 from tests.finished import read_json
+from truetune.job.named_template import read_template
 
 
 def test_a_merge_is_registered_once_and_served(cli, llama, tmp_path):
     uri, port = f"sqlite:///{tmp_path}/mlflow.db", free_port()
+    llama = shutil.copytree(llama, tmp_path / "base")
+    (llama / "chat_template.jinja").write_text(read_template("plain"))
     save_adapter("a", llama, target_modules="all-linear")
 
     def merge(output, *flags):
@@ -56,6 +59,15 @@ def test_a_merge_is_registered_once_and_served(cli, llama, tmp_path):
     with daemon(serve, tmp_path / "serve.log", is_up, env=os.environ | {"MLFLOW_TRACKING_URI": uri, "PATH": path}):
         body = {"inputs": "the cat", "params": {"max_new_tokens": 4, "do_sample": False}}
         [answer] = json.loads(ask("invocations", json.dumps(body).encode()))["predictions"]
+        body["params"]["return_full_text"] = False
+        [alone] = json.loads(ask("invocations", json.dumps(body).encode()))["predictions"]
+        messages = [{"role": "user", "content": "the cat"}]
+        chats = [{"messages": messages, "max_tokens": 3}, {"inputs": messages, "params": {"max_new_tokens": 3}}]
+        chat, listed = (json.loads(ask("invocations", json.dumps(each).encode())) for each in chats)
+    prompt = tiny.tokenizer()("### User:\nthe cat\n\n### Assistant:\n", return_tensors="pt").input_ids
+    said = tiny.tokenizer().decode(plain.load("one").generate(prompt, max_new_tokens=3)[0, prompt.shape[1] :])
+    assert chat["choices"] == listed["predictions"]["choices"]
+    assert (chat["choices"][0]["message"], "the cat" + alone) == ({"role": "assistant", "content": said}, answer)
     tokens = plain.load("one").generate(**tiny.tokenizer()("the cat", return_tensors="pt"), max_new_tokens=4)
     assert answer == tiny.tokenizer().decode(tokens[0], skip_special_tokens=True)
 

@@ -9,14 +9,16 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from tests import bare, plain, tiny
+from tests.model import test_families
 from truetune.export import writer
+from truetune.export.shipped import validate_as_shipped
 from truetune.export.trained import export_trained
 
 
 def export(base, *overrides):
     engine = bare.engine(tiny.write_job(Path(), base, tiny.rows(4)), *overrides, recorded=bare.EAGER)
     Path("saved").mkdir()
-    export_trained(engine.trainer.model, engine.inputs.base, Path("saved"))
+    export_trained(engine.trainer.model, engine.config.model, Path("saved"))
     return Path("saved")
 
 
@@ -73,3 +75,59 @@ def test_code_from_another_folder_comes_with_the_model(tmp_path, monkeypatch):
     saved = export(base, "model.trust_remote_code=true")
     code.rename("gone")
     assert type(AutoModelForCausalLM.from_pretrained(saved, trust_remote_code=True)).__name__ == "Own"
+
+
+@pytest.mark.parametrize("lora", [None, {}])
+def test_the_bases_other_files_are_copied_byte_for_byte(tmp_path, lora):
+    base = tiny.save_model(tmp_path / "base", dtype=torch.bfloat16)
+    config = json.loads((base / "config.json").read_text())
+    del config["rope_parameters"]  # as transformers 4 wrote it, and still reads it
+    others = {
+        "config.json": json.dumps(config | {"rope_theta": 500000.0}),
+        "LICENSE.txt": "Ours.",
+        "tokenizer.model": "x",
+    }
+    others["tokenizer_config.json"] = json.dumps(
+        {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": tiny.EOS, "pad_token": tiny.EOS}
+    )
+    for name, text in (others | {"preprocessor_config.json": "{ }"}).items():
+        (base / name).write_text(text)
+    adapter, saved = test_families.export(
+        bare.engine(tiny.write_job(tmp_path, base, tiny.rows(2), lora=lora)), tmp_path
+    )
+    for file in base.iterdir():
+        assert file.name == "model.safetensors" or (saved / file.name).read_bytes() == file.read_bytes(), file.name
+    assert not adapter or len({file.stat().st_mode for file in adapter.iterdir()}) == 1
+
+
+def test_tensors_keep_the_names_and_dtypes_of_the_bases_files(tmp_path):
+    """As GPT-2's own have no prefix, and some hold a tied head too."""
+    base = tiny.save_model(tmp_path / "base", "gpt2")
+    before = {name.removeprefix("transformer."): tensor for name, tensor in tensors(base).items()}
+    before |= {"lm_head.weight": before["wte.weight"].clone(), "ln_f.bias": before["ln_f.bias"].half()}
+    save_file(before, base / "model.safetensors", {"format": "pt"})
+    torch.testing.assert_close(tensors(export(base)), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "stored", "overrides"),
+    [
+        ("llama", torch.bfloat16, ["lora.r=4"]),
+        ("llama", torch.bfloat16, []),
+        ("gpt2", torch.float32, ["lora.r=4", "model.dtype=bf16", "cluster.shard=true"]),
+        ("mixtral", torch.float32, ["lora.experts=true", "model.dtype=fp16", "model.new_tokens=[<plan>]"]),
+        ("llama", torch.bfloat16, ["model.dtype=fp32"]),
+    ],
+)
+def test_the_shipped_figures_are_those_of_the_saved_model(tmp_path, model_of, group_of_one, family, stored, overrides):
+    job = tiny.write_job(tmp_path, model_of(family, dtype=stored), tiny.rows(4), val := tiny.rows(5, "v"))
+    (engine := bare.engine(job, "train.learning_rate=3e-4", *overrides)).train()
+    saved = test_families.export(engine, tmp_path)[1]
+    shipped = validate_as_shipped(engine.trainer, engine.config.model, engine.state, engine.validation)["shipped_loss"]
+    loss = plain.score(plain.load(saved), plain.encode(saved, val))[0].item()
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}.get(
+        engine.config.model.dtype, stored
+    )
+    assert {each.dtype for each in tensors(saved).values()} == {dtype} == {AutoConfig.from_pretrained(saved).dtype}
+    assert shipped == pytest.approx(loss, rel=2e-6)
+    assert (shipped == pytest.approx(engine.state.val_losses[1], rel=2e-6)) == (dtype == torch.float32)

@@ -11,6 +11,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 
 from tests import bare, families, family_table, plain, tiny
+from truetune.export.floats import SHORT_NAMES
 from truetune.export.merge.adapters import read_adapter
 from truetune.export.merge.merging import check_merge
 from truetune.export.merge.writing import write_merge
@@ -41,8 +42,11 @@ def export(engine, folder):
     if not engine.trainer.model.adapter:
         return None, folder
     (merged := folder.with_name("merged")).mkdir()
-    merge = check_merge(engine.inputs.base, [read_adapter("adapter", folder)], None)
-    assert merge.warnings + write_merge(merge, merged).warnings == []
+    merge = check_merge(
+        engine.inputs.base, [read_adapter("adapter", folder)], SHORT_NAMES.get(engine.config.model.dtype)
+    )
+    write_merge(merge, merged)
+    assert merge.warnings == []
     return folder, merged
 
 

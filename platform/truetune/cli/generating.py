@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from truetune.cli.models import find_adapter, find_base
-from truetune.data.rows import CHAT, PAIR
+from truetune.data.rows import CHAT, PAIR, TEXT
 from truetune.data.strict_json import RowError
 from truetune.data.tokenize.chat_template import ChatTemplate
 from truetune.data.tokenize.loading import load_tokenizer, stop_ids
@@ -18,7 +18,7 @@ from truetune.export.merge.adapters import CONFIG
 from truetune.job.base_model import is_hub_adapter
 from truetune.job.model_files import ModelFiles
 from truetune.runs.folder import RunFolder
-from truetune.runs.record import finished_record, read_record
+from truetune.runs.record import RunRecord, finished_record, read_record
 from truetune.storage.location import locate
 
 
@@ -67,9 +67,9 @@ def _find(options: GenerateOptions, stack: ExitStack) -> tuple[ModelFiles, list[
     """Returns the model, merged if it is an adapter, and the kinds of row that it was trained on, if a run says."""
     path, name, kinds = locate(options.model), options.model, None
     if (run := RunFolder(path)).record.is_file():
-        kinds, name, path = finished_record(run).get("kinds", [PAIR]), str(run.model), run.model
+        kinds, name, path = _kinds(finished_record(run)), str(run.model), run.model
     elif path.name in ("model", "adapter") and (run := RunFolder(path.parent)).record.is_file():
-        kinds = read_record(run).get("kinds", [PAIR])
+        kinds = _kinds(read_record(run))
     if (path / CONFIG).is_file() or (path.is_local and not path.exists() and is_hub_adapter(name)):
         from truetune.export.merge.merging import check_merge
         from truetune.export.merge.writing import write_merge
@@ -83,6 +83,12 @@ def _find(options: GenerateOptions, stack: ExitStack) -> tuple[ModelFiles, list[
         name = stack.enter_context(TemporaryDirectory(prefix=".truetune-"))
         write_merge(check_merge(base, [adapter], "F32"), Path(name))
     return find_base(name, None, options.trust_remote_code, "MODEL"), kinds
+
+
+def _kinds(record: RunRecord) -> list[str]:
+    """Returns the kinds of row that a run trained on. Pairs that were tokenised whole are prompted as texts are."""
+    is_whole = record["job"]["data"].get("pair_tokens") == "whole"
+    return [TEXT if kind == PAIR and is_whole else kind for kind in record.get("kinds", [PAIR])]
 
 
 def _tokens(options: GenerateOptions, tokenizer: Any, kinds: list[str] | None) -> list[int]:

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import PurePath
 
 from truetune.data.importing.conversion import Conversion, ImportOptions
+from truetune.data.importing.layouts import prompt_template
 from truetune.data.importing.sources import format_of
 from truetune.data.importing.writing import write_manifests
 from truetune.data.rows import HELD_OUT
@@ -46,7 +47,8 @@ def import_file(
                 from truetune.preflight.starter import starter_job
 
                 pins = {split: ManifestPin(path=names[SPLITS[split]], sha256=hashes[split]) for split in files}
-                text, notes = starter_job(PurePath(locations["--job"].name).stem, model, base, pins, files)
+                name, template = PurePath(locations["--job"].name).stem, prompt_template(conversion.layout)
+                text, notes = starter_job(name, model, base, pins, files, template)
                 if not overwrite and locations["--job"].exists() and locations["--job"].read_bytes() != text.encode():
                     raise InputError(
                         f"--job: {locations['--job']} is already there. Pass --overwrite to replace it; or leave out "

@@ -14,7 +14,7 @@ from rich.filesize import decimal
 
 from truetune.cli.models import find_adapter, find_base
 from truetune.errors import InputError, TruetuneError, first_line, quote
-from truetune.export.floats import NAMES
+from truetune.export.floats import NAMES, SHORT_NAMES
 from truetune.export.merge.device import choose_product
 from truetune.export.merge.merging import Merge, check_merge
 from truetune.export.merge.writing import METADATA, write_merge
@@ -23,7 +23,7 @@ from truetune.job.schema import Mlflow
 from truetune.runs.folder import read_json
 from truetune.storage.location import Location, locate
 
-DTYPES = {"fp32": "F32", "fp16": "F16", "bf16": "BF16"} | {name: code for code, name in NAMES.items()}
+DTYPES = SHORT_NAMES | {name: code for code, name in NAMES.items()}
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,27 @@
 """The results that `check` and `train` print."""
 
+import shlex
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from rich.filesize import decimal
 
+from truetune.errors import quote
 from truetune.job.model_files import ModelFiles
 from truetune.job.schema import Job
 from truetune.preflight.checks import CheckedData, Inputs
 from truetune.preflight.model_info import ModelInfo
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import last_device, read_record
+from truetune.signals.log_files import LogReader
 from truetune.storage.location import locate
+from truetune.tracking.review import samples_in
 
 if TYPE_CHECKING:
     from truetune.preflight.memory import MemoryEstimate
 
 PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+SHOWN_ANSWERS, SAMPLE_LINES = 3, {"prompt": "prompt", "target": "target", "answer": "after"}
 
 
 def parameters(total: int, trainable: int) -> str:
@@ -40,7 +45,7 @@ def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: 
     plan = data.training
     lines = [
         f"model: {_named(inputs.base)}" + ", from scratch" * inputs.job.model.from_scratch,
-        f"  {parameters(info.sizes.total, info.sizes.trainable)}",
+        f"  {parameters(info.sizes.total - info.sizes.carried, info.sizes.trainable)}",
     ]
     if inputs.teacher and info.teacher:
         lines += [f"teacher: {_named(inputs.teacher)}", f"  {_count(info.teacher.sizes.total)} parameters"]
@@ -95,13 +100,20 @@ def describe_run(job: Job, summary: dict[str, Any]) -> str:
     # An objective's metric that training can't change, such as a teacher's loss, is shown once.
     fixed = {name for name in before if before[name] == after[name] and name not in ("loss", "perplexity", "accuracy")}
     rows = {name: f"{before[name]:.4f}" + f" -> {after[name]:.4f}" * (name not in fixed) for name in before}
+    if (shipped := summary.get("shipped_val")) and shipped["loss"] != after["loss"]:
+        rows["as saved"] = f"loss {shipped['loss']:.4f}, accuracy {shipped['accuracy']:.4f}"
     folder = RunFolder(locate(str(job.output)))
-    device = last_device(read_record(folder))
+    device = last_device(record := read_record(folder))
     for name, entry in {"path": "path", "teacher's path": "teacher_path"}.items():
         reason = device.get(f"{entry}_reason")
         rows[name] = device.get(entry, "") + (f", because {reason}" if reason else "")
     rows["kernels that fell back"] = device.get("teacher_fallbacks") or device.get("fallbacks", "")  # it has both
-    rows |= {"model": str(folder.model), "MLflow run": summary["mlflow_run_id"]}
+    rows |= {"model": str(folder.model), "adapter": str(folder.adapter) if job.lora else ""}
+    rows |= {"MLflow run": summary["mlflow_run_id"], "registered": record.get("registered", "")}
     rows = {name: value for name, value in rows.items() if value}
     width = max(map(len, rows)) + 1
-    return "\n".join([*lines, *(f"  {name:<{width}} {value}" for name, value in rows.items())])
+    lines += [f"  {name:<{width}} {value}" for name, value in rows.items()]
+    samples = samples_in(LogReader().new_events([x for x in folder.log_files() if x.name.startswith("worker-0.")]))
+    for sample in [each for each in samples if each["after"]][:SHOWN_ANSWERS]:
+        lines += [f"{name:>8}: {quote(sample[key], 200)}" for name, key in SAMPLE_LINES.items()]
+    return "\n".join([*lines, f"Next: truetune generate {shlex.quote(str(job.output))} 'Your prompt'"])

@@ -4,6 +4,7 @@ import numpy as np
 
 STORED_AS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+SHORT_NAMES = {"fp32": "F32", "fp16": "F16", "bf16": "BF16"}  # as a user gives them
 LARGEST = {"F16": 65504.0, "BF16": float.fromhex("0x1.fep127")}
 
 

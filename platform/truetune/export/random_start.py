@@ -1,5 +1,6 @@
 """A model with seeded random weights, from a config."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,7 @@ def save_start(config: Any, base: ModelFiles, seed: int, folder: Path) -> None:
             model(input_ids=torch.zeros((1, 2), dtype=torch.int64), use_cache=False)
     except (RuntimeError, ValueError, IndexError) as error:
         raise _misfit(error) from None
-    export_trained(LoadedModel(model, Placement(model)), base, folder)
+    export_trained(LoadedModel(model, Placement(model)), replace(base, dtype=None), folder)
 
 
 def _misfit(error: BaseException) -> InputError:

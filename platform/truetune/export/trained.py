@@ -2,23 +2,27 @@
 
 import copy
 import functools
+import json
 import re
-from dataclasses import replace
+import shutil
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
-from truetune.data.tokenize.loading import load_tokenizer, stop_ids
 from truetune.distributed.shards import whole
 from truetune.export import writer
+from truetune.export.assets import CONFIG, ModelAssets, inherited
+from truetune.export.floats import NAMES, SHORT_NAMES
+from truetune.export.merge import adapters
 from truetune.export.merge.weight_map import loaded_as
-from truetune.export.stored import tensors_in
+from truetune.export.stored import Stored, tensors_in
+from truetune.export.trained_assets import trained_assets
 from truetune.job.model_files import WEIGHT_FILES, ModelFiles
 from truetune.model.loading import LoadedModel
 
@@ -40,57 +44,100 @@ def _export_adapter(model: LoadedModel, base: ModelFiles, folder: Path | None) -
         config.base_model_name_or_path, config.revision = base.name, base.revision
         config.target_modules = sorted(config.target_modules)
         adapter.save_pretrained(str(folder), save_embedding_layers=False, state_dict=weights)
-        _assets(model.module, base).write(folder)  # so that a merge gets the job's chat template and stop tokens
+        shutil.copymode(folder / adapters.CONFIG, folder / adapters.WEIGHTS)  # safetensors lets only the owner read it
+        trained_assets(base).write(folder)  # so that a merge gets the job's chat template and stop tokens
 
 
 def _export_model(model: LoadedModel, base: ModelFiles, folder: Path | None) -> None:
-    """Writes the weights in the base's dtype, under the names of its files, with one layer gathered at a time."""
-    weight_files = sorted(base.folder.glob(WEIGHT_FILES[0])) if base.has_weights else []
-    stored = [tensor for file in weight_files for tensor in tensors_in(file).values()]
-    dtype, kept = _base_dtype(base, [tensor.dtype for tensor in stored if tensor.is_float]), writer.kept_in_fp32(stored)
-    names = {torch_dtype: name for name, torch_dtype in DTYPES.items()}
-    layers, sources, outputs = _by_layer(model), {}, []
-    for layer, tensors in layers.items():
-        shapes = {name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in tensors.items()}
-        for name, tensor in revert_weight_conversion(model.module, shapes).items():
-            tensor = tensor.to(dtype) if tensor.is_floating_point() and name not in kept else tensor
-            outputs.append(writer.OutputTensor(name, names[tensor.dtype], tuple(tensor.shape), tensor.nbytes))
-            sources[name] = layer
-    # What the class doesn't load, such as the layers for multi-token prediction, is copied as it is.
-    parameters, state = loaded_as(model.module, [each.name for each in stored]), model.module.state_dict()
-    copied = {x.name: x for x in stored if not {parameters[x.name][0], x.name} & (state.keys() | sources.keys())}
-    outputs += [writer.OutputTensor(x.name, x.dtype, x.shape, x.size) for x in copied.values()]
+    """Writes the base's tensors, under their names and in their dtypes, with one layer gathered at a time."""
+    layers, stored = _by_layer(model), _stored(base)
+    outputs, sources = _plan(model, layers, stored, base.dtype and SHORT_NAMES[base.dtype])
 
     @functools.lru_cache(maxsize=1)
     def gathered(layer: str) -> dict[str, Tensor]:
         return revert_weight_conversion(model.module, {name: whole(each) for name, each in layers[layer].items()})
 
     def content(output: writer.OutputTensor) -> np.ndarray:
-        if output.name in copied:
-            return copied[output.name].raw(slice(None)).reshape(-1)
-        tensor = gathered(sources[output.name])[output.name]
-        return tensor.to("cpu", DTYPES[output.dtype]).contiguous().view(-1).view(torch.uint8).numpy()
+        if output.name not in sources:
+            return stored[output.name].raw(slice(None)).reshape(-1)
+        layer, name = sources[output.name]
+        return gathered(layer)[name].to("cpu", DTYPES[output.dtype]).contiguous().view(-1).view(torch.uint8).numpy()
 
     files = writer.split_into_files(outputs, writer.SHARD_BYTES)
     if not folder:
         for output in (output for some in files.values() for output in some if output.name in sources):
-            gathered(sources[output.name])
+            gathered(sources[output.name][0])
         return
-    _save_config(model.module, dtype, folder)
-    assets = replace(_assets(model.module, base), files=writer.inherited_files(base, model.module.config.to_dict()))
+    assets = _configs(model.module, base, folder) | trained_assets(base)
     writer.write_model(folder, files, functools.partial(map, content), assets)
 
 
-def _save_config(module: Any, dtype: torch.dtype, folder: Path) -> None:
-    """Writes config.json, and any code of the model's own."""
+def _plan(
+    model: LoadedModel, layers: dict[str, dict[str, Tensor]], stored: dict[str, Stored], dtype: str | None
+) -> tuple[list[writer.OutputTensor], dict[str, tuple[str, str]]]:
+    """Returns the tensors to write, and for each its layer and its name there. The others are copied from the base."""
+    made: dict[str, tuple[str, Tensor]] = {}
+    for layer, tensors in layers.items():
+        shapes = {name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in tensors.items()}
+        made |= {name: (layer, each) for name, each in revert_weight_conversion(model.module, shapes).items()}
+    # The files may call a tensor otherwise than transformers would, as without its prefix, or hold a tied one twice.
+    state, known_as = model.module.state_dict(keep_vars=True), {name: name for name in stored if name in made}
+    firsts = {tensor: name for tensors in layers.values() for name, tensor in tensors.items()}
+    for name, (parameter, is_converted) in loaded_as(model.module, stored.keys() - made.keys()).items():
+        if parameter in state and not is_converted:
+            [known_as[name]] = revert_weight_conversion(model.module, {firsts[state[parameter]]: torch.empty(0)})
+    known_as |= {name: name for name in made.keys() - set(known_as.values())}
+    kept, names = writer.kept_in_fp32(list(stored.values())), {kind: name for name, kind in DTYPES.items()}
+    outputs = []
+    for name, source in known_as.items():
+        tensor = made[source][1]
+        own = stored[name].dtype if name in stored else names[tensor.dtype]
+        own = dtype if dtype and tensor.is_floating_point() and name not in kept else own
+        outputs.append(writer.OutputTensor(name, own, tuple(tensor.shape), tensor.to(DTYPES[own]).nbytes))
+    # What the class doesn't load, such as the layers for multi-token prediction, is copied as it is.
+    unloaded = [
+        name
+        for name, (parameter, _) in loaded_as(model.module, stored.keys() - known_as.keys()).items()
+        if parameter not in state
+    ]
+    outputs += [
+        writer.OutputTensor(name, stored[name].dtype, stored[name].shape, stored[name].size) for name in unloaded
+    ]
+    return outputs, {name: (made[source][0], source) for name, source in known_as.items()}
+
+
+def _configs(module: Any, base: ModelFiles, folder: Path) -> ModelAssets:
+    """Returns the base's configs with what has changed. A new shape, or code from elsewhere, is saved anew instead."""
+    changes: dict[str, Any] = {"dtype": NAMES[SHORT_NAMES[base.dtype]]} if base.dtype else {}
+    changes |= {"vocab_size": module.config.get_text_config().vocab_size} if base.new_tokens else {}
+    assets = inherited(base, changes)
+    if base.has_weights and "--" not in str(assets.read(CONFIG).get("auto_map")):
+        return assets
     kind = next(each for each in type(module).__mro__ if not each.__name__.startswith("FSDP"))
     config = copy.deepcopy(module.config)
-    config.architectures = [kind.__name__]
-    for part in filter(None, [config, *(getattr(config, name, None) for name in config.sub_configs)]):
-        part.dtype = dtype
+    config.architectures, config.dtype = [kind.__name__], changes.get("dtype") or shipped_dtype(base)
     if module.is_remote_code():
         custom_object_save(object.__new__(kind), folder, config=config)
-    config.save_pretrained(folder)
+    return assets.with_json(CONFIG, json.loads(config.to_json_string()))
+
+
+def shipped_dtype(base: ModelFiles) -> torch.dtype:
+    """Returns the dtype of most of the saved model: the job's, or the base's. A random start is fp32."""
+    sizes = Counter[str]()
+    for tensor in _stored(base).values():
+        sizes[tensor.dtype] += tensor.size
+    return DTYPES[SHORT_NAMES[base.dtype] if base.dtype else max(sizes, key=sizes.__getitem__, default="F32")]
+
+
+def fp32_weights(model: LoadedModel, base: ModelFiles) -> set[str]:
+    """Returns the weights that stay fp32 in a 16-bit model."""
+    kept = writer.kept_in_fp32(list(_stored(base).values()))
+    return {parameter for parameter, _ in loaded_as(model.module, kept).values()} if kept else set()
+
+
+def _stored(base: ModelFiles) -> dict[str, Stored]:
+    files = sorted(base.folder.glob(WEIGHT_FILES[0])) if base.has_weights else []
+    return {name: tensor for file in files for name, tensor in tensors_in(file).items()}
 
 
 def _by_layer(model: LoadedModel) -> dict[str, dict[str, Tensor]]:
@@ -101,24 +148,3 @@ def _by_layer(model: LoadedModel) -> dict[str, dict[str, Tensor]]:
             layer = re.match(r".*?\.\d+\.", name)
             layers.setdefault(layer[0] if layer else "", {})[name] = tensor
     return layers
-
-
-def _base_dtype(base: ModelFiles, stored: list[str]) -> torch.dtype:
-    """Returns the dtype that the base's config names, or else its files' first. A random start is fp32."""
-    if not stored:
-        return torch.float32
-    return AutoConfig.from_pretrained(base.folder, trust_remote_code=base.trust_remote_code).dtype or DTYPES[stored[0]]
-
-
-def _assets(module: nn.Module, base: ModelFiles) -> writer.ModelAssets:
-    """Returns the tokenizer with the job's chat template, and a generation config that stops where training did."""
-    tokenizer, generation = load_tokenizer(base), copy.copy(getattr(module, "generation_config", None))
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    if generation is None:
-        return writer.ModelAssets({}, {}, tokenizer)
-    stops = generation.eos_token_id
-    stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
-    if more := [end for end in stop_ids(tokenizer) if end not in stops]:
-        generation.eos_token_id = [*stops, *more]
-    # Once it is changed, its own `save_pretrained` refuses settings that many released models have.
-    return writer.ModelAssets({}, {writer.GENERATION: generation.to_json_string(use_diff=True)}, tokenizer)

@@ -3,21 +3,18 @@
 import hashlib
 import json
 import math
-import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from truetune.export.assets import ModelAssets
 from truetune.export.stored import INDEX, SINGLE, Shape, Stored
-from truetune.job.model_files import ModelFiles
 
 SHARD_BYTES = 5 * 10**9
-GENERATION = "generation_config.json"
 
 
 @dataclass(frozen=True)
@@ -26,35 +23,6 @@ class OutputTensor:
     dtype: str  # safetensors' name for it
     shape: Shape
     size: int  # in bytes
-
-
-@dataclass(frozen=True)
-class ModelAssets:
-    """All that a model needs beside its weights: configs, the tokenizer and its chat template."""
-
-    files: dict[str, Path]  # to copy
-    texts: dict[str, str]  # to write
-    tokenizer: Any  # if it is to be saved anew
-
-    def write(self, folder: Path) -> None:
-        for name, path in self.files.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, folder / name)
-        if self.tokenizer is not None:
-            self.tokenizer.save_pretrained(folder)
-        for name, text in self.texts.items():
-            (folder / name).write_text(text, "utf-8")
-
-
-def files_matching(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
-    paths = (path for pattern in patterns for path in sorted(folder.glob(pattern)))
-    return {str(path.relative_to(folder)): path for path in paths if path.is_file()}
-
-
-def inherited_files(base: ModelFiles, config: dict[str, Any]) -> dict[str, Path]:
-    """Returns the base's files that a model made from it keeps as they are."""
-    code = ["*.py"] if "auto_map" in config or base.trust_remote_code else []
-    return files_matching(base.folder, ["*processor_config.json", "LICENSE*", "NOTICE*", *code])
 
 
 def kept_in_fp32(stored: Sequence[Stored]) -> set[str]:

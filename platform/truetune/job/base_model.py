@@ -21,7 +21,7 @@ def find_model(model: Source, section: str = "model") -> ModelFiles:
     base = ModelFiles(model.name, model.revision, Path(), model.trust_remote_code, section)
     if isinstance(model, Model):
         template = model.chat_template and _find_template(model.chat_template)
-        base = replace(base, has_weights=not model.from_scratch, new_tokens=tuple(model.new_tokens))
+        base = replace(base, has_weights=not model.from_scratch, new_tokens=tuple(model.new_tokens), dtype=model.dtype)
         base = replace(base, chat_template=template, chat_template_kwargs=model.chat_template_kwargs or {})
     folder = locate(model.name)
     if "://" in model.name or folder.is_dir():

@@ -23,6 +23,7 @@ class ModelFiles:
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict, hash=False)
     new_tokens: tuple[str, ...] = ()
     trained_tokens: tuple[int, ...] = ()  # the ids of those and of any unseen stop token, once they are known
+    dtype: str | None = None  # of the model that is saved, if not the base's
     rules: int = RULES
 
     @property

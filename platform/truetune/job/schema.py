@@ -96,6 +96,8 @@ class Model(Source):
     """The template's arguments, such as `{enable_thinking: false}`. They are saved with the model."""
     new_tokens: list[Text] = []
     """Special tokens to add. Their rows are trained, under LoRA too."""
+    dtype: Literal["bf16", "fp16", "fp32"] | None = None
+    """Of the saved model. Left out, each tensor keeps the base's."""
     from_scratch: bool = False
     """Takes only the config and the tokenizer, and starts from random weights."""
     config: dict[str, Any] | None = None
@@ -180,6 +182,10 @@ class Data(Section):
     """The most tokens in an example, EOS included. Nothing is ever truncated, and a text is cut into windows."""
     overlength: Literal["error", "exclude"] = "error"
     """The second leaves longer pairs and conversations out, and records them."""
+    pair_tokens: Literal["apart", "whole"] = "apart"
+    """`whole` tokenises a pair as the model will be used: with any BOS, and the target as the prompt's continuation."""
+    prompt_template: MayChange[Annotated[str, Field(max_length=4096)] | None] = None
+    """How the rows' prompts were made, for the model card. `truetune data import` writes it."""
     cache: MayChange[LocationName | None] = None
     """A folder or a URI for cached tokens. Left out, each machine has its own."""
 

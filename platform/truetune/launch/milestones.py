@@ -8,6 +8,7 @@ import numpy as np
 
 from truetune.data.index import SplitIndex
 from truetune.data.manifest import Manifest
+from truetune.data.plan import Plan
 from truetune.errors import InputError
 from truetune.job.base_model import find_model, hash_model
 from truetune.job.hashes import hash_files, mismatches
@@ -15,14 +16,19 @@ from truetune.job.model_files import SMALL_FILES, WEIGHT_FILES, ModelFiles
 from truetune.job.named_template import BUILT_IN
 from truetune.job.schema import Job, Source
 from truetune.preflight.checks import CheckedData, Inputs
+from truetune.preflight.model_info import ModelInfo
+from truetune.runs.card import CARD, card
 from truetune.runs.folder import RunFolder, write_json
 from truetune.runs.record import began, pin_name, read_record, recorded_identity, write_record
-from truetune.runs.summary import Metrics, summarise
+from truetune.runs.summary import Metrics, is_dead, result_warnings, summarise
 from truetune.storage.location import locate
+from truetune.train.schedule import warmup_steps
 
 
-def record_start(inputs: Inputs, job: Job, data: CheckedData) -> None:
+def record_start(inputs: Inputs, job: Job, info: ModelInfo, data: CheckedData) -> None:
     """Writes run.json and rejections.jsonl. `job` has all that it left out filled in."""
+    from truetune.model.architecture import auto_class  # it imports torch
+
     earlier = inputs.earlier()
     pins: dict[str, Any] = {
         key: {"path": manifest.path, "file": str(manifest.file), "sha256": manifest.sha256, "examples": examples}
@@ -42,9 +48,27 @@ def record_start(inputs: Inputs, job: Job, data: CheckedData) -> None:
     for split, cache in data.caches.items():
         pins[pin_name(inputs.manifests[split].each[0].key)]["teacher_cache"] = str(cache.folder)
     identity = recorded_identity(earlier) if earlier else inputs.identity
-    found = {"kinds": data.indexes["train"].kinds, "warnings": data.warnings, "rules": inputs.base.rules}
+    found: dict[str, Any] = {
+        "kinds": data.indexes["train"].kinds,
+        "warnings": data.warnings,
+        "rules": inputs.base.rules,
+    }
+    found |= {"auto_class": auto_class(info.config).__name__, "used": _used(job, info, data.training)}
     write_record(inputs.folder, earlier, job=job.model_dump(), identity=identity, pins=pins, **found)
     inputs.folder.rejections.write_atomically("".join(f"{line}\n" for line in data.rejections).encode())
+
+
+def _used(job: Job, info: ModelInfo, plan: Plan) -> dict[str, float]:
+    """Returns the settings whose values the plan has changed, and the run's sizes."""
+    return {
+        "train.warmup_steps": warmup_steps(job.train, plan.total_steps),
+        "train.epochs": job.train.epochs
+        if job.train.max_steps is None
+        else float(f"{plan.total_steps / plan.steps_per_epoch:.3g}"),
+        "total_steps": plan.total_steps,
+        "total_parameters": info.sizes.total,
+        "trainable_parameters": info.sizes.trainable,
+    }
 
 
 def _counted(index: SplitIndex) -> Iterator[tuple[str, Manifest, int]]:
@@ -66,14 +90,21 @@ def write_start(inputs: Inputs, config: Any) -> ModelFiles:
             files = hash_files(draft, SMALL_FILES + WEIGHT_FILES)
         write_record(folder, record, start=files)
     start = find_model(Source(name=str(folder.start), trust_remote_code=inputs.base.trust_remote_code))
-    return replace(start, rules=inputs.base.rules)
+    return replace(start, rules=inputs.base.rules, dtype=inputs.base.dtype)
 
 
-def record_finish(folder: RunFolder, data: CheckedData, history: Sequence[Metrics]) -> None:
-    """Records the outputs' hashes, and then writes the summary, which marks a run as finished."""
-    outputs = {path.name: hash_files(path) for path in (folder.adapter, folder.model) if path.exists()}
-    write_record(folder, read_record(folder), outputs=outputs)
-    write_json(folder.summary, summarise(history, "val" in data.indexes, len(data.validation.examples)))
+def record_finish(folder: RunFolder, info: ModelInfo, data: CheckedData, history: Sequence[Metrics]) -> list[str]:
+    """Writes the cards, the outputs' hashes and then the summary, which marks a run as finished. Returns warnings."""
+    record, summary = read_record(folder), summarise(history, "val" in data.indexes, len(data.validation.examples))
+    summary["diverged"] = is_dead(summary, info.sizes.vocabulary)
+    summary["loss_improved"] &= not summary["diverged"]
+    made, warnings = [path for path in (folder.adapter, folder.model) if path.exists()], list(result_warnings(summary))
+    for path in made:
+        (path / CARD).write_atomically(card(record, summary, path == folder.adapter).encode())
+    outputs = {path.name: hash_files(path) for path in made}
+    write_record(folder, record, outputs=outputs, warnings=[*data.warnings, *warnings])
+    write_json(folder.summary, summary)
+    return warnings
 
 
 def record_tracking(inputs: Inputs) -> None:

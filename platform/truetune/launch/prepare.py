@@ -39,7 +39,7 @@ def prepare(inputs: Inputs, info: ModelInfo, display: Display) -> Prepared:
         display.warn(warning)
     display.event(
         "config",
-        total_parameters=info.sizes.total,
+        total_parameters=info.sizes.total - info.sizes.carried,
         trainable_parameters=info.sizes.trainable,
         examples=len(data.training.examples),
         total_steps=data.training.total_steps,

@@ -7,9 +7,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from truetune.export.merge.adapters import read_adapter
-from truetune.export.merge.merging import check_merge
-from truetune.export.merge.writing import write_merge
 from truetune.job.schema import Job
 from truetune.job.submission import refuse_temporary_results
 from truetune.launch import on_existing_cluster
@@ -19,6 +16,7 @@ from truetune.launch.milestones import record_finish, record_start, record_track
 from truetune.preflight.checks import Inputs, check_inputs
 from truetune.runs.failure import failure_recorded, translate_errors
 from truetune.runs.folder import read_json
+from truetune.runs.outputs import merge_adapter, restore_model
 from truetune.storage.location import locate
 from truetune.tracking.store import database_of, resolve_uri, without_credentials
 from truetune.tracking.sync import tracked
@@ -38,6 +36,8 @@ def run_job(job: Job, job_path: Path, display: Display) -> dict[str, Any]:
 
         if folder.summary.exists():
             display.say(f"{job.output} is already finished.")
+            if restore_model(folder):
+                display.say("Its model was gone, and is merged again from the adapter.")
             record_tracking(inputs)
             track()
         else:
@@ -59,7 +59,7 @@ def make_model(inputs: Inputs, display: Display, on_start: Callable[[], None] = 
             visibility.check_nodes(inputs)
         prepared = prepare.prepare(inputs, info(), display)
         config, caches, plan_datasets = prepared.config, prepared.data.caches, prepared.plan_datasets
-        record_start(inputs, prepared.job, prepared.data)
+        record_start(inputs, prepared.job, info(), prepared.data)
         on_start()
         if job.model.from_scratch:
             config = replace(config, trainer=replace(config.trainer, model=write_start(inputs, info().config)))
@@ -69,8 +69,7 @@ def make_model(inputs: Inputs, display: Display, on_start: Callable[[], None] = 
         history = fit.fit(config, plan_datasets, display)
     if job.lora:
         display.say("Merging the adapter into the model.")
-        with folder.adapter.local_copy() as adapter, folder.model.new_folder() as output:
-            merge = check_merge(base, [read_adapter(str(folder.adapter), adapter)], dtype=None)
-            for warning in write_merge(merge, output).warnings:
-                display.warn(warning)
-    record_finish(folder, prepared.data, history)
+        for warning in merge_adapter(folder, base, job.model.dtype):
+            display.warn(warning)
+    for warning in record_finish(folder, info(), prepared.data, history):
+        display.warn(warning)

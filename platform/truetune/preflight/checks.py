@@ -17,6 +17,7 @@ from truetune.errors import InputError, ManifestError, StorageError, quote
 from truetune.job.base_model import find_model, folder_pin, hash_model
 from truetune.job.model_files import ModelFiles
 from truetune.job.schema import TEACHER, Job, Split, flatten
+from truetune.preflight.advice import pair_warnings, rate_warnings
 from truetune.preflight.defaults import gpu_pack_tokens, is_for_gpus
 from truetune.preflight.model_info import ModelInfo, read_model_info
 from truetune.runs.folder import RunFolder
@@ -43,7 +44,8 @@ class Inputs:
         return self.models.get(TEACHER)
 
     def model_info(self) -> ModelInfo:
-        return read_model_info(self.base, self.job.data.max_seq_len, self.job.lora, self.job.model.config, self.teacher)
+        info = read_model_info(self.base, self.job.data.max_seq_len, self.job.lora, self.job.model.config, self.teacher)
+        return replace(info, tokenizer=replace(info.tokenizer, whole_pairs=self.job.data.pair_tokens == "whole"))
 
     def earlier(self) -> RunRecord | None:
         """Returns the record of an earlier run of this job in the folder, and refuses another job's.
@@ -146,6 +148,7 @@ def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[
         warnings += _check_context(index, info, "model")
         if info.teacher:
             warnings += _check_context(index, info.teacher, "teacher")
+    warnings += pair_warnings(train, info.tokenizer) + rate_warnings(job.train.learning_rate)
     if info.teacher:
         warnings += _compare_ends(info.tokenizer, info.teacher.tokenizer)
     training = training_plan(train.examples, job.train, gpu_pack_tokens(info) if is_for_gpus(job, info) else None)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
 from truetune.data.tokenize.teacher_match import match_teacher
 from truetune.errors import InputError, refusing_model
+from truetune.export.assets import GENERATION
 from truetune.export.stored import read_object
-from truetune.export.writer import GENERATION
 from truetune.job.model_files import ModelFiles
 from truetune.job.schema import Lora, flatten
 

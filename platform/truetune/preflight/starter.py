@@ -15,7 +15,12 @@ from truetune.preflight.model_info import ModelInfo, read_model_info
 
 
 def starter_job(
-    name: str, model: str, base: ModelFiles, pins: Mapping[Split, ManifestPin], drafts: Mapping[Split, Path]
+    name: str,
+    model: str,
+    base: ModelFiles,
+    pins: Mapping[Split, ManifestPin],
+    drafts: Mapping[Split, Path],
+    prompt_template: str | None,
 ) -> tuple[str, list[str]]:
     """Returns a job file's text, and what its reader should know. `drafts` are where the manifests are for now.
 
@@ -48,13 +53,18 @@ def starter_job(
     lines.append("data:  # a relative path starts at the directory that the command runs in")
     for split, pin in pins.items():
         lines += [f"  {split}:", f"    path: {_quoted(pin.path)}", f'    sha256: "{pin.sha256}"']
-    lines += [f"  max_seq_len: {length}", "lora: {r: 16, alpha: 32}  # leave out to train every weight"]
+    lines += [f"  prompt_template: {_quoted(prompt_template)}"] if prompt_template else []
+    lines += [
+        "  pair_tokens: whole",
+        f"  max_seq_len: {length}",
+        "lora: {r: 16, alpha: 32}  # leave out to train every weight",
+    ]
     lines += ["train:", "  epochs: 1", "  batch_size: 8", "  learning_rate: 2e-4  # for every weight, 2e-5", ""]
     return "\n".join(lines), notes
 
 
 def _longest(info: ModelInfo, pins: Mapping[Split, ManifestPin], drafts: Mapping[Split, Path]) -> int:
-    cache, longest = TokenCache.of(info.tokenizer, None), 0
+    cache, longest = TokenCache.of(replace(info.tokenizer, whole_pairs=True), None), 0
     for split, pin in pins.items():
         chunks = open_manifest(split, pin.model_copy(update={"path": str(drafts[split])}), None).chunks
         for table in cache.tables([replace(chunk, path=pin.path) for chunk in chunks]):

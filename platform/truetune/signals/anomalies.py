@@ -1,4 +1,4 @@
-"""Detects loss spikes, exploding gradients, and metrics that are NaN or infinite."""
+"""Detects loss spikes, exploding and vanished gradients, and metrics that are NaN or infinite."""
 
 import math
 from dataclasses import dataclass, field
@@ -7,6 +7,7 @@ from typing import Any
 MIN_POINTS = 5  # points before any is judged against the others
 WINDOW = 20  # points that the running mean mostly reflects
 HUGE_GRADIENT = 1e4
+STILL_STEPS = 3
 UNBOUNDED = ("best", "min", "max", "limit", "clip")  # such a value often starts out as infinity
 
 
@@ -30,6 +31,7 @@ class AnomalyDetector:
     losses: _RunningStats = field(default_factory=_RunningStats)
     norms: _RunningStats = field(default_factory=_RunningStats)
     nans: float = 0  # the most that the log's own counter has shown
+    still: int = 0  # the latest steps that had a loss and no gradient
 
     def check(self, data: dict[str, Any]) -> dict[str, Any] | None:
         """Records a step's metrics, and returns an anomaly's data if the loss or the gradient norm jumped."""
@@ -39,6 +41,10 @@ class AnomalyDetector:
             usual = self.norms
             if (usual.count >= MIN_POINTS and norm > 10 * usual.mean > 0) or norm > HUGE_GRADIENT > 10 * usual.mean:
                 found = _anomaly("exploding_gradient", "grad_norm", norm, usual)
+            self.still = self.still + 1 if norm == 0 and isinstance(loss, (int, float)) and loss > 1 else 0
+            if self.still == STILL_STEPS:
+                message = f"grad_norm has been 0 for {STILL_STEPS} steps, at a loss of {loss:.4g}. The model is dead."
+                found = {"anomaly": "no_gradient", "metric": "grad_norm", "value": 0, "message": message}
             usual.add(norm)
         if isinstance(loss, (int, float)) and abs(loss) < 1e100:
             usual = self.losses

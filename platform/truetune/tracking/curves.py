@@ -29,6 +29,9 @@ class Curves:
             self._client.log_batch(self.run_id, metrics=metrics, synchronous=True)
             self._sent.update((key, value) for key, (value, _) in new.items())
 
+    def total(self, metric: str) -> float:
+        return sum(value for (name, _), value in self._sent.items() if name == metric)
+
     def contradict(self, points: Points) -> bool:
         """Returns whether the run has another value for any of these points."""
         return any(self._sent.get(key, value) != value for key, (value, _) in points.items())

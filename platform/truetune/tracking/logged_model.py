@@ -1,16 +1,22 @@
 """Uploads a model folder as an MLflow run's one logged model, and registers it as a model version."""
 
 import json
+import shutil
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+from ruamel.yaml import YAML
 
 from truetune.export.merge.adapters import CONFIG, WEIGHTS
 from truetune.job.base_model import folder_pin
 from truetune.job.schema import TEACHER
-from truetune.runs.record import read_record
+from truetune.runs.card import code
+from truetune.runs.outputs import require_whole
+from truetune.runs.record import read_record, write_record
 from truetune.storage.location import Location
 from truetune.tracking.mlflow_run import MlflowRun
-from truetune.tracking.review import NOTE, code
+from truetune.tracking.review import NOTE
 from truetune.tracking.store import request_timeout
 
 NAME = "model"
@@ -23,7 +29,10 @@ PARAMS: list[tuple[Any, ...]] = [
     ("do_sample", "boolean", False),
     ("temperature", "double", 1.0),
     ("top_p", "double", 1.0),
+    ("max_tokens", "long", 0),  # a chat request's name for max_new_tokens
+    ("return_full_text", "boolean", True),
 ]
+LOADER = "truetune_serving"
 
 
 @dataclass(frozen=True)
@@ -36,15 +45,35 @@ class ModelUpload:
     versions: dict[str, str]  # of the libraries that it needs
 
 
-def log_run_model(run: MlflowRun, step: int) -> None:
-    folder, record = run.folder, run.record
+def log_run_model(run: MlflowRun, summary: dict[str, Any]) -> None:
+    """Logs a finished run's model and its adapter, if they are whole, and registers the model unless it is dead."""
+    from mlflow.entities import Metric
+
+    folder, record, step = run.folder, read_record(run.folder), summary["total_steps"]
+    for output in record["outputs"]:
+        require_whole(folder, output)
     scratch = folder.scratch("package")
     upload = ModelUpload(run.client, run.experiment_id, run.id, folder.model, scratch, record["versions"])
     model = log_model(upload, step)
     pins, outputs = record["pins"], read_record(folder)["outputs"]
     about = f"{code(pins['model']['name'])} as the run {code(record['job']['name'])} trained it."
-    run.client.set_logged_model_tags(model.model_id, {NOTE: about})
-    if name := record["job"]["mlflow"]["registered_model"]:
+    figures = summary.get("shipped_val") or summary["final_val"]
+    about += f" Validation loss {summary['initial_val']['loss']:.4f} → {figures['loss']:.4f}, "
+    about += f"token accuracy {figures['accuracy']:.1%}."
+    is_worse = figures["loss"] > summary["initial_val"]["loss"]
+    verdicts = {
+        name: "true"
+        for name, holds in {"diverged": summary.get("diverged"), "worse_than_start": is_worse}.items()
+        if holds
+    }
+    run.client.set_logged_model_tags(model.model_id, {NOTE: about} | {f"truetune.{name}": "true" for name in verdicts})
+    run.tag(verdicts)
+    if not run.client.get_logged_model(model.model_id).metrics:
+        names, at = ("loss", "perplexity", "accuracy"), model.creation_timestamp
+        metrics = [Metric(f"shipped_val_{name}", figures[name], at, step, model_id=model.model_id) for name in names]
+        run.client.log_batch(run.id, metrics=metrics, synchronous=True)
+    run.send_adapter()
+    if (name := record["job"]["mlflow"]["registered_model"]) and not summary.get("diverged"):
         adapter = outputs.get("adapter")
         adapters = [folder_pin({file: adapter[file] for file in (CONFIG, WEIGHTS)})] if adapter else []
         tags = {
@@ -56,7 +85,10 @@ def log_run_model(run: MlflowRun, step: int) -> None:
         tags |= {f"data.{key}.sha256": pin["sha256"] for key, pin in pins.items() if "sha256" in pin}
         if teacher := pins.get(TEACHER):
             tags |= {"teacher": teacher["name"], "teacher.pin": teacher["pin"]}
-        register(upload, model, name, tags)
+        tags |= verdicts | {f"val_{key}": f"{figures[key]:.6g}" for key in ("loss", "accuracy")}
+        address = f"models:/{name}/{register(upload, model, name, tags, about)}"
+        if record.get("registered") != address:
+            write_record(folder, record, registered=address)
 
 
 def log_model(upload: ModelUpload, step: int) -> Any:
@@ -86,26 +118,37 @@ def log_model(upload: ModelUpload, step: int) -> Any:
 def _send_files(upload: ModelUpload, model_id: str, location: str) -> None:
     import mlflow.transformers
     from mlflow.models import Model, ModelSignature
-    from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
+    from mlflow.types import ParamSchema, ParamSpec
 
-    text = Schema([ColSpec("string")])
     with upload.scratch.scratch_folder() as packaged, upload.folder.local_copy() as model:
         mlflow.transformers.save_model(
             str(model),
             str(packaged),
             task="text-generation",
             # MLflow ignores, in silence, any param of a request that the signature doesn't list.
-            signature=ModelSignature(text, text, ParamSchema([ParamSpec(*each) for each in PARAMS])),
+            signature=ModelSignature(None, None, ParamSchema([ParamSpec(*each) for each in PARAMS])),
             mlflow_model=Model(artifact_path=location, run_id=upload.run_id, model_uuid=model_id, model_id=model_id),
             # Left to infer these, MLflow imports torchvision.
             pip_requirements=[f"{name}=={upload.versions[name].partition('+')[0]}" for name in LIBRARIES],
         )
+        _serve_with_our_loader(packaged)
         largest = max(path.stat().st_size for path in packaged.rglob("*"))
         with request_timeout(largest // SLOWEST_STORE):
             upload.client.log_model_artifacts(model_id, str(packaged))
 
 
-def register(upload: ModelUpload, model: Any, name: str, tags: dict[str, str]) -> str:
+def _serve_with_our_loader(packaged: Path) -> None:
+    """Has `pyfunc` take texts and chats alike, through `serving.py`. The `transformers` flavor stays as it is."""
+    from mlflow.models import Model
+
+    (packaged / "code").mkdir(exist_ok=True)
+    shutil.copyfile(Path(__file__).with_name("serving.py"), packaged / "code" / f"{LOADER}.py")
+    model = Model.from_dict(YAML(typ="safe").load(packaged / "MLmodel"))  # its own `load` takes a path for a URI
+    model.flavors["python_function"].update(loader_module=LOADER, code="code")
+    model.save(str(packaged / "MLmodel"))
+
+
+def register(upload: ModelUpload, model: Any, name: str, tags: dict[str, str], description: str | None = None) -> str:
     """Returns the run's version of the registered model `name`, creating it only if there is none."""
     from mlflow import MlflowException
 
@@ -120,7 +163,9 @@ def register(upload: ModelUpload, model: Any, name: str, tags: dict[str, str]) -
             raise
     ours = {f"truetune.{key}": value[:MAX_TAG_LENGTH] for key, value in tags.items()}
     # A SQL store would look a models:/ source up under the process's global tracking URI, not its own.
-    version = client.create_model_version(name, model.artifact_location, upload.run_id, ours, model_id=model.model_id)
+    version = client.create_model_version(
+        name, model.artifact_location, upload.run_id, ours, description=description, model_id=model.model_id
+    )
     return _link(client, model, version)
 
 

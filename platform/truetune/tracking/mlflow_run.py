@@ -2,6 +2,7 @@
 
 import io
 import json
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,10 +15,10 @@ from truetune.runs.record import last_device, read_record
 from truetune.signals.digest import PROBLEM_TYPES, Digest
 from truetune.signals.event import Event
 from truetune.signals.log_files import LogReader
-from truetune.storage.location import locate
+from truetune.storage.location import files_in, locate
 from truetune.tracking.curves import Curves, points_of
 from truetune.tracking.review import JOB, describe_run, samples_in, send_review
-from truetune.tracking.store import connect
+from truetune.tracking.store import connect, request_timeout
 
 RUN_TAG = "truetune.run_id"
 MUTABLE = ("cluster.", "mlflow.", "output")
@@ -77,11 +78,29 @@ class MlflowRun:
                 self.client.log_artifacts(self.id, str(logs), "logs")
         self.send_environment()
 
+    def send_adapter(self) -> None:
+        """Sends the adapter's files that the run lacks, as artifacts."""
+        sent = {file.path: file.file_size for file in self.client.list_artifacts(self.id, "adapter")}
+        for name, path in files_in(self.folder.adapter).items():
+            if sent.get(key := f"adapter/{name}") != path.stat().st_size:
+                with (self.folder.adapter / name).local_copy() as file, request_timeout(path.stat().st_size // 2**20):
+                    self.client.log_artifact(self.id, str(file), key.rpartition("/")[0])
+
+    def send_totals(self, summary: dict[str, Any]) -> None:
+        """Sends a finished run's time, and the tokens of all its steps."""
+        totals = {
+            "total_training_time_s": summary["total_training_time_s"],
+            "total_tokens": self._curves.total("tokens"),
+        }
+        self._curves.send(
+            {(name, summary["total_steps"]): (value, round(time.time() * 1000)) for name, value in totals.items()}
+        )
+
     def send_environment(self) -> bool:
         """Tags the run with what it is computed with, such as its path. Returns whether the workers have said yet."""
         record = read_record(self.folder)  # they add to it
         if record["device"]:
-            self._tag(flatten({"device": last_device(record), "versions": record["versions"]}))
+            self.tag(flatten({"device": last_device(record), "versions": record["versions"]}))
         return bool(record["device"])
 
     def set_status(self, status: str) -> None:
@@ -111,10 +130,10 @@ class MlflowRun:
     def _send_settings(self, has_params: bool) -> None:
         from mlflow.entities import Dataset, DatasetInput, InputTag, Param
 
-        settings = flatten(self.record["job"])
+        settings = flatten(self.record["job"]) | self.record.get("used", {})
         # A param can never change, so what may differ between attempts goes into tags.
         mutable = {key: settings.pop(key) for key in list(settings) if key.startswith(MUTABLE)}
-        self._tag(mutable | {"mlflow.runName": settings["name"]})
+        self.tag(mutable | {"mlflow.runName": settings["name"]})
         if has_params:
             return
         inputs = [
@@ -136,7 +155,7 @@ class MlflowRun:
         params = [Param(key, str(value)[:MAX_PARAM_LENGTH]) for key, value in settings.items() if value is not None]
         self.client.log_batch(self.id, params=params, synchronous=True)
 
-    def _tag(self, values: dict[str, Any]) -> None:
+    def tag(self, values: dict[str, Any]) -> None:
         from mlflow.entities import RunTag
 
         names = {key: key if key == "mlflow.runName" else f"truetune.{key}" for key in values}

@@ -1,12 +1,12 @@
 """Writes what a reviewer reads on an MLflow run's page: its description, and tables of samples and problems."""
 
 import json
-import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from truetune.job.schema import TEACHER
+from truetune.runs.card import code
 from truetune.runs.folder import RunFolder, read_json
 from truetune.runs.record import RunRecord
 from truetune.signals.digest import Digest
@@ -59,9 +59,18 @@ def describe_run(folder: RunFolder, record: RunRecord, digest: Digest, has_sampl
     if folder.summary.exists():
         summary = read_json(folder.summary)
         before, after = summary["initial_val"], summary["final_val"]
+        verdict = (
+            "It diverged"
+            if summary.get("diverged")
+            else "It learnt"
+            if summary["loss_improved"]
+            else "It did not learn"
+        )
+        shipped = (summary.get("shipped_val") or after)["loss"]
         yield (
-            f"**{'It learnt' if summary['loss_improved'] else 'It did not learn'}:** validation loss "
-            f"{before['loss']:.4f} → {after['loss']:.4f}, "
+            f"**{verdict}:** validation loss {before['loss']:.4f} → {after['loss']:.4f}"
+            + f" ({shipped:.4f} as saved)" * (shipped != after["loss"])
+            + ", "
             f"token accuracy {before['accuracy']:.1%} → {after['accuracy']:.1%}, "
             f"in {summary['total_steps']:,} steps and {summary['total_training_time_s']:,.0f} s"
             + (". With no val manifest, those are of train rows." if "train rows" in summary["validated_on"] else ".")
@@ -112,10 +121,3 @@ def _problems(digest: Digest) -> Iterator[str]:
         yield f"- **Warnings and anomalies:** Artifacts, {PROBLEMS}"
     for problem in digest.problems[:SHOWN]:
         yield f"    - {code(problem.message, 200)}"
-
-
-def code(text: str, limit: int = 300) -> str:
-    """Returns a user's text as a Markdown code span, in which nothing is markup."""
-    text = " ".join(text[:limit].split()).encode(errors="replace").decode() + "…" * (len(text) > limit)
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence} {text} {fence}" if "`" in text else f"`{text or ' '}`"

@@ -4,15 +4,18 @@ import logging
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import unquote
 
 from filelock import FileLock
 
 from truetune.errors import InputError, TruetuneError, first_line, quote
 from truetune.storage.local import LocalPath
+from truetune.tracking.moved_store import ARTIFACTS, follow_move
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -20,6 +23,8 @@ if TYPE_CHECKING:
 SQLITE = "sqlite:///"
 LOCAL_STORE = f"{SQLITE}runs/mlflow.db"
 TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+PAUSES_S = (1, 3, 9)
+BUSY = re.compile(r"(too many|error code|status:?) (429|50[234])\b|\b(429|50[234]) (Client|Server) Error")
 EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 
 # Telemetry would leave the machine. By default, each call to a dead server blocks for four minutes.
@@ -36,7 +41,8 @@ def resolve_uri(configured: str | None) -> str:
     """Returns the configured, the environment's or the default tracking URI, with a SQLite path made absolute."""
     uri = configured or os.environ.get("MLFLOW_TRACKING_URI") or LOCAL_STORE
     if uri.startswith(SQLITE):
-        return SQLITE + str(Path(uri.removeprefix(SQLITE)).absolute())
+        path, mark, options = uri.removeprefix(SQLITE).partition("?")
+        return uri_of(Path(unquote(path)).absolute()) + mark + options
     if uri.startswith("file:") or not ("://" in uri or uri == "databricks"):
         key = "mlflow.tracking_uri" if configured else "MLFLOW_TRACKING_URI"
         raise InputError(
@@ -48,7 +54,23 @@ def resolve_uri(configured: str | None) -> str:
 
 def database_of(uri: str) -> Path | None:
     """Returns the file of a SQLite store, and None for any other store."""
-    return Path(uri.removeprefix(SQLITE)) if uri.startswith(SQLITE) else None
+    return Path(unquote(uri.removeprefix(SQLITE).partition("?")[0])) if uri.startswith(SQLITE) else None
+
+
+def uri_of(database: Path) -> str:
+    return SQLITE + re.sub("[%?#]", lambda found: f"%{ord(found[0]):02X}", str(database))
+
+
+def retrying(action: Callable[[], None]) -> None:
+    """Runs the action, and again after each of a few pauses if a server or its proxy answers that it is busy."""
+    for pause in PAUSES_S:
+        try:
+            return action()
+        except Exception as error:  # MLflow and its HTTP library name the status only in their messages
+            if isinstance(error, InputError) or not BUSY.search(str(error)):
+                raise
+        time.sleep(pause)
+    return action()
 
 
 def without_credentials(uri: str) -> str:
@@ -77,10 +99,12 @@ def connect(uri: str, experiment: str) -> tuple["MlflowClient", str]:
     database = database_of(uri)
     if database and not database.exists():
         _create(database)
+    if database:
+        follow_move(database)
     client = MlflowClient(uri, registry_uri=uri)
     found = client.get_experiment_by_name(experiment)
     if not found:
-        artifacts = database.with_name("mlartifacts").as_uri() if database else None
+        artifacts = database.with_name(ARTIFACTS).as_uri() if database else None
         try:
             return client, client.create_experiment(experiment, artifacts, EXPERIMENT_TAGS)
         except MlflowException:  # another run may have just made it
@@ -97,6 +121,8 @@ def connect(uri: str, experiment: str) -> tuple["MlflowClient", str]:
 
 def describe_outage(error: BaseException, uri: str) -> str:
     """Returns one line on why a request failed: the system's reason if there is one, not the HTTP library's."""
+    if isinstance(error, ModuleNotFoundError):
+        return f"the experiment's artifacts are in a store that needs the package {error.name}. Install it with pip"
     cause: BaseException | None = error
     while cause:
         if isinstance(cause, ConnectionError | TimeoutError):
@@ -124,5 +150,5 @@ def _create(database: Path) -> None:
     database.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{database}.lock"), tempfile.TemporaryDirectory(prefix="truetune-") as scratch:
         if not database.exists():
-            MlflowClient(f"{SQLITE}{scratch}/mlflow.db").get_experiment_by_name("Default")
+            MlflowClient(uri_of(Path(scratch, "mlflow.db"))).get_experiment_by_name("Default")
             LocalPath(database).write_atomically(Path(scratch, "mlflow.db").read_bytes())

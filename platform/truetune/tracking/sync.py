@@ -5,9 +5,11 @@ import shlex
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from truetune.runs.failure import is_failure
 from truetune.runs.folder import RunFolder, read_json, write_json
+from truetune.runs.outputs import restore_model
 from truetune.runs.record import read_record
 from truetune.signals.log_files import LogReader
 from truetune.tracking import store
@@ -39,12 +41,21 @@ def sync_run(folder: RunFolder, uri: str | None) -> str:
     settings = read_record(folder)["job"]["mlflow"]
     # The record holds no credentials, but the environment's URI for the same store may.
     ambient, recorded = os.environ.get("MLFLOW_TRACKING_URI", ""), settings["tracking_uri"]
+    beside = folder.path.parent / "mlflow.db"
+    if (database := store.database_of(recorded)) and not database.exists() and beside.is_local and beside.is_file():
+        recorded = store.uri_of(Path(str(beside)))  # the project has moved
     uri = store.resolve_uri(uri or (ambient if store.without_credentials(ambient) == recorded else recorded))
     advice = "Try again when it answers, or name another store with --mlflow."
     with folder.lock(), store.reporting_outage(uri, advice):
-        store.connect(uri, settings["experiment"])
-        with store.request_timeout(SYNC_TIMEOUT_S):
-            _publish(MlflowRun(folder, uri), LogReader())
+        if folder.summary.exists():
+            restore_model(folder)
+
+        def publish() -> None:
+            store.connect(uri, settings["experiment"])
+            with store.request_timeout(SYNC_TIMEOUT_S):
+                _publish(MlflowRun(folder, uri), LogReader())
+
+        store.retrying(publish)
     return store.without_credentials(uri)
 
 
@@ -73,14 +84,18 @@ class _Tracker:
     def _work(self) -> None:
         try:
             self._follow()
-            store.connect(self._uri, self._experiment)
-            self._answered.set()
-            _publish(self._run or MlflowRun(self._folder, self._uri), self._reader, self.failed)
+            store.retrying(self._send_the_rest)
             self._problem = None
         except Exception as error:
             self._problem = store.describe_outage(error, self._uri)
         finally:
             self._answered.set()
+
+    def _send_the_rest(self) -> None:
+        run, reader, self._run, self._reader = self._run, self._reader, None, LogReader()  # a retry starts afresh
+        store.connect(self._uri, self._experiment)
+        self._answered.set()
+        _publish(run or MlflowRun(self._folder, self._uri), reader, self.failed)
 
     def _follow(self) -> None:
         """Sends new metrics every few seconds until the run ends, and warns of the first outage."""
@@ -92,7 +107,7 @@ class _Tracker:
                 if self._run is None:
                     self._run = MlflowRun(self._folder, self._uri)
                     self._run.set_status("RUNNING")
-                    self._run.send_review()
+                    self._send_first_review(self._run)
                 is_tagged = is_tagged or self._run.send_environment()
                 self._run.send_metrics(self._reader.new_events(self._folder.log_files(), final=False))
             except Exception as error:  # the next round starts afresh, from what the store really has
@@ -104,22 +119,34 @@ class _Tracker:
             self._ending.wait(SEND_EVERY_S)
         self._ending.wait()
 
+    def _send_first_review(self, run: MlflowRun) -> None:
+        try:
+            run.send_review()
+        except ImportError as error:
+            self._warn(f"MLflow gets only the curves for now: {store.describe_outage(error, self._uri)}.")
+
 
 def _publish(run: MlflowRun, reader: LogReader, failed: bool = False) -> None:
     """Sends all that MLflow lacks of a run that has ended, and sets its final status."""
     folder = run.folder
     run.send_metrics(reader.new_events(folder.log_files()))
-    if folder.summary.exists():
-        summary = read_json(folder.summary)
+    summary = read_json(folder.summary) if folder.summary.exists() else None
+    if summary:
         if summary["mlflow_run_id"] != run.id:
             write_json(folder.summary, summary | {"mlflow_run_id": run.id})
-        log_run_model(run, summary["total_steps"])
+        run.send_totals(summary)
         status = "FINISHED"
     elif folder.failure.exists():
         status = read_json(folder.failure)["status"]
     else:
         status = "FAILED" if failed or run.status == "FAILED" else "KILLED"
-    run.send_files()
-    run.send_review()
+    try:
+        if summary:
+            log_run_model(run, summary)
+        run.send_files()
+        run.send_review()
+    except ImportError:  # of the artifact store's library. Waiting won't help, and the curves are whole.
+        run.set_status(status)
+        raise
     run.delete_duplicates()
     run.set_status(status)

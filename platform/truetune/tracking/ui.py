@@ -5,6 +5,7 @@ import sys
 from typing import NoReturn
 
 from truetune.errors import InputError
+from truetune.tracking.moved_store import follow_move
 from truetune.tracking.store import LOCAL_STORE, database_of, resolve_uri
 
 
@@ -16,6 +17,7 @@ def serve_ui(port: int) -> NoReturn:
     database = database_of(uri)
     if not (database and database.is_file()):
         raise InputError(f"{database}: no such store. Run this in the directory where you ran `truetune train`.")
+    follow_move(database)
     address = f"http://127.0.0.1:{port}/#/experiments?workflowType=machine_learning"  # not its view for agents
     print(f"MLflow is starting at {address} (Ctrl-C ends it).", flush=True)
     options = ["--backend-store-uri", uri, "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]

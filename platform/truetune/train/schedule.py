@@ -7,10 +7,15 @@ if TYPE_CHECKING:
     from truetune.job.schema import Train
 
 
+def warmup_steps(train: "Train", total_steps: int) -> int:
+    """Returns the warm-up's length, which is at most a fifth of the run."""
+    return min(train.warmup_steps, max(1, total_steps // 5))
+
+
 def learning_rate(train: "Train", step: int, total_steps: int) -> float:
-    """Returns the rate of `step`, which counts from 1. The warm-up takes at most a fifth of the run."""
+    """Returns the rate of `step`, which counts from 1."""
     done = step - 1
-    warmup = min(train.warmup_steps, max(1, total_steps // 5))
+    warmup = warmup_steps(train, total_steps)
     if done < warmup:
         return train.learning_rate * step / warmup
     if train.lr_scheduler == "constant":

@@ -137,6 +137,13 @@ def recognise(sample: Sequence[dict[str, Any]], as_chat: bool) -> Layout | None:
     return None
 
 
+def prompt_template(layout: object) -> str | None:
+    """Returns the text that a layout puts around each prompt, with the columns' names in braces, if it puts any."""
+    if isinstance(layout, NamedColumns) and layout.prompt and layout.prompt.pattern != "{}":
+        return layout.prompt.pattern.format(*(f"{{{name}}}" for name in layout.prompt.fields))
+    return ALPACA if isinstance(layout, Pairs) and layout.prompt == "instruction" and not layout.as_chat else None
+
+
 def _pair(prompt: str, target: str, as_chat: bool, before: Sequence[Message] = ()) -> Fields:
     if not as_chat:
         return {"schema_version": PAIR, "prompt": prompt, "target": target}

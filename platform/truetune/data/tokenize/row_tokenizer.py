@@ -35,6 +35,7 @@ class RowTokenizer:
     template: ChatTemplate | None = None
     teacher: "RowTokenizer | None" = None  # set when distilling from a teacher whose tokenizer isn't identical
     rules: int = RULES
+    whole_pairs: bool = False  # data.pair_tokens
 
     @staticmethod
     def of(tokenizer: Any, vocab_size: int, max_seq_len: int, base: ModelFiles | None = None) -> "RowTokenizer":
@@ -84,26 +85,33 @@ class RowTokenizer:
         assert self.template
         return (WholeConversation if self.rules == 1 else Turns)(self.template)
 
+    def continuation(self, prompt: str, answer: str, field: str) -> tuple[list[int], list[int]]:
+        """Returns the prompt's own tokens, and those of the answer when it follows them."""
+        first, both = self._encode_checked([prompt, prompt + answer], field)
+        if both[: len(first)] == first:
+            return first, both[len(first) :]
+        # A token spans the two. Behind a separator that merges with nothing, the answer gets no space of its own.
+        separator, alone = self.encode([SEPARATOR, SEPARATOR + answer])
+        second = alone[len(separator) :]
+        self.check(field, second, self.teacher.continuation(prompt, answer, field)[1] if self.teacher else second)
+        if self.backend.decode(first + second, False) != self.backend.decode(both, False):
+            raise RowError(f"the tokenizer can't keep the prompt and the {field} apart. End the prompt otherwise.")
+        return first, second
+
     def _encode_turn(self, turn: Turn) -> tuple[list[int], list[int]]:
         """Returns the prompt's tokens, and those of the prompt and the answer."""
         assert self.template
-        prompt, tokens = self._encode_checked([turn.prompt, turn.prompt + turn.answer])
-        if tokens[: len(prompt)] != prompt:  # in one text, a token spans the two
-            # Behind a separator that merges with nothing, the answer gets no space of the tokenizer's own.
-            separator, answer = self._encode_checked([SEPARATOR, SEPARATOR + turn.answer])
-            joined, tokens = tokens, prompt + answer[len(separator) :]
-            if self.backend.decode(tokens, False) != self.backend.decode(joined, False):
-                raise RowError(f"the tokenizer can't keep the template's prompt and the answer apart. {TEMPLATE_FIX}")
-        if not prompt or self.backend.id_to_token(tokens[-1]) not in self.template.stop_tokens:
+        prompt, answer = self.continuation(turn.prompt, turn.answer, "conversation")
+        if not answer or self.backend.id_to_token(answer[-1]) not in self.template.stop_tokens:
             raise RowError(
                 f"the tokenizer doesn't keep the template's role headers and turn ends apart. {TEMPLATE_FIX}"
             )
-        return prompt, tokens
+        return prompt, prompt + answer
 
-    def _encode_checked(self, texts: list[str]) -> list[list[int]]:
+    def _encode_checked(self, texts: list[str], field: str = "conversation") -> list[list[int]]:
         ours = self.encode(texts)
         for tokens, teachers in zip(ours, self.teacher.encode(texts) if self.teacher else ours, strict=True):
-            self.check("conversation", tokens, teachers)
+            self.check(field, tokens, teachers)
         return ours
 
     def check(self, field: str, tokens: list[int], teachers: list[int]) -> None:

@@ -76,13 +76,22 @@ def encode_rows(rows: Sequence[Row], tokenizer: RowTokenizer) -> Iterator[list[T
         else:
             prompt_hash = _hash(row.prompt.encode())
             example_hash = _hash(prompt_hash + row.target.encode())
-            tokens, mask = _with_mask(take("prompt"), [*take("target"), tokenizer.eos_id])
+            prompt, target = take("prompt"), take("target")
+            if tokenizer.whole_pairs:
+                prompt, target = whole_pair(row.prompt, row.target, tokenizer)
+            tokens, mask = _with_mask(prompt, [*target, tokenizer.eos_id])
             token_rows = [_example_or_rejection(row, tokens, mask, tokenizer)]
         id_hash, kind = _hash(row.id.encode()), KINDS.index(CHAT if chat else TEXT if row.prompt is None else PAIR)
         for position, token_row in enumerate(token_rows):
             token_row.update(id_hash=id_hash, prompt_hash=prompt_hash, example_hash=example_hash)
             token_row["kind"], token_row["starts_line"] = kind, not position
         yield token_rows
+
+
+def whole_pair(prompt: str, target: str, tokenizer: RowTokenizer) -> tuple[list[int], list[int]]:
+    """Returns the tokens that a pipeline gives the prompt, and those that a model should write after them."""
+    first, second = tokenizer.continuation(prompt, target, "target")
+    return [tokenizer.bos_id] * (tokenizer.bos_id is not None) + first, second  # type: ignore[return-value]
 
 
 def _table(token_rows: list[TokenRow]) -> pa.Table:

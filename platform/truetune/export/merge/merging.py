@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from truetune.errors import InputError, quote
+from truetune.export.assets import ModelAssets
 from truetune.export.floats import NAMES
 from truetune.export.merge.adapters import CONFIG, WEIGHTS, Adapter
 from truetune.export.merge.assets import merged_assets, token_count
@@ -17,7 +18,7 @@ from truetune.export.merge.recipes import Recipes
 from truetune.export.merge.tensors import outputs_of
 from truetune.export.merge.weight_map import weight_map_of
 from truetune.export.stored import read_object, tensors_of_model
-from truetune.export.writer import ModelAssets, OutputTensor
+from truetune.export.writer import OutputTensor
 from truetune.job.hashes import hash_files
 from truetune.job.model_files import SMALL_FILES, ModelFiles
 
@@ -59,7 +60,7 @@ def check_merge(base: ModelFiles, adapters: Sequence[Adapter], dtype: str | None
     changes: dict[str, Any] = {"dtype": NAMES[dtype]} if dtype else {}
     changes |= {"tie_word_embeddings": False} if weight_map.tied and not recipes.tied else {}
     changes |= {"vocab_size": recipes.vocabulary} if recipes.vocabulary else {}
-    assets, owner = merged_assets(base, config, adapters, changes)
+    assets, owner = merged_assets(base, adapters, changes)
     warnings = [warning for adapter in adapters if (warning := _made_for_another(adapter, base))] + recipes.warnings
     if recipes.vocabulary and not owner:
         warnings.append(

@@ -17,6 +17,7 @@ from truetune.data.examples import Step
 from truetune.data.shares import read_steps
 from truetune.distributed.group import Group
 from truetune.errors import InputError, Stopped
+from truetune.export.shipped import validate_as_shipped
 from truetune.export.trained import export_trained
 from truetune.job.schema import Cluster, Train
 from truetune.launch.cluster.visibility import SHARE_IT, this_node
@@ -90,7 +91,7 @@ def _train(config: WorkerConfig, log: EventLog) -> list[Metrics]:
     with output.new_folder() if group.leads else nullcontext() as draft:
         export_trained(trainer.model, config.trainer.model, draft)
     log.write("trainer", "state_change", state="trained", peak_memory_mb=_peak_memory_mb())
-    return state.history
+    return [*state.history, validate_as_shipped(trainer, config.trainer.model, state, lambda: _steps("val"))]
 
 
 def _take_device(cluster: Cluster, train: Train, recorded: dict[str, Any] | None, log: EventLog) -> Device:

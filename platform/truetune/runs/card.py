@@ -1,0 +1,86 @@
+"""Writes the model card of a run's `model/` and `adapter/`."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from truetune.data.rows import CHAT, PAIR
+from truetune.job.schema import TEACHER
+from truetune.runs.record import RunRecord
+
+CARD = "README.md"
+
+
+def code(text: str, limit: int = 300) -> str:
+    """Returns a user's text as a Markdown code span, in which nothing is markup."""
+    text = " ".join(text[:limit].split()).encode(errors="replace").decode() + "…" * (len(text) > limit)
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text or ' '}`"
+
+
+def card(record: RunRecord, summary: dict[str, Any], is_adapter: bool) -> str:
+    """Returns the card's Markdown. It holds no row of the data."""
+    job, pins = record["job"], record["pins"]
+    base = job["model"]["name"]
+    front = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": "text-generation"}
+    front |= {"base_model": base} if job["model"]["revision"] and not job["model"].get("from_scratch") else {}
+    method = f"LoRA of rank {job['lora']['r']}" if job["lora"] else "every weight"
+    how = "trained from scratch" if job["model"].get("from_scratch") else f"fine-tuned with {method}"
+    lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in front.items()), "tags: [truetune]", "---", ""]
+    lines += [f"# {code(job['name'])}", "", f"{'An adapter for ' * is_adapter}{code(base)}, {how} by Truetune.", ""]
+    lines += ["## Use", "", *_use(record, is_adapter), "", "## Results", "", *_results(summary), "", "## Training", ""]
+    lines += [f"- Base: {code(base)}, pin {code(pins['model']['pin'])}. Its licence applies."]
+    lines += [f"- Teacher: {code(pins[TEACHER]['name'])}, pin {code(pins[TEACHER]['pin'])}"] if TEACHER in pins else []
+    for split, pin in ((key.partition(".")[0], pin) for key, pin in pins.items() if "examples" in pin):
+        lines += [
+            f"- {split.capitalize()}: {code(pin['path'])}, {pin['examples']:,} examples, SHA-256 {code(pin['sha256'])}"
+        ]
+    train = job["train"]
+    lines += [
+        f"- {summary['total_steps']:,} steps of {train['batch_size']} examples, at a rate of {train['learning_rate']:g}"
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _use(record: RunRecord, is_adapter: bool) -> Iterator[str]:
+    data, kinds = record["job"]["data"], record.get("kinds", [PAIR])
+    template = data.get("prompt_template")
+    prompt = ascii(template or "Your prompt").replace("`", r"\x60")
+    if template:
+        yield from ["Write each prompt as in training, with your text in place of each name in braces.", ""]
+    yield "```python"
+    if is_adapter:
+        yield "from peft import PeftConfig, PeftModel"
+    yield "import transformers"
+    yield ""
+    yield f'folder, prompt = ".", {prompt}'
+    yield "tokenizer = transformers.AutoTokenizer.from_pretrained(folder)"
+    kind = f"transformers.{record.get('auto_class', 'AutoModelForCausalLM')}"
+    if is_adapter:
+        yield "config = PeftConfig.from_pretrained(folder)"
+        yield f"model = {kind}.from_pretrained(config.base_model_name_or_path, revision=config.revision)"
+        if record["job"]["model"].get("new_tokens"):
+            yield "model.resize_token_embeddings(max(len(tokenizer), len(model.get_input_embeddings().weight)))"
+        yield "model = PeftModel.from_pretrained(model, folder)"
+    else:
+        yield f"model = {kind}.from_pretrained(folder)"
+    if CHAT in kinds:
+        yield 'messages = [{"role": "user", "content": prompt}]'
+        yield 'options = {"add_generation_prompt": True, "return_dict": True, "return_tensors": "pt"}'
+        yield "inputs = tokenizer.apply_chat_template(messages, **options)"
+    else:
+        is_bare = PAIR in kinds and data.get("pair_tokens", "apart") == "apart"
+        yield f'inputs = tokenizer(prompt, return_tensors="pt"{", add_special_tokens=False" * is_bare})'
+    yield "stops = transformers.GenerationConfig.from_pretrained(folder).eos_token_id"
+    yield "tokens = model.generate(inputs.input_ids, max_new_tokens=64, do_sample=False, eos_token_id=stops)"
+    yield "print(tokenizer.decode(tokens[0, inputs.input_ids.shape[1] :], skip_special_tokens=True))"
+    yield "```"
+
+
+def _results(summary: dict[str, Any]) -> Iterator[str]:
+    yield f"On {summary['val_examples']:,} examples: {summary['validated_on']}."
+    yield from ["", "| | loss | token accuracy |", "| --- | --- | --- |"]
+    for name, key in {"Before": "initial_val", "After": "final_val", "As `model/` is saved": "shipped_val"}.items():
+        if figures := summary.get(key):
+            yield f"| {name} | {figures['loss']:.4f} | {figures['accuracy']:.1%} |"

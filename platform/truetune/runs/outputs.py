@@ -1,0 +1,48 @@
+"""Makes a run's `model/` from its adapter, and checks that its outputs are the recorded ones."""
+
+from truetune.errors import InputError
+from truetune.export.floats import SHORT_NAMES
+from truetune.export.merge.adapters import read_adapter
+from truetune.export.merge.merging import check_merge
+from truetune.export.merge.writing import write_merge
+from truetune.job.base_model import fetch_weights, find_model
+from truetune.job.hashes import hash_files, mismatches
+from truetune.job.model_files import ModelFiles
+from truetune.job.schema import Source
+from truetune.runs.card import CARD, card
+from truetune.runs.folder import RunFolder, read_json
+from truetune.runs.record import finished_record, write_record
+from truetune.runs.verification import recorded_job
+
+
+def merge_adapter(folder: RunFolder, base: ModelFiles, dtype: str | None) -> list[str]:
+    """Writes `model/`, in a job's `model.dtype`, and returns any warnings."""
+    with folder.adapter.local_copy() as adapter, folder.model.new_folder() as output:
+        merge = check_merge(base, [read_adapter(str(folder.adapter), adapter)], dtype and SHORT_NAMES[dtype])
+        return write_merge(merge, output).warnings
+
+
+def restore_model(folder: RunFolder) -> bool:
+    """Merges a finished run's adapter again if its `model/` is gone, and returns whether it did."""
+    record = finished_record(folder)
+    if "adapter" not in record["outputs"] or folder.model.exists():
+        return False
+    require_whole(folder, "adapter")
+    model = recorded_job(record).model
+    fetch_weights(base := find_model(Source(**model.model_dump(include=set(Source.model_fields)))))
+    if faults := mismatches(base.folder, record["pins"]["model"]["files"]):
+        raise InputError(f"{folder.model}: is gone, and in the base {base.name}, {faults[0]}. Restore one of them.")
+    merge_adapter(folder, base, model.dtype)
+    (folder.model / CARD).write_atomically(card(record, read_json(folder.summary), is_adapter=False).encode())
+    write_record(folder, record, outputs=record["outputs"] | {"model": hash_files(folder.model)})
+    return True
+
+
+def require_whole(folder: RunFolder, output: str) -> None:
+    """Raises unless `model` or `adapter` has the hashes that the run ended with. Its card is the user's to edit."""
+    outputs = finished_record(folder)["outputs"]
+    recorded = {name: sha256 for name, sha256 in outputs[output].items() if name != CARD}
+    if faults := mismatches(folder.path / output, recorded):
+        can_merge = output == "model" and "adapter" in outputs
+        fix = "Delete that folder, and it is merged again" if can_merge else "Restore it from a copy"
+        raise InputError(f"{folder.path / output}: is not what the run made, since {faults[0]}. {fix}.")

@@ -19,7 +19,11 @@ class ManifestError(InputError):
 
 
 class StorageError(TruetuneError):
-    """An object store didn't answer, or refused. It may pass."""
+    """An object store or the hub didn't answer, or refused. It may pass."""
+
+
+class OutageError(StorageError):
+    """An object store or the hub is down or overloaded, so the same request is worth repeating."""
 
 
 class Stopped(TruetuneError):

@@ -10,6 +10,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from truetune.errors import StorageError, TruetuneError
 from truetune.storage.arrow_path import ArrowPath
@@ -34,6 +35,7 @@ def lease(path: ArrowPath) -> Iterator[None]:
     time.sleep(SETTLE_S)
     if _read(path) != name:
         raise Held
+    path = replace(path, retries=False)  # a write that waited out an outage could land on a successor's
     renewals, lost = itertools.count(), threading.Event()
 
     def renew() -> None:

@@ -8,6 +8,7 @@ from typing import Self
 
 from truetune.errors import InputError
 from truetune.storage.arrow_path import ArrowPath
+from truetune.storage.faults import Refused
 from truetune.storage.lease import LOCK, lease
 from truetune.storage.log_shipper import shipping
 
@@ -20,8 +21,11 @@ class RemotePath(ArrowPath):
     parallel_reads = 16
 
     def check_writable(self, key: str) -> None:
-        if not ArrowPath(self.root, options=self.options).exists():
-            raise InputError(f"{key}: there is no {self.root}. Make the bucket, or correct its name.")
+        try:
+            if not ArrowPath(self.root, options=self.options).exists():
+                raise InputError(f"{key}: there is no {self.root}. Make the bucket, or correct its name.")
+        except Refused:  # a role with only a prefix can't see the bucket, but wrong credentials fail here too
+            self._list()
 
     def write_atomically(self, content: bytes, shared: bool = False) -> None:
         self.write_bytes(content)

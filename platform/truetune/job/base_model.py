@@ -1,19 +1,20 @@
 """Finds the base model, in a folder, at a URI or on the hub, and says exactly which one it is."""
 
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from truetune.errors import InputError, StorageError, first_line, quote
+from truetune.errors import InputError, StorageError, quote
 from truetune.job.hashes import hash_files
+from truetune.job.hub import download_file, download_if_possible, download_matching, has_file
 from truetune.job.model_cache import fetch_missing, local_folder
 from truetune.job.model_files import SMALL_FILES, WEIGHT_FILES, ModelFiles
 from truetune.job.named_template import names_a_model, read_template, template_in
 from truetune.job.schema import Model, Source
-from truetune.job.submission import left_out
 from truetune.storage.location import AnyPath, locate
+
+LICENCE_FILES = ["LICENSE*", "NOTICE*", "USE_POLICY*"]  # they can't affect training, so no pin or hash needs them
 
 
 def find_model(model: Source, section: str = "model") -> ModelFiles:
@@ -35,12 +36,8 @@ def find_model(model: Source, section: str = "model") -> ModelFiles:
         here = local_folder(folder, base.patterns)
         fetch_missing(folder, SMALL_FILES, here)
         return replace(base, name=str(folder.resolve()), revision=None, folder=here)
-    from huggingface_hub import hf_hub_download
-
-    with _hub_errors(base):
-        revision = Path(hf_hub_download(model.name, "config.json", revision=model.revision)).parent.name
-    base = replace(base, revision=revision)
-    return replace(base, folder=_fetch(base, SMALL_FILES))
+    base = replace(base, revision=download_file(base, "config.json").parent.name)
+    return replace(base, folder=download_matching(base, SMALL_FILES))
 
 
 def _find_template(name: str) -> str:
@@ -49,8 +46,8 @@ def _find_template(name: str) -> str:
         return read_template(name)
     try:
         lender = find_model(Model(name=name, from_scratch=True))  # which needs no weights
-    except InputError as error:
-        raise InputError(
+    except (InputError, StorageError) as error:
+        raise type(error)(
             f"{error} Or name chatml, plain or a .jinja file.".replace("model.name", "model.chat_template", 1)
         ) from None
     if not (template := template_in(lender.folder)):
@@ -59,29 +56,30 @@ def _find_template(name: str) -> str:
 
 
 def fetch_weights(base: ModelFiles) -> None:
+    """Downloads the weights into `base.folder`, and beside them any licence files that can be had."""
     if not base.has_weights:
         return
     if base.revision:
-        _require_weights(base, _fetch(base, WEIGHT_FILES))
+        _require_weights(base, download_matching(base, WEIGHT_FILES))
+        download_if_possible(base, LICENCE_FILES)
     else:
         fetch_missing(locate(base.name), WEIGHT_FILES, base.folder)
+        with suppress(StorageError, OSError):
+            fetch_missing(locate(base.name), LICENCE_FILES, base.folder)
 
 
 def fetch_adapter(name: str) -> Path:
     """Downloads an adapter from the hub, and returns its folder."""
     adapter = ModelFiles(name, None, Path(), section="adapter")
     try:
-        return _fetch(adapter, [*SMALL_FILES, "adapter_model.safetensors"])
-    except InputError as error:
-        raise InputError(str(error).replace("adapter.name", "--adapters", 1)) from None
+        return download_matching(adapter, [*SMALL_FILES, "adapter_model.safetensors"])
+    except (InputError, StorageError) as error:
+        raise type(error)(str(error).replace("adapter.name", "--adapters", 1)) from None
 
 
 def is_hub_adapter(name: str) -> bool:
-    from huggingface_hub import hf_hub_download
-
-    with suppress(InputError), _hub_errors(ModelFiles(name, None, Path())):
-        return bool(hf_hub_download(name, "adapter_config.json"))
-    return False
+    """Returns whether the hub, or its cache, has an adapter of this name."""
+    return has_file(ModelFiles(name, None, Path()), "adapter_config.json")
 
 
 def hash_model(base: ModelFiles) -> dict[str, str]:
@@ -95,15 +93,6 @@ def folder_pin(files: dict[str, str]) -> str:
     return hashlib.sha256("".join(f"{sha256}  {name}\n" for name, sha256 in files.items()).encode()).hexdigest()
 
 
-def _fetch(base: ModelFiles, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    with _hub_errors(base):
-        return Path(
-            snapshot_download(base.name, revision=base.revision, allow_patterns=patterns, ignore_patterns="*/*")
-        )
-
-
 def _require_weights(base: ModelFiles, folder: AnyPath) -> None:
     if not any(folder.glob(WEIGHT_FILES[0])):
         anew = " To train it from its config, set model.from_scratch to true." if base.section == "model" else ""
@@ -111,39 +100,3 @@ def _require_weights(base: ModelFiles, folder: AnyPath) -> None:
             f"{base.section}.name: {base.name} has no model.safetensors, and pickled weights aren't loaded. "
             f"Save it again with transformers' save_pretrained and name that folder.{anew}"
         )
-
-
-@contextmanager
-def _hub_errors(base: ModelFiles) -> Iterator[None]:
-    from huggingface_hub import errors
-    from huggingface_hub.utils import httpx  # the library that this release of the hub uses
-
-    name, revision = base.name, base.revision
-    where = f"{base.section}.name: {quote(name, 300)}"
-    # Under `ray job submit`, what looks like a hub id may be a folder that stayed behind.
-    as_folder = f" As a folder, it {cause}" if (cause := left_out(Path(name))) else ""
-    try:
-        yield
-    except errors.GatedRepoError:
-        raise InputError(f"{where} is gated. Accept its terms on the hub, and set HF_TOKEN.") from None
-    except errors.RevisionNotFoundError:
-        raise InputError(
-            f"{base.section}.revision: {name} has no revision {quote(revision)}. Correct it or leave it out."
-        ) from None
-    except (errors.HFValidationError, errors.RepositoryNotFoundError):
-        raise InputError(
-            f"{where} is neither a folder nor a model on the hub. "
-            f"Check the spelling; for a private model, set HF_TOKEN.{as_folder}"
-        ) from None
-    except errors.LocalEntryNotFoundError:
-        at = f" at revision {quote(revision)}" if revision else ""
-        raise InputError(
-            f"{where} is not a folder, is not whole in the cache{at}, and the hub didn't supply it. "
-            f"Check the spelling and the network, and that HF_HUB_OFFLINE is unset.{as_folder}"
-        ) from None
-    except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
-        raise InputError(f"{where}: the hub answered: {first_line(error)}. Check the name.") from None
-    except httpx.TransportError as error:
-        raise StorageError(
-            f"{where} didn't arrive from the hub ({first_line(error)}). Check the network and any proxy."
-        ) from None

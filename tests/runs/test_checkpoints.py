@@ -57,8 +57,8 @@ def test_a_damaged_checkpoint_is_passed_over_with_a_warning(checkpoints, damage)
 
 
 def test_a_later_format_is_refused_and_not_passed_over(checkpoints):
-    edit_index(checkpoints.path(10), format_version=3)
-    with pytest.raises(InputError, match=r"format_version is 3.*Upgrade"):
+    edit_index(checkpoints.path(10), format_version=4)
+    with pytest.raises(InputError, match=r"format_version is 4.*Upgrade"):
         checkpoints.newest(print)
 
 

@@ -16,7 +16,7 @@ from truetune.job.hashes import hash_files, mismatches
 from truetune.runs.folder import RunFolder
 from truetune.storage.location import Location
 
-FORMAT_VERSION = 2  # 1 is the same, without sharded files
+FORMAT_VERSION = 3  # 2 is the same, without files in several parts; 1, without sharded files either
 INDEX = "checkpoint.json"
 KEEP_LAST = 3
 
@@ -49,11 +49,13 @@ class Checkpoints:
 
     def thin_out(self, step: int, val_losses: Mapping[int, float]) -> None:
         """Keeps the last few up to `step`, and the one with the lowest validation loss."""
-        steps = [other for other in self.steps() if other <= step]
+        # A role with only a prefix may be unable to remove a folder that it has emptied. Those cost no request here.
+        filled = {path.parent.name for path in self.folder.checkpoints.glob("step-*/*")}
+        folders = [other for other in self._folders() if other <= step and self.path(other).name in filled]
+        steps = [other for other in folders if self.path(other).is_committed(INDEX)]
         best = min(filter(val_losses.__contains__, steps), key=val_losses.__getitem__, default=None)
-        for old in set(self._folders()) - {best, *steps[-KEEP_LAST:]}:  # with what a crash left unfinished
-            if old <= step:
-                self.path(old).discard(self._scratch, INDEX)
+        for old in set(folders) - {best, *steps[-KEEP_LAST:]}:  # with what a crash left unfinished
+            self.path(old).discard(self._scratch, INDEX)
 
     def newest(self, warn: Callable[[str], None], group: Group = ALONE) -> int:
         """Returns the step of the newest checkpoint that is whole, or 0. It sets later ones aside."""

@@ -1,29 +1,31 @@
 """Saves and loads all that a resume needs: the trainer's tensors, and how far the loop has come.
 
 Sharded workers each save their own rows. Any number of workers, sharded or not, can load them.
+A large file is cut into parts between its tensors, and the first part says how many there are.
 """
 
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
-from types import EllipsisType
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import save_file
 
+from truetune.distributed.group import ALONE
 from truetune.distributed.shards import own_rows, rows_of
+from truetune.errors import TruetuneError
 from truetune.storage.location import Location
 from truetune.train.metric_sums import MetricSums
+from truetune.train.tensor_rows import TensorFile
 from truetune.train.trainer import Trainer
 
 WEIGHTS, OPTIMIZER, STATE = "weights.safetensors", "optimizer.safetensors", "state.json"
 # Fields of TrainState and MetricSums that have other names in state.json.
 STORED_AS = {"validation_pending": "owes_validation", "epoch_end_pending": "owes_epoch_end"}
 STORED_AS |= {"epoch_sums": "epoch_tally", "count": "supervised", "metric_units": "term_units"}
-Rows = slice | EllipsisType
+PART_BYTES = 4 * 2**30  # pyarrow can't upload a file above 97.7 GiB, and an upload that fails begins again
 
 
 @dataclass
@@ -75,33 +77,43 @@ class Snapshot:
 
     def write(self, folder: Path) -> None:
         for name, tensors in self.tensors.items():
-            save_file(tensors, folder / name)
+            parts = _cut(tensors)
+            for number, part in enumerate(parts, 1):
+                save_file(part, folder / _part(name, number), {"parts": str(len(parts))} if parts[1:] else None)
         if self.state:
             (folder / STATE).write_text(self.state)
 
 
 @torch.no_grad()
 def load_state(trainer: Trainer, folder: Location) -> TrainState:
-    """Loads a checkpoint into the trainer, and returns the loop's state."""
+    """Loads a checkpoint into the trainer, and returns the loop's state. All of the trainer's workers call it.
+
+    A sharded worker reads only its own rows. Unsharded ones, which all need everything, share a download.
+    """
     stored, optimizer = json.loads((folder / STATE).read_bytes()), trainer.optimizer
     shards, names = stored.get("shards", 1), {_in_text_model(name): name for name in optimizer.weights}
+    readers = ALONE if folder.is_local or trainer.model.placement.is_sharded else trainer.group
     for rank in range(shards):
-        overlaps = {name: rows for name, *rows in _overlaps(trainer, rank, shards)}
+        overlaps = {name: (row, ours) for name, row, ours in _overlaps(trainer, rank, shards)}
         if not overlaps:
             continue
-        with (folder / _file(WEIGHTS, rank, shards)).local_copy() as path, safe_open(path, "pt") as file:
-            keys = {_in_text_model(key): key for key in file.offset_keys()}
-            for name, (theirs, ours) in overlaps.items():
-                optimizer.weights[name][ours] = file.get_slice(keys[_in_text_model(name)])[theirs]
-        with (folder / _file(OPTIMIZER, rank, shards)).local_copy() as path, safe_open(path, "pt") as file:
-            for key in file.offset_keys():
+        missing = set(overlaps)
+        for file in _parts(folder, _file(WEIGHTS, rank, shards)):
+            keys = {name: key for key in file.entries if (name := names.get(_in_text_model(key), "")) in overlaps}
+            file.fill([(key, *_rows(optimizer.weights[name], *overlaps[name])) for name, key in keys.items()], readers)
+            missing -= set(keys)
+        if missing:
+            raise TruetuneError(f"{folder}: it has no {min(missing)}. Resume with the release that wrote it.")
+        for file in _parts(folder, _file(OPTIMIZER, rank, shards)):
+            wanted = []
+            for key in file.entries:
                 name, _, kind = key.rpartition("/")
                 name = names.get(_in_text_model(name), "")  # 0.2.0 kept a tower's too, which no text can train
                 if name and kind == "step":  # for a weight of which this worker has no rows, too
-                    optimizer.state_of(name)[kind].copy_(file.get_tensor(key))
+                    wanted.append((key, 0, optimizer.state_of(name)[kind]))
                 elif name in overlaps:
-                    theirs, ours = overlaps[name]
-                    optimizer.state_of(name)[kind][ours] = file.get_slice(key)[theirs]
+                    wanted.append((key, *_rows(optimizer.state_of(name)[kind], *overlaps[name])))
+            file.fill(wanted, readers)
     trainer.loss_scale, trainer.steps_at_scale = stored["loss_scaler"]["scale"], stored["loss_scaler"]["steps_at_scale"]
     state = _restored(TrainState, stored["progress"])
     return replace(state, epoch_sums=_restored(MetricSums, state.epoch_sums))
@@ -118,16 +130,45 @@ def _restored(kind: Any, stored: dict[str, Any]) -> Any:
     return kind(**{names[key]: value for key, value in stored.items()})
 
 
-def _overlaps(trainer: Trainer, rank: int, shards: int) -> Iterator[tuple[str, Rows, Rows]]:
-    """Yields the rows of each weight that a saved shard and this worker both hold: where in that, and where in ours."""
+def _overlaps(trainer: Trainer, rank: int, shards: int) -> Iterator[tuple[str, int, slice]]:
+    """Yields the rows of each weight that a saved shard and this worker both hold: the first in that, and ours."""
     for name, weight in trainer.model.trained.items():
         if not weight.ndim:
-            yield name, ..., ...
+            yield name, 0, slice(1)
             continue
         theirs, ours = rows_of(len(weight), rank, shards), own_rows(weight)
         first, last = max(theirs.start, ours.start), min(theirs.stop, ours.stop)
         if first < last:
-            yield name, slice(first - theirs.start, last - theirs.start), slice(first - ours.start, last - ours.start)
+            yield name, first - theirs.start, slice(first - ours.start, last - ours.start)
+
+
+def _rows(tensor: torch.Tensor, stored_row: int, ours: slice) -> tuple[int, torch.Tensor]:
+    """Returns an overlap as `TensorFile.fill` takes it."""
+    return stored_row, torch.atleast_1d(tensor)[ours]
+
+
+def _cut(tensors: dict[str, torch.Tensor]) -> list[dict[str, torch.Tensor]]:
+    """Returns the tensors in parts of at most PART_BYTES. A larger tensor has a part to itself."""
+    parts: list[dict[str, torch.Tensor]] = [{}]
+    size = 0
+    for name, tensor in tensors.items():
+        if parts[-1] and size + tensor.nbytes > PART_BYTES:
+            parts.append({})
+            size = 0
+        parts[-1][name] = tensor
+        size += tensor.nbytes
+    return parts
+
+
+def _parts(folder: Location, name: str) -> Iterator[TensorFile]:
+    """Yields each part of a checkpoint's file."""
+    yield (first := TensorFile(folder / name))
+    for number in range(2, int(first.metadata.get("parts", 1)) + 1):
+        yield TensorFile(folder / _part(name, number))
+
+
+def _part(name: str, number: int) -> str:
+    return name if number == 1 else name.replace(".", f".part-{number:04d}.")
 
 
 def _file(name: str, rank: int, shards: int) -> str:

@@ -308,6 +308,8 @@ class Cluster(Section):
     """Waits for a cluster that is too small, where it would be refused."""
     max_restarts: int = Field(default=3, ge=0, lt=2**31)
     """How often one command recovers from a lost worker."""
+    timeout_minutes: float = Field(default=30, ge=0.1, le=100_000)
+    """How long a worker waits for the others before the attempt fails. The base model's download doesn't count."""
 
     @property
     def fewest_workers(self) -> int:

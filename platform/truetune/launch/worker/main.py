@@ -61,7 +61,7 @@ def work(config: WorkerConfig) -> list[Metrics]:
 def _train(config: WorkerConfig, log: EventLog) -> list[Metrics]:
     folder, record = config.folder, read_record(config.folder)
     device = _take_device(config.cluster, config.trainer.train, record["device"], log)
-    group = join_group(device.torch_device.type == "cuda")
+    group = join_group(device.torch_device.type == "cuda", config.cluster.timeout_minutes)
     checkpoints = Checkpoints(folder, record["run_id"])
     done = checkpoints.newest(log.warn, group)
     config = replace(config, trainer=_with_models_here(config.trainer, record, group))

@@ -15,10 +15,11 @@ from ray.train.collective import broadcast_from_rank_zero
 
 from truetune.distributed.group import Group
 
-TIMEOUT = timedelta(minutes=30)
 
-
-def join_group(cuda: bool) -> Group:
+def join_group(cuda: bool, timeout_minutes: float) -> Group:
+    """Joins the other workers. Any later wait for them, in this group or one made from it, has this timeout."""
+    timeout = timedelta(minutes=timeout_minutes)
+    set_default_timeout(timeout)
     context = ray.train.get_context()
     rank, workers = context.get_world_rank(), context.get_world_size()
     host = ray.util.get_node_ip_address()
@@ -31,7 +32,13 @@ def join_group(cuda: bool) -> Group:
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         address, descriptor = listener.getsockname()[:2], listener.detach()
     host, port = broadcast_from_rank_zero(address)
-    store = dist.TCPStore(host, port, workers, rank == 0, TIMEOUT, master_listen_fd=descriptor)
+    store = dist.TCPStore(host, port, workers, rank == 0, timeout, master_listen_fd=descriptor)
     backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=workers, timeout=TIMEOUT)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=workers, timeout=timeout)
     return Group.world()
+
+
+def set_default_timeout(timeout: timedelta) -> None:
+    """Sets the timeout of groups that are made without one. torch gives them a constant, and not their parent's."""
+    for name in ("default_pg_timeout", "default_pg_nccl_timeout"):
+        setattr(dist.distributed_c10d, name, timeout)

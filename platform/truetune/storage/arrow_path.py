@@ -61,17 +61,8 @@ class ArrowPath:
         return type(self)(self.root, self.key.parent, self.options)
 
     @property
-    def filesystem(self) -> Any:
-        """A pyarrow file system for a library that keeps small files here."""
-        from pyarrow.fs import PyFileSystem
-
-        from truetune.storage.small_files import SmallFiles
-
-        return PyFileSystem(SmallFiles(ArrowPath(self.root, options=self.options)))
-
-    @property
     def address(self) -> str:
-        """The path as `filesystem` names it."""
+        """The path as pyarrow names it."""
         return str(_connect(self.root, self.options)[1] / self.key)
 
     def absolute(self) -> Self:

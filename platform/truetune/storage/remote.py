@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Self
+from typing import Any, Self
 
 from truetune.errors import InputError
 from truetune.storage.arrow_path import ArrowPath
@@ -19,6 +19,15 @@ class RemotePath(ArrowPath):
     is_local = False
     poll_seconds = 2.0
     parallel_reads = 16
+
+    @property
+    def filesystem(self) -> Any:
+        """A pyarrow file system for a library that keeps small files here."""
+        from pyarrow.fs import PyFileSystem
+
+        from truetune.storage.small_files import SmallFiles
+
+        return PyFileSystem(SmallFiles(ArrowPath(self.root, options=self.options)))
 
     def check_writable(self, key: str) -> None:
         try:

@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -69,7 +69,7 @@ class TensorFile:
         for some in target.split(max(1, limit // row_bytes)):
             yield _Piece(start, start := start + len(some) * row_bytes, dtype, some)
 
-    def _read(self, file: BinaryIO | Any, pieces: list[_Piece]) -> bytearray:
+    def _read(self, file: Any, pieces: list[_Piece]) -> bytearray:
         content = bytearray(pieces[-1].stop - pieces[0].start)
         file.seek(pieces[0].start)
         rest = memoryview(content)

@@ -65,7 +65,7 @@ def test_on_a_cpu_only_the_update_waits_for_the_weights_to_be_read(started, monk
 
 
 def test_a_failed_write_leaves_nothing_and_is_raised_between_steps(started, monkeypatch):
-    def save_half(tensors, path):
+    def save_half(tensors, path, metadata):
         path.write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 

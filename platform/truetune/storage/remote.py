@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Self
+from typing import Any, Self
 
 from truetune.errors import InputError
 from truetune.storage.arrow_path import ArrowPath
+from truetune.storage.faults import Refused
 from truetune.storage.lease import LOCK, lease
 from truetune.storage.log_shipper import shipping
 
@@ -19,9 +20,21 @@ class RemotePath(ArrowPath):
     poll_seconds = 2.0
     parallel_reads = 16
 
+    @property
+    def filesystem(self) -> Any:
+        """A pyarrow file system for a library that keeps small files here."""
+        from pyarrow.fs import PyFileSystem
+
+        from truetune.storage.small_files import SmallFiles
+
+        return PyFileSystem(SmallFiles(ArrowPath(self.root, options=self.options)))
+
     def check_writable(self, key: str) -> None:
-        if not ArrowPath(self.root, options=self.options).exists():
-            raise InputError(f"{key}: there is no {self.root}. Make the bucket, or correct its name.")
+        try:
+            if not ArrowPath(self.root, options=self.options).exists():
+                raise InputError(f"{key}: there is no {self.root}. Make the bucket, or correct its name.")
+        except Refused:  # a role with only a prefix can't see the bucket, but wrong credentials fail here too
+            self._list()
 
     def write_atomically(self, content: bytes, shared: bool = False) -> None:
         self.write_bytes(content)

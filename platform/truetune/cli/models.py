@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 from pydantic import ValidationError
 
-from truetune.errors import InputError
+from truetune.errors import InputError, StorageError
 from truetune.export.merge.adapters import Adapter, read_adapter
 from truetune.job.base_model import fetch_adapter, fetch_weights, find_model
 from truetune.job.hashes import mismatches
@@ -22,7 +22,7 @@ def find_base(name: str, revision: str | None, trust_remote_code: bool, argument
         fetch_weights(base)
     except ValidationError as errors:
         raise InputError(f"{argument}: {errors.errors()[0]['msg'].removeprefix('Value error, ')}.") from None
-    except InputError as error:  # it names a job file's keys, and not the command's arguments
+    except (InputError, StorageError) as error:  # it names a job file's keys, and not the command's arguments
         message = str(error).replace("base.name", argument, 1).replace("base.revision", "--revision", 1)
         raise InputError(message) from None
     return base

@@ -26,6 +26,10 @@ class OutageError(StorageError):
     """An object store or the hub is down or overloaded, so the same request is worth repeating."""
 
 
+class BadNumbers(TruetuneError):
+    """A loss or a gradient is NaN, or absurdly large."""
+
+
 class Stopped(TruetuneError):
     """A signal ended the run, and nothing is wrong with it."""
 

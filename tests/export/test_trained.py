@@ -131,3 +131,10 @@ def test_the_shipped_figures_are_those_of_the_saved_model(tmp_path, model_of, gr
     assert {each.dtype for each in tensors(saved).values()} == {dtype} == {AutoConfig.from_pretrained(saved).dtype}
     assert shipped == pytest.approx(loss, rel=2e-6)
     assert (shipped == pytest.approx(engine.state.val_losses[1], rel=2e-6)) == (dtype == torch.float32)
+
+
+def test_a_weight_that_overflows_fp16_is_cut_to_its_largest(tmp_path):
+    base = tiny.save_model(tmp_path / "base")
+    (before := tensors(base))["model.norm.weight"][0] = 1e5
+    save_file(before, base / "model.safetensors", {"format": "pt"})
+    assert tensors(export(base, "model.dtype=fp16"))["model.norm.weight"][0] == 65504

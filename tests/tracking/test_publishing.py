@@ -1,5 +1,6 @@
 """What leaves a finished run, for its readers and for MLflow, and what is held back."""
 
+import json
 import math
 import re
 import shutil
@@ -12,6 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import mlflow
+import pandas as pd
 import pytest
 from huggingface_hub import ModelCard
 
@@ -99,6 +101,8 @@ def test_a_dead_model_is_not_registered_and_a_worse_one_is_tagged(cli, finish):
     assert summary["final_val"]["loss"] == pytest.approx(math.log(tiny.VOCABULARY), rel=1e-4)
     assert (summary["diverged"], summary["loss_improved"], "diverged" in warnings[0]) == (True, False, True)
     assert "will wreck the model" in cli("check", "job.yaml", "name=new", "train.learning_rate=2e4").stderr
+    del summary["diverged"]  # as in an earlier release's run
+    (folder / "summary.json").write_text(json.dumps(summary))
     cli("sync", folder)
     _, run, versions = published(folder)
     assert (list(versions), run.data.tags["truetune.diverged"]) == ([], "true")
@@ -169,3 +173,35 @@ def test_a_busy_server_is_asked_again(cli, finish, server, monkeypatch):
     assert (outcome.returncode, faults) == (0, {}), outcome.stderr
     _, run, versions = published(folder, server.uri)
     assert (run.info.status, len(versions)) == ("FINISHED", 1)
+
+
+def test_artifacts_that_a_user_put_elsewhere_stay_there(empty_store, tmp_path):
+    uri, elsewhere = our_store.uri_of(Path(shutil.copy(empty_store, tmp_path))), tmp_path / "disk" / "mlartifacts"
+    elsewhere.mkdir(parents=True)
+    mlflow.MlflowClient(uri).create_experiment("theirs", elsewhere.as_uri(), our_store.EXPERIMENT_TAGS)
+    client, number = our_store.connect(uri, "theirs")
+    assert client.get_experiment(number).artifact_location == elsewhere.as_uri()
+
+
+def test_a_published_run_may_lose_its_files_and_takes_texts_in_any_table(cli, finish):
+    folder, _ = finish("model.chat_template=plain")
+    assert cli("sync", folder).returncode == 0
+    shutil.rmtree(folder / "adapter")
+    (folder / "model" / "generation_config.json").write_text("{}")
+    assert cli("sync", folder).returncode == 0
+    client, run, _ = published(folder)
+    model = mlflow.pyfunc.load_model(client.get_logged_model(run.outputs.model_outputs[0].model_id).artifact_location)
+    texts, params = ["the cat", "a"], {"max_new_tokens": 3}
+    tables = [
+        pd.Series(texts),
+        pd.DataFrame({"p": texts}),
+        {"p": texts},
+        [{"p": x} for x in texts],
+        [[x] for x in texts],
+    ]
+    assert [model.predict(each, params) for each in tables] == [model.predict(texts, params)] * len(tables)
+    chat = {"messages": [chat_shapes.user("a")], "max_tokens": 12}
+    said = model.predict([chat, chat])[1]["choices"][0]["message"]["content"]
+    stop = next(char for char in said if char.isascii() and char.isalpha())
+    [choice] = model.predict(chat | {"stop": [stop]})["choices"]
+    assert (choice["message"]["content"], choice["finish_reason"]) == (said.partition(stop)[0], "stop")

@@ -2,6 +2,7 @@
 
 import torch
 
+from truetune.errors import BadNumbers
 from truetune.export.trained import fp32_weights, shipped_dtype
 from truetune.job.model_files import ModelFiles
 from truetune.model.shipping import merge_and_round
@@ -18,6 +19,9 @@ def validate_as_shipped(trainer: Trainer, base: ModelFiles, state: TrainState, s
         return {f"shipped_{name}": last[f"val_{name}"] for name in names}
     if not merge_and_round(trainer.model, dtype, fp32_weights(trainer.model, base)):
         return {}
-    means = trainer.evaluate(steps(), state.step).means
+    try:
+        means = trainer.evaluate(steps(), state.step).means
+    except BadNumbers:  # the run is done, and its files are written
+        return {}
     means["loss"] = means[trainer.objective.validation_metric]
     return {f"shipped_{name}": means[name] for name in names}

@@ -25,6 +25,7 @@ from truetune.export.stored import Stored, tensors_in
 from truetune.export.trained_assets import trained_assets
 from truetune.job.model_files import WEIGHT_FILES, ModelFiles
 from truetune.model.loading import LoadedModel
+from truetune.model.shipping import rounded
 
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 DTYPES |= {"I64": torch.int64, "I32": torch.int32, "U8": torch.uint8, "BOOL": torch.bool}
@@ -61,7 +62,9 @@ def _export_model(model: LoadedModel, base: ModelFiles, folder: Path | None) -> 
         if output.name not in sources:
             return stored[output.name].raw(slice(None)).reshape(-1)
         layer, name = sources[output.name]
-        return gathered(layer)[name].to("cpu", DTYPES[output.dtype]).contiguous().view(-1).view(torch.uint8).numpy()
+        return (
+            rounded(gathered(layer)[name].cpu(), DTYPES[output.dtype]).contiguous().view(-1).view(torch.uint8).numpy()
+        )
 
     files = writer.split_into_files(outputs, writer.SHARD_BYTES)
     if not folder:

@@ -29,7 +29,8 @@ def trained_assets(base: ModelFiles) -> ModelAssets:
     if base.new_tokens:
         assets = _with_tokens(assets, json.loads(tokenizer.backend_tokenizer.to_str()))
     if "tokenizer_class" not in (settings := assets.read(TOKENIZER_CONFIG)):  # an adapter has no config.json to tell it
-        assets = assets.with_json(TOKENIZER_CONFIG, settings | {"tokenizer_class": type(tokenizer).__name__})
+        kind = type(tokenizer).__name__.replace("TokenizersBackend", "PreTrainedTokenizerFast")  # as 4.57 knows it too
+        assets = assets.with_json(TOKENIZER_CONFIG, settings | {"tokenizer_class": kind})
     of_base = inherited(base, {})
     generation, own = of_base.read(GENERATION), of_base.read(GENERATION).get("eos_token_id")
     stops = own if isinstance(own, list) else [] if own is None else [own]

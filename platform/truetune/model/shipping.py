@@ -26,8 +26,14 @@ def merge_and_round(model: LoadedModel, dtype: torch.dtype, kept: Container[str]
         _merge(layer, dtype)
     for name, weight in model.placement.weights.items():
         if name.replace(".base_layer", "") not in kept:
-            local(weight).copy_(local(weight).to(dtype))
+            local(weight).copy_(rounded(local(weight), dtype))
     return True
+
+
+def rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Casts the values. As in a merge, those that overflow fp16 are cut to its largest."""
+    limit = torch.finfo(torch.float16).max
+    return (values.float().clamp(-limit, limit) if dtype == torch.float16 else values).to(dtype)
 
 
 def _merge(layer: Any, dtype: torch.dtype) -> None:
@@ -41,7 +47,7 @@ def _merge(layer: Any, dtype: torch.dtype) -> None:
     for part, name, weight in slots:  # PEFT needs them whole
         part.register_parameter(name, nn.Parameter(whole(weight)))
     base: Tensor = layer.get_param() if hasattr(layer, "get_param") else layer.get_base_layer().weight
-    fill(base, (whole(base).float() + layer.get_delta_weight("default")).to(dtype))
+    fill(base, rounded(whole(base).float() + layer.get_delta_weight("default"), dtype))
     for part, name, weight in slots:
         part.register_parameter(name, weight)
         local(weight).zero_()

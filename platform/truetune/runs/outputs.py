@@ -25,7 +25,7 @@ def merge_adapter(folder: RunFolder, base: ModelFiles, dtype: str | None) -> lis
 def restore_model(folder: RunFolder) -> bool:
     """Merges a finished run's adapter again if its `model/` is gone, and returns whether it did."""
     record = finished_record(folder)
-    if "adapter" not in record["outputs"] or folder.model.exists():
+    if "adapter" not in record["outputs"] or folder.model.exists() or not folder.adapter.exists():
         return False
     require_whole(folder, "adapter")
     model = recorded_job(record).model

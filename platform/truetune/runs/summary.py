@@ -45,7 +45,9 @@ def result_warnings(summary: dict[str, Any]) -> Iterator[str]:
         yield "The run diverged: its model predicts nothing, and isn't registered. Lower train.learning_rate."
     elif after > before:
         yield f"The model is worse than its start: val_loss went from {before:.4f} to {after:.4f}."
-    elif shipped and shipped["loss"] - after > LARGE_LOSS * (before - after) > 0:
+    elif not shipped:
+        yield "The model as it is saved has no figures: LoRA is on its tied embedding or head, or rounding broke it."
+    elif shipped["loss"] - after > LARGE_LOSS * (before - after) > 0:
         yield (
             f"As it is saved, the model has a val_loss of {shipped['loss']:.4f}, and not {after:.4f}. "
             "Set model.dtype to fp32 to keep all that it learnt."

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,10 @@ from truetune.export.merge.adapters import CONFIG, WEIGHTS
 from truetune.job.base_model import folder_pin
 from truetune.job.schema import TEACHER
 from truetune.runs.card import code
+from truetune.runs.folder import read_json
 from truetune.runs.outputs import require_whole
 from truetune.runs.record import read_record, write_record
+from truetune.runs.summary import is_dead
 from truetune.storage.location import Location
 from truetune.tracking.mlflow_run import MlflowRun
 from truetune.tracking.review import NOTE
@@ -50,11 +53,12 @@ def log_run_model(run: MlflowRun, summary: dict[str, Any]) -> None:
     from mlflow.entities import Metric
 
     folder, record, step = run.folder, read_record(run.folder), summary["total_steps"]
-    for output in record["outputs"]:
-        require_whole(folder, output)
+    if "diverged" not in summary and (config := folder.model / "config.json").exists():  # of an earlier release's run
+        settings = read_json(config)
+        summary = summary | {"diverged": is_dead(summary, settings.get("text_config", settings).get("vocab_size", 1))}
     scratch = folder.scratch("package")
     upload = ModelUpload(run.client, run.experiment_id, run.id, folder.model, scratch, record["versions"])
-    model = log_model(upload, step)
+    model = log_model(upload, step, before_upload=lambda: require_whole(folder, "model"))
     pins, outputs = record["pins"], read_record(folder)["outputs"]
     about = f"{code(pins['model']['name'])} as the run {code(record['job']['name'])} trained it."
     figures = summary.get("shipped_val") or summary["final_val"]
@@ -91,7 +95,7 @@ def log_run_model(run: MlflowRun, summary: dict[str, Any]) -> None:
             write_record(folder, record, registered=address)
 
 
-def log_model(upload: ModelUpload, step: int) -> Any:
+def log_model(upload: ModelUpload, step: int, before_upload: Callable[[], None] = lambda: None) -> Any:
     """Returns the run's logged model, after creating and uploading it if need be.
 
     Takes `mlflow.transformers.log_model`'s steps one at a time, so that the next call completes what a crash left.
@@ -103,6 +107,8 @@ def log_model(upload: ModelUpload, step: int) -> Any:
     outputs = client.get_run(upload.run_id).outputs
     linked = {output.model_id for output in (outputs.model_outputs if outputs else ())}
     ours = sorted((each for each in found if each.name == NAME), key=lambda each: each.model_id not in linked)
+    if not (ours and ours[0].status == "READY"):
+        before_upload()
     model, *duplicates = ours or [client.create_logged_model(upload.experiment_id, NAME, upload.run_id)]
     for duplicate in duplicates:
         if duplicate.status == "PENDING":  # from a request that a hanging server acted on late

@@ -11,6 +11,7 @@ from ruamel.yaml import YAML
 from truetune.export.merge.writing import METADATA
 from truetune.job.schema import flatten
 from truetune.runs.folder import RunFolder, read_json
+from truetune.runs.outputs import require_whole
 from truetune.runs.record import last_device, read_record
 from truetune.signals.digest import PROBLEM_TYPES, Digest
 from truetune.signals.event import Event
@@ -79,12 +80,14 @@ class MlflowRun:
         self.send_environment()
 
     def send_adapter(self) -> None:
-        """Sends the adapter's files that the run lacks, as artifacts."""
+        """Sends any adapter as artifacts, unless the run has it."""
         sent = {file.path: file.file_size for file in self.client.list_artifacts(self.id, "adapter")}
-        for name, path in files_in(self.folder.adapter).items():
-            if sent.get(key := f"adapter/{name}") != path.stat().st_size:
-                with (self.folder.adapter / name).local_copy() as file, request_timeout(path.stat().st_size // 2**20):
-                    self.client.log_artifact(self.id, str(file), key.rpartition("/")[0])
+        sizes = {name: path.stat().st_size for name, path in files_in(self.folder.adapter, "*").items()}
+        if all(sent.get(f"adapter/{name}") == size for name, size in sizes.items()):
+            return
+        require_whole(self.folder, "adapter")
+        with self.folder.adapter.local_copy() as adapter, request_timeout(max(sizes.values()) // 2**20):
+            self.client.log_artifacts(self.id, str(adapter), "adapter")
 
     def send_totals(self, summary: dict[str, Any]) -> None:
         """Sends a finished run's time, and the tokens of all its steps."""

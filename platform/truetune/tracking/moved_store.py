@@ -3,6 +3,7 @@
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+from urllib.request import url2pathname
 
 ARTIFACTS = "mlartifacts"  # beside the database
 ADDRESSES = {
@@ -14,11 +15,15 @@ ADDRESSES = {
 
 
 def follow_move(database: Path) -> None:
-    """Points the store at the artifacts that are beside it now, if it points at a like folder somewhere else."""
+    """Points the store at the artifacts that are beside it now, if it points at those of its former place."""
     here = database.with_name(ARTIFACTS).as_uri()
     with closing(sqlite3.connect(database, timeout=30)) as store, store:
-        query = "SELECT DISTINCT artifact_location FROM experiments WHERE artifact_location LIKE ?"
+        # Truetune's own experiments have a tag.
+        query = "SELECT artifact_location FROM experiments NATURAL JOIN experiment_tags WHERE artifact_location LIKE ?"
         for old in {found for (found,) in store.execute(query, [f"file://%/{ARTIFACTS}"])} - {here}:
+            there = Path(url2pathname(old.removeprefix("file://")))
+            if there.exists() and not there.with_name(database.name).exists():  # no copy's origin: its user chose it
+                continue
             # If the database came alone, what it has on record is still in the old place.
             for table in ADDRESSES if database.with_name(ARTIFACTS).is_dir() else ["experiments"]:
                 for column in ADDRESSES[table]:

@@ -24,10 +24,15 @@ class TextOrChat:
         settings = {name: value for name, value in given.items() if name not in OURS}
         settings |= {"max_new_tokens": given["max_tokens"]} if given.get("max_tokens") else {}
         data = _plain(data)
-        if isinstance(data, list) and data and isinstance(data[0], dict):
-            data = {"messages": data} if "role" in data[0] else data[0] if len(data) == 1 else data
+        if isinstance(data, list) and data and all(isinstance(each, dict) for each in data):
+            if "role" in data[0]:
+                return self._chat({"messages": data}, settings)
+            if "messages" in data[0]:
+                answers = [self._chat(each, dict(settings)) for each in data]
+                return answers if answers[1:] else answers[0]
         if isinstance(data, dict) and "messages" in data:
             return self._chat(data, settings)
+        data = _only(data)
         texts = [data] if isinstance(data, str) else data
         if not (isinstance(texts, list) and all(isinstance(text, str) for text in texts)):
             raise mlflow.MlflowException.invalid_parameter_value(
@@ -49,11 +54,17 @@ class TextOrChat:
         options = {"add_generation_prompt": True, "return_dict": True, "return_tensors": "pt"}
         inputs = tokenizer.apply_chat_template(request["messages"], request.get("tools"), **options).to(model.device)
         asked = inputs["input_ids"].shape[1]
+        stop = request.get("stop") or []
+        if stops := [stop] if isinstance(stop, str) else stop:
+            settings |= {"stop_strings": stops, "tokenizer": tokenizer}
         tokens = model.generate(inputs["input_ids"], attention_mask=inputs["attention_mask"], **settings)[
             0, asked:
         ].tolist()
         has_stopped = tokens[-1] in np.atleast_1d(model.generation_config.eos_token_id)
-        message = {"role": "assistant", "content": tokenizer.decode(tokens[: len(tokens) - has_stopped])}
+        content = tokenizer.decode(tokens[: len(tokens) - has_stopped])
+        if ends := [content.index(each) for each in stops if each in content]:
+            content, has_stopped = content[: min(ends)], True
+        message = {"role": "assistant", "content": content}
         return {
             "id": uuid.uuid4().hex,
             "object": "chat.completion",
@@ -69,8 +80,17 @@ def _plain(data: Any) -> Any:
         data = data.to_dict("records") if {"messages", "role"} & set(data.columns) else data.iloc[:, 0].tolist()
     if isinstance(data, dict):
         return {key: _plain(value) for key, value in data.items()}
-    data = data.tolist() if isinstance(data, np.ndarray) else data
+    data = data.tolist() if hasattr(data, "tolist") else data
     return list(map(_plain, data)) if isinstance(data, list) else data
+
+
+def _only(data: Any, is_row: bool = False) -> Any:
+    """Takes the texts out of a table of one column, whatever it is called."""
+    if isinstance(data, dict) and len(data) == 1:
+        return _only(next(iter(data.values())), is_row)
+    if isinstance(data, list):
+        return data[0] if is_row and len(data) == 1 else [_only(row, is_row=True) for row in data]
+    return data
 
 
 def _load_pyfunc(path: str, model_config: Any = None) -> TextOrChat:

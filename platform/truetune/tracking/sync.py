@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from truetune.errors import InputError
 from truetune.runs.failure import is_failure
 from truetune.runs.folder import RunFolder, read_json, write_json
 from truetune.runs.outputs import restore_model
@@ -145,7 +146,7 @@ def _publish(run: MlflowRun, reader: LogReader, failed: bool = False) -> None:
             log_run_model(run, summary)
         run.send_files()
         run.send_review()
-    except ImportError:  # of the artifact store's library. Waiting won't help, and the curves are whole.
+    except (ImportError, InputError):  # a missing library or a damaged file: waiting won't help, and the run is over
         run.set_status(status)
         raise
     run.delete_duplicates()

@@ -11,7 +11,7 @@ from truetune.data.examples import Example, Pack, Step
 from truetune.data.randomness import key
 from truetune.distributed.group import Group
 from truetune.distributed.reducer import StepGradient
-from truetune.errors import TruetuneError, quote
+from truetune.errors import BadNumbers, quote
 from truetune.kernels.transfer import read_together
 from truetune.losses.objective import LossOutput, Objective
 from truetune.model.device import Device
@@ -141,10 +141,10 @@ class Trainer:
             raise self._bad_numbers(f"{when}: a loss is NaN or far too large", bad_losses)
         raise RuntimeError(f"{when}: the workers computed {total.count} losses of {planned} planned")
 
-    def _bad_numbers(self, cause: str, examples: list[Example]) -> TruetuneError:
+    def _bad_numbers(self, cause: str, examples: list[Example]) -> BadNumbers:
         ids = sorted(self.group.gather([example.id for example in examples]))
         shown = ", ".join(map(quote, ids[:32])) + (f" and {len(ids) - 32} more" if len(ids) > 32 else "")
-        return TruetuneError(
+        return BadNumbers(
             f"{cause}, on the examples {shown}. The run stopped before it reached the weights. Check those "
             "examples and the base model, or start again with a lower train.learning_rate and another output."
         )

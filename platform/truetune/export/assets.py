@@ -9,7 +9,7 @@ from typing import Any
 
 from truetune.errors import refusing_model
 from truetune.export.stored import read_object
-from truetune.job.model_files import ModelFiles
+from truetune.job.model_files import LICENCE_FILES, ModelFiles
 
 CONFIG, GENERATION, TOKENIZER_CONFIG, TEMPLATE = (
     "config.json",
@@ -21,7 +21,7 @@ VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
 SETTINGS = (TOKENIZER_CONFIG, "special_tokens_map.json")
 TEMPLATES = ("chat_template.*", "additional_chat_templates/*.jinja")
 TOKENIZER_FILES = (*VOCABULARIES, *SETTINGS, *TEMPLATES, "merges.txt", "added_tokens.json", "tekken.json")
-INHERITED = (CONFIG, GENERATION, "*processor*.json", "LICENSE*", "NOTICE*", "USE_POLICY*")
+INHERITED = (CONFIG, GENERATION, "*processor*.json", *LICENCE_FILES)
 
 
 @dataclass(frozen=True)

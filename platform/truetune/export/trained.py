@@ -86,8 +86,11 @@ def _plan(
     # The files may call a tensor otherwise than transformers would, as without its prefix, or hold a tied one twice.
     state, known_as = model.module.state_dict(keep_vars=True), {name: name for name in stored if name in made}
     firsts = {tensor: name for tensors in layers.values() for name, tensor in tensors.items()}
+    unloaded = []  # such as the layers for multi-token prediction, which are copied as they are
     for name, (parameter, is_converted) in loaded_as(model.module, stored.keys() - made.keys()).items():
-        if parameter in state and not is_converted:
+        if parameter not in state:
+            unloaded.append(stored[name])
+        elif not is_converted:
             [known_as[name]] = revert_weight_conversion(model.module, {firsts[state[parameter]]: torch.empty(0)})
     known_as |= {name: name for name in made.keys() - set(known_as.values())}
     kept, names = writer.kept_in_fp32(list(stored.values())), {kind: name for name, kind in DTYPES.items()}
@@ -97,15 +100,7 @@ def _plan(
         own = stored[name].dtype if name in stored else names[tensor.dtype]
         own = dtype if dtype and tensor.is_floating_point() and name not in kept else own
         outputs.append(writer.OutputTensor(name, own, tuple(tensor.shape), tensor.to(DTYPES[own]).nbytes))
-    # What the class doesn't load, such as the layers for multi-token prediction, is copied as it is.
-    unloaded = [
-        name
-        for name, (parameter, _) in loaded_as(model.module, stored.keys() - known_as.keys()).items()
-        if parameter not in state
-    ]
-    outputs += [
-        writer.OutputTensor(name, stored[name].dtype, stored[name].shape, stored[name].size) for name in unloaded
-    ]
+    outputs += [writer.OutputTensor(each.name, each.dtype, each.shape, each.size) for each in unloaded]
     return outputs, {name: (made[source][0], source) for name, source in known_as.items()}
 
 
@@ -118,7 +113,7 @@ def _configs(module: Any, base: ModelFiles, folder: Path) -> ModelAssets:
         return assets
     kind = next(each for each in type(module).__mro__ if not each.__name__.startswith("FSDP"))
     config = copy.deepcopy(module.config)
-    config.architectures, config.dtype = [kind.__name__], changes.get("dtype") or shipped_dtype(base)
+    config.architectures, config.dtype = [kind.__name__], shipped_dtype(base)
     if module.is_remote_code():
         custom_object_save(object.__new__(kind), folder, config=config)
     return assets.with_json(CONFIG, json.loads(config.to_json_string()))

@@ -31,8 +31,8 @@ def trained_assets(base: ModelFiles) -> ModelAssets:
     if "tokenizer_class" not in (settings := assets.read(TOKENIZER_CONFIG)):  # an adapter has no config.json to tell it
         kind = type(tokenizer).__name__.replace("TokenizersBackend", "PreTrainedTokenizerFast")  # as 4.57 knows it too
         assets = assets.with_json(TOKENIZER_CONFIG, settings | {"tokenizer_class": kind})
-    of_base = inherited(base, {})
-    generation, own = of_base.read(GENERATION), of_base.read(GENERATION).get("eos_token_id")
+    generation = inherited(base, {}).read(GENERATION)
+    own = generation.get("eos_token_id")
     stops = own if isinstance(own, list) else [] if own is None else [own]
     if more := [stop for stop in stop_ids(tokenizer) if stop not in stops]:
         generation["eos_token_id"] = [*stops, *more]

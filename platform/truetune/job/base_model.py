@@ -9,12 +9,10 @@ from truetune.errors import InputError, StorageError, quote
 from truetune.job.hashes import hash_files
 from truetune.job.hub import download_file, download_if_possible, download_matching, has_file
 from truetune.job.model_cache import fetch_missing, local_folder
-from truetune.job.model_files import SMALL_FILES, WEIGHT_FILES, ModelFiles
+from truetune.job.model_files import LICENCE_FILES, SMALL_FILES, WEIGHT_FILES, ModelFiles
 from truetune.job.named_template import names_a_model, read_template, template_in
 from truetune.job.schema import Model, Source
 from truetune.storage.location import AnyPath, locate
-
-LICENCE_FILES = ["LICENSE*", "NOTICE*", "USE_POLICY*"]  # they can't affect training, so no pin or hash needs them
 
 
 def find_model(model: Source, section: str = "model") -> ModelFiles:

@@ -73,7 +73,7 @@ def _targets(model: Any, lora: "Lora", base: ModelFiles) -> tuple[list[str], lis
     # PEFT also knows a stack by the names that its parts had in transformers 4.
     former = [name.replace("gate_up_proj", part) for name in stacks for part in ("gate_proj", "up_proj")]
     others = {*dict(model.named_modules()), *stacks, *former} - set(chosen)
-    return _suffixes(chosen, others), _suffixes(stacks, others - set(stacks) | {"."}, least=2) * lora.experts
+    return _suffixes(chosen, others), _suffixes(stacks, others - set(stacks), least=2) * lora.experts
 
 
 def _towers(model: Any) -> str | None:

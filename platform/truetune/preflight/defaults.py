@@ -41,9 +41,11 @@ def settle_defaults(job: Job, info: ModelInfo, data: "CheckedData") -> Job:
     from truetune.preflight.memory import MemoryEstimate  # it imports torch
 
     checkpointing = job.train.activation_checkpointing
-    if checkpointing == "auto":
+    if checkpointing == "auto" and not is_for_gpus(job, info):
+        checkpointing = False
+    elif checkpointing == "auto":
         on_gpus = MemoryEstimate.of(job.with_values("cluster", gpus_per_worker=1), info, data, here=False)
-        is_needed = is_for_gpus(job, info) and on_gpus.parts["activations"] > MOST_KEPT
+        is_needed = on_gpus.parts["activations"] > MOST_KEPT
         checkpointing = is_needed and info.module.supports_gradient_checkpointing
     packs = data.training.packs_per_step
     return job.with_values("train", packs_per_step=packs, activation_checkpointing=checkpointing)

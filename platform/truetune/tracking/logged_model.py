@@ -59,7 +59,7 @@ def log_run_model(run: MlflowRun, summary: dict[str, Any]) -> None:
     scratch = folder.scratch("package")
     upload = ModelUpload(run.client, run.experiment_id, run.id, folder.model, scratch, record["versions"])
     model = log_model(upload, step, before_upload=lambda: require_whole(folder, "model"))
-    pins, outputs = record["pins"], read_record(folder)["outputs"]
+    pins, outputs = record["pins"], record["outputs"]
     about = f"{code(pins['model']['name'])} as the run {code(record['job']['name'])} trained it."
     figures = summary.get("shipped_val") or summary["final_val"]
     about += f" Validation loss {summary['initial_val']['loss']:.4f} → {figures['loss']:.4f}, "

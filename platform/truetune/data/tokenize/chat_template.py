@@ -146,9 +146,11 @@ class ChatTemplate:
     def stop_tokens(self) -> list[str]:
         return list(dict.fromkeys([self.answer_stop.token, self.call_stop.token]))
 
-    def refuse_special_tokens(self, conversation: Conversation, stops: Sequence[str]) -> None:
+    def refuse_special_tokens(self, conversation: Conversation) -> None:
         text = json.dumps([conversation.messages, conversation.tools], ensure_ascii=False)
-        if found := next(filter(text.__contains__, stops), None) or next(iter(self._special.findall(text)), None):
+        if found := next(filter(text.__contains__, self.stop_tokens), None) or next(
+            iter(self._special.findall(text)), None
+        ):
             raise RowError(
                 f"the conversation holds the special token {quote(found)}, which would be read as the "
                 "template's own. Delete it or spell it otherwise."
@@ -182,6 +184,13 @@ class ChatTemplate:
         shared = [one for one, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
         opens_turns = self._leading_tokens(self.render([QUESTION, ANSWER]).partition(MARKER)[0])
         return next((token for token in reversed(shared) if token not in opens_turns or token == shared[0]), None)
+
+
+def uncertain(position: int, why: str) -> RowError:
+    """Returns the error for a message whose supervised tokens can't be told from the rest."""
+    return RowError(
+        f"under this chat template, message {position + 1} can't be masked with certainty: {why}. {TEMPLATE_FIX}"
+    )
 
 
 def _call(value: str, count: int = 1) -> Message:

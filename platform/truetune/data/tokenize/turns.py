@@ -8,7 +8,7 @@ from functools import cached_property
 
 from truetune.data.conversation import Conversation, Message
 from truetune.data.strict_json import RowError
-from truetune.data.tokenize.chat_template import ANSWER, MARKER, QUESTION, TEMPLATE_FIX, ChatTemplate
+from truetune.data.tokenize.chat_template import ANSWER, MARKER, QUESTION, TEMPLATE_FIX, ChatTemplate, uncertain
 from truetune.data.tokenize.marked import MarkedConversation
 from truetune.data.tokenize.thinking import THINK, Tags, with_reasoning_apart
 from truetune.errors import quote
@@ -34,7 +34,7 @@ class Turns:
             is_opened = THINK.tail_of(self._header).strip() == THINK.opening
             messages = [with_reasoning_apart(message, is_opened) for message in conversation.messages]
             conversation = replace(conversation, messages=messages)
-        self.template.refuse_special_tokens(conversation, self.template.stop_tokens)
+        self.template.refuse_special_tokens(conversation)
         whole = self._render(conversation.messages, conversation)
         self._check_parts(conversation)
         if not (turns := list(self._turns(conversation))):
@@ -87,7 +87,7 @@ class Turns:
         if stop.unwritten and stop.token not in answer:
             answer = answer.rstrip() + stop.unwritten
         if stop.token not in answer or not prompt:
-            raise _uncertain(position, f"it doesn't put it between a prompt and {quote(stop.token)}")
+            raise uncertain(position, f"it doesn't put it between a prompt and {quote(stop.token)}")
         # A template may cut a text at these, which no marker would show.
         telling = [*(self._tags.names if self._tags else ()), *filter(None, [self._role_header])]
         for text in (message["content"].strip(), message.get("reasoning_content", "").strip()):
@@ -125,7 +125,7 @@ class Turns:
         elif header and before.endswith(header) and header in text and position:  # it writes an earlier turn otherwise
             answer = text.rpartition(header)[2].lstrip()
         else:
-            raise _uncertain(position, "what it writes before the turn isn't the prompt that it makes for the turn")
+            raise uncertain(position, "what it writes before the turn isn't the prompt that it makes for the turn")
         if tags and tail and not is_closed and not reasoning and tags.closing in answer:
             return answer[answer.index(tags.closing) :]
         if tags:
@@ -142,9 +142,9 @@ class Turns:
             for mark, what in marked.parts.items():
                 owner = marked.owners[mark]
                 if owner == turn.position and mark not in turn.answer and mark in turn.prompt:
-                    raise _uncertain(owner, "a part of it stands before its prompt's end")
+                    raise uncertain(owner, "a part of it stands before its prompt's end")
                 if owner != turn.position and mark in turn.answer:
-                    raise _uncertain(turn.position, "it isn't one stretch of text up to a stop token")
+                    raise uncertain(turn.position, "it isn't one stretch of text up to a stop token")
                 if owner <= turn.position and mark not in turn.prompt + turn.answer:
                     # Templates leave out earlier reasoning by design, and some count the text beside a call as that.
                     is_past = 0 <= owner < turn.position
@@ -153,9 +153,3 @@ class Turns:
                         raise RowError(f"the chat template would drop {what}. {TEMPLATE_FIX}")
         if len(self._passed) < MOST_REMEMBERED:
             self._passed.add(key)
-
-
-def _uncertain(position: int, why: str) -> RowError:
-    return RowError(
-        f"under this chat template, message {position + 1} can't be masked with certainty: {why}. {TEMPLATE_FIX}"
-    )

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 from truetune.data.conversation import Conversation
 from truetune.data.strict_json import RowError
-from truetune.data.tokenize.chat_template import ANSWER, MARKER, QUESTION, TEMPLATE_FIX, ChatTemplate
+from truetune.data.tokenize.chat_template import ANSWER, MARKER, QUESTION, ChatTemplate, uncertain
 from truetune.errors import quote
 
 Span = tuple[int, int]
@@ -62,7 +62,7 @@ class WholeConversation:
             start = self._turn_start(conversation, position, text, marker)
             previous_end, end = end, self._turn_end(text, start)
             if start < max(previous_end, 1) or not end:
-                raise _uncertain(position, "it has no start and end of its own")
+                raise uncertain(position, "it has no start and end of its own")
             spans += [(start, end)] if messages[position].get("weight", 1) else []
         return text, spans
 
@@ -90,7 +90,7 @@ class WholeConversation:
         probe = [*messages[:position], {"role": "assistant", "content": marker}, *messages[question:]]
         before, *after = self.template.render_as_given(probe, conversation.tools).split(marker)
         if len(after) != 1 or not after[0].lstrip().startswith(self.turn_ends):
-            raise _uncertain(
+            raise uncertain(
                 position, f"it doesn't write an answer there once and end it with {quote(self.turn_ends[0])}"
             )
         if text.startswith(before):
@@ -100,10 +100,4 @@ class WholeConversation:
         for opening in filter(None, openings):
             if text.startswith(opening) and not self._turn_end(before, len(opening)):
                 return len(opening)
-        raise _uncertain(position, "what it writes before the turn depends on the turn")
-
-
-def _uncertain(position: int, why: str) -> RowError:
-    return RowError(
-        f"under this chat template, message {position + 1} can't be masked with certainty: {why}. {TEMPLATE_FIX}"
-    )
+        raise uncertain(position, "what it writes before the turn depends on the turn")

@@ -36,8 +36,9 @@ def merged_assets(
             f"{base.name}: has no tokenizer, and no adapter has one. Save the model's tokenizer beside it."
         )
     assets = inherited(base, changes) | with_pad_token(ModelAssets.of(source, TOKENIZER_FILES), source, base)
-    if token_count(source) == token_count(base.folder):  # such as SentencePiece's own file, which PEFT's users lose
-        assets = ModelAssets.of(base.folder, ["*.model"]) | assets
+    sentencepiece = ModelAssets.of(base.folder, ["*.model"])  # its own file, which PEFT's users lose
+    if sentencepiece.files and token_count(source) == token_count(base.folder):
+        assets = sentencepiece | assets
     folders = [*(adapter.folder for adapter in reversed(adapters)), base.folder]
     for folder in folders if not template_in(source) else ():
         if template := template_in(folder):

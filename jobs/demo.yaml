@@ -12,7 +12,6 @@ data:
   val:
     path: jobs/demo/val.jsonl
     sha256: "b5a00b677c097364a1360f8ab93dea059742f0aab8df630ce67ddf2518af29ff"
-  pair_tokens: whole
 lora: {r: 16, alpha: 32}  # leave out to train every weight
 eval:
   metrics: [exact_match]

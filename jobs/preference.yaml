@@ -12,7 +12,6 @@ data:
   val:
     path: jobs/demo/preference-val.jsonl
     sha256: "e4526fe166e126a329009c7544bcc8a0a4f9db0aacf2395d4e12683694c1551c"
-  pair_tokens: whole
 lora: {r: 16, alpha: 32}
 preference: {loss: dpo, beta: 0.1, sft_weight: 0.2}
 eval:

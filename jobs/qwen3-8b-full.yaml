@@ -12,7 +12,6 @@ data:  # the demo's, so that the job runs as it is; name your own and run `truet
   val:
     path: jobs/demo/val.jsonl
     sha256: "b5a00b677c097364a1360f8ab93dea059742f0aab8df630ce67ddf2518af29ff"
-  pair_tokens: whole
   max_seq_len: 4096
 train:
   epochs: 3

@@ -19,4 +19,3 @@ train:
   batch_size: 8
   learning_rate: 3e-3
   weight_decay: 0.1
-  weight_decay_on: matrices

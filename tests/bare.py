@@ -1,5 +1,6 @@
 """A job in this process, with no Ray, through the functions that `check` and the workers call."""
 
+import json
 import uuid
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -19,7 +20,7 @@ from truetune.preflight.checks import check_data, check_inputs, trainer_config
 from truetune.preflight.defaults import settle_defaults
 from truetune.runs.folder import RunFolder
 from truetune.runs.outputs import merge_adapter
-from truetune.runs.record import write_record
+from truetune.runs.record import read_record, write_record
 from truetune.runs.reference import Reference
 from truetune.tracking.store import resolve_uri
 from truetune.train import loop
@@ -99,20 +100,30 @@ def engine(job_path, *overrides, device=None, recorded=None):
     return made.fill_references()
 
 
-def begin_under_first_rules(job_path):
-    """Writes the record of a run that has begun, with no `rules`, as up to 0.2.0."""
-    inputs = check_inputs(load_job(job_path), job_path)
-    inputs.folder.path.mkdir(parents=True)
-    write_record(inputs.folder, None, job=inputs.job.model_dump(), identity=inputs.identity, device={"type": "cpu"})
+def begin(job_path, *overrides):
+    """Writes the record of a run whose workers have begun, and returns its engine."""
+    made = engine(job_path, *overrides)
+    inputs, info = made.inputs, made.inputs.model_info()
+    job = settle_defaults(inputs.job, info, made.data)
+    job = job.with_values("mlflow", tracking_uri=resolve_uri(job.mlflow.tracking_uri))
+    inputs.folder.path.mkdir(parents=True, exist_ok=True)
+    record_start(inputs, job, info, made.data)
+    write_record(inputs.folder, read_record(inputs.folder), device=made.environment, last_device=made.environment)
+    return made
+
+
+def begin_as_release_0_2(job_path):
+    """Writes the record of a run that has begun, in format 1 and with no `rules`."""
+    path = Path(begin(job_path).inputs.folder.record)
+    record = json.loads(path.read_text())
+    del record["prompting"]
+    path.write_text(json.dumps(record | {"format_version": 1, "outputs": None}))
 
 
 def finish(job_path, *overrides):
     """Makes a finished run folder as the driver and a worker do, but with no logs. Returns it, and its warnings."""
-    made = engine(job_path, *overrides)
-    inputs, info = made.inputs, made.inputs.model_info()
-    job = inputs.job.with_values("mlflow", tracking_uri=resolve_uri(inputs.job.mlflow.tracking_uri))
-    (folder := inputs.folder).path.mkdir(parents=True)
-    record_start(inputs, job, info, made.data)
+    made = begin(job_path, *overrides)
+    inputs, info, job, folder = made.inputs, made.inputs.model_info(), made.inputs.job, made.inputs.folder
     made.train()
     with (folder.adapter if job.lora else folder.model).new_folder() as draft:
         export_trained(made.trainer.model, made.config.model, draft)

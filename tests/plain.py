@@ -74,7 +74,7 @@ def train(
     max_grad_norm=1.0,
     loss_of=None,
     betas=(0.9, 0.999),
-    weight_decay_on="all",
+    weight_decay_on="matrices",
     **schedule,
 ):
     """Trains in file order. Returns each step's loss, gradient norm and learning rate."""

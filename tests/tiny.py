@@ -143,6 +143,7 @@ def write_job(folder, model, train_rows, val_rows=None, **sections):
     if val_rows is not None:
         data["val"] = write_manifest(folder / "val.jsonl", val_rows)
     job = {"name": "tiny", "model": {"name": str(model)}, **sections, "data": data | sections.get("data", {})}
+    job["train"] = {"epochs": 1} | job.get("train", {})  # on so few rows, the default is more
     (folder / "job.yaml").write_text(json.dumps(job, indent=2))
     return folder / "job.yaml"
 

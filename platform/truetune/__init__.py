@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from truetune.errors import InputError, ManifestError, TruetuneError
     from truetune.signals.interpreter import Interpreter
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "DistillationTrainer",
     "InputError",

@@ -1,4 +1,4 @@
-"""All that a user's program may name. `python -m tests.compatibility.surface` adds what is new to surface.txt."""
+"""A snapshot of all that the docs let a user's program name. `make reference` writes it to surface.txt."""
 
 import inspect
 from pathlib import Path
@@ -45,4 +45,4 @@ def listed():
 
 
 if __name__ == "__main__":
-    LISTING.write_text("".join(f"{line}\n" for line in sorted(listed() | current())))
+    LISTING.write_text("".join(f"{line}\n" for line in sorted(current())))

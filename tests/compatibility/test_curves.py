@@ -15,6 +15,7 @@ from tests import tiny, workers
 
 RECORDED = Path(__file__).with_name("curves.json")
 TRAIN = {"batch_size": 7, "packs_per_step": 3, "epochs": 2, "learning_rate": 0.003, "weight_decay": 0.1}
+TRAIN |= {"weight_decay_on": "all"}
 LORA = ["lora.r=4", "lora.dropout=0.2"]
 CASES = {
     "lora with dropout": {"overrides": LORA, "shard": False},
@@ -29,7 +30,15 @@ def train_all(folder):
     """Each case's curves, on two workers."""
     student = tiny.save_model(folder / "student")
     teacher = tiny.save_model(folder / "teacher", "gemma2", hidden_size=48)
-    job = tiny.write_job(folder, student, tiny.alike_rows(22), tiny.rows(7, "v"), train=TRAIN, output=f"{folder}/run")
+    job = tiny.write_job(
+        folder,
+        student,
+        tiny.alike_rows(22),
+        tiny.rows(7, "v"),
+        train=TRAIN,
+        data={"pair_tokens": "apart"},
+        output=f"{folder}/run",
+    )
     cases = [
         (
             str(n),

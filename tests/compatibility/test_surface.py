@@ -1,9 +1,6 @@
 from tests.compatibility import surface
 
 
-def test_nothing_public_is_gone_or_changed():
-    assert surface.listed() - surface.current() == set()
-
-
-def test_all_that_is_public_is_listed():
-    assert surface.current() - surface.listed() == set(), "Run `make reference`."
+def test_the_snapshot_is_of_todays_commands_keys_and_functions():
+    fix = "Run `make reference`. A name that is gone or changed also needs its upgrade step in CHANGELOG.md."
+    assert surface.current() == surface.listed(), fix

@@ -1,4 +1,4 @@
-"""A template's arguments, a borrowed template, and the masks of a run from an earlier release."""
+"""A template's arguments, a borrowed template, and the weights of a run from an earlier release."""
 
 import json
 
@@ -65,13 +65,13 @@ def test_another_models_template_is_borrowed(cli, tmp_path, llama):
     assert "has no chat template" in cli("check", job, f"model.chat_template={llama}").refusal()
 
 
-def test_a_stopped_run_keeps_the_masks_and_the_weights_that_it_began_with(tmp_path):
+def test_a_stopped_run_of_0_2_trains_the_weights_that_it_began_with_under_todays_masks(tmp_path):
     job = tiny.write_job(tmp_path, model_with(tmp_path / "base", QWEN), [row("a", *TURNS)], lora={})
     new = bare.engine(job)
     assert len(answers(new)) == 2 and new.config.model.trained_tokens
-    bare.begin_under_first_rules(job)
+    bare.begin_as_release_0_2(job)
     old = bare.engine(job)
-    assert (answers(old), old.config.model.trained_tokens) == (["b<|im_end|>d<|im_end|>"], ())
+    assert (answers(old), old.config.model.trained_tokens) == (answers(new), ())
 
 
 def test_a_template_that_only_the_processor_has_is_used_and_saved(tmp_path):

@@ -22,14 +22,12 @@ def base(tmp_path):
     return tmp_path / "base", tokenizer
 
 
-def test_whole_pairs_are_the_texts_tokens_and_the_others_warn(cli, tmp_path, base):
+def test_whole_pairs_are_the_texts_tokens_by_default(tmp_path, base):
     job, tokenizer = tiny.write_job(tmp_path, base[0], [tiny.row("a", "1+1=", "2")]), base[1]
-    [apart], [whole] = (bare.engine(job, *setting).examples() for setting in ([], ["data.pair_tokens=whole"]))
+    [apart], [whole] = (bare.engine(job, *setting).examples() for setting in (["data.pair_tokens=apart"], []))
     assert "".join(tokenizer.convert_ids_to_tokens(apart.tokens)) == "▁1+1=▁2</s>"
     assert whole.tokens.tolist() == tokenizer.encode("1+1=2</s>")
     assert tokenizer.convert_ids_to_tokens(whole.targets) == ["2", "</s>"]
-    assert "Set data.pair_tokens to whole" in cli("check", job).stderr
-    assert "pair_tokens" not in cli("check", job, "data.pair_tokens=whole").stderr
 
 
 def test_import_writes_it_and_keeps_its_template(cli, base):

@@ -13,7 +13,6 @@ from truetune.data.tokenize.cache import TokenCache, source_files
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
 from truetune.data.tokenize.tables import tokenise
 from truetune.errors import ManifestError
-from truetune.job.model_files import RULES
 from truetune.job.schema import ManifestPin
 
 TOKENIZER = RowTokenizer.of(tiny.tokenizer(), tiny.VOCABULARY, 64)
@@ -75,13 +74,14 @@ def test_the_key_covers_all_code_that_makes_a_table():
     assert {path for path in ours if path.parent.name != "storage" and path.stem != "errors"} <= set(source_files())
 
 
-@pytest.mark.parametrize("rules", range(1, RULES + 1))
-def test_tokens_and_masks_change_only_with_the_rules(rules):
-    """If this fails, raise RULES and add its digest, or stopped runs and teacher caches would get other masks."""
+def test_tokens_and_masks_do_not_change_by_accident():
+    """If this fails, stopped runs get other masks. If that is meant, raise the teacher cache's CHAT_MASKS too."""
     turns = [chat_shapes.user("the dog"), chat_shapes.assistant(" a cat")] * 2
     rows = [*tiny.rows(3), tiny.text_row("x", "a cat " * 50), tiny.chat_row("c", *turns)]
     templates = chat_shapes.CHATML, chat_shapes.LLAMA, chat_shapes.GEMMA
-    tokenizers = [replace(RowTokenizer.of(chat_shapes.tokenizer(each), 340, 200), rules=rules) for each in templates]
+    tokenizers = [
+        replace(RowTokenizer.of(chat_shapes.tokenizer(each), 340, 200), whole_pairs=False) for each in templates
+    ]
     tables = [tokenise(chunk_of(rows), each) for each in tokenizers]
     made = json.dumps([table.select(["tokens", "supervised"]).to_pydict() for table in tables])
-    assert zlib.crc32(made.encode()) == {1: 1440729071, 2: 1440729071}[rules]
+    assert zlib.crc32(made.encode()) == 1440729071

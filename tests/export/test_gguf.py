@@ -14,9 +14,6 @@ from tests import bare, chat_shapes, llama_cpp, plain, tiny
 from tests.finished import mlflow_runs, read_json
 from truetune.data.tokenize.chat_template import ChatTemplate
 from truetune.export.gguf.modelfile import go_template
-from truetune.runs.folder import RunFolder
-from truetune.runs.record import write_record
-from truetune.storage.location import locate
 
 AWKWARD = [
     "I'M sure it's McCoy's:  12345 + 6.70e3 = $1,000!\n\n/ (the cat)",
@@ -206,7 +203,6 @@ def test_ollamas_template_has_the_models_own_words_as_text():
 def test_a_job_can_ask_for_the_file_once_it_has_finished_too(cli, llama, store):
     job = tiny.write_job(Path(), llama, tiny.rows(4), lora={}, mlflow={"tracking_uri": store})
     run, _ = bare.finish(job)
-    write_record(RunFolder(locate(run)), read_json(run / "run.json"), device={"path": "fast"})
     assert cli("train", job, "export.gguf=f16").returncode == 0
     pin = read_json(run / "run.json")["outputs"]["gguf"]["model.gguf"]
     [tracked] = mlflow_runs(run)

@@ -113,16 +113,54 @@ def test_refusals(text, overrides, message):
     assert message in str(refusal.value)
 
 
-def test_an_emptied_section_and_a_variable_are_warned_of(cli):
-    def warnings(text, *overrides):
-        Path("job.yaml").write_text(MINIMAL + text)
-        return [line for line in cli("check", "job.yaml", *overrides).stderr.splitlines() if "Warning" in line]
+def test_a_section_with_no_keys_takes_its_defaults():
+    job = load(MINIMAL + "lora:\n  # r: 8\npreference:\nexport:\n")
+    assert (job.lora.r, job.preference.loss, job.export.gguf) == (16, "dpo", "q8_0")
+    assert load(MINIMAL + "lora: null").lora is load(MINIMAL + "lora:", "lora=null").lora is None
+    with pytest.raises(InputError, match=r"grpo\.rewards is missing"):
+        load(MINIMAL + "grpo:")
 
-    emptied = "lora:\n  # r: 8\ntrain: {learning_rate: 2e-4}\n"
-    [warning] = warnings(emptied)
-    assert (
-        "line 6: `lora:` has no keys" in warning and "EVERY WEIGHT is trained, at a learning rate of 0.0002" in warning
-    )
-    assert "${HOME} is taken as it stands" in warnings("output: ${HOME}/runs")[0]
-    assert load(MINIMAL + "output: ${HOME}/runs").output == "${HOME}/runs"
-    assert warnings(emptied, "lora.r=4") == warnings(emptied, "lora=null") == warnings("lora: null") == []
+
+@pytest.mark.parametrize("override", ["lora=", "output= ", "train.max_steps="])
+def test_an_override_with_no_value_is_refused(override):
+    with pytest.raises(InputError, match="has no value, as when a shell's variable isn't set"):
+        load(MINIMAL + "lora: {}", override)
+
+
+@pytest.mark.parametrize(
+    "text", ["output: ${HOME}/runs", "output: $(pwd)/runs", "output: $HOME/runs", "eval: {metrics: ['${DIR}/a.py:f']}"]
+)
+def test_a_variable_in_a_path_is_refused(text):
+    with pytest.raises(InputError, match="a job file has no variables"):
+        load(MINIMAL + text)
+
+
+def test_a_dollar_that_is_no_variable_is_taken():
+    Path("$RECYCLE").mkdir()
+    assert load(MINIMAL, "output=$RECYCLE", "name=under $5 or US$ten", "data.prompt_template=${price}").output
+
+
+@pytest.mark.parametrize(
+    ("overrides", "rate"),
+    [
+        ("lora={}", 2e-4),
+        ("lora=null", 2e-5),
+        ("lora={} preference={}", 5e-5),
+        ("preference={}", 1e-6),
+        ("lora={} grpo.rewards=f1", 1e-5),
+        ("grpo.rewards=f1", 1e-6),
+        ("model.from_scratch=true", 6e-4),
+        ("preference={} train.learning_rate=2e-4", 2e-4),
+    ],
+)
+def test_the_rate_follows_from_the_method(overrides, rate):
+    assert load(MINIMAL, *overrides.split()).train.learning_rate == rate
+
+
+def test_beta_follows_from_the_loss_and_patience_keeps_the_best():
+    assert [load(MINIMAL, f"preference.loss={loss}").preference.beta for loss in ("dpo", "simpo")] == [0.1, 2]
+    assert load(MINIMAL, "preference={loss: simpo, beta: 0.1}").preference.beta == 0.1
+    assert [load(MINIMAL, "train.patience=2", *more).train.keep for more in ([], ["train.keep=last"])] == [
+        "best",
+        "last",
+    ]

@@ -1,12 +1,11 @@
 """Distillation, online and from a cache, against the plain loop, without Ray."""
 
-import json
 from dataclasses import replace
 
 import pytest
 import torch
 
-from tests import bare, chat_shapes, plain, tiny
+from tests import bare, plain, tiny
 from truetune.data import teacher_cache
 from truetune.data.shares import TokenTables
 from truetune.errors import TruetuneError
@@ -202,17 +201,3 @@ def test_a_student_with_no_opinion_does_not_agree_with_its_teacher(tmp_path, gem
     _, terms = plain.distilled_from(plain.load(gemma))(student, plain.encode(folder, VAL))
     first = next(bare.engine(job_of(tmp_path, folder, gemma, top_k=top_k)).reports()).metrics
     assert first["val_teacher_agreement"] == terms["teacher_agreement"] < 0.2
-
-
-@pytest.mark.parametrize("is_chat", [False, True])
-def test_only_conversations_get_another_cache_under_other_rules(tmp_path, llama, is_chat):
-    rows = [tiny.chat_row("a", chat_shapes.user("a"), chat_shapes.assistant("b"))] if is_chat else tiny.rows(2)
-    sections = {
-        "model": {"name": str(llama), "chat_template": "plain"},
-        "distill": {"teacher": {"name": str(llama)}, "top_k": 4},
-    }
-    job = tiny.write_job(tmp_path, llama, rows)
-    job.write_text(json.dumps(json.loads(job.read_text()) | sections))
-    before = bare.engine(job).data.caches["train"].folder
-    bare.begin_under_first_rules(job)
-    assert (bare.engine(job).data.caches["train"].folder != before) == is_chat

@@ -156,7 +156,7 @@ def test_sharding_and_activation_checkpointing_change_no_byte(tmp_path, folder_o
 def test_a_checkpoint_as_an_earlier_release_stored_it_resumes(tmp_path, folder_of, family, lora):
     """It had the names of the text model alone, or else a tower's moments too."""
     job = tiny.write_job(tmp_path, folder_of(family), ROWS, lora=lora, train=TRAIN)
-    bare.begin_under_first_rules(job)
+    bare.begin_as_release_0_2(job)
     whole, resumed = bare.engine(job), bare.engine(job)
     assert not any(map(NOT_TEXT.search, whole.trainer.model.trained))
     first, second = whole.steps()

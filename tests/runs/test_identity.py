@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import bare, tiny
 from truetune.errors import InputError
 from truetune.job.file import load_job
 from truetune.preflight.checks import check_inputs
@@ -22,22 +23,38 @@ def resume(*overrides):
     return check_inputs(load_job(Path("job.yaml"), overrides), Path("job.yaml"))
 
 
-def forget(section, name):
-    """Makes the record one from before the key existed."""
-    record = json.loads(Path("run/run.json").read_text())
-    del record["job"][section][name], record["identity"][f"{section}.{name}"]
-    Path("run/run.json").write_text(json.dumps(record))
-
-
 @pytest.mark.parametrize(
-    ("section", "name", "other", "change"),
-    [("train", "max_grad_norm", "2", "was 1.0 and is now 2.0"), ("distill", "alpha", "0", "was 0.7 and is now 0.0")],
+    ("key", "recorded", "other"), [("data.pair_tokens", "apart", "whole"), ("train.weight_decay_on", "all", "matrices")]
 )
-def test_a_key_that_an_old_record_lacks_has_its_default(section, name, other, change):
-    forget(section, name)
-    assert resume().earlier()["run_id"]
-    with pytest.raises(InputError, match=f"another job: {section}.{name} {change}\\. Undo"):
-        resume(f"{section}.{name}={other}")
+def test_a_key_that_an_old_record_lacks_has_the_value_that_its_release_used(key, recorded, other):
+    assert key.partition(".")[2] not in Path("run/run.json").read_text()
+    assert load_job(Path("job.yaml")).identity()[key] == other
+    assert resume().job.identity()[key] == recorded
+    with pytest.raises(InputError, match=f'another job: {key} was "{recorded}" and is now "{other}"\\. Undo'):
+        resume(f"{key}={other}")
+
+
+def test_a_key_that_the_job_leaves_out_has_the_recorded_value(llama):
+    job = tiny.write_job(Path(), llama, tiny.rows(4), tiny.rows(2, "v"), lora={}, output="new")
+    given = ["train.seed=3", "lora.r=2", "train.max_steps=5", "data.train.repeat=2", "model.chat_template=plain"]
+    choosing = ["train.keep=best", "train.eval_every=2", "eval.metrics=f1", "train.best_by=val_f1"]
+    began = bare.begin(job, *given, *choosing, "cluster.workers=3").inputs
+    resumed = check_inputs(load_job(job), job)
+    assert resumed.identity == began.identity | {"train.packs_per_step": 2}
+    assert {"train.seed=3", "lora.r=2", 'model.chat_template="plain"'} < set(resumed.inherited)
+    assert resumed.job.cluster.workers is None  # it makes no part of the model
+    assert check_inputs(load_job(job, [*given, *choosing]), job).inherited == []
+    for change in ("train.max_steps=null", "lora=null", "train.seed=0"):
+        with pytest.raises(InputError, match="another job"):
+            check_inputs(load_job(job, [change]), job)
+
+
+def test_a_damaged_record_is_refused_with_the_place():
+    record = json.loads(Path("run/run.json").read_text())
+    record["job"]["train"]["seed"] = "x"
+    Path("run/run.json").write_text(json.dumps(record))
+    with pytest.raises(InputError, match=r'run.json: can.t be read \("job.train.seed"'):
+        resume()
 
 
 def test_what_does_not_make_the_model_may_change():
@@ -46,7 +63,7 @@ def test_what_does_not_make_the_model_may_change():
     shutil.copy("train.jsonl", "moved.jsonl")
     moved = ["model.name=moved", "distill.teacher.name=elsewhere", "data.train.path=moved.jsonl", "distill.cache=c"]
     others = ["name=other", "cluster.workers=3", "mlflow.experiment=e", "train.checkpoint_minutes=1", "train.samples=0"]
-    assert resume(*moved, *others, "train.packs_per_step=2").earlier()["run_id"]  # 2 is what the run chose
+    assert resume(*moved, *others, "train.packs_per_step=2").earlier().run_id  # 2 is what the run chose
 
 
 @pytest.mark.parametrize("override", ["train.packs_per_step=3", "train.max_steps=9", "distill.top_k=null", "lora.r=3"])

@@ -79,7 +79,7 @@ def test_check_shows_the_shares(cli, llama):
 
 def test_refusals(cli, llama):
     job = write_job(llama, [1, 1])
-    bare.begin_under_first_rules(job)
+    bare.begin(job)
     for overrides, cause in {
         "data.train.1.repeat=2": "data.train.1.repeat was 1.0 and is now 2.0",
         "data.val.0.repeat=2": "must have no repeat",

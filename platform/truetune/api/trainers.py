@@ -15,7 +15,7 @@ from truetune.api.module_forward import ModuleForward
 from truetune.distributed.group import Group
 from truetune.distributed.placement import Placement
 from truetune.errors import InputError, nearest, quote
-from truetune.job.schema import FULL_LEARNING_RATE, Blend, Section, Train
+from truetune.job.schema import FINE_TUNING_RATES, Blend, Section, Train
 from truetune.losses.cross_entropy import CrossEntropy
 from truetune.losses.distillation import Distillation
 from truetune.losses.objective import Objective
@@ -63,7 +63,7 @@ class LanguageModelTrainer:
         for name in settings.keys() & NOT_HERE.keys():
             raise InputError(f"{name} isn't a setting of a trainer. {NOT_HERE[name]}, so leave it out.")
         if all(weight.requires_grad for weight in self.model.parameters()):
-            settings.setdefault("learning_rate", FULL_LEARNING_RATE)
+            settings.setdefault("learning_rate", FINE_TUNING_RATES[1])
         self._settings = _checked(Train, settings)
         self._accumulation, self._pad_token_id = gradient_accumulation_steps, pad_token_id
         self._device = _device(device, self._settings.precision)

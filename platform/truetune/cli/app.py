@@ -76,7 +76,7 @@ def train(job: JobFile, overrides: Overrides = None) -> None:
 
     It runs on the cluster that RAY_ADDRESS names, or else on a private local Ray. Ctrl-C saves a checkpoint.
     """
-    loaded, warnings = _read_job(job, overrides)
+    loaded = _read_job(job, overrides)
 
     from truetune.cli.progress import RunDisplay
     from truetune.cli.reports import describe_run
@@ -86,8 +86,7 @@ def train(job: JobFile, overrides: Overrides = None) -> None:
         from truetune.launch.run import run_job
 
         summary = run_job(loaded, job, Display(screen.show))
-    print(describe_run(loaded, summary), flush=True)
-    warn(warnings)  # again, since the first time has scrolled away
+    print(describe_run(str(loaded.output), summary), flush=True)
 
 
 @app.command()
@@ -105,7 +104,7 @@ def sweep(
     from truetune.job.grid import trials_of
 
     trials = trials_of(job, overrides or (), tries)
-    loaded, _ = _read_job(job, [*(overrides or ()), *(f"{key}={value}" for key, value in trials[0].values.items())])
+    loaded = _read_job(job, [*(overrides or ()), *(f"{key}={value}" for key, value in trials[0].values.items())])
 
     from truetune.cli.listing import show_ranking
     from truetune.cli.progress import RunDisplay
@@ -131,7 +130,7 @@ def check(
 
     It makes every check of `train`, without Ray and without loading weights.
     """
-    loaded, _ = _read_job(job, overrides)
+    loaded = _read_job(job, overrides)
 
     from truetune.cli.reports import describe_plan
     from truetune.data.tokenize.cache import TokenCache
@@ -151,6 +150,8 @@ def check(
     estimate = MemoryEstimate.of(settle_defaults(inputs.job, info, data), info, data)
     on_gpus = small_pack_warnings(inputs.job, info, data.training) if estimate.device == "cuda" else []
     warn([*data.warnings, *path_warnings(inputs.job, info, data), *on_gpus, *memory_warnings(estimate, memory)])
+    for note in data.notes:
+        print(note, file=sys.stderr)
     print(describe_plan(inputs, info, data, estimate, samples))
 
 
@@ -174,13 +175,10 @@ def schema() -> None:
     print(json.dumps(Job.model_json_schema(), indent=2))
 
 
-def _read_job(path: Path, overrides: list[str] | None) -> tuple["Job", list[str]]:
-    """Returns the job and its warnings, which it prints before anything else can."""
-    from truetune.job.file import read_job
+def _read_job(path: Path, overrides: list[str] | None) -> "Job":
+    from truetune.job.file import load_job
 
-    job, warnings = read_job(path, overrides or ())
-    warn(warnings)
-    return job, warnings
+    return load_job(path, overrides or ())
 
 
 def main() -> None:

@@ -7,15 +7,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from truetune.data.prompting import Prompting
 from truetune.data.randomness import key
-from truetune.data.rows import CHAT, PAIR
 from truetune.data.strict_json import RowError
 from truetune.data.tokenize.chat_template import ChatTemplate
 from truetune.data.tokenize.loading import load_tokenizer, stop_ids
 from truetune.data.tokenize.row_tokenizer import added_bos
 from truetune.errors import InputError, refusing_model
 from truetune.preflight.named_models import find_named, run_of
-from truetune.runs.record import prompted_as
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ def generate(options: GenerateOptions) -> None:
         with refusing_model(f"MODEL: {options.model}", f"MODEL: {options.model} can't be loaded", "Name another."):
             tokenizer = load_tokenizer(base)
             AutoConfig.from_pretrained(base.folder, trust_remote_code=base.trust_remote_code)
-        prompt = _tokens(options, tokenizer, prompted_as(record) if record else None)
+        prompt = _tokens(options, tokenizer, record.prompting if record else None)
         device, _ = choose_device(bool(count_gpus()), "auto", NO_KERNELS)
         model = load_model(base, device, frozen=True)
     context = getattr(model.module.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
@@ -61,15 +60,15 @@ def generate(options: GenerateOptions) -> None:
         print(f"Warning: it was cut off after {most:,} tokens. Raise --max-new-tokens.", file=sys.stderr)
 
 
-def _tokens(options: GenerateOptions, tokenizer: Any, kinds: list[str] | None) -> list[int]:
+def _tokens(options: GenerateOptions, tokenizer: Any, prompting: Prompting | None) -> list[int]:
     template = ChatTemplate.of(tokenizer)
-    is_chat = (CHAT in kinds if kinds else bool(template)) if options.chat is None else options.chat
+    is_chat = (prompting.chat if prompting else bool(template)) if options.chat is None else options.chat
     if not options.prompt:
         raise InputError("PROMPT: is empty. Give the model some text.")
     if not is_chat:
         if options.system:
             raise InputError("--system: the model is given plain text, which has no system message. Add --chat.")
-        bos = None if PAIR in (kinds or ()) else added_bos(tokenizer)  # and never an EOS, which some would append
+        bos = None if prompting and prompting.pair_tokens == "apart" else added_bos(tokenizer)
         return [bos] * (bos is not None) + tokenizer.encode(options.prompt, add_special_tokens=False)
     if template is None:
         raise InputError(f"--chat: {options.model} has no chat template. Leave it out.")

@@ -64,13 +64,8 @@ class RunDisplay:
                 self._workers = workers
             case "training_step":
                 self._step(data)
-            case "validation" if self._due("validation", data["step"]):
-                shown = [f"val_loss {data['val_loss']:.4f}", f"token accuracy {data['val_accuracy']:.1%}"]
-                if is_sampled(data):
-                    name = "val_reward" if has_rewards(data) else "val_loss"
-                    shown = [f"{name} {data[name]:.4f}", f"answers of {data['val_answer_length']:.1f} tokens"]
-                shown += [f"{name} {data[f'val_{name}']:.4f}" for name in self._metrics if f"val_{name}" in data]
-                self._print_once(f"step {data['step']}: {', '.join(shown)}")
+            case "validation" | "train_sample" if self._due("validation", data["step"]):
+                self._measured(data, "val" if event.event_type == "validation" else event.event_type)
             case "warning" if "message" in data:
                 self._print_once(f"Warning: {data['message']}")
             case "anomaly" if "message" in data:
@@ -94,6 +89,15 @@ class RunDisplay:
             self._bar.refresh()
         elif self._due("step", step):
             self._print_once(f"step {step}/{self._total_steps}: {figures}")
+
+    def _measured(self, data: dict[str, Any], prefix: str) -> None:
+        figures = {name.removeprefix(f"{prefix}_"): value for name, value in data.items()}
+        shown = [f"{prefix}_loss {figures['loss']:.4f}", f"token accuracy {figures['accuracy']:.1%}"]
+        if is_sampled(figures):
+            name = "reward" if has_rewards(figures) else "loss"
+            shown = [f"{prefix}_{name} {figures[name]:.4f}", f"answers of {figures['answer_length']:.1f} tokens"]
+        shown += [f"{name} {figures[name]:.4f}" for name in self._metrics if name in figures]
+        self._print_once(f"step {data['step']}: {', '.join(shown)}")
 
     def _due(self, kind: str, step: int) -> bool:
         """Returns True once in each tenth of the run, for each kind of line."""

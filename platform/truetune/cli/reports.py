@@ -14,8 +14,9 @@ from truetune.job.schema import Job
 from truetune.preflight.checks import CheckedData, Inputs
 from truetune.preflight.model_info import ModelInfo
 from truetune.runs.folder import RunFolder
-from truetune.runs.record import last_device, read_record
-from truetune.runs.verdict import task_changes, unshown
+from truetune.runs.record import read_record
+from truetune.runs.registration import faults_of
+from truetune.runs.verdict import has_validation, task_changes, unshown
 from truetune.signals.log_files import LogReader
 from truetune.storage.location import locate
 from truetune.tracking.review import samples_in
@@ -73,9 +74,11 @@ def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: 
             "  length             " + ", ".join(f"{n} {v}" for n, v in zip(PERCENTILES, lengths, strict=True)),
             f"  rejections         {len(index.rejections)}",
         ]
+        if split == "val" and data.seen_val_rows:
+            lines.append(f"  left out           {data.seen_val_rows}, whose prompts are in the training data")
         lines += _mixture(index, inputs.job, plan.seed) if split == "train" else []
     if "val" not in data.indexes:
-        lines.append(f"val: none, so a sample of {len(data.validation.examples)} train rows stands in")
+        lines.append(f"val: none, so nothing is validated, and {len(data.validation.examples)} train rows are measured")
     lines.append(f"lengths of the train {'prompts' if inputs.job.on_policy else 'examples'}, in tokens:")
     lines += previews.histogram(data.indexes["train"].examples.lengths)
     lines += previews.samples(data.indexes["train"], info.tokenizer, samples)
@@ -83,6 +86,7 @@ def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: 
         "plan:",
         f"  steps              {plan.total_steps}",
         f"  epochs             {plan.total_steps / plan.steps_per_epoch:.3g}",
+        f"  learning rate      {data.train.learning_rate:g}",
         f"  batch size         {plan.batch_size}",
         f"  packs per step     {plan.packs_per_step}",
         f"  tokens per step    {'up to ' * bool(inputs.job.on_policy)}{plan.tokens_per_step:.0f}",
@@ -119,13 +123,19 @@ def _mixture(index: SplitIndex, job: Job, seed: int | None) -> list[str]:
     ]
 
 
-def describe_run(job: Job, summary: dict[str, Any]) -> str:
+def describe_run(output: str, summary: dict[str, Any]) -> str:
+    folder = RunFolder(locate(output))
+    record = read_record(folder)
+    job, device = record.job, record.last_device
     before, after = summary["initial_val"], summary["final_val"]
     lines = [
         f"{job.name}: {counted(summary['total_steps'], 'step')} in {summary['total_training_time_s']:.0f} s, "
-        f"validated on {summary['validated_on']}",
+        + ("validated on" if has_validation(summary) else "not validated: the figures are of")
+        + f" {summary['validated_on']}",
     ]
     rows = {}
+    if summary["seen_val_rows"]:
+        rows["left out"] = f"{counted(summary['seen_val_rows'], 'validation row')} with a prompt of the training data"
     if summary.get("stopped_early"):
         causes = [f"after {job.train.patience} validations with no better {job.train.best_by}"] * bool(
             job.train.patience
@@ -148,19 +158,22 @@ def describe_run(job: Job, summary: dict[str, Any]) -> str:
     if merges := summary.get("merged_val_loss"):
         losses = ", ".join(f"{name} {loss:.4f}" for name, loss in merges.items())
         rows["merged into"] = f"the {summary['merged_into']} base (val_loss: {losses})"
-    folder = RunFolder(locate(str(job.output)))
-    device = last_device(record := read_record(folder))
     for name, entry in {"path": "path", "teacher's path": "teacher_path"}.items():
         reason = device.get(f"{entry}_reason")
         rows[name] = device.get(entry, "") + (f", because {reason}" if reason else "")
     rows["kernels that fell back"] = device.get("teacher_fallbacks") or device.get("fallbacks", "")  # it has both
     rows |= {"model": str(folder.model), "adapter": str(folder.adapter) if job.lora else ""}
     rows["GGUF"] = str(folder.gguf) if job.export else ""
-    rows |= {"MLflow run": summary["mlflow_run_id"], "registered": record.get("registered", "")}
+    rows |= {"MLflow run": summary["mlflow_run_id"], "registered": record.registered or ""}
+    if job.mlflow.registered_model and not record.registered:
+        rows["not registered"] = ", and ".join(faults_of(summary).values())
+    if summary["still_improving"]:
+        more = f"max_steps={2 * summary['total_steps']}" if job.train.max_steps else f"epochs={2 * job.train.epochs}"
+        rows["still improving"] = f"the loss was still falling fast at the end. Try train.{more} with another output"
     rows = {name: value for name, value in rows.items() if value}
     width = max(map(len, rows)) + 1
     lines += [f"  {name:<{width}} {value}" for name, value in rows.items()]
-    samples = samples_in(LogReader().new_events([x for x in folder.log_files() if x.name.startswith("worker-0.")]))
+    samples = samples_in(LogReader().new_events(folder.first_workers_logs()))
     for sample in [each for each in samples if each["after"]][:SHOWN_ANSWERS]:
         lines += [f"{name:>8}: {quote(sample[key], 200)}" for name, key in SAMPLE_LINES.items() if sample[key]]
-    return "\n".join([*lines, f"Next: truetune generate {shlex.quote(str(job.output))} 'Your prompt'"])
+    return "\n".join([*lines, f"Next: truetune generate {shlex.quote(output)} 'Your prompt'"])

@@ -133,8 +133,11 @@ def refuse_leaks(train: SplitIndex, val: SplitIndex) -> None:
             )
 
 
-def shared_prompts(train: SplitIndex, val: SplitIndex) -> int:
-    return len(np.intersect1d(train.prompt_hashes, val.prompt_hashes))
+def without_seen_prompts(val: SplitIndex, train: SplitIndex) -> tuple[SplitIndex, int]:
+    """Returns the validation split without the rows whose prompt is in the training data, and how many those are."""
+    lines = np.searchsorted(val.line_starts, val.examples.rows, side="right") - 1
+    is_seen = np.isin(val.prompt_hashes, train.prompt_hashes)[lines]
+    return replace(val, examples=val.examples.take(~is_seen)), len(np.unique(lines[is_seen]))
 
 
 def _as_bytes_array(column: pa.ChunkedArray) -> np.ndarray:

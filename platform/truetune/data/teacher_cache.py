@@ -17,7 +17,6 @@ from truetune.data.rows import CHAT
 from truetune.data.shares import TokenTables
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
 from truetune.data.top_k import CHECKSUM_BYTES, TopKFormat, belongs_to
-from truetune.job.model_files import FIRST_RULES
 from truetune.job.schema import Distill
 from truetune.storage.location import Location, locate
 
@@ -26,6 +25,7 @@ PARTS = 64  # of a manifest, within the next two limits; a part is one task's wo
 LEAST_PART_TOKENS = 256
 MOST_PART_BYTES = 2**27
 DIGEST_BYTES = 32
+CHAT_MASKS = 2  # the version of how a conversation is cut into examples and masked
 Environment = dict[str, Any]
 
 
@@ -112,7 +112,7 @@ class TeacherCache:
 
 
 def teacher_cache(
-    distill: Distill, precision: str, pin: str, tokenizer: RowTokenizer, index: SplitIndex
+    distill: Distill, precision: str, pin: str, tokenizer: RowTokenizer, index: SplitIndex, ends: tuple[int, ...]
 ) -> TeacherCache:
     """Names the cache of the teacher with this `pin`. Runs with another student, `alpha` or order share it."""
     assert distill.top_k and distill.cache
@@ -129,8 +129,10 @@ def teacher_cache(
     }
     if distill.teacher.quantize:
         key["quantize"] = distill.teacher.quantize
+    if ends:
+        key["ends"] = list(ends)
     if tokenizer.whole_pairs:
         key["pair_tokens"] = "whole"
-    if tokenizer.rules > FIRST_RULES and CHAT in index.kinds:  # other rows have the same masks under any rules
-        key["rules"] = tokenizer.rules
+    if CHAT in index.kinds:
+        key["rules"] = CHAT_MASKS
     return TeacherCache(locate(distill.cache).absolute(), key, format, index.examples)

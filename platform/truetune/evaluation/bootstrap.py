@@ -30,15 +30,21 @@ def interval(values: Sequence[float] | np.ndarray, weights: Sequence[int] | None
     return {"mean": float(sums.sum() / sizes.sum()), "low": float(low), "high": float(high)}
 
 
+def direction(difference: Interval, rows: int, lower_is_better: bool) -> int:
+    """Returns 1 if a later model is better than an earlier by more than noise, -1 if it is worse, and else 0."""
+    if rows < FEWEST_ROWS or difference["low"] <= 0 <= difference["high"]:
+        return 0
+    return 1 if (difference["low"] > 0) != lower_is_better else -1
+
+
 def verdict(difference: Interval, rows: int, lower_is_better: bool) -> str:
     """Returns in words whether a later model is better than an earlier."""
     if difference["low"] == difference["high"] == 0:
         return "the same"
     if rows < FEWEST_ROWS:
         return "too few rows to tell from noise"
-    if difference["low"] <= 0 <= difference["high"]:
-        return "within noise"
-    return f"{'better' if (difference['low'] > 0) != lower_is_better else 'worse'}, by more than noise"
+    words = {1: "better, by more than noise", 0: "within noise", -1: "worse, by more than noise"}
+    return words[direction(difference, rows, lower_is_better)]
 
 
 def describe(difference: Interval, rows: int, lower_is_better: bool) -> str:

@@ -1,6 +1,5 @@
 """Loads a job file, applies overrides and validates the result."""
 
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -11,39 +10,25 @@ from pydantic_core import ErrorDetails
 from truetune.errors import InputError, nearest, quote
 from truetune.job.document import MAX_DEPTH, Document, Key, parse, read_text
 from truetune.job.other_names import hint
-from truetune.job.schema import Job, Section, flatten
+from truetune.job.schema import Job, Section
 from truetune.job.submission import why_not_uploaded
+from truetune.job.variables import refuse_variables
 from truetune.storage.location import redacted
-
-_IF_EMPTY = {
-    "lora": "EVERY WEIGHT is trained, at a learning rate of {rate:g}. For LoRA with its defaults, write `lora: {{}}`.",
-    "preference": "there is NO PREFERENCE TUNING. For DPO with its defaults, write `preference: {{}}`.",
-    "grpo": "there is NO REINFORCEMENT LEARNING. Name its rewards, as in `grpo: {{rewards: [exact_match]}}`.",
-    "eval": "NO TASK METRIC is computed.",
-    "export": "NO GGUF FILE is written. For the default type, write `export: {{}}`.",
-    "distill": "the model learns from NO TEACHER.",
-}
-_VARIABLE = re.compile(r"\$\{[^}]*\}|\$\([^)]*\)|\$[A-Za-z_]\w*")
-_FREE_TEXT = ("data.prompt_template", "model.chat_template_kwargs", "model.config", "eval.answer", "grpo.answer")
 
 
 def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
     """Reads a job file and applies overrides such as `cluster.workers=3`."""
-    return read_job(path, overrides)[0]
-
-
-def read_job(path: Path, overrides: Sequence[str] = ()) -> tuple[Job, list[str]]:
-    """As `load_job`, and also returns warnings of what the file says that its writer may not mean."""
     if cause := why_not_uploaded(path):
         raise InputError(f"{path}: {cause}")
     document = parse(read_text(path), str(path))
     if not isinstance(document.values, dict):
         raise InputError(f"{path}: holds no keys. A job file needs name, model.name and data.train.")
-    values = document.values
+    values = document.values | _bare_sections(document)
     overridden = {_override(values, text): text for text in overrides}
     try:
         job = Job.model_validate(values)
-        return job, list(_pitfalls(job, document, str(path), set(overridden)))
+        refuse_variables(job, str(path))
+        return job
     except ValidationError as errors:
         # A mistyped key also leaves the right one missing, and the typo is what to report.
         error = min(errors.errors(), key=lambda error: error["type"] != "extra_forbidden")
@@ -56,20 +41,10 @@ def read_job(path: Path, overrides: Sequence[str] = ()) -> tuple[Job, list[str]]
     raise InputError(f"{where}: {_explain(key, error)}")
 
 
-def _pitfalls(job: Job, document: Document, source: str, overridden: set[Key]) -> Iterator[str]:
-    for name, outcome in _IF_EMPTY.items():
-        node = document.nodes.get((name,), (None, None))[1]
-        if node and node.value == "" and getattr(job, name) is None and (name,) not in overridden:
-            yield (
-                f"{source} line {document.line((name,))}: `{name}:` has no keys under it, which is as if it weren't "
-                f"there: {outcome.format(rate=job.train.learning_rate)} If that is meant, delete the line."
-            )
-    for key, value in flatten(job.model_dump(exclude_unset=True)).items():
-        if not key.startswith(_FREE_TEXT) and isinstance(value, str) and (found := _VARIABLE.search(value)):
-            yield (
-                f"{key} is {quote(value, 200)}, and {found[0]} is taken as it stands: a job file has no variables. "
-                f'Write it out, or let the shell do so in an override, as in {key}="...".'
-            )
+def _bare_sections(document: Document) -> dict[str, Any]:
+    """Returns an empty section for each name with nothing after it, such as `lora:`. Only `lora: null` means none."""
+    sections = {key[0] for key in known_keys() if key[1:]}
+    return {name: {} for name in sections if (name,) in document.nodes and document.nodes[name,][1].value == ""}
 
 
 def _override(values: dict[str, Any], text: str) -> Key:
@@ -78,6 +53,11 @@ def _override(values: dict[str, Any], text: str) -> Key:
     key = tuple(dotted.strip().split("."))
     if not equals or not all(key):
         raise InputError(f"The override {quote(redacted(text))} isn't key=value. Write it like train.epochs=3.")
+    if not value.strip():
+        raise InputError(
+            f"The override {quote(text)} has no value, as when a shell's variable isn't set. "
+            f"Give it one, or write {'.'.join(key)}=null for none."
+        )
     if len(key) > MAX_DEPTH:
         raise InputError(f"The override {quote(redacted(text))} is nested over {MAX_DEPTH} deep. Check its dots.")
     holder: Any = values
@@ -99,7 +79,7 @@ def _override(values: dict[str, Any], text: str) -> Key:
             section = {"path": section}
         holder[at] = section if isinstance(section, dict | list if is_manifest else dict) else {}
         holder = holder[at]
-    is_yaml = value in ("", "null", "~") or value[0] in "[{\"'"
+    is_yaml = value in ("null", "~") or value[0] in "[{\"'"
     holder[at] = parse(value, f"The override {quote(text)}").values if is_yaml else value
     return key
 

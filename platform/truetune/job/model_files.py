@@ -7,9 +7,6 @@ from typing import Any
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 WEIGHT_FILES = ["model*.safetensors"]
 LICENCE_FILES = ["LICENSE*", "NOTICE*", "USE_POLICY*"]  # they can't affect training, so no pin or hash needs them
-# The version of how a job is read, which a run records and keeps. Under 1, LoRA's targets are PEFT's own choice,
-# there is no router's loss, no stop token's row is trained, and conversations get `whole_conversation.py`'s masks.
-FIRST_RULES, RULES = 1, 2
 
 
 @dataclass(frozen=True)
@@ -25,7 +22,8 @@ class ModelFiles:
     new_tokens: tuple[str, ...] = ()
     trained_tokens: tuple[int, ...] = ()  # the ids of those and of any unseen stop token, once they are known
     dtype: str | None = None  # of the model that is saved, if not the base's
-    rules: int = RULES
+    # A resumed run's own LoRA targets, which go to PEFT unchanged, if they aren't those that `lora` gives today.
+    peft_targets: str | list[str] | None = field(default=None, hash=False)
     quantize: str | None = None  # the format that its frozen linear layers are held in
 
     @property

@@ -28,7 +28,9 @@ from truetune.storage.location import locate, redacted
 Split = Literal["train", "val"]
 TEACHER = "distill.teacher"
 NEW_TOKENS = 256  # the default length of an answer that has no reference to go by
-FULL_LEARNING_RATE = 2e-5  # the default when every weight is trained
+FINE_TUNING_RATES = 2e-4, 2e-5  # the default learning rates, with LoRA and for every weight
+FROM_SCRATCH_RATE = 6e-4
+SIMPO_BETA = 2.0
 
 
 def _one_line(text: str) -> str:
@@ -54,7 +56,8 @@ def _location(name: str) -> str:
 T = TypeVar("T")
 # Every key makes the model, and so can't change on a resume, but those that are marked as one of these.
 NOT_IDENTITY = "not part of a run's identity"
-MayChange = Annotated[T, NOT_IDENTITY]  # it changes no byte, or the run's environment records it
+NOT_INHERITED = "not taken from the record when a resumed job leaves it out"
+MayChange = Annotated[T, NOT_IDENTITY, NOT_INHERITED]  # it changes no byte, or the run's environment records it
 Pinned = Annotated[T, NOT_IDENTITY]  # it says where something is, whose hash takes its place
 
 Text = Annotated[str, Field(max_length=4096), AfterValidator(_one_line)]
@@ -77,6 +80,11 @@ def _function_names(scorers: list[str]) -> list[str]:
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    def with_defaults(self, **defaults: Any) -> Self:
+        """Returns a copy with these values for the keys that the job leaves out. They still count as left out."""
+        taken = {name: value for name, value in defaults.items() if name not in self.model_fields_set}
+        return self.model_construct(set(self.model_fields_set), **dict(self) | taken)
 
     def identity(self, prefix: str = "") -> dict[str, Any]:
         """Returns the settings that make the model, by their dotted keys. Those that are null are left out."""
@@ -204,7 +212,7 @@ class Data(Section):
     train: Pinned[Pins]
     """A manifest, or a list of them."""
     val: Pinned[Pins | None] = None
-    """As `train`. Each of several also gets a `val_loss_NAME`. Left out, up to 64 train rows stand in."""
+    """As `train`. Each of several also gets a `val_loss_NAME`. Left out, nothing is validated."""
     max_seq_len: int = Field(default=1024, ge=3, lt=2**31)
     """The most tokens in an example, EOS included. Nothing is ever truncated, and a text is cut into windows.
 
@@ -212,8 +220,10 @@ class Data(Section):
     """
     overlength: Literal["error", "exclude"] = "error"
     """The second leaves longer pairs and conversations out, and records them."""
-    pair_tokens: Literal["apart", "whole"] = "apart"
+    pair_tokens: Literal["whole", "apart"] = "whole"
     """`whole` tokenises a pair as the model will be used: with any BOS, and the target as the prompt's continuation."""
+    seen_prompts: Literal["exclude", "keep"] = "exclude"
+    """Validation rows whose prompt is in the training data. `keep` suits data whose rows all have one prompt."""
     prompt_template: MayChange[Annotated[str, Field(max_length=4096)] | None] = None
     """How the rows' prompts were made, for the model card. `truetune data import` writes it."""
     cache: MayChange[LocationName | None] = None
@@ -337,6 +347,7 @@ class Distill(Blend):
 class Grpo(Section):
     objective: ClassVar = "truetune.losses.grpo:Grpo"
     on_policy: ClassVar = True
+    rates: ClassVar = 1e-5, 1e-6  # as FINE_TUNING_RATES
     rewards: ScorerNames
     """Scorers, as in `eval.metrics`. An answer's reward is their sum."""
     group_size: int = Field(default=8, ge=2, le=1024)
@@ -361,10 +372,11 @@ class Grpo(Section):
 class Preference(Section):
     objective: ClassVar = "truetune.losses.preference:Preference"
     metrics: ClassVar = ("reward_accuracy", "reward_margin", "chosen_reward", "rejected_reward", "ce_loss")
+    rates: ClassVar = 5e-5, 1e-6  # as FINE_TUNING_RATES
     loss: Literal["dpo", "ipo", "simpo"] = "dpo"
     """`simpo` has no reference model."""
     beta: float = Field(default=0.1, ge=0.001, le=100)
-    """Scales the rewards. Higher keeps the model nearer its start. For `simpo`, about 2 is usual."""
+    """Scales the rewards. Higher keeps the model nearer its start. For `simpo` the default is 2."""
     gamma: float = Field(default=0.5, ge=0, le=100)
     """The margin that `simpo` asks for."""
     sft_weight: float = Field(default=0.0, ge=0, le=100)
@@ -394,7 +406,7 @@ class Eval(Section):
 
 class Train(Section):
     epochs: Count = 1
-    """Passes over the data."""
+    """Passes over the data. Where one is under 100 steps, the default is as many as make 100, up to 3."""
     max_steps: Count | None = None
     """When set, the run's length, over as many epochs as it takes."""
     batch_size: Count = 8
@@ -406,12 +418,12 @@ class Train(Section):
     up to 8 while each keeps 256 tokens, and more once each would pass 4,096.
     """
     learning_rate: float = Field(default=2e-4, ge=0)
-    """For AdamW, with epsilon 1e-8. Without `lora`, the default is 2e-5."""
+    """For AdamW, with epsilon 1e-8. The default follows from the method, and from the size of the data."""
     betas: list[Annotated[float, Field(ge=0, lt=1)]] = Field(default=[0.9, 0.999], min_length=2, max_length=2)
     """AdamW's decay of the gradient's mean, and of its square's."""
     weight_decay: float = Field(default=0.0, ge=0)
     """Applies to the trained weights that get a gradient in the step."""
-    weight_decay_on: Literal["all", "matrices"] = "all"
+    weight_decay_on: Literal["matrices", "all"] = "matrices"
     """`matrices` spares norms and biases, as transformers' Trainer does."""
     lr_scheduler: Literal["cosine", "linear", "constant"] = "cosine"
     """How the rate falls after the warm-up."""
@@ -447,7 +459,7 @@ class Train(Section):
     best_by: Text = "val_loss"
     """Any `val_` metric. Losses and perplexities are better when lower."""
     patience: Count | None = None
-    """Stops after this many validations in a row without a new best."""
+    """Stops after this many validations in a row without a new best. With it, `keep` defaults to `best`."""
     checkpoint_every: MayChange[Count | None] = None
     """Steps between checkpoints."""
     checkpoint_minutes: MayChange[float] = Field(default=10, gt=0)
@@ -519,7 +531,9 @@ class Mlflow(Section):
     experiment: Text = Field(default="truetune", max_length=250)
     """It is made if it isn't there."""
     registered_model: Text | None = Field(default=None, max_length=250, pattern=r"^(\.?[^./:][^/:]*)$")
-    """Registers the finished model under this name."""
+    """Registers the finished model under this name, unless it is worse than its start or never stops."""
+    rows: bool | None = None
+    """Whether rows' text, and answers to them, are sent. Left out, only to a store on this machine."""
 
 
 def _may_be_empty(section: type[Section]) -> BeforeValidator:
@@ -579,14 +593,23 @@ class Job(Section):
             object.__setattr__(self, "output", f"runs/{self.name}")
         if self.model.adapter and self.lora is None:
             object.__setattr__(self, "lora", Lora())
-        if self.lora and self.on_policy and "dropout" not in self.lora.model_fields_set:
-            object.__setattr__(self, "lora", self.lora.model_copy(update={"dropout": 0.0}))
-        if self.lora is None and "learning_rate" not in self.train.model_fields_set:
-            object.__setattr__(self, "train", self.train.model_copy(update={"learning_rate": FULL_LEARNING_RATE}))
+        if self.lora and self.on_policy:
+            object.__setattr__(self, "lora", self.lora.with_defaults(dropout=0.0))
+        if self.preference and self.preference.loss == "simpo":
+            object.__setattr__(self, "preference", self.preference.with_defaults(beta=SIMPO_BETA))
+        keep = "best" if self.train.patience else "last"
+        object.__setattr__(self, "train", self.train.with_defaults(learning_rate=self._usual_rate, keep=keep))
         if self.distill and self.distill.top_k and not self.distill.cache:
             beside = str(locate(str(self.output)).parent / "teacher-cache")
             object.__setattr__(self, "distill", self.distill.model_copy(update={"cache": beside}))
         return self
+
+    @property
+    def _usual_rate(self) -> float:
+        if self.model.from_scratch:
+            return FROM_SCRATCH_RATE
+        with_lora, every_weight = next((each.rates for _, each in self if hasattr(each, "rates")), FINE_TUNING_RATES)
+        return with_lora if self.lora else every_weight
 
     def identity(self, prefix: str = "") -> dict[str, Any]:
         """Where validations choose the model, when they happen and what they score is a part of it."""

@@ -49,6 +49,8 @@ def check_on_ray(
     on_gpus = small_pack_warnings(inputs.job, info, data.training) if job.cluster.gpus_per_worker else []
     for warning in (*data.warnings, *on_gpus):
         display.warn(warning)
+    for note in data.notes:
+        display.say(note)
     return job, data, tokens
 
 
@@ -71,5 +73,7 @@ def prepare(inputs: Inputs, info: ModelInfo, display: Display, runs: int = 1) ->
     }
     trainer, advice = trainer_config(inputs, job, data), MemoryEstimate.of(job, info, data).advice()
     steps = (data.plans["reference"][0].total_steps, data.validation.total_steps) if data.has_reference else None
-    config = WorkerConfig(trainer, job.cluster, inputs.folder, on_this_node(Coordinator), data.tasks, steps, advice)
+    config = WorkerConfig(
+        trainer, job.cluster, inputs.folder, on_this_node(Coordinator), data.tasks, "val" in data.indexes, steps, advice
+    )
     return Prepared(job, data, config, plan_datasets)

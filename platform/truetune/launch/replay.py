@@ -15,7 +15,7 @@ from truetune.storage.location import copy_tree
 def replay(folder: RunFolder, after_step: int, workers: int | None, display: Display) -> Finding:
     """Retrains from the checkpoint of `after_step` (0 is the start), without MLflow. Returns the files that differ."""
     record, scratch = finished_record(folder), RunFolder(folder.scratch("replay"))
-    checkpoints = Checkpoints(folder, record["run_id"])
+    checkpoints = Checkpoints(folder, record.run_id)
     if after_step and after_step not in checkpoints.steps():
         choices = ", ".join(map(str, [0, *checkpoints.steps()]))
         raise InputError(f"--from: {folder.path} has no checkpoint of step {after_step}. Choose from {choices}.")
@@ -23,23 +23,23 @@ def replay(folder: RunFolder, after_step: int, workers: int | None, display: Dis
     with folder.lock(), translate_errors(folder):
         scratch.path.remove_tree()
         try:
-            write_record(scratch, record, outputs=None)  # so that the workers take the recorded kernels
+            write_record(scratch, record, outputs={})  # so that the workers take the recorded kernels
             # Under train.keep: best, the run may have to go back to an earlier one.
             for step in checkpoints.steps():
                 if step == after_step or (step < after_step and job.train.keep == "best"):
                     copy_tree(checkpoints.path(step), Checkpoints(scratch, checkpoints.run_id).path(step))
             make_model(check_inputs(job, folder.record), display)
-            replayed = read_record(scratch)["outputs"]
+            replayed = read_record(scratch).outputs
         finally:
             scratch.path.remove_tree()
     faults = [
         f"{part}/{name} differs"
-        for part, files in record["outputs"].items()
+        for part, files in record.outputs.items()
         for name, sha256 in files.items()
         if name.endswith(".safetensors") and replayed[part].get(name) != sha256
     ]
     if faults and not job.train.exact:
         faults.append("train.exact is false")
     if faults:
-        faults += [f"in the middle of the run, {change}" for change in record["changes"]]
+        faults += [f"in the middle of the run, {change}" for change in record.changes]
     return Finding("replay", f"from step {after_step}" if after_step else "from the start", faults)

@@ -15,10 +15,9 @@ from truetune.launch.milestones import record_finish, record_start, record_track
 from truetune.preflight.checks import CheckedData, Inputs, check_inputs
 from truetune.preflight.memo import Memo
 from truetune.runs.failure import failure_recorded, translate_errors
-from truetune.runs.folder import read_json
 from truetune.runs.outputs import export_gguf, merge_adapter, restore_model
-from truetune.runs.record import is_withheld, read_record, release
-from truetune.runs.summary import Metrics
+from truetune.runs.record import read_record, release
+from truetune.runs.summary import Metrics, read_summary
 from truetune.storage.location import locate
 from truetune.tracking.store import database_of, resolve_uri, without_credentials
 from truetune.tracking.sync import tracked
@@ -32,6 +31,8 @@ def run_job(job: Job, job_path: Path, display: Display, memo: Memo | None = None
     job, uri = with_store(job)
     inputs = check_inputs(job, job_path, memo)
     folder = inputs.folder
+    if inputs.inherited:
+        display.say(f"Keys that the job leaves out keep the values of its run: {', '.join(inputs.inherited)}.")
     with folder.lock(), translate_errors(folder), ExitStack() as until_the_end:
 
         def track() -> None:
@@ -50,7 +51,7 @@ def run_job(job: Job, job_path: Path, display: Display, memo: Memo | None = None
             make_model(inputs, display, on_start=track)
         for warning in export_gguf(folder, job.export.gguf, display.say) if job.export else ():
             display.warn(warning)
-    return read_json(folder.summary)
+    return read_summary(folder)
 
 
 def with_store(job: Job) -> tuple[Job, str]:
@@ -98,7 +99,7 @@ def start_run(inputs: Inputs, display: Display, on_start: Callable[[], None], ru
 
 def finish_run(inputs: Inputs, data: CheckedData, history: list[Metrics], display: Display) -> None:
     """Does all that comes after the workers have ended."""
-    if inputs.job.lora and not is_withheld(read_record(inputs.folder)):
+    if inputs.job.lora and not read_record(inputs.folder).is_withheld:
         display.say("Merging the adapter into the model.")
         for warning in merge_adapter(inputs.folder, inputs.base, inputs.job.model.dtype):
             display.warn(warning)

@@ -115,7 +115,7 @@ class _Task:
                 f"are used up. Each process holds the whole teacher, so check the nodes' memory. {CARRY_ON}"
             )
         threads = cluster.cpus_per_worker
-        device, _ = choose_device(bool(cluster.gpus_per_worker), trainer.train.precision, record["device"], threads)
+        device, _ = choose_device(bool(cluster.gpus_per_worker), trainer.train.precision, record.device, threads)
         configure_torch(device, threads, exact=True)
         trainer = replace(trainer, shard=False, teacher=trainer.teacher and model_on_this_node(trainer.teacher, record))
         teacher, _ = load_teacher(trainer, device, self.warnings.append)

@@ -130,8 +130,7 @@ class Round(tune.Callback):
             stack.enter_context(folder.lock())
 
             def track() -> None:
-                withheld = read_record(folder).get("sweep", {}).get("withheld", True)
-                note_trial(folder, **sweep.entry, overrides=trial.overrides, withheld=withheld)
+                note_trial(folder, **sweep.entry, overrides=trial.overrides)
                 stack.enter_context(tracked(folder, with_store(trial.job)[1], sweep.display.warn))
                 stack.enter_context(failure_recorded(folder))
                 stack.enter_context(translate_errors(folder))
@@ -152,7 +151,7 @@ class Round(tune.Callback):
                 if isinstance(outcome, Exception):
                     raise outcome
                 if outcome[-1].pop("paused", None):
-                    pauses = read_record(folder)["sweep"].get("pauses", {})
+                    pauses = notes.pauses if (notes := read_record(folder).sweep) else {}
                     step, steps = outcome[-1]["step"], running.prepared.data.training.total_steps
                     share = step / steps if step > math.ceil(steps * self._share) else self._share
                     note_trial(folder, pauses=pauses | {str(self._share): outcome[-1] | {"share": share}})

@@ -35,6 +35,7 @@ class LiveTeacher:
 
     forward: Forward
     placement: Placement
+    ends: tuple[int, ...] = ()  # as `TrainerConfig.teacher_ends`
     metrics = ()
 
     def micro_batches(self, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
@@ -44,7 +45,7 @@ class LiveTeacher:
         """Runs the layers now, and the head as each chunk is asked for."""
         self.placement.release()  # of the micro-batch before
         output = self.forward(examples)
-        return lambda rows, vocabulary: _logprobs(output, rows, vocabulary, temperature)
+        return lambda rows, vocabulary: _logprobs(output, rows, vocabulary, temperature, self.ends)
 
     def encode_top_k(self, examples: Sequence[Example], temperature: float, format: TopKFormat) -> Iterator[bytes]:
         """Yields what `CachedTeacher` reads, for each example in turn."""
@@ -52,7 +53,7 @@ class LiveTeacher:
             output = self.forward(some)
             records = np.empty(len(output.targets), format.record)
             for rows in output.chunks():
-                teacher = _logprobs(output, rows, format.vocabulary, temperature)
+                teacher = _logprobs(output, rows, format.vocabulary, temperature, self.ends)
                 top, ids = teacher.logprobs.topk(format.top_k)
                 rest, _ = pool_the_rest(teacher.logprobs, ids)
                 fields = {"ids": ids, "log_probs": top.half(), "log_rest": rest, "loss": teacher.losses}
@@ -91,8 +92,13 @@ class CachedTeacher:
 Teacher = LiveTeacher | CachedTeacher
 
 
-def _logprobs(output: ForwardOutput, rows: slice, vocabulary: int, temperature: float) -> TeacherLogprobs:
+def _logprobs(
+    output: ForwardOutput, rows: slice, vocabulary: int, temperature: float, ends: tuple[int, ...]
+) -> TeacherLogprobs:
     logits = output.logits(rows)
+    for own in ends[1:]:  # the teacher's wish to stop goes to the token that the student stops with
+        logits[:, ends[0]] = torch.logaddexp(logits[:, ends[0]], logits[:, own])
+        logits[:, own] = logits.amin(-1)  # not minus infinity, which would make a reverse KL infinite
     losses = torch.nn.functional.cross_entropy(logits, output.targets[rows], reduction="none")
     soft = logits[:, :vocabulary] / temperature
     return TeacherLogprobs(soft.log_softmax(-1), None, losses, soft.shape[-1])

@@ -64,8 +64,7 @@ def choose_device(
     recorded = recorded or {}
     compiled, fallbacks = recorded.get("compiler") != "none", recorded.get("fallbacks", "").split()
     if use_gpu and torch.cuda.is_available():
-        # A run that 0.2.0 began, or one that began on a CPU, made no choice of a GPU's kernels.
-        compiled = compiled or ("type" in recorded and not (recorded["type"] == "cuda" and "fallbacks" in recorded))
+        compiled = compiled or recorded.get("type") == "cpu"  # a missing C compiler says nothing of a GPU's kernels
         device = _cuda_device(precision.removesuffix("-cpu"), compiled).without(fallbacks)
         failing = failing_kernels(device.kernels, device.torch_device, device.dtype) if compiled else {}
         return device.without(failing), [fallback_warning(*each) for each in failing.items()]

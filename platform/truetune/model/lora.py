@@ -12,7 +12,7 @@ from torch import nn
 from truetune import compat
 from truetune.data.randomness import key
 from truetune.errors import InputError, refusing
-from truetune.job.model_files import FIRST_RULES, ModelFiles
+from truetune.job.model_files import ModelFiles
 from truetune.model import lora_targets
 
 if TYPE_CHECKING:
@@ -24,9 +24,7 @@ def add_lora(model: Any, lora: "Lora | None", base: ModelFiles, seed: int = 0) -
     if lora is None:
         return None
     torch.manual_seed(key("start", seed))
-    modules, stacks = (
-        (lora.target_modules, []) if base.rules == FIRST_RULES else lora_targets.targets(model, lora, base)
-    )
+    modules, stacks = (base.peft_targets, []) if base.peft_targets else lora_targets.targets(model, lora, base)
     saved = [
         weight
         for each in lora_targets.saved_modules(model, lora, base).values()
@@ -38,7 +36,7 @@ def add_lora(model: Any, lora: "Lora | None", base: ModelFiles, seed: int = 0) -
         lora_dropout=0 if stacks else lora.dropout,  # PEFT has none for experts, and then refuses it for all
         target_modules=modules,
         target_parameters=stacks or None,
-        exclude_modules=lora_targets.towers(model) if base.rules == FIRST_RULES else None,
+        exclude_modules=lora_targets.towers(model) if base.peft_targets else None,
         trainable_token_indices=_token_rows(model, base, modules, set(saved)),
         use_rslora=lora.use_rslora,
         use_dora=lora.use_dora,
@@ -49,9 +47,7 @@ def add_lora(model: Any, lora: "Lora | None", base: ModelFiles, seed: int = 0) -
     with refusing(f"lora: PEFT can't adapt {base.name}", fix, ValueError), quiet, compat.peft_without_bitsandbytes():
         adapter = get_peft_model(model, config)
     assert isinstance(adapter, PeftModel)
-    if (
-        base.rules > FIRST_RULES
-    ):  # PEFT shortens a long list, to names that on loading it would take for the experts' too
+    if not base.peft_targets:  # PEFT shortens a long list, to names that on loading it would take for the experts' too
         adapter.peft_config["default"].target_modules = modules  # type: ignore[attr-defined]
     for layer in model.modules() if stacks and lora.dropout else ():
         if type(layer) is peft_lora.Linear:

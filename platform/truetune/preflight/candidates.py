@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
 
 from truetune.data.manifest import Chunk, Manifest, open_manifest
 from truetune.data.rows import Row, parse_row
@@ -49,19 +48,19 @@ def find_candidates(
     candidates = []
     for name, record in zip(names, records, strict=True):
         run = record or next(filter(None, records), None)
-        data: dict[str, Any] = run["job"]["data"] if run else {"pair_tokens": "whole"}
+        data = run.job.data if run else Data.model_construct()
         files = find_named(name, trust_remote_code, copies)
         files = replace(files, section="MODEL", chat_template=chat_template and read_template(chat_template))
         try:
-            info = read_model_info(files, data.get("max_seq_len", Data.model_fields["max_seq_len"].default))
+            info = read_model_info(files, data.max_seq_len)
         except InputError as error:
             raise InputError(str(error).replace("MODEL.name", "MODEL", 1)) from None
-        tokenizer = replace(info.tokenizer, whole_pairs=data.get("pair_tokens") == "whole")
+        tokenizer = replace(info.tokenizer, whole_pairs=data.pair_tokens == "whole")
         task = Task(tokenizer, info.all_stops, info.context, 0, scorers)
         candidates.append(Candidate(name, files, task))
     for lender, record in zip(candidates, records, strict=True):
         if record and lender.task.tokenizer.template:
-            has_own_way = any(map(record["job"]["model"].get, ["chat_template", "chat_template_kwargs"]))
+            has_own_way = record.job.model.chat_template or record.job.model.chat_template_kwargs
             return [
                 each if run or (each.task.tokenizer.template and not has_own_way) else _with_template(each, lender.task)
                 for each, run in zip(candidates, records, strict=True)

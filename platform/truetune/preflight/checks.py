@@ -7,28 +7,30 @@ from typing import Any
 
 import pyarrow as pa
 
-from truetune.data.index import SplitIndex, build_index, refuse_leaks, shared_prompts
+from truetune.data.index import SplitIndex, build_index, refuse_leaks, without_seen_prompts
 from truetune.data.manifest import Manifests, open_manifests
 from truetune.data.mixture import parts_of
 from truetune.data.plan import Plan, training_plan, validation_plan
-from truetune.data.rows import CHAT, PREFERENCE
+from truetune.data.rows import PREFERENCE
 from truetune.data.teacher_cache import TeacherCache, teacher_cache
-from truetune.data.tokenize.row_tokenizer import RowTokenizer
-from truetune.errors import InputError, ManifestError, StorageError, quote, require_extra
+from truetune.errors import InputError, ManifestError, StorageError, counted, quote, require_extra
 from truetune.evaluation.scorers import Scorers
 from truetune.evaluation.task import Task
 from truetune.job.base_model import find_model, folder_pin, hash_model
-from truetune.job.model_files import FIRST_RULES, ModelFiles
-from truetune.job.schema import TEACHER, Job, Split, flatten
-from truetune.preflight.advice import pair_warnings, quantisation_warnings, rate_warnings
-from truetune.preflight.defaults import gpu_pack_tokens, is_for_gpus
+from truetune.job.model_files import ModelFiles
+from truetune.job.named_template import BUILT_IN
+from truetune.job.schema import TEACHER, Job, Split, Train
+from truetune.preflight.advice import quantisation_warnings, rate_warnings
+from truetune.preflight.defaults import for_data_size, gpu_pack_tokens, is_for_gpus
 from truetune.preflight.memo import Memo
 from truetune.preflight.model_info import ModelInfo, read_model_info
 from truetune.preflight.on_policy import OnPolicyJob, find_rewards
 from truetune.preflight.start_adapter import StartAdapter
+from truetune.preflight.stop_tokens import teacher_ends, unseen_stops
 from truetune.preflight.tasks import RunTasks, choose_tasks, find_scorers
 from truetune.runs.folder import RunFolder
-from truetune.runs.record import RunRecord, began, earlier_record, refuse_another_job
+from truetune.runs.identity import as_recorded, inherited_keys, refuse_another_job
+from truetune.runs.record import RunRecord, earlier_record
 from truetune.storage.location import AnyPath, locate
 from truetune.train.config import TrainerConfig
 
@@ -47,6 +49,8 @@ class Inputs:
     rewards: Scorers | None
     adapter: StartAdapter | None
     memo: Memo
+    resumes: bool  # whether its run has begun
+    inherited: list[str]  # as key=value: what the job leaves out, and takes from its run in place of a default
 
     @property
     def base(self) -> ModelFiles:
@@ -70,9 +74,9 @@ class Inputs:
         A run whose workers never loaded the model has nothing to lose, so a corrected job replaces it.
         """
         record = earlier_record(self.folder)
-        if record and began(record):
+        if record and record.began:
             refuse_another_job(self.folder, record, self.identity)
-        elif record and record["identity"] != self.identity:
+        elif record and record.identity != self.identity:
             return None
         return record
 
@@ -81,11 +85,15 @@ class Inputs:
 class CheckedData:
     """The data, once every row has passed."""
 
+    train: Train  # with the defaults that follow from the data's size
     indexes: dict[Split, SplitIndex]
+    seen_val_rows: int  # left out, since their prompts are in the training data
     training: Plan
     validation: Plan
     warnings: list[str]
+    notes: list[str]  # of what the run does by itself
     caches: dict[Split, TeacherCache]  # under distill.top_k
+    teacher_ends: tuple[int, ...]
     trained_tokens: tuple[int, ...]  # the new ones, and under LoRA any stop token that the base doesn't know as one
     tasks: RunTasks
     has_reference: bool
@@ -118,43 +126,57 @@ def check_inputs(job: Job, job_path: AnyPath, memo: Memo | None = None) -> Input
         raise InputError(str(error)) from None
 
 
-def _check_inputs(job: Job, job_path: AnyPath, memo: Memo) -> Inputs:
+def _check_inputs(given: Job, job_path: AnyPath, memo: Memo) -> Inputs:
+    folder = RunFolder(locate(str(given.output)).absolute())
+    record = earlier_record(folder)
+    began = record if record and record.began else None
+    job = as_recorded(given, began.job) if began else given
+    if job.train.selects and not job.data.val and not began:
+        raise InputError(
+            "train.keep, train.patience and train.best_by choose a step by validation, and the job has no data.val. "
+            "Add one, as `truetune data import --val-output` does, or leave them out."
+        )
     if job.model.quantize and not job.lora:
         raise InputError("model.quantize: weights in 4 bits can't be trained. Add `lora: {}`, or leave it out.")
     for section in (section for section, source in job.sources.items() if source.quantize):
         require_extra("qlora", "bitsandbytes", f"{section}.quantize")
     named_files = [(key, pin.path, pin.sha256) for key, pin in job.data.pins.items()]
     manifests, scorers = memo.get("manifests", open_manifests, job.data, job_path, key=named_files), find_scorers(job)
-    folder = RunFolder(locate(str(job.output)).absolute())
     folder.path.check_writable("output")
     if job.data.cache:
         locate(job.data.cache).absolute().check_writable("data.cache")
     if job.distill and job.distill.top_k:
         locate(str(job.distill.cache)).absolute().check_writable("distill.cache")
-    record, models = earlier_record(folder), {}
-    recorded = flatten(record["job"]) if record else {}
+    recorded, models = record.job.sources if record else {}, {}
     for section, source in job.sources.items():
         # An unpinned model stays at the revision that the run started with, wherever the hub has moved.
-        if source.revision is None and recorded.get(f"{section}.name") == source.name:
-            job = job.with_source(section, revision=recorded[f"{section}.revision"])
+        if source.revision is None and section in recorded and recorded[section].name == source.name:
+            job = job.with_source(section, revision=recorded[section].revision)
         models[section] = memo.get("model", find_model, job.sources[section], section)
         job = job.with_source(section, revision=models[section].revision)
     files = {section: memo.get("hashes", hash_model, base) for section, base in models.items() if not base.revision}
     pins = {section: base.revision or folder_pin(files[section]) for section, base in models.items()}
     pins |= {f"data.{split}.sha256": each.sha256 for split, each in manifests.items()}
-    if template := models["model"].chat_template:
-        pins["model.chat_template"] = hashlib.sha256(template.encode()).hexdigest()
     if adapter := (StartAdapter.of(job.model.adapter, models["model"]) if job.model.adapter else None):
-        job, pins["model.adapter"] = adapter.applied_to(job), adapter.record["pin"]
+        job, pins["model.adapter"] = adapter.applied_to(job), adapter.pin.pin
+        if not began or "model.chat_template" in began.identity:
+            models["model"] = adapter.with_its_template(models["model"])
+    if job.model.chat_template in BUILT_IN:  # a later release may word one otherwise, and it renders the same
+        pins["model.chat_template"] = str(job.model.chat_template)
+    elif template := models["model"].chat_template:
+        pins["model.chat_template"] = hashlib.sha256(template.encode()).hexdigest()
     if scorers and job.train.selects:
         pins |= {f"eval.metrics.{each.name}": each.sha256 for each in scorers.each if each.file}
     if rewards := find_rewards(job):
         pins |= {f"grpo.rewards.{each.name}": each.sha256 for each in rewards.each if each.file}
     named = pins | job.identity()
-    if record and began(record):  # a later release may choose another default
-        job = job.with_values("train", packs_per_step=record["job"]["train"]["packs_per_step"])
-        models["model"] = replace(models["model"], rules=record.get("rules", 1))
-    inputs = Inputs(job, manifests, models, files, named, folder, scorers, rewards, adapter, memo)
+    inherited = []
+    if began:
+        models["model"] = replace(models["model"], peft_targets=began.peft_targets)
+        inherited = list(inherited_keys(adapter.applied_to(given) if adapter else given, began))
+    inputs = Inputs(
+        job, manifests, models, files, named, folder, scorers, rewards, adapter, memo, bool(began), inherited
+    )
     inputs.earlier()
     return inputs
 
@@ -163,18 +185,24 @@ def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[
     """Makes the checks across rows, and the plans. `tables` are each split's token tables, in file order."""
     job = inputs.job
     indexes = {split: build_index(manifest, tables[split], job.data) for split, manifest in inputs.manifests.items()}
-    train, val = indexes["train"], indexes.get("val")
-    warnings = []
+    train, ends = indexes["train"], teacher_ends(info, indexes["train"].kinds)
+    warnings, notes = list[str](), list[str]()
     for index in indexes.values():
         _check_preference_rows(job, index)
     _check_router_loss(job, info)
-    if val:
-        refuse_leaks(train, val)
-        if shared := shared_prompts(train, val):
-            warnings.append(
-                f"{train.manifests} and {val.manifests} share {shared:,} of their prompts, "
-                "so validation will flatter the model. Split the data by prompt."
-            )
+    caches = {
+        split: teacher_cache(job.distill, job.train.precision, inputs.identity[TEACHER], info.tokenizer, index, ends)
+        for split, index in indexes.items()
+        if job.distill and job.distill.top_k
+    }
+    seen = 0
+    if "val" in indexes:
+        refuse_leaks(train, indexes["val"])
+        indexes["val"], seen = _unseen_rows(job, indexes["val"], train)
+    if seen:
+        notes.append(f"Validation leaves out {counted(seen, 'row')} whose prompt is in the training data.")
+    val = indexes.get("val")
+    job = for_data_size(job, sum(part.quota for part in parts_of(train, job.data)))
     for index in indexes.values():
         if index.rejections:
             warnings.append(
@@ -184,9 +212,7 @@ def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[
         warnings += _check_context(index, info, "model")
         if info.teacher:
             warnings += _check_context(index, info.teacher, "teacher")
-    warnings += pair_warnings(train, info.tokenizer) + rate_warnings(job.train.learning_rate)
-    if info.teacher:
-        warnings += _compare_ends(info.tokenizer, info.teacher.tokenizer)
+    warnings += rate_warnings(job.train.learning_rate)
     held_back, val_parts = (val.examples, parts_of(val, job.data)) if val else (None, ())
     if on_policy := (OnPolicyJob.of(job, info, inputs.rewards) if job.on_policy else None):
         warnings += on_policy.check(indexes.values())
@@ -204,32 +230,52 @@ def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[
     for part in (
         each for each in validation.mixture if not each.count and job.train.best_by == f"val_loss_{each.name}"
     ):
-        raise InputError(f"train.best_by: every row of {part.name} is overlength. Raise data.max_seq_len.")
-    caches = {
-        split: teacher_cache(job.distill, job.train.precision, inputs.identity[TEACHER], info.tokenizer, index)
-        for split, index in indexes.items()
-        if job.distill and job.distill.top_k
-    }
-    tokens, unseen = info.new_tokens, _unseen_stops(job, inputs.base, info) if CHAT in train.kinds else {}
-    if unseen:
+        raise InputError(
+            f"train.best_by: every row of {part.name} is overlength or has a training prompt. Name another metric."
+        )
+    tokens = info.new_tokens
+    if unseen := unseen_stops(job, inputs.base, info, train.kinds):
         names = " or ".join(map(quote, unseen))
         fact = f"The chat template ends a turn with {names}, which the base model doesn't stop on."
-        if info.adapted_ends[0]:  # PEFT can't also train a row of it
-            warnings.append(f"{fact} It may never learn to, unless lora.target_modules names its head too.")
-        else:
-            warnings.append(f"{fact} So that it learns to, those rows of the embedding and the head are trained too.")
+        if not info.adapted_ends[0]:
+            notes.append(f"{fact} So that it learns to, those rows of the embedding and the head are trained too.")
             tokens += tuple(unseen.values())
+        elif not inputs.resumes:  # PEFT can't both adapt the embedding and train a row of it
+            raise InputError(f"lora.target_modules: {fact} For it to learn to, name its head as well as its embedding.")
     warnings += inputs.adapter.check(job, inputs.base, info, tokens) if inputs.adapter else []
     warnings += quantisation_warnings(job, info)
     if job.export:
         from truetune.export.gguf.writing import check_export  # it imports gguf
 
         check_export(inputs.base, info.config, job.export.gguf, "export.gguf")
-    if job.train.selects and not val:
-        warnings.append("With no data.val, the best step is chosen on train rows, which favours the last. Add one.")
     tasks = choose_tasks(job, inputs.scorers, info, val or train, validation.examples)
     warnings, policy_task = warnings + tasks.warnings, on_policy.task if on_policy else None
-    return CheckedData(indexes, training, validation, warnings, caches, tokens, tasks, job.has_reference, policy_task)
+    return CheckedData(
+        job.train,
+        indexes,
+        seen,
+        training,
+        validation,
+        warnings,
+        notes,
+        caches,
+        ends,
+        tokens,
+        tasks,
+        job.has_reference,
+        policy_task,
+    )
+
+
+def _unseen_rows(job: Job, val: SplitIndex, train: SplitIndex) -> tuple[SplitIndex, int]:
+    """Returns the validation split as data.seen_prompts has it, and how many rows that leaves out."""
+    unseen, seen = without_seen_prompts(val, train) if job.data.seen_prompts == "exclude" else (val, 0)
+    if not unseen.examples:
+        raise ManifestError(
+            f"{val.manifests}: every row's prompt is in {train.manifests} too, so none can validate. Split the data "
+            "by prompt; or, if the rows are meant to share their prompts, set data.seen_prompts to keep."
+        )
+    return unseen, seen
 
 
 def _check_preference_rows(job: Job, index: SplitIndex) -> None:
@@ -252,15 +298,6 @@ def _check_router_loss(job: Job, info: ModelInfo) -> None:
         check_takes_router_loss(objective_class(job.objective_settings))
 
 
-def _unseen_stops(job: Job, base: ModelFiles, info: ModelInfo) -> dict[str, int]:
-    """Returns the ids of the template's stop tokens that the base doesn't know as such, if their rows are frozen."""
-    tokenizer = info.tokenizer
-    if not (job.lora and tokenizer.template) or base.rules == FIRST_RULES or info.adapted_ends[1]:
-        return {}
-    ids = {token: tokenizer.backend.token_to_id(token) for token in tokenizer.template.stop_tokens}
-    return {token: each for token, each in ids.items() if each is not None and each not in info.stops + info.new_tokens}
-
-
 def path_warnings(job: Job, info: ModelInfo, data: CheckedData) -> list[str]:
     """Returns a warning for each model that is known to take a slower path, or raises if the job refuses that."""
     models = {"This model": info, "The teacher": info.teacher}
@@ -275,18 +312,9 @@ def trainer_config(inputs: Inputs, job: Job, data: CheckedData) -> TrainerConfig
     top_k = data.caches["train"].format if data.caches else None
     model = replace(inputs.base, trained_tokens=data.trained_tokens)
     sizes = plan.total_steps, plan.packs_per_step, longest
-    return TrainerConfig(model, *settings, *sizes, inputs.teacher, top_k, task=data.policy_task)
-
-
-def _compare_ends(student: RowTokenizer, teacher: RowTokenizer) -> list[str]:
-    if teacher.eos_id in (None, student.eos_id):
-        return []
-    ours, theirs = (quote(each.backend.id_to_token(each.eos_id)) for each in (student, teacher))
-    fix = "Use `truetune data generate`" if student.prompts_only else "Keep distill.alpha well below 1"
-    return [
-        f"The student ends an answer with {ours} and the teacher with {theirs}, so the teacher won't teach it "
-        f"when to stop. {fix}, or use a pair that ends alike."
-    ]
+    return TrainerConfig(
+        model, *settings, *sizes, inputs.teacher, top_k, task=data.policy_task, teacher_ends=data.teacher_ends
+    )
 
 
 def _check_context(index: SplitIndex, info: ModelInfo, who: str) -> list[str]:

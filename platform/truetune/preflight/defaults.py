@@ -1,5 +1,6 @@
-"""The defaults that suit a GPU. They follow from the job alone, and never from the machine that it lands on."""
+"""The defaults that follow from a job's model and its data. None follows from the machine that the job lands on."""
 
+import math
 from typing import TYPE_CHECKING
 
 from truetune.data.plan import Plan, training_plan
@@ -11,6 +12,22 @@ if TYPE_CHECKING:
 
 MOST_KEPT = 24 * 2**30  # bytes of activations on a GPU, before `auto` turns activation checkpointing on
 GPU_WEIGHTS = 10**9  # a model of this size is taken to be for GPUs, unless its job says otherwise
+ENOUGH_STEPS, MOST_EPOCHS = 100, 3
+SMALL_DATA_RATE = 5e-4  # of LoRA
+
+
+def for_data_size(job: Job, examples: int) -> Job:
+    """Returns the job with more epochs and a higher rate, where it leaves them out and one epoch is few steps.
+
+    `examples` is the size of an epoch. A model that learns from preferences or from its own answers keeps its defaults.
+    """
+    steps = math.ceil(examples / job.train.batch_size)
+    if job.preference or job.on_policy or max(steps, job.train.max_steps or 0) >= ENOUGH_STEPS:
+        return job
+    train = job.train.with_defaults(learning_rate=SMALL_DATA_RATE) if job.lora else job.train
+    if not job.train.max_steps:
+        train = train.with_defaults(epochs=min(MOST_EPOCHS, math.ceil(ENOUGH_STEPS / steps)))
+    return job.model_copy(update={"train": train})
 
 
 def is_for_gpus(job: Job, info: ModelInfo) -> bool:
@@ -48,4 +65,5 @@ def settle_defaults(job: Job, info: ModelInfo, data: "CheckedData") -> Job:
         is_needed = on_gpus.parts["activations"] > MOST_KEPT
         checkpointing = is_needed and info.module.supports_gradient_checkpointing
     packs = data.training.packs_per_step
-    return job.with_values("train", packs_per_step=packs, activation_checkpointing=checkpointing)
+    train = data.train.model_copy(update={"packs_per_step": packs, "activation_checkpointing": checkpointing})
+    return job.model_copy(update={"train": train})

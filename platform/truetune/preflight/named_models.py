@@ -35,8 +35,8 @@ def find_named(name: str, trust_remote_code: bool, copies: ExitStack, revision: 
     dtype: str | None = "F32"
     if (run := run_named(path)).record.is_file():
         record = finished_record(run)
-        path = run.model if "model" in record["outputs"] else run.adapter  # as of a sweep's other trials
-        name, dtype = str(path), SHORT_NAMES.get(record["job"]["model"].get("dtype"))
+        path = run.model if "model" in record.outputs else run.adapter  # as of a sweep's other trials
+        name, dtype = str(path), SHORT_NAMES.get(record.job.model.dtype or "")
     if (path / CONFIG).is_file() or (path.is_local and not path.exists() and is_hub_adapter(name)):
         from truetune.export.merge.merging import check_merge
         from truetune.export.merge.writing import write_merge
@@ -70,7 +70,7 @@ def find_adapter(name: str, copies: ExitStack) -> Adapter:
     folder = locate(name)
     run = run_named(folder)
     if run.record.is_file():
-        folder, recorded = run.adapter, finished_record(run)["outputs"].get("adapter")
+        folder, recorded = run.adapter, finished_record(run).outputs.get("adapter")
         if not recorded:
             raise InputError(
                 f"{name}: the run trained every weight, so it has no adapter. Its model is in {run.model}."

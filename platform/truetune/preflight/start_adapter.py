@@ -3,7 +3,7 @@
 import hashlib
 import json
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from truetune.errors import InputError, quote
@@ -15,6 +15,7 @@ from truetune.job.named_template import template_in
 from truetune.job.schema import Job, Lora
 from truetune.preflight.model_info import ModelInfo
 from truetune.preflight.named_models import find_adapter, run_of
+from truetune.runs.record import PinnedAdapter
 from truetune.runs.sweeps import run_named
 from truetune.storage.location import locate
 
@@ -27,7 +28,7 @@ class StartAdapter:
     adapter: Adapter  # whose files may be gone by now
     weights: bytes = field(repr=False)
     chat_template: str | None
-    record: dict[str, Any]  # its entry among the run's pins
+    pin: PinnedAdapter
     is_qlora: bool
 
     @staticmethod
@@ -47,13 +48,13 @@ class StartAdapter:
             raise InputError(f"{KEY}: {name} has {variant}, which a job can't train on. {MERGE_IT}")
         if other := made_for_another(adapter, base):
             raise InputError(f"{KEY}: {other.rpartition('. ')[0]}. Set model.name and model.revision to its base.")
-        record = {
+        pin: dict[str, Any] = {
             "name": str(path.resolve()) if path.exists() else name,
             "pin": hashlib.sha256(json.dumps([settings.r, settings.lora_alpha]).encode() + weights).hexdigest(),
             "files": {WEIGHTS: hashlib.sha256(weights).hexdigest()},
-            "parent_run_id": parent["run_id"] if parent else None,
+            "parent_run_id": parent.run_id if parent else None,
         }
-        return StartAdapter(adapter, weights, template, record, is_qlora)
+        return StartAdapter(adapter, weights, template, PinnedAdapter(**pin), is_qlora)
 
     def applied_to(self, job: Job) -> Job:
         """Returns the job with the adapter's rank, scale, kind and targets. Raises if `lora` sets others."""
@@ -71,6 +72,12 @@ class StartAdapter:
         if not lora.modules_to_save:
             own["modules_to_save"] = sorted({name.rpartition(".")[0] for name in self.adapter.copies}) or None
         return job.model_copy(update={"lora": lora.model_copy(update=own)})
+
+    def with_its_template(self, base: ModelFiles) -> ModelFiles:
+        """Returns the base with the chat template that the adapter was trained under, unless the job names one."""
+        if base.chat_template or self.chat_template in (None, template_in(base.folder)):
+            return base
+        return replace(base, chat_template=self.chat_template)
 
     def check(self, job: Job, base: ModelFiles, info: ModelInfo, trained_tokens: tuple[int, ...]) -> list[str]:
         """Raises unless the job trains just what the adapter holds. Returns any warnings."""
@@ -96,15 +103,9 @@ class StartAdapter:
                     f"{KEY}: {name} trained the rows of the tokens {ids}, and this job would train those of "
                     f"{list(trained_tokens)}. Give it the same model.new_tokens and chat template; or: {MERGE_IT}"
                 )
-        now = job.model.chat_template_kwargs or job.model.chat_template
-        warnings = []
-        if self.chat_template and not now and self.chat_template != template_in(base.folder):
-            warnings += [f"{name} has another chat template than its base. To keep it, set model.chat_template to it."]
         if self.is_qlora and not job.model.quantize:
-            warnings += [
-                f"{name} was trained on the base in 4 bits. To go on in the same way, set model.quantize to nf4."
-            ]
-        return warnings
+            return [f"{name} was trained on the base in 4 bits. To go on in the same way, set model.quantize to nf4."]
+        return []
 
     def _check_whole_modules(self, info: ModelInfo) -> None:
         """Raises unless the job trains the adapter's `modules_to_save`, and tied ones have one value."""

@@ -51,25 +51,19 @@ def starter_job(
     lines = [f"name: {_quoted(name)}", "model:", f"  name: {_quoted(model)}"]
     lines += [f"  revision: {_quoted(base.revision)}"] if base.revision else []
     lines += [f"  chat_template: {template}"] if template else []
-    lines += ["  dtype: fp32  # of the saved model; bf16 would round much of so small an update away"] * has_preferences
     lines.append("data:  # a relative path starts at the directory that the command runs in")
     for split, pin in pins.items():
         lines += [f"  {split}:", f"    path: {_quoted(pin.path)}", f'    sha256: "{pin.sha256}"']
     lines += [f"  prompt_template: {_quoted(prompt_template)}"] if prompt_template else []
-    lines += [
-        "  pair_tokens: whole",
-        f"  max_seq_len: {length}",
-        "lora: {r: 16, alpha: 32}  # leave out to train every weight",
-    ]
-    lines += ["preference: {loss: dpo, beta: 0.1}  # start from a model that is already fine-tuned"] * has_preferences
-    rate = "5e-5  # for every weight, 1e-6" if has_preferences else "2e-4  # for every weight, 2e-5"
-    lines += ["train:", "  epochs: 1", "  batch_size: 8", f"  learning_rate: {rate}"]
-    lines += ["  weight_decay_on: matrices  # any train.weight_decay spares norms and biases", ""]
+    lines += [f"  max_seq_len: {length}", "lora: {r: 16, alpha: 32}  # leave out to train every weight"]
+    if has_preferences:
+        lines.append("preference: {loss: dpo}  # start from a model that is already fine-tuned")
+    lines += ["train:  # left out, epochs and learning_rate follow from the method and the data", "  batch_size: 8", ""]
     return "\n".join(lines), notes
 
 
 def _longest(info: ModelInfo, pins: Mapping[Split, ManifestPin], drafts: Mapping[Split, Path]) -> int:
-    cache, longest = TokenCache.of(replace(info.tokenizer, whole_pairs=True), None), 0
+    cache, longest = TokenCache.of(info.tokenizer, None), 0
     for split, pin in pins.items():
         chunks = open_manifest(split, pin.model_copy(update={"path": str(drafts[split])}), None).chunks
         for table in cache.tables([replace(chunk, path=pin.path) for chunk in chunks]):

@@ -7,7 +7,6 @@ from typing import Any
 
 from truetune.data.rows import CHAT, PAIR
 from truetune.errors import counted
-from truetune.job.schema import TEACHER
 from truetune.runs.record import RunRecord
 from truetune.runs.verdict import headline, is_sampled, method_of, task_changes
 
@@ -23,34 +22,34 @@ def code(text: str, limit: int = 300) -> str:
 
 def card(record: RunRecord, summary: dict[str, Any], is_adapter: bool) -> str:
     """Returns the card's Markdown. It holds no row of the data."""
-    job, pins = record["job"], record["pins"]
-    base = job["model"]["name"]
+    job, pins = record.job, record.pins
+    base = job.model.name
     front = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": "text-generation"}
-    front |= {"base_model": base} if job["model"]["revision"] and not job["model"].get("from_scratch") else {}
-    how = "trained from scratch" if job["model"].get("from_scratch") else f"fine-tuned with {method_of(job)}"
+    front |= {"base_model": base} if job.model.revision and not job.model.from_scratch else {}
+    how = "trained from scratch" if job.model.from_scratch else f"fine-tuned with {method_of(job)}"
     lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in front.items()), "tags: [truetune]", "---", ""]
-    lines += [f"# {code(job['name'])}", "", f"{'An adapter for ' * is_adapter}{code(base)}, {how} by Truetune.", ""]
+    lines += [f"# {code(job.name)}", "", f"{'An adapter for ' * is_adapter}{code(base)}, {how} by Truetune.", ""]
     lines += ["## Use", "", *_use(record, is_adapter), "", "## Results", "", *_results(summary), "", "## Training", ""]
-    lines += [f"- Base: {code(base)}, pin {code(pins['model']['pin'])}. Its licence applies."]
-    lines += [f"- Teacher: {code(pins[TEACHER]['name'])}, pin {code(pins[TEACHER]['pin'])}"] if TEACHER in pins else []
+    lines += [f"- Base: {code(base)}, pin {code(pins.model.pin)}. Its licence applies."]
+    lines += [f"- Teacher: {code(pins.teacher.name)}, pin {code(pins.teacher.pin)}"] if pins.teacher else []
     lines += [f"- The adapter is merged into the {summary['merged_into']} base"] if summary.get("merged_into") else []
-    lines += [f"- Went on from the adapter {code(pins['adapter']['name'])}"] if "adapter" in pins else []
-    for split, pin in ((key.partition(".")[0], pin) for key, pin in pins.items() if "examples" in pin):
-        size = counted(pin["examples"], "example")
-        lines += [f"- {split.capitalize()}: {code(pin['path'])}, {size}, SHA-256 {code(pin['sha256'])}"]
-    train = job["train"]
+    lines += [f"- Went on from the adapter {code(pins.adapter.name)}"] if pins.adapter else []
+    for split, pin in ((key.partition(".")[0], pin) for key, pin in pins.manifests.items()):
+        size = counted(pin.examples, "example")
+        lines += [f"- {split.capitalize()}: {code(pin.path)}, {size}, SHA-256 {code(pin.sha256)}"]
+    train = job.train
     lines += [
-        f"- {counted(summary['total_steps'], 'step')} of {counted(train['batch_size'], 'example')}, "
-        f"at a rate of {train['learning_rate']:g}"
+        f"- {counted(summary['total_steps'], 'step')} of {counted(train.batch_size, 'example')}, "
+        f"at a rate of {train.learning_rate:g}"
     ]
-    if summary.get("kept_step", summary["total_steps"]) != summary["total_steps"]:
-        lines += [f"- This is the model after step {summary['kept_step']:,}, the best by {code(train['best_by'])}"]
+    if summary["kept_step"] != summary["total_steps"]:
+        lines += [f"- This is the model after step {summary['kept_step']:,}, the best by {code(train.best_by)}"]
     return "\n".join(lines) + "\n"
 
 
 def _use(record: RunRecord, is_adapter: bool) -> Iterator[str]:
-    data, kinds = record["job"]["data"], record.get("kinds", [PAIR])
-    template = data.get("prompt_template")
+    data, kinds = record.job.data, record.kinds
+    template = data.prompt_template
     prompt = ascii(template or "Your prompt").replace("`", r"\x60")
     if template:
         yield from ["Write each prompt as in training, with your text in place of each name in braces.", ""]
@@ -61,11 +60,11 @@ def _use(record: RunRecord, is_adapter: bool) -> Iterator[str]:
     yield ""
     yield f'folder, prompt = ".", {prompt}'
     yield "tokenizer = transformers.AutoTokenizer.from_pretrained(folder)"
-    kind = f"transformers.{record.get('auto_class', 'AutoModelForCausalLM')}"
+    kind = f"transformers.{record.auto_class}"
     if is_adapter:
         yield "config = PeftConfig.from_pretrained(folder)"
         yield f"model = {kind}.from_pretrained(config.base_model_name_or_path, revision=config.revision)"
-        if record["job"]["model"].get("new_tokens"):
+        if record.job.model.new_tokens:
             yield "model.resize_token_embeddings(max(len(tokenizer), len(model.get_input_embeddings().weight)))"
         yield "model = PeftModel.from_pretrained(model, folder)"
     else:
@@ -75,9 +74,9 @@ def _use(record: RunRecord, is_adapter: bool) -> Iterator[str]:
         yield 'options = {"add_generation_prompt": True, "return_dict": True, "return_tensors": "pt"}'
         yield "inputs = tokenizer.apply_chat_template(messages, **options)"
     else:
-        is_bare = PAIR in kinds and data.get("pair_tokens", "apart") == "apart"
+        is_bare = PAIR in kinds and data.pair_tokens == "apart"
         yield f'inputs = tokenizer(prompt, return_tensors="pt"{", add_special_tokens=False" * is_bare})'
-        if record.get("appends_eos") and not is_bare:
+        if record.appends_eos and not is_bare:
             yield 'inputs["input_ids"] = inputs.input_ids[:, :-1]  # the tokenizer appends EOS, and training did not'
     yield "stops = transformers.GenerationConfig.from_pretrained(folder).eos_token_id"
     yield "tokens = model.generate(inputs.input_ids, max_new_tokens=64, do_sample=False, eos_token_id=stops)"

@@ -4,12 +4,13 @@ They are separate files so that a library's half-drawn progress bar can't break 
 """
 
 import os
+import re
 import sys
 import time
 from contextlib import ExitStack
 from typing import Any
 
-from truetune.signals.event import Event
+from truetune.signals.event import TRAIN_SAMPLE, Event
 from truetune.storage.location import Location
 
 
@@ -33,6 +34,14 @@ class EventLog:
     def write(self, component: str, event_type: str, **data: Any) -> None:
         self._events.write(Event(time.time(), component, event_type, data).to_json().encode() + b"\n")
         self._events.flush()
+
+    def measured(self, metrics: dict[str, float], is_validation: bool) -> None:
+        """Logs a validation's `val_` metrics. Those of a sample of train rows get a name of their own."""
+        if is_validation:
+            self.write("evaluator", "validation", **metrics)
+        else:
+            renamed = {re.sub("^val_", f"{TRAIN_SAMPLE}_", name): value for name, value in metrics.items()}
+            self.write("evaluator", TRAIN_SAMPLE, **renamed)
 
     def warn(self, message: str, component: str = "trainer") -> None:
         self.write(component, "warning", message=message)

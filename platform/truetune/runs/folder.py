@@ -11,8 +11,6 @@ from truetune.errors import InputError, StorageError, refusing
 from truetune.storage.lease import Held
 from truetune.storage.location import AnyPath, Location
 
-FORMAT_VERSION = 1  # of the folder as a whole: its layout, its JSON files and its logs
-
 
 def _entry(name: str) -> Location:
     """Returns a property whose value is that file or folder within the run folder."""
@@ -56,6 +54,10 @@ class RunFolder:
         return sorted(
             files, key=lambda path: (_numbers(path.parent), "controller" in path.name, _numbers(path), path.name)
         )
+
+    def first_workers_logs(self) -> list[Location]:
+        """Returns the logs that hold the run's steps, validations and samples."""
+        return [path for path in self.log_files() if path.name.startswith("worker-0.")]
 
     @contextmanager
     def lock(self, keep_if: str = "run.json") -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from truetune.data.prompting import PROMPTING
 from truetune.errors import InputError, quote
 from truetune.export.floats import SHORT_NAMES
 from truetune.export.merge.adapters import read_adapter
@@ -12,8 +13,9 @@ from truetune.job.hashes import hash_files, mismatches
 from truetune.job.model_files import ModelFiles
 from truetune.job.schema import Source
 from truetune.runs.card import CARD, card
-from truetune.runs.folder import RunFolder, read_json
-from truetune.runs.record import finished_record, is_withheld, prompted_as, write_record
+from truetune.runs.folder import RunFolder
+from truetune.runs.record import finished_record, write_record
+from truetune.runs.summary import read_summary
 from truetune.runs.verification import recorded_job
 from truetune.storage.location import files_in
 
@@ -30,26 +32,27 @@ def merge_adapter(folder: RunFolder, base: ModelFiles, dtype: str | None) -> lis
 def restore_model(folder: RunFolder) -> bool:
     """Merges a finished run's adapter again if its `model/` is gone, and returns whether it did."""
     record = finished_record(folder)
-    has_model = folder.model.exists() and "model" in record["outputs"]  # a kill may have come between the two
-    if has_model or is_withheld(record) or "adapter" not in record["outputs"] or not folder.adapter.exists():
+    has_model = folder.model.exists() and "model" in record.outputs  # a kill may have come between the two
+    if has_model or record.is_withheld or "adapter" not in record.outputs or not folder.adapter.exists():
         return False
     require_whole(folder, "adapter")
     model = recorded_job(record).model
     fetch_weights(base := find_model(Source(**model.model_dump(include=set(Source.model_fields)))))
-    if faults := mismatches(base.folder, record["pins"]["model"]["files"]):
+    if faults := mismatches(base.folder, record.pins.model.files):
         raise InputError(f"{folder.model}: is gone, and in the base {base.name}, {faults[0]}. Restore one of them.")
     merge_adapter(folder, base, model.dtype)
-    (folder.model / CARD).write_atomically(card(record, read_json(folder.summary), is_adapter=False).encode())
-    write_record(folder, record, outputs=record["outputs"] | {"model": hash_files(folder.model)})
+    (folder.model / PROMPTING).write_atomically(record.prompting.to_json().encode())
+    (folder.model / CARD).write_atomically(card(record, read_summary(folder), is_adapter=False).encode())
+    write_record(folder, record, outputs=record.outputs | {"model": hash_files(folder.model)})
     return True
 
 
 def export_gguf(folder: RunFolder, type: str, say: Callable[[str], None]) -> list[str]:
     """Writes a finished run's `gguf/`, unless it is there in this type. Returns any warnings."""
     record = finished_record(folder)
-    if record.get("gguf") == type and folder.gguf.exists():
+    if record.gguf == type and folder.gguf.exists():
         return []
-    for name in files_in(folder.gguf).keys() - record["outputs"].get("gguf", {}).keys() - {GGUF_FILE, "Modelfile"}:
+    for name in files_in(folder.gguf).keys() - record.outputs.get("gguf", {}).keys() - {GGUF_FILE, "Modelfile"}:
         raise InputError(f"export.gguf: {folder.gguf} would be replaced, and holds {quote(name)}. Move that elsewhere.")
     from transformers import AutoConfig
 
@@ -57,23 +60,21 @@ def export_gguf(folder: RunFolder, type: str, say: Callable[[str], None]) -> lis
 
     say(f"Writing the model as a GGUF file in {type}.")
     require_whole(folder, "model")
-    trusts = record["job"]["model"]["trust_remote_code"]
+    trusts = record.job.model.trust_remote_code
     with folder.model.local_copy() as model, folder.gguf.new_folder() as draft:
         config = AutoConfig.from_pretrained(model, trust_remote_code=trusts)
-        base = ModelFiles(
-            str(folder.model), None, model, trusts, new_tokens=tuple(record["job"]["model"].get("new_tokens", ()))
-        )
-        export = check_export(base, config, type, "export.gguf", prompted_as(record))
-        write_gguf(export, record["job"]["name"], draft / GGUF_FILE)
+        base = ModelFiles(str(folder.model), None, model, trusts, new_tokens=tuple(record.job.model.new_tokens))
+        export = check_export(base, config, type, "export.gguf", record.prompting)
+        write_gguf(export, record.job.name, draft / GGUF_FILE)
         (draft / "Modelfile").write_bytes(export.modelfile(GGUF_FILE))
         hashes = hash_files(draft)
-    write_record(folder, record, gguf=type, outputs=record["outputs"] | {"gguf": hashes})
+    write_record(folder, record, gguf=type, outputs=record.outputs | {"gguf": hashes})
     return export.warnings
 
 
 def require_whole(folder: RunFolder, output: str) -> None:
     """Raises unless an output has the hashes that the run ended with. Its card is the user's to edit."""
-    outputs = finished_record(folder)["outputs"]
+    outputs = finished_record(folder).outputs
     recorded = {name: sha256 for name, sha256 in outputs[output].items() if name != CARD}
     if faults := mismatches(folder.path / output, recorded):
         can_merge = output == "model" and "adapter" in outputs

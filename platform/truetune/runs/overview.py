@@ -7,6 +7,7 @@ from truetune.errors import InputError
 from truetune.job.grid import TRIALS
 from truetune.runs.folder import RunFolder, read_json
 from truetune.runs.record import read_record
+from truetune.runs.summary import read_summary
 from truetune.signals.log_files import LogReader
 from truetune.storage.location import Location
 from truetune.train.selection import best_step
@@ -42,7 +43,7 @@ def overviews(folder: Location) -> list[Overview]:
 
 def _overview(folder: RunFolder) -> Overview:
     record, steps, validations = read_record(folder), 0, {}
-    job, logs = record["job"], [path for path in folder.log_files() if path.name.startswith("worker-0.")]
+    job, logs = record.job, folder.first_workers_logs()
     for event in (each for each in LogReader().new_events(logs) if "raw_message" not in each.data):
         if event.event_type == "training_step":
             steps = event.data["step"]
@@ -50,19 +51,19 @@ def _overview(folder: RunFolder) -> Overview:
             validations[event.data["step"]] = event.data
     cause = None
     if folder.summary.exists():
-        summary = read_json(folder.summary)
-        state, steps = "diverged" if summary.get("diverged") else "finished", summary["total_steps"]
+        summary = read_summary(folder)
+        state, steps = "diverged" if summary["diverged"] else "finished", summary["total_steps"]
         kept = {f"val_{name}": value for name, value in summary["final_val"].items()}
-        validations.setdefault(step := summary.get("kept_step", steps), kept | {"step": step})  # if its logs are gone
+        validations.setdefault(step := summary["kept_step"], kept | {"step": step})  # if its logs are gone
     elif folder.failure.exists():
         failure = read_json(folder.failure)
         state, cause = "failed" if failure["status"] == "FAILED" else "stopped", failure["cause"]
-        state = "diverged" if "diverged" in record.get("sweep", {}) else state
+        state = "diverged" if record.sweep and record.sweep.diverged else state
     else:
         state = "running" if folder.path.is_locked() else "stopped"
-    metric = job["train"].get("best_by", "val_loss")
-    step = best_step(list(validations.values()), metric)
-    names = [metric, "val_loss", *(f"val_{x.rpartition(':')[2]}" for x in (job.get("eval") or {}).get("metrics", ()))]
+    metric = job.train.best_by
+    step = best_step(list(validations.values()), metric) if job.data.val else None
+    names = [metric, "val_loss", *(f"val_{x.rpartition(':')[2]}" for x in (job.eval.metrics if job.eval else ()))]
     best = {name: validations[step][name] for name in names if step and name in validations[step]}
-    total = record.get("used", {}).get("total_steps")
-    return Overview(str(folder.path), state, job["name"], float(record["started"]), steps, total, step, best, cause)
+    total = int(record.used.get("total_steps", 0)) or None
+    return Overview(str(folder.path), state, job.name, record.started, steps, total, step, best, cause)

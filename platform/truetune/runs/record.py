@@ -1,34 +1,144 @@
 """run.json: which job a run folder holds, and what it was computed with."""
 
-import shlex
 import time
 import uuid
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
-from truetune.data.rows import PAIR, TEXT
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from truetune.data.prompting import Prompting
 from truetune.errors import InputError, quote
-from truetune.job.schema import Job, flatten
-from truetune.runs.environment import library_versions
-from truetune.runs.folder import FORMAT_VERSION, RunFolder, read_json, write_json
+from truetune.job.schema import TEACHER, Job
+from truetune.runs.environment import Environment, library_versions
+from truetune.runs.folder import RunFolder, read_json, write_json
+from truetune.runs.upgrade import FORMAT_VERSION, upgrade
 
-RunRecord = dict[str, Any]
+T = TypeVar("T")
+IfAny = Annotated[T | None, Field(exclude_if=lambda value: value is None)]  # the file leaves out a null
+Hashes = dict[str, str]  # each file's SHA-256, by its name
+
+
+class Entry(BaseModel):
+    model_config = ConfigDict(frozen=True, validate_by_name=True, serialize_by_alias=True)
+
+
+class PinnedManifest(Entry):
+    path: str  # as the job names it
+    file: str  # absolute
+    sha256: str
+    examples: int
+    teacher_cache: IfAny[str] = None  # on a split's first manifest
+
+
+class PinnedModel(Entry):
+    name: str
+    pin: str  # the hub's commit, or one hash over a folder's files
+    files: Hashes
+
+
+class PinnedAdapter(PinnedModel):
+    parent_run_id: str | None
+
+
+class PinnedFile(Entry):
+    file: str
+    sha256: IfAny[str] = None
+
+
+class Pins(Entry):
+    """What the run read. Each manifest is under its own name: train, or train.0 in a list."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, PinnedManifest]
+
+    model: PinnedModel
+    teacher: IfAny[PinnedModel] = Field(default=None, alias="distill.teacher")
+    adapter: IfAny[PinnedAdapter] = None  # that the run went on from
+    chat_template: IfAny[PinnedFile] = None
+    scorers: dict[str, PinnedFile] = {}  # by file.py:function
+
+    @property
+    def manifests(self) -> dict[str, PinnedManifest]:
+        return self.__pydantic_extra__
+
+    @property
+    def models(self) -> dict[str, PinnedModel]:
+        """The base and any teacher, by their sections of the job."""
+        return {"model": self.model} | ({TEACHER: self.teacher} if self.teacher else {})
+
+
+class SweepNotes(Entry):
+    """What a trial's record says of its sweep."""
+
+    id: str
+    name: str
+    overrides: dict[str, Any] = {}
+    withheld: bool = True  # it hasn't won, so its model is not merged, logged or registered
+    pauses: dict[str, dict[str, Any]] = {}  # the validation at the end of each round, by the round's share of the steps
+    diverged: IfAny[str] = None  # the error that ended it
+
+
+class RunRecord(Entry):
+    format_version: int = FORMAT_VERSION
+    run_id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    started: float = Field(default_factory=time.time)
+    job: Job  # with every default written out
+    identity: dict[str, Any]  # the hashes and settings that make the model, as the job gave them
+    pins: Pins
+    prompting: Prompting
+    kinds: list[str]  # of the training rows
+    auto_class: str  # transformers' class that loads the model
+    appends_eos: bool = False  # whether the tokenizer, left to its defaults, ends a text with EOS
+    used: dict[str, int | float] = {}  # the settings that the plan has changed, and the run's sizes
+    peft_targets: IfAny[str | list[str]] = None  # as `ModelFiles.peft_targets`
+    start: IfAny[Hashes] = None  # of the random weights that a model from scratch starts with
+    device: dict[str, Any] | None = None  # with `versions`, what the workers began step 1 with
+    versions: dict[str, str] = Field(default_factory=library_versions)
+    last_device: dict[str, Any] = {}  # of the latest attempt, which may have lost a kernel or the fast path
+    changes: list[str] = []  # of the environment since step 1
+    warnings: list[str] = []
+    outputs: dict[str, Hashes] = {}  # of adapter/, model/ and gguf/, once the run is finished
+    gguf: IfAny[str] = None  # the type of the file in gguf/
+    experiments: list[str] = []  # every mlflow.experiment that the job has named; its MLflow run is in one of them
+    registered: IfAny[str] = None  # the address of its version in MLflow's registry
+    sweep: IfAny[SweepNotes] = None
+
+    @property
+    def began(self) -> bool:
+        """Whether the run's workers ever loaded the model. Until then it has nothing to lose."""
+        return bool(self.device)
+
+    @property
+    def is_withheld(self) -> bool:
+        return bool(self.sweep and self.sweep.withheld)
+
+    @property
+    def environment(self) -> Environment:
+        return {"device": self.device, "versions": self.versions}
 
 
 def read_record(folder: RunFolder) -> RunRecord:
     if not folder.record.is_file():
         raise InputError(f"{folder.path}: not a run folder, since it has no run.json. Name a job's output.")
-    record = read_json(folder.record)
-    if record.get("format_version") != FORMAT_VERSION:
+    stored = read_json(folder.record)
+    if stored.get("format_version") not in range(1, FORMAT_VERSION + 1):
         raise InputError(
-            f"{folder.record}: format_version is {quote(record.get('format_version'))}, but this release "
-            f"reads {FORMAT_VERSION}. Upgrade Truetune, or set another output."
+            f"{folder.record}: format_version is {quote(stored.get('format_version'))}, but this release "
+            f"reads up to {FORMAT_VERSION}. Upgrade Truetune, or set another output."
         )
-    return record
+    try:
+        return RunRecord.model_validate(upgrade(stored))
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        fault = f"{quote('.'.join(map(str, error['loc'])))}: {error['msg']}"
+    except (LookupError, TypeError, AttributeError) as error:
+        fault = repr(error)
+    raise InputError(f"{folder.record}: can't be read ({fault}). Restore it from a copy, or upgrade Truetune.")
 
 
 def finished_record(folder: RunFolder) -> RunRecord:
     record = read_record(folder)
-    if not (folder.summary.exists() and record["outputs"]):
+    if not (folder.summary.exists() and record.outputs):
         raise InputError(f"{folder.path}: the run isn't finished, so it has no model. Run its job again to finish it.")
     return record
 
@@ -47,19 +157,15 @@ def earlier_record(folder: RunFolder) -> RunRecord | None:
     return None
 
 
-def began(record: RunRecord | None) -> bool:
-    """Whether the run's workers ever loaded the model. Until then it has nothing to lose."""
-    return bool(record and record["device"])
-
-
-def is_withheld(record: RunRecord) -> bool:
-    """Whether the run is a trial that hasn't won its sweep, so that its model is not merged, logged or registered."""
-    return bool(record.get("sweep", {}).get("withheld"))
+def write_record(folder: RunFolder, record: RunRecord, **changes: Any) -> None:
+    record = record.model_copy(update=changes)
+    experiments = sorted({*record.experiments, record.job.mlflow.experiment})
+    write_json(folder.record, record.model_dump(mode="json") | {"experiments": experiments})
 
 
 def release(folder: RunFolder) -> bool:
     """Lets a trial's model be merged, logged and registered from now on. Returns whether it was withheld."""
-    if withheld := folder.record.exists() and is_withheld(read_record(folder)):
+    if withheld := folder.record.exists() and read_record(folder).is_withheld:
         note_trial(folder, withheld=False)
     return withheld
 
@@ -67,63 +173,9 @@ def release(folder: RunFolder) -> bool:
 def note_trial(folder: RunFolder, **entries: Any) -> None:
     """Adds to what a trial's record says of its sweep."""
     record = read_record(folder)
-    write_record(folder, record, sweep=record.get("sweep", {}) | entries)
-
-
-def last_device(record: RunRecord) -> dict[str, Any]:
-    """Returns what the latest attempt computed with, which may have lost a kernel or the fast path since step 1."""
-    return record.get("last_device") or record["device"]
-
-
-def prompted_as(record: RunRecord) -> list[str]:
-    """Returns the kinds of row that a run trained on. Pairs that were tokenised whole are prompted as texts are."""
-    is_whole = record["job"]["data"].get("pair_tokens") == "whole"
-    return [TEXT if kind == PAIR and is_whole else kind for kind in record.get("kinds", [PAIR])]
+    write_record(folder, record, sweep=SweepNotes(**dict(record.sweep or {}) | entries))
 
 
 def pin_name(key: str) -> str:
     """Returns a manifest's name among the record's pins: train, or train.0 in a list."""
     return key.removeprefix("data.")
-
-
-def recorded_identity(record: RunRecord) -> dict[str, Any]:
-    """Returns the pins and settings that a run began with. A key that its release lacked has its default."""
-    known = flatten(record["job"])
-    settings = Job.model_validate(record["job"]).identity()
-    return {key: value for key, value in settings.items() if key not in known} | record["identity"]
-
-
-def refuse_another_job(folder: RunFolder, record: RunRecord, now: dict[str, Any]) -> None:
-    """Raises unless the identity `now` is that of the recorded run."""
-    then = recorded_identity(record)
-    # Writing out a value that the run chose by itself is no change.
-    then |= {key: value for key, value in flatten(record["job"]).items() if key in now and key not in then}
-    changes = [
-        f"{key} was {quote(then.get(key), 70)} and is now {quote(now.get(key), 70)}"
-        for key in sorted(then.keys() | now.keys())
-        if now.get(key) != then.get(key)
-    ]
-    if changes:
-        can_go_on = record["outputs"] and "adapter" in record["outputs"]
-        more = shlex.join([f"model.adapter={folder.path}", f"output={folder.path.parent / f'{folder.path.name}-next'}"])
-        go_on = f" To go on from its result, run the same command with: {more}" * bool(can_go_on)
-        raise InputError(
-            f"{folder.path}: holds a run of another job: {'; '.join(changes)}. "
-            f"Undo the change to carry on with that run, or set another output.{go_on}"
-        )
-
-
-def write_record(folder: RunFolder, earlier: RunRecord | None, **entries: Any) -> None:
-    start: RunRecord = {
-        "format_version": FORMAT_VERSION,
-        "run_id": uuid.uuid4().hex,
-        "started": time.time(),
-        "device": None,  # with `versions`, what the workers began step 1 with
-        "versions": library_versions(),
-        "changes": [],
-        "outputs": None,
-        "experiments": [],  # every mlflow.experiment that the job has named; its MLflow run is in one of them
-    }
-    record = (earlier or start) | entries
-    experiments = sorted({*record["experiments"], record["job"]["mlflow"]["experiment"]})
-    write_json(folder.record, record | {"experiments": experiments})

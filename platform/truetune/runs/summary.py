@@ -4,10 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from truetune.export.merge.quantisation import better_merge, merge_losses
+from truetune.runs.folder import RunFolder, read_json
+from truetune.runs.upgrade import upgrade_summary
 
 Metrics = dict[str, float]
 
+VAL_MANIFEST = "val manifest"
 EPOCH_FIGURES = ("train_loss", "train_perplexity", "val_loss", "val_perplexity", "val_accuracy", "lr", "epoch_time_s")
+
+
+def read_summary(folder: RunFolder) -> dict[str, Any]:
+    return upgrade_summary(read_json(folder.summary))
 
 
 def summarise(
@@ -30,7 +37,7 @@ def summarise(
     return {
         "total_steps": epochs[-1]["step"],
         "kept_step": kept,
-        "validated_on": "val manifest" if has_val else f"a sample of {val_examples} train rows (no val manifest)",
+        "validated_on": VAL_MANIFEST if has_val else f"a sample of {val_examples} train rows (no val manifest)",
         "val_examples": val_examples,
         "initial_val": initial,
         "final_val": final,

@@ -5,7 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from truetune.evaluation.bootstrap import describe
-from truetune.runs.summary import Metrics
+from truetune.job.schema import Job
+from truetune.runs.registration import is_worse_than_start
+from truetune.runs.summary import VAL_MANIFEST, Metrics
+from truetune.signals.event import TRAIN_SAMPLE
 from truetune.train.selection import is_lower_better
 
 LARGE_LOSS = 0.05  # the share of the improvement that rounding may cost without a warning
@@ -17,20 +20,20 @@ COLLAPSE = (
 )
 
 
-def method_of(job: dict[str, Any]) -> str:
+def method_of(job: Job) -> str:
     """Returns how a recorded job trains, as in "LoRA of rank 16 on a 4-bit base and the DPO loss"."""
-    method = f"LoRA of rank {job['lora']['r']}" if job["lora"] else "every weight"
-    method += " on a 4-bit base" * bool(job["model"].get("quantize"))
+    method = f"LoRA of rank {job.lora.r}" if job.lora else "every weight"
+    method += " on a 4-bit base" if job.model.quantize else ""
     return method + (f" and the {name} loss" if (name := _loss_name(job)) else "")
 
 
-def _loss_name(job: dict[str, Any]) -> str | None:
-    """Returns what a recorded job's method is called, if that is more than fine-tuning or plain distillation."""
-    if job.get("preference"):
-        return str(job["preference"]["loss"].upper())
-    return (
-        "GRPO" if job.get("grpo") else "on-policy distillation" if (job.get("distill") or {}).get("on_policy") else None
-    )
+def _loss_name(job: Job) -> str | None:
+    """Returns what a job's method is called, if that is more than fine-tuning or plain distillation."""
+    if job.preference:
+        return job.preference.loss.upper()
+    if job.grpo:
+        return "GRPO"
+    return "on-policy distillation" if job.on_policy else None
 
 
 def is_dead(summary: dict[str, Any], vocabulary: int) -> bool:
@@ -44,6 +47,16 @@ def is_collapsing(history: Sequence[Metrics]) -> bool:
     """Returns whether a preference run's latest validation is the first in which the chosen answers have collapsed."""
     losses = [point["val_ce_loss"] for point in history if "val_reward_margin" in point]
     return bool(losses) and losses[-1] > losses[0] + COLLAPSED >= max(losses[:-1])
+
+
+def has_validation(summary: dict[str, Any]) -> bool:
+    """Returns whether the summary's figures are of a val manifest, and not of a sample of train rows."""
+    return bool(summary["validated_on"] == VAL_MANIFEST)
+
+
+def figure_prefix(summary: dict[str, Any]) -> str:
+    """Returns what the names of the summary's figures start with, wherever a person sees them."""
+    return "val" if has_validation(summary) else TRAIN_SAMPLE
 
 
 def task_changes(summary: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
@@ -87,6 +100,8 @@ def verdict(summary: dict[str, Any]) -> str:
         return "It diverged"
     if (summary.get("unstopped") or 0) >= MANY_UNSTOPPED:
         return f"{summary['unstopped']:.0%} of its answers never stop"
+    if not has_validation(summary):
+        return "It was not validated"
     for name, _, change in task_changes(summary):
         return f"Its {name} is {change.rpartition(': ')[2]}".replace("is too few", "has too few")
     if has_rewards(summary["final_val"]):
@@ -111,15 +126,15 @@ def result_warnings(summary: dict[str, Any]) -> Iterator[str]:
     before, after, shipped = summary["initial_val"]["loss"], summary["final_val"]["loss"], summary["shipped_val"]
     if summary["diverged"]:
         yield "The run diverged: its model predicts nothing, and isn't registered. Lower train.learning_rate."
-    elif after > before:
+    elif after > before and is_worse_than_start(summary):
         (name, first), (_, last) = headline(start), headline(end)
-        yield f"The model is worse than its start: val_{name} went from {first:.4f} to {last:.4f}."
+        yield f"The model is worse than its start: {figure_prefix(summary)}_{name} went from {first:.4f} to {last:.4f}."
     elif is_sampled(end):  # the saved model draws other answers, so its figure differs by chance
         pass
     elif not shipped:
         yield "The model as it is saved has no figures: LoRA is on its tied embedding or head, or rounding broke it."
     elif shipped["loss"] - after > LARGE_LOSS * (before - after) > 0:
         yield (
-            f"As it is saved, the model has a val_loss of {shipped['loss']:.4f}, and not {after:.4f}. "
+            f"As it is saved, the model has a loss of {shipped['loss']:.4f}, and not {after:.4f}. "
             "Set model.dtype to fp32 to keep all that it learnt."
         )

@@ -23,26 +23,26 @@ class Finding:
 
 def recorded_job(record: RunRecord) -> Job:
     """Returns the job in a run's record, with paths that mean the same from any directory."""
-    job = Job.model_validate(record["job"])
+    job = record.job
     for section, source in job.sources.items():
         if not source.revision:
-            job = job.with_source(section, name=_current_path(record["pins"][section]["name"], source.name))
+            job = job.with_source(section, name=_current_path(record.pins.models[section].name, source.name))
     first_pin = pin_name(next(iter(job.data.pins)))
-    if cache := record["pins"][first_pin].get("teacher_cache"):
+    if cache := record.pins.manifests[first_pin].teacher_cache:
         cache_folder = str(locate(cache).parent)
-        job = job.with_values("distill", cache=_current_path(cache_folder, record["job"]["distill"]["cache"]))
-    if template := record["pins"].get("chat_template"):
-        job = job.with_values("model", chat_template=_current_path(template["file"], str(job.model.chat_template)))
-    if adapter := record["pins"].get("adapter"):
-        job = job.with_values("model", adapter=_current_path(adapter["name"], str(job.model.adapter)))
-    files = {metric: pin["file"] for metric, pin in record["pins"].get("scorers", {}).items()}
+        job = job.with_values("distill", cache=_current_path(cache_folder, str(job.distill and job.distill.cache)))
+    if template := record.pins.chat_template:
+        job = job.with_values("model", chat_template=_current_path(template.file, str(job.model.chat_template)))
+    if adapter := record.pins.adapter:
+        job = job.with_values("model", adapter=_current_path(adapter.name, str(job.model.adapter)))
+    files = {metric: pin.file for metric, pin in record.pins.scorers.items()}
     if job.eval:
         job = job.with_values("eval", metrics=[_current_scorer(each, files) for each in job.eval.metrics])
     if job.grpo:
         job = job.with_values("grpo", rewards=[_current_scorer(each, files) for each in job.grpo.rewards])
     for split, pins in job.data.splits.items():
         found = [
-            pin.model_copy(update={"path": _current_path(record["pins"][pin_name(key)]["file"], pin.path)})
+            pin.model_copy(update={"path": _current_path(record.pins.manifests[pin_name(key)].file, pin.path)})
             for key, pin in pins.items()
         ]
         job = job.with_values("data", **{split: found[0] if f"data.{split}" in pins else found})
@@ -66,20 +66,20 @@ def verify(folder: RunFolder) -> Iterator[Finding]:
         path = locate(pin.path)
         yield Finding(f"{key.split('.')[1]} data", pin.path, mismatches(path.parent, {path.name: str(pin.sha256)}))
     for section, source in job.sources.items():
-        faults = _model_faults(source, section, record["pins"][section]["files"])
+        faults = _model_faults(source, section, record.pins.models[section].files)
         yield Finding("base model" if section == "model" else "teacher", source.name, faults)
-    if job.model.adapter and (path := locate(job.model.adapter)).exists():
-        path, pin = run.adapter if (run := run_named(path)).record.exists() else path, record["pins"]["adapter"]
-        yield Finding("start", str(path), mismatches(path, pin["files"]))
-    for metric, pin in record["pins"].get("scorers", {}).items():
-        path = locate(_current_path(pin["file"], metric.rpartition(":")[0]))
-        yield Finding("scorer", str(path), mismatches(path.parent, {path.name: pin["sha256"]}))
-    for name, recorded in record["outputs"].items():
+    if record.pins.adapter and (path := locate(str(job.model.adapter))).exists():
+        path = run.adapter if (run := run_named(path)).record.exists() else path
+        yield Finding("start", str(path), mismatches(path, record.pins.adapter.files))
+    for metric, scorer in record.pins.scorers.items():
+        path = locate(_current_path(scorer.file, metric.rpartition(":")[0]))
+        yield Finding("scorer", str(path), mismatches(path.parent, {path.name: str(scorer.sha256)}))
+    for name, recorded in record.outputs.items():
         path = folder.path / name
         # Loaders act on what they find: a stray adapter_config.json in model/ changes the model.
         strays = [f"{file} has been added" for file in sorted(files_in(path, "[!.]*")) if file not in recorded]
         yield Finding(name, str(path), mismatches(path, recorded) + strays)
-    checkpoints = Checkpoints(folder, record["run_id"])
+    checkpoints = Checkpoints(folder, record.run_id)
     for step in checkpoints.steps():
         damage = checkpoints.damage(step)
         yield Finding("checkpoint", str(checkpoints.path(step)), [damage] if damage else [])

@@ -14,6 +14,7 @@ NON_METRIC_TYPES = frozenset(
 NON_METRIC_KEYS = frozenset(
     ["step", "total_steps", "total_epochs", "progress_pct", "completed", "pid", "PID", "rank", "RANK", "_step"]
 )
+TRAIN_SAMPLE = "train_sample"  # takes the place of `validation` and of `val` in a run that has no val manifest
 COMPARED_RUN = "compared_run"  # the key of an event's run, in a table that holds several
 
 

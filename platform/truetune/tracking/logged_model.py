@@ -12,12 +12,12 @@ from ruamel.yaml import YAML
 from truetune.export.merge.adapters import CONFIG, WEIGHTS
 from truetune.export.merge.quantisation import QUANTISATION
 from truetune.job.base_model import folder_pin
-from truetune.job.schema import TEACHER
 from truetune.runs.card import code
 from truetune.runs.folder import read_json
 from truetune.runs.outputs import GGUF_FILE, require_whole
 from truetune.runs.record import read_record, write_record
-from truetune.runs.verdict import is_dead, task_changes
+from truetune.runs.registration import faults_of
+from truetune.runs.verdict import figure_prefix, has_validation, is_dead, task_changes
 from truetune.storage.location import Location
 from truetune.tracking.mlflow_run import MlflowRun
 from truetune.tracking.review import NOTE
@@ -50,40 +50,38 @@ class ModelUpload:
 
 
 def log_run_model(run: MlflowRun, summary: dict[str, Any]) -> None:
-    """Logs a finished run's model and its adapter, if they are whole, and registers the model unless it is dead."""
+    """Logs a finished run's model and its adapter, if they are whole, and registers the model if it is fit for that."""
     from mlflow.entities import Metric
 
-    folder, record, step = run.folder, read_record(run.folder), summary.get("kept_step", summary["total_steps"])
-    if "diverged" not in summary and (config := folder.model / "config.json").exists():  # of an earlier release's run
+    folder, record, step = run.folder, read_record(run.folder), summary["kept_step"]
+    if summary["diverged"] is None and (config := folder.model / "config.json").exists():
         settings = read_json(config)
         summary = summary | {"diverged": is_dead(summary, settings.get("text_config", settings).get("vocab_size", 1))}
     scratch = folder.scratch("package")
-    upload = ModelUpload(run.client, run.experiment_id, run.id, folder.model, scratch, record["versions"])
+    upload = ModelUpload(run.client, run.experiment_id, run.id, folder.model, scratch, record.versions)
     model = log_model(upload, step, before_upload=lambda: require_whole(folder, "model"))
-    pins, outputs = record["pins"], record["outputs"]
-    about = f"{code(pins['model']['name'])} as the run {code(record['job']['name'])} trained it."
+    pins, outputs = record.pins, record.outputs
+    about = f"{code(pins.model.name)} as the run {code(record.job.name)} trained it."
     figures = summary.get("shipped_val") or summary["final_val"]
-    about += f" Validation loss {summary['initial_val']['loss']:.4f} → {figures['loss']:.4f}, "
+    split = "Validation" if has_validation(summary) else "Train"
+    about += f" {split} loss {summary['initial_val']['loss']:.4f} → {figures['loss']:.4f}, "
     about += f"token accuracy {figures['accuracy']:.1%}."
     about += "".join(f" {name} {shown.replace('->', '→')}." for name, shown, _ in task_changes(summary))
-    is_worse = figures["loss"] > summary["initial_val"]["loss"]
-    verdicts = {
-        name: "true"
-        for name, holds in {"diverged": summary.get("diverged"), "worse_than_start": is_worse}.items()
-        if holds
-    }
+    verdicts, prefix = dict.fromkeys(faults_of(summary), "true"), figure_prefix(summary)
     run.client.set_logged_model_tags(model.model_id, {NOTE: about} | {f"truetune.{name}": "true" for name in verdicts})
     run.tag(verdicts)
     if not run.client.get_logged_model(model.model_id).metrics:
         names, at = ("loss", "perplexity", "accuracy"), model.creation_timestamp
-        metrics = [Metric(f"shipped_val_{name}", figures[name], at, step, model_id=model.model_id) for name in names]
+        metrics = [
+            Metric(f"shipped_{prefix}_{name}", figures[name], at, step, model_id=model.model_id) for name in names
+        ]
         run.client.log_batch(run.id, metrics=metrics, synchronous=True)
     run.send_output("adapter")
     if "gguf" in outputs:
         sent = run.client.get_run(run.id).data.tags.get("truetune.gguf.sha256")
         run.send_output("gguf", has_changed=sent != outputs["gguf"][GGUF_FILE])
         run.tag({"gguf.sha256": outputs["gguf"][GGUF_FILE]})
-    if (name := record["job"]["mlflow"]["registered_model"]) and not summary.get("diverged"):
+    if (name := record.job.mlflow.registered_model) and not verdicts:
         adapter = outputs.get("adapter")
         adapters = (
             [folder_pin({file: adapter[file] for file in (CONFIG, WEIGHTS, QUANTISATION) if file in adapter})]
@@ -91,17 +89,17 @@ def log_run_model(run: MlflowRun, summary: dict[str, Any]) -> None:
             else []
         )
         tags = {
-            "base_model": pins["model"]["name"],
-            "base_model.pin": pins["model"]["pin"],
+            "base_model": pins.model.name,
+            "base_model.pin": pins.model.pin,
             "adapters": json.dumps([str(folder.adapter)] * len(adapters)),
             "adapters.pins": json.dumps(adapters),
         }
-        tags |= {f"data.{key}.sha256": pin["sha256"] for key, pin in pins.items() if "sha256" in pin}
-        if teacher := pins.get(TEACHER):
-            tags |= {"teacher": teacher["name"], "teacher.pin": teacher["pin"]}
-        tags |= verdicts | {f"val_{key}": f"{figures[key]:.6g}" for key in ("loss", "accuracy")}
+        tags |= {f"data.{key}.sha256": pin.sha256 for key, pin in pins.manifests.items()}
+        if teacher := pins.teacher:
+            tags |= {"teacher": teacher.name, "teacher.pin": teacher.pin}
+        tags |= {f"{prefix}_{key}": f"{figures[key]:.6g}" for key in ("loss", "accuracy")}
         address = f"models:/{name}/{register(upload, model, name, tags, about)}"
-        if record.get("registered") != address:
+        if record.registered != address:
             write_record(folder, record, registered=address)
 
 

@@ -12,7 +12,7 @@ from truetune.export.merge.writing import METADATA
 from truetune.job.schema import flatten
 from truetune.runs.folder import RunFolder, read_json
 from truetune.runs.outputs import require_whole
-from truetune.runs.record import last_device, read_record
+from truetune.runs.record import read_record
 from truetune.signals.digest import PROBLEM_TYPES, Digest
 from truetune.signals.event import Event
 from truetune.signals.log_files import LogReader
@@ -33,9 +33,9 @@ class MlflowRun:
 
     def __init__(self, folder: RunFolder, uri: str) -> None:
         self.folder, self.record = folder, read_record(folder)
-        current = self.record["job"]["mlflow"]["experiment"]
+        current = self.record.job.mlflow.experiment
         self.client, experiment_id = connect(uri, current)
-        earlier = filter(None, map(self.client.get_experiment_by_name, set(self.record["experiments"]) - {current}))
+        earlier = filter(None, map(self.client.get_experiment_by_name, set(self.record.experiments) - {current}))
         self._experiment_ids = sorted({experiment_id, *(each.experiment_id for each in earlier)})
         run = self._find_or_create(experiment_id)
         self.id: str = run.info.run_id
@@ -52,8 +52,8 @@ class MlflowRun:
         """Sends the run's description, its tables of samples and problems, and a job file that reproduces it."""
         folder, record, digest, answers = self.folder, read_record(self.folder), Digest(), []
         merged = read_json(folder.model / METADATA) if (folder.model / METADATA).exists() else {}
-        for message in (*record.get("warnings", ()), *merged.get("warnings", ())):
-            digest.add(Event(record["started"], "system", "warning", {"message": message}))
+        for message in (*record.warnings, *merged.get("warnings", ())):
+            digest.add(Event(record.started, "system", "warning", {"message": message}))
         for event in LogReader().new_events(folder.log_files()):
             if "raw_message" not in event.data or event.event_type in PROBLEM_TYPES:
                 digest.add(event)
@@ -63,7 +63,7 @@ class MlflowRun:
         description = describe_run(folder, record, digest, bool(samples))
         send_review(self.client, self.id, description, digest, samples, answers_of(folder), rollouts_in(answers))
         job_file = io.StringIO()
-        job = {name: section for name, section in record["job"].items() if section is not None}
+        job = {name: section for name, section in record.job.model_dump(mode="json").items() if section is not None}
         YAML().dump(job, job_file)  # with every pin, and every default that the run chose
         self.client.log_text(self.id, job_file.getvalue(), JOB)
 
@@ -105,9 +105,9 @@ class MlflowRun:
     def send_environment(self) -> bool:
         """Tags the run with what it is computed with, such as its path. Returns whether the workers have said yet."""
         record = read_record(self.folder)  # they add to it
-        if record["device"]:
-            self.tag(flatten({"device": last_device(record), "versions": record["versions"]}))
-        return bool(record["device"])
+        if record.device:
+            self.tag(flatten({"device": record.last_device, "versions": record.versions}))
+        return bool(record.device)
 
     def set_status(self, status: str) -> None:
         if status == "RUNNING":
@@ -123,22 +123,22 @@ class MlflowRun:
                 self.client.delete_run(run.info.run_id)
 
     def _search(self) -> list[Any]:
-        query = f"tags.`{RUN_TAG}` = '{int(self.record['run_id'], 16):032x}'"
+        query = f"tags.`{RUN_TAG}` = '{int(self.record.run_id, 16):032x}'"
         return self.client.search_runs(self._experiment_ids, query, order_by=["attributes.run_id"])
 
     def _find_or_create(self, experiment_id: str) -> Any:
         if runs := self._search():
             return max(runs, key=lambda run: len(run.data.params))  # a duplicate has none
-        started = round(self.record["started"] * 1000)
-        tags = {RUN_TAG: self.record["run_id"], "mlflow.source.name": "truetune train"}
-        if sweep := self.record.get("sweep"):
-            tags[PARENT_TAG] = parent_run(self.client, experiment_id, sweep)
-        return self.client.create_run(experiment_id, started, tags, self.record["job"]["name"])
+        started = round(self.record.started * 1000)
+        tags = {RUN_TAG: self.record.run_id, "mlflow.source.name": "truetune train"}
+        if sweep := self.record.sweep:
+            tags[PARENT_TAG] = parent_run(self.client, experiment_id, dict(sweep))
+        return self.client.create_run(experiment_id, started, tags, self.record.job.name)
 
     def _send_settings(self, has_params: bool) -> None:
         from mlflow.entities import Dataset, DatasetInput, InputTag, Param
 
-        settings = flatten(self.record["job"]) | self.record.get("used", {})
+        settings = flatten(self.record.job.model_dump(mode="json")) | self.record.used
         # A param can never change, so what may differ between attempts goes into tags.
         mutable = {key: settings.pop(key) for key in list(settings) if key.startswith(MUTABLE)}
         self.tag(mutable | {"mlflow.runName": settings["name"]})
@@ -147,16 +147,16 @@ class MlflowRun:
         inputs = [
             DatasetInput(
                 Dataset(
-                    name=locate(pin["path"]).name,
-                    digest=pin["sha256"][:DIGEST_LENGTH],
-                    source_type=pin["file"].partition("://")[0] if "://" in pin["file"] else "local",
-                    source=json.dumps({"uri": pin["path"]}),
-                    profile=json.dumps({"num_rows": pin["examples"], "sha256": pin["sha256"]}),
+                    name=locate(pin.path).name,
+                    digest=pin.sha256[:DIGEST_LENGTH],
+                    source_type=pin.file.partition("://")[0] if "://" in pin.file else "local",
+                    source=json.dumps({"uri": pin.path}),
+                    profile=json.dumps({"num_rows": pin.examples, "sha256": pin.sha256}),
                 ),
-                [InputTag("mlflow.data.context", context), InputTag("sha256", pin["sha256"])],
+                [InputTag("mlflow.data.context", context), InputTag("sha256", pin.sha256)],
             )
             for split, context in (("train", "training"), ("val", "validation"))
-            for name, pin in self.record["pins"].items()
+            for name, pin in self.record.pins.manifests.items()
             if name.partition(".")[0] == split
         ]
         self.client.log_inputs(self.id, inputs)

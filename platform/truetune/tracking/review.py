@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from truetune.errors import counted
-from truetune.job.schema import TEACHER
 from truetune.runs.answers import before_and_after
 from truetune.runs.card import code
 from truetune.runs.folder import RunFolder, read_json
 from truetune.runs.record import RunRecord
-from truetune.runs.verdict import headline, is_sampled, method_of, task_changes, verdict
+from truetune.runs.summary import read_summary
+from truetune.runs.verdict import has_validation, headline, is_sampled, method_of, task_changes, verdict
 from truetune.signals.digest import Digest
 from truetune.signals.event import Event
 from truetune.train.selection import is_lower_better
@@ -83,7 +83,7 @@ def rollouts_in(events: Iterable[Event]) -> list[Row]:
 
 def answers_of(folder: RunFolder) -> list[Row]:
     """Returns a finished run's scored answers before and after, by their change in each metric, the worst first."""
-    summary = read_json(folder.summary) if folder.summary.exists() else {}
+    summary = read_summary(folder) if folder.summary.exists() else {}
     if not summary.get("eval"):
         return []
     signs = {name: -1 if is_lower_better(name) else 1 for name in summary["eval"]["metrics"]}
@@ -111,14 +111,14 @@ def answers_of(folder: RunFolder) -> list[Row]:
 
 
 def describe_run(folder: RunFolder, record: RunRecord, digest: Digest, has_samples: bool) -> Iterator[str]:
-    job, pins = record["job"], record["pins"]
+    job, pins = record.job, record.pins
     if folder.summary.exists():
-        summary = read_json(folder.summary)
+        summary = read_summary(folder)
         before, after = summary["initial_val"], summary["final_val"]
         tasks = "".join(f"{name} {figures.replace('->', '→')}; " for name, figures, _ in task_changes(summary))
         if "reward_accuracy" in after:
             tasks += f"reward accuracy {after['reward_accuracy']:.1%}; "
-        kept = summary.get("kept_step", summary["total_steps"])
+        kept = summary["kept_step"]
         (name, first), (_, last) = headline(before), headline(after)
         _, shipped = headline(after | (summary.get("shipped_val") or {}))
         other = (
@@ -126,48 +126,47 @@ def describe_run(folder: RunFolder, record: RunRecord, digest: Digest, has_sampl
             if is_sampled(after)
             else f"token accuracy {before['accuracy']:.1%} → {after['accuracy']:.1%}"
         )
+        split = "validation" if has_validation(summary) else "train"
         yield (
-            f"**{verdict(summary)}:** {tasks}validation {name} {first:.4f} → {last:.4f}"
+            f"**{verdict(summary)}:** {tasks}{split} {name} {first:.4f} → {last:.4f}"
             + f" ({shipped:.4f} as saved)" * (shipped != last)
             + f", {other}, "
             f"in {counted(summary['total_steps'], 'step')} and {summary['total_training_time_s']:,.0f} s"
             + f", of which step {kept:,} is kept" * (kept != summary["total_steps"])
-            + (". With no val manifest, those are of train rows." if "train rows" in summary["validated_on"] else ".")
+            + ("." if has_validation(summary) else ". With no val manifest, those are of train rows.")
         )
     elif folder.failure.exists():
         failure = read_json(folder.failure)
         yield f"**It {'failed' if failure['status'] == 'FAILED' else 'was stopped'}:** {code(failure['cause'], 600)}"
     else:
         yield "**It has not finished.**"
-    manifests = [(key.partition(".")[0], pin) for key, pin in pins.items() if "examples" in pin]
-    method = "from scratch" if job["model"].get("from_scratch") else method_of(job)
-    first, *more = (pin for split, pin in manifests if split == "train")
+    manifests = [(key.partition(".")[0], pin) for key, pin in pins.manifests.items()]
+    method = "from scratch" if job.model.from_scratch else method_of(job)
+    trained_on, *more = (pin for split, pin in manifests if split == "train")
     # MLflow folds all but the first few lines away.
     yield ""
     yield (
-        f"{code(pins['model']['name'])}, {method}, on {code(first['path'])}{f' and {len(more)} more' * bool(more)}. "
+        f"{code(pins.model.name)}, {method}, on {code(trained_on.path)}{f' and {len(more)} more' * bool(more)}. "
         f"Warnings and anomalies: {len(digest.problems) or 'none'}."
     )
     yield ""
-    yield f"- **Model's pin:** {code(pins['model']['pin'])}"
-    if start := pins.get("adapter"):
-        parent = (
-            f"; the run whose `truetune.run_id` is {code(start['parent_run_id'])}" if start["parent_run_id"] else ""
-        )
-        yield f"- **Went on from:** {code(start['name'])}; pin {code(start['pin'])}{parent}"
-    if teacher := pins.get(TEACHER):
-        yield f"- **Teacher:** {code(teacher['name'])}; pin {code(teacher['pin'])}"
+    yield f"- **Model's pin:** {code(pins.model.pin)}"
+    if start := pins.adapter:
+        parent = f"; the run whose `truetune.run_id` is {code(start.parent_run_id)}" if start.parent_run_id else ""
+        yield f"- **Went on from:** {code(start.name)}; pin {code(start.pin)}{parent}"
+    if teacher := pins.teacher:
+        yield f"- **Teacher:** {code(teacher.name)}; pin {code(teacher.pin)}"
     for split, pin in manifests[:10]:
-        size = counted(pin["examples"], "example")
-        yield f"- **{split.capitalize()}:** {code(pin['path'])}, {size}; SHA-256 {code(pin['sha256'])}"
-    device, speed, peak = record["device"], digest.latest.get("tokens_per_sec"), digest.latest.get("peak_memory_mb")
+        size = counted(pin.examples, "example")
+        yield f"- **{split.capitalize()}:** {code(pin.path)}, {size}; SHA-256 {code(pin.sha256)}"
+    device, speed, peak = record.device, digest.latest.get("tokens_per_sec"), digest.latest.get("peak_memory_mb")
     if device and speed:
         memory = f", in {peak:,} MiB a worker" if peak else ""
         yield f"- **Ran on:** {code(device['name'])} in {device['precision']}; lately {speed:,.0f} tokens/s{memory}"
     if folder.summary.exists() and summary.get("eval"):
         yield from (f"- **Change in {name}:** {change}" for name, _, change in task_changes(summary))
         yield f"- **Scored answers,** those that got worse first: Artifacts, {ANSWERS}"
-    if job.get("grpo") or (job.get("distill") or {}).get("on_policy"):
+    if job.on_policy:
         yield f"- **Answers that it trained on,** step by step: Artifacts, {ROLLOUTS}"
     if has_samples:
         yield f"- **Answers** before and after: Artifacts, {SAMPLES}"

@@ -11,7 +11,8 @@ from truetune.errors import InputError
 from truetune.runs.failure import is_failure
 from truetune.runs.folder import RunFolder, read_json, write_json
 from truetune.runs.outputs import restore_model
-from truetune.runs.record import is_withheld, read_record
+from truetune.runs.record import read_record
+from truetune.runs.summary import read_summary
 from truetune.signals.log_files import LogReader
 from truetune.tracking import store
 from truetune.tracking.logged_model import log_run_model
@@ -39,9 +40,9 @@ def tracked(folder: RunFolder, uri: str, warn: Callable[[str], None]) -> Iterato
 
 def sync_run(folder: RunFolder, uri: str | None) -> str:
     """Syncs a run that no command is working on, by default to the store it recorded. Returns the store's URI."""
-    settings = read_record(folder)["job"]["mlflow"]
+    settings = read_record(folder).job.mlflow
     # The record holds no credentials, but the environment's URI for the same store may.
-    ambient, recorded = os.environ.get("MLFLOW_TRACKING_URI", ""), settings["tracking_uri"]
+    ambient, recorded = os.environ.get("MLFLOW_TRACKING_URI", ""), str(settings.tracking_uri)
     beside = folder.path.parent / "mlflow.db"
     if (database := store.database_of(recorded)) and not database.exists() and beside.is_local and beside.is_file():
         recorded = store.uri_of(Path(str(beside)))  # the project has moved
@@ -52,7 +53,7 @@ def sync_run(folder: RunFolder, uri: str | None) -> str:
             restore_model(folder)
 
         def publish() -> None:
-            store.connect(uri, settings["experiment"])
+            store.connect(uri, settings.experiment)
             with store.request_timeout(SYNC_TIMEOUT_S):
                 _publish(MlflowRun(folder, uri), LogReader())
 
@@ -65,7 +66,7 @@ class _Tracker:
 
     def __init__(self, folder: RunFolder, uri: str, warn: Callable[[str], None]) -> None:
         self._folder, self._uri, self._warn = folder, uri, warn
-        self._experiment = read_record(folder)["job"]["mlflow"]["experiment"]
+        self._experiment = read_record(folder).job.mlflow.experiment
         self.failed = False
         self._run: MlflowRun | None = None
         self._reader = LogReader()
@@ -131,10 +132,10 @@ def _publish(run: MlflowRun, reader: LogReader, failed: bool = False) -> None:
     """Sends all that MLflow lacks of a run that has ended, and sets its final status."""
     folder = run.folder
     run.send_metrics(reader.new_events(folder.log_files()))
-    summary = read_json(folder.summary) if folder.summary.exists() else None
+    summary = read_summary(folder) if folder.summary.exists() else None
     if summary:
         if summary["mlflow_run_id"] != run.id:
-            write_json(folder.summary, summary | {"mlflow_run_id": run.id})
+            write_json(folder.summary, read_json(folder.summary) | {"mlflow_run_id": run.id})
         run.send_totals(summary)
         status = "FINISHED"
     elif folder.failure.exists():
@@ -142,7 +143,7 @@ def _publish(run: MlflowRun, reader: LogReader, failed: bool = False) -> None:
     else:
         status = "FAILED" if failed or run.status == "FAILED" else "KILLED"
     try:
-        if summary and not is_withheld(read_record(folder)):
+        if summary and not read_record(folder).is_withheld:
             log_run_model(run, summary)
         run.send_files()
         run.send_review()

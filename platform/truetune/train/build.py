@@ -5,7 +5,6 @@ from importlib.metadata import version
 from typing import Any
 
 from truetune.distributed.group import Group
-from truetune.job.model_files import FIRST_RULES
 from truetune.losses.objective import objective_class
 from truetune.losses.router import WithRouterLoss, balancing_loss_of
 from truetune.losses.sampling import Sampling
@@ -45,7 +44,7 @@ def build_trainer(
 
     sampling = Sampling(config.task, config.train.seed, config.longest) if config.task else None
     objective = objective_class(config.objective_settings)(config.objective_settings, model, forward, teacher, sampling)
-    if config.model.rules > FIRST_RULES and balancing_loss_of(model.module):
+    if balancing_loss_of(model.module):
         objective = WithRouterLoss(objective)
     gpu = DeviceMetrics(model, device) if device.torch_device.type == "cuda" else None
     plan = config.total_steps, config.packs_per_step
@@ -63,7 +62,7 @@ def load_teacher(
     device = device.without((recorded or {}).get("teacher_fallbacks", "").split())
     model = _loader(config)(config.teacher, device, frozen=True)
     forward, reason = _forward(model, device, config, recorded or {}, "teacher_path", warn)
-    return LiveTeacher(forward, model.placement), reason
+    return LiveTeacher(forward, model.placement, config.teacher_ends), reason
 
 
 def _loader(config: TrainerConfig) -> Callable[..., LoadedModel]:
@@ -88,7 +87,7 @@ def _forward(
         assert files
         pin, how = (
             config.pins.get(files.section),
-            (entry, files.trained_tokens, files.rules, files.quantize, config.lora, config.shard),
+            (entry, files.trained_tokens, files.peft_targets, files.quantize, config.lora, config.shard),
         )
         forward, reason = choose_forward(model, device, config.longest, warn, pin and (pin, how))
     if reason:

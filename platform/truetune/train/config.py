@@ -26,3 +26,4 @@ class TrainerConfig:
     top_k: TopKFormat | None = None  # if the teacher is cached, and then the trainer never loads it
     pins: Mapping[str, str] = field(default_factory=dict)  # by section; a model with one remembers its parity check
     task: Task | None = None  # if the model writes the answers that it trains on
+    teacher_ends: tuple[int, ...] = ()  # the student's stop token and then the teacher's own, if they differ

@@ -26,7 +26,6 @@ WEIGHTS, OPTIMIZER, STATE = "weights.safetensors", "optimizer.safetensors", "sta
 # Fields of TrainState and MetricSums that have other names in state.json.
 STORED_AS = {"validation_pending": "owes_validation", "epoch_end_pending": "owes_epoch_end"}
 STORED_AS |= {"epoch_sums": "epoch_tally", "count": "supervised", "metric_units": "term_units"}
-ONLY_IF_SET = ("flat_steps", "measured")  # so that other runs' files are as earlier releases wrote them
 PART_BYTES = 4 * 2**30  # pyarrow can't upload a file above 97.7 GiB, and an upload that fails begins again
 
 
@@ -131,7 +130,7 @@ def _in_text_model(name: str) -> str:
 
 
 def _stored(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {STORED_AS.get(name, name): value for name, value in pairs if value or name not in ONLY_IF_SET}
+    return {STORED_AS.get(name, name): value for name, value in pairs}
 
 
 def _restored(kind: Any, stored: dict[str, Any]) -> Any:

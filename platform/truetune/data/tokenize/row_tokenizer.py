@@ -10,9 +10,8 @@ from truetune.data.conversation import Conversation
 from truetune.data.strict_json import RowError
 from truetune.data.tokenize.chat_template import TEMPLATE_FIX, ChatTemplate
 from truetune.data.tokenize.turns import Turn, Turns
-from truetune.data.tokenize.whole_conversation import WholeConversation
 from truetune.errors import quote
-from truetune.job.model_files import FIRST_RULES, RULES, ModelFiles
+from truetune.job.model_files import ModelFiles
 
 SEPARATOR = "\0"
 
@@ -33,8 +32,7 @@ class RowTokenizer:
     bos_id: int | None = None  # if the tokenizer puts it before a text
     template: ChatTemplate | None = None
     teacher: "RowTokenizer | None" = None  # set when distilling from a teacher whose tokenizer isn't identical
-    rules: int = RULES
-    whole_pairs: bool = False  # data.pair_tokens
+    whole_pairs: bool = True  # data.pair_tokens
     prompts_only: bool = False  # for a model that writes its own answers: a row is then its prompt and its `Question`
 
     @staticmethod
@@ -43,7 +41,7 @@ class RowTokenizer:
         backend, bos = tokenizer.backend_tokenizer, added_bos(tokenizer)
         settings = backend.to_str(), backend.encode_special_tokens, tokenizer.eos_token_id
         template = ChatTemplate.of(tokenizer, base.new_tokens if base else ())
-        return RowTokenizer(*settings, vocab_size, max_seq_len, bos, template, rules=base.rules if base else RULES)
+        return RowTokenizer(*settings, vocab_size, max_seq_len, bos, template)
 
     @property
     def backend(self) -> Tokenizer:
@@ -84,10 +82,7 @@ class RowTokenizer:
         """
         if self.template is None:
             raise RowError(f"the row is a conversation, but the model has no chat template. {TEMPLATE_FIX}")
-        if self.rules == FIRST_RULES:
-            tokens, mask = self._masker.encode(conversation, self.backend)
-            return [ChatExample(tokens, bytearray(mask))]
-        turns, text = self._masker.of(conversation)
+        turns, text = self._turns.of(conversation)
         [whole], examples = self._encode_checked([text]), list[ChatExample]()
         for turn in reversed(turns):
             prompt, tokens = self._encode_turn(turn)
@@ -99,9 +94,9 @@ class RowTokenizer:
         return examples[::-1]
 
     @functools.cached_property
-    def _masker(self) -> Any:
+    def _turns(self) -> Turns:
         assert self.template
-        return (WholeConversation if self.rules == FIRST_RULES else Turns)(self.template)
+        return Turns(self.template)
 
     def continuation(self, prompt: str, answer: str, field: str) -> tuple[list[int], list[int]]:
         """Returns the prompt's own tokens, and those of the answer when it follows them."""

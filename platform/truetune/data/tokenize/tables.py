@@ -104,7 +104,7 @@ def encode_rows(rows: Sequence[Row], tokenizer: RowTokenizer) -> Iterator[list[T
         return [ChatExample(tokens, bytearray(mask))]
 
     for row in rows:
-        chat, of_prompt = row.conversation, prompt_hash(row)
+        chat, of_prompt = row.conversation, _exact_prompt_hash(row)
         if id(row) in too_long:
             example_hash, token_rows = _hash(of_prompt + _content(row)), [too_long[id(row)]]
         elif tokenizer.prompts_only:
@@ -120,13 +120,26 @@ def encode_rows(rows: Sequence[Row], tokenizer: RowTokenizer) -> Iterator[list[T
         else:
             example_hash, token_rows = _hash(of_prompt + _content(row)), _rows_of(row, sequences(row), tokenizer)
         id_hash, kind = _hash(row.id.encode()), KINDS.index(CHAT if chat else TEXT if row.prompt is None else PAIR)
+        of_any_spelling = prompt_hash(row)
         for position, token_row in enumerate(token_rows):
-            token_row.update(id_hash=id_hash, prompt_hash=of_prompt, example_hash=example_hash)
+            token_row.update(id_hash=id_hash, prompt_hash=of_any_spelling, example_hash=example_hash)
             token_row["kind"], token_row["starts_line"] = kind, not position
         yield token_rows
 
 
 def prompt_hash(row: Row) -> bytes:
+    """Hashes a row's prompt so that its letter case and outer space don't count."""
+
+    def plain(text: str) -> str:
+        return text.strip().casefold()
+
+    if chat := row.conversation:
+        opening = [message | {"content": plain(message["content"])} for message in chat.opening]
+        return _hash(b"\xfe" + canonical({"messages": opening, "tools": chat.tools}))
+    return _hash(b"\xff" + plain(row.target).encode() if row.prompt is None else plain(row.prompt).encode())
+
+
+def _exact_prompt_hash(row: Row) -> bytes:
     """Hashes a pair's prompt, a conversation's opening or a text. The last two start with a byte of their own."""
     if chat := row.conversation:
         return _hash(b"\xfe" + canonical({"messages": chat.opening, "tools": chat.tools}))

@@ -4,7 +4,6 @@ import math
 import re
 import shutil
 import subprocess
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from truetune.data.rows import CHAT, PAIR
+from truetune.data.prompting import Prompting
 from truetune.data.strict_json import RowError
 from truetune.data.tokenize.chat_template import QUESTION, ChatTemplate
 from truetune.data.tokenize.loading import load_tokenizer, stop_ids
@@ -60,8 +59,8 @@ class Export:
         return modelfile(file_name, self.template, self.stops).encode()
 
 
-def check_export(base: ModelFiles, config: Any, type: str, key: str, kinds: Sequence[str] | None = None) -> Export:
-    """Returns the export, or refuses it. `kinds` are those of the rows that a run trained on: how it is prompted."""
+def check_export(base: ModelFiles, config: Any, type: str, key: str, prompting: Prompting | None = None) -> Export:
+    """Returns the export, or refuses it. A model from no run has no `prompting`."""
     if type not in (*OWN_TYPES, *QUANTISER_TYPES):
         raise InputError(
             f"{key}: there is no type {quote(type)}. Choose from {', '.join([*OWN_TYPES, *QUANTISER_TYPES])}."
@@ -73,10 +72,12 @@ def check_export(base: ModelFiles, config: Any, type: str, key: str, kinds: Sequ
         )
     tokenizer, rows = load_tokenizer(base), config.get_text_config().vocab_size
     stops = [stop for stop in dict.fromkeys([*stop_ids(tokenizer), *own_stops(base, config)]) if stop < rows]
-    chat, opening = ChatTemplate.of(tokenizer) if kinds is None or CHAT in kinds else None, None
+    chat, opening = ChatTemplate.of(tokenizer) if prompting is None or prompting.chat else None, None
     with suppress(RowError):
         opening = chat.render([QUESTION], prompting=True) if chat else None
-    adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id] and PAIR not in (kinds or ())
+    adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id] and not (
+        prompting and prompting.pair_tokens == "apart"
+    )
     adds_bos = adds_bos and (opening is None or opening.startswith(tokenizer.bos_token))  # a chat gets no other
     # llama.cpp prints no special token, and a new one is part of an answer unless it is the template's.
     shown = [token for token in base.new_tokens if token not in str(tokenizer.chat_template)]

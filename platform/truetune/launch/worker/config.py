@@ -18,6 +18,7 @@ class WorkerConfig:
     folder: RunFolder
     coordinator: Any  # a handle to the Coordinator actor
     tasks: RunTasks
+    has_val: bool  # if not, a sample of the train rows is measured in its place
     reference_steps: tuple[int, int] | None = None  # of training and of validation, if the loss has a reference
     memory_advice: str | None = None  # for when a worker runs out of it
     cache_environments: Sequence[Environment] = ()  # those that the teacher cache was computed in

@@ -21,7 +21,7 @@ from truetune.distributed.group import Group
 from truetune.errors import BadNumbers, InputError, Stopped
 from truetune.export.shipped import note_quantisation, validate_as_shipped
 from truetune.export.trained import export_trained
-from truetune.job.schema import TEACHER, Cluster, Train
+from truetune.job.schema import Cluster, Train
 from truetune.launch.cluster.visibility import SHARE_IT, this_node
 from truetune.launch.worker.answering import log_samples, task_metrics
 from truetune.launch.worker.checkpointer import Checkpointer
@@ -69,13 +69,13 @@ def work(config: WorkerConfig) -> list[Metrics]:
 
 def _train(config: WorkerConfig, log: EventLog) -> list[Metrics]:
     folder, record = config.folder, read_record(config.folder)
-    device = _take_device(config.cluster, config.trainer.train, record["device"], log)
+    device = _take_device(config.cluster, config.trainer.train, record.device, log)
     group = join_group(device.torch_device.type == "cuda", config.cluster.timeout_minutes)
-    checkpoints = Checkpoints(folder, record["run_id"])
+    checkpoints = Checkpoints(folder, record.run_id)
     done = checkpoints.newest(log.warn, group, partial(needed_checkpoint, checkpoints, config.trainer.train))
     config = replace(config, trainer=_with_models_here(config.trainer, record, group))
-    trainer, environment = build_trainer(config.trainer, device, record["device"] or {}, log.warn)
-    if "adapter" in record["pins"]:
+    trainer, environment = build_trainer(config.trainer, device, record.device or {}, log.warn)
+    if record.pins.adapter:
         load_adapter(trainer, folder.start_adapter.read_bytes())
     _record_environment(config, record, environment, done, log, group)
     if not done:
@@ -101,8 +101,10 @@ def _train(config: WorkerConfig, log: EventLog) -> list[Metrics]:
         for report in train(trainer, state, steps, lambda: checkpointer.between(validation()), scores):
             if group.leads:  # every worker gets the same report
                 memory = {"peak_memory_mb": _peak_memory_mb()} if report.kind == "training_step" else {}
-                component = "evaluator" if report.kind == "validation" else "trainer"
-                log.write(component, report.kind, **report.metrics, **memory)
+                if report.kind == "validation":
+                    log.measured(report.metrics, config.has_val)
+                else:
+                    log.write("trainer", report.kind, **report.metrics, **memory)
                 if report.answers:
                     log.write("model", "inference", step=state.step, answers=report.answers)
                 if report.kind == "validation" and is_collapsing(state.history):
@@ -165,12 +167,7 @@ def _take_device(cluster: Cluster, train: Train, recorded: dict[str, Any] | None
 def _with_models_here(config: TrainerConfig, record: RunRecord, group: Group) -> TrainerConfig:
     fetches = ray.train.get_context().get_local_rank() == 0
     # A model that is trained from scratch has a config of the job's own, so its pin doesn't name it.
-    config = replace(
-        config,
-        pins={}
-        if "start" in record
-        else {x: record["pins"][x]["pin"] for x in record["pins"].keys() & {"model", TEACHER}},
-    )
+    config = replace(config, pins={} if record.start else {name: each.pin for name, each in record.pins.models.items()})
     config = replace(config, model=model_on_this_node(config.model, record, fetches, group))
     if config.teacher and not config.top_k:
         config = replace(config, teacher=model_on_this_node(config.teacher, record, fetches, group))
@@ -183,7 +180,7 @@ def _record_environment(
     """Records the environment of step 1, and warns of and lists every departure from it, then or later."""
     now = {"device": device, "versions": library_versions()}
     log.write("device", "init", rank=group.rank, workers=group.size, **now)
-    everyone, changed = group.gather([now]), changes(record, now)
+    everyone, changed = group.gather([now]), changes(record.environment, now)
     if not group.leads:
         return
     unlike = sorted({f"between workers, {change}" for other in everyone for change in changes(now, other)})
@@ -198,7 +195,7 @@ def _record_environment(
     if not done:
         write_record(config.folder, record, **now, last_device=device, changes=unlike + cached)
     else:
-        found = sorted({*record["changes"], *changed, *unlike, *cached})
+        found = sorted({*record.changes, *changed, *unlike, *cached})
         write_record(config.folder, record, last_device=device, changes=found)
 
 

@@ -37,8 +37,8 @@ def _fetch_and_check(base: ModelFiles, record: RunRecord) -> None:
         fetch_weights(here)
     except (InputError, StorageError) as error:
         raise type(error)(f"On {this_node()}: {error}") from None
-    start = record.get("start") if base.section == "model" else None
-    if faults := mismatches(here.folder, start or record["pins"][base.section]["files"]):
+    start = record.start if base.section == "model" else None
+    if faults := mismatches(here.folder, start or record.pins.models[base.section].files):
         raise InputError(
             f"{base.section}.name: on {this_node()}, {here.folder} isn't the model that the run began "
             f"with: {faults[0]}. Put that model back; or, if the folder is a cache, delete it."

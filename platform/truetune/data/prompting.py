@@ -1,0 +1,38 @@
+"""How a trained model is to be asked. A run saves it in `model/` and `adapter/`, and every way of using one reads it.
+
+The chat template and the stop tokens are beside it, in the files where transformers looks for them.
+"""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from truetune.errors import refusing
+
+PROMPTING = "prompting.json"
+
+
+class Prompting(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format_version: Literal[1] = 1
+    chat: bool  # whether a prompt is a user's message, which goes through the chat template
+    pair_tokens: Literal["apart", "whole"] = "whole"  # under `apart`, a text prompt gets no BOS
+    prompt_template: str | None = None  # how the rows' prompts were made, such as "{text}\nIntent:"
+    system: str | None = None  # the system prompt that most of the training conversations share
+    tools: list[dict[str, Any]] | None = None  # and the tools
+    varying: list[Literal["system", "tools"]] = []  # what most conversations have, but each its own
+    chat_template_kwargs: dict[str, Any] = {}
+    new_tokens: list[str] = []
+
+    def to_json(self) -> str:
+        return self.model_dump_json(indent=2) + "\n"
+
+
+def prompting_in(folder: Path) -> Prompting | None:
+    """Returns the prompting that is saved in a model's or an adapter's folder, if there is one."""
+    if not (path := folder / PROMPTING).is_file():
+        return None
+    with refusing(f"{path}: can't be read", "Restore it, or upgrade Truetune.", OSError, ValidationError):
+        return Prompting.model_validate_json(path.read_bytes())

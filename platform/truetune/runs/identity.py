@@ -1,0 +1,78 @@
+"""Whether a job is the one that a run began with. A key that the job leaves out has the value that the run recorded."""
+
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import ValidationError
+
+from truetune.errors import InputError, quote
+from truetune.job.schema import NOT_INHERITED, Job, Section, flatten
+from truetune.runs.folder import RunFolder
+from truetune.runs.record import RunRecord
+
+
+def as_recorded(job: Job, recorded: Job) -> Job:
+    """Returns the job with the recorded value of each key that makes the model and that it leaves out.
+
+    A whole section that it leaves out, such as `lora`, stays out: that chooses another method.
+    """
+    values = _filled(job, recorded)
+    if recorded.train.selects:  # then the validations make the model too
+        values["train"].setdefault("eval_every", recorded.train.eval_every)
+        if job.eval and recorded.eval:
+            values["eval"] = _filled(job.eval, recorded.eval)
+        values.setdefault("eval", recorded.eval)
+    try:
+        return Job.model_validate(values)
+    except ValidationError:  # what it does say contradicts the record, so it will be refused as another job
+        return job
+
+
+def _filled(section: Section, recorded: Section) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, field in type(section).model_fields.items():
+        ours, theirs = getattr(section, name), getattr(recorded, name)
+        may_change = NOT_INHERITED in field.metadata
+        if isinstance(ours, Section) and isinstance(theirs, Section) and not may_change:
+            values[name] = _filled(ours, theirs)
+        elif isinstance(ours, list) and _are_sections(ours) and _are_sections(theirs) and len(ours) == len(theirs):
+            values[name] = list(map(_filled, ours, theirs))
+        elif name in section.model_fields_set and not (ours is None and name == "packs_per_step"):
+            values[name] = ours
+        elif not (may_change or isinstance(section, Job) or name in ("sha256", "revision")):
+            values[name] = theirs
+    return values
+
+
+def _are_sections(values: object) -> bool:
+    return isinstance(values, list) and all(isinstance(each, Section) for each in values)
+
+
+def inherited_keys(given: Job, record: RunRecord) -> Iterator[str]:
+    """Yields `key=value` for each left-out key at which a new run of the job would differ from the recorded one."""
+    own, identity = flatten(given.model_dump()), given.identity()
+    for key, value in flatten(as_recorded(given, record.job).model_dump()).items():
+        began_alike = key in identity and identity[key] == record.identity.get(key)  # the run then chose the value
+        if value != own.get(key) and not began_alike and key != "train.packs_per_step":
+            yield f"{key}={quote(value)}"
+
+
+def refuse_another_job(folder: RunFolder, record: RunRecord, now: dict[str, Any]) -> None:
+    """Raises unless the identity `now` is that of the recorded run."""
+    then = record.identity | record.job.identity()
+    changes = [
+        f"{key} was {quote(then.get(key), 70)} and is now {quote(now.get(key), 70)}"
+        for key in sorted(then.keys() | now.keys())
+        if now.get(key) != then.get(key)
+    ]
+    if not changes:
+        return
+    message = (
+        f"{folder.path}: holds a run of another job: {'; '.join(changes)}. "
+        "Undo the change to carry on with that run, or set another output."
+    )
+    if "adapter" in record.outputs:
+        more = shlex.join([f"model.adapter={folder.path}", f"output={folder.path.parent / f'{folder.path.name}-next'}"])
+        message += f" To go on from its result, run the same command with: {more}"
+    raise InputError(message)

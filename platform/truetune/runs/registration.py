@@ -1,0 +1,31 @@
+"""Whether a finished run's model is fit for MLflow's registry. One that isn't is still saved and logged."""
+
+from typing import Any
+
+from truetune.evaluation.bootstrap import direction
+from truetune.train.selection import is_lower_better
+
+MOST = 0.5  # the share of unstopped answers above which a model "never stops"
+
+
+def faults_of(summary: dict[str, Any]) -> dict[str, str]:
+    """Returns what keeps the model out of the registry, in words, by the name of the tag that marks it in MLflow."""
+    if summary["diverged"]:
+        return {"diverged": "it diverged"}
+    faults = {}
+    if is_worse_than_start(summary):
+        faults["worse_than_start"] = "it is worse than its start"
+    if (summary["unstopped"] or 0) > MOST:
+        faults["never_stops"] = f"{summary['unstopped']:.0%} of its answers never stop"
+    return faults
+
+
+def is_worse_than_start(summary: dict[str, Any]) -> bool:
+    """Goes by the task metrics that have changed by more than noise. If none has, it goes by the saved model's loss."""
+    results = summary["eval"] or {"metrics": {}}
+    directions = {
+        direction(each["change"], results["rows"], is_lower_better(name)) for name, each in results["metrics"].items()
+    }
+    if directions - {0}:
+        return -1 in directions
+    return bool((summary["shipped_val"] or summary["final_val"])["loss"] > summary["initial_val"]["loss"])

@@ -81,13 +81,25 @@ def test_a_conversation_is_asked_for_its_last_answer(cli, llama, tmp_path):
         ([ROWS[0], {"prompt": "a"}], [], "test.jsonl line 2"),
         (ROWS[:1] * 2, [], "line 2: its id is already on"),
         ([tiny.row("long", "x " * 3000)], [], "and the model takes 2,049"),
-        (ROWS, ["--output", "test.jsonl"], "holds something else"),
+        (ROWS, ["--output", "test.jsonl", "--overwrite"], "is also --data"),
         (ROWS, ["--data", "no.jsonl"], "--data"),
     ],
 )
 def test_refusals(cli, llama, rows, flags, cause):
     tiny.write_manifest(Path("test.jsonl"), rows)
     assert cause in cli("eval", llama, *FLAGS, *flags).refusal()
+
+
+def test_output_replaces_only_the_same_results(cli, llama):
+    command, output = ["eval", llama, *FLAGS, "--output=out.jsonl"], Path("out.jsonl")
+    assert [cli(*command).returncode for _ in range(2)] == [0, 0]
+    results = output.read_text()
+    assert "out.jsonl is already there" in cli(*command, "--metric=f1").stderr
+    assert "out.jsonl is already there" in cli(*command, "missing/model").refusal()  # before any model is looked for
+    assert output.read_text() == results
+    output.write_text(edited := results.removesuffix("}\n") + ', "note": "mine"}\n')
+    assert (cli(*command).returncode, output.read_text()) == (2, edited)
+    assert (cli(*command, "--overwrite").returncode, output.read_text()) == (0, results)
 
 
 def test_a_cluster_gives_the_same_results(cli, cluster, llama):

@@ -79,7 +79,7 @@ def test_two_ray_workers_write_the_teachers_greedy_answers_and_go_on_from_what_i
 
 def test_scorers_choose_among_samples_and_can_change_with_no_new_answers(cli, teacher, here):
     tiny.write_manifest(Path("prompts.jsonl"), ROWS)
-    flags = "data", "generate", teacher, *FLAGS, "--samples=3", "--temperature=1"
+    flags = "data", "generate", teacher, *FLAGS, "--samples=3", "--temperature=1", "--overwrite"
     assert cli(*flags).returncode == 0
     every, asked = written(), len(here)
     assert len({row["id"].partition("/")[0] for row in every}) < len(every)
@@ -91,6 +91,18 @@ def test_scorers_choose_among_samples_and_can_change_with_no_new_answers(cli, te
     assert (outcome.returncode, [row["id"] for row in written()]) == (1, good)
     cli(*flags, "--seed=1")
     assert len(here) == 2 * asked and written() != every
+
+
+def test_an_edited_output_or_another_requests_is_kept(cli, teacher, here):
+    tiny.write_manifest(Path("prompts.jsonl"), ROWS)
+    command, output = ("data", "generate", teacher, *FLAGS), Path("out.jsonl")
+    assert [cli(*command).returncode for _ in range(2)] == [0, 0]
+    whole, asked = output.read_bytes(), len(here)
+    assert "out.jsonl is already there" in cli(*command, "--temperature=1").refusal()
+    assert (output.read_bytes(), len(here)) == (whole, asked)
+    output.write_bytes(edited := whole.partition(b"\n")[2])
+    assert (cli(*command).returncode, output.read_bytes()) == (2, edited)
+    assert (cli(*command, "--overwrite").returncode, output.read_bytes()) == (0, whole)
 
 
 def test_a_conversations_last_answer_is_the_teachers_and_alone_is_learned(cli, teacher, here):

@@ -231,10 +231,24 @@ def test_refusals_write_nothing_and_lose_nothing(cli, llama, gemma, model_of, mo
     Path("out").mkdir()
     Path("out/Modelfile").write_text("FROM mine")
     export(cli, llama)
-    assert "pass --force" in cli("export", llama, "--gguf", "out/model.gguf").refusal()
-    export(cli, llama, "--force")
+    export(cli, llama, "--overwrite")
     assert sorted(path.name for path in Path("out").iterdir()) == ["Modelfile", "model.Modelfile", "model.gguf"]
     assert Path("out/Modelfile").read_text() == "FROM mine"
     Path("out/model.gguf").unlink()
     Path("out/model.Modelfile").write_text(Path("out/model.Modelfile").read_text() + "SYSTEM mine")
-    assert "isn't this export's" in cli("export", llama, "--gguf", "out/model.gguf").refusal()
+    assert "model.Modelfile is already there" in cli("export", llama, "--gguf", "out/model.gguf").refusal()
+    assert not Path("out/model.gguf").exists()
+
+
+def test_only_the_same_export_is_replaced_unasked(cli, llama):
+    command, file, modelfile = ("export", llama, "--gguf=model.gguf"), Path("model.gguf"), Path("Modelfile")
+    assert [cli(*command).returncode for _ in range(2)] == [0, 0]
+    weights, ours = file.read_bytes(), modelfile.read_text()
+    assert "model.gguf is already there" in cli(*command, "--type=f16").refusal()
+    file.write_bytes(other := weights[:-1] + bytes([weights[-1] ^ 1]))
+    modelfile.write_text(edited := ours + "SYSTEM mine\n")
+    assert "model.gguf is already there" in cli(*command).refusal()
+    assert (file.read_bytes(), Path("model.Modelfile").exists()) == (other, False)
+    assert "--file model.Modelfile" in cli(*command, "--force").stdout
+    assert (file.read_bytes(), modelfile.read_text()) == (weights, edited)
+    assert (cli(*command, "--overwrite").returncode, modelfile.read_text()) == (0, ours)

@@ -123,7 +123,7 @@ def test_an_adapter_is_found_through_a_passing_fault_and_a_cached_model_waits_fo
 
 def test_a_data_set_is_imported_at_one_commit(hub, cli):
     def imported(*arguments):
-        outcome = cli("data", "import", *arguments, "--text", "q", "--output", "out.jsonl")
+        outcome = cli("data", "import", *arguments, "--text", "q", "--output", "out.jsonl", "--overwrite")
         return [row["text"] for row in read()] if outcome.returncode == 0 else outcome.refusal(), outcome
 
     names = ["a/train-00000-of-00002", "a/train-00001-of-00002", "a/test-00000-of-00001", "b/train"]

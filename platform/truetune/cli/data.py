@@ -55,9 +55,7 @@ def import_(
     ] = True,
     drop_duplicates: Annotated[bool, typer.Option("--drop-duplicates", help="Keep the first of equal rows.")] = False,
     id_prefix: Annotated[str, option("TEXT", "Starts each id, to tell several manifests' rows apart.")] = "",
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace a job, or a file that is no manifest.")
-    ] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that hold something else.")] = False,
     format: Annotated[Format | None, typer.Option(help="If the file's name doesn't say.")] = None,
     encoding: Annotated[str, option("NAME", "Such as cp1252 or utf-16.")] = "utf-8",
     delimiter: Annotated[
@@ -120,7 +118,7 @@ def generate(
     ] = 32,
     chat_template: Annotated[str | None, option("T", "chatml, plain or a .jinja file, for the teacher.")] = None,
     workers: Annotated[int | None, option("N", "By default, one for each GPU, or else each core.", min=1)] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a file that this didn't write.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a file that holds something else.")] = False,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Let the model run its code.")] = False,
 ) -> None:
     """Have a teacher answer a manifest's prompts, make a manifest of its answers, and print its pin.

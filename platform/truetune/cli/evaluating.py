@@ -2,14 +2,14 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass
-from typing import TextIO
+from itertools import zip_longest
 
 from truetune.cli.progress import RunDisplay
 from truetune.data.manifest import Manifest
-from truetune.errors import InputError, refusing
+from truetune.errors import InputError
 from truetune.evaluation.comparison import Scores, compare, describe_comparison
 from truetune.evaluation.evaluator import Candidate, Evaluator, in_groups
 from truetune.evaluation.scorers import Scorers
@@ -21,6 +21,7 @@ from truetune.launch.display import Display
 from truetune.preflight.candidates import check_rows, find_candidates, open_unpinned, overlap_warnings, rows_of
 from truetune.runs.verdict import MANY_UNSTOPPED
 from truetune.storage.location import locate
+from truetune.storage.outputs import Output, check_places, refusal, streaming
 from truetune.threads import cores, in_order
 
 PROGRESS_LINES = 10
@@ -34,6 +35,7 @@ class EvalOptions:
     answer: str | None
     max_new_tokens: int | None
     output: str | None
+    overwrite: bool
     as_json: bool
     chat_template: str | None
     workers: int | None
@@ -47,15 +49,16 @@ def evaluate(options: EvalOptions) -> None:
         stack.enter_context(redirect_stdout(sys.stderr))  # a scorer may print
         display = Display(stack.enter_context(RunDisplay()).show)
         scorers = Scorers.of(options.metrics, options.answer, ("--metric", "--answer"))
-        manifest, output = open_unpinned(options.data), _open_output(options.output, stack)
+        manifest = open_unpinned(options.data)
+        append = _open_output(options, manifest, stack)
         found = find_candidates(options.models, scorers, options.chat_template, options.trust_remote_code, stack)
-        answers = bool(options.metrics or output)
+        answers = bool(options.metrics or append)
         candidates = [check_rows(candidate, manifest, options.max_new_tokens, answers) for candidate in found]
         for warning in (warning for name in options.models for warning in overlap_warnings(name, manifest)):
             display.warn(warning)
         if on_existing_cluster():
             stack.enter_context(ray_cluster(Cluster(), lambda: None))
-        comparison = compare([_score(each, manifest, options.workers, output, display) for each in candidates])
+        comparison = compare([_score(each, manifest, options.workers, append, display) for each in candidates])
         for model in comparison["models"]:
             if model.get("unstopped", 0) >= MANY_UNSTOPPED:
                 display.warn(
@@ -65,29 +68,40 @@ def evaluate(options: EvalOptions) -> None:
     print(json.dumps(comparison) if options.as_json else "\n".join(describe_comparison(comparison)))
 
 
-def _open_output(name: str | None, stack: ExitStack) -> TextIO | None:
-    """Returns a file that takes the place of --output if the block ends well. It replaces only an earlier one."""
-    if name is None:
+def _open_output(options: EvalOptions, manifest: Manifest, stack: ExitStack) -> Callable[[bytes], None] | None:
+    """Returns a function that appends to a draft, which takes the place of --output if `stack` closes well."""
+    if options.output is None:
         return None
-    with refusing(f"--output: {name} can't be written", "Choose another place.", OSError):
-        if (path := locate(name)).exists():
-            with path.open("rb") as file:
-                if not b'{"model": '.startswith(file.read(10)):
-                    raise InputError(f"--output: {name} holds something else. Choose another name, or delete it.")
-        return stack.enter_context(stack.enter_context(path.resolve().new_file()).open("w", encoding="utf-8"))
+    output = Output("--output", locate(options.output), options.overwrite)
+    check_places([output], {locate(options.data): "--data"})
+    if output.is_protected() and not _lists_the_same_rows(output, options.models, manifest):
+        raise refusal(output)
+    return stack.enter_context(streaming(output))
+
+
+def _lists_the_same_rows(output: Output, models: list[str], manifest: Manifest) -> bool:
+    """Returns whether the file has a line for each model and row, which can be told before any model loads."""
+    heads = ({"model": model, "id": row.id} for model in models for _, row in rows_of(manifest.chunks))
+    starts = (json.dumps(head).removesuffix("}").encode() for head in heads)
+    with output.path.open("rb") as file:
+        return all(line and start and line.startswith(start) for line, start in zip_longest(file, starts))
 
 
 def _score(
-    candidate: Candidate, manifest: Manifest, workers: int | None, output: TextIO | None, display: Display
+    candidate: Candidate,
+    manifest: Manifest,
+    workers: int | None,
+    append: Callable[[bytes], None] | None,
+    display: Display,
 ) -> Scores:
     scores, shown = Scores(candidate.name), 0
     for group in _scored_groups(candidate, manifest, workers, display):
         for row in group:
             scores.add(row)
-            if output:
+            if append:
                 texts = {name: row[name] for name in ("id", "prompt", "answer", "reference")}
                 loss = {"loss": row["loss"] / row["tokens"] if row["tokens"] else None}
-                output.write(json.dumps({"model": candidate.name} | texts | row["scores"] | loss) + "\n")
+                append(json.dumps({"model": candidate.name} | texts | row["scores"] | loss).encode() + b"\n")
         if (part := len(scores.tokens) * PROGRESS_LINES // manifest.rows) > shown and part < PROGRESS_LINES:
             shown = part
             display.say(f"{candidate.name}: {len(scores.tokens):,} of {manifest.rows:,} rows")

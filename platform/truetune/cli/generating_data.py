@@ -22,7 +22,8 @@ from truetune.launch.cluster.connect import ray_cluster
 from truetune.launch.display import Display
 from truetune.preflight.candidates import check_rows, find_candidates, open_unpinned, rows_of
 from truetune.runs.verdict import MANY_UNSTOPPED
-from truetune.storage.location import Location, locate
+from truetune.storage.location import locate
+from truetune.storage.outputs import Output, check_places, drafting, refusal
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,9 @@ class GenerateOptions:
 
 
 def generate_data(options: GenerateOptions) -> None:
-    output, kept = locate(options.output), locate(f"{options.output}.answers")
-    _check_options(options, output, kept)
+    output, kept = Output("--output", locate(options.output), options.overwrite), locate(f"{options.output}.answers")
+    _check_options(options)
+    check_places([output], {locate(options.data): "--data"})
     with ExitStack() as stack:
         stack.enter_context(redirect_stdout(sys.stderr))  # a scorer may print
         display = Display(stack.enter_context(RunDisplay()).show)
@@ -56,9 +58,13 @@ def generate_data(options: GenerateOptions) -> None:
         saved = SavedAnswers.of(kept, pin, teacher.task)
         min_score = len(options.metrics) if options.min_score is None else options.min_score
         writer = RowWriter(teacher.task, {"name": options.teacher, "pin": pin}, min_score)
-        stack.enter_context(refusing(f"--output: {output} can't be written", "Choose another place.", OSError))
-        _answer(teacher, list(_batches(manifest, options)), saved, options.workers, display)
-        with output.resolve().new_file() as draft:
+        stack.enter_context(refusing(f"--output: {output.path} can't be written", "Choose another place.", OSError))
+        batches = list(_batches(manifest, options))
+        missing = [batch for batch in batches if saved.read(batch) is None]
+        if missing and output.is_protected():  # this request writes its file only once it has saved every answer
+            raise refusal(output)
+        _answer(teacher, missing, sum(map(len, batches)), saved, options.workers, display)
+        with drafting([output]) as [draft]:
             with draft.open("wb") as file:
                 file.writelines(_lines(manifest, options, saved, writer))
             causes = ", ".join(f"{count:,} {cause}" for cause, count in writer.left_out.most_common())
@@ -70,25 +76,19 @@ def generate_data(options: GenerateOptions) -> None:
             sha256 = hash_file(draft)
         if writer.left_out[CUT_OFF] >= MANY_UNSTOPPED * manifest.rows * options.samples:
             display.warn("Many answers were cut off, so the rest favour short ones. Raise --max-new-tokens.")
-    print(
-        f"Kept {writer.kept:,} of {manifest.rows * options.samples:,} answers{f'; left out {causes}' * bool(causes)}."
-    )
+    left_out = f"; left out {causes}" if causes else ""
+    print(f"Kept {writer.kept:,} of {manifest.rows * options.samples:,} answers{left_out}.")
     print(f"{options.output}: {writer.kept} rows, sha256 {sha256}")
     print(f"Next: truetune train JOB {shlex.quote(f'data.train.path={options.output}')} data.train.sha256={sha256}")
 
 
-def _check_options(options: GenerateOptions, output: Location, kept: Location) -> None:
+def _check_options(options: GenerateOptions) -> None:
     if (options.answer or options.min_score is not None) and not options.metrics:
         raise InputError("--answer and --min-score go with a scorer. Add one, such as --metric number.")
     if not (options.temperature == 0 or 0.01 <= options.temperature <= 100):
         raise InputError("--temperature: it must be 0, for the likeliest answer, or from 0.01 to 100.")
     if options.samples > 1 and not options.temperature:
         raise InputError("--samples: at temperature 0 they would all be one answer. Add --temperature, such as 0.8.")
-    if output.resolve() == locate(options.data).resolve():
-        raise InputError(f"--output: {output} is also --data. Choose another name.")
-    if output.exists() and not (output.is_file() and (options.overwrite or kept.exists())):
-        raise InputError(f"--output: {output} holds something else. Choose another name, or pass --overwrite.")
-    output.parent.absolute().check_writable("--output")
 
 
 def _find_teacher(options: GenerateOptions, manifest: Manifest, copies: ExitStack) -> Candidate:
@@ -113,11 +113,10 @@ def _batches(manifest: Manifest, options: GenerateOptions) -> Iterator[list[Row]
 
 
 def _answer(
-    teacher: Candidate, batches: list[list[Row]], saved: SavedAnswers, workers: int | None, display: Display
+    teacher: Candidate, missing: list[list[Row]], total: int, saved: SavedAnswers, workers: int | None, display: Display
 ) -> None:
-    """Has the teacher answer the batches that aren't saved yet."""
-    missing = [batch for batch in batches if saved.read(batch) is None]
-    total, done = sum(map(len, batches)), sum(map(len, batches)) - sum(map(len, missing))
+    """Has the teacher answer the `missing` batches, and saves each. `total` counts the saved answers too."""
+    done = total - sum(map(len, missing))
     if done:
         display.say(f"{done:,} of {total:,} answers are already written.")
     if not missing:

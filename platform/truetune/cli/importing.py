@@ -1,9 +1,9 @@
 """Runs `truetune data import`. Its output files appear together or not at all."""
 
-import re
+import os
 import shlex
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import get_args
@@ -20,12 +20,12 @@ from truetune.job.base_model import find_model
 from truetune.job.hashes import hash_file
 from truetune.job.model_files import ModelFiles
 from truetune.job.schema import ManifestPin, Source, Split
-from truetune.storage.location import Location, locate
+from truetune.storage.location import locate
+from truetune.storage.outputs import Output, check_places, drafting
 
-# How a file that we wrote begins. Another is replaced only with --overwrite.
-_MANIFEST = rb'\{"schema_version": "(barun-sft-example|truetune-\w+)-v1", "id": '
 SPLITS = {"train": "--output", "val": "--val-output", "test": "--test-output"}
-STARTS = dict.fromkeys(SPLITS.values(), _MANIFEST) | {"--skipped": rb'\{"place": "(line|row) .*", "cause": '}
+# How each file will begin, so that one of another kind is refused before any row is read.
+STARTS = dict.fromkeys(SPLITS.values(), b'{"schema_version": "') | {"--skipped": b'{"place": "'}
 
 
 @dataclass(frozen=True)
@@ -39,14 +39,14 @@ class Outputs:
 def import_files(sources: Sources, options: ImportOptions, outputs: Outputs) -> None:
     """Imports the files, and prints a summary."""
     names, notes = outputs.names, Notes()
-    locations = {flag: locate(name) for flag, name in names.items()}
+    targets = [Output(flag, locate(name), outputs.overwrite) for flag, name in names.items()]
     options.named_layout()  # refuses a mistake in the flags before any download
     try:
         with ExitStack() as stack:
             inputs = stack.enter_context(source_files(sources, options.reading, notes))
-            _check_outputs(inputs, locations, outputs.overwrite)
-            base = find_model(Source(name=outputs.model)) if "--job" in locations else None
-            drafts = {flag: stack.enter_context(path.resolve().new_file()) for flag, path in locations.items()}
+            _check_outputs(targets, inputs, reads_stdin="-" in sources.names)
+            base = find_model(Source(name=outputs.model)) if "--job" in names else None
+            drafts = dict(zip(names, stack.enter_context(drafting(targets)), strict=True))
             skipped = None
             if "--skipped" in drafts:
                 skipped = stack.enter_context(drafts["--skipped"].open("w", encoding="utf-8"))
@@ -64,7 +64,7 @@ def import_files(sources: Sources, options: ImportOptions, outputs: Outputs) -> 
             if base:
                 drafts["--job"].write_bytes(_job(base, outputs, conversion, files, hashes, notes))
     except OSError as error:
-        where, cause = error.filename or locations["--output"], error.strerror or first_line(error)
+        where, cause = error.filename or names["--output"], error.strerror or first_line(error)
         raise InputError(f"{where}: can't be written ({cause}). Choose another place.") from None
     _print_summary(options, conversion, notes, names.get("--skipped"))
     for split in files:
@@ -98,28 +98,26 @@ def _job(
         PurePath(path.name).stem, outputs.model, base, pins, drafts, template, conversion.has_preferences
     )
     notes.warnings |= {warning: warning for warning in warnings}
-    if not outputs.overwrite and path.exists() and path.read_bytes() != text.encode():
-        raise InputError(
-            f"--job: {path} is already there. Pass --overwrite to replace it; or leave out --job, and run "
-            "`truetune pin` on it."
-        )
     return text.encode()
 
 
-def _check_outputs(inputs: list[SourceFile], locations: dict[str, Location], overwrite: bool) -> None:
-    """Raises if an output isn't a plain file, or would replace an input, another output or an unrelated file."""
-    taken = {file.path.resolve(): "the input" if len(inputs) == 1 else "an input" for file in inputs}
-    for flag, path in locations.items():
-        if (other := taken.setdefault(path.resolve(), flag)) != flag:
-            raise InputError(f"{flag}: {path} is also {other}. Choose another name.")
-        if path.exists() and not path.is_file():
-            raise InputError(f"{flag}: {path} is a folder or a device. Name a file.")
+def _check_outputs(targets: list[Output], inputs: list[SourceFile], reads_stdin: bool) -> None:
+    """Refuses the outputs that can be refused before any row is read."""
+    check_places(targets, {file.path: "the input" if len(inputs) == 1 else "an input" for file in inputs})
+    for target in targets:
+        flag, path = target.flag, target.path
+        if reads_stdin and isinstance(path, Path) and _is_stdin(path):
+            raise InputError(f"{flag}: {path} is also the input. Choose another name.")
         if (suffix := PurePath(path.name.lower()).suffix) in PACKINGS:
             raise InputError(f"{flag}: {path} would be plain text, whatever its name. Leave out the {suffix}.")
-        if flag in STARTS and path.exists() and not overwrite:
-            with path.open("rb") as file:
-                if (start := file.read(200)) and not re.match(STARTS[flag], start):
-                    raise InputError(f"{flag}: {path} holds something else. Choose another name, or pass --overwrite.")
+        target.require_start(STARTS.get(flag, b""))
+
+
+def _is_stdin(path: Path) -> bool:
+    """Returns whether the shell opened this file as standard input."""
+    with suppress(OSError):
+        return os.path.samestat(path.stat(), os.fstat(sys.stdin.fileno()))
+    return False
 
 
 def _print_summary(options: ImportOptions, conversion: Conversion, notes: Notes, skipped: str | None) -> None:

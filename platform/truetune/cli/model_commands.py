@@ -66,14 +66,17 @@ def export(
     type: Annotated[
         str, option("T", "f32, f16, bf16 or q8_0; with llama.cpp installed, q6_k, q5_k_m, q4_k_m or q4_0.")
     ] = "q8_0",
-    force: Annotated[bool, typer.Option("--force", help="Replace the file if it is there.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the file and its Modelfile, if they hold something else.")
+    ] = False,
+    force: Annotated[bool, typer.Option("--force", help="As --overwrite, but never replace a Modelfile.")] = False,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Let the model run its code.")] = False,
 ) -> None:
     """Write a model for llama.cpp and Ollama."""
     from truetune.cli.exporting import export_model
 
     with interruptible():
-        export_model(model, gguf, type.lower(), force, trust_remote_code)
+        export_model(model, gguf, type.lower(), overwrite, force, trust_remote_code)
 
 
 @app.command("eval")
@@ -86,6 +89,7 @@ def eval_(
     answer: Annotated[str | None, option("RE", "Its last match stands for an answer, and for a reference.")] = None,
     max_new_tokens: Annotated[int | None, option("N", "By default, from the longest reference.", min=1)] = None,
     output: Annotated[str | None, option("FILE", "Gets a line of JSON for each model and row.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a file that holds something else.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
     chat_template: Annotated[str | None, option("T", "chatml, plain or a .jinja file, for every model.")] = None,
     workers: Annotated[int | None, option("N", "Threads here, or workers on a cluster.", min=1)] = None,
@@ -97,6 +101,6 @@ def eval_(
     """
     from truetune.cli.evaluating import EvalOptions, evaluate
 
-    scoring = metric or [], answer, max_new_tokens
+    scoring, results = (metric or [], answer, max_new_tokens), (output, overwrite, as_json)
     with interruptible():
-        evaluate(EvalOptions(models, data, *scoring, output, as_json, chat_template, workers, trust_remote_code))
+        evaluate(EvalOptions(models, data, *scoring, *results, chat_template, workers, trust_remote_code))

@@ -18,7 +18,7 @@ def run(cli):
 @pytest.fixture
 def imported(run):
     def imported(*arguments):
-        outcome = run(*arguments)
+        outcome = run(*arguments, "--overwrite")
         assert outcome.returncode == 0, outcome.stderr
         return read()
 

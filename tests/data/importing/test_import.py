@@ -304,6 +304,29 @@ def test_no_file_of_the_users_is_lost(run, cli):
     assert pairs(read()) == PAIRS
 
 
+@pytest.mark.parametrize("edited", ["out.jsonl", "val.jsonl", "test.jsonl", "bad.jsonl"])
+def test_an_import_can_be_repeated_until_an_output_is_edited(run, edited):
+    records = [{"q": f"q{n}: ", "a": "a" * n} for n in range(10)]
+    flags = *NAMED, "--val-output=val.jsonl", "--test-output=test.jsonl", "--skipped=bad.jsonl"
+    assert [run("a.jsonl", records, *flags).returncode for _ in range(2)] == [0, 0]
+    Path(edited).write_bytes(Path(edited).read_bytes() * 2)
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    assert f"{edited} is already there" in run("a.jsonl", records, *flags).refusal()
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+    assert run("a.jsonl", records, *flags, "--overwrite").returncode == 0
+    assert Path(edited).read_bytes() * 2 == before[Path(edited)]
+
+
+def test_standard_input_is_not_replaced_by_its_own_import(cli, monkeypatch):
+    tiny.write_manifest(Path("a.jsonl"), tiny.rows(10))
+    with Path("a.jsonl").open() as redirected:
+        monkeypatch.setattr("sys.stdin", redirected)
+        assert (
+            "is also the input" in cli("data", "import", "-", "--output=a.jsonl", "--limit=1", "--overwrite").refusal()
+        )
+    assert len(read("a.jsonl")) == 10
+
+
 def test_the_job_that_it_writes_passes_check(run, cli, llama):
     records = [
         {"messages": [user(f"go {n} " + "x" * 1100 * (n == 3)), OPENAI["messages"][1]], "tools": TOOLS}
@@ -356,7 +379,7 @@ def test_quotes_are_read_either_way_on_request_and_a_csv_file_only_warns(run, im
     text = 'q\ta\n1\t"He said\n2\t5"\n'
     assert pairs(imported("a.tsv", text, *NAMED, "--no-quoting")) == [("1", '"He said'), ("2", '5"')]
     assert pairs(imported("a.tsv", text, *NAMED, "--quoting")) == [("1", "He said\n2\t5")]
-    assert "--no-quoting" in run("a.csv", text.replace("\t", ","), *NAMED).stderr
+    assert "--no-quoting" in run("a.csv", text.replace("\t", ","), *NAMED, "--overwrite").stderr
     assert pairs(read()) == [("1", "He said\n2,5")]
 
 
@@ -395,15 +418,15 @@ def test_a_system_prompt_is_text_or_a_column(run, imported):
     assert systems("{role}")[0]["content"] == systems("role")[0]["content"] == "Tutor"
     assert 'Did you mean "q"' in run("a.jsonl", RECORDS, *NAMED, "--system", "{qq}").refusal()
     own = [{"role": "system", "content": "Own"}, user("1"), assistant("2")]
-    assert "of their own" in run("a.jsonl", [{"messages": own}], "--system", "Other").stderr
+    assert "of their own" in run("a.jsonl", [{"messages": own}], "--system", "Other", "--overwrite").stderr
     assert read()[0]["messages"] == own
 
 
 def test_a_prompt_that_runs_into_its_target_is_warned_of(run):
     record = {"q": "What is the word for age?", "a": "age_limit"}
     assert "for age?age_limit" in run("a.jsonl", [record], *NAMED).stderr
-    assert run("a.jsonl", [record], "--prompt", "{q}\\n", "--target", "a").stderr == ""
-    assert run("a.jsonl", [record], *NAMED, "--chat").stderr == ""
+    assert run("a.jsonl", [record], "--prompt", "{q}\\n", "--target", "a", "--overwrite").stderr == ""
+    assert run("a.jsonl", [record], *NAMED, "--chat", "--overwrite").stderr == ""
 
 
 def test_a_limit_and_a_test_split(imported):

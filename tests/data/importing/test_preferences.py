@@ -86,5 +86,5 @@ def test_public_pairs(cli):
     assert (
         "6 rows were left out" in cli("data", "import", published, "--output", "out.jsonl", "--skipped", "bad").stdout
     )
-    cli("data", "import", folder / "awkward" / "lf-dpo.json", "--output", "out.jsonl")
+    cli("data", "import", folder / "awkward" / "lf-dpo.json", "--output", "out.jsonl", "--overwrite")
     assert [(len(row["prompt"]), row["chosen"]) for row in read()] == [(3, [assistant("x")])]

@@ -18,7 +18,7 @@ def write(*names):
 
 @pytest.fixture
 def take(cli):
-    return lambda *arguments: cli("data", "import", *arguments, "--output", "out.jsonl")
+    return lambda *arguments: cli("data", "import", *arguments, "--output", "out.jsonl", "--overwrite")
 
 
 def texts(outcome):

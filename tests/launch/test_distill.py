@@ -22,7 +22,7 @@ def job_of(folder, student, teacher, store, rows=ROWS, **distill):
 
 
 def stored(folder):
-    return {name: path.read_bytes() for name, path in files_in(folder).items()}
+    return {name: path.read_bytes() for name, path in files_in(folder, "*/part-*").items()}
 
 
 def test_a_gemma_teacher_and_a_llama_student_on_two_workers(cli, cluster, store, tmp_path, llama, gemma):
@@ -88,6 +88,7 @@ def test_a_cache_on_s3_outlives_a_lost_teacher_and_is_repaired_and_shared(store,
         first.wait_until(lambda: ray_actors(TEACHERS), "the teacher")
         ray_actors(TEACHERS)[0].kill()
         first.end(0)
+    assert len(files_in(cache, "*/.used")) == 2  # the last use of each split's entry, for `truetune cache`
     whole = stored(cache)
     gone, damaged, *_ = whole
     (cache / gone).unlink()

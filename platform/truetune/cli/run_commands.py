@@ -31,9 +31,11 @@ def cache(
         list[str] | None,
         typer.Argument(metavar="[DIR]...", help="Each a data.cache or a distill.cache. Left out: the usual places."),
     ] = None,
-    prune: Annotated[bool, typer.Option("--prune", help="Delete the entries that are shown.")] = False,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Delete those entries, unless a command is using them.")
+    ] = False,
     older_than: Annotated[
-        float | None, option("DAYS", "Only entries last written before then. With --prune, 30 if left out.", min=0)
+        float | None, option("DAYS", "Only entries unused for so long. With --prune, 30 if left out.", min=0)
     ] = None,
     kind: Annotated[list[str] | None, option("K", "Only tokens, teacher, kernels, checks or models.")] = None,
 ) -> None:
@@ -108,7 +110,7 @@ def verify(
         with interruptible(), RunDisplay() as screen:
             finding = replay_run(folder, after_step, workers, Display(screen.show))
         report_findings([finding], "The replay gave other bytes")
-    print(f"{run} matches its record{', and the replay gave the same bytes' * replay}.")
+    print(f"{run} matches its record{', and the replay gave the same bytes' if replay else ''}.")
 
 
 @app.command()

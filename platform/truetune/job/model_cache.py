@@ -7,6 +7,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from truetune.storage import usage
 from truetune.storage.local import LocalPath
 from truetune.storage.location import Location
 
@@ -22,11 +23,13 @@ def local_folder(source: Location, patterns: Iterable[str]) -> Path:
 
 
 def cache_folder(made_from: object) -> Path:
-    """Returns this machine's folder for a model that is copied or converted from something."""
+    """Returns this machine's folder for a model that is copied or converted from something, marked as in use."""
     from huggingface_hub import cached_assets_path
 
     name = hashlib.sha256(repr(made_from).encode()).hexdigest()[:32]
-    return cached_assets_path("truetune", f"models-v{FORMAT_VERSION}", name)
+    folder = cached_assets_path("truetune", f"models-v{FORMAT_VERSION}", name)
+    usage.use(LocalPath(folder))
+    return folder
 
 
 def fetch_missing(source: Location, patterns: Iterable[str], folder: Path) -> None:

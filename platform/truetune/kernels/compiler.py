@@ -17,6 +17,7 @@ from huggingface_hub import cached_assets_path
 from torch import Tensor
 
 from truetune.errors import first_line
+from truetune.storage import usage
 from truetune.storage.local import LocalPath
 
 SOURCES = [Path(__file__).with_name("c") / f"{name}.c" for name in ("matmul", "few_rows", "rows", "attention")]
@@ -59,7 +60,9 @@ def _compiled(*flags: str) -> Library:
             with tempfile.TemporaryDirectory() as scratch:
                 _run([*command, "-lm", "-o", f"{scratch}/kernels.so"], source)
                 LocalPath(file).write_atomically(Path(scratch, "kernels.so").read_bytes(), shared=True)
-        return Library(ctypes.CDLL(str(file)), "".join(re.findall(r'__VERSION__ "(.*)"', macros)) or compiler)
+        functions = ctypes.CDLL(str(file))
+        usage.use(LocalPath(file))  # after loading, which closes the file and so would end the lock on it
+        return Library(functions, "".join(re.findall(r'__VERSION__ "(.*)"', macros)) or compiler)
     except (OSError, ValueError, subprocess.CalledProcessError) as error:
         faults = re.findall(r".*error.*", getattr(error, "stderr", ""))
         raise NotCompiled(faults[0] if faults else first_line(error)) from None

@@ -21,6 +21,7 @@ from truetune.launch.worker.node_model import model_on_this_node
 from truetune.runs.environment import Environment, library_versions
 from truetune.runs.failure import translate_errors
 from truetune.runs.record import read_record
+from truetune.storage import usage
 
 CARRY_ON = "Run the same command again: it keeps the parts that are done."
 
@@ -32,6 +33,8 @@ def fill_caches(
     display: Display,
 ) -> list[Environment]:
     """Makes the parts that are missing, and returns the different environments that all were computed in."""
+    for cache in caches.values():
+        usage.use(cache.folder)
     parts = [(split, part) for split, cache in caches.items() for part in cache.parts]
     display.say(f"Teacher cache: {len(parts)} parts in {caches['train'].root}.")
     environments, made = set(), 0

@@ -10,6 +10,9 @@ from pathlib import Path
 
 from huggingface_hub import cached_assets_path
 
+from truetune.storage import usage
+from truetune.storage.local import LocalPath
+
 FORMAT_VERSION = 1
 CHECKED_CODE = ("compat.py", "distributed/*.py", "kernels/*.py", "kernels/c/*.c", "model/*.py")
 
@@ -38,7 +41,9 @@ class PassedCheck:
 
     @property
     def _path(self) -> Path:
-        return cached_assets_path("truetune", "parity", "passed") / self.name
+        folder = cached_assets_path("truetune", "parity", "passed")
+        usage.use(LocalPath(folder))
+        return folder / self.name
 
 
 @functools.cache

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
+from truetune.storage import usage
 from truetune.storage.location import Location, files_in, locate
 
 KINDS = ("tokens", "teacher", "kernels", "checks", "models")
@@ -25,13 +27,8 @@ class Entry:
     path: Location
     files: int
     size: int  # in bytes
-    written: float  # the last time
-
-    def delete(self) -> None:
-        if self.path.is_file():
-            self.path.unlink()
-        else:
-            self.path.remove_tree()
+    used: float  # the last time that it was read or written
+    is_in_use: bool
 
 
 def own_entries() -> Iterator[Entry]:
@@ -46,13 +43,20 @@ def own_entries() -> Iterator[Entry]:
 def entries_in(folder: Location) -> Iterator[Entry]:
     """Yields the token tables and the teacher's logits in a job's data.cache or distill.cache."""
     for path in (each for each in folder.glob("v*") if ENTRY.fullmatch(each.name)):
-        names = [name for name in files_in(path) if not name.endswith(".partial")]
-        for kind in (kind for kind, pattern in FILES.items() if names and all(map(pattern.fullmatch, names))):
-            yield from filter(None, [_entry(kind, path)])
+        names = files_in(path)
+        content = [name for name in names if not (name.endswith(".partial") or usage.is_marker(name))]
+        kinds = [kind for kind, pattern in FILES.items() if all(map(pattern.fullmatch, content))]
+        if kinds and (content or usage.USED in names):
+            yield from filter(None, [_entry(kinds[0], path)])
 
 
 def _entry(kind: str, path: Location) -> Entry | None:
-    stats = [each.stat() for each in ([path] if path.is_file() else files_in(path).values())]
+    stats = {}
+    for name, file in ({path.name: path} if path.is_file() else files_in(path)).items():
+        with suppress(FileNotFoundError):  # a running command has renamed its draft
+            stats[name] = file.stat()
     if not stats:
         return None
-    return Entry(kind, path, len(stats), sum(each.st_size for each in stats), max(each.st_mtime for each in stats))
+    sizes = [stat.st_size for name, stat in stats.items() if not usage.is_marker(name)]
+    used = max(stat.st_mtime for stat in stats.values())
+    return Entry(kind, path, len(sizes), sum(sizes), used, usage.is_in_use(path))

@@ -1,7 +1,6 @@
 """Token tables kept on disk, one file for each chunk, so that a later command needn't make them again."""
 
 import dataclasses
-import functools
 import hashlib
 import json
 import zlib
@@ -17,6 +16,7 @@ import truetune.data
 from truetune.data.manifest import Chunk
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
 from truetune.data.tokenize.tables import tokenise
+from truetune.storage import usage
 from truetune.storage.location import Location, locate
 from truetune.threads import in_order
 
@@ -35,12 +35,17 @@ class TokenCache:
         code = [path.read_text("utf-8") for path in source_files()]
         made_by = [dataclasses.asdict(tokenizer), code, version("tokenizers"), version("transformers")]
         key = hashlib.sha256(json.dumps(made_by).encode()).hexdigest()[:32]
-        return TokenCache(tokenizer, locate(folder).absolute() if folder else None, key)
+        cache = TokenCache(tokenizer, locate(folder).absolute() if folder else None, key)
+        if cache.root:
+            usage.use(cache._folder)
+        return cache
 
     def table(self, chunk: Chunk) -> pa.Table:
         """Returns a chunk's table, from the cache if it is there. A damaged or read-only cache only costs time."""
-        name = f"{chunk.split}-{'first-' * (chunk.start == 0)}{chunk.sha256.hex()}.arrow"
+        name = f"{chunk.split}-{'first-' if chunk.start == 0 else ''}{chunk.sha256.hex()}.arrow"
         with suppress(OSError):
+            if not self.root:  # the folder is this machine's, which need not be the one that called `of`
+                usage.use(self._folder)
             whole = (self._folder / name).read_bytes()
             if whole[-4:] == _checksum(name, content := memoryview(whole)[:-4]):
                 return pa.ipc.open_stream(content).read_all()
@@ -67,7 +72,6 @@ def source_files() -> list[Path]:
     return sorted(Path(truetune.data.__file__).parent.rglob("*.py"))
 
 
-@functools.cache
 def _own_root() -> Location:
     from huggingface_hub import cached_assets_path
 

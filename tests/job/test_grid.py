@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests import tiny
-from truetune.job.grid import grid_warnings, trials_of
+from truetune.job.grid import trials_of
 from truetune.runs.sweeps import Standing, ranked, shares, survivors
 
 
@@ -33,24 +33,6 @@ def test_trials_share_the_teacher_cache_of_ordinary_runs(job, gemma):
     assert {trial.job.distill.cache for trial in trials} == {"runs/teacher-cache"}
 
 
-def test_scores_that_measure_other_things_are_warned_of(job):
-    assert not grid_warnings(trials_of(job, [], ["train.seed=1,2"]))
-    assert "model.name can change what val_loss measures" in grid_warnings(trials_of(job, [], ["model.name=a,b"]))[0]
-
-
-@pytest.mark.parametrize(
-    ("settings", "tried", "warns"),
-    [
-        (["preference.loss=dpo", "train.best_by=val_reward_margin"], "preference.beta=0.05,0.5", True),
-        (["preference.loss=dpo", "lora.r=4"], "model.adapter=a,b", True),
-        (["distill.teacher.name=t", "train.best_by=val_kl_loss"], "distill.temperature=1,2", True),
-        (["distill.teacher.name=t"], "distill.temperature=1,2", False),  # val_loss is the cross-entropy
-    ],
-)
-def test_a_key_that_rescales_the_ranking_figure_is_warned_of(job, settings, tried, warns):
-    assert bool(grid_warnings(trials_of(job, settings, [tried]))) == warns
-
-
 def test_rounds_and_ranks():
     assert [shares(count, True) for count in (1, 2, 4, 5, 9)] == [
         [1], [0.5, 1], [0.5, 1], [0.25, 0.5, 1], [0.125, 0.25, 0.5, 1],
@@ -71,6 +53,7 @@ def test_rounds_and_ranks():
         ("train.epoch=1,2", "Did you mean train.epochs?"),
         ("train.learning_rate=1e-3,0.001", "are the same job"),
         ("train.seed=1 train.seed=2", "twice"),
+        ("data.val=null", "has no data.val"),
         ("output=a,b", "all trials share"),
         ("data.val=val.jsonl,gone.jsonl", "With data.val=val.jsonl: val.jsonl: has no pin"),
         (" ".join(f"train.{key}=1,2,3,4,5,6,7,8,9,10,11" for key in ("seed", "epochs", "batch_size")), "1,331 trials"),

@@ -63,6 +63,13 @@ def test_halving_ends_with_the_bytes_of_an_ordinary_run(cli, cluster, lora_run, 
     assert slow.results()["weights"] != best.results()["weights"]
     assert [run.folder.joinpath("logs/attempt-003").exists() for run in (slow, best)] == [False, False]
 
+    narrower = cli("sweep", lora_run.job, "--try=train.learning_rate=0.00001", *command[5:])  # the worst, spelt anew
+    ranked = read_json(tmp_path / "swept/sweep.json")
+    assert [trial["output"] for trial in ranked["trials"]] == [str(slow.folder), str(best.folder)]
+    assert ranked["best"] == str(best.folder)
+    assert [line.split()[1] for line in narrower.stdout.splitlines()[1:3]] == ["0.01", "0.00001"]
+    assert narrower.stdout.splitlines()[-2:] == done.stdout.splitlines()[-2:]
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])

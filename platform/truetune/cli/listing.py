@@ -8,7 +8,7 @@ from typing import Any
 
 from truetune.cli.running import warn
 from truetune.errors import InputError, TruetuneError, quote
-from truetune.job.grid import Trial
+from truetune.job.grid import Trial, as_override
 from truetune.runs import sweeps
 from truetune.runs.folder import RunFolder
 from truetune.runs.overview import overviews
@@ -45,16 +45,20 @@ def list_runs(folder: Location, as_json: bool) -> None:
         print(table(rows))
 
 
-def show_ranking(result: dict[str, Any], trials: Sequence[Trial], command: list[str], output: str) -> None:
+def show_ranking(result: dict[str, Any], grid: Sequence[Trial], command: list[str], output: str) -> None:
     """Prints a sweep's trials from the best on, and how to train the winner. Raises if there is none."""
     metric, ended = result["best_by"], result["trials"]
+    # The grid's trials come first. Those of earlier commands may differ in more keys.
+    keys = list(dict.fromkeys(key for each in ended for key in each["overrides"]))
+    values = [{key: trial.text_of(key) for key in keys} for trial in grid]
+    values += [{key: as_override(each["overrides"][key]) for key in keys} for each in ended[len(grid) :]]
     standings = {n: sweeps.Standing(x["state"], x["score"], x["step"], share=x["share"]) for n, x in enumerate(ended)}
     order = sweeps.by_promise(standings, metric)
-    rows: list[Sequence[object]] = [("rank", *trials[0].values, metric, "step", "state", "run")]
+    rows: list[Sequence[object]] = [("rank", *keys, metric, "step", "state", "run")]
     for rank, number in enumerate([*order, *(n for n in standings if n not in order)], 1):
         each = standings[number]
         figures = ("-", "-", "-") if each.score is None else (rank, f"{each.score:.4f}", each.step)
-        rows.append((figures[0], *trials[number].values.values(), *figures[1:], each.state, ended[number]["output"]))
+        rows.append((figures[0], *values[number].values(), *figures[1:], each.state, ended[number]["output"]))
     print(table(rows))
     if not result["best"]:
         raise TruetuneError(f"No trial finished. The first says: {next(x['cause'] for x in ended if x['cause'])}")
@@ -62,7 +66,7 @@ def show_ranking(result: dict[str, Any], trials: Sequence[Trial], command: list[
         warn([f"{failed} of the trials failed, and aren't ranked. The same command tries them again."])
     if RunFolder(locate(output)).record.exists():
         warn([f"{output} holds an earlier run too, and stands for that. For the winner, name {result['best']}."])
-    chosen = [f"{key}={value}" for key, value in trials[order[0]].values.items()]
+    chosen = [f"{key}={values[order[0]][key]}" for key in ended[order[0]]["overrides"]]
     own = f"output={locate(output).parent / f'{locate(output).name}-best'}"
     print(f"Best: {result['best']}")
     print(f"To train it by itself: {shlex.join([*command, *chosen, own])}")

@@ -2,10 +2,12 @@
 
 import hashlib
 import itertools
+import json
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +19,32 @@ from truetune.storage.location import locate, redacted
 MAX_TRIALS = 1000
 TRIALS = "trials"  # their folder, in the sweep's
 SHARED_KEYS = re.compile(r"name|output|mlflow(\..*)?|train\.best_by")
-# With two values of one of these, two losses are means over different things.
-CHANGES_THE_LOSS = re.compile(
-    r"data\.(val.*|max_seq_len|pair_tokens)|model\.(name|chat_template.*|new_tokens)"
-    r"|preference(\.(loss|beta|gamma|sft_weight))?|grpo(\.(?!group_size).*)?|distill\.(on_policy|max_new_tokens)"
-)
 
 
 @dataclass(frozen=True)
 class Trial:
     values: dict[str, str]  # of the keys that are tried, as they were typed
     job: Job  # with an output and a name of its own
+    is_earlier: bool = False  # whether it is no part of this grid, and an earlier command finished it
+
+    @property
+    def folder_name(self) -> str:
+        return locate(str(self.job.output)).name
+
+    def in_folder(self, folder_name: str, run_name: str) -> "Trial":
+        """Returns the same trial in another folder of its sweep."""
+        output = str(locate(str(self.job.output)).parent / folder_name)
+        return replace(self, job=self.job.model_copy(update={"output": output, "name": run_name}))
+
+    def text_of(self, key: str) -> str:
+        """Returns the job's value of any dotted key, as an override would give it."""
+        if key in self.values:
+            return self.values[key]
+        value: Any = self.job.model_dump(mode="json")
+        for name in key.split("."):
+            parts = {str(index): item for index, item in enumerate(value)} if isinstance(value, list) else value
+            value = parts.get(name) if isinstance(parts, dict) else None
+        return as_override(value)
 
     @property
     def label(self) -> str:
@@ -45,6 +62,11 @@ class Trial:
         }
 
 
+def as_override(value: Any) -> str:
+    """Returns a value from JSON as the text after an override's equals sign."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 def trials_of(path: Path, overrides: Sequence[str], tries: Sequence[str]) -> list[Trial]:
     """Returns every combination, with the last flag's values changing fastest."""
     choices: dict[str, list[str]] = {}
@@ -59,6 +81,11 @@ def trials_of(path: Path, overrides: Sequence[str], tries: Sequence[str]) -> lis
     for combination in itertools.product(*choices.values()):
         values = dict(zip(choices, combination, strict=True))
         job = load_job(path, [*overrides, *(f"{key}={value}" for key, value in values.items())])
+        if not job.data.val:
+            raise InputError(
+                f"{path}: has no data.val, and figures from train rows would rank first the trial that overfits most. "
+                "Split some rows off with `truetune data import --val-output`, and name them in data.val."
+            )
         name = _folder_name(values)
         own = {"output": str(locate(str(job.output)) / TRIALS / name), "name": f"{job.name[:100]}-{name}"}
         trial = Trial(values, job.model_copy(update=own))
@@ -67,31 +94,18 @@ def trials_of(path: Path, overrides: Sequence[str], tries: Sequence[str]) -> lis
     return list(trials.values())
 
 
-def grid_warnings(trials: Sequence[Trial]) -> list[str]:
-    """Returns what makes the ranking doubtful."""
-    job, warnings = trials[0].job, []
-    varied = [key for key in trials[0].values if len({trial.values[key] for trial in trials}) > 1]
-    for key in varied:
-        if _changes_the_measure(key, job):
-            warnings.append(
-                f"{key} can change what {job.train.best_by} measures, so the ranking may mislead. "
-                "Compare the trials with `truetune eval` too."
-            )
-    if not job.data.val:
-        warnings.append("With no data.val, trials are ranked on train rows, which favours overfitting. Add one.")
-    return warnings
-
-
-def _changes_the_measure(key: str, job: Job) -> bool:
-    """Returns whether one model could get two values of `train.best_by` under two values of the key."""
-    metric = job.train.best_by
-    if key.startswith(("data.val", "eval")):
-        return True
-    if not re.search("loss|perplexity|reward|^val_accuracy$", metric):
-        return False
-    if key.startswith(("distill.teacher", "distill.temperature", "distill.top_k")):
-        return bool(job.on_policy) or metric == "val_kl_loss"
-    return bool(CHANGES_THE_LOSS.fullmatch(key)) or (job.has_reference and key.startswith("model.adapter"))
+@contextmanager
+def blaming(trial: Trial) -> Iterator[None]:
+    """Has a refusal in the block say which trial it is about."""
+    try:
+        yield
+    except InputError as error:
+        if trial.is_earlier:
+            raise InputError(
+                f"{trial.job.output}: this earlier trial of the sweep can't be ranked with the new ones, since its "
+                f"inputs have changed. Set another output, or move that trial away. The cause: {error}"
+            ) from None
+        raise InputError(f"With {trial.label}: {error}") from None
 
 
 def _parse(text: str) -> tuple[str, list[str]]:
@@ -116,7 +130,7 @@ def _parse(text: str) -> tuple[str, list[str]]:
 
 
 def _folder_name(values: dict[str, str]) -> str:
-    """Returns a name that shows the values, and that is the same in any sweep that has them."""
+    """Returns a name that shows the values, in the same order in any sweep that has them."""
     text = "_".join(f"{key.removeprefix('train.')}-{value}" for key, value in sorted(values.items()))
     plain = re.sub(r"[^a-z0-9_.+-]+", "-", text.lower())[:80]
     return text if plain == text else f"{plain.strip('-')}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"

@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from truetune.errors import InputError
-from truetune.job.grid import TRIALS, Trial, grid_warnings
+from truetune.job.grid import TRIALS, Trial, blaming
 from truetune.job.schema import Cluster
 from truetune.launch.cluster.connect import ray_cluster
 from truetune.launch.display import Display
 from truetune.launch.run import run_job, with_store
 from truetune.preflight.checks import Inputs, check_inputs
+from truetune.preflight.comparability import require_comparable
+from truetune.preflight.earlier_trials import place_trials
 from truetune.preflight.memo import Memo
 from truetune.runs import sweeps
 from truetune.runs.failure import translate_errors
@@ -25,34 +26,39 @@ from truetune.tracking.sync import tracked
 
 @dataclass(frozen=True)
 class Sweep:
-    trials: Sequence[Trial]
+    trials: Sequence[Trial]  # the grid's, and then any others that earlier commands finished
     job_path: Path
     folder: RunFolder  # the job's output, which may hold a run too
     entry: dict[str, str]  # its id and its name, for its trials' records
     display: Display
     memo: Memo
 
-    def inputs(self, number: int) -> Inputs:
-        return check_inputs(with_store(self.trials[number].job)[0], self.job_path, self.memo)
+    @property
+    def grid(self) -> list[int]:
+        """The numbers of the trials that this command asks for."""
+        return [number for number, trial in enumerate(self.trials) if not trial.is_earlier]
 
-    def refusal(self, number: int, error: InputError) -> InputError:
-        return InputError(f"With {self.trials[number].label}: {error}")
+    def inputs(self, number: int) -> Inputs:
+        return _inputs(self.trials[number], self.job_path, self.memo)
+
+
+def _inputs(trial: Trial, job_path: Path, memo: Memo) -> Inputs:
+    with blaming(trial):
+        return check_inputs(with_store(trial.job)[0], job_path, memo)
 
 
 def run_sweep(
-    trials: Sequence[Trial], name: str, job_path: Path, halving: bool, publishes_all: bool, display: Display
+    grid: Sequence[Trial], name: str, job_path: Path, halving: bool, publishes_all: bool, display: Display
 ) -> dict[str, Any]:
     """Runs a sweep to its end, from wherever an earlier command left it. Returns what sweep.json holds."""
-    folder, (job, uri) = RunFolder(sweeps.folder_of(trials[0]).path.parent.parent), with_store(trials[0].job)
+    folder, (job, uri) = RunFolder(sweeps.folder_of(grid[0]).path.parent.parent), with_store(grid[0].job)
     folder.path.check_writable("output")
-    sweep = Sweep(trials, job_path, folder, {"id": sweeps.sweep_id(folder.path), "name": name}, display, Memo())
-    for number in range(len(trials)):
-        try:
-            sweep.inputs(number)
-        except InputError as error:
-            raise sweep.refusal(number, error) from None
-    for warning in grid_warnings(trials):
-        display.warn(warning)
+    memo = Memo()
+    inputs_of = partial(_inputs, job_path=job_path, memo=memo)
+    placed, earlier = place_trials(grid, inputs_of)
+    trials = [*placed, *earlier]
+    require_comparable(trials, inputs_of)
+    sweep = Sweep(trials, job_path, folder, {"id": sweeps.sweep_id(folder.path), "name": name}, display, memo)
     with folder.lock(keep_if=TRIALS), translate_errors(folder):
         try:
             standings = _train_in_rounds(sweep, halving)
@@ -70,12 +76,14 @@ def run_sweep(
 
 def _train_in_rounds(sweep: Sweep, halving: bool) -> dict[int, Standing]:
     """Returns how each trial ended. A round waits for all of its trials, so that timing decides nothing."""
-    trials, metric, standings = sweep.trials, sweep.trials[0].job.train.best_by, dict[int, Standing]()
+    trials, metric = sweep.trials, sweep.trials[0].job.train.best_by
+    standings = {number: sweeps.standing(trial) for number, trial in enumerate(trials) if trial.is_earlier}
+    winner = sweeps.last_winner(sweep.folder.path, trials)  # it stays the winner until this command has ranked all
     with ExitStack() as stack:
 
         @cache
         def start_ray() -> int:  # a finished sweep needs none
-            largest = max((trial.job.cluster for trial in trials), key=_cpus)
+            largest = max((trials[number].job.cluster for number in sweep.grid), key=_cpus)
             stack.enter_context(ray_cluster(largest, meanwhile=sweep.inputs(0).model_info))
             return _check_on_ray(sweep)
 
@@ -85,19 +93,21 @@ def _train_in_rounds(sweep: Sweep, halving: bool) -> dict[int, Standing]:
                 at_once = min(start_ray(), len(waiting))
                 from truetune.launch.trials import Round  # it imports Ray
 
-                sweeps.write_sweep(sweep.folder.path, sweep.entry["id"], trials, standings, None)
-                until = f" to {share:.0%} of their steps" * halving
-                sweep.display.say(f"Training {len(waiting)} of {len(trials)} trials{until}, {at_once} at a time.")
+                sweeps.write_sweep(sweep.folder.path, sweep.entry["id"], trials, standings, winner)
+                until = f" to {share:.0%} of their steps" if halving else ""
+                sweep.display.say(f"Training {len(waiting)} of {len(sweep.grid)} trials{until}, {at_once} at a time.")
                 standings.update(Round(sweep, waiting, share, at_once).run())
             return {number: standings[number] for number in numbers}
 
-        alive = list(range(len(trials)))
-        for share in sweeps.shares(len(trials), halving):
+        alive = sweep.grid
+        for share in sweeps.shares(len(alive), halving):
             alive = sweeps.survivors(play(alive, share), share, metric)
         ended = {number: sweeps.standing(trial) for number, trial in enumerate(trials)}
         standings.update({number: each for number, each in ended.items() if each.state != WAITING})
-        # If the last trials diverged, the next best takes their place.
-        while (order := sweeps.by_promise(standings, metric)) and standings[order[0]].state != FINISHED:
+        # If the grid's last trials diverged, its next best takes their place.
+        while order := [number for number in sweeps.by_promise(standings, metric) if number in sweep.grid]:
+            if standings[order[0]].state == FINISHED:
+                break
             play(order[:1], 1)
     return standings
 
@@ -111,17 +121,15 @@ def _check_on_ray(sweep: Sweep) -> int:
     from truetune.launch.cluster import capacity
     from truetune.launch.prepare import check_on_ray
 
-    numbers = range(len(sweep.trials))
+    numbers = sweep.grid
     at_once, has_room = len(numbers), set[str]()
     for number in numbers:
-        try:
-            inputs = sweep.inputs(number)
+        inputs = sweep.inputs(number)
+        with blaming(sweep.trials[number]):
             if (needs := repr(inputs.job.cluster)) not in has_room:
                 capacity.wait_for_room(inputs.job.cluster, sweep.display)
                 has_room.add(needs)
             cluster = check_on_ray(inputs, inputs.model_info(), sweep.display, len(numbers))[0].cluster
-        except InputError as error:
-            raise sweep.refusal(number, error) from None
         at_once = min(at_once, capacity.useful_workers(cluster) // cluster.most_workers)
     return max(1, at_once)
 

@@ -75,6 +75,13 @@ def sweep_id(folder: Location) -> str:
     return read_sweep(folder)["id"] if (folder / SWEEP).exists() else uuid.uuid4().hex
 
 
+def last_winner(folder: Location, trials: Sequence[Trial]) -> int | None:
+    """Returns which of the trials sweep.json names as the best, if it is still finished."""
+    best = read_sweep(folder)["best"] if (folder / SWEEP).exists() else None
+    named = (number for number, trial in enumerate(trials) if best and trial.folder_name == locate(best).name)
+    return next((number for number in named if standing(trials[number]).state == FINISHED), None)
+
+
 def read_sweep(folder: Location) -> dict[str, Any]:
     sweep = read_json(folder / SWEEP)
     if sweep.get("format_version") != FORMAT_VERSION:

@@ -1,0 +1,104 @@
+"""Finds what earlier commands left in a sweep's folder: runs of this grid's trials, and other trials that finished."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from truetune.errors import InputError
+from truetune.job.grid import Trial
+from truetune.job.schema import TEACHER, Job, flatten
+from truetune.preflight.checks import Inputs
+from truetune.runs.folder import RunFolder
+from truetune.runs.record import began, read_record, recorded_identity
+from truetune.runs.sweeps import FINISHED, standing
+from truetune.runs.verification import recorded_job
+from truetune.storage.location import locate
+
+# The entries of an identity that are hashes, with the keys of a job that say what was hashed.
+PINNED_KEYS = {
+    "model": ("model.name", "model.revision"),
+    TEACHER: (f"{TEACHER}.name", f"{TEACHER}.revision"),
+    "data.train.sha256": ("data.train",),
+}
+
+
+@dataclass(frozen=True)
+class _Run:
+    """A trial that has begun."""
+
+    name: str  # of its folder
+    job: Job
+    identity: dict[str, Any]
+    tried: list[str]  # the keys that its own grid tried
+
+
+def place_trials(grid: Sequence[Trial], inputs_of: Callable[[Trial], Inputs]) -> tuple[list[Trial], list[Trial]]:
+    """Returns the grid's trials, each in the folder of any run of the same job; and the finished trials besides."""
+    runs = _runs_beside(grid[0])
+    own_names = {trial.folder_name for trial in grid}
+    others = {run.name: run for run in runs if run.name not in own_names}
+    begun, placed = {run.name for run in runs}, []
+    for trial in grid:
+        if trial.folder_name not in begun and (run := _run_of(trial, others.values(), inputs_of)):
+            del others[run.name]
+            placed.append(trial.in_folder(run.name, run.job.name))
+        else:
+            placed.append(trial)
+    finished = [run for run in others.values() if standing(_as_trial(run, placed[0], [])).state == FINISHED]
+    keys = _keys_that_vary(finished, placed[0], inputs_of(placed[0]).identity)
+    return placed, [_as_trial(run, placed[0], keys) for run in finished]
+
+
+def _runs_beside(trial: Trial) -> list[_Run]:
+    runs, parent = [], locate(str(trial.job.output)).parent
+    for name in sorted(path.name for path in parent.glob("*")):
+        folder = RunFolder(parent / name)
+        if folder.record.is_file() and began(record := read_record(folder)):
+            tried = list(record.get("sweep", {}).get("overrides", {}))
+            runs.append(_Run(name, recorded_job(record), recorded_identity(record), tried))
+    return runs
+
+
+def _run_of(trial: Trial, runs: Iterable[_Run], inputs_of: Callable[[Trial], Inputs]) -> _Run | None:
+    """Returns the run that the trial would resume, however its values were spelt then."""
+    identity = inputs_of(trial).identity
+    for run in runs:
+        # A resumed job takes the keys that it leaves out from the run, but a value that a grid tried is no default.
+        tried = [*trial.values, *run.tried]
+        if any(_overlap(key, each) for key in _differing(identity, run.identity) for each in tried):
+            continue
+        try:
+            inputs_of(trial.in_folder(run.name, run.job.name))
+        except InputError:  # it holds a run of another job
+            continue
+        return run
+    return None
+
+
+def _differing(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
+    return [key for key in one | other if one.get(key) != other.get(key)]
+
+
+def _overlap(key: str, other: str) -> bool:
+    """Returns whether two dotted keys are the same, or one is inside the other."""
+    return f"{key}.".startswith(f"{other}.") or f"{other}.".startswith(f"{key}.")
+
+
+def _keys_that_vary(runs: list[_Run], trial: Trial, identity: dict[str, Any]) -> list[str]:
+    """Returns the keys whose values, as overrides of this command's job, give each of the runs."""
+    keys = list(trial.values)
+    for run in runs:
+        settings = flatten(run.job.model_dump())
+        for key in [*run.tried, *_differing(identity, run.identity)]:
+            if key in PINNED_KEYS:
+                keys += PINNED_KEYS[key]
+            elif key in run.tried or key in settings:
+                keys.append(key)
+    return list(dict.fromkeys(keys))
+
+
+def _as_trial(run: _Run, sibling: Trial, keys: list[str]) -> Trial:
+    """Returns the run as a trial that is published where, and as, this command's are."""
+    job = run.job.model_copy(update={name: getattr(sibling.job, name) for name in ("output", "mlflow", "export")})
+    trial = Trial({}, job, is_earlier=True).in_folder(run.name, run.job.name)
+    return replace(trial, values={key: trial.text_of(key) for key in keys})

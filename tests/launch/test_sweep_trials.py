@@ -1,11 +1,13 @@
 """Which folders a sweep's trials take, and which trials it can rank together. None of it needs Ray."""
 
+import shutil
 from functools import partial
 from pathlib import Path
 
 import pytest
 
 from tests import bare, tiny
+from tests.commands import ROOT
 from truetune.errors import InputError
 from truetune.job.file import load_job
 from truetune.job.grid import trials_of
@@ -15,6 +17,7 @@ from truetune.preflight.earlier_trials import place_trials
 from truetune.preflight.memo import Memo
 from truetune.runs import sweeps
 from truetune.runs.folder import read_json, write_json
+from truetune.storage.location import locate
 
 JOB = Path("job.yaml")
 BY_TASK = "eval.metrics=chrf train.best_by=val_chrf"
@@ -22,7 +25,7 @@ BY_TASK = "eval.metrics=chrf train.best_by=val_chrf"
 
 @pytest.fixture(autouse=True)
 def _job(llama):
-    tiny.write_job(Path(), llama, tiny.rows(4), tiny.rows(2, "v"), lora={}, train={"epochs": 1})
+    tiny.write_job(Path(), llama, tiny.rows(4), tiny.rows(2, "v"), lora={})
 
 
 def plan(tries, settings=""):
@@ -59,6 +62,22 @@ def test_any_spelling_of_a_job_takes_its_trial_and_no_other_job_does():
     for tries, settings in [("train.seed=0", ""), ("train.learning_rate=0.003", "train.seed=1")]:
         [new], earlier = plan(tries, settings)
         assert (sweeps.standing(new).state, names(earlier)) == ("waiting", [low, high])
+
+
+def test_a_default_that_follows_from_the_data_is_not_the_value_in_the_schema():
+    write_json(locate(JOB), read_json(JOB) | {"train": {}})
+    one, three = names(finish("train.epochs=1,3"))
+    assert list(map(names, plan("train.seed=0"))) == [[three], [one]]
+
+
+def test_a_sweep_of_an_earlier_release_goes_on():
+    release = ROOT / "tests/compatibility/releases/0.3.0-eb39e1e"
+    shutil.copytree(release, ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("finished", "stopped"))
+    shutil.copytree(release / "finished/sweep", "runs/sweep")
+    shutil.copyfile("sweep.yaml", JOB)
+    [same, new], earlier = plan("train.learning_rate=0.001,0.5")
+    assert names([same, *earlier]) == ["learning_rate-1e-3", "learning_rate-3e-3"]
+    assert (new.job.data.pair_tokens, earlier[0].values) == ("apart", {"train.learning_rate": "0.003"})
 
 
 def test_an_earlier_trial_is_ranked_with_the_values_that_make_it():

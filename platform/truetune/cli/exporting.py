@@ -10,7 +10,6 @@ from rich.filesize import decimal
 from truetune.cli.running import warn
 from truetune.errors import InputError, quote, refusing, refusing_model
 from truetune.preflight.named_models import find_named, run_of
-from truetune.runs.record import prompted_as
 from truetune.storage.location import Location, locate
 from truetune.storage.outputs import Output, check_places, drafting, refusal
 
@@ -36,14 +35,14 @@ def export_model(model: str, output: str, type: str, overwrite: bool, force: boo
         with refusing_model(f"MODEL: {model}", f"MODEL: {model} can't be loaded", "Name another."):
             config = AutoConfig.from_pretrained(base.folder, trust_remote_code=trust_remote_code)
             load_tokenizer(base)
-        base = replace(base, new_tokens=tuple(record["job"]["model"].get("new_tokens", ()))) if record else base
-        export = check_export(base, config, type, "--gguf", prompted_as(record) if record else None)
+        base = replace(base, new_tokens=tuple(record.job.model.new_tokens)) if record else base
+        export = check_export(base, config, type, "--gguf", record.prompting if record else None)
         if weights.is_protected() and _has_another_type(file, type):
             raise refusal(weights)
         modelfile = export.modelfile(file.name)
         beside = _modelfile_for(file, modelfile, overwrite)
         check_places([beside], {file: "the GGUF file"})
-        name = record["job"]["name"] if record else locate(model).absolute().name
+        name = record.job.name if record else locate(model).absolute().name
         stack.enter_context(refusing(f"{file}: can't be written", "Free some space, or name another file.", OSError))
         with drafting([beside, weights]) as [modelfile_draft, weights_draft]:
             write_gguf(export, name, weights_draft)

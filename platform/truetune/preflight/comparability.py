@@ -9,7 +9,7 @@ from truetune.errors import InputError, quote
 from truetune.evaluation.task import UNSTOPPED
 from truetune.job.grid import Trial, blaming
 from truetune.job.schema import TEACHER
-from truetune.preflight.checks import Inputs, check_data
+from truetune.preflight.checks import CheckedData, Inputs, check_data
 
 Settings = dict[str, Any]  # a part of a run's identity
 KEYS_OF_PINS = {"model": "model.name", TEACHER: f"{TEACHER}.name"}
@@ -69,12 +69,17 @@ def _reading(inputs: Inputs) -> Settings:
     return {key: value for key, value in inputs.identity.items() if key == "model" or key.startswith(prefixes)}
 
 
-def _scored(trial: Trial, inputs: Inputs) -> object:
-    """Tokenises a trial's data. Returns the rows that a task metric scores, or a hash of each example's token count."""
+def data_of(trial: Trial, inputs: Inputs) -> CheckedData:
+    """Tokenises and checks a trial's data in this process. The tokens are cached for its run."""
     with blaming(trial):
         info = inputs.model_info()
         cache = TokenCache.of(info.tokenizer, inputs.job.data.cache)
-        data = check_data(inputs, info, {split: cache.tables(each.chunks) for split, each in inputs.manifests.items()})
+        return check_data(inputs, info, {name: cache.tables(each.chunks) for name, each in inputs.manifests.items()})
+
+
+def _scored(trial: Trial, inputs: Inputs) -> object:
+    """Returns the rows that a task metric scores, or a hash of the validation examples and their token counts."""
+    data = data_of(trial, inputs)
     if _ranks_by_task(inputs):
         return [question.id for question in data.tasks.questions]
     examples = data.validation.examples

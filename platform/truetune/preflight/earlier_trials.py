@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from truetune.errors import InputError
 from truetune.job.grid import Trial
 from truetune.job.schema import TEACHER, Job, flatten
 from truetune.preflight.checks import Inputs
+from truetune.preflight.comparability import data_of
 from truetune.runs.folder import RunFolder
-from truetune.runs.record import began, read_record, recorded_identity
+from truetune.runs.record import read_record
 from truetune.runs.sweeps import FINISHED, standing
 from truetune.runs.verification import recorded_job
 from truetune.storage.location import locate
@@ -28,7 +30,7 @@ class _Run:
 
     name: str  # of its folder
     job: Job
-    identity: dict[str, Any]
+    identity: dict[str, Any]  # with the defaults that it took
     tried: list[str]  # the keys that its own grid tried
 
 
@@ -39,13 +41,17 @@ def place_trials(grid: Sequence[Trial], inputs_of: Callable[[Trial], Inputs]) ->
     others = {run.name: run for run in runs if run.name not in own_names}
     begun, placed = {run.name for run in runs}, []
     for trial in grid:
-        if trial.folder_name not in begun and (run := _run_of(trial, others.values(), inputs_of)):
+        if trial.folder_name in begun:
+            placed.append(trial)
+        elif run := _run_of(trial, others.values(), inputs_of):
             del others[run.name]
             placed.append(trial.in_folder(run.name, run.job.name))
         else:
-            placed.append(trial)
+            placed.append(_reading_data_like(trial, runs))
     finished = [run for run in others.values() if standing(_as_trial(run, placed[0], [])).state == FINISHED]
-    keys = _keys_that_vary(finished, placed[0], inputs_of(placed[0]).identity)
+    if not finished:
+        return placed, []
+    keys = _keys_that_vary(finished, placed[0], inputs_of(placed[0]))
     return placed, [_as_trial(run, placed[0], keys) for run in finished]
 
 
@@ -53,19 +59,19 @@ def _runs_beside(trial: Trial) -> list[_Run]:
     runs, parent = [], locate(str(trial.job.output)).parent
     for name in sorted(path.name for path in parent.glob("*")):
         folder = RunFolder(parent / name)
-        if folder.record.is_file() and began(record := read_record(folder)):
-            tried = list(record.get("sweep", {}).get("overrides", {}))
-            runs.append(_Run(name, recorded_job(record), recorded_identity(record), tried))
+        if folder.record.is_file() and (record := read_record(folder)).began:
+            tried = list(record.sweep.overrides) if record.sweep else []
+            runs.append(_Run(name, recorded_job(record), record.identity | record.job.identity(), tried))
     return runs
 
 
 def _run_of(trial: Trial, runs: Iterable[_Run], inputs_of: Callable[[Trial], Inputs]) -> _Run | None:
     """Returns the run that the trial would resume, however its values were spelt then."""
-    identity = inputs_of(trial).identity
+    identity = cache(lambda: _settled_identity(trial, inputs_of(trial)))
     for run in runs:
         # A resumed job takes the keys that it leaves out from the run, but a value that a grid tried is no default.
         tried = [*trial.values, *run.tried]
-        if any(_overlap(key, each) for key in _differing(identity, run.identity) for each in tried):
+        if any(_overlap(key, each) for key in _differing(identity(), run.identity) for each in tried):
             continue
         try:
             inputs_of(trial.in_folder(run.name, run.job.name))
@@ -73,6 +79,22 @@ def _run_of(trial: Trial, runs: Iterable[_Run], inputs_of: Callable[[Trial], Inp
             continue
         return run
     return None
+
+
+def _settled_identity(trial: Trial, inputs: Inputs) -> dict[str, Any]:
+    """Returns the identity that the trial's run will have, with the defaults that follow from its data."""
+    data = data_of(trial, inputs)
+    job = inputs.job.model_copy(update={"train": data.train})
+    return inputs.identity | job.with_values("train", packs_per_step=data.training.packs_per_step).identity()
+
+
+def _reading_data_like(trial: Trial, runs: list[_Run]) -> Trial:
+    """Gives a new trial the sweep's values of the `data` keys that it leaves out, so that its figures compare."""
+    if not runs:
+        return trial
+    tried = {key for run in runs for key in run.tried}
+    values = {name: value for name, value in runs[0].job.data if f"data.{name}" in runs[0].identity.keys() - tried}
+    return replace(trial, job=trial.job.model_copy(update={"data": trial.job.data.with_defaults(**values)}))
 
 
 def _differing(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
@@ -84,9 +106,9 @@ def _overlap(key: str, other: str) -> bool:
     return f"{key}.".startswith(f"{other}.") or f"{other}.".startswith(f"{key}.")
 
 
-def _keys_that_vary(runs: list[_Run], trial: Trial, identity: dict[str, Any]) -> list[str]:
+def _keys_that_vary(runs: list[_Run], trial: Trial, inputs: Inputs) -> list[str]:
     """Returns the keys whose values, as overrides of this command's job, give each of the runs."""
-    keys = list(trial.values)
+    keys, identity = list(trial.values), _settled_identity(trial, inputs)
     for run in runs:
         settings = flatten(run.job.model_dump())
         for key in [*run.tried, *_differing(identity, run.identity)]:

@@ -40,16 +40,16 @@ def shares(trials: int, halving: bool) -> list[float]:
 def standing(trial: Trial, share: float = 1) -> Standing:
     """Returns what a trial's folder says of it at the end of that round."""
     folder, metric = folder_of(trial), trial.job.train.best_by
-    notes = read_record(folder).get("sweep", {}) if folder.record.exists() else {}
-    if paused := notes.get("pauses", {}).get(str(share)):
+    notes = read_record(folder).sweep if folder.record.exists() else None
+    if notes and (paused := notes.pauses.get(str(share))):
         return Standing(STOPPED, paused[metric], int(paused["step"]), share=paused.get("share", share))
     if folder.summary.exists():
         summary = read_json(folder.summary)
         if summary["diverged"]:
             return Standing(DIVERGED, cause="Its model predicts nothing.")
         return Standing(FINISHED, summary["final_val"][metric.removeprefix("val_")], summary["kept_step"])
-    if "diverged" in notes:
-        return Standing(DIVERGED, cause=notes["diverged"])
+    if notes and notes.diverged:
+        return Standing(DIVERGED, cause=notes.diverged)
     return Standing(WAITING)
 
 

@@ -10,22 +10,22 @@ import torch
 
 from truetune.data.shares import TokenTables, gather_share, read_steps
 from truetune.data.tokenize.cache import TokenCache
-from truetune.export.shipped import note_quantisation, validate_as_shipped
-from truetune.export.trained import export_trained
 from truetune.job.file import load_job
 from truetune.launch.milestones import record_finish, record_start
 from truetune.launch.worker.answering import task_metrics
 from truetune.model.device import choose_device
 from truetune.preflight.checks import check_data, check_inputs, trainer_config
 from truetune.preflight.defaults import settle_defaults
+from truetune.runs.checkpoints import Checkpoints
 from truetune.runs.folder import RunFolder
 from truetune.runs.outputs import merge_adapter
 from truetune.runs.record import read_record, write_record
 from truetune.runs.reference import Reference
+from truetune.runs.shipping import ship
 from truetune.tracking.store import resolve_uri
 from truetune.train import loop
 from truetune.train.build import build_trainer, load_teacher
-from truetune.train.state import TrainState, load_adapter
+from truetune.train.state import Snapshot, TrainState, load_adapter
 from truetune.train.trainer import Trainer
 
 EAGER = {"path": "plain"}  # as `recorded`
@@ -69,6 +69,13 @@ class Engine:
     def reports(self):
         scores = partial(task_metrics, self.data.tasks, self.trainer, self.folder())
         return loop.train(self.trainer, self.state, self.steps(self.state.step + 1), self.validation, scores)
+
+    def save(self):
+        """Writes a checkpoint into the run's folder, and returns the run's checkpoints."""
+        checkpoints = Checkpoints(self.inputs.folder, read_record(self.inputs.folder).run_id)
+        with checkpoints.new(self.state.step) as draft:
+            Snapshot.of(self.trainer, self.state).write(draft)
+        return checkpoints
 
     def weights(self):
         return torch.cat([weight.detach().flatten() for weight in self.trainer.model.trained.values()])
@@ -125,10 +132,8 @@ def finish(job_path, *overrides):
     made = begin(job_path, *overrides)
     inputs, info, job, folder = made.inputs, made.inputs.model_info(), made.inputs.job, made.inputs.folder
     made.train()
-    with (folder.adapter if job.lora else folder.model).new_folder() as draft:
-        export_trained(made.trainer.model, made.config.model, draft)
-    shipped = validate_as_shipped(made.trainer, made.config.model, made.state, made.validation)
+    checkpoints, as_saved = made.save(), partial(task_metrics, made.data.tasks, made.trainer)
+    shipped = ship(made.trainer, made.config.model, made.state, checkpoints, made.validation, as_saved)
     if job.lora:
-        note_quantisation(made.trainer.model, shipped, folder.adapter)
-        merge_adapter(folder, inputs.base, job.model.dtype)
+        merge_adapter(folder, inputs.base, read_record(folder).saved_dtype)
     return Path(folder.path), record_finish(folder, info, made.data, [*made.state.history, shipped])

@@ -4,24 +4,31 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
+from tests import bare, tiny
 from tests.commands import logged, truetune
+from tests.compatibility.make_fixture import SWEEP
 from tests.finished import read_json
-from truetune import __version__
+from truetune.job.schema import Job, flatten
+from truetune.model.device import choose_device
+from truetune.runs.checkpoints import Checkpoints
+from truetune.runs.record import read_record
+from truetune.runs.upgrade import upgrade
 from truetune.storage.location import files_in
+from truetune.train.state import load_state
 
 RELEASES = Path(__file__).with_name("releases")
-
-
-def test_this_release_has_its_folder():
-    assert (RELEASES / __version__).is_dir(), "Run `python -m tests.compatibility.make_fixture`."
+LATEST = RELEASES / "0.3.0-eb39e1e"
+JOBS = ["pairs", "chat", "dpo", "grpo", "qlora"]
 
 
 @pytest.mark.parametrize(
-    "release",  # other tests resume this version's own runs
+    "release",
     [
-        pytest.param(path, id=path.name, marks=[pytest.mark.slow] * (path.name in (__version__, "0.1.0")))
-        for path in sorted(RELEASES.iterdir())
+        pytest.param(path, id=path.name, marks=[pytest.mark.slow] * (path.name in ("0.1.0", "0.3.0")))
+        for path in sorted(path.parent for path in RELEASES.glob("*/ending.json"))
     ],
 )
 def test_a_stopped_run_resumes_to_the_end_that_its_release_reached(cli, cluster, release):
@@ -41,3 +48,84 @@ def test_a_stopped_run_resumes_to_the_end_that_its_release_reached(cli, cluster,
         name: path.stat().st_mtime_ns for name, path in files_in(Path()).items() if "teacher-cache" in name
     } == cache
     assert cli("verify", "run").returncode == 0
+
+
+@pytest.mark.parametrize("path", sorted(RELEASES.rglob("run.json")), ids=lambda path: str(path.relative_to(RELEASES)))
+def test_no_key_that_makes_the_model_is_left_to_todays_default(path):
+    """If this fails, add the new key to BEFORE_THE_KEY in runs/upgrade.py."""
+    job = upgrade(read_json(path))["job"]
+    read = Job.model_validate(job)
+    assert {key for key in read.identity() if key not in flatten(job) and not key.endswith("kwargs")} == set()
+
+
+def unpack(state):
+    shutil.copytree(LATEST, ".", dirs_exist_ok=True)
+    Path(state).rename("runs")
+
+
+def as_it_ended(name):
+    return read_json(LATEST / "finished" / name / "summary.json")
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_stopped_run_goes_on_with_the_defaults_that_it_began_with(name):
+    unpack("stopped")
+    engine = bare.engine(Path(f"{name}.yaml"))
+    folder = engine.inputs.folder
+    checkpoints = Checkpoints(folder, read_record(folder).run_id)
+    engine.state = load_state(engine.trainer, checkpoints.path(checkpoints.newest(pytest.fail)))
+    assert 0 < engine.state.step < 30
+    assert engine.train("validation")[-1]["val_loss"] == pytest.approx(as_it_ended(name)["final_val"]["loss"], abs=1e-4)
+    if name != "grpo":  # on another processor, one draw may fall otherwise
+        ended = load_file(LATEST / "finished" / name / "checkpoints/step-000030/weights.safetensors")
+        torch.testing.assert_close(
+            {key: x.detach() for key, x in engine.trainer.model.trained.items()}, ended, rtol=0, atol=1e-4
+        )
+
+
+@pytest.mark.parametrize("name", [*JOBS, "sweep"])
+def test_a_finished_run_verifies_and_answers(cli, name):
+    unpack("finished")
+    for run in Path("runs", name).rglob("run.json"):
+        assert cli("verify", run.parent).returncode == 0
+    assert cli("generate", f"runs/{name}", "the cat", "--max-new-tokens", 2).returncode == 0
+    assert {each.split()[1] for each in cli("runs").stdout.splitlines()[1:]} == {"finished"}
+
+
+@pytest.mark.parametrize("name", ["pairs", *(pytest.param(each, marks=pytest.mark.slow) for each in JOBS[1:])])
+def test_a_stopped_run_of_the_latest_release_ends_through_the_command(cli, cluster, name):
+    unpack("stopped")
+    done = truetune("train", f"{name}.yaml", env=cluster)
+    assert (
+        "The bytes may differ from those of an unbroken run: " in done.stderr and 'truetune was "0.3.0"' in done.stderr
+    )
+    assert 'data.pair_tokens="apart"' in done.stderr
+    summary = read_json(Path("runs", name, "summary.json"))
+    assert summary["final_val"]["loss"] == pytest.approx(as_it_ended(name)["final_val"]["loss"], abs=1e-4)
+    assert cli("verify", f"runs/{name}").returncode == 0
+
+
+@pytest.mark.slow
+def test_a_stopped_sweep_ends_with_the_winner_that_its_release_chose(cluster):
+    unpack("stopped")
+    truetune("sweep", "sweep.yaml", *SWEEP, env=cluster)
+    ours, theirs = (read_json(folder / "sweep/sweep.json") for folder in (Path("runs"), LATEST / "finished"))
+    assert ours["best"] == theirs["best"]
+    assert [x["score"] for x in ours["trials"]] == pytest.approx([x["score"] for x in theirs["trials"]], abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_finished_run_replays(cluster):
+    unpack("finished")
+    if read_json(Path("runs/chat/run.json"))["device"]["name"] != choose_device(False, "fp32")[0].environment["name"]:
+        pytest.skip("the bytes are promised on one model of processor")
+    truetune("verify", "runs/chat", "--replay", env=cluster)
+
+
+def test_a_mixture_of_0_2_keeps_the_targets_that_peft_chose(model_of):
+    job = tiny.write_job(Path(), model_of("mixtral"), tiny.rows(4), lora={"r": 2, "dropout": 0})
+    assert not any("experts" in name for name in bare.engine(job).trainer.model.trained)
+    bare.begin_as_release_0_2(job)
+    trained = bare.engine(job).trainer.model.trained
+    assert trained["model.layers.0.mlp.experts.base_layer.lora_A.default.weight"].shape == (16, 32)
+    assert "model.layers.0.mlp.gate.lora_A.default.weight" in trained

@@ -66,7 +66,7 @@ def test_two_adapters_are_added_in_fp32_and_rounded_once(merge, model_of, name, 
         load_file("out/model.safetensors"),
         load_file(WEIGHTS),
     )
-    update = error = 0
+    update = kept = 0
     for key, weight in before.items():
         prefix = "base_model.model." + key.removesuffix("weight")
         if (a := factors.get(f"{prefix}lora_A.weight")) is None:
@@ -76,20 +76,17 @@ def test_two_adapters_are_added_in_fp32_and_rounded_once(merge, model_of, name, 
         assert after[key].dtype == dtype
         if dtype == torch.float32:
             torch.testing.assert_close(after[key], (weight + delta).float(), rtol=0, atol=1e-6)
-        else:  # a sum in fp32 now and then falls on the other side of a rounding boundary
-            assert (after[key] != (weight + delta).to(dtype)).float().mean() < 0.01
-        update, error = update + delta.square().sum(), error + (after[key].double() - weight - delta).square().sum()
+        else:  # one of the sum's two neighbours
+            torch.testing.assert_close(after[key].double(), weight + delta, rtol=torch.finfo(dtype).eps, atol=1e-6)
+        update, kept = update + delta.square().sum(), kept + ((after[key].double() - weight) * delta).sum()
     assert read_json(Path("out/merge_metadata.json"))["update_lost"] == pytest.approx(
-        (error / update).sqrt().item(), abs=1e-5
+        max(0, 1 - (kept / update).item()), abs=1e-5
     )
     assert AutoConfig.from_pretrained("out").dtype == dtype
     assert "Rounding" not in outcome.stderr
 
 
-def test_an_update_that_rounding_loses_or_that_overflows_gets_a_warning(merge):
-    edit(CONFIG, lora_alpha=1e-4)
-    assert "Warning: Rounding to bfloat16 lost" in merge().stderr
-    shutil.rmtree("out")
+def test_an_update_that_overflows_gets_a_warning(merge):
     edit(CONFIG, lora_alpha=1e7)
     assert "values overflow float16" in merge("--dtype", "fp16").stderr
     assert load_file("out/model.safetensors")[f"{Q}.weight"].abs().max() == 65504
@@ -117,7 +114,7 @@ def test_the_output_stands_alone_and_says_how_it_was_made(merge, llama):
     assert made["input_sha256"]["base_model"]["model.safetensors"] == sha256(base / "model.safetensors")
     assert made["input_sha256"]["adapters"] == [{path.name: sha256(path) for path in (CONFIG, WEIGHTS)}]
     assert (made["base_model"], made["adapters_merged"], made["adapter_count"], made["dtype"]) == (
-        str(base.resolve()),
+        "base",
         ["a"],
         1,
         "bfloat16",

@@ -36,6 +36,29 @@ def test_a_run_starts_where_its_parent_ended(cli, llama):
     assert "start: adapter_model.safetensors has changed" in cli("verify", second).stderr
 
 
+@pytest.mark.parametrize(
+    "overrides",
+    [["model.chat_template=plain"], ["model.new_tokens=[<a>]", "lora.use_dora=true"], ["lora.modules_to_save=lm_head"]],
+)
+def test_a_stopped_runs_checkpoint_is_the_adapter_that_it_would_have_ended_with(cli, llama, overrides):
+    job = tiny.write_job(Path(), llama, ROWS, lora={"r": 2}, train=TRAIN)
+    stopped = bare.begin(job, *overrides)
+    going_on = ["model.adapter=runs/tiny", "name=next", *(each for each in overrides if "template" not in each)]
+    assert "holds no whole checkpoint" in cli("check", job, *going_on).refusal()
+    stopped.train()
+    checkpoint = stopped.save().path(2)
+    finished, _ = bare.finish(job, *overrides, "name=finished")
+    for name in ("runs/tiny", checkpoint):
+        start = bare.engine(job, *going_on, f"model.adapter={name}")
+        assert start.inputs.adapter.weights == (finished / "adapter/adapter_model.safetensors").read_bytes()
+        assert start.inputs.base.chat_template == stopped.inputs.base.chat_template
+    run, _ = bare.finish(job, *going_on)
+    assert read_json(run / "summary.json")["initial_val"] == read_json(finished / "summary.json")["final_val"]
+    assert "ok      start" in cli("verify", run).stdout
+    checkpoint.remove_tree()
+    assert cli("verify", run).returncode == 0
+
+
 def test_it_is_part_of_the_reference(llama):
     job = tiny.write_job(Path(), llama, tiny.preference_rows(4), preference={}, lora={"dropout": 0})
     [step] = bare.engine(job, f"model.adapter={save_adapter('start', llama)}").train()

@@ -19,7 +19,7 @@ from truetune.export.merge.merging import Merge, check_merge
 from truetune.export.merge.writing import METADATA, write_merge
 from truetune.job.hashes import mismatches
 from truetune.job.schema import Mlflow
-from truetune.preflight.named_models import find_adapter, find_base
+from truetune.preflight.named_models import find_adapter, find_base, refuse_another_base, run_of
 from truetune.runs.folder import read_json
 from truetune.storage.location import Location, locate
 
@@ -33,14 +33,14 @@ class MergeOptions:
     trust_remote_code: bool
     adapters: Sequence[str]
     output: str
-    dtype: str
+    dtype: str | None
     device_map: str
     shard_gb: float
     mlflow: dict[str, str | None]  # the keys of a job file's `mlflow` section
 
 
 def merge_models(options: MergeOptions) -> None:
-    if not (dtype := DTYPES.get(options.dtype.lower())):
+    if options.dtype is not None and options.dtype.lower() not in DTYPES:
         raise InputError(f"--dtype: {quote(options.dtype)} is unknown. Use one of {', '.join(DTYPES)}.")
     product = choose_product(options.device_map)
     output, registry = locate(options.output).resolve(), _registry(options)
@@ -54,7 +54,8 @@ def merge_models(options: MergeOptions) -> None:
         first = adapters[0].settings
         revision = options.revision or (first.revision if first.base_model_name_or_path == options.base_model else None)
         base = find_base(options.base_model, revision, options.trust_remote_code, "--base-model")
-        merge = check_merge(base, adapters, dtype)
+        refuse_another_base(base, options.adapters)
+        merge = check_merge(base, adapters, _dtype(options))
         _warn(merge.warnings)
         if may_reuse and _holds_merge(output, merge):
             print(f"{options.output} already holds this merge.")
@@ -69,6 +70,15 @@ def merge_models(options: MergeOptions) -> None:
         print(f"Registered as {registry.registered_model}, version {register_merged(output, registry)}.")
 
 
+def _dtype(options: MergeOptions) -> str | None:
+    """Returns safetensors' name of the output's dtype, or None for the base's. A run's adapter brings its run's."""
+    if options.dtype:
+        return DTYPES[options.dtype.lower()]
+    of_runs = [record.saved_dtype for record in filter(None, map(run_of, options.adapters))]
+    chosen = "fp32" if "fp32" in of_runs else of_runs[-1] if of_runs else "bf16"
+    return chosen and DTYPES[chosen]
+
+
 def _registry(options: MergeOptions) -> Mlflow | None:
     """Returns the MLflow settings for registering the model, or None if no option asks for that."""
     from truetune.tracking.store import resolve_uri
@@ -79,7 +89,7 @@ def _registry(options: MergeOptions) -> Mlflow | None:
     if "registered_model" not in given:
         raise InputError("--mlflow and --experiment say where to register the model. Add --registered-model NAME.")
     try:
-        return Mlflow(**given | {"tracking_uri": resolve_uri(given.get("tracking_uri"))})
+        return Mlflow.model_validate(given | {"tracking_uri": resolve_uri(given.get("tracking_uri"))})
     except ValidationError:
         raise InputError(
             "--registered-model, --experiment: a name is one line of up to 250 characters, and a model's has no / or :."
@@ -93,7 +103,7 @@ def _check_empty(output: Location) -> None:
 
 def _holds_merge(output: Location, merge: Merge) -> bool:
     made = read_json(output / METADATA)
-    is_same = (made.get("dtype"), made.get("input_sha256")) == (merge.changes["dtype"], merge.input_hashes())
+    is_same = (made.get("dtype"), made.get("input_sha256")) == (merge.dtype, merge.input_hashes())
     return is_same and not mismatches(output, made["output_sha256"])
 
 

@@ -1,5 +1,6 @@
 """Validates the model as it is saved. Rounding to 16 bits can undo a good part of a short run."""
 
+from collections.abc import Callable
 from contextlib import suppress
 
 import torch
@@ -23,21 +24,25 @@ from truetune.train.loop import Validation
 from truetune.train.state import TrainState
 from truetune.train.trainer import Trainer
 
-FIGURES = ("loss", "perplexity", "accuracy")
+FIGURES = ("loss", "perplexity", "accuracy", "reward_margin")  # those of them that the objective has
 
 
-def validate_as_shipped(trainer: Trainer, base: ModelFiles, state: TrainState, steps: Validation) -> dict[str, float]:
+def validate_as_shipped(
+    trainer: Trainer,
+    base: ModelFiles,
+    state: TrainState,
+    steps: Validation,
+    task_metrics: Callable[[], dict[str, float]] = dict,
+) -> dict[str, float]:
     """Returns the figures, as `shipped_loss` and so on, if they can be known. It spoils the trainer's weights.
 
     Under QLoRA they are those of the better merge, and it adds the loss of each: `dense_loss` and `dequantised_loss`.
+    There it samples nothing, which would make every layer anew for each token.
     """
     model, dtype, is_quantised = trainer.model, shipped_dtype(base), bool(quantised_layers(trainer.model.module))
     if dtype == torch.float32 and not is_quantised:
-        last = next(point for point in reversed(state.history) if "val_loss" in point)
-        return {f"shipped_{name}": last[f"val_{name}"] for name in FIGURES}
-    if is_quantised and trainer.objective.sampling:  # it would make every layer anew for each sampled token
-        return {}
-    if not merge_and_round(model, dtype, fp32_weights(model, base)):
+        return as_trained(state, is_quantised)
+    if (is_quantised and trainer.objective.sampling) or not merge_and_round(model, dtype, fp32_weights(model, base)):
         return {}
     found = {}
     for merge in (DENSE, DEQUANTISED) if is_quantised else (DENSE,):
@@ -49,7 +54,15 @@ def validate_as_shipped(trainer: Trainer, base: ModelFiles, state: TrainState, s
         return {}
     losses = {f"{merge}_loss": means["loss"] for merge, means in found.items() if is_quantised}
     best = found[better_merge(merge_losses(losses)) if is_quantised else DENSE]
-    return {f"shipped_{name}": best[name] for name in FIGURES} | losses
+    figures = {name: best[name] for name in FIGURES if name in best} | ({} if is_quantised else task_metrics())
+    return {f"shipped_{name}": value for name, value in figures.items()} | losses
+
+
+def as_trained(state: TrainState, is_quantised: bool) -> dict[str, float]:
+    """Returns the figures of a model that is saved in fp32, and into the base that it was trained on: its last ones."""
+    last = next(point for point in reversed(state.history) if "val_loss" in point)
+    figures = {f"shipped_{name.removeprefix('val_')}": last[name] for name in last if name.startswith("val_")}
+    return figures | ({f"{DEQUANTISED}_loss": last["val_loss"]} if is_quantised else {})
 
 
 def note_quantisation(model: LoadedModel, figures: dict[str, float], adapter: Location) -> None:

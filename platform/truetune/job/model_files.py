@@ -30,3 +30,11 @@ class ModelFiles:
     def patterns(self) -> list[str]:
         """The files that can affect training."""
         return SMALL_FILES + WEIGHT_FILES * self.has_weights
+
+
+def public_name(name: str) -> str:
+    """Returns what a shipped file calls a model or a data file. An absolute path would tell of this machine."""
+    path = Path(name.removeprefix("file://"))
+    if not path.is_absolute():
+        return name
+    return "/".join(path.parts[1:][-2:]) if path.name in ("model", "adapter") else path.name  # with its run's name

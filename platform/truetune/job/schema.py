@@ -115,7 +115,7 @@ class Source(Section):
 
 class Model(Source):
     adapter: Pinned[LocationName | None] = None
-    """A LoRA run or a PEFT adapter of this model, to go on from. `lora` takes its rank, scale, kind and targets."""
+    """A LoRA run, its checkpoint or a PEFT adapter, to go on from. `lora` takes its rank, scale, kind and targets."""
     chat_template: Pinned[LocationName | None] = None
     """`chatml`, `plain`, a `.jinja` file or another model's name, in place of the tokenizer's own template."""
     chat_template_kwargs: dict[str, Any] | None = None
@@ -123,7 +123,7 @@ class Model(Source):
     new_tokens: list[Text] = []
     """Special tokens to add. Their rows are trained, under LoRA too."""
     dtype: Literal["bf16", "fp16", "fp32"] | None = None
-    """Of the saved model. Left out, each tensor keeps the base's."""
+    """Of the saved model. Left out: the base's, or fp32 if the base's would lose over 5% of the gain."""
     from_scratch: bool = False
     """Takes only the config and the tokenizer, and starts from random weights."""
     config: dict[str, Any] | None = None

@@ -112,6 +112,7 @@ def record_finish(folder: RunFolder, info: ModelInfo, data: CheckedData, history
     summary = summarise(history, has_val, examples, is_quantised=info.sizes.is_quantised)
     summary["eval"] = task_results(before_and_after(folder, summary["kept_step"])) if data.tasks.questions else None
     summary["stopped_early"] = summary["total_steps"] < data.training.total_steps
+    summary["saved_in_fp32"] = record.saved_in_fp32
     summary["seen_val_rows"] = data.seen_val_rows
     summary["still_improving"] = has_val and is_still_improving(folder, history, summary)
     summary["diverged"] = is_dead(summary, info.sizes.vocabulary)

@@ -1,10 +1,12 @@
 """Trains a finished run's job again, in a scratch folder, and compares the weights."""
 
+from truetune import __version__
 from truetune.errors import InputError
 from truetune.launch.display import Display
 from truetune.launch.run import make_model
 from truetune.preflight.checks import check_inputs
 from truetune.runs.checkpoints import Checkpoints
+from truetune.runs.environment import changes, library_versions
 from truetune.runs.failure import translate_errors
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import finished_record, read_record, write_record
@@ -32,14 +34,17 @@ def replay(folder: RunFolder, after_step: int, workers: int | None, display: Dis
             replayed = read_record(scratch).outputs
         finally:
             scratch.path.remove_tree()
+    # An adapter is all that was trained. Another release may round its merge otherwise.
+    has_other_merge = job.lora and record.versions["truetune"] != __version__
     faults = [
         f"{part}/{name} differs"
         for part, files in record.outputs.items()
-        for name, sha256 in files.items()
+        for name, sha256 in (() if part == "model" and has_other_merge else files.items())
         if name.endswith(".safetensors") and replayed[part].get(name) != sha256
     ]
     if faults and not job.train.exact:
         faults.append("train.exact is false")
     if faults:
         faults += [f"in the middle of the run, {change}" for change in record.changes]
+        faults += changes({"versions": record.versions}, {"versions": library_versions()})
     return Finding("replay", f"from step {after_step}" if after_step else "from the start", faults)

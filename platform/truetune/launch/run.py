@@ -99,9 +99,12 @@ def start_run(inputs: Inputs, display: Display, on_start: Callable[[], None], ru
 
 def finish_run(inputs: Inputs, data: CheckedData, history: list[Metrics], display: Display) -> None:
     """Does all that comes after the workers have ended."""
-    if inputs.job.lora and not read_record(inputs.folder).is_withheld:
+    record = read_record(inputs.folder)
+    if record.saved_in_fp32:
+        display.say(f"The model is saved in fp32, since {record.saved_in_fp32}.")
+    if inputs.job.lora and not record.is_withheld:
         display.say("Merging the adapter into the model.")
-        for warning in merge_adapter(inputs.folder, inputs.base, inputs.job.model.dtype):
+        for warning in merge_adapter(inputs.folder, inputs.base, record.saved_dtype):
             display.warn(warning)
     for warning in record_finish(inputs.folder, inputs.model_info(), data, history):
         display.warn(warning)

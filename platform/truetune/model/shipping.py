@@ -12,6 +12,8 @@ from truetune.distributed.shards import fill, local, whole
 from truetune.model import dora
 from truetune.model.loading import LoadedModel
 from truetune.model.quantised import QuantisedLinear, quantised_layers
+from truetune.model.rounding import DROPPED_BITS, round_stochastically
+from truetune.model.token_rows import frozen_layer
 
 
 @torch.no_grad()
@@ -28,9 +30,15 @@ def merge_and_round(model: LoadedModel, dtype: torch.dtype, kept: Container[str]
     merged = [layer for layer in layers if not isinstance(layer.get_base_layer(), QuantisedLinear)]
     for layer in merged:
         _merge(layer, dtype)
+    with_trained_rows = {frozen_layer(end).weight for end in ends if hasattr(end, "token_adapter")}
     for name, weight in model.placement.weights.items():
-        if name.replace(".base_layer", "") not in kept and ".lora_" not in name:
-            local(weight).copy_(rounded(local(weight), dtype))
+        if name.replace(".base_layer", "") in kept or ".lora_" in name:
+            continue
+        is_trained = weight.requires_grad or weight in with_trained_rows
+        if weight.ndim == 1:  # a shard of a vector doesn't know its columns
+            fill(weight, rounded(whole(weight), dtype, is_trained))
+        else:
+            local(weight).copy_(rounded(local(weight), dtype, is_trained))
     for layer in merged:
         dora.reset_magnitudes(layer)
     return True
@@ -48,7 +56,10 @@ def merge_quantised(model: LoadedModel, dtype: torch.dtype, into_dense: bool) ->
         assert layer.source and layer.held
         with torch.autocast(layer.held.packed.device.type, enabled=False):
             base = layer.source.read().to(layer.held.packed.device) if into_dense else layer.held.dense(torch.float32)
-            return rounded(_merged(adapters[layer], base) if layer in adapters else base, dtype).contiguous()
+            values = _merged(adapters[layer], base) if layer in adapters else base
+            if layer.source.transposed:  # the draws follow the file's columns
+                return rounded(values.T, dtype, layer in adapters).T.contiguous()
+            return rounded(values, dtype, layer in adapters).contiguous()
 
     for layer in quantised_layers(model.module):
         layer.instead = partial(weight, layer)
@@ -56,10 +67,15 @@ def merge_quantised(model: LoadedModel, dtype: torch.dtype, into_dense: bool) ->
             adapters[layer].enable_adapters(False)
 
 
-def rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Casts the values. As in a merge, those that overflow fp16 are cut to its largest."""
-    limit = torch.finfo(torch.float16).max
-    return (values.float().clamp(-limit, limit) if dtype == torch.float16 else values).to(dtype)
+def rounded(values: Tensor, dtype: torch.dtype, is_trained: bool = True) -> Tensor:
+    """Casts the values as a merge does: stochastically if they hold an update, and cut to fp16's largest."""
+    name, limit = str(dtype).removeprefix("torch."), torch.finfo(torch.float16).max
+    if dtype == torch.float16:
+        values = values.float().clamp(-limit, limit)
+    if is_trained and name in DROPPED_BITS and values.ndim:
+        columns = torch.arange(values.shape[-1], dtype=torch.int32, device=values.device)
+        values = round_stochastically(values.float().view(torch.int32), columns, name).view(torch.float32)
+    return values.to(dtype)
 
 
 def _merge(layer: Any, dtype: torch.dtype) -> None:

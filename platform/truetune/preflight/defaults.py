@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 MOST_KEPT = 24 * 2**30  # bytes of activations on a GPU, before `auto` turns activation checkpointing on
 GPU_WEIGHTS = 10**9  # a model of this size is taken to be for GPUs, unless its job says otherwise
 ENOUGH_STEPS, MOST_EPOCHS = 100, 3
-SMALL_DATA_RATE = 5e-4  # of LoRA
+SMALL_DATA_RATE = 1e-3  # of LoRA
 
 
 def for_data_size(job: Job, examples: int) -> Job:
@@ -54,7 +54,7 @@ def small_pack_warnings(job: Job, info: ModelInfo, plan: Plan) -> list[str]:
 
 
 def settle_defaults(job: Job, info: ModelInfo, data: "CheckedData") -> Job:
-    """Returns the job with its packs filled in, and with activation checkpointing either on or off."""
+    """Returns the job with its epochs, rate and packs filled in, and with activation checkpointing either on or off."""
     from truetune.preflight.memory import MemoryEstimate  # it imports torch
 
     checkpointing = job.train.activation_checkpointing
@@ -65,5 +65,5 @@ def settle_defaults(job: Job, info: ModelInfo, data: "CheckedData") -> Job:
         is_needed = on_gpus.parts["activations"] > MOST_KEPT
         checkpointing = is_needed and info.module.supports_gradient_checkpointing
     packs = data.training.packs_per_step
-    train = data.train.model_copy(update={"packs_per_step": packs, "activation_checkpointing": checkpointing})
-    return job.model_copy(update={"train": train})
+    chosen = {"epochs": data.train.epochs, "learning_rate": data.train.learning_rate, "packs_per_step": packs}
+    return job.with_values("train", **chosen, activation_checkpointing=checkpointing)

@@ -1,5 +1,6 @@
 """Finds the models and adapters that a command's arguments name."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,7 +10,7 @@ from pydantic import ValidationError
 from truetune.errors import InputError, StorageError
 from truetune.export.floats import SHORT_NAMES
 from truetune.export.merge.adapters import CONFIG, Adapter, read_adapter
-from truetune.job.base_model import fetch_adapter, fetch_weights, find_model, is_hub_adapter
+from truetune.job.base_model import fetch_adapter, fetch_weights, find_model, hash_model, is_hub_adapter
 from truetune.job.hashes import mismatches
 from truetune.job.model_files import ModelFiles
 from truetune.job.schema import Source
@@ -36,7 +37,7 @@ def find_named(name: str, trust_remote_code: bool, copies: ExitStack, revision: 
     if (run := run_named(path)).record.is_file():
         record = finished_record(run)
         path = run.model if "model" in record.outputs else run.adapter  # as of a sweep's other trials
-        name, dtype = str(path), SHORT_NAMES.get(record.job.model.dtype or "")
+        name, dtype = str(path), SHORT_NAMES.get(record.saved_dtype or "")
     if (path / CONFIG).is_file() or (path.is_local and not path.exists() and is_hub_adapter(name)):
         from truetune.export.merge.merging import check_merge
         from truetune.export.merge.writing import write_merge
@@ -47,9 +48,33 @@ def find_named(name: str, trust_remote_code: bool, copies: ExitStack, revision: 
                 f"{name}: doesn't name its base model. Give it one with `truetune merge`, and try the result."
             )
         base = find_base(made_for, adapter.settings.revision, trust_remote_code, f"The base of {name}")
+        refuse_another_base(base, [name])
         name = copies.enter_context(TemporaryDirectory(prefix=".truetune-"))
         write_merge(check_merge(base, [adapter], dtype), Path(name))
     return find_base(name, revision, trust_remote_code, "MODEL")
+
+
+def refuse_another_base(base: ModelFiles, adapters: Sequence[str]) -> None:
+    """Raises if one of the adapters is a run's, and that run trained on other files than the base's.
+
+    A later adapter may also have been trained on the model of an earlier one's run.
+    """
+    records = {name: record for name in adapters if (record := run_of(name))}
+    known = [hash_model(base)] if records else []
+    for name, record in records.items():
+        faults = [_first_difference(record.pins.model.files, files) for files in known]
+        if all(faults):
+            raise InputError(
+                f"{name}: was trained on {record.pins.model.name}, whose {faults[0]} is not that of {base.name}. "
+                "Name the base that it was trained on; or, to put it on another, copy its adapter out of the run."
+            )
+        known += [record.outputs["model"]] if "model" in record.outputs else []
+
+
+def _first_difference(recorded: dict[str, str], found: dict[str, str]) -> str | None:
+    """Returns a file that differs. A copy of a model may lack a small file that the original had, but no weights."""
+    telling = (name for name in recorded if name in found or name.endswith(".safetensors"))
+    return next((name for name in telling if found.get(name) != recorded[name]), None)
 
 
 def find_base(name: str, revision: str | None, trust_remote_code: bool, argument: str) -> ModelFiles:

@@ -4,19 +4,24 @@ import hashlib
 import json
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from truetune.errors import InputError, quote
-from truetune.export.merge.adapters import PREFIX, WEIGHTS, Adapter
+from truetune.export.merge.adapters import PREFIX, WEIGHTS, Adapter, read_adapter
 from truetune.export.merge.merging import made_for_another
 from truetune.export.merge.quantisation import quantisation_in
+from truetune.job.base_model import find_model
 from truetune.job.model_files import ModelFiles
 from truetune.job.named_template import template_in
 from truetune.job.schema import Job, Lora
+from truetune.preflight.checkpoint_adapter import LoraCheckpoint
 from truetune.preflight.model_info import ModelInfo
 from truetune.preflight.named_models import find_adapter, run_of
 from truetune.runs.record import PinnedAdapter
 from truetune.runs.sweeps import run_named
+from truetune.runs.verification import recorded_job
 from truetune.storage.location import locate
 
 KEY = "model.adapter"
@@ -35,12 +40,19 @@ class StartAdapter:
     def of(name: str, base: ModelFiles) -> "StartAdapter":
         with ExitStack() as copies:
             try:
-                adapter = find_adapter(name, copies)
+                checkpoint = LoraCheckpoint.named(name)
+                adapter = _of_checkpoint(name, checkpoint, copies) if checkpoint else find_adapter(name, copies)
             except InputError as error:
                 raise InputError(f"{KEY}: {error}") from None
             weights, template = (adapter.folder / WEIGHTS).read_bytes(), template_in(adapter.folder)
-            is_qlora = bool(quantisation_in(adapter.folder))
-        settings, path, parent = adapter.settings, run_named(locate(name)).path, run_of(name)
+            is_qlora = bool(checkpoint.record.job.model.quantize if checkpoint else quantisation_in(adapter.folder))
+        settings, files = (
+            adapter.settings,
+            checkpoint.files if checkpoint else {WEIGHTS: hashlib.sha256(weights).hexdigest()},
+        )
+        path, parent = (
+            (checkpoint.path, checkpoint.record) if checkpoint else (run_named(locate(name)).path, run_of(name))
+        )
         variants = {name: getattr(settings, name) for name in ("rank_pattern", "alpha_pattern", "target_parameters")}
         odd = [each for key, each in adapter.copies.items() if each.name != PREFIX + key]
         variants["tensors of the base"] = adapter.in_place or odd
@@ -51,7 +63,7 @@ class StartAdapter:
         pin: dict[str, Any] = {
             "name": str(path.resolve()) if path.exists() else name,
             "pin": hashlib.sha256(json.dumps([settings.r, settings.lora_alpha]).encode() + weights).hexdigest(),
-            "files": {WEIGHTS: hashlib.sha256(weights).hexdigest()},
+            "files": files,
             "parent_run_id": parent.run_id if parent else None,
         }
         return StartAdapter(adapter, weights, template, PinnedAdapter(**pin), is_qlora)
@@ -124,3 +136,13 @@ class StartAdapter:
             for tied in (other for other in trained if trained[other] is trained[key]):
                 if tied not in self.adapter.copies or not stored[copy.name].equal(stored[PREFIX + tied]):
                     raise InputError(f"{KEY}: {name} trained {key} apart from {tied}, to which it is tied. {MERGE_IT}")
+
+
+def _of_checkpoint(name: str, checkpoint: LoraCheckpoint, copies: ExitStack) -> Adapter:
+    """Returns the checkpoint as an adapter, in a folder that lasts as long as `copies`."""
+    model, template = recorded_job(checkpoint.record).model, None
+    if model.adapter and not model.chat_template and "model.chat_template" in checkpoint.record.identity:
+        template = StartAdapter.of(model.adapter, find_model(model)).chat_template  # its run took this one over
+    folder = Path(copies.enter_context(TemporaryDirectory(prefix=".truetune-")))
+    checkpoint.write_adapter(folder, template)
+    return read_adapter(name, folder)

@@ -14,14 +14,19 @@ def needed_checkpoint(checkpoints: Checkpoints, settings: Train, step: int) -> i
     return best_step(saved_history(checkpoints.path(step)), settings.best_by) if settings.keep == "best" else None
 
 
+def load_checkpoint(trainer: Trainer, checkpoints: Checkpoints, step: int) -> None:
+    """Gives the trainer the weights of a checkpoint that the run has written. Every worker calls it."""
+    trainer.group.wait()  # for the first worker, which writes the checkpoints
+    if faults := checkpoints.faults(step, trainer.group):  # the workers start again, from before it
+        raise RuntimeError(f"The checkpoint of the kept step, {step}, is damaged: {faults[0]}")
+    load_state(trainer, checkpoints.path(step))
+
+
 def go_back_to_kept(trainer: Trainer, state: TrainState, checkpoints: Checkpoints) -> TrainState:
     """Gives the trainer the weights of the step that is kept, and returns the state as of that step."""
     best = best_step(state.history, trainer.settings.best_by)
     if trainer.settings.keep == "last" or best in (None, state.step):
         return state
     assert best
-    trainer.group.wait()  # for the first worker, which writes the checkpoints
-    if faults := checkpoints.faults(best, trainer.group):  # the workers start again, from before it
-        raise RuntimeError(f"The checkpoint of the best step, {best}, is damaged: {faults[0]}")
-    load_state(trainer, checkpoints.path(best))
+    load_checkpoint(trainer, checkpoints, best)
     return replace(state, step=best, history=[point for point in state.history if point["step"] <= best])

@@ -3,27 +3,25 @@
 from collections.abc import Callable
 
 from truetune.data.prompting import PROMPTING
-from truetune.errors import InputError, quote
+from truetune.errors import InputError, quote, refusing
 from truetune.export.floats import SHORT_NAMES
 from truetune.export.merge.adapters import read_adapter
 from truetune.export.merge.merging import check_merge
 from truetune.export.merge.writing import write_merge
-from truetune.job.base_model import fetch_weights, find_model
 from truetune.job.hashes import hash_files, mismatches
 from truetune.job.model_files import ModelFiles
-from truetune.job.schema import Source
 from truetune.runs.card import CARD, card
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import finished_record, write_record
 from truetune.runs.summary import read_summary
-from truetune.runs.verification import recorded_job
+from truetune.runs.verification import recorded_base
 from truetune.storage.location import files_in
 
 GGUF_FILE = "model.gguf"
 
 
 def merge_adapter(folder: RunFolder, base: ModelFiles, dtype: str | None) -> list[str]:
-    """Writes `model/`, in a job's `model.dtype`, and returns any warnings."""
+    """Writes `model/`, in a `dtype` as a job names it, and returns any warnings."""
     with folder.adapter.local_copy() as adapter, folder.model.new_folder() as output:
         merge = check_merge(base, [read_adapter(str(folder.adapter), adapter)], dtype and SHORT_NAMES[dtype])
         return write_merge(merge, output).warnings
@@ -36,11 +34,9 @@ def restore_model(folder: RunFolder) -> bool:
     if has_model or record.is_withheld or "adapter" not in record.outputs or not folder.adapter.exists():
         return False
     require_whole(folder, "adapter")
-    model = recorded_job(record).model
-    fetch_weights(base := find_model(Source(**model.model_dump(include=set(Source.model_fields)))))
-    if faults := mismatches(base.folder, record.pins.model.files):
-        raise InputError(f"{folder.model}: is gone, and in the base {base.name}, {faults[0]}. Restore one of them.")
-    merge_adapter(folder, base, model.dtype)
+    with refusing(f"{folder.model}: is gone, and can't be merged again", "Restore it, or the base.", InputError):
+        base = recorded_base(record)
+    merge_adapter(folder, base, record.saved_dtype)
     (folder.model / PROMPTING).write_atomically(record.prompting.to_json().encode())
     (folder.model / CARD).write_atomically(card(record, read_summary(folder), is_adapter=False).encode())
     write_record(folder, record, outputs=record.outputs | {"model": hash_files(folder.model)})

@@ -98,6 +98,7 @@ class RunRecord(Entry):
     changes: list[str] = []  # of the environment since step 1
     warnings: list[str] = []
     outputs: dict[str, Hashes] = {}  # of adapter/, model/ and gguf/, once the run is finished
+    saved_in_fp32: IfAny[str] = None  # why, if the model is saved so although its base and its job don't say so
     gguf: IfAny[str] = None  # the type of the file in gguf/
     experiments: list[str] = []  # every mlflow.experiment that the job has named; its MLflow run is in one of them
     registered: IfAny[str] = None  # the address of its version in MLflow's registry
@@ -107,6 +108,11 @@ class RunRecord(Entry):
     def began(self) -> bool:
         """Whether the run's workers ever loaded the model. Until then it has nothing to lose."""
         return bool(self.device)
+
+    @property
+    def saved_dtype(self) -> str | None:
+        """The dtype of the run's model, as a job names it, or None if each tensor has the base's."""
+        return "fp32" if self.saved_in_fp32 else self.job.model.dtype
 
     @property
     def is_withheld(self) -> bool:

@@ -11,7 +11,7 @@ from truetune.runs.summary import VAL_MANIFEST, Metrics
 from truetune.signals.event import TRAIN_SAMPLE
 from truetune.train.selection import is_lower_better
 
-LARGE_LOSS = 0.05  # the share of the improvement that rounding may cost without a warning
+LARGE_LOSS = 0.05  # the share of the improvement that rounding may cost
 MANY_UNSTOPPED = 0.25
 COLLAPSED = math.log(2)  # the rise in the chosen answers' cross-entropy at which a token's probability has halved
 COLLAPSE = (
@@ -47,6 +47,21 @@ def is_collapsing(history: Sequence[Metrics]) -> bool:
     """Returns whether a preference run's latest validation is the first in which the chosen answers have collapsed."""
     losses = [point["val_ce_loss"] for point in history if "val_reward_margin" in point]
     return bool(losses) and losses[-1] > losses[0] + COLLAPSED >= max(losses[:-1])
+
+
+def largest_loss(before: Metrics, after: Metrics, saved: Metrics) -> tuple[float, str]:
+    """Returns the largest share of a figure's gain that saving the model costs, and that figure's name.
+
+    A loss that rounding happens to lower counts too: that is noise, which other rows will pay for.
+    """
+    shares = [(0.0, "loss")]
+    for name in sorted(saved.keys() & before.keys() & after.keys() - {"perplexity", "accuracy", "unstopped"}):
+        sign = -1 if is_lower_better(name) else 1
+        if (gain := sign * (after[name] - before[name])) > 0:
+            lost = sign * (after[name] - saved[name])
+            is_measure = name == "loss" and not is_sampled(after)
+            shares.append(((abs(lost) if is_measure else lost) / gain, name))
+    return max(shares)
 
 
 def has_validation(summary: dict[str, Any]) -> bool:
@@ -129,12 +144,8 @@ def result_warnings(summary: dict[str, Any]) -> Iterator[str]:
     elif after > before and is_worse_than_start(summary):
         (name, first), (_, last) = headline(start), headline(end)
         yield f"The model is worse than its start: {figure_prefix(summary)}_{name} went from {first:.4f} to {last:.4f}."
-    elif is_sampled(end):  # the saved model draws other answers, so its figure differs by chance
-        pass
-    elif not shipped:
-        yield "The model as it is saved has no figures: LoRA is on its tied embedding or head, or rounding broke it."
-    elif shipped["loss"] - after > LARGE_LOSS * (before - after) > 0:
+    elif shipped and (lost := largest_loss(start, end, shipped))[0] > LARGE_LOSS:  # only under the job's model.dtype
         yield (
-            f"As it is saved, the model has a loss of {shipped['loss']:.4f}, and not {after:.4f}. "
-            "Set model.dtype to fp32 to keep all that it learnt."
+            f"Rounding the saved model has shifted its {lost[1]} by {lost[0]:.0%} of the gain. "
+            "Leave model.dtype out, and it is saved in a dtype that keeps what it learnt."
         )

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from truetune.errors import InputError
+from truetune.export.merge.adapters import WEIGHTS
 from truetune.job.base_model import fetch_weights, find_model
 from truetune.job.hashes import mismatches
+from truetune.job.model_files import ModelFiles
 from truetune.job.schema import Job, Model, Source
 from truetune.runs.checkpoints import Checkpoints
 from truetune.runs.folder import RunFolder
@@ -49,6 +51,15 @@ def recorded_job(record: RunRecord) -> Job:
     return job
 
 
+def recorded_base(record: RunRecord) -> ModelFiles:
+    """Returns a run's base model with its weights fetched, and raises unless they are those that it trained on."""
+    model = recorded_job(record).model
+    fetch_weights(base := find_model(Source(**model.model_dump(include=set(Source.model_fields)))))
+    if faults := mismatches(base.folder, record.pins.model.files):
+        raise InputError(f"in the base {base.name}, {faults[0]}")
+    return base
+
+
 def _current_scorer(metric: str, files: dict[str, str]) -> str:
     named, _, function = metric.rpartition(":")
     return f"{_current_path(files[metric], named)}:{function}" if metric in files else metric
@@ -70,7 +81,8 @@ def verify(folder: RunFolder) -> Iterator[Finding]:
         yield Finding("base model" if section == "model" else "teacher", source.name, faults)
     if record.pins.adapter and (path := locate(str(job.model.adapter))).exists():
         path = run.adapter if (run := run_named(path)).record.exists() else path
-        yield Finding("start", str(path), mismatches(path, record.pins.adapter.files))
+        if WEIGHTS in record.pins.adapter.files or path != run.adapter:  # else it was a checkpoint, since thinned out
+            yield Finding("start", str(path), mismatches(path, record.pins.adapter.files))
     for metric, scorer in record.pins.scorers.items():
         path = locate(_current_path(scorer.file, metric.rpartition(":")[0]))
         yield Finding("scorer", str(path), mismatches(path.parent, {path.name: str(scorer.sha256)}))

@@ -5,8 +5,9 @@ A large file is cut into parts between its tensors, and the first part says how 
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -118,6 +119,22 @@ def load_adapter(trainer: Trainer, content: bytes) -> None:
         key = stored_name(name)
         if ".lora_" in name or key in stored:  # the rows of tokens, and whole modules, may be new
             fill(weight, stored[key])
+
+
+def saved_weights(folder: Location) -> dict[str, Callable[[], torch.Tensor]]:
+    """Returns, for each weight in a checkpoint, a function that reads it whole from however many shards it has."""
+    shards, files = json.loads((folder / STATE).read_bytes()).get("shards", 1), dict[str, list[TensorFile]]()
+    for file in (part for rank in range(shards) for part in _parts(folder, _file(WEIGHTS, rank, shards))):
+        for name in file.entries:
+            files.setdefault(name, []).append(file)
+
+    def read(name: str) -> torch.Tensor:
+        pieces = [torch.empty(file.entries[name]["shape"]) for file in files[name]]
+        for file, piece in zip(files[name], pieces, strict=True):
+            file.fill([(name, 0, piece)])
+        return torch.cat(pieces) if pieces[0].ndim else pieces[0]
+
+    return {name: partial(read, name) for name in files}
 
 
 def saved_history(folder: Location) -> list[dict[str, float]]:

@@ -4,13 +4,14 @@ import glob
 import os
 import re
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from truetune.errors import InputError, quote
 from truetune.export.assets import ModelAssets
-from truetune.export.floats import NAMES
+from truetune.export.floats import NAMES, STORED_AS
 from truetune.export.merge.adapters import CONFIG, WEIGHTS, Adapter
 from truetune.export.merge.assets import merged_assets, token_count
 from truetune.export.merge.changes import Recipe
@@ -42,6 +43,12 @@ class Merge:
     @property
     def size(self) -> int:
         return sum(output.size for output in self.outputs)
+
+    @property
+    def dtype(self) -> str:
+        """The name of the dtype that most of the output's tensors have."""
+        [(dtype, _)] = Counter(output.dtype for output in self.outputs if output.dtype in STORED_AS).most_common(1)
+        return NAMES.get(dtype, dtype)
 
     def input_hashes(self) -> dict[str, Any]:
         adapters = [hash_files(adapter.folder, [CONFIG, WEIGHTS, QUANTISATION]) for adapter in self.adapters]

@@ -13,16 +13,17 @@ from truetune.export.writer import OutputTensor, kept_in_fp32
 
 @dataclass(frozen=True)
 class Rounding:
-    update: float = 0  # this and the next are sums of squares
-    error: float = 0  # between the update and what the rounded weights show of it
+    update: float = 0  # its sum of squares
+    kept: float = 0  # its dot product with the change that the rounded weights show
     overflows: int = 0
 
     def __add__(self, other: "Rounding") -> "Rounding":
-        return Rounding(self.update + other.update, self.error + other.error, self.overflows + other.overflows)
+        return Rounding(self.update + other.update, self.kept + other.kept, self.overflows + other.overflows)
 
     @property
     def lost(self) -> float:
-        return math.sqrt(self.error / self.update) if self.update else 0.0
+        """The share of the update that the rounded weights lack. Noise that is unrelated to it doesn't count."""
+        return max(0.0, 1 - self.kept / self.update) if self.update else 0.0
 
 
 def outputs_of(recipes: Mapping[str, Recipe], dtype: str | None) -> Iterator[OutputTensor]:
@@ -42,12 +43,11 @@ def merged_block(recipe: Recipe, dtype: str, rows: slice, product: Product) -> t
         return recipe.start.raw(rows).reshape(-1), Rounding()
     before = recipe.started(rows)
     values = recipe.values(rows, product, before)
-    rounded, overflows = narrow(values, dtype)
+    rounded, overflows = narrow(values, dtype, recipe.is_changed)
     if dtype == "F32" or not recipe.is_changed:
         return rounded.reshape(-1), Rounding(overflows=overflows)
     if recipe.start is not recipe.original and recipe.shape == recipe.original.shape:
         before = recipe.original.read(rows)
     update = values - before
-    error = widen(rounded) - update
-    error -= before if dtype == recipe.original.dtype else widen(narrow(before, dtype)[0])
-    return rounded.reshape(-1), Rounding(float(np.vdot(update, update)), float(np.vdot(error, error)), overflows)
+    shown = widen(rounded) - before
+    return rounded.reshape(-1), Rounding(float(np.vdot(update, update)), float(np.vdot(shown, update)), overflows)

@@ -1,5 +1,6 @@
 """Writes a merged model, and how it was made: merge.log for people, merge_metadata.json for programs."""
 
+import functools
 import json
 import math
 import time
@@ -15,7 +16,6 @@ import numpy as np
 from rich.filesize import decimal
 from threadpoolctl import threadpool_limits
 
-from truetune.export.floats import LARGEST, NAMES, STORED_AS
 from truetune.export.merge.adapters import Adapter
 from truetune.export.merge.changes import Product
 from truetune.export.merge.merging import Merge
@@ -24,12 +24,12 @@ from truetune.export.merge.tensors import Rounding, merged_block
 from truetune.export.stored import blocks
 from truetune.export.writer import SHARD_BYTES, OutputTensor, split_into_files, write_model
 from truetune.job.hashes import hash_file
+from truetune.job.model_files import public_name
 from truetune.storage.location import files_in
 from truetune.threads import in_order
 
 FORMAT_VERSION = 1
 METADATA, LOG = "merge_metadata.json", "merge.log"
-LARGE_LOSS = 0.25
 
 
 @dataclass(frozen=True)
@@ -66,21 +66,20 @@ def write_merge(
 def _write_report(merge: Merge, folder: Path, inputs: Any, hashes: dict[str, str], rounding: Rounding) -> Report:
     """Writes merge.log and merge_metadata.json. `hashes` are of the files that were hashed as they were written."""
     files, base = files_in(folder), merge.base
-    [(dtype, _)] = Counter(output.dtype for output in merge.outputs if output.dtype in STORED_AS).most_common(1)
-    name = NAMES.get(dtype, dtype)
-    warnings = list(_warnings(rounding, dtype))
+    public = functools.partial(_without_local_paths, merge)
+    warnings = list(_warnings(rounding, merge.dtype))
     metadata: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
-        "base_model": base.name,
+        "base_model": public(base.name),
         "base_revision": base.revision,
-        "adapters_merged": [adapter.name for adapter in merge.adapters],
+        "adapters_merged": [public(adapter.name) for adapter in merge.adapters],
         "adapter_count": len(merge.adapters),
-        "dtype": name,
+        "dtype": merge.dtype,
         "parameters": sum(math.prod(output.shape) for output in merge.outputs),
         "size_bytes": sum(path.stat().st_size for path in files.values()),
         "update_lost": rounding.lost,
         "overflows": rounding.overflows,
-        "warnings": merge.warnings + warnings,
+        "warnings": list(map(public, merge.warnings + warnings)),
         "merge_time_seconds": round(time.monotonic() - merge.started, 3),
         "timestamp": datetime.now(UTC).isoformat(timespec="seconds"),
         "input_sha256": inputs,
@@ -91,14 +90,22 @@ def _write_report(merge: Merge, folder: Path, inputs: Any, hashes: dict[str, str
     lines += [f"config: {key} is now {json.dumps(value)}" for key, value in merge.changes.items() if key != "dtype"]
     lines += [
         f"tokenizer: from {(merge.tokenizer_from or base).name}",
-        f"parameters: {metadata['parameters']:,} in {name}",
+        f"parameters: {metadata['parameters']:,} in {merge.dtype}",
         f"size on disk: {decimal(metadata['size_bytes'])}",
         f"rounding lost {rounding.lost:.1%} of the update",
     ]
     text = "".join(f"{line}\n" for line in [*lines, *(f"Warning: {each}" for each in metadata["warnings"])])
-    (folder / LOG).write_text(text, "utf-8", "backslashreplace")
+    (folder / LOG).write_text(public(text), "utf-8", "backslashreplace")
     (folder / METADATA).write_text(json.dumps(metadata, indent=2) + "\n")
     return Report(lines, warnings)
+
+
+def _without_local_paths(merge: Merge, text: str) -> str:
+    """Returns the text with each input's absolute path cut to its last name, since the output goes to other people."""
+    names = {merge.base.name, *(name for x in merge.adapters for name in (x.name, x.settings.base_model_name_or_path))}
+    for name in sorted(filter(None, names), key=len, reverse=True):
+        text = text.replace(name, public_name(name))
+    return text
 
 
 def _described(number: int, adapter: Adapter) -> Iterator[str]:
@@ -122,13 +129,8 @@ def _described(number: int, adapter: Adapter) -> Iterator[str]:
 
 
 def _warnings(rounding: Rounding, dtype: str) -> Iterator[str]:
-    if not rounding.lost <= LARGE_LOSS:
-        yield (
-            f"Rounding to {NAMES[dtype]} lost {rounding.lost:.0%} of the update. "
-            "To keep it, use `truetune merge` with --dtype fp32."
-        )
     if rounding.overflows:
         yield (
-            f"{rounding.overflows:,} values overflow {NAMES[dtype]}, and were cut to {LARGEST[dtype]:g}. "
+            f"{rounding.overflows:,} values overflow {dtype}, and were cut to its largest. "
             "Use `truetune merge` with --dtype bf16 or fp32."
         )

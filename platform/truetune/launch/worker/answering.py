@@ -13,12 +13,12 @@ from truetune.train.trainer import Trainer
 SHOWN = 2000  # characters of a prompt's end, and of a target's start
 
 
-def task_metrics(tasks: RunTasks, trainer: Trainer, folder: RunFolder, step: int) -> dict[str, float]:
-    """Returns the means of the `eval` section's metrics, and writes down the answers. Every worker calls it."""
+def task_metrics(tasks: RunTasks, trainer: Trainer, folder: RunFolder | None = None, step: int = 0) -> dict[str, float]:
+    """Returns the means of the `eval` metrics, and writes the answers into any `folder`. Every worker calls it."""
     if not tasks.questions:
         return {}
     rows = tasks.task.run(trainer.model, trainer.forward, tasks.questions, trainer.group)
-    if trainer.group.leads:
+    if folder and trainer.group.leads:
         write_answers(folder, step, tasks.task, rows)
     return mean_scores(rows)
 

@@ -4,7 +4,7 @@ import resource
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -19,8 +19,6 @@ from truetune.data.examples import Step
 from truetune.data.shares import Shares
 from truetune.distributed.group import Group
 from truetune.errors import BadNumbers, InputError, Stopped
-from truetune.export.shipped import note_quantisation, validate_as_shipped
-from truetune.export.trained import export_trained
 from truetune.job.schema import Cluster, Train
 from truetune.launch.cluster.visibility import SHARE_IT, this_node
 from truetune.launch.worker.answering import log_samples, task_metrics
@@ -36,6 +34,7 @@ from truetune.runs.event_log import EventLog
 from truetune.runs.failure import translate_errors
 from truetune.runs.record import RunRecord, read_record, write_record
 from truetune.runs.reference import Reference
+from truetune.runs.shipping import ship
 from truetune.runs.summary import Metrics
 from truetune.runs.verdict import COLLAPSE, is_collapsing
 from truetune.train.build import build_trainer
@@ -111,28 +110,25 @@ def _train(config: WorkerConfig, log: EventLog) -> list[Metrics]:
                     log.warn(COLLAPSE)
         checkpointer.save()
     if state.step < trainer.total_steps and not stops_early(trainer, state):
-        return [_paused(trainer, state, validation, scores, log)]
+        return [_paused(trainer, state, validation, scores, log, config.has_val)]
     for warning in flat_warnings(trainer, state):
         log.warn(warning)
     kept = go_back_to_kept(trainer, state, checkpoints)
     ending = {"kept_step": kept.step} | log_samples(config.tasks, trainer, log, "after")
-    output = folder.adapter if config.trainer.lora else folder.model
-    with output.new_folder() if group.leads else nullcontext() as draft:
-        export_trained(trainer.model, config.trainer.model, draft)
     log.write("trainer", "state_change", state="trained", peak_memory_mb=_peak_memory_mb())
-    shipped = validate_as_shipped(trainer, config.trainer.model, kept, validation)
-    if group.leads:
-        note_quantisation(trainer.model, shipped, output)
-    return [*state.history, ending | shipped]
+    as_saved = partial(task_metrics, config.tasks, trainer)
+    return [*state.history, ending | ship(trainer, config.trainer.model, kept, checkpoints, validation, as_saved)]
 
 
-def _paused(trainer: Trainer, state: TrainState, validation: Validation, scores: TaskMetrics, log: EventLog) -> Metrics:
+def _paused(
+    trainer: Trainer, state: TrainState, validation: Validation, scores: TaskMetrics, log: EventLog, has_val: bool
+) -> Metrics:
     """Returns the metrics at a pause. They stay out of the history, so that the pause can't change the kept step."""
     metrics = next((point for point in state.history if point["step"] == state.step and "val_loss" in point), None)
     if not metrics:
         metrics = {"step": state.step, "epoch": state.epoch} | validate(trainer, state.step, validation, scores)
         if trainer.group.leads:
-            log.write("evaluator", "validation", **metrics)
+            log.measured(metrics, has_val)
     return metrics | {"paused": 1}
 
 

@@ -16,6 +16,7 @@ lora: {r: 16, alpha: 32}  # leave out to train every weight
 eval:
   metrics: [exact_match]
 train:
+  epochs: 1
   batch_size: 8
   learning_rate: 1e-3
   eval_every: 10

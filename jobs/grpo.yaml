@@ -4,7 +4,6 @@ name: grpo
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   revision: "12fd25f77366fa6b3b4b768ec3050bf629380bac"
-  dtype: fp32  # bf16 would round much of so small an update away
 data:  # a row's answer is only the rewards' reference: the model never sees it
   train:
     path: jobs/demo/questions-train.jsonl

@@ -4,7 +4,6 @@
 name: preference
 model:
   name: runs/demo/model
-  dtype: fp32  # bf16 would round most of so small an update away
 data:
   train:
     path: jobs/demo/preference-train.jsonl

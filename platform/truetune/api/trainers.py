@@ -23,6 +23,7 @@ from truetune.losses.teacher import LiveTeacher
 from truetune.model.device import NO_KERNELS, Device, choose_device, configure_torch, count_gpus
 from truetune.model.loading import LoadedModel
 from truetune.runs.summary import summarise
+from truetune.signals.event import TRAIN_SAMPLE
 from truetune.train import loop
 from truetune.train.state import TrainState
 from truetune.train.trainer import Trainer
@@ -91,7 +92,7 @@ class LanguageModelTrainer:
             if report.kind == "training_step":
                 self.history.append(report.metrics)
             elif report.kind == "training" and verbose and group.leads:
-                print(_describe(state.history[-2] | report.metrics), flush=True)
+                print(_describe(state.history[-2] | report.metrics, val_loader is not None), flush=True)
         summary = summarise(state.history, val_loader is not None, *group.combine([validation.rows]))
         return summary | {"validated_on": summary["validated_on"].replace("val manifest", "val_loader")}
 
@@ -187,9 +188,10 @@ def _torch_borrowed(device: Device, exact: bool) -> Iterator[None]:
         switches.fill_uninitialized_memory = fills
 
 
-def _describe(epoch: dict[str, float]) -> str:
+def _describe(epoch: dict[str, float], has_val: bool) -> str:
+    split = "val" if has_val else TRAIN_SAMPLE
     return (
-        f"epoch {epoch['epoch']}: train_loss {epoch['train_loss']:.4f}, val_loss {epoch['val_loss']:.4f}, "
-        f"val_perplexity {epoch['val_perplexity']:.2f}, token accuracy {epoch['val_accuracy']:.1%}, "
+        f"epoch {epoch['epoch']}: train_loss {epoch['train_loss']:.4f}, {split}_loss {epoch['val_loss']:.4f}, "
+        f"{split}_perplexity {epoch['val_perplexity']:.2f}, token accuracy {epoch['val_accuracy']:.1%}, "
         f"lr {epoch['lr']:.2e}, {epoch['epoch_time_s']:.1f} s"
     )

@@ -1,5 +1,5 @@
 # One image for the head and the workers. From the folder that holds cluster/:
-#   docker build --file cluster/Dockerfile --build-context package=platform/truetune --tag truetune:0.3.0 .
+#   docker build --file cluster/Dockerfile --build-context package=platform/truetune --tag truetune:0.4.0 .
 # torch's wheel brings CUDA and NCCL, so a node needs only NVIDIA's driver and container toolkit.
 FROM python:3.11-slim
 

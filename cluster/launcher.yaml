@@ -13,7 +13,7 @@ provider:
 auth:
   ssh_user: ubuntu
 docker:
-  image: truetune:0.3.0
+  image: truetune:0.4.0
   container_name: truetune
   run_options: [--ulimit nofile=65536:65536, --ulimit memlock=-1]
 
@@ -36,3 +36,9 @@ available_node_types:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 500}}
 
 setup_commands: []  # the image has it all
+# Ray's default opens the dashboard, which runs any job that it is sent, on every interface.
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ulimit -n 65536; ray start --head --port=6379 --object-manager-port=8076
+    --autoscaling-config=~/ray_bootstrap_config.yaml --dashboard-host=127.0.0.1

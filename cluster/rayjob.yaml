@@ -1,8 +1,10 @@
 # KubeRay makes a cluster for one job, and takes it away afterwards.
 # Change the image, the bucket and MLflow's address. Then:
 #   kubectl create secret generic truetune-storage --from-env-file=storage.env
+#   kubectl create secret generic truetune-mlflow --from-env-file=mlflow-login.env
 #   kubectl apply --filename cluster/rayjob.yaml
 # storage.env sets AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, and AWS_REGION or AWS_ENDPOINT_URL.
+# mlflow-login.env sets MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, which only the head needs.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -31,10 +33,12 @@ spec:
         spec:
           containers:
             - name: head
-              image: truetune:0.3.0
+              image: truetune:0.4.0
               envFrom:
                 - secretRef:
                     name: truetune-storage
+                - secretRef:
+                    name: truetune-mlflow
               resources:
                 # The head merges a LoRA run, and has the base model and the result on its disk.
                 requests: {cpu: "4", memory: 64Gi, ephemeral-storage: 100Gi}
@@ -49,7 +53,7 @@ spec:
           spec:
             containers:
               - name: worker
-                image: truetune:0.3.0
+                image: truetune:0.4.0
                 envFrom:
                   - secretRef:
                       name: truetune-storage

@@ -1,6 +1,7 @@
 # runtime-env.yaml for a cluster that has nothing but Ray, in the version below. Each node installs
 # the rest from a package index, once.
 working_dir: .
+excludes: ["*.env"]  # files of passwords, such as mlflow.env, are not uploaded
 py_modules: [platform/truetune]
 env_vars:
   RAY_JOB_STOP_WAIT_TIME_S: "600"

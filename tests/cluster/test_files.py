@@ -113,7 +113,16 @@ def test_the_mlflow_server_fits_composes_schema_and_mlflows_options():
     jsonschema.validate(compose, json.loads(schema.read_text()))
     service = compose["services"]["server"]
     assert server.make_context("server", service["command"][2:]).params["port"] == 5000
-    assert f"mlflow=={PINS['mlflow']} " in service["build"]["dockerfile_inline"]
+    assert f"mlflow[auth]=={PINS['mlflow']} " in service["build"]["dockerfile_inline"]
+
+
+def test_no_file_opens_a_port_or_uploads_a_password_unasked():
+    database, server = read("mlflow-compose.yaml")["services"].values()
+    assert "ports" not in database and server["ports"] == ["${MLFLOW_LISTEN:-127.0.0.1}:5000:5000"]
+    assert "--app-name=basic-auth" in server["command"]
+    assert re.fullmatch(r"\$\{\w+:\?.*\}", server["environment"]["MLFLOW_AUTH_ADMIN_PASSWORD"])  # it has no default
+    assert read("launcher.yaml")["head_start_ray_commands"][-1].endswith("--dashboard-host=127.0.0.1")
+    assert read("runtime-env.yaml")["excludes"] == ["*.env"]
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "jobs").glob("*.yaml")), ids=lambda path: path.name)

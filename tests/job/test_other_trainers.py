@@ -187,3 +187,49 @@ def test_a_configs_keys_stay_comments_in_the_job(cli):
     Path("theirs.yml").write_text('base_model: a\ndatasets: [{path: b}]\n"x\\nlora: {}\\n#": 1')
     assert cli("init", "--from", "theirs.yml").returncode == 0
     assert load_job(Path("jobs/theirs.yaml")).lora is None
+
+
+SECRETS = """
+hf_hub_token: hunter2
+anything: hunter2
+pin: 20242024
+wandb_api_key: hunter2
+nested: {a: [{b: hunter2}]}
+optimizer: {name: adam, key: hunter2}
+lora_r: [hunter2]
+resume_from_checkpoint: s3://id:hunter2@bucket/a
+mlflow_tracking_uri: postgresql://me:a/hunter2@db/x?sslpassword=hunter2
+mlflow_experiment_name: see https://host/a?k=hunter2 too
+chat_template_kwargs: {enable_thinking: false, key: hunter2}
+https://me:hunter2@host: 1
+"""
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "base_model: a\nadapter: lora\ndatasets: [{path: 's3://id:hun ter/hunter2@bucket/a?sig=hunter2', t: hunter2}]",
+        "model_name_or_path: a\ndataset: b",
+    ],
+)
+def test_no_secret_of_a_config_is_printed_or_written(cli, start):
+    Path("data").mkdir()
+    listed = {"b": {"hf_hub_url": "s3://id:hunter2@bucket/a", "token": "hunter2"}}
+    Path("data/dataset_info.json").write_text(json.dumps(listed))
+    Path("theirs.yml").write_text(start + SECRETS)
+    outcome, job = cli("init", "--from", "theirs.yml"), load_job(Path("jobs/theirs.yaml"))
+    script = Path("jobs/theirs-import.sh").read_text()
+    everything = outcome.stdout + outcome.stderr + script + Path("jobs/theirs.yaml").read_text()
+    assert "hunter2" not in everything and "20242024" not in everything
+    assert "hf_hub_token: ***." in outcome.stdout and "A URI in mlflow_tracking_uri is without" in outcome.stdout
+    assert (job.mlflow.tracking_uri, list(job.model.chat_template_kwargs)) == ("postgresql://db/x", ["enable_thinking"])
+    assert "-- s3://bucket/a\n" in script
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["datasets: [[hunter2]]", "datasets: [{path: {token: hunter2}}]", "rl: {token: hunter2}", "password: *hunter2"],
+)
+def test_a_refused_config_is_not_quoted_in_bulk(cli, text):
+    Path("theirs.yml").write_text(f"base_model: a\n{text}")
+    assert "hunter2" not in cli("init", "--from", "theirs.yml").refusal()

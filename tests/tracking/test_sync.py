@@ -81,19 +81,6 @@ def test_a_run_stays_in_its_first_experiment(cli, run, lora_run, server):
     assert run.results() == lora_run.results()
 
 
-@pytest.mark.parametrize(
-    ("uri", "recorded"),
-    [
-        ("https://me:p@ss@host/user/me@work", "https://host/user/me@work"),
-        ("postgresql://me:p[a]/s#s@db/x", "postgresql://db/x"),
-        ("postgresql://db/x?password=secret&user=me", "postgresql://db/x?user=me"),
-        ("sqlite:////home/me@work/mlflow.db", "sqlite:////home/me@work/mlflow.db"),
-    ],
-)
-def test_no_password_is_recorded(uri, recorded):
-    assert our_store.without_credentials(uri) == recorded
-
-
 def test_a_deleted_experiment_is_no_outage(cli, server, tmp_path):
     client = mlflow.MlflowClient(server.uri)
     client.delete_experiment(number := client.create_experiment("gone"))

@@ -13,6 +13,7 @@ from truetune import __version__
 from truetune.cli import data as data_commands
 from truetune.cli import model_commands, run_commands
 from truetune.cli.running import CARRY_ON, interruptible, warn
+from truetune.cli.terminal import guard_output
 from truetune.errors import InputError, Stopped, TruetuneError
 
 if TYPE_CHECKING:
@@ -101,6 +102,7 @@ def sweep(
 
     Trials run side by side on Ray Tune, and each is an ordinary run.
     """
+    from truetune.job.file import repeatable_override
     from truetune.job.grid import trials_of
 
     trials = trials_of(job, overrides or (), tries)
@@ -114,7 +116,9 @@ def sweep(
         from truetune.launch.sweep import run_sweep
 
         result = run_sweep(trials, loaded.name, job, halving, every_model, Display(screen.show))
-    show_ranking(result, trials, ["truetune", "train", str(job), *(overrides or ())], str(loaded.output))
+    show_ranking(
+        result, trials, ["truetune", "train", str(job), *map(repeatable_override, overrides or ())], str(loaded.output)
+    )
 
 
 @app.command()
@@ -184,6 +188,7 @@ def _read_job(path: Path, overrides: list[str] | None) -> "Job":
 def main() -> None:
     gc.set_threshold(100_000)  # at the default, collecting takes a sixth of the time of our imports
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    guard_output()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -6,9 +6,9 @@ from collections import deque
 from datetime import timedelta
 from typing import Any, Self
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
 
+from truetune.cli.bars import ProgressBar
 from truetune.cli.reports import parameters
 from truetune.errors import counted
 from truetune.runs.verdict import has_rewards, is_sampled
@@ -20,11 +20,9 @@ RECENT_STEPS, LEAST_STEPS = 50, 3  # that the time left is worked out from
 
 class RunDisplay:
     def __init__(self) -> None:
-        self._terminal = sys.stderr.isatty()
-        self._console = Console(stderr=True, force_terminal=self._terminal, soft_wrap=True)
         columns = BarColumn(bar_width=24), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
         # Redrawn only when a step ends, to leave the cores to the workers.
-        self._bar = Progress(*columns, console=self._console, auto_refresh=False)
+        self._bar = ProgressBar(*columns, auto_refresh=False)
         self._task = self._bar.add_task("")
         self._total_steps = 1
         self._metrics: list[str] = []
@@ -38,7 +36,7 @@ class RunDisplay:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stop_bar()
+        self._bar.stop()
 
     def show(self, event: Event) -> None:
         data = event.data
@@ -51,7 +49,7 @@ class RunDisplay:
                 self._print_once(
                     f"{parameters(data['total_parameters'], data['trainable_parameters'])}; "
                     f"{counted(data['examples'], 'example')} in {counted(data['total_steps'], 'step')}, "
-                    f"{'up to ' * data['on_policy']}{data['tokens_per_step']:.0f} tokens per step"
+                    f"{'up to ' if data['on_policy'] else ''}{data['tokens_per_step']:.0f} tokens per step"
                 )
             case "init":
                 device, self._is_warm = data["device"], False  # an attempt's first step waits for Ray Data to start
@@ -71,7 +69,7 @@ class RunDisplay:
             case "anomaly" if "message" in data:
                 self._print_once(f"Warning: at step {data.get('step')}, {data['message']}")
             case "state_change" if "message" in data:
-                self._stop_bar()
+                self._bar.stop()
                 self._print_once(data["message"])
 
     def _step(self, data: dict[str, Any]) -> None:
@@ -83,7 +81,7 @@ class RunDisplay:
             left = f", {timedelta(seconds=round(statistics.median(self._times) * (self._total_steps - step)))} left"
         name = "reward" if "reward" in data else "loss"  # GRPO's loss says nothing
         figures = f"{name} {data[name]:.4f}, {data['tokens_per_sec']:.0f} tokens/s{left}"
-        if self._terminal:
+        if not self._bar.disable:
             self._bar.update(self._task, total=self._total_steps, completed=step, description=figures)
             self._bar.start()
             self._bar.refresh()
@@ -108,8 +106,4 @@ class RunDisplay:
     def _print_once(self, line: str) -> None:
         if line not in self._printed:  # each worker logs the same start and the same warnings
             self._printed.add(line)
-            self._console.print(line, markup=False, highlight=False, emoji=False)
-
-    def _stop_bar(self) -> None:
-        if self._bar.live.is_started:
-            self._bar.stop()
+            sys.stderr.write(f"{line}\n")

@@ -1,5 +1,7 @@
 """Loads a job file, applies overrides and validates the result."""
 
+import json
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -14,6 +16,9 @@ from truetune.job.schema import Job, Section
 from truetune.job.submission import why_not_uploaded
 from truetune.job.variables import refuse_variables
 from truetune.storage.location import redacted
+from truetune.storage.uris import HIDDEN, without_credentials
+
+_URI_KEYS = ("mlflow", "mlflow.tracking_uri")  # whose values may hold a password
 
 
 def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
@@ -37,7 +42,7 @@ def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
     where = f"{path} line {line}" if line else str(path)
     for other, text in overridden.items():
         if key[: len(other)] == other or (other[: len(key)] == key and key not in document.nodes):
-            where = f"{path}, override {quote(redacted(text))}"
+            where = f"{path}, override {_quoted(text)}"
     raise InputError(f"{where}: {_explain(key, error)}")
 
 
@@ -51,15 +56,15 @@ def _override(values: dict[str, Any], text: str) -> Key:
     """Applies one key=value override to `values`, and returns its key."""
     dotted, equals, value = text.partition("=")
     key = tuple(dotted.strip().split("."))
-    if not equals or not all(key):
-        raise InputError(f"The override {quote(redacted(text))} isn't key=value. Write it like train.epochs=3.")
+    if not equals or not all(key) or "://" in dotted:
+        raise InputError(f"The override {_quoted(text)} isn't key=value. Write it like train.epochs=3.")
     if not value.strip():
         raise InputError(
-            f"The override {quote(text)} has no value, as when a shell's variable isn't set. "
+            f"The override {_quoted(text)} has no value, as when a shell's variable isn't set. "
             f"Give it one, or write {'.'.join(key)}=null for none."
         )
     if len(key) > MAX_DEPTH:
-        raise InputError(f"The override {quote(redacted(text))} is nested over {MAX_DEPTH} deep. Check its dots.")
+        raise InputError(f"The override {_quoted(text)} is nested over {MAX_DEPTH} deep. Check its dots.")
     holder: Any = values
     for depth, name in enumerate(key):
         at: Any = name
@@ -67,7 +72,7 @@ def _override(values: dict[str, Any], text: str) -> Key:
             if name not in map(str, range(len(holder))):
                 listed = ".".join(key[:depth])
                 raise InputError(
-                    f"The override {quote(redacted(text))}: {listed} is a list of {len(holder)}. "
+                    f"The override {_quoted(text)}: {listed} is a list of {len(holder)}. "
                     f"Name one by its place from 0, as in {listed}.0.path."
                 )
             at = int(name)
@@ -80,22 +85,56 @@ def _override(values: dict[str, Any], text: str) -> Key:
         holder[at] = section if isinstance(section, dict | list if is_manifest else dict) else {}
         holder = holder[at]
     is_yaml = value in ("null", "~") or value[0] in "[{\"'"
-    holder[at] = parse(value, f"The override {quote(text)}").values if is_yaml else value
+    holder[at] = parse(value, f"The override {_quoted(text)}").values if is_yaml else value
     return key
+
+
+def repeatable_override(text: str) -> str:
+    """Returns a valid override for a command that is printed: a tracking URI loses all that may be secret."""
+    dotted, _, value = text.partition("=")
+    if dotted.strip() not in _URI_KEYS or "://" not in value:
+        return text
+    values: dict[str, Any] = {}
+    _override(values, text)
+    section = values["mlflow"]
+    if uri := section.get("tracking_uri"):
+        section["tracking_uri"] = without_credentials(uri)
+    return f"mlflow={json.dumps(section)}" if dotted.strip() == "mlflow" else f"{dotted}={section['tracking_uri']}"
+
+
+def _quoted(override: str) -> str:
+    """Returns an override for a message. Only a known key's value is shown, or a small number."""
+    dotted, equals, value = override.partition("=")
+    if not equals or "://" in dotted:
+        return quote(_starred(override))
+    key = tuple(name for name in dotted.strip().split(".") if not name.isdigit())
+    is_known = key in set(known_keys()) and dotted.strip() not in _URI_KEYS and not value.startswith(("{", "[{"))
+    is_shown = is_known or re.fullmatch(r"\s*|null|true|false|\d{0,3}(\.\d+)?(e-\d+)?", value)
+    return quote(f"{dotted}={_starred(value) if is_shown else HIDDEN}")
+
+
+def _starred(value: Any) -> Any:
+    """Returns a value with stars for the credentials in it, at any depth."""
+    if isinstance(value, dict):
+        return {_starred(name): _starred(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_starred(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    return redacted(value) if "://" in value else re.sub(r"^[^:]*:.*@", f"{HIDDEN}@", value)
 
 
 def _explain(key: Key, error: ErrorDetails) -> str:
     dotted = ".".join(key)
     if error["type"] == "extra_forbidden":
-        return f"unknown key {quote(dotted)}. {_suggest(key)}"
+        return f"unknown key {quote(_starred(dotted))}. {_suggest(key)}"
     if error["type"] == "missing":
         return f"{dotted} is missing. Add it."
     if error["type"] == "model_type":
         rule = f"it must be a section with keys such as {next(iter(_keys_beside((*key, ''))))}"
     else:
         rule = broken_rule(error)
-    value = redacted(error["input"]) if isinstance(error["input"], str) else error["input"]
-    return f"{dotted} is {quote(value)}, but {rule}. Change the value."
+    return f"{dotted} is {quote(_starred(error['input']))}, but {rule}. Change the value."
 
 
 def broken_rule(error: ErrorDetails) -> str:
@@ -107,7 +146,7 @@ def broken_rule(error: ErrorDetails) -> str:
 def _suggest(key: Key) -> str:
     beside = _keys_beside(key)
     section, dot, name = key[-1].rpartition(".")
-    if dot:
+    if dot and ":" not in key[-1]:
         return f"Only overrides have dots. Nest it: {section}: {{{name}: ...}}."
     if advice := hint(".".join(key)) or hint(name):
         return advice.replace("mean model.", "mean distill.teacher.") if key[:2] == ("distill", "teacher") else advice

@@ -8,15 +8,12 @@ from urllib.parse import unquote
 from truetune.errors import InputError
 from truetune.storage.local import LocalPath
 from truetune.storage.remote import RemotePath
+from truetune.storage.uris import SCHEME, split_uri
 
 Location = LocalPath | RemotePath
 AnyPath = Path | RemotePath  # enough for reading
 
 _URI = re.compile(r"(?P<scheme>[A-Za-z][\w+.-]*)://(?P<host>[^/?]*)(?P<key>[^?]*)\??(?P<options>.*)", re.DOTALL)
-# A key and a secret, which may hold slashes, before the host; or a signature among the options.
-_CREDENTIALS = re.compile(
-    r"(?<=://)[^/@:]*:(?!\d+/).*(?=@)|(?<=[?&])\w*(?:sig|secret|token|password|key)\w*=[^&]*", re.I
-)
 
 
 def locate(name: str | os.PathLike[str]) -> Location:
@@ -32,8 +29,11 @@ def locate(name: str | os.PathLike[str]) -> Location:
 
 
 def redacted(text: str) -> str:
-    """Returns the text with any credentials in a URI starred out."""
-    return _CREDENTIALS.sub("***", text) if "://" in text else text
+    """Returns a text that ends with a URI, with stars for all of the URI that isn't known to be safe."""
+    if not (found := re.search(f"(?<![\\w+.-]){SCHEME}://|://", text)):
+        return text
+    uri = split_uri(text[found.start() :])
+    return text[: found.start()] + uri.starred if uri.secrets else text
 
 
 def files_in(folder: AnyPath, pattern: str = "**/*") -> dict[str, AnyPath]:

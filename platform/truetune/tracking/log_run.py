@@ -10,6 +10,7 @@ from truetune.signals.event import Event
 from truetune.storage.location import Location
 from truetune.tracking.curves import Curves, Points, points_of
 from truetune.tracking.review import describe_log, send_review
+from truetune.tracking.rows import gets_rows, problems_to_send
 from truetune.tracking.store import connect, reporting_outage, request_timeout, resolve_uri
 
 TAG = "truetune.log"
@@ -21,7 +22,7 @@ class LogRun:
     """A log's MLflow run. An earlier run with the same name, or else paths, is reused if its points agree."""
 
     def __init__(self, uri: str, experiment: str, name: str | None, paths: Sequence[Location]) -> None:
-        self._uri, self._paths = resolve_uri(uri), [str(path) for path in paths]
+        self._uri, self._paths = resolve_uri(uri, "--mlflow"), [str(path) for path in paths]
         self._name = name or ("stdin" if self._paths[0] == "-" else paths[0].name)
         known_as = name or [str(path.resolve()) if path.is_file() else uuid.uuid4().hex for path in paths]
         self._key = hashlib.sha256(ascii(known_as).encode()).hexdigest()
@@ -42,7 +43,9 @@ class LogRun:
         """Sends the remaining metrics and the description, ends the run, and returns its id."""
         run_id = self._send()
         with reporting_outage(self._uri, ADVICE):
-            send_review(self._client, run_id, describe_log(self._paths, digest), digest, [])
+            with_rows = gets_rows(None, self._uri, self._client.get_run(run_id).info.artifact_uri)
+            problems = problems_to_send(digest.problems, with_rows)
+            send_review(self._client, run_id, describe_log(self._paths, digest, problems), problems, {})
             self._client.set_terminated(run_id)
         return run_id
 

@@ -9,8 +9,9 @@ from truetune.job.base_model import folder_pin
 from truetune.job.schema import Mlflow
 from truetune.runs.folder import read_json
 from truetune.storage.location import Location
+from truetune.storage.uris import without_credentials
 from truetune.tracking.logged_model import LIBRARIES, ModelUpload, log_model, register
-from truetune.tracking.store import connect, reporting_outage, request_timeout, without_credentials
+from truetune.tracking.store import connect, reporting_outage, request_timeout
 
 TAG = "truetune.merge"
 TIMEOUT_S = 60

@@ -12,13 +12,15 @@ from truetune.export.merge.writing import METADATA
 from truetune.job.schema import flatten
 from truetune.runs.folder import RunFolder, read_json
 from truetune.runs.outputs import require_whole
-from truetune.runs.record import read_record
+from truetune.runs.record import RunRecord, read_record
 from truetune.signals.digest import PROBLEM_TYPES, Digest
 from truetune.signals.event import Event
 from truetune.signals.log_files import LogReader
 from truetune.storage.location import files_in, locate
+from truetune.storage.uris import without_credentials
 from truetune.tracking.curves import Curves, points_of
-from truetune.tracking.review import JOB, answers_of, describe_run, rollouts_in, samples_in, send_review
+from truetune.tracking.review import JOB, describe_run, send_review, tables_of
+from truetune.tracking.rows import failure_to_send, gets_rows, problems_to_send, record_to_send
 from truetune.tracking.store import connect, request_timeout
 from truetune.tracking.sweep_run import PARENT_TAG, parent_run
 
@@ -32,7 +34,7 @@ class MlflowRun:
     """Finds or creates a folder's MLflow run. Each method sends only what is missing, so any can be repeated."""
 
     def __init__(self, folder: RunFolder, uri: str) -> None:
-        self.folder, self.record = folder, read_record(folder)
+        self.folder, self.record = folder, _public_record(folder)
         current = self.record.job.mlflow.experiment
         self.client, experiment_id = connect(uri, current)
         earlier = filter(None, map(self.client.get_experiment_by_name, set(self.record.experiments) - {current}))
@@ -41,6 +43,7 @@ class MlflowRun:
         self.id: str = run.info.run_id
         self.experiment_id: str = run.info.experiment_id
         self.status: str = run.info.status
+        self._with_rows = gets_rows(self.record.job.mlflow.rows, uri, run.info.artifact_uri)
         self._curves = Curves(self.client, run)
         self._send_settings(has_params=bool(run.data.params))
 
@@ -50,7 +53,7 @@ class MlflowRun:
 
     def send_review(self) -> None:
         """Sends the run's description, its tables of samples and problems, and a job file that reproduces it."""
-        folder, record, digest, answers = self.folder, read_record(self.folder), Digest(), []
+        folder, record, digest, answers = self.folder, _public_record(self.folder), Digest(), []
         merged = read_json(folder.model / METADATA) if (folder.model / METADATA).exists() else {}
         for message in (*record.warnings, *merged.get("warnings", ())):
             digest.add(Event(record.started, "system", "warning", {"message": message}))
@@ -59,25 +62,30 @@ class MlflowRun:
                 digest.add(event)
                 if event.event_type == "inference":
                     answers.append(event)
-        samples = samples_in(answers)
-        description = describe_run(folder, record, digest, bool(samples))
-        send_review(self.client, self.id, description, digest, samples, answers_of(folder), rollouts_in(answers))
+        tables = tables_of(folder, answers) if self._with_rows else None
+        problems = problems_to_send(digest.problems, self._with_rows)
+        send_review(
+            self.client, self.id, describe_run(folder, record, digest, problems, tables), problems, tables or {}
+        )
         job_file = io.StringIO()
         job = {name: section for name, section in record.job.model_dump(mode="json").items() if section is not None}
         YAML().dump(job, job_file)  # with every pin, and every default that the run chose
         self.client.log_text(self.id, job_file.getvalue(), JOB)
 
     def send_files(self) -> None:
-        folder = self.folder
-        for path in (folder.record, folder.summary, folder.failure, folder.rejections):
+        folder, with_rows = self.folder, self._with_rows
+        self.client.log_dict(self.id, record_to_send(_public_record(folder), with_rows), folder.record.name)
+        for path in (folder.summary, folder.rejections) if with_rows else (folder.summary,):
             if path.exists():
                 with path.local_copy() as file:
                     self.client.log_artifact(self.id, str(file))
         failure = folder.failure.name
-        if not folder.failure.exists() and any(file.path == failure for file in self.client.list_artifacts(self.id)):
+        if folder.failure.exists():
+            self.client.log_dict(self.id, failure_to_send(read_json(folder.failure), with_rows), failure)
+        elif any(file.path == failure for file in self.client.list_artifacts(self.id)):
             # MLflow's client can't delete an artifact.
             self.client.log_dict(self.id, {"status": "RESUMED", "cause": "The run went on after this."}, failure)
-        if folder.logs.exists():
+        if with_rows and folder.logs.exists():
             with folder.logs.local_copy() as logs:
                 self.client.log_artifacts(self.id, str(logs), "logs")
         self.send_environment()
@@ -169,3 +177,11 @@ class MlflowRun:
         names = {key: key if key == "mlflow.runName" else f"truetune.{key}" for key in values}
         tags = [RunTag(names[key], str(value)) for key, value in values.items() if value not in (None, "")]
         self.client.log_batch(self.id, tags=tags, synchronous=True)
+
+
+def _public_record(folder: RunFolder) -> RunRecord:
+    """Returns the run's record with only the safe parts of its tracking URI, whoever wrote the file."""
+    record = read_record(folder)
+    uri = record.job.mlflow.tracking_uri
+    job = record.job.with_values("mlflow", tracking_uri=uri and without_credentials(uri))
+    return record.model_copy(update={"job": job})

@@ -12,8 +12,9 @@ from truetune.runs.folder import RunFolder, read_json
 from truetune.runs.record import RunRecord
 from truetune.runs.summary import read_summary
 from truetune.runs.verdict import has_validation, headline, is_sampled, method_of, task_changes, verdict
-from truetune.signals.digest import Digest
+from truetune.signals.digest import Digest, Problem
 from truetune.signals.event import Event
+from truetune.tracking.rows import HELD_BACK, failure_to_send
 from truetune.train.selection import is_lower_better
 
 MAX_DESCRIPTION = 7900  # characters; a tag takes 8,000
@@ -24,25 +25,15 @@ SAMPLE_COLUMNS = ("prompt", "target", "before", "after", "id")
 SHOWN = 3  # problems in the description
 
 Row = dict[str, Any]
+Tables = dict[str, list[Row]]  # by the artifact's name
 
 
-def send_review(
-    client: Any,
-    run_id: str,
-    description: Iterable[str],
-    digest: Digest,
-    samples: list[Row],
-    answers: Sequence[Row] = (),
-    rollouts: Sequence[Row] = (),
-) -> None:
+def send_review(client: Any, run_id: str, description: Iterable[str], problems: list[Problem], tables: Tables) -> None:
     """Sends the description and the tables, replacing earlier ones. MLflow's own `log_table` would append."""
     from mlflow.entities import RunTag
 
-    problems = [
-        {"kind": each.kind, "step": each.step, "times": each.count, "message": each.message} for each in digest.problems
-    ]
-    every = {ANSWERS: answers, ROLLOUTS: rollouts, SAMPLES: samples, PROBLEMS: problems}
-    tables = {name: rows for name, rows in every.items() if rows}
+    listed = [{"kind": each.kind, "step": each.step, "times": each.count, "message": each.message} for each in problems]
+    tables = {name: rows for name, rows in (tables | {PROBLEMS: listed}).items() if rows}
     for name, rows in tables.items():
         table = {"columns": list(rows[0]), "data": [list(row.values()) for row in rows]}
         client.log_text(run_id, json.dumps(table), name)
@@ -62,6 +53,11 @@ def description_tags(client: Any, run_id: str, text: str) -> dict[str, str]:
 
 def _checksum(text: str) -> str:
     return f"{zlib.crc32(text.encode()):08x}"
+
+
+def tables_of(folder: RunFolder, inferences: list[Event]) -> Tables:
+    """Returns the tables of rows and of the model's answers to them."""
+    return {ANSWERS: answers_of(folder), ROLLOUTS: rollouts_in(inferences), SAMPLES: samples_in(inferences)}
 
 
 def samples_in(events: Iterable[Event]) -> list[Row]:
@@ -110,7 +106,10 @@ def answers_of(folder: RunFolder) -> list[Row]:
     ]
 
 
-def describe_run(folder: RunFolder, record: RunRecord, digest: Digest, has_samples: bool) -> Iterator[str]:
+def describe_run(
+    folder: RunFolder, record: RunRecord, digest: Digest, problems: list[Problem], tables: Tables | None
+) -> Iterator[str]:
+    """Yields the lines of a run's description. `tables` is None if the store gets no rows."""
     job, pins = record.job, record.pins
     if folder.summary.exists():
         summary = read_summary(folder)
@@ -129,14 +128,14 @@ def describe_run(folder: RunFolder, record: RunRecord, digest: Digest, has_sampl
         split = "validation" if has_validation(summary) else "train"
         yield (
             f"**{verdict(summary)}:** {tasks}{split} {name} {first:.4f} → {last:.4f}"
-            + f" ({shipped:.4f} as saved)" * (shipped != last)
+            + (f" ({shipped:.4f} as saved)" if shipped != last else "")
             + f", {other}, "
             f"in {counted(summary['total_steps'], 'step')} and {summary['total_training_time_s']:,.0f} s"
-            + f", of which step {kept:,} is kept" * (kept != summary["total_steps"])
+            + (f", of which step {kept:,} is kept" if kept != summary["total_steps"] else "")
             + ("." if has_validation(summary) else ". With no val manifest, those are of train rows.")
         )
     elif folder.failure.exists():
-        failure = read_json(folder.failure)
+        failure = failure_to_send(read_json(folder.failure), with_rows=tables is not None)
         yield f"**It {'failed' if failure['status'] == 'FAILED' else 'was stopped'}:** {code(failure['cause'], 600)}"
     else:
         yield "**It has not finished.**"
@@ -146,8 +145,8 @@ def describe_run(folder: RunFolder, record: RunRecord, digest: Digest, has_sampl
     # MLflow folds all but the first few lines away.
     yield ""
     yield (
-        f"{code(pins.model.name)}, {method}, on {code(trained_on.path)}{f' and {len(more)} more' * bool(more)}. "
-        f"Warnings and anomalies: {len(digest.problems) or 'none'}."
+        f"{code(pins.model.name)}, {method}, on {code(trained_on.path)}{f' and {len(more)} more' if more else ''}. "
+        f"Warnings and anomalies: {len(problems) or 'none'}."
     )
     yield ""
     yield f"- **Model's pin:** {code(pins.model.pin)}"
@@ -165,27 +164,41 @@ def describe_run(folder: RunFolder, record: RunRecord, digest: Digest, has_sampl
         yield f"- **Ran on:** {code(device['name'])} in {device['precision']}; lately {speed:,.0f} tokens/s{memory}"
     if folder.summary.exists() and summary.get("eval"):
         yield from (f"- **Change in {name}:** {change}" for name, _, change in task_changes(summary))
-        yield f"- **Scored answers,** those that got worse first: Artifacts, {ANSWERS}"
-    if job.on_policy:
-        yield f"- **Answers that it trained on,** step by step: Artifacts, {ROLLOUTS}"
-    if has_samples:
-        yield f"- **Answers** before and after: Artifacts, {SAMPLES}"
-    yield from _problems(digest)
+    if tables is None:
+        why = "`mlflow.rows` is false" if job.mlflow.rows is False else "this store may be on another machine"
+        yield (
+            "- **Held back:** the rows' text, answers to them, the logs, and the text of warnings and errors, because "
+            f"{why}. They are in {code(str(folder.path))}. To send them, run the job again with `mlflow.rows=true` and "
+            "this store as `mlflow.tracking_uri`. A finished run isn't trained again."
+        )
+    else:
+        if tables[ANSWERS]:
+            yield f"- **Scored answers,** those that got worse first: Artifacts, {ANSWERS}"
+        if job.on_policy:
+            yield f"- **Answers that it trained on,** step by step: Artifacts, {ROLLOUTS}"
+        if tables[SAMPLES]:
+            yield f"- **Answers** before and after: Artifacts, {SAMPLES}"
+    yield from _problems(problems)
     yield f"- **Reproduce:** download {JOB} from Artifacts, and run `truetune train {JOB} output=runs/again`"
 
 
-def describe_log(paths: Sequence[str], digest: Digest) -> Iterator[str]:
+def describe_log(paths: Sequence[str], digest: Digest, problems: list[Problem]) -> Iterator[str]:
     yield f"Read by `truetune logs` from {', '.join(map(code, paths[:10]))}."
     yield ""
     for name, series in digest.curves.items():
         if series.count:
             size = counted(series.count, "point")
             yield f"- **{name}:** {series.points[0][1]:.5g} → {series.last[1]:.5g}, over {size}"
-    yield from _problems(digest)
+    if problems != digest.problems:
+        yield (
+            "- **Held back:** the text of warnings and errors, because this store may be on another machine. "
+            "`truetune logs` shows it, and sends it to a store on its own machine."
+        )
+    yield from _problems(problems)
 
 
-def _problems(digest: Digest) -> Iterator[str]:
-    if digest.problems:
+def _problems(problems: list[Problem]) -> Iterator[str]:
+    if problems:
         yield f"- **Warnings and anomalies:** Artifacts, {PROBLEMS}"
-    for problem in digest.problems[:SHOWN]:
+    for problem in [each for each in problems if each.message != HELD_BACK][:SHOWN]:
         yield f"    - {code(problem.message, 200)}"

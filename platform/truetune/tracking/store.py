@@ -13,8 +13,9 @@ from urllib.parse import unquote
 
 from filelock import FileLock
 
-from truetune.errors import InputError, TruetuneError, first_line, quote
+from truetune.errors import InputError, TruetuneError, first_line, quote, refusing
 from truetune.storage.local import LocalPath
+from truetune.storage.uris import split_uri, with_encoded_login, without_credentials, without_secrets
 from truetune.tracking.moved_store import ARTIFACTS, follow_move
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 SQLITE = "sqlite:///"
 LOCAL_STORE = f"{SQLITE}runs/mlflow.db"
 TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+SECRET_VARIABLES = ("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN", "DATABRICKS_TOKEN", "PGPASSWORD")
 PAUSES_S = (1, 3, 9)
 BUSY = re.compile(r"(too many|error code|status:?) (429|50[234])\b|\b(429|50[234]) (Client|Server) Error")
 EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
@@ -37,19 +39,20 @@ ENVIRONMENT = {
 }
 
 
-def resolve_uri(configured: str | None) -> str:
+def resolve_uri(configured: str | None, key: str = "mlflow.tracking_uri") -> str:
     """Returns the configured, the environment's or the default tracking URI, with a SQLite path made absolute."""
     uri = configured or os.environ.get("MLFLOW_TRACKING_URI") or LOCAL_STORE
+    key = key if configured else "MLFLOW_TRACKING_URI"
     if uri.startswith(SQLITE):
         path, mark, options = uri.removeprefix(SQLITE).partition("?")
-        return uri_of(Path(unquote(path)).absolute()) + mark + options
-    if uri.startswith("file:") or not ("://" in uri or uri == "databricks"):
-        key = "mlflow.tracking_uri" if configured else "MLFLOW_TRACKING_URI"
-        raise InputError(
-            f"{key}: {uri} names a folder, and MLflow has dropped its file store. "
+        with refusing(f"{key}: {quote(path)} starts at no user's home", "Write the path out.", RuntimeError):
+            return uri_of(Path(unquote(path)).expanduser().absolute()) + mark + options
+    if uri.startswith("file:") or not (re.match(r"[\w+.-]+://", uri) or uri == "databricks"):
+        raise InputError(  # it doesn't quote the value, which may be a mistyped address with a password
+            f"{key}: names a folder, and MLflow has dropped its file store. "
             f"Use a URI like {LOCAL_STORE} or http://127.0.0.1:5000."
         )
-    return uri
+    return with_encoded_login(uri)
 
 
 def database_of(uri: str) -> Path | None:
@@ -71,11 +74,6 @@ def retrying(action: Callable[[], None]) -> None:
                 raise
         time.sleep(pause)
     return action()
-
-
-def without_credentials(uri: str) -> str:
-    user = "[^/]*" if uri.startswith(("http", SQLITE)) else ".*"  # a database's password may hold a slash
-    return re.sub(rf"(?<=://){user}@|(?<=[?&])password=[^&]*&?", "", uri)
 
 
 @contextmanager
@@ -122,13 +120,15 @@ def connect(uri: str, experiment: str) -> tuple["MlflowClient", str]:
 def describe_outage(error: BaseException, uri: str) -> str:
     """Returns one line on why a request failed: the system's reason if there is one, not the HTTP library's."""
     if isinstance(error, ModuleNotFoundError):
-        return f"the experiment's artifacts are in a store that needs the package {error.name}. Install it with pip"
+        return f"the store, or that of its artifacts, needs the package {error.name}. Install it with pip"
     cause: BaseException | None = error
     while cause:
         if isinstance(cause, ConnectionError | TimeoutError):
             error = cause
         cause = cause.__cause__ or cause.__context__
-    return first_line(error).replace(uri, without_credentials(uri))
+    secrets = [os.environ.get(name, "") for name in SECRET_VARIABLES] + (split_uri(uri).secrets if "://" in uri else [])
+    message = without_secrets(str(error).replace(uri, without_credentials(uri)), secrets)
+    return first_line(Exception(message or type(error).__name__))
 
 
 @contextmanager

@@ -33,7 +33,9 @@ def publish_sweep(
         run = parent_run(client, experiment_id, sweep)
         if not result:
             return client.set_terminated(run, "KILLED")
-        client.log_dict(run, result, "sweep.json")
+        # An error may quote a row, so it goes only where `mlflow.rows` lets it: to the trial's own run.
+        trials = [trial | {"cause": trial.get("cause") and "See the trial's run."} for trial in result["trials"]]
+        client.log_dict(run, result | {"trials": trials}, "sweep.json")
         for best in (trial for trial in result["trials"] if trial["output"] == result["best"]):
             client.log_metric(run, f"best_{result['best_by']}", best["score"])
             client.set_tag(run, "truetune.best", best["output"])

@@ -14,6 +14,7 @@ from truetune.runs.outputs import restore_model
 from truetune.runs.record import read_record
 from truetune.runs.summary import read_summary
 from truetune.signals.log_files import LogReader
+from truetune.storage.uris import HIDDEN, without_credentials
 from truetune.tracking import store
 from truetune.tracking.logged_model import log_run_model
 from truetune.tracking.mlflow_run import MlflowRun
@@ -41,12 +42,7 @@ def tracked(folder: RunFolder, uri: str, warn: Callable[[str], None]) -> Iterato
 def sync_run(folder: RunFolder, uri: str | None) -> str:
     """Syncs a run that no command is working on, by default to the store it recorded. Returns the store's URI."""
     settings = read_record(folder).job.mlflow
-    # The record holds no credentials, but the environment's URI for the same store may.
-    ambient, recorded = os.environ.get("MLFLOW_TRACKING_URI", ""), str(settings.tracking_uri)
-    beside = folder.path.parent / "mlflow.db"
-    if (database := store.database_of(recorded)) and not database.exists() and beside.is_local and beside.is_file():
-        recorded = store.uri_of(Path(str(beside)))  # the project has moved
-    uri = store.resolve_uri(uri or (ambient if store.without_credentials(ambient) == recorded else recorded))
+    uri = store.resolve_uri(uri or _recorded_store(folder, str(settings.tracking_uri)), "--mlflow")
     advice = "Try again when it answers, or name another store with --mlflow."
     with folder.lock(), store.reporting_outage(uri, advice):
         if folder.summary.exists():
@@ -58,7 +54,25 @@ def sync_run(folder: RunFolder, uri: str | None) -> str:
                 _publish(MlflowRun(folder, uri), LogReader())
 
         store.retrying(publish)
-    return store.without_credentials(uri)
+    return without_credentials(uri)
+
+
+def _recorded_store(folder: RunFolder, recorded: str) -> str:
+    """Returns the URI of the store that a run recorded, with credentials only if the environment's URI has them."""
+    recorded, ambient = without_credentials(recorded), os.environ.get("MLFLOW_TRACKING_URI", "")
+    if recorded.endswith(f"://{HIDDEN}"):
+        if ambient.startswith(recorded.removesuffix(HIDDEN)):
+            return ambient
+        raise InputError(
+            f"{folder.record}: lacks the store's address, which couldn't be told from its password. "
+            "Name the store with --mlflow, or in MLFLOW_TRACKING_URI."
+        )
+    if without_credentials(ambient).rstrip("/") == recorded.rstrip("/"):
+        return ambient
+    beside = folder.path.parent / "mlflow.db"
+    if (database := store.database_of(recorded)) and not database.exists() and beside.is_local and beside.is_file():
+        return store.uri_of(Path(str(beside)))  # the project has moved
+    return recorded
 
 
 class _Tracker:

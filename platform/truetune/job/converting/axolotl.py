@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from truetune.errors import InputError, quote
-from truetune.job.converting.draft import Draft, Import, as_section, is_on, source_flags
+from truetune.errors import InputError
+from truetune.job.converting.draft import Draft, Import, as_section, as_text, is_on, source_flags
+from truetune.job.converting.secrets import described
 
 METHODS = {None: None, "dpo": "preference", "ipo": "preference", "simpo": "preference", "grpo": "grpo"}
 DEFAULTS = {"data.max_seq_len": 512, "data.overlength": "exclude", "train.warmup_ratio": 0.03}
@@ -19,8 +20,8 @@ def convert(draft: Draft) -> set[str]:
     method, adapter = draft.take("rl"), draft.take("adapter")
     if method not in list(METHODS) or adapter not in (None, "lora", "qlora"):
         raise InputError(
-            f"its method, {quote(method if method not in list(METHODS) else adapter)}, isn't one of Truetune's. Those "
-            "are fine-tuning with lora, qlora or every weight, and dpo, ipo, simpo and grpo."
+            f"its method, {described(method if method not in list(METHODS) else adapter)}, isn't one of Truetune's. "
+            "Those are fine-tuning with lora, qlora or every weight, and dpo, ipo, simpo and grpo."
         )
     if METHODS[method] == "preference":
         draft.ours["preference.loss"] = method
@@ -57,7 +58,7 @@ def _grpo(draft: Draft) -> None:
     functions = settings.pop("reward_funcs", None)
     if not (isinstance(functions, list) and functions):
         raise InputError("trl.reward_funcs names no function. GRPO needs one.")
-    modules = (str(each).rpartition(".") for each in functions)
+    modules = (as_text("trl.reward_funcs", each).rpartition(".") for each in functions)
     draft.ours["grpo.rewards"] = [f"{module.replace('.', '/')}.py:{name}" for module, _, name in modules]
     draft.differences.append("A reward is called for one answer at a time: f(prompt, answer, reference, metadata).")
     if "temperature" in settings:
@@ -73,8 +74,12 @@ def _import(draft: Draft, where: str, entry: dict[str, Any], method: str | None)
     """Returns the arguments that import one data set."""
     if "path" not in entry:
         raise InputError(f"{where} has no path. Add one.")
-    path, files, kind = str(entry.pop("path")), entry.pop("data_files", []), entry.pop("type", None)
-    files = list(map(str, files if isinstance(files, list) else [files]))
+    path, files, kind = (
+        as_text(f"{where}.path", entry.pop("path")),
+        entry.pop("data_files", []),
+        entry.pop("type", None),
+    )
+    files = [as_text(f"{where}.data_files", each) for each in (files if isinstance(files, list) else [files])]
     is_hub = re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", path) and not Path(path).exists()
     sources = [f"hf://datasets/{path}/{each}" if is_hub else each for each in files] or [path]
     flags = source_flags(entry, {"name": "--subset", "split": "--split", "revision": "--revision"})
@@ -87,11 +92,11 @@ def _import(draft: Draft, where: str, entry: dict[str, Any], method: str | None)
         columns = {"--prompt": "messages", "--chosen": "chosen", "--rejected": "rejected"}
         flags += ["--chat", *(f"{flag}={entry.pop(f'field_{name}', name)}" for flag, name in columns.items())]
     elif kind == "alpaca":
-        draft.differences += [OPENS_WITH] * (OPENS_WITH not in draft.differences)
+        draft.differences += [] if OPENS_WITH in draft.differences else [OPENS_WITH]
     elif isinstance(kind, dict) and not method:
         flags += _own_format(draft, where, as_section(where, kind))
     else:
-        flags += ["--chat"] * bool(method)
+        flags += ["--chat"] if method else []
         draft.drop(f"{where}.type", kind, "`data import` goes by the columns. Read its rows in `truetune check`.")
     for name, value in entry.items():
         if not _is_usual(name, value):

@@ -32,7 +32,10 @@ class Converted:
 
 
 def convert(path: Path, gpus: int) -> Converted:
-    values = parse(read_text(path), str(path)).values
+    try:
+        values = parse(read_text(path), str(path)).values
+    except InputError as error:  # YAML takes a password that starts with a star for an alias, and quotes it
+        raise InputError(re.sub(r"(?<=undefined alias) .*(?=\)\. )", "", str(error))) from None
     found = [each for key, each in TRAINERS.items() if isinstance(values, dict) and key in values]
     if len(found) != 1:
         raise InputError(
@@ -40,7 +43,8 @@ def convert(path: Path, gpus: int) -> Converted:
             "model_name_or_path. Name such a file."
         )
     [(title, trainer)], name = found, re.sub(r"[^\w.-]+", "-", path.stem)[:100].strip(".-") or "job"
-    draft = Draft(as_section(str(path), values), {"name": name} | DEFAULTS)
+    draft = Draft({}, {"name": name} | DEFAULTS)
+    draft.theirs = draft.public(as_section(str(path), values))
     try:
         sections = trainer.convert(draft)
         _training(draft, trainer.BATCH_KEY, trainer.BATCH, gpus)
@@ -66,8 +70,12 @@ def _training(draft: Draft, batch_key: str, batch: int, gpus: int) -> None:
     draft.carry("train.batch_size", each * accumulated * gpus, batch_key)
     draft.differences.append(
         f"train.batch_size is {each} a device * {accumulated} accumulated * {counted(gpus, 'GPU')} (--gpus)."
-        + " Under packing that counted packed sequences, and here it counts examples, so raise it." * is_packed
-        + " Under GRPO it counts prompts, so divide it by grpo.group_size." * ("grpo.rewards" in draft.ours)
+        + (
+            " Under packing that counted packed sequences, and here it counts examples, so raise it."
+            if is_packed
+            else ""
+        )
+        + (" Under GRPO it counts prompts, so divide it by grpo.group_size." if "grpo.rewards" in draft.ours else "")
     )
     if draft.theirs.keys() & {"adam_beta1", "adam_beta2"}:
         draft.carry("train.betas", [draft.take("adam_beta1", 0.9), draft.take("adam_beta2", 0.999)], "adam_beta1")
@@ -76,7 +84,7 @@ def _training(draft: Draft, batch_key: str, batch: int, gpus: int) -> None:
         draft.take("warmup_ratio")
         del draft.ours["train.warmup_ratio"]
         draft.carry("train.warmup_ratio" if steps < 1 else "train.warmup_steps", steps, "warmup_steps")
-        draft.differences += ["train.warmup_steps is cut to a fifth of the run."] * (steps >= 1)
+        draft.differences += ["train.warmup_steps is cut to a fifth of the run."] if steps >= 1 else []
     draft.take_if("max_steps", "-1", "0")
     for name in ("optimizer", "optim"):
         draft.take_if(name, "adamw_torch", "adamw_torch_fused", "adamw_hf")
@@ -114,8 +122,8 @@ def _data(draft: Draft, name: str, size_key: str) -> list[list[str]]:
         splits = ["val"] if each.is_for_validation else ["train", "val"][: 1 + bool(size)]
         paths = [f"manifests/{name}-{number}-{split}.jsonl" for split in splits]
         flags = [f"{flag}={path}" for flag, path in zip(("--output", "--val-output"), paths, strict=False)]
-        flags += [f"--val-fraction={size if size < 1 else 0.1}"] * (len(paths) - 1)
-        flags += [f"--id-prefix={number}-"] * (len(draft.imports) > 1)
+        flags += [f"--val-fraction={size if size < 1 else 0.1}"] if len(paths) > 1 else []
+        flags += [f"--id-prefix={number}-"] if len(draft.imports) > 1 else []
         commands.append(["truetune", "data", "import", *flags, *each.arguments])
         for split, path in zip(splits, paths, strict=True):
             manifests[split].append({"path": path})
@@ -128,8 +136,8 @@ def _report(draft: Draft) -> Iterator[str]:
     groups = {
         "Not carried over:": [f"{setting}. {advice}" for setting, advice in draft.dropped.items()],
         "Carried over, with a difference:": draft.differences,
-        "Not needed here:": [", ".join(draft.needless)] * bool(draft.needless),
+        "Not needed here:": [", ".join(draft.needless)] if draft.needless else [],
     }
     for title, lines in groups.items():
-        yield from [title] * bool(lines)
+        yield from [title] if lines else []
         yield from (f"  {printable(line)}" for line in lines)

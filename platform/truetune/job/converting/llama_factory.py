@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from truetune.errors import InputError, quote, refusing
-from truetune.job.converting.draft import Draft, Import, as_section, is_on, source_flags
+from truetune.job.converting.draft import Draft, Import, as_section, as_text, is_on, source_flags
+from truetune.job.converting.secrets import described
 from truetune.job.document import read_text
 
 LOSSES = {"sigmoid": "dpo", "ipo": "ipo", "simpo": "simpo"}
@@ -24,7 +25,9 @@ def convert(draft: Draft) -> set[str]:
     )
     for value, known in (stage, ["pt", "sft", "dpo"]), (kind, ["lora", "full"]), (loss, list(LOSSES)):
         if value not in known:
-            raise InputError(f"{quote(value)} isn't one of Truetune's methods. In its place it has {', '.join(known)}.")
+            raise InputError(
+                f"{described(value)} isn't one of Truetune's methods. In its place it has {', '.join(known)}."
+            )
     if stage == "dpo":
         draft.ours["preference.loss"] = LOSSES[loss]
     if kind == "lora":
@@ -44,16 +47,16 @@ def convert(draft: Draft) -> set[str]:
         "LLaMA-Factory truncates a row that is over cutoff_len, and Truetune refuses it. Raise data.max_seq_len, or "
         "set data.overlength to exclude."
     )
-    folder = Path(str(draft.take("dataset_dir", "data")))
+    folder = Path(as_text("dataset_dir", draft.take("dataset_dir", "data")))
     listed, shared = (
         _listed(folder),
         source_flags(draft.theirs, {"max_samples": "--limit", "default_system": "--system"}),
     )
     for key in ("dataset", "eval_dataset"):
-        for name in filter(None, map(str.strip, str(draft.take(key, "")).split(","))):
+        for name in filter(None, map(str.strip, as_text(key, draft.take(key, "")).split(","))):
             if name not in listed:
                 raise InputError(f"{key}: {quote(name)} isn't in {folder / 'dataset_info.json'}. Add it there.")
-            arguments = _import(draft, name, as_section(name, listed[name]), folder, stage)
+            arguments = _import(draft, name, draft.public(as_section(name, listed[name]), name), folder, stage)
             if all(any(each.startswith("--system=") for each in flags) for flags in (shared, arguments)):
                 draft.differences.append(f"{quote(name)} has a system column, so its rows don't get default_system.")
             draft.imports.append(Import([*shared, *arguments], key == "eval_dataset"))
@@ -110,7 +113,7 @@ def _import(draft: Draft, name: str, entry: dict[str, Any], folder: Path, stage:
     for key, value in (left | entry).items():
         if key not in ("ms_hub_url", "om_hub_url") and not (key == "tags" and _has_usual_tags(value)):
             draft.drop(f"{name}.{key}", value, "See `truetune data import --help`.")
-    return [*flags, "--", str(hub or folder / str(file))]
+    return [*flags, "--", as_text(name, hub) if hub else str(folder / as_text(name, file))]
 
 
 def _has_usual_tags(tags: Any) -> bool:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shutil
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -103,6 +104,8 @@ def test_an_edited_output_or_another_requests_is_kept(cli, teacher, here):
     output.write_bytes(edited := whole.partition(b"\n")[2])
     assert (cli(*command).returncode, output.read_bytes()) == (2, edited)
     assert (cli(*command, "--overwrite").returncode, output.read_bytes()) == (0, whole)
+    shutil.rmtree("out.jsonl.answers")
+    assert (cli(*command).returncode, output.read_bytes()) == (0, whole)
 
 
 def test_a_conversations_last_answer_is_the_teachers_and_alone_is_learned(cli, teacher, here):

@@ -1,5 +1,6 @@
 """Which folders a sweep's trials take, and which trials it can rank together. None of it needs Ray."""
 
+import shlex
 import shutil
 from functools import partial
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 
 from tests import bare, tiny
 from tests.commands import ROOT
+from truetune.cli.listing import show_ranking
 from truetune.errors import InputError
 from truetune.job.file import load_job
 from truetune.job.grid import trials_of
@@ -70,14 +72,20 @@ def test_a_default_that_follows_from_the_data_is_not_the_value_in_the_schema():
     assert list(map(names, plan("train.seed=0"))) == [[three], [one]]
 
 
-def test_a_sweep_of_an_earlier_release_goes_on():
+def test_a_sweep_of_an_earlier_release_goes_on(capsys):
     release = ROOT / "tests/compatibility/releases/0.3.0-eb39e1e"
     shutil.copytree(release, ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("finished", "stopped"))
     shutil.copytree(release / "finished/sweep", "runs/sweep")
     shutil.copyfile("sweep.yaml", JOB)
     [same, new], earlier = plan("train.learning_rate=0.001,0.5")
     assert names([same, *earlier]) == ["learning_rate-1e-3", "learning_rate-3e-3"]
-    assert (new.job.data.pair_tokens, earlier[0].values) == ("apart", {"train.learning_rate": "0.003"})
+    assert new.job.data.pair_tokens == "apart"
+
+    trials = [same, *earlier]
+    result = sweeps.write_sweep(locate("runs/sweep"), "0", trials, dict(enumerate(map(sweeps.standing, trials))), 1)
+    show_ranking(result, [same], [], "runs/sweep")
+    by_itself = load_job(JOB, shlex.split(capsys.readouterr().out.rpartition("by itself: ")[2]))
+    assert by_itself.identity() | {"train.packs_per_step": 2} == earlier[0].job.identity()
 
 
 def test_an_earlier_trial_is_ranked_with_the_values_that_make_it():

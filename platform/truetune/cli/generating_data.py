@@ -1,5 +1,6 @@
 """`truetune data generate`: a teacher answers a manifest's prompts, and the good answers become a manifest."""
 
+import json
 import shlex
 import sys
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from truetune.cli.progress import PIPE_LINES, RunDisplay
-from truetune.data.manifest import Manifest
+from truetune.data.manifest import MAX_ROW_BYTES, Manifest
 from truetune.data.rows import Row
 from truetune.errors import InputError, ManifestError, TruetuneError, refusing
 from truetune.evaluation.evaluator import Candidate, Evaluator
@@ -61,7 +62,8 @@ def generate_data(options: GenerateOptions) -> None:
         stack.enter_context(refusing(f"--output: {output.path} can't be written", "Choose another place.", OSError))
         batches = list(_batches(manifest, options))
         missing = [batch for batch in batches if saved.read(batch) is None]
-        if missing and output.is_protected():  # this request writes its file only once it has saved every answer
+        # This request saves every answer before it writes its file, though the user may have deleted them all since.
+        if missing and output.is_protected() and (kept.exists() or not _names_teacher(output, writer.teacher)):
             raise refusal(output)
         _answer(teacher, missing, sum(map(len, batches)), saved, options.workers, display)
         with drafting([output]) as [draft]:
@@ -89,6 +91,12 @@ def _check_options(options: GenerateOptions) -> None:
         raise InputError("--temperature: it must be 0, for the likeliest answer, or from 0.01 to 100.")
     if options.samples > 1 and not options.temperature:
         raise InputError("--samples: at temperature 0 they would all be one answer. Add --temperature, such as 0.8.")
+
+
+def _names_teacher(output: Output, teacher: dict[str, str]) -> bool:
+    """Returns whether the file's first row has this teacher in its metadata."""
+    with output.path.open("rb") as file:
+        return json.dumps(teacher, ensure_ascii=False).encode() in file.readline(MAX_ROW_BYTES)
 
 
 def _find_teacher(options: GenerateOptions, manifest: Manifest, copies: ExitStack) -> Candidate:

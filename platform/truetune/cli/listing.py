@@ -3,6 +3,7 @@
 import json
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -11,7 +12,9 @@ from truetune.errors import InputError, TruetuneError, quote
 from truetune.job.grid import Trial, as_override
 from truetune.runs import sweeps
 from truetune.runs.folder import RunFolder
+from truetune.runs.identity import inherited_keys
 from truetune.runs.overview import overviews
+from truetune.runs.record import read_record
 from truetune.storage.location import Location, locate
 
 
@@ -45,12 +48,19 @@ def list_runs(folder: Location, as_json: bool) -> None:
         print(table(rows))
 
 
+def _as_run(trial: Trial, output: str) -> Trial:
+    """Returns the trial with the job that its run recorded, where the keys that were left out have their values."""
+    folder = RunFolder(locate(output))
+    return replace(trial, job=read_record(folder).job) if folder.record.exists() else trial
+
+
 def show_ranking(result: dict[str, Any], grid: Sequence[Trial], command: list[str], output: str) -> None:
     """Prints a sweep's trials from the best on, and how to train the winner. Raises if there is none."""
     metric, ended = result["best_by"], result["trials"]
     # The grid's trials come first. Those of earlier commands may differ in more keys.
     keys = list(dict.fromkeys(key for each in ended for key in each["overrides"]))
-    values = [{key: trial.text_of(key) for key in keys} for trial in grid]
+    as_run = [_as_run(trial, each["output"]) for trial, each in zip(grid, ended, strict=False)]
+    values = [{key: trial.text_of(key) for key in keys} for trial in as_run]
     values += [{key: as_override(each["overrides"][key]) for key in keys} for each in ended[len(grid) :]]
     standings = {n: sweeps.Standing(x["state"], x["score"], x["step"], share=x["share"]) for n, x in enumerate(ended)}
     order = sweeps.by_promise(standings, metric)
@@ -66,7 +76,9 @@ def show_ranking(result: dict[str, Any], grid: Sequence[Trial], command: list[st
         warn([f"{failed} of the trials failed, and aren't ranked. The same command tries them again."])
     if RunFolder(locate(output)).record.exists():
         warn([f"{output} holds an earlier run too, and stands for that. For the winner, name {result['best']}."])
-    chosen = [f"{key}={values[order[0]][key]}" for key in ended[order[0]]["overrides"]]
+    inherited = inherited_keys(grid[0].job, read_record(RunFolder(locate(result["best"]))))
+    chosen = [f"{key}={value}" for key, value in values[order[0]].items()]
+    chosen += [each for each in inherited if not each.startswith(tuple(keys))]
     own = f"output={locate(output).parent / f'{locate(output).name}-best'}"
     print(f"Best: {result['best']}")
     print(f"To train it by itself: {shlex.join([*command, *chosen, own])}")

@@ -9,6 +9,7 @@ import mlflow
 from tests import chat_shapes, plain, tiny
 from tests.browser import mlflow_ui
 from tests.finished import mlflow_runs, read_json
+from tests.tracking.copies import unsent_copy
 from truetune.preflight.tasks import SAMPLE_TOKENS
 
 
@@ -38,8 +39,11 @@ def test_the_job_that_it_offers_is_the_runs_own(cli, lora_run, store):
     assert "holds a run of another job" in cli("check", job, "train.seed=1").refusal()
 
 
-def test_two_runs_in_the_browser(lora_run, chat_run, store, tmp_path):
-    (lora,), (chat,) = mlflow_runs(lora_run.folder), mlflow_runs(chat_run.folder)
+def test_two_runs_in_the_browser(cli, lora_run, chat_run, store, tmp_path):
+    folder = unsent_copy(lora_run, tmp_path / "run", store).folder
+    assert cli("sync", folder).returncode == 0
+    name = read_json(folder / "run.json")["run_id"]
+    (lora,), (chat,) = mlflow_runs(folder), mlflow_runs(chat_run.folder)
     experiment = f"/#/experiments/{lora.info.experiment_id}"
     final = read_json(lora_run.folder / "summary.json")["final_val"]["loss"]
     [model] = mlflow.MlflowClient(store).get_run(lora.info.run_id).outputs.model_outputs
@@ -51,7 +55,7 @@ def test_two_runs_in_the_browser(lora_run, chat_run, store, tmp_path):
         f"{experiment}/runs/{chat.info.run_id}": ["<img src=x> *sheet*.jsonl, 2 examples"],
         f"{experiment}/runs/{chat.info.run_id}/artifacts/samples.json": ["View as table", "<b>the</b>"],
         f'/#/compare-runs?runs={compared}&experiments=["{lora.info.experiment_id}"]': ["Comparing 2 Runs"],
-        f"{experiment}/models/{model.model_id}": ["as the run tiny trained it", "tiny v1"],
+        f"{experiment}/models/{model.model_id}": ["as the run tiny trained it", f"{name} v1"],
     }
     with mlflow_ui(tmp_path, os.environ | {"MLFLOW_TRACKING_URI": store}) as page:
         for address, texts in pages.items():

@@ -11,12 +11,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-import torch
-
 from tests import bare, gsm8k, tiny
+from truetune.model.device import choose_device, configure_torch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-SETTINGS = [(1, 2e-4), (3, 1e-3), (3, 5e-4), (3, 2e-4)]
+SETTINGS = [(1, 2e-4), (3, 2e-4), (3, 1e-3)]
 
 
 def banking77():
@@ -45,7 +44,7 @@ TASKS = {"banking77": banking77, "e2e": e2e, "gsm8k": maths}
 
 
 def main(*tasks):
-    torch.set_num_threads(1)
+    configure_torch(choose_device(False, "fp32")[0], threads=1, exact=True)
     for epochs, rate in SETTINGS:
         for task in tasks or TASKS:
             train_rows, val_rows, scoring = TASKS[task]()

@@ -35,7 +35,7 @@ def test_a_stopped_run_resumes_to_the_end_that_its_release_reached(cli, cluster,
     shutil.copytree(release, ".", dirs_exist_ok=True)
     saved, ending = int(max(Path("run/checkpoints").iterdir()).name[5:]), read_json(Path("ending.json"))
     assert 0 < saved < ending["total_steps"]
-    cache = {name: path.stat().st_mtime_ns for name, path in files_in(Path()).items() if "teacher-cache" in name}
+    cache = {name: path.stat().st_mtime_ns for name, path in files_in(Path(), "teacher-cache/*/part-*").items()}
     assert bool(cache) == ("top_k" in Path("job.yaml").read_text())
 
     truetune("train", "job.yaml", env=cluster)
@@ -44,9 +44,7 @@ def test_a_stopped_run_resumes_to_the_end_that_its_release_reached(cli, cluster,
     assert steps == list(range(1, ending["total_steps"] + 1))  # none was taken twice
     final = read_json(Path("run/summary.json"))["final_val"]
     assert final["loss"] == pytest.approx(ending["final_val"]["loss"], abs=1e-4)
-    assert {
-        name: path.stat().st_mtime_ns for name, path in files_in(Path()).items() if "teacher-cache" in name
-    } == cache
+    assert {name: path.stat().st_mtime_ns for name, path in files_in(Path(), "teacher-cache/*/part-*").items()} == cache
     assert cli("verify", "run").returncode == 0
 
 

@@ -58,15 +58,16 @@ def init(
         Path | None, typer.Option("--from", metavar="CONFIG", help="Convert this config of Axolotl or LLaMA-Factory.")
     ] = None,
     gpus: Annotated[int, typer.Option(min=1, metavar="N", help="How many GPUs that config runs on.")] = 1,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="With --from, replace a job that differs.")] = False,
 ) -> None:
     """Write jobs to start from, and the files that a cluster needs.
 
-    With --from, write one job and the commands that import its data. A file that is already there is kept.
+    A file that is already there is kept. With --from, write one job and the commands that import its data.
     """
     from truetune.cli.project import start_from_config, start_project
 
     if config:
-        start_from_config(folder, config, gpus)
+        start_from_config(folder, config, gpus, overwrite)
     else:
         start_project(folder)
 

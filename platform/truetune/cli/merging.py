@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 from rich.filesize import decimal
 
+from truetune.cli.running import warn
 from truetune.errors import InputError, TruetuneError, first_line, quote
 from truetune.export.floats import NAMES, SHORT_NAMES
 from truetune.export.merge.device import choose_product
@@ -46,7 +46,7 @@ def merge_models(options: MergeOptions) -> None:
     output, registry = locate(options.output).resolve(), _registry(options)
     if output in [locate(name).resolve() for name in (options.base_model, *options.adapters)]:
         raise InputError(f"--output: {options.output} is one of the inputs. Name a new folder.")
-    may_reuse = registry and (output / METADATA).is_file()  # a finished merge, which is only to be registered
+    may_reuse = (output / METADATA).is_file()  # it may hold this very merge
     if not may_reuse:
         _check_empty(output)
     with ExitStack() as copies:
@@ -56,13 +56,13 @@ def merge_models(options: MergeOptions) -> None:
         base = find_base(options.base_model, revision, options.trust_remote_code, "--base-model")
         refuse_another_base(base, options.adapters)
         merge = check_merge(base, adapters, _dtype(options))
-        _warn(merge.warnings)
+        warn(merge.warnings)
         if may_reuse and _holds_merge(output, merge):
             print(f"{options.output} already holds this merge.")
         else:
             with _output_folder(output, merge.size) as draft, _progress(merge.size) as advance:
                 report = write_merge(merge, draft, int(options.shard_gb * 10**9), product, advance)
-            _warn(report.warnings)
+            warn(report.warnings)
             print("\n".join([*report.lines, f"output: {options.output}"]))
     if registry:
         from truetune.tracking.merged_model import register_merged
@@ -144,17 +144,10 @@ def _reserve(output: Path, size: int) -> Iterator[None]:
 
 @contextmanager
 def _progress(size: int) -> Iterator[Callable[[int], None]]:
-    if not sys.stderr.isatty():
-        yield lambda _: None
-        return
-    from rich.console import Console
-    from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+    from rich.progress import BarColumn, DownloadColumn, TimeRemainingColumn
 
-    with Progress("Merging", BarColumn(), DownloadColumn(), TimeRemainingColumn(), console=Console(stderr=True)) as bar:
+    from truetune.cli.bars import ProgressBar
+
+    with ProgressBar("Merging", BarColumn(), DownloadColumn(), TimeRemainingColumn()) as bar:
         task = bar.add_task("", total=size)
         yield lambda done: bar.advance(task, done)
-
-
-def _warn(warnings: list[str]) -> None:
-    for warning in warnings:
-        print(f"Warning: {warning}", file=sys.stderr)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from truetune.errors import InputError
 from truetune.storage.local import LocalPath
+from truetune.storage.outputs import Output, check_places, drafting
 
 PACKAGE = Path(__file__).parents[1]
 IN_CHECKOUT = "platform/truetune"
@@ -30,23 +31,27 @@ def project_files() -> dict[str, bytes]:
 
 
 def start_project(folder: Path) -> None:
-    _write(folder, project_files(), "this release's")
+    _write(folder, project_files())
     print(f"Next: {_enter(folder)}truetune train jobs/demo.yaml")
 
 
-def start_from_config(folder: Path, config: Path, gpus: int) -> None:
+def start_from_config(folder: Path, config: Path, gpus: int, overwrite: bool) -> None:
     from truetune.job.converting.conversion import convert
 
     converted, schema = convert(config, gpus), "jobs/job.schema.json"
     job, script = converted.files
-    if (folder / job).resolve() == config.resolve():
-        raise InputError(f"--from: {config} is where its job would go. Move it, or name another folder.")
-    _write(folder, converted.files | {schema: project_files()[schema]}, "a new one")
+    outputs = [Output("--from", LocalPath(folder / name), overwrite) for name in converted.files]
+    check_places(outputs, {LocalPath(config): "the config"})
+    with drafting(outputs) as drafts:
+        for draft, content in zip(drafts, converted.files.values(), strict=True):
+            draft.write_bytes(content)
+    print(*(output.path for output in outputs), sep="\n")
+    _write(folder, {schema: project_files()[schema]})
     print("\n".join(converted.report))
     print(f"Next: {_enter(folder)}sh {shlex.quote(script)} && truetune check {shlex.quote(job)}")
 
 
-def _write(folder: Path, files: dict[str, bytes], other: str) -> None:
+def _write(folder: Path, files: dict[str, bytes]) -> None:
     try:
         for name, content in files.items():
             path = folder / name
@@ -54,7 +59,7 @@ def _write(folder: Path, files: dict[str, bytes], other: str) -> None:
                 LocalPath(path).write_atomically(content)
                 print(path)
             elif path.read_bytes() != content:
-                print(f"Warning: {path} is kept as it is. Delete it to get {other}.", file=sys.stderr)
+                print(f"Warning: {path} is kept as it is. Delete it to get this release's.", file=sys.stderr)
     except OSError as error:
         raise InputError(f"{error.filename}: can't be written ({error.strerror}). Name another folder.") from None
 

@@ -19,7 +19,8 @@ from truetune.runs.outputs import export_gguf, merge_adapter, restore_model
 from truetune.runs.record import read_record, release
 from truetune.runs.summary import Metrics, read_summary
 from truetune.storage.location import locate
-from truetune.tracking.store import database_of, resolve_uri, without_credentials
+from truetune.storage.uris import without_credentials
+from truetune.tracking.store import database_of, resolve_uri
 from truetune.tracking.sync import tracked
 
 if TYPE_CHECKING:

@@ -11,6 +11,7 @@ from truetune.job.grid import TRIALS, Trial, blaming
 from truetune.job.schema import Cluster
 from truetune.launch.cluster.connect import ray_cluster
 from truetune.launch.display import Display
+from truetune.launch.milestones import record_tracking
 from truetune.launch.run import run_job, with_store
 from truetune.preflight.checks import Inputs, check_inputs
 from truetune.preflight.comparability import require_comparable
@@ -139,8 +140,10 @@ def _publish(sweep: Sweep, chosen: list[int], finished: dict[int, Standing], uri
     for number in finished.keys() - chosen:
         folder = sweeps.folder_of(sweep.trials[number])
         if not read_json(folder.summary)["mlflow_run_id"]:
-            with folder.lock(), tracked(folder, uri, sweep.display.warn):
-                pass
+            with folder.lock():
+                record_tracking(sweep.inputs(number))
+                with tracked(folder, uri, sweep.display.warn):
+                    pass
     for number in reversed(chosen):
         sweep.display.say(f"{sweep.trials[number].label}: merging and logging its model.")
         run_job(sweep.trials[number].job, sweep.job_path, sweep.display.warnings_only(), sweep.memo)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from truetune.data.rows import CHAT, PAIR
+from truetune.storage.uris import without_credentials
 
 FORMAT_VERSION = 2  # of run.json, and of the run folder as a whole
 Stored = dict[str, Any]
@@ -43,6 +44,8 @@ def _from_format_1(record: Stored) -> Stored:
     }
     if job["model"]["chat_template"] in ("chatml", "plain"):  # the record has the hash of the template's text
         record["identity"]["model.chat_template"] = job["model"]["chat_template"]
+    if uri := job["mlflow"]["tracking_uri"]:  # those releases left some kinds of secret in it
+        job["mlflow"]["tracking_uri"] = without_credentials(uri)
     peft_chose = job["lora"] and record.get("rules", 1) == 1  # up to 0.2.0
     return record | {
         "format_version": FORMAT_VERSION,

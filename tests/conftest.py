@@ -16,7 +16,7 @@ os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 for name in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS"):  # tests never touch the developer's own
     os.environ.pop(name, None)
 
-pytest_plugins = ["tests.commands", "tests.finished", "tests.mlflow_server", "tests.s3_server"]
+pytest_plugins = ["tests.commands", "tests.finished", "tests.mlflow_server", "tests.prompted", "tests.s3_server"]
 
 
 torch.set_num_threads(1)  # the models are tiny, and `make test` runs two processes

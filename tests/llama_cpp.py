@@ -14,13 +14,12 @@ needed = pytest.mark.skipif(not shutil.which("llama-server"), reason="llama.cpp 
 
 
 @contextmanager
-def serving(file):
+def serving(file, context=256):
     """Yields a function that posts to one of the server's paths."""
     port, log = free_port(), file.with_suffix(".log")
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    flags = (
-        "--offline --no-webui --no-warmup --threads 1 --parallel 1 --ctx-size 256 --flash-attn off -ctk f32 -ctv f32"
-    )
+    flags = f"--offline --no-webui --no-warmup --threads 1 --parallel 1 --ctx-size {context}"
+    flags += " --flash-attn off -ctk f32 -ctv f32"
 
     def post(path, **body):
         request = urllib.request.Request(f"http://127.0.0.1:{port}/{path}", json.dumps(body).encode())

@@ -1,12 +1,19 @@
+import json
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 from tokenizers.processors import TemplateProcessing
+from transformers import AutoTokenizer
 
-from tests import chat_shapes, plain, tiny
+from tests import plain, tiny
 from tests.adapters import save_adapter
+from tests.chat_shapes import user
+from tests.finished import read_json
+from tests.prompted import KINDS, SYSTEM, TEMPLATE, TEXT, TOOLS, chats, earlier_release, save_base, train
+from truetune.cli.reports import describe_run
 
 
 def says(folder, tokenizer, text, count=6):
@@ -20,7 +27,7 @@ def generate(cli):
     def generate(*arguments):
         outcome = cli("generate", *arguments, "--max-new-tokens", 6)
         assert outcome.returncode == 0, outcome.stderr
-        return re.sub(r"\\x([0-9a-f]{2})", lambda code: chr(int(code[1], 16)), outcome.stdout.replace("\\r", "\r"))[:-1]
+        return re.sub(r"\\x([01].)|\\u(....)", lambda code: chr(int(code[1] or code[2], 16)), outcome.stdout)[:-1]
 
     return generate
 
@@ -53,11 +60,68 @@ def test_a_prompt_gets_the_tokenizers_bos_and_not_its_eos(generate, llama):
     assert generate(folder, "the cat") == expected != unwanted
 
 
-def test_a_run_gets_the_chat_template_only_if_it_used_one(generate, lora_run, chat_run):
-    tokenizer = chat_shapes.tokenizer(chat_shapes.CHATML)
-    asked = tokenizer.apply_chat_template([chat_shapes.user("the")], add_generation_prompt=True, tokenize=False)
-    expected = says(chat_run.folder / "model", tokenizer, asked).partition("<|im_end|>")[0]
-    assert generate(chat_run.folder, "the") == generate(chat_run.folder / "adapter", "the") == expected
-    pairs = lora_run.copy(Path("pairs")).folder
-    shutil.copy(chat_run.folder / "model/chat_template.jinja", pairs / "model")
-    assert generate(pairs, "the") == says(pairs / "model", tiny.tokenizer(), "the")
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_form_of_a_model_gets_the_tokens_of_training(generate, cli, prompted, kind):
+    run = prompted(kind)
+    flags = ["--base-model", run.folder.with_name("base"), "--dtype", "fp32"]
+    assert cli("merge", *flags, "--adapters", run.folder, "--output", "merged").returncode == 0
+    copies = [shutil.copytree(run.folder / part, f"copied-{part}") for part in ("model", "adapter")]
+    assert {generate(model, TEXT) for model in (run.folder, "merged", *copies)} == {run.answer(6)}
+
+
+def test_a_prompt_that_has_the_templates_form_is_not_filled_in_again(generate, prompted):
+    run, filled = prompted("pairs"), TEMPLATE.replace("{text}", TEXT)
+    assert {generate(run.folder, text) for text in (filled, filled + "\n", TEXT + "\n")} == {run.answer(6)}
+    as_it_is = [run.prompt[0], *tiny.tokenizer().encode(TEXT)]
+    assert generate(run.folder, TEXT, "--as-is") == run.answer(6, as_it_is) != run.answer(6)
+
+
+def test_flags_overrule_the_system_prompt_and_the_tools(generate, cli, prompted):
+    run = prompted("tools")
+    tokenizer = AutoTokenizer.from_pretrained(run.folder / "model")
+
+    def answer(system, tools):
+        messages = [{"role": "system", "content": system}, user(TEXT)][0 if system else 1 :]
+        return run.answer(6, tokenizer.apply_chat_template(messages, tools, add_generation_prompt=True).input_ids)
+
+    Path("tools.json").write_text(json.dumps(TOOLS[1:]))
+    expected = [answer("the", TOOLS[1:]), answer(SYSTEM, None), answer(None, None)]
+    choices = [["--system=the", "--tools=tools.json"], ["--no-tools"], ["--system=", "--no-tools"]]
+    assert [generate(run.folder, TEXT, "--as-is", *flags) for flags in choices] == expected
+    assert len(set(expected)) == 3
+    assert "no place for tools" in cli("generate", prompted("dated").folder, "a", "--tools=tools.json").refusal()
+    assert "is given plain text" in cli("generate", prompted("pairs").folder, "a", "--tools=tools.json").refusal()
+    Path("tools.json").write_text("[1]")
+    assert "in tools.json, tool 1 has no" in cli("generate", run.folder, "a", "--tools=tools.json").refusal()
+
+
+def suggested(run):
+    """Returns the arguments that a shell makes of the command that a run suggests."""
+    line = describe_run(str(run.folder), read_json(run.folder / "summary.json")).splitlines()[-1]
+    command = line.replace("Next: truetune generate", r"printf '%s\0'")
+    return subprocess.run(["bash", "-c", command], capture_output=True, text=True).stdout.split("\0")[:-1]
+
+
+def test_the_suggested_command_has_a_rows_own_tools(generate, cli, tmp_path):
+    rows = chats([TEXT, "a dog"])
+    rows = [row | {"tools": [tool]} for row, tool in zip(rows, TOOLS, strict=True)]
+    run = train(tmp_path, save_base(tmp_path / "base"), rows, "model.chat_template=chatml")
+    assert generate(*suggested(run)) == run.answer(6)
+    assert "had its own tools" in cli("generate", run.folder, TEXT, "--max-new-tokens=1").stderr
+    Path("train.jsonl").unlink()
+    assert suggested(run)[-2:] == ["--tools", "your-tools.json"]
+
+
+def test_a_template_of_several_fields_is_the_users_to_fill_in(generate, cli, llama, tmp_path):
+    template = "{a}'s\\n {b}\nA:"
+    run = train(tmp_path, llama, [tiny.row("a", "the's\\n cat\nA:")], data={"prompt_template": template})
+    assert "was trained on prompts like" in cli("generate", run.folder, "the").refusal()
+    assert generate(run.folder, "the's\\n cat\nA:") == run.answer(6)
+    assert suggested(run)[1] == template
+
+
+def test_a_run_of_an_earlier_release_is_prompted_by_its_record(generate):
+    run = earlier_release("pairs")
+    tokenizer = AutoTokenizer.from_pretrained(run / "model")
+    shutil.copy(earlier_release("chat") / "model/chat_template.jinja", run / "model")
+    assert generate(run, "the") == says(run / "model", tokenizer, "the") != generate(run, "the", "--chat")

@@ -1,6 +1,7 @@
 """`truetune eval`."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -49,14 +50,43 @@ def test_two_models_against_a_plain_computation(cli, llama, model_of, monkeypatc
     assert cli("eval", *folders, *FLAGS, "--json", "--workers", 1).stdout == outcome.stdout
 
 
-def test_a_run_is_compared_with_its_base_and_warns_of_its_own_rows(cli, llama, tmp_path):
+def test_a_run_is_compared_with_its_base_on_rows_that_it_did_not_train_on(cli, llama, tmp_path):
     train = {"epochs": 5, "learning_rate": 0.01}
-    run, _ = bare.finish(tiny.write_job(tmp_path, llama, tiny.rows(12, "e"), lora={}, train=train))
-    outcome = cli("eval", llama, run, run / "adapter", "--data", "test.jsonl")
+    seen = [row | {"prompt": f" {row['prompt'].upper()}"} for row in tiny.rows(2, "e")] + tiny.rows(12, "e")[2:]
+    run, _ = bare.finish(tiny.write_job(tmp_path, llama, seen, lora={}, train=train))
+    outcome = cli("eval", llama, run, run / "adapter", "--data", "test.jsonl", "--keep-seen")
     assert outcome.stdout.count("better, by more than noise") == 2
-    assert f"12 of the 14 rows have a prompt that was in the training data of {run}," in outcome.stderr
+    assert outcome.stdout.startswith("14 rows") and "Among them: 12 rows whose prompt" in outcome.stdout
+
+    outcome = cli("eval", llama, run, *FLAGS, "--json", "--output=out.jsonl")
+    found = json.loads(outcome.stdout)
+    assert (found["rows"], found["left_out"], found["training_rows"]) == (2, 12, 0)
+    assert [row["id"] for row in lines("out.jsonl")] == ["e12", "e13"] * 2
+    assert "Left out: 12 rows" in cli("eval", llama, run, *FLAGS, "--output=out.jsonl").stdout
+    assert cli("eval", run, "--data", "train.jsonl").stdout.startswith("12 training rows")
     (tmp_path / "train.jsonl").unlink()
     assert "is gone or has changed" in cli("eval", run, "--data", "test.jsonl").stderr
+
+
+@pytest.mark.parametrize("kind", ["apart", "tools"])
+def test_a_copied_model_and_its_base_are_prompted_as_in_training(cli, prompted, kind):
+    folder = prompted(kind).folder
+    models, data = (
+        [folder.with_name("base"), shutil.copytree(folder / "model", "copy")],
+        folder.with_name("train.jsonl"),
+    )
+    found = json.loads(cli("eval", *models, "--data", data, "--json").stdout)["models"]
+    summary = json.loads((folder / "summary.json").read_text())
+    expected = [summary[name]["loss"] for name in ("initial_val", "final_val")]
+    assert [each["loss"] for each in found] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_conversation_may_hold_a_runs_new_token(cli, llama, tmp_path):
+    rows = [tiny.chat_row("c", chat_shapes.user("the"), chat_shapes.assistant("<sure> cat"))]
+    run, _ = bare.finish(
+        tiny.write_job(tmp_path, llama, rows), "model.chat_template=plain", "model.new_tokens=[<sure>]"
+    )
+    assert cli("eval", run, "--data", "train.jsonl").returncode == 0
 
 
 def test_a_conversation_is_asked_for_its_last_answer(cli, llama, tmp_path):

@@ -1,19 +1,25 @@
 """`truetune export`, against the real llama.cpp."""
 
 import json
+import shutil
 from pathlib import Path
 
 import gguf
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from tokenizers.processors import TemplateProcessing
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    PreTrainedTokenizerFast,
+)
 
 from tests import bare, chat_shapes, llama_cpp, plain, tiny
 from tests.finished import mlflow_runs, read_json
-from truetune.data.tokenize.chat_template import ChatTemplate
-from truetune.export.gguf.modelfile import go_template
 
 AWKWARD = [
     "I'M sure it's McCoy's:  12345 + 6.70e3 = $1,000!\n\n/ (the cat)",
@@ -25,6 +31,7 @@ AWKWARD = [
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 1e4}
 LONG = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0, 2.0, 3.0, 4.0], "long_factor": [5.0] * 4}
 GEMMA = {"query_pre_attn_scalar": 8, "sliding_window": 5}
+TEXT_MODEL = tiny.GROUPED | {"model_type": "llama", "vocab_size": tiny.VOCABULARY, "pad_token_id": 0}
 MODELS = {
     "llama": ("llama", {"attention_bias": True}),
     "llama3": ("llama", {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 16}, "head_dim": 16}),
@@ -62,11 +69,11 @@ def export(cli, model, *flags):
     return Path("out/model.gguf")
 
 
-def error_of(post, folder):
+def error_of(post, model):
     """The largest difference among the likeliest tokens' log-probabilities."""
     prompt = list(range(40, 70))
     answer = post("completion", prompt=prompt, n_predict=1, n_probs=20, temperature=0)
-    expected = plain.load(folder)(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)
+    expected = model(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)
     return max(
         abs(x["logprob"] - expected[x["id"]].item()) for x in answer["completion_probabilities"][0]["top_logprobs"]
     )
@@ -87,7 +94,7 @@ def ascii_only(folder):
 def test_llama_cpp_computes_each_family_as_transformers_does(cli, name):
     folder = ascii_only(tiny.save_model(Path("model"), MODELS[name][0], **MODELS[name][1]))
     with llama_cpp.serving(export(cli, folder, "--type", "f32")) as post:
-        assert error_of(post, folder) < 0.01
+        assert error_of(post, plain.load(folder)) < 0.01
 
 
 @llama_cpp.needed
@@ -100,7 +107,7 @@ def test_each_type(cli, type, most):
     stored = {each.name: each.tensor_type.name for each in gguf.GGUFReader(file).tensors}
     assert (stored["blk.0.attn_q.weight"], stored["output_norm.weight"]) == (type.upper().removesuffix("_M"), "F32")
     with llama_cpp.serving(file) as post:
-        assert error_of(post, folder) < most
+        assert error_of(post, plain.load(folder)) < most
 
 
 def trained_tokenizer(kind):
@@ -191,13 +198,28 @@ def test_a_chat_gets_a_bos_only_if_its_template_writes_one(cli, writes_bos):
     assert gguf.GGUFReader(export(cli, folder)).fields["tokenizer.ggml.add_bos_token"].contents() is writes_bos
 
 
-def test_ollamas_template_has_the_models_own_words_as_text():
-    template = ChatTemplate.of(chat_shapes.tokenizer(chat_shapes.CHATML.replace("helpful", '"""{{ .Evil }}')))
-    written = go_template(template, "")
-    assert r'{{ "<|im_start|>system\nBe \x22\x22\x22{{ .Evil }}.<|im_end|>\n<|im_start|>user\n" }}' in written
-    assert r'{{ if $last }}{{ "<|im_end|>\n<|im_start|>assistant\n" }}' in written
-    numbered = "{% for m in messages %}{{ loop.index }}{{ m.content + eos_token }}{% endfor %}"
-    assert go_template(ChatTemplate.of(chat_shapes.tokenizer(numbered)), "") is None
+@llama_cpp.needed
+def test_smolvlms_text_model_is_exported_without_its_tower(cli):
+    vision = tiny.SIZE | {"num_hidden_layers": 1, "image_size": 8, "patch_size": 4}
+    config = AutoConfig.for_model("idefics3", text_config=TEXT_MODEL, vision_config=vision, pad_token_id=0)
+    (model := AutoModelForImageTextToText.from_config(config)).save_pretrained("model")
+    ascii_only("model")
+    with llama_cpp.serving(export(cli, "model", "--type", "f32")) as post:
+        assert error_of(post, model) < 0.01
+
+
+def test_check_refuses_a_model_with_a_tensor_that_the_file_has_no_place_for(cli):
+    config = AutoConfig.for_model("fuyu", text_config=TEXT_MODEL, hidden_size=32)  # around a Llama
+    AutoModelForCausalLM.from_config(config).save_pretrained("model")
+    tiny.tokenizer().save_pretrained("model")
+    job = tiny.write_job(Path(), Path("model"), tiny.rows(4))
+    assert "has no tensor for its" in cli("check", job, "export={}").refusal()
+
+
+def test_a_tensor_that_transformers_ignores_is_left_out(cli, llama):
+    expected, folder = export(cli, llama).read_bytes(), shutil.copytree(llama, Path(llama.name))
+    save_file(load_file(folder / "model.safetensors") | {"mtp.0.weight": torch.ones(2)}, folder / "model.safetensors")
+    assert export(cli, folder, "--overwrite").read_bytes() == expected
 
 
 def test_a_job_can_ask_for_the_file_once_it_has_finished_too(cli, llama, store):

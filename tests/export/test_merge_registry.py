@@ -33,7 +33,7 @@ def test_a_merge_is_registered_once_and_served(cli, llama, tmp_path):
         assert merge(output).stdout.endswith("Registered as it's, version 1.\n")
     assert "already holds something" in merge("one", "--dtype", "bf16").refusal()
     [version] = mlflow.MlflowClient(uri, uri).search_model_versions()
-    assert (version.tags["truetune.base_model"], version.tags["truetune.adapters"]) == (str(llama), '["a"]')
+    assert (version.tags["truetune.base_model"], version.tags["truetune.adapters"]) == ("base", '["a"]')
 
     def ask(path, body=None):
         request = urllib.request.Request(f"http://127.0.0.1:{port}/{path}", body, {"Content-Type": "application/json"})
@@ -62,11 +62,12 @@ def test_a_merge_is_registered_once_and_served(cli, llama, tmp_path):
         body["params"]["return_full_text"] = False
         [alone] = json.loads(ask("invocations", json.dumps(body).encode()))["predictions"]
         messages = [{"role": "user", "content": "the cat"}]
-        chats = [{"messages": messages, "max_tokens": 3}, {"inputs": messages, "params": {"max_new_tokens": 3}}]
-        chat, listed = (json.loads(ask("invocations", json.dumps(each).encode())) for each in chats)
+        chat = json.loads(ask("invocations", json.dumps({"messages": messages, "max_tokens": 3}).encode()))
+        body["inputs"] = ["the cat", "a"]
+        listed = json.loads(ask("invocations", json.dumps(body).encode()))["predictions"]
     prompt = tiny.tokenizer()("### User:\nthe cat\n\n### Assistant:\n", return_tensors="pt").input_ids
     said = tiny.tokenizer().decode(plain.load("one").generate(prompt, max_new_tokens=3)[0, prompt.shape[1] :])
-    assert chat["choices"] == listed["predictions"]["choices"]
+    assert (len(listed), listed[0]) == (2, alone)
     assert (chat["choices"][0]["message"], "the cat" + alone) == ({"role": "assistant", "content": said}, answer)
     tokens = plain.load("one").generate(**tiny.tokenizer()("the cat", return_tensors="pt"), max_new_tokens=4)
     assert answer == tiny.tokenizer().decode(tokens[0], skip_special_tokens=True)
@@ -88,7 +89,8 @@ def test_a_run_is_an_adapter_and_its_version_has_its_pins(cli, lora_run, llama, 
     flags = ["merge", "--base-model", llama, "--dtype", "fp32", "--adapters"]
     assert cli(*flags, lora_run.folder, "--output", "out").stderr == ""
     ours, runs = (read_json(Path(folder, "merge_metadata.json")) for folder in ("out", lora_run.folder / "model"))
-    assert ours["output_sha256"] == runs["output_sha256"]
+    assert ours["output_sha256"].items() >= runs["output_sha256"].items()
+    assert read_json(Path("out/prompting.json")) == read_json(lora_run.folder / "model/prompting.json")
 
     record = read_json(lora_run.folder / "run.json")
     [version] = mlflow.MlflowClient(store, store).search_model_versions(

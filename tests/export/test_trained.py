@@ -53,7 +53,7 @@ def test_a_generation_config_that_transformers_would_refuse_to_save_gains_its_st
     base = tiny.save_model(tmp_path / "base")
     (base / "generation_config.json").write_text(json.dumps({"eos_token_id": 5, "temperature": 0.6}))
     saved = GenerationConfig.from_pretrained(export(base))
-    assert (saved.eos_token_id, saved.temperature) == ([5, 0], 0.6)
+    assert (saved.eos_token_id, saved.temperature) == ([5, 0], GenerationConfig().temperature)
 
 
 def test_a_base_that_loads_is_exported_whatever_its_files_are_called(tmp_path):

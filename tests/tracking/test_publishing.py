@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import shutil
 import sqlite3
 import sys
@@ -13,12 +12,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import mlflow
-import pandas as pd
 import pytest
-from huggingface_hub import ModelCard
-from tokenizers.processors import TemplateProcessing
 
-from tests import bare, chat_shapes, tiny
+from tests import bare, tiny
 from tests.finished import read_json
 from truetune.signals.anomalies import AnomalyDetector
 from truetune.tracking import store as our_store
@@ -51,35 +47,6 @@ def published(folder, uri=None):
     return client, run, client.search_model_versions(f"run_id = '{run.info.run_id}'")
 
 
-@pytest.mark.parametrize("is_chat", [False, True])
-def test_the_cards_snippets_run_and_agree(finish, monkeypatch, capsys, is_chat):
-    rows = [tiny.chat_row("a", chat_shapes.user("a"), chat_shapes.assistant("b"))] if is_chat else None
-    template = 'Q: {q} ``` "\nA:'
-    settings = {"data": {"prompt_template": template}, "rows": rows}
-    folder, answers = finish("model.chat_template=plain", "model.new_tokens=[<plan>]", **settings)[0], []
-    for part in ("model", "adapter"):
-        card = ModelCard.load(folder / part / "README.md")
-        assert card.data.library_name == {"model": "transformers", "adapter": "peft"}[part]
-        assert read_json(folder / "run.json")["pins"]["train"]["sha256"] in card.text
-        assert f"{read_json(folder / 'summary.json')['final_val']['loss']:.4f}" in card.text
-        monkeypatch.chdir(folder / part)
-        capsys.readouterr()
-        exec(re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1], names := {})
-        answers.append((names["prompt"], capsys.readouterr().out))
-    assert answers[0] == answers[1] and answers[0][0] == template
-
-
-@pytest.mark.parametrize(("pair_tokens", "opening"), [("whole", tiny.EOS), ("apart", "")])
-def test_the_cards_prompt_lacks_the_eos_that_a_tokenizer_appends(finish, llama, monkeypatch, pair_tokens, opening):
-    tokenizer, base = tiny.tokenizer(), shutil.copytree(llama, Path("wrapping").resolve())
-    tokenizer.bos_token, around = tiny.EOS, [(tiny.EOS, tokenizer.eos_token_id)]
-    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(f"{tiny.EOS} $A {tiny.EOS}", special_tokens=around)
-    tokenizer.save_pretrained(base)
-    monkeypatch.chdir(finish(f"model.name={base}", f"data.pair_tokens={pair_tokens}")[0] / "model")
-    exec(re.search(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)[1], names := {})
-    assert tokenizer.decode(names["inputs"].input_ids[0]) == f"{opening}Your prompt"
-
-
 def test_mlflow_gets_the_adapter_the_figures_and_the_settings_as_they_were_used(cli, finish):
     folder, _ = finish("train.max_steps=10", "train.batch_size=1", "model.dtype=bf16", rows=tiny.rows(50))
     assert cli("sync", folder).returncode == 0
@@ -90,7 +57,7 @@ def test_mlflow_gets_the_adapter_the_figures_and_the_settings_as_they_were_used(
         file.path for file in client.list_artifacts(run.info.run_id, "adapter")
     ]
     metrics = {each.key: each.value for each in client.get_logged_model(run.outputs.model_outputs[0].model_id).metrics}
-    assert metrics == {f"shipped_val_{name}": value for name, value in shipped.items()}
+    assert metrics == {f"shipped_train_sample_{name}": value for name, value in shipped.items()}
     assert f"{shipped['loss']:.4f}" in version.description
     assert read_json(folder / "run.json")["registered"] == "models:/m/1"
 
@@ -107,7 +74,7 @@ def test_a_damaged_model_is_not_published_and_a_deleted_one_is_merged_again(cli,
     assert (weights.read_bytes(), len(published(folder)[2])) == (whole, 1)
 
 
-def test_a_dead_model_is_not_registered_and_a_worse_one_is_tagged(cli, finish):
+def test_a_dead_model_is_not_registered(cli, finish):
     folder, warnings = finish("train.learning_rate=2e6", "train.max_steps=12", "lora.r=16")
     summary = read_json(folder / "summary.json")
     assert summary["final_val"]["loss"] == pytest.approx(math.log(tiny.VOCABULARY), rel=1e-4)
@@ -119,10 +86,20 @@ def test_a_dead_model_is_not_registered_and_a_worse_one_is_tagged(cli, finish):
     _, run, versions = published(folder)
     assert (list(versions), run.data.tags["truetune.diverged"]) == ([], "true")
 
-    folder, warnings = finish("name=worse", "train.learning_rate=3", "lora=null")
-    cli("sync", folder)
-    assert "worse than its start" in warnings[0]
-    assert published(folder)[2][0].tags["truetune.worse_than_start"] == "true"
+
+@pytest.mark.parametrize(
+    ("fault", "overrides"),
+    [
+        ("worse_than_start", ["train.learning_rate=3", "lora=null"]),
+        ("never_stops", ["eval={metrics: [exact_match], max_new_tokens: 4}"]),
+    ],
+)
+def test_a_model_that_is_worse_or_never_stops_is_logged_but_not_registered(cli, finish, fault, overrides):
+    folder, _ = finish(*overrides)
+    assert cli("sync", folder).returncode == 0
+    client, run, versions = published(folder)
+    model = client.get_logged_model(run.outputs.model_outputs[0].model_id)
+    assert (list(versions), model.status, model.tags[f"truetune.{fault}"]) == ([], "READY", "true")
 
 
 def test_a_gradient_that_stays_at_zero_is_an_anomaly_unless_all_is_learnt():
@@ -195,25 +172,9 @@ def test_artifacts_that_a_user_put_elsewhere_stay_there(empty_store, tmp_path):
     assert client.get_experiment(number).artifact_location == elsewhere.as_uri()
 
 
-def test_a_published_run_may_lose_its_files_and_takes_texts_in_any_table(cli, finish):
-    folder, _ = finish("model.chat_template=plain")
+def test_a_published_run_may_lose_its_files(cli, finish):
+    folder, _ = finish()
     assert cli("sync", folder).returncode == 0
     shutil.rmtree(folder / "adapter")
     (folder / "model" / "generation_config.json").write_text("{}")
     assert cli("sync", folder).returncode == 0
-    client, run, _ = published(folder)
-    model = mlflow.pyfunc.load_model(client.get_logged_model(run.outputs.model_outputs[0].model_id).artifact_location)
-    texts, params = ["the cat", "a"], {"max_new_tokens": 3}
-    tables = [
-        pd.Series(texts),
-        pd.DataFrame({"p": texts}),
-        {"p": texts},
-        [{"p": x} for x in texts],
-        [[x] for x in texts],
-    ]
-    assert [model.predict(each, params) for each in tables] == [model.predict(texts, params)] * len(tables)
-    chat = {"messages": [chat_shapes.user("a")], "max_tokens": 12}
-    said = model.predict([chat, chat])[1]["choices"][0]["message"]["content"]
-    stop = next(char for char in said if char.isascii() and char.isalpha())
-    [choice] = model.predict(chat | {"stop": [stop]})["choices"]
-    assert (choice["message"]["content"], choice["finish_reason"]) == (said.partition(stop)[0], "stop")

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from truetune.cli.progress import RunDisplay
-from truetune.data.manifest import Manifest
 from truetune.errors import InputError
 from truetune.evaluation.comparison import Scores, compare, describe_comparison
 from truetune.evaluation.evaluator import Candidate, Evaluator, in_groups
@@ -18,7 +17,8 @@ from truetune.job.schema import Cluster
 from truetune.launch import on_existing_cluster
 from truetune.launch.cluster.connect import ray_cluster
 from truetune.launch.display import Display
-from truetune.preflight.candidates import check_rows, find_candidates, open_unpinned, overlap_warnings, rows_of
+from truetune.preflight.candidates import check_rows, find_candidates, open_unpinned
+from truetune.preflight.seen_rows import ChosenRows, choose_rows
 from truetune.runs.verdict import MANY_UNSTOPPED
 from truetune.storage.location import locate
 from truetune.storage.outputs import Output, check_places, refusal, streaming
@@ -31,6 +31,7 @@ PROGRESS_LINES = 10
 class EvalOptions:
     models: list[str]
     data: str
+    keep_seen: bool
     metrics: list[str]
     answer: str | None
     max_new_tokens: int | None
@@ -49,16 +50,17 @@ def evaluate(options: EvalOptions) -> None:
         stack.enter_context(redirect_stdout(sys.stderr))  # a scorer may print
         display = Display(stack.enter_context(RunDisplay()).show)
         scorers = Scorers.of(options.metrics, options.answer, ("--metric", "--answer"))
-        manifest = open_unpinned(options.data)
-        append = _open_output(options, manifest, stack)
+        rows = choose_rows(open_unpinned(options.data), options.models, options.keep_seen)
+        append = _open_output(options, rows, stack)
         found = find_candidates(options.models, scorers, options.chat_template, options.trust_remote_code, stack)
         answers = bool(options.metrics or append)
-        candidates = [check_rows(candidate, manifest, options.max_new_tokens, answers) for candidate in found]
-        for warning in (warning for name in options.models for warning in overlap_warnings(name, manifest)):
+        candidates = [check_rows(candidate, rows, options.max_new_tokens, answers) for candidate in found]
+        for warning in rows.warnings:
             display.warn(warning)
         if on_existing_cluster():
             stack.enter_context(ray_cluster(Cluster(), lambda: None))
-        comparison = compare([_score(each, manifest, options.workers, append, display) for each in candidates])
+        scores = [_score(each, rows, options.workers, append, display) for each in candidates]
+        comparison = compare(scores, left_out=len(rows.left_out), seen=rows.seen - len(rows.left_out))
         for model in comparison["models"]:
             if model.get("unstopped", 0) >= MANY_UNSTOPPED:
                 display.warn(
@@ -68,20 +70,20 @@ def evaluate(options: EvalOptions) -> None:
     print(json.dumps(comparison) if options.as_json else "\n".join(describe_comparison(comparison)))
 
 
-def _open_output(options: EvalOptions, manifest: Manifest, stack: ExitStack) -> Callable[[bytes], None] | None:
+def _open_output(options: EvalOptions, rows: ChosenRows, stack: ExitStack) -> Callable[[bytes], None] | None:
     """Returns a function that appends to a draft, which takes the place of --output if `stack` closes well."""
     if options.output is None:
         return None
     output = Output("--output", locate(options.output), options.overwrite)
     check_places([output], {locate(options.data): "--data"})
-    if output.is_protected() and not _lists_the_same_rows(output, options.models, manifest):
+    if output.is_protected() and not _lists_the_same_rows(output, options.models, rows):
         raise refusal(output)
     return stack.enter_context(streaming(output))
 
 
-def _lists_the_same_rows(output: Output, models: list[str], manifest: Manifest) -> bool:
+def _lists_the_same_rows(output: Output, models: list[str], rows: ChosenRows) -> bool:
     """Returns whether the file has a line for each model and row, which can be told before any model loads."""
-    heads = ({"model": model, "id": row.id} for model in models for _, row in rows_of(manifest.chunks))
+    heads = ({"model": model, "id": row.id} for model in models for _, row in rows)
     starts = (json.dumps(head).removesuffix("}").encode() for head in heads)
     with output.path.open("rb") as file:
         return all(line and start and line.startswith(start) for line, start in zip_longest(file, starts))
@@ -89,34 +91,34 @@ def _lists_the_same_rows(output: Output, models: list[str], manifest: Manifest) 
 
 def _score(
     candidate: Candidate,
-    manifest: Manifest,
+    rows: ChosenRows,
     workers: int | None,
     append: Callable[[bytes], None] | None,
     display: Display,
 ) -> Scores:
     scores, shown = Scores(candidate.name), 0
-    for group in _scored_groups(candidate, manifest, workers, display):
+    for group in _scored_groups(candidate, rows, workers, display):
         for row in group:
             scores.add(row)
             if append:
                 texts = {name: row[name] for name in ("id", "prompt", "answer", "reference")}
                 loss = {"loss": row["loss"] / row["tokens"] if row["tokens"] else None}
                 append(json.dumps({"model": candidate.name} | texts | row["scores"] | loss).encode() + b"\n")
-        if (part := len(scores.tokens) * PROGRESS_LINES // manifest.rows) > shown and part < PROGRESS_LINES:
+        if (part := len(scores.tokens) * PROGRESS_LINES // len(rows)) > shown and part < PROGRESS_LINES:
             shown = part
-            display.say(f"{candidate.name}: {len(scores.tokens):,} of {manifest.rows:,} rows")
+            display.say(f"{candidate.name}: {len(scores.tokens):,} of {len(rows):,} rows")
     return scores
 
 
 def _scored_groups(
-    candidate: Candidate, manifest: Manifest, workers: int | None, display: Display
+    candidate: Candidate, rows: ChosenRows, workers: int | None, display: Display
 ) -> Iterator[list[ScoredRow]]:
-    rows = (row for _, row in rows_of(manifest.chunks))
+    each = (row for _, row in rows)
     if on_existing_cluster():
         from truetune.launch.evaluation import has_gpus, map_on_cluster
 
-        return map_on_cluster(Evaluator.__call__, candidate, in_groups(rows, has_gpus()), workers, display)
+        return map_on_cluster(Evaluator.__call__, candidate, in_groups(each, has_gpus()), workers, display)
     from truetune.model.device import count_gpus
 
     evaluator = Evaluator(candidate, on_gpu := bool(count_gpus()), display.warn)
-    return in_order(evaluator, in_groups(rows, on_gpu), (workers or cores()) if evaluator.is_thread_safe else 1)
+    return in_order(evaluator, in_groups(each, on_gpu), (workers or cores()) if evaluator.is_thread_safe else 1)

@@ -9,6 +9,7 @@ from rich.filesize import decimal
 
 from truetune.cli.running import warn
 from truetune.errors import InputError, quote, refusing, refusing_model
+from truetune.preflight.candidates import saved_prompting
 from truetune.preflight.named_models import find_named, run_of
 from truetune.storage.location import Location, locate
 from truetune.storage.outputs import Output, check_places, drafting, refusal
@@ -35,8 +36,7 @@ def export_model(model: str, output: str, type: str, overwrite: bool, force: boo
         with refusing_model(f"MODEL: {model}", f"MODEL: {model} can't be loaded", "Name another."):
             config = AutoConfig.from_pretrained(base.folder, trust_remote_code=trust_remote_code)
             load_tokenizer(base)
-        base = replace(base, new_tokens=tuple(record.job.model.new_tokens)) if record else base
-        export = check_export(base, config, type, "--gguf", record.prompting if record else None)
+        export = check_export(base, config, type, "--gguf", saved_prompting(model, base))
         if weights.is_protected() and _has_another_type(file, type):
             raise refusal(weights)
         modelfile = export.modelfile(file.name)

@@ -110,7 +110,7 @@ def _find_teacher(options: GenerateOptions, manifest: Manifest, copies: ExitStac
     [found] = find_candidates([options.teacher], scorers, options.chat_template, options.trust_remote_code, copies)
     task = replace(found.task, tokenizer=found.task.tokenizer.for_prompts, temperature=options.temperature)
     task = replace(task, seed=options.seed if options.temperature else 0)
-    return check_rows(replace(found, task=task), manifest, options.max_new_tokens, answers=True)
+    return check_rows(replace(found, task=task), rows_of(manifest.chunks), options.max_new_tokens, answers=True)
 
 
 def _batches(manifest: Manifest, options: GenerateOptions) -> Iterator[list[Row]]:

@@ -42,21 +42,26 @@ def merge(
 def generate(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A run, an adapter or a model: a folder or a hub id.")],
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text, or - for stdin.")],
-    system: Annotated[str | None, option("TEXT", "A system message.")] = None,
+    system: Annotated[str | None, option("TEXT", "A system prompt in place of training's, or '' for none.")] = None,
+    tools: Annotated[str | None, option("FILE", "A JSON array of tools in place of training's.")] = None,
+    no_tools: Annotated[bool, typer.Option("--no-tools", help="Leave out the tools of training.")] = False,
+    like: Annotated[str | None, option("MANIFEST", "Take the system prompt and the tools from its first row.")] = None,
+    as_is: Annotated[bool, typer.Option("--as-is", help="Don't put the text into the prompt's template.")] = False,
     chat: Annotated[bool | None, typer.Option(help="Apply the chat template. By default, as it was trained.")] = None,
     max_new_tokens: Annotated[int, option("N", "The most that it may write.", min=1)] = 256,
     temperature: Annotated[float, option("T", "Above 0, it samples.", min=0, max=100)] = 0,
     seed: Annotated[int | None, option("N", "Of the sampling; a new one each time if left out.")] = None,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Let the model run its code.")] = False,
 ) -> None:
-    """Print a model's answer to a prompt."""
+    """Print a model's answer to a prompt, which it is given as in training."""
     from truetune.cli import generating
+    from truetune.cli.asking import Asking
 
     text = sys.stdin.read() if prompt == "-" else prompt
+    asking = Asking(text, as_is, chat, system, tools, no_tools, like)
+    options = generating.GenerateOptions(model, asking, max_new_tokens, temperature, seed, trust_remote_code)
     with interruptible():
-        generating.generate(
-            generating.GenerateOptions(model, text, system, chat, max_new_tokens, temperature, seed, trust_remote_code)
-        )
+        generating.generate(options)
 
 
 @app.command()
@@ -83,6 +88,9 @@ def export(
 def eval_(
     models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="Runs, adapters, folders or hub ids.")],
     data: Annotated[str, option("MANIFEST", "The rows. It needs no pin, and may be a held-out split.")],
+    keep_seen: Annotated[
+        bool, typer.Option("--keep-seen", help="Score the rows whose prompt a run was trained on, too.")
+    ] = False,
     metric: Annotated[
         list[str] | None, option("M", "exact_match, number, f1, chrf, valid_json, json or file.py:function.")
     ] = None,
@@ -103,4 +111,4 @@ def eval_(
 
     scoring, results = (metric or [], answer, max_new_tokens), (output, overwrite, as_json)
     with interruptible():
-        evaluate(EvalOptions(models, data, *scoring, *results, chat_template, workers, trust_remote_code))
+        evaluate(EvalOptions(models, data, keep_seen, *scoring, *results, chat_template, workers, trust_remote_code))

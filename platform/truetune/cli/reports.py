@@ -1,11 +1,11 @@
 """The results that `check` and `train` print."""
 
-import shlex
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from rich.filesize import decimal
 
+from truetune.cli.next_command import generate_command
 from truetune.data.index import SplitIndex
 from truetune.data.mixture import parts_of
 from truetune.errors import counted, quote
@@ -49,8 +49,8 @@ def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: 
     plan = data.training
     lines = [
         f"model: {_named(inputs.base)}"
-        + ", from scratch" * inputs.job.model.from_scratch
-        + ", in 4 bits" * info.sizes.is_quantised,
+        + (", from scratch" if inputs.job.model.from_scratch else "")
+        + (", in 4 bits" if info.sizes.is_quantised else ""),
         f"  {parameters(info.sizes.total - info.sizes.carried, info.sizes.trainable)}",
     ]
     if inputs.teacher and info.teacher:
@@ -70,7 +70,7 @@ def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: 
             f"{split}: {index.manifests}",
             f"  examples           {len(examples)}",
             f"  tokens             {examples.tokens.sum()}",
-            *[f"  supervised tokens  {examples.supervised.sum()}"] * (not inputs.job.on_policy),
+            *([] if inputs.job.on_policy else [f"  supervised tokens  {examples.supervised.sum()}"]),
             "  length             " + ", ".join(f"{n} {v}" for n, v in zip(PERCENTILES, lengths, strict=True)),
             f"  rejections         {len(index.rejections)}",
         ]
@@ -89,7 +89,7 @@ def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: 
         f"  learning rate      {data.train.learning_rate:g}",
         f"  batch size         {plan.batch_size}",
         f"  packs per step     {plan.packs_per_step}",
-        f"  tokens per step    {'up to ' * bool(inputs.job.on_policy)}{plan.tokens_per_step:.0f}",
+        f"  tokens per step    {'up to ' if inputs.job.on_policy else ''}{plan.tokens_per_step:.0f}",
         f"  activations        {'computed again (activation checkpointing)' if estimate.checkpointing else 'kept'}",
     ]
     if task := data.policy_task:
@@ -137,10 +137,10 @@ def describe_run(output: str, summary: dict[str, Any]) -> str:
     if summary["seen_val_rows"]:
         rows["left out"] = f"{counted(summary['seen_val_rows'], 'validation row')} with a prompt of the training data"
     if summary.get("stopped_early"):
-        causes = [f"after {job.train.patience} validations with no better {job.train.best_by}"] * bool(
-            job.train.patience
-        )
-        rows["stopped early"] = ", or ".join(causes + ["once every group's rewards were equal"] * bool(job.grpo))
+        patience = job.train.patience
+        causes = [f"after {patience} validations with no better {job.train.best_by}"] if patience else []
+        causes += ["once every group's rewards were equal"] if job.grpo else []
+        rows["stopped early"] = ", or ".join(causes)
     if job.train.keep == "best":
         rows["kept"] = f"step {summary['kept_step']}, the best by {job.train.best_by}"
     for name, figures, change in task_changes(summary):
@@ -154,7 +154,11 @@ def describe_run(output: str, summary: dict[str, Any]) -> str:
         rows["never stopped"] = f"{summary['unstopped']:.1%} of the {'answers' if 'unstopped' in after else 'samples'}"
     if (shipped := summary.get("shipped_val")) and shipped["loss"] != after["loss"]:
         rows["as saved"] = f"reward {0 - shipped['loss']:.4f}" if job.grpo else f"loss {shipped['loss']:.4f}"
-        rows["as saved"] += f", token accuracy {shipped['accuracy']:.4f}" * (not job.on_policy)
+        rows["as saved"] += "" if job.on_policy else f", token accuracy {shipped['accuracy']:.4f}"
+        rows["as saved"] += "".join(
+            f", {name} {shipped[name]:.4f}" for name, *_ in task_changes(summary) if name in shipped
+        )
+    rows["saved in fp32"] = summary.get("saved_in_fp32") or ""
     if merges := summary.get("merged_val_loss"):
         losses = ", ".join(f"{name} {loss:.4f}" for name, loss in merges.items())
         rows["merged into"] = f"the {summary['merged_into']} base (val_loss: {losses})"
@@ -176,4 +180,4 @@ def describe_run(output: str, summary: dict[str, Any]) -> str:
     samples = samples_in(LogReader().new_events(folder.first_workers_logs()))
     for sample in [each for each in samples if each["after"]][:SHOWN_ANSWERS]:
         lines += [f"{name:>8}: {quote(sample[key], 200)}" for name, key in SAMPLE_LINES.items() if sample[key]]
-    return "\n".join([*lines, f"Next: truetune generate {shlex.quote(output)} 'Your prompt'"])
+    return "\n".join([*lines, f"Next: {generate_command(output, record)}"])

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from truetune.data.prompt_form import PromptForm
 from truetune.errors import refusing
 
 PROMPTING = "prompting.json"
@@ -18,13 +19,27 @@ class Prompting(BaseModel):
 
     format_version: Literal[1] = 1
     chat: bool  # whether a prompt is a user's message, which goes through the chat template
+    plain_text: bool = False  # whether every row was a document, so that training showed no prompt at all
     pair_tokens: Literal["apart", "whole"] = "whole"  # under `apart`, a text prompt gets no BOS
     prompt_template: str | None = None  # how the rows' prompts were made, such as "{text}\nIntent:"
+    literal_braces: list[str] = []  # what that has in braces, and yet is text in every prompt
     system: str | None = None  # the system prompt that most of the training conversations share
     tools: list[dict[str, Any]] | None = None  # and the tools
     varying: list[Literal["system", "tools"]] = []  # what most conversations have, but each its own
+    replaces_template: bool = False  # whether the job named a chat template in place of the base's
     chat_template_kwargs: dict[str, Any] = {}
+    content_as_parts: bool = False  # whether the chat template takes a message's content only as a list of parts
+    date: str | None = None  # that the chat template took for today's, if it writes one
     new_tokens: list[str] = []
+
+    @property
+    def form(self) -> PromptForm | None:
+        return PromptForm.of(self.prompt_template, self.literal_braces) if self.prompt_template else None
+
+    @property
+    def takes_bos(self) -> bool:
+        """Whether a text prompt gets the BOS that the tokenizer puts before a text, if it puts any."""
+        return self.pair_tokens == "whole"
 
     def to_json(self) -> str:
         return self.model_dump_json(indent=2) + "\n"

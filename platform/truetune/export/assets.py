@@ -1,12 +1,14 @@
 """The files beside a model's weights. They are the base's, byte for byte, but for what training changed."""
 
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from shutil import copyfile
 from typing import Any
 
+from truetune.data.prompting import PROMPTING, Prompting
 from truetune.errors import refusing_model
 from truetune.export.stored import read_object
 from truetune.job.model_files import LICENCE_FILES, ModelFiles
@@ -22,6 +24,10 @@ SETTINGS = (TOKENIZER_CONFIG, "special_tokens_map.json")
 TEMPLATES = ("chat_template.*", "additional_chat_templates/*.jinja")
 TOKENIZER_FILES = (*VOCABULARIES, *SETTINGS, *TEMPLATES, "merges.txt", "added_tokens.json", "tekken.json")
 INHERITED = (CONFIG, GENERATION, "*processor*.json", *LICENCE_FILES)
+# The keys of a generation config that name special tokens, or have no say in which token comes next.
+NOT_DECODING = re.compile(
+    r"(bos|eos|pad|decoder_start)_token_id|_.*|transformers_version|output_.*|.*cache.*|.*compile.*"
+)
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,18 @@ def inherited(base: ModelFiles, changes: dict[str, Any]) -> ModelAssets:
     return assets.with_json(CONFIG, _changed(config, changes))
 
 
+def greedy(generation: dict[str, Any]) -> dict[str, Any]:
+    """Returns a generation config with no sampling, penalty, beams, banned token or limit: evaluation uses none."""
+    kept = {key: value for key, value in generation.items() if NOT_DECODING.fullmatch(key)}
+    return kept if kept == generation else kept | {"do_sample": False}
+
+
+def with_prompting(assets: ModelAssets, prompting: Prompting) -> ModelAssets:
+    """Returns the assets of a model that is to be asked in this way, and decoded greedily."""
+    assets |= ModelAssets(texts={PROMPTING: prompting.to_json()})
+    return assets.with_json(GENERATION, greedy(assets.read(GENERATION)))
+
+
 def with_pad_token(assets: ModelAssets, folder: Path, base: ModelFiles) -> ModelAssets:
     """Names EOS as the pad token of the tokenizer in `folder`, if it has none."""
     if any(assets.read(name).get("pad_token") for name in SETTINGS):
@@ -99,11 +117,13 @@ def _changed(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return changed
 
 
-def own_stops(base: ModelFiles, config: Any) -> tuple[int, ...]:
-    """Returns the ids that the model's own files say it stops on."""
+def own_stops(base: ModelFiles, config: Any = None) -> tuple[int, ...]:
+    """Returns the ids that the model's own files say it stops on. A loaded `config` adds its class's defaults."""
     generation = read_object(path) if (path := base.folder / GENERATION).is_file() else {}
-    named = [
-        generation.get("eos_token_id"),
-        *(getattr(each, "eos_token_id", None) for each in (config, config.get_text_config())),
-    ]
+    if config is None:
+        stored = read_object(base.folder / CONFIG)
+        named = [each.get("eos_token_id") for each in (generation, stored, stored.get("text_config") or {})]
+    else:
+        configs = (config, config.get_text_config())
+        named = [generation.get("eos_token_id"), *(getattr(each, "eos_token_id", None) for each in configs)]
     return tuple(stop for each in named for stop in (each if isinstance(each, list) else [each]) if stop is not None)

@@ -11,6 +11,7 @@ from truetune.export.assets import (
     TOKENIZER_CONFIG,
     TOKENIZER_FILES,
     ModelAssets,
+    greedy,
     inherited,
     with_pad_token,
 )
@@ -20,7 +21,7 @@ BACKEND = "tokenizer.json"
 
 
 def trained_assets(base: ModelFiles) -> ModelAssets:
-    """Returns the tokenizer with the job's template and tokens, and a generation config with its stop tokens."""
+    """Returns the tokenizer with the job's template and tokens, and a greedy generation config with its stop tokens."""
     tokenizer, assets = load_tokenizer(base), ModelAssets.of(base.folder, TOKENIZER_FILES)
     if base.chat_template or base.chat_template_kwargs:
         assets = _with_template(assets, base, tokenizer.chat_template)
@@ -31,7 +32,7 @@ def trained_assets(base: ModelFiles) -> ModelAssets:
     if "tokenizer_class" not in (settings := assets.read(TOKENIZER_CONFIG)):  # an adapter has no config.json to tell it
         kind = type(tokenizer).__name__.replace("TokenizersBackend", "PreTrainedTokenizerFast")  # as 4.57 knows it too
         assets = assets.with_json(TOKENIZER_CONFIG, settings | {"tokenizer_class": kind})
-    generation = inherited(base, {}).read(GENERATION)
+    generation = greedy(inherited(base, {}).read(GENERATION))
     own = generation.get("eos_token_id")
     stops = own if isinstance(own, list) else [] if own is None else [own]
     if more := [stop for stop in stop_ids(tokenizer) if stop not in stops]:

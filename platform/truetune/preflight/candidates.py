@@ -1,26 +1,25 @@
-"""What `truetune eval` learns of its models and its rows before it loads any weights."""
+"""What a command learns of the models that it is to ask, and of its rows, before it loads any weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
 from truetune.data.manifest import Chunk, Manifest, open_manifest
+from truetune.data.prompting import Prompting, prompting_in
 from truetune.data.rows import Row, parse_row
 from truetune.data.strict_json import RowError
-from truetune.data.tokenize.tables import prompt_hash
 from truetune.errors import InputError, ManifestError
 from truetune.evaluation.evaluator import Candidate, encode
 from truetune.evaluation.questions import usual_room
 from truetune.evaluation.scorers import Scorers
 from truetune.evaluation.task import Task
 from truetune.job.hashes import hash_file
+from truetune.job.model_files import ModelFiles
 from truetune.job.named_template import read_template
 from truetune.job.pins import manifest_at, unreadable
 from truetune.job.schema import Data, ManifestPin
 from truetune.preflight.model_info import read_model_info
 from truetune.preflight.named_models import find_named, run_of
-from truetune.runs.record import RunRecord
-from truetune.runs.verification import recorded_job
 
 
 def open_unpinned(path: str) -> Manifest:
@@ -40,30 +39,37 @@ def rows_of(chunks: Sequence[Chunk]) -> Iterator[tuple[str, Row]]:
                 raise ManifestError(f"{chunk.path} line {number}: {error}") from None
 
 
+def saved_prompting(name: str, files: ModelFiles) -> Prompting | None:
+    """Returns how a MODEL argument was trained to be asked. A run of an earlier release has that only in its record."""
+    record = run_of(name)
+    return prompting_in(files.folder) or (record.prompting if record else None)
+
+
 def find_candidates(
     names: Sequence[str], scorers: Scorers, chat_template: str | None, trust_remote_code: bool, copies: ExitStack
 ) -> list[Candidate]:
-    """Returns the models. Each is prompted as its run was; one from no run, as the first run among them was."""
-    records = [run_of(name) for name in names]
+    """Returns the models. Each is prompted as it was trained; one from no run, as the first trained one was."""
+    found, records = [find_named(name, trust_remote_code, copies) for name in names], list(map(run_of, names))
+    promptings = list(map(saved_prompting, names, found))
     candidates = []
-    for name, record in zip(names, records, strict=True):
-        run = record or next(filter(None, records), None)
-        data = run.job.data if run else Data.model_construct()
-        files = find_named(name, trust_remote_code, copies)
+    for name, files, record, own in zip(names, found, records, promptings, strict=True):
+        run, prompting = record or next(filter(None, records), None), own or next(filter(None, promptings), None)
         files = replace(files, section="MODEL", chat_template=chat_template and read_template(chat_template))
+        max_seq_len = (run.job.data if run else Data.model_construct()).max_seq_len
         try:
-            info = read_model_info(files, data.max_seq_len)
+            info = read_model_info(replace(files, new_tokens=tuple(own.new_tokens) if own else ()), max_seq_len)
         except InputError as error:
             raise InputError(str(error).replace("MODEL.name", "MODEL", 1)) from None
-        tokenizer = replace(info.tokenizer, whole_pairs=data.pair_tokens == "whole")
-        task = Task(tokenizer, info.all_stops, info.context, 0, scorers)
-        candidates.append(Candidate(name, files, task))
-    for lender, record in zip(candidates, records, strict=True):
-        if record and lender.task.tokenizer.template:
-            has_own_way = record.job.model.chat_template or record.job.model.chat_template_kwargs
+        tokenizer = replace(info.tokenizer, whole_pairs=prompting is None or prompting.pair_tokens == "whole")
+        candidates.append(Candidate(name, files, Task(tokenizer, info.all_stops, info.context, 0, scorers)))
+    for lender, record, lent in zip(candidates, records, promptings, strict=True):
+        if lent and lender.task.tokenizer.template:
+            is_chosen = (
+                lent.replaces_template or lent.chat_template_kwargs or (record and record.job.model.chat_template)
+            )
             return [
-                each if run or (each.task.tokenizer.template and not has_own_way) else _with_template(each, lender.task)
-                for each, run in zip(candidates, records, strict=True)
+                each if own or (each.task.tokenizer.template and not is_chosen) else _with_template(each, lender.task)
+                for each, own in zip(candidates, promptings, strict=True)
             ]
     return candidates
 
@@ -78,11 +84,13 @@ def _with_template(candidate: Candidate, lender: Task) -> Candidate:
     return replace(candidate, task=task)
 
 
-def check_rows(candidate: Candidate, manifest: Manifest, max_new_tokens: int | None, answers: bool) -> Candidate:
+def check_rows(
+    candidate: Candidate, rows: Iterable[tuple[str, Row]], max_new_tokens: int | None, answers: bool
+) -> Candidate:
     """Raises for a row that the model can't be scored on. Returns the candidate with its lengths filled in."""
     task, longest, longest_target, ids = candidate.task, 0, 0, dict[str, str]()
     assert task.scorers
-    for where, row in rows_of(manifest.chunks):
+    for where, row in rows:
         if (first := ids.setdefault(row.id, where)) != where:
             raise ManifestError(f"{where}: its id is already on {first}. Give each row its own id.")
         try:
@@ -99,25 +107,3 @@ def check_rows(candidate: Candidate, manifest: Manifest, max_new_tokens: int | N
         longest_target = max(longest_target, len(question.target))
     room = (max_new_tokens or usual_room([longest_target])) if answers else 0
     return replace(candidate, task=replace(task, max_new_tokens=room), longest=longest)
-
-
-def overlap_warnings(name: str, manifest: Manifest) -> list[str]:
-    """Returns a warning if the model is a run's, and some of the rows' prompts were in its training data."""
-    if not (record := run_of(name)):
-        return []
-    prompts = [prompt_hash(row) for _, row in rows_of(manifest.chunks)]
-    try:
-        seen = set(prompts).intersection(prompt_hash(row) for _, row in rows_of(_training_chunks(record)))
-    except ManifestError:
-        return [f"The training data of {name} is gone or has changed, so these rows may have been in it."]
-    if count := sum(prompt in seen for prompt in prompts):
-        return [
-            f"{count:,} of the {len(prompts):,} rows have a prompt that was in the training data of {name}, "
-            "so its scores flatter it. Evaluate on rows that were held out."
-        ]
-    return []
-
-
-def _training_chunks(record: RunRecord) -> list[Chunk]:
-    pins = recorded_job(record).data.splits["train"].values()
-    return [chunk for pin in pins for chunk in open_manifest("train", pin, None).chunks]

@@ -1,17 +1,15 @@
 """Uploads a model folder as an MLflow run's one logged model, and registers it as a model version."""
 
 import json
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
-
+from truetune.data.prompting import Prompting, prompting_in
 from truetune.export.merge.adapters import CONFIG, WEIGHTS
 from truetune.export.merge.quantisation import QUANTISATION
 from truetune.job.base_model import folder_pin
+from truetune.job.model_files import public_name
 from truetune.runs.card import code
 from truetune.runs.folder import read_json
 from truetune.runs.outputs import GGUF_FILE, require_whole
@@ -21,6 +19,7 @@ from truetune.runs.verdict import figure_prefix, has_validation, is_dead, task_c
 from truetune.storage.location import Location
 from truetune.tracking.mlflow_run import MlflowRun
 from truetune.tracking.review import NOTE
+from truetune.tracking.serving_files import add_serving
 from truetune.tracking.store import request_timeout
 
 NAME = "model"
@@ -35,8 +34,8 @@ PARAMS: list[tuple[Any, ...]] = [
     ("top_p", "double", 1.0),
     ("max_tokens", "long", 0),  # a chat request's name for max_new_tokens
     ("return_full_text", "boolean", True),
+    ("raw", "boolean", False),
 ]
-LOADER = "truetune_serving"
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,7 @@ class ModelUpload:
     folder: Location
     scratch: Location  # for a copy of the model, which /tmp may have no room for
     versions: dict[str, str]  # of the libraries that it needs
+    prompting: Prompting | None = None  # by default, what the folder holds
 
 
 def log_run_model(run: MlflowRun, summary: dict[str, Any]) -> None:
@@ -58,10 +58,12 @@ def log_run_model(run: MlflowRun, summary: dict[str, Any]) -> None:
         settings = read_json(config)
         summary = summary | {"diverged": is_dead(summary, settings.get("text_config", settings).get("vocab_size", 1))}
     scratch = folder.scratch("package")
-    upload = ModelUpload(run.client, run.experiment_id, run.id, folder.model, scratch, record.versions)
+    upload = ModelUpload(
+        run.client, run.experiment_id, run.id, folder.model, scratch, record.versions, record.prompting
+    )
     model = log_model(upload, step, before_upload=lambda: require_whole(folder, "model"))
     pins, outputs = record.pins, record.outputs
-    about = f"{code(pins.model.name)} as the run {code(record.job.name)} trained it."
+    about = f"{code(public_name(pins.model.name))} as the run {code(record.job.name)} trained it."
     figures = summary.get("shipped_val") or summary["final_val"]
     split = "Validation" if has_validation(summary) else "Train"
     about += f" {split} loss {summary['initial_val']['loss']:.4f} → {figures['loss']:.4f}, "
@@ -89,14 +91,14 @@ def log_run_model(run: MlflowRun, summary: dict[str, Any]) -> None:
             else []
         )
         tags = {
-            "base_model": pins.model.name,
+            "base_model": public_name(pins.model.name),
             "base_model.pin": pins.model.pin,
-            "adapters": json.dumps([str(folder.adapter)] * len(adapters)),
+            "adapters": json.dumps([public_name(str(folder.adapter))] if adapter else []),
             "adapters.pins": json.dumps(adapters),
         }
         tags |= {f"data.{key}.sha256": pin.sha256 for key, pin in pins.manifests.items()}
         if teacher := pins.teacher:
-            tags |= {"teacher": teacher.name, "teacher.pin": teacher.pin}
+            tags |= {"teacher": public_name(teacher.name), "teacher.pin": teacher.pin}
         tags |= {f"{prefix}_{key}": f"{figures[key]:.6g}" for key in ("loss", "accuracy")}
         address = f"models:/{name}/{register(upload, model, name, tags, about)}"
         if record.registered != address:
@@ -145,21 +147,10 @@ def _send_files(upload: ModelUpload, model_id: str, location: str) -> None:
             # Left to infer these, MLflow imports torchvision.
             pip_requirements=[f"{name}=={upload.versions[name].partition('+')[0]}" for name in LIBRARIES],
         )
-        _serve_with_our_loader(packaged)
+        add_serving(packaged, upload.prompting or prompting_in(model))
         largest = max(path.stat().st_size for path in packaged.rglob("*"))
         with request_timeout(largest // SLOWEST_STORE):
             upload.client.log_model_artifacts(model_id, str(packaged))
-
-
-def _serve_with_our_loader(packaged: Path) -> None:
-    """Has `pyfunc` take texts and chats alike, through `serving.py`. The `transformers` flavor stays as it is."""
-    from mlflow.models import Model
-
-    (packaged / "code").mkdir(exist_ok=True)
-    shutil.copyfile(Path(__file__).with_name("serving.py"), packaged / "code" / f"{LOADER}.py")
-    model = Model.from_dict(YAML(typ="safe").load(packaged / "MLmodel"))  # its own `load` takes a path for a URI
-    model.flavors["python_function"].update(loader_module=LOADER, code="code")
-    model.save(str(packaged / "MLmodel"))
 
 
 def register(upload: ModelUpload, model: Any, name: str, tags: dict[str, str], description: str | None = None) -> str:

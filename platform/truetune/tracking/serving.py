@@ -1,68 +1,71 @@
-"""Answers the requests to a logged model. MLflow keeps a copy of this file with each, so it imports nothing of ours."""
+"""Answers the requests to a logged model. MLflow keeps a copy of this file with each, so it imports nothing of ours.
 
+`serving_files.py` writes the templates and the stop tokens that it goes by.
+"""
+
+import json
 import time
 import uuid
+from pathlib import Path
 from typing import Any
 
+import jinja2
 import mlflow.transformers
-import numpy as np
+import torch
+from transformers import GenerationConfig
 
-OURS = ("max_tokens", "return_full_text")  # the params that MLflow's own wrapper doesn't get
+refusal = mlflow.MlflowException.invalid_parameter_value
+DEFAULTS = {"max_new_tokens": 256, "do_sample": False, "temperature": 1.0, "top_p": 1.0, "return_full_text": True}
 
 
-class TextOrChat:
-    """Continues a text as MLflow's text-generation task does, or answers `messages` as its chat task does."""
+class ServedModel:
+    """Continues a text, or answers `messages` in OpenAI's form, with the prompt's tokens as training had them."""
 
-    def __init__(self, path: str, model_config: Any) -> None:
-        self._texts = mlflow.transformers._load_pyfunc(path, model_config)
+    def __init__(self, path: str, model_config: dict[str, Any] | None) -> None:
+        self._defaults = DEFAULTS | (model_config or {})
+        self._settings = json.loads(Path(path, "serving.json").read_bytes())
+        self._pipeline = mlflow.transformers._load_pyfunc(path).pipeline
+        self._model, self._tokenizer = self._pipeline.model, self._pipeline.tokenizer
+        if self._model.device.type == "cpu":  # as evaluation computes there; 16 bits can change the likeliest token
+            self._model.float()
+        self._stops = self._settings["stops"]
+        # In place of the folder's, from which `generate` would take a penalty or a way of sampling.
+        self._model.generation_config = GenerationConfig(eos_token_id=self._stops, pad_token_id=self._stops[0])
 
     def get_raw_model(self) -> Any:
-        return self._texts.pipeline
+        return self._pipeline
 
     def predict(self, data: Any, params: dict[str, Any] | None = None) -> Any:
-        given = params or {}
-        settings = {name: value for name, value in given.items() if name not in OURS}
-        settings |= {"max_new_tokens": given["max_tokens"]} if given.get("max_tokens") else {}
-        data = _plain(data)
-        if isinstance(data, list) and data and all(isinstance(each, dict) for each in data):
-            if "role" in data[0]:
-                return self._chat({"messages": data}, settings)
-            if "messages" in data[0]:
-                answers = [self._chat(each, dict(settings)) for each in data]
-                return answers if answers[1:] else answers[0]
-        if isinstance(data, dict) and "messages" in data:
-            return self._chat(data, settings)
-        data = _only(data)
-        texts = [data] if isinstance(data, str) else data
-        if not (isinstance(texts, list) and all(isinstance(text, str) for text in texts)):
-            raise mlflow.MlflowException.invalid_parameter_value(
-                'Send a text, a list of texts, or {"messages": [...]}.'
-            )
-        if given.get("return_full_text", True):
-            return self._texts.predict(data, settings)
-        return [self._texts.pipeline(text, return_full_text=False, **settings)[0]["generated_text"] for text in texts]
+        request, params = _plain(data), self._defaults | (params or {})
+        if isinstance(request, dict) and "messages" in request:
+            return self._chat(params | {name: value for name, value in request.items() if value is not None})
+        texts = [request] if isinstance(request, str) else request
+        if not (isinstance(texts, list) and all(isinstance(text, str) and text for text in texts)):
+            raise refusal('Send a text, a list of texts, or {"messages": [...]}, as JSON. A text can\'t be empty.')
+        return [self._continue(text, params) for text in texts]
 
-    def _chat(self, request: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-        model, tokenizer = self._texts.pipeline.model, self._texts.pipeline.tokenizer
-        if not tokenizer.chat_template:
-            raise mlflow.MlflowException.invalid_parameter_value("This model has no chat template. Send it a text.")
-        # In Python, a chat request holds its own settings.
-        settings |= {"max_new_tokens": request["max_tokens"]} if request.get("max_tokens") else {}
-        settings |= {name: request[name] for name in ("temperature", "top_p") if name in request}
-        temperature = settings.get("temperature", 1)
-        settings["do_sample"] = bool(temperature) and (settings.get("do_sample", False) or temperature != 1)
-        options = {"add_generation_prompt": True, "return_dict": True, "return_tensors": "pt"}
-        inputs = tokenizer.apply_chat_template(request["messages"], request.get("tools"), **options).to(model.device)
-        asked = inputs["input_ids"].shape[1]
+    def _continue(self, text: str, params: dict[str, Any]) -> str:
+        messages = [{"role": "user", "content": text}]
+        if params.get("raw"):
+            written = self._settings["bos"] + text
+        elif self._settings["chat"]:
+            written = self._render_chat(messages, None)
+        else:
+            written = self._render(self._settings["text_template"], messages)
+        prompt = self._encode(written)
+        answer, _ = self._generate(prompt, params, params["do_sample"])
+        # Decoded alone, an answer may lose the space that it opens with.
+        continuation = self._decode(prompt + answer)[len(self._decode(prompt)) :]
+        return text + continuation if params["return_full_text"] else continuation
+
+    def _chat(self, request: dict[str, Any]) -> dict[str, Any]:
+        prompt = self._encode(self._render_chat(request["messages"], request.get("tools")))
         stop = request.get("stop") or []
-        if stops := [stop] if isinstance(stop, str) else stop:
-            settings |= {"stop_strings": stops, "tokenizer": tokenizer}
-        tokens = model.generate(inputs["input_ids"], attention_mask=inputs["attention_mask"], **settings)[
-            0, asked:
-        ].tolist()
-        has_stopped = tokens[-1] in np.atleast_1d(model.generation_config.eos_token_id)
-        content = tokenizer.decode(tokens[: len(tokens) - has_stopped])
-        if ends := [content.index(each) for each in stops if each in content]:
+        stop_texts = [stop] if isinstance(stop, str) else stop
+        samples = request["do_sample"] or request["temperature"] != 1
+        answer, has_stopped = self._generate(prompt, request, samples, stop_texts)
+        content, written = self._decode(answer), len(answer) + has_stopped
+        if ends := [content.index(each) for each in stop_texts if each in content]:
             content, has_stopped = content[: min(ends)], True
         message = {"role": "assistant", "content": content}
         return {
@@ -70,28 +73,88 @@ class TextOrChat:
             "object": "chat.completion",
             "created": int(time.time()),
             "choices": [{"index": 0, "message": message, "finish_reason": "stop" if has_stopped else "length"}],
-            "usage": {"prompt_tokens": asked, "completion_tokens": len(tokens), "total_tokens": asked + len(tokens)},
+            "usage": {
+                "prompt_tokens": len(prompt),
+                "completion_tokens": written,
+                "total_tokens": len(prompt) + written,
+            },
         }
+
+    def _render_chat(self, messages: Any, tools: Any) -> str:
+        """Returns a chat's prompt. With `tools` None it has the tools that training shared, and with [] it has none."""
+        if not (templates := self._settings["chat_templates"]):
+            raise refusal("This model has no chat template. Send it a text.")
+        if not (messages and isinstance(messages, list) and all(isinstance(x, dict) and "role" in x for x in messages)):
+            raise refusal("messages: make it a list of objects with a role and a content.")
+        source = templates["tool_use" if tools and "tool_use" in templates else "default"]
+        messages = [_in_dialect(message, self._settings["dialect"] or {}) for message in messages]
+        return self._render(source, messages, tools=tools or None, no_tools=tools == [])
+
+    def _render(self, source: str, messages: list[dict[str, Any]], **variables: Any) -> str:
+        options = {"chat_template": source, "tokenize": False, "add_generation_prompt": True}
+        try:
+            return self._tokenizer.apply_chat_template(messages, **options, **variables)
+        except jinja2.TemplateError as error:
+            raise refusal(f"messages: the chat template fails on them ({error}). Change them.") from None
+
+    def _encode(self, text: str) -> list[int]:
+        if not (tokens := self._tokenizer.encode(text, add_special_tokens=False)):
+            raise refusal("messages: none of them is a prompt. Add a user's message.")
+        return tokens
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
+    def _generate(
+        self, prompt: list[int], params: dict[str, Any], samples: bool, stop_texts: list[str] | None = None
+    ) -> tuple[list[int], bool]:
+        """Returns the answer's tokens without its stop token, and whether it had one."""
+        options = {"max_new_tokens": params.get("max_tokens") or params["max_new_tokens"]}
+        if samples and params["temperature"]:
+            options |= {"do_sample": True, "temperature": float(params["temperature"])}
+            options |= {"top_p": params["top_p"], "top_k": 0}
+        if stop_texts:
+            options |= {"stop_strings": stop_texts, "tokenizer": self._tokenizer}
+        tokens = torch.tensor([prompt], device=self._model.device)
+        answer = self._model.generate(tokens, attention_mask=torch.ones_like(tokens), **options)[0, len(prompt) :]
+        has_stopped = answer[-1].item() in self._stops
+        return (answer[:-1] if has_stopped else answer).tolist(), has_stopped
+
+
+def _in_dialect(given: dict[str, Any], dialect: dict[str, Any]) -> dict[str, Any]:
+    """Returns a message in OpenAI's form as training gave one to the template. `dialect` has a `Dialect`'s fields."""
+    message = {key: value for key, value in given.items() if value is not None and value != []}
+    message.setdefault("content", "")
+    text, reasoning, key = message["content"], message.get("reasoning_content"), dialect.get("reasoning_key")
+    if dialect.get("has_parts") and text and isinstance(text, str):
+        message["content"] = [{"type": "text", "text": text}]
+    if reasoning and key == "content":
+        message["content"] = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": text}]
+    elif reasoning and key:
+        message[key] = reasoning
+    if calls := message.get("tool_calls"):
+        message["content"] = message["content"] or dialect.get("no_content", "")
+        message["tool_calls"] = [_call(call, dialect.get("arguments_as_text", False)) for call in calls]
+    return message
+
+
+def _call(call: dict[str, Any], arguments_as_text: bool) -> dict[str, Any]:
+    try:
+        arguments = call["function"].get("arguments") or {}
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (LookupError, TypeError, AttributeError, ValueError):
+        raise refusal("messages: give each tool call a function, whose arguments are a JSON object.") from None
+    written = json.dumps(arguments, ensure_ascii=False) if arguments_as_text else arguments
+    return {"type": "function"} | call | {"function": call["function"] | {"arguments": written}}
 
 
 def _plain(data: Any) -> Any:
-    """Returns a request as lists and dicts. MLflow's server makes arrays and tables of them."""
-    if hasattr(data, "columns"):
-        data = data.to_dict("records") if {"messages", "role"} & set(data.columns) else data.iloc[:, 0].tolist()
+    """Returns a request as lists and dicts. MLflow's server makes arrays of them."""
     if isinstance(data, dict):
         return {key: _plain(value) for key, value in data.items()}
     data = data.tolist() if hasattr(data, "tolist") else data
     return list(map(_plain, data)) if isinstance(data, list) else data
 
 
-def _only(data: Any, is_row: bool = False) -> Any:
-    """Takes the texts out of a table of one column, whatever it is called."""
-    if isinstance(data, dict) and len(data) == 1:
-        return _only(next(iter(data.values())), is_row)
-    if isinstance(data, list):
-        return data[0] if is_row and len(data) == 1 else [_only(row, is_row=True) for row in data]
-    return data
-
-
-def _load_pyfunc(path: str, model_config: Any = None) -> TextOrChat:
-    return TextOrChat(path, model_config)
+def _load_pyfunc(path: str, model_config: dict[str, Any] | None = None) -> ServedModel:
+    return ServedModel(path, model_config)

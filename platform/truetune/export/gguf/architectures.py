@@ -5,7 +5,7 @@ refused, since the file would load and give other answers.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,7 @@ from truetune.errors import quote
 from truetune.export.stored import Shape, Stored
 
 GELU = "gelu_pytorch_tanh"
-OUTSIDE_THE_TEXT = re.compile(r"vision_tower|multi_modal_projector|\.inv_freq$|\.attn\.(masked_)?bias$")
+OUTSIDE_THE_TEXT = re.compile(r"vision_(tower|model)|multi_modal_projector|\.connector\.")
 
 
 class Unsupported(Exception):
@@ -113,25 +113,34 @@ class Architecture:
         if text.model_type != "gpt2":
             self._add_rope()
 
-    def tensors(self, stored: dict[str, Stored]) -> Iterator[Converted]:
-        config, family, found = self.config, self.family, dict[str, dict[int, Stored]]()
-        [kind] = [kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == family.architecture]
-        names = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
-        for own, tensor in stored.items():
+    def names(self, own_names: Iterable[str]) -> dict[str, str]:
+        """Returns llama.cpp's name for each tensor that the file needs, by its name in the model's files."""
+        config, architecture, found = self.config, self.family.architecture, {}
+        [kind] = [kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
+        known = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
+        for own in own_names:
             if OUTSIDE_THE_TEXT.search(own) or (config.tie_word_embeddings and own.endswith("lm_head.weight")):
                 continue
-            expert = re.search(r"(?<=\.experts)\.(\d+)", own)
-            plain = re.sub(r"(?<=\.experts)\.\d+|language_model\.|^transformer\.", "", own)
+            plain = re.sub(r"(?<=\.experts)\.\d+|(language|text)_model\.|^transformer\.", "", own)
             tries = [
                 plain,
                 f"model.{plain}",
                 f"transformer.{plain}",
                 plain.replace("block_sparse_moe.experts", "feed_forward.experts").removeprefix("model."),
             ]
-            name = next(filter(None, (names.get_name(each, (".weight", ".bias")) for each in tries)), None)
-            if not (name and tensor.is_float):
-                raise Unsupported(f"llama.cpp's {family.architecture} has no tensor for its {quote(own, 200)}")
-            found.setdefault(name, {})[int(expert[1]) if expert else 0] = tensor
+            name = next(filter(None, (known.get_name(each, (".weight", ".bias")) for each in tries)), None)
+            if not name:
+                raise Unsupported(f"llama.cpp's {architecture} has no tensor for its {quote(own, 200)}")
+            found[own] = name
+        return found
+
+    def tensors(self, stored: dict[str, Stored]) -> Iterator[Converted]:
+        config, family, found = self.config, self.family, dict[str, dict[int, Stored]]()
+        for own, name in self.names(stored).items():
+            if not stored[own].is_float:
+                raise Unsupported(f"its {quote(own, 200)} is stored as {stored[own].dtype}")
+            expert = re.search(r"(?<=\.experts)\.(\d+)", own)
+            found.setdefault(name, {})[int(expert[1]) if expert else 0] = stored[own]
         for name, parts in found.items():
             role, is_weight = name.split(".")[-2], name.endswith(".weight")
             heads = {"attn_q": config.num_attention_heads, "attn_k": self.settings["attention.head_count_kv"]}

@@ -25,7 +25,7 @@ UNMERGED = -1e9  # the score of a piece that no merge makes
 def vocabulary(
     tokenizer: Any, rows: int, stops: list[int], adds_bos: bool, shown: list[str], opening: str | None
 ) -> dict[str, Any]:
-    """Returns the file's `tokenizer.` keys, for a model with so many rows of embeddings.
+    """Returns the file's `tokenizer.ggml.` keys, for a model with so many rows of embeddings.
 
     `shown` are special tokens that an answer should show, and `opening` is a chat's first prompt, if it is for chats.
     """
@@ -69,13 +69,7 @@ def vocabulary(
     ids |= {"bos": tokenizer.bos_token_id, "unknown": tokenizer.unk_token_id, "padding": tokenizer.pad_token_id}
     keys |= {f"{name}_token_id": row for name, row in ids.items() if row is not None and row < rows}
     keys |= {"eos_token_ids": stops, "add_eos_token": False}  # Ollama reads the first
-    templates = (
-        tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {"default": tokenizer.chat_template}
-    )
-    named = {
-        "tokenizer.chat_template" + f".{name}" * (name != "default"): text for name, text in templates.items() if text
-    }
-    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | named
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
 
 
 def _split_name(backend: Any, model: dict[str, Any]) -> str:

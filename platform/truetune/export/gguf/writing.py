@@ -1,11 +1,12 @@
 """Checks that a model can be exported, and writes its GGUF file a tensor at a time, with a Modelfile."""
 
+import copy
 import math
 import re
 import shutil
 import subprocess
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,19 +19,24 @@ from truetune.data.prompting import Prompting
 from truetune.data.strict_json import RowError
 from truetune.data.tokenize.chat_template import QUESTION, ChatTemplate
 from truetune.data.tokenize.loading import load_tokenizer, stop_ids
+from truetune.data.tokenize.row_tokenizer import added_bos
+from truetune.data.tokenize.served_template import served_templates
 from truetune.errors import InputError, TruetuneError, quote
 from truetune.export.assets import own_stops
 from truetune.export.floats import narrow
 from truetune.export.gguf.architectures import Architecture, Converted, Unsupported
-from truetune.export.gguf.modelfile import RAW, go_template, modelfile
+from truetune.export.gguf.modelfile import OllamaPrompt, chat_prompt, modelfile, text_prompt
 from truetune.export.gguf.vocabulary import vocabulary
-from truetune.export.stored import blocks, tensors_of_model
+from truetune.export.stored import Stored, blocks, tensors_of_model
 from truetune.job.model_files import ModelFiles
+from truetune.model.architecture import as_stored, loaded_as
 from truetune.model.dequantised import dense
+from truetune.model.loading import load_meta_model
 
 OWN_TYPES = {"f32": Type.F32, "f16": Type.F16, "bf16": Type.BF16, "q8_0": Type.Q8_0}
 QUANTISER, QUANTISER_TYPES = "llama-quantize", ("q6_k", "q5_k_m", "q4_k_m", "q4_0")
 ALWAYS_F32 = ("ffn_gate_inp", "position_embd")  # besides all vectors
+GREEDY = {"general.sampling.temp": 0.0, "general.sampling.penalty_repeat": 1.0}  # llama.cpp's defaults for the file
 ELSEWHERE = "Convert the model's folder with convert_hf_to_gguf.py from llama.cpp's sources, which knows more."
 
 
@@ -42,25 +48,37 @@ class Export:
     type: str
     key: str  # the flag or the job's key that asked for it
     architecture: Architecture
+    module: Any  # the model as transformers builds it, with no weights
     tokenizer_keys: dict[str, Any]
-    template: str | None  # Ollama's
+    ollama: OllamaPrompt
     stops: list[str]
 
     @property
     def warnings(self) -> list[str]:
-        unlike = "The chat template is too intricate for the Modelfile. Check Ollama's choice with `ollama show`."
-        context, own = self.architecture.settings["context_length"], self.architecture.config.max_position_embeddings
-        cut = (
-            f"llama.cpp has no sliding window for this model, so the file's context is the window's {context:,} tokens."
-        )
-        return [unlike] * (not self.template) + [cut] * (context < own)
+        """What the file can't do, which matters or not by how it will be used."""
+        warnings = []
+        if not self.ollama.keeps_history:
+            warnings.append(
+                "A Modelfile can't write earlier turns as this chat template does, so Ollama gives the model only the "
+                "latest question. For conversations, use llama-server."
+            )
+        context = self.architecture.settings["context_length"]
+        if context < self.architecture.config.max_position_embeddings:
+            warnings.append(
+                f"llama.cpp has no sliding window for this model, so the file's context is the window's {context:,} "
+                "tokens. For longer prompts, serve the model's folder in another way."
+            )
+        return warnings
 
     def modelfile(self, file_name: str) -> bytes:
-        return modelfile(file_name, self.template, self.stops).encode()
+        return modelfile(file_name, self.ollama, self.stops).encode()
 
 
 def check_export(base: ModelFiles, config: Any, type: str, key: str, prompting: Prompting | None = None) -> Export:
-    """Returns the export, or refuses it. A model from no run has no `prompting`."""
+    """Returns the export, or refuses it. It reads no weights, so a job can be checked before it trains.
+
+    A model from no run has no `prompting`.
+    """
     if type not in (*OWN_TYPES, *QUANTISER_TYPES):
         raise InputError(
             f"{key}: there is no type {quote(type)}. Choose from {', '.join([*OWN_TYPES, *QUANTISER_TYPES])}."
@@ -72,27 +90,39 @@ def check_export(base: ModelFiles, config: Any, type: str, key: str, prompting: 
         )
     tokenizer, rows = load_tokenizer(base), config.get_text_config().vocab_size
     stops = [stop for stop in dict.fromkeys([*stop_ids(tokenizer), *own_stops(base, config)]) if stop < rows]
-    chat, opening = ChatTemplate.of(tokenizer) if prompting is None or prompting.chat else None, None
+    template = ChatTemplate.of(tokenizer)
+    asked = prompting or Prompting(chat=bool(template))
+    chat, opening = template if asked.chat else None, None
     with suppress(RowError):
         opening = chat.render([QUESTION], prompting=True) if chat else None
-    adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id] and not (
-        prompting and prompting.pair_tokens == "apart"
-    )
+    adds_bos = added_bos(tokenizer) is not None and asked.takes_bos
     adds_bos = adds_bos and (opening is None or opening.startswith(tokenizer.bos_token))  # a chat gets no other
     # llama.cpp prints no special token, and a new one is part of an answer unless it is the template's.
-    shown = [token for token in base.new_tokens if token not in str(tokenizer.chat_template)]
+    shown = [token for token in asked.new_tokens if token not in str(tokenizer.chat_template)]
     try:
         architecture, keys = Architecture(config), vocabulary(tokenizer, rows, stops, adds_bos, shown, opening)
+        module = load_meta_model(replace(base, quantize=None, trained_tokens=()), copy.deepcopy(config), None).module
+        architecture.names(as_stored(module, dict(module.named_parameters())))
+        ollama = chat_prompt(chat, asked, tokenizer.bos_token if adds_bos else "") if chat else text_prompt(asked)
     except Unsupported as cause:
         raise InputError(f"{key}: {base.name} can't be exported, since {cause}. {ELSEWHERE}") from None
-    template = go_template(chat, tokenizer.bos_token if adds_bos else "") if chat else RAW
-    return Export(base, type, key, architecture, keys, template, [keys["tokenizer.ggml.tokens"][x] for x in stops])
+    for name, source in served_templates(template, prompting, bos="").items():  # llama.cpp adds the BOS to a text
+        keys["tokenizer.chat_template" if name == "default" else f"tokenizer.chat_template.{name}"] = source
+    return Export(
+        base, type, key, architecture, module, keys, ollama, [keys["tokenizer.ggml.tokens"][x] for x in stops]
+    )
+
+
+def _loaded_tensors(export: Export) -> dict[str, Stored]:
+    """Returns the tensors in the model's files, but for any that transformers ignores, such as an old buffer."""
+    stored, parameters = tensors_of_model(dense(export.base).folder), export.module.state_dict()
+    return {name: stored[name] for name, (into, _) in loaded_as(export.module, stored).items() if into in parameters}
 
 
 def write_gguf(export: Export, name: str, file: Path) -> None:
     """Writes the file. `name` is the model's, which it holds."""
     try:
-        tensors = list(export.architecture.tensors(tensors_of_model(dense(export.base).folder)))
+        tensors = list(export.architecture.tensors(_loaded_tensors(export)))
     except Unsupported as cause:
         raise InputError(f"{export.key}: {export.base.name} can't be exported, since {cause}. {ELSEWHERE}") from None
     if export.type in OWN_TYPES:
@@ -126,7 +156,7 @@ def _write(export: Export, tensors: list[Converted], type: str, name: str, file:
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if type == "f32" else f"MOSTLY_{type.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     settings = {f"{architecture}.{key}": value for key, value in export.architecture.settings.items()}
-    for key, value in (settings | export.tokenizer_keys).items():
+    for key, value in (GREEDY | settings | export.tokenizer_keys).items():
         is_count = isinstance(value, int) and not isinstance(value, bool)
         writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value))
     types = {tensor.name: _type_of(tensor, OWN_TYPES[type]) for tensor in tensors} | dict.fromkeys(extra, Type.F32)

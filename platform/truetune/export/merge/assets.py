@@ -1,9 +1,10 @@
-"""Chooses a merged model's configs, tokenizer and chat template from among its adapters' and its base's."""
+"""Chooses a merged model's configs, tokenizer, chat template and prompting from among its adapters' and its base's."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from truetune.data.prompting import prompting_in
 from truetune.errors import InputError
 from truetune.export.assets import (
     GENERATION,
@@ -14,6 +15,7 @@ from truetune.export.assets import (
     ModelAssets,
     inherited,
     with_pad_token,
+    with_prompting,
 )
 from truetune.export.merge.adapters import Adapter
 from truetune.export.stored import read_object
@@ -46,7 +48,8 @@ def merged_assets(
             break
     for adapter in adapters:
         assets |= ModelAssets.of(adapter.folder, [GENERATION])
-    return assets, owner
+    prompting = next(filter(None, (prompting_in(adapter.folder) for adapter in reversed(adapters))), None)
+    return with_prompting(assets, prompting) if prompting else assets, owner
 
 
 def token_count(folder: Path) -> int:

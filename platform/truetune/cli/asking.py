@@ -1,0 +1,109 @@
+"""Turns the PROMPT and the flags of `truetune generate` into the tokens that training would have given the model."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from truetune.cli.running import warn
+from truetune.data.conversation import Conversation, parse_conversation
+from truetune.data.prompting import Prompting
+from truetune.data.strict_json import RowError
+from truetune.data.tokenize.chat_template import ChatTemplate
+from truetune.data.tokenize.row_tokenizer import RowTokenizer
+from truetune.errors import InputError, quote, refusing
+from truetune.preflight.prompting import sample_conversation, settings_of
+from truetune.storage.location import locate
+
+NAMES = {"system": "system prompt", "tools": "tools"}
+
+
+@dataclass(frozen=True)
+class Asking:
+    """What the user asked for. A setting that is None is left to the model's prompting."""
+
+    prompt: str
+    as_is: bool
+    chat: bool | None
+    system: str | None
+    tools: str | None  # a file
+    no_tools: bool
+    like: str | None  # a manifest
+
+
+def prompt_tokens(asking: Asking, tokenizer: RowTokenizer, prompting: Prompting) -> list[int]:
+    if not asking.prompt:
+        raise InputError("PROMPT: is empty. Give the model some text.")
+    prompt = asking.prompt if asking.as_is else _in_form(asking.prompt, prompting)
+    if prompting.chat if asking.chat is None else asking.chat:
+        if tokenizer.template is None:
+            raise InputError("--chat: the model has no chat template. Leave it out.")
+        return tokenizer.encode([_chat_text(prompt, _settings(asking, prompting), tokenizer.template)])[0]
+    for flag, value in {"--system": asking.system, "--tools": asking.tools, "--like": asking.like}.items():
+        if value:
+            raise InputError(f"{flag}: the model is given plain text, which has no place for that. Add --chat.")
+    bos = [tokenizer.bos_id] if tokenizer.bos_id is not None and prompting.takes_bos else []
+    return bos + tokenizer.encode([prompt])[0]
+
+
+def _in_form(prompt: str, prompting: Prompting) -> str:
+    """Returns the prompt in the form of the prompt's template, if training had one."""
+    form = prompting.form
+    if not (form and form.fields) or form.fits(prompt):
+        return prompt
+    # A shell adds a last line break to what is piped, and drops any from what it substitutes.
+    if form.ending.strip() and form.fits(mended := prompt.rstrip() + form.ending[len(form.ending.rstrip()) :]):
+        return mended
+    if not form.takes_one_text:
+        raise InputError(
+            f"PROMPT: the model was trained on prompts like {quote(prompting.prompt_template, 500)}. "
+            "Write it so, with your text in place of each name in braces, or pass --as-is."
+        )
+    return form.filled(prompt.removesuffix("\n"))
+
+
+def _settings(asking: Asking, prompting: Prompting) -> dict[str, Any]:
+    """Returns the `system` prompt and the `tools`: as their flags have them, or as --like or training had them."""
+    if asking.tools and asking.no_tools:
+        raise InputError("--tools and --no-tools contradict each other. Leave one out.")
+    given = settings_of(_first_like(asking.like, prompting)) if asking.like else {}
+    if asking.system is not None:
+        given["system"] = asking.system
+    if asking.tools or asking.no_tools:
+        given["tools"] = _read_tools(asking.tools) if asking.tools else None
+    warn(
+        f"Each training conversation had its own {NAMES[name]}, and this prompt has none. Pass --{name}, or --like."
+        for name in prompting.varying
+        if name not in given
+    )
+    return {"system": prompting.system, "tools": prompting.tools} | given
+
+
+def _first_like(manifest: str, prompting: Prompting) -> Conversation:
+    with refusing(f"--like: {manifest} can't be read", "Name a manifest of conversations.", OSError, RowError):
+        conversation = sample_conversation(locate(manifest), prompting)
+    if not conversation:
+        raise InputError(f"--like: {manifest} has no conversation among its first rows. Name a manifest of them.")
+    return conversation
+
+
+def _read_tools(name: str) -> list[dict[str, Any]] | None:
+    fix = "Name a JSON file with an array of tools in OpenAI's form."
+    with refusing(f"--tools: {name} can't be read", fix, OSError, ValueError, RecursionError):
+        tools = json.loads(locate(name).read_bytes())
+    try:
+        return parse_conversation([{"role": "user", "content": "a"}], tools, is_prompt=True).tools
+    except RowError as error:
+        raise InputError(f"--tools: in {name}, {error}") from None
+
+
+def _chat_text(prompt: str, settings: dict[str, Any], template: ChatTemplate) -> str:
+    system = [{"role": "system", "content": settings["system"]}] if settings["system"] else []
+    messages, tools = [*system, {"role": "user", "content": prompt}], settings["tools"]
+    try:
+        text = template.render(messages, tools, prompting=True)
+    except RowError as error:
+        cause = str(error).partition(". Change")[0]
+        raise InputError(f"PROMPT: {cause}. Change --system or --tools, or pass --no-chat.") from None
+    if tools and tools[0]["function"]["name"] not in text:
+        raise InputError("--tools: the model's chat template has no place for tools. Pass --no-tools.")
+    return text

@@ -1,0 +1,57 @@
+"""Adds `serving.py` to a model that MLflow has packaged, with all that it must know to prompt as training did."""
+
+import hashlib
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from truetune.data.prompting import Prompting
+from truetune.data.tokenize.chat_template import ChatTemplate
+from truetune.data.tokenize.loading import load_tokenizer, stop_ids
+from truetune.data.tokenize.row_tokenizer import added_bos
+from truetune.data.tokenize.served_template import served_templates, text_template
+from truetune.export.assets import GENERATION, ModelAssets, own_stops, with_prompting
+from truetune.job.model_files import ModelFiles
+
+SETTINGS = "serving.json"  # serving.py has this name too
+
+
+def add_serving(packaged: Path, prompting: Prompting | None) -> None:
+    """Has the `pyfunc` flavor answer texts and chats through `serving.py`. A model from no run has no `prompting`."""
+    from mlflow.models import Model
+
+    folder = packaged / "model"
+    if prompting:  # the folder of an earlier release's run lacks it
+        assets = with_prompting(ModelAssets.of(folder, [GENERATION]), prompting)
+        # Unless it is told not to, the pipeline that the `transformers` flavor loads samples.
+        assets = assets.with_json(GENERATION, assets.read(GENERATION) | {"do_sample": False})
+        ModelAssets(texts=assets.texts).write(folder)
+    (packaged / SETTINGS).write_text(json.dumps(_settings(folder, prompting), indent=2))
+    # Python imports a name once, and one process may load the models of several releases.
+    source = Path(__file__).with_name("serving.py").read_bytes()
+    loader = f"truetune_serving_{hashlib.sha256(source).hexdigest()[:8]}"
+    (packaged / "code").mkdir(exist_ok=True)
+    (packaged / "code" / f"{loader}.py").write_bytes(source)
+    model = Model.from_dict(YAML(typ="safe").load(packaged / "MLmodel"))  # its own `load` takes a path for a URI
+    model.flavors["python_function"].update(loader_module=loader, code="code")
+    model.flavors["transformers"]["source_model_name"] = folder.name  # and not a path of this machine
+    model.save(str(packaged / "MLmodel"))
+
+
+def _settings(folder: Path, prompting: Prompting | None) -> dict[str, Any]:
+    files = ModelFiles(folder.name, None, folder)
+    tokenizer = load_tokenizer(files)
+    template = ChatTemplate.of(tokenizer)
+    has_bos = added_bos(tokenizer) is not None and (prompting is None or prompting.takes_bos)
+    bos = tokenizer.bos_token if has_bos else ""
+    return {
+        "chat": bool(prompting and prompting.chat),
+        "bos": bos,
+        "text_template": text_template(prompting, bos),
+        "chat_templates": served_templates(template, prompting, bos),
+        "dialect": asdict(template.dialect) if template else None,
+        "stops": list(dict.fromkeys([*stop_ids(tokenizer), *own_stops(files)])),
+    }

@@ -24,7 +24,7 @@ TOOLS = [
     {"type": "function", "function": {"name": "sit", "description": "Sits.", "parameters": {"type": "object"}}},
 ]
 DECODING = '{"eos_token_id": 0, "do_sample": true, "temperature": 5, "repetition_penalty": 0.05, "num_beams": 2}'
-DATED_PARTS = """{{- bos_token + strftime_now('%d %b %Y') }}
+DATED_PARTS = """{{- bos_token + strftime_now('%d %b %Y') + (date_string if date_string is defined else '') }}
 {%- for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content[0].text + '<|im_end|>' }}{% endfor %}
 {{- '<|im_start|>assistant\n' if add_generation_prompt }}"""
 

@@ -85,5 +85,7 @@ def test_a_run_of_an_earlier_release_loses_its_bases_penalty(logged):
     prompt = tokenizer.encode(TEXT, add_special_tokens=False)  # it trained with no BOS
     expected = Prompted(run, prompt).answer(6)
     assert mlflow.pyfunc.load_model(address).predict(TEXT, ALONE) == [expected] != [""]
-    [answer] = mlflow.transformers.load_model(address, dtype="float32")(TEXT, max_new_tokens=6)
+    [answer] = mlflow.transformers.load_model(address, dtype="float32")(
+        TEXT, max_new_tokens=6, add_special_tokens=False
+    )
     assert answer["generated_text"] == TEXT + expected

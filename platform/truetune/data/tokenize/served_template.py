@@ -61,7 +61,7 @@ def served_templates(template: ChatTemplate | None, prompting: Prompting | None,
     if prompting.tools and "tool_use" in sources:  # a server would choose by the request's own tools
         sources["default"] = sources["tool_use"]
     as_parts = AS_PARTS if template.dialect.has_parts else []
-    opening = _statements([*_thinking(template, prompting), *_shared(prompting), *as_parts])
+    opening = _statements([*_hiding(template, prompting), *_shared(prompting), *as_parts])
     return {
         name: opening + DATE.sub(lambda call: _literal(TODAY.strftime(call[2])), source)
         for name, source in sources.items()
@@ -74,20 +74,20 @@ def text_template(prompting: Prompting | None, bos: str) -> str:
     return _statements([*FIND_QUESTION, *filling]) + f"{{{{ {_literal(bos)} + truetune_text }}}}"
 
 
-def _thinking(template: ChatTemplate, prompting: Prompting) -> list[str]:
-    """Fixes `enable_thinking` as training had it. llama-server passes a value of its own, which beats any default."""
-    name = "enable_thinking"
-    if name in prompting.chat_template_kwargs:
-        return [f"set {name} = {_literal(prompting.chat_template_kwargs[name])}"]
-    choices: list[dict[str, Any]] = [{}, {name: True}, {name: False}]
+def _hiding(template: ChatTemplate, prompting: Prompting) -> list[str]:
+    """Returns statements that hide the variables which llama-server passes unasked, and which beat any default.
+
+    A request may still turn thinking off, if training left it on without the job saying so.
+    """
+    names, thinking = ["date_string", "datetime"], "enable_thinking"
     with suppress(RowError):
-        trained, on, off = (
-            replace(template, variables=template.variables | given).render([QUESTION], prompting=True)
-            for given in choices
-        )
-        if trained == off != on:
-            return [f"set {name} = false"]
-    return []
+        turned_on = replace(template, variables=template.variables | dict[str, Any]({thinking: True}))
+        if turned_on.render([QUESTION], prompting=True) != template.render([QUESTION], prompting=True):
+            names.append(thinking)
+    if thinking in prompting.chat_template_kwargs and thinking not in names:
+        names.append(thinking)
+    used = [name for name in names if any(name in source for source in template.sources.values())]
+    return [f"set {name} = truetune_undefined" for name in used]
 
 
 def _shared(prompting: Prompting) -> list[str]:

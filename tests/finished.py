@@ -88,7 +88,7 @@ def write_job(folder, model, store, lora):
         output=str(folder / "run"),
         data={"overlength": "exclude", "max_seq_len": 128},
         lora=lora,
-        eval={"metrics": ["chrf"], "max_new_tokens": 24},
+        eval={"metrics": ["f1"], "max_new_tokens": 24},
         train={"batch_size": 7, "packs_per_step": 4, "epochs": 8, "learning_rate": 0.01, "checkpoint_every": 3},
         cluster={"workers": 2},
         mlflow={"tracking_uri": store},

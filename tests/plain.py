@@ -81,7 +81,7 @@ def train(
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     groups = {True: [], False: []}
     for name, weight in (each for each in model.named_parameters() if each[1].requires_grad):
-        groups[weight_decay_on == "all" or not ("norm" in name or "bias" in name)].append(weight)
+        groups[weight_decay_on == "all" or not ("norm" in name or "ln_" in name or "bias" in name)].append(weight)
     groups = [{"params": some, "weight_decay": weight_decay * decays} for decays, some in groups.items()]
     optimizer = torch.optim.AdamW(groups, betas=betas)
     batches = [examples[start : start + batch_size] for start in range(0, len(examples), batch_size)] * epochs

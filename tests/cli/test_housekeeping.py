@@ -36,7 +36,7 @@ def test_runs_finds_the_best_step_in_the_logs(cli, lora_run):
     [listed] = json.loads(cli("runs", lora_run.folder, "--json").stdout)
     epochs = read_json(lora_run.folder / "summary.json")["epochs"]
     assert listed["best"]["val_loss"] == min(epoch["val_loss"] for epoch in epochs)
-    assert listed["best"].keys() == {"val_loss", "val_chrf"}
+    assert listed["best"].keys() == {"val_loss", "val_f1"}
 
 
 def test_cache_prunes_what_is_old_and_nothing_of_the_users(cli, llama, gemma, monkeypatch, tmp_path):

@@ -184,7 +184,7 @@ def test_a_bad_chat_row_is_refused_with_its_line(cli, tmp_path, llama, bad, caus
 
 def test_conversations_do_not_leak_into_validation(cli, tmp_path, llama):
     job = tiny.write_job(tmp_path, llama, [row("t", *PAIR)], [row("v", user("a"), assistant("other"))])
-    assert "share 1 of their prompts" in cli("check", job, "model.chat_template=plain").stderr
+    assert "every row's prompt is in" in cli("check", job, "model.chat_template=plain").refusal()
     job = tiny.write_job(tmp_path, llama, [row("t", *PAIR)], [row("v", *PAIR)])
     assert "line 1: the conversation is also in" in cli("check", job, "model.chat_template=plain").refusal()
 

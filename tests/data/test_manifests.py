@@ -90,12 +90,12 @@ def test_a_bad_val_manifest_is_refused(cli, tmp_path, llama, val, parts):
     assert all(part in message for part in parts), message
 
 
-def test_shared_prompts_get_a_warning_with_their_count(cli, tmp_path, llama):
+def test_rows_with_a_prompt_of_the_training_data_are_left_out_and_counted(cli, tmp_path, llama):
     train = [*tiny.rows(4), tiny.row("split", "ab", "c")]
     val = [row | {"id": f"v{n}", "target": "other"} for n, row in enumerate(train[:2])] + [tiny.row("v", "a", "bc")]
     outcome = cli("check", tiny.write_job(tmp_path, llama, train, val))
     assert outcome.returncode == 0
-    assert "share 2 of their prompts" in outcome.stderr
+    assert "leaves out 2 rows" in outcome.stderr
 
 
 def test_text_that_encodes_to_no_token_is_refused(cli, tmp_path):

@@ -51,6 +51,6 @@ def test_refusals(check, rows, overrides, cause):
 
 def test_the_splits_may_not_overlap_and_long_pairs_can_be_left_out(check):
     assert "both answers are also in" in check([PAIR], val=[PAIR | {"id": "v"}]).refusal()
-    assert "share 1 of their prompts" in check([PAIR], val=[PAIR | {"id": "v", "rejected": "no"}]).stderr
+    assert "every row's prompt is in" in check([PAIR], val=[PAIR | {"id": "v", "rejected": "no"}]).refusal()
     rows = [PAIR, PAIR | {"id": "long", "rejected": " x" * 200}]
     assert "1 of 2 rows are over" in check(rows, "data.max_seq_len=100", "data.overlength=exclude").stderr

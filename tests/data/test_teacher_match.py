@@ -49,8 +49,7 @@ def test_a_token_that_only_the_teacher_has_is_refused_only_in_a_row_that_holds_i
     tokenizer.add_special_tokens({"eos_token": "<think>"})
     tokenizer.save_pretrained(teacher)
     outcome = check(cli, llama, teacher)
-    assert outcome.returncode == 0
-    assert 'ends an answer with "<|end|>" and the teacher with "<think>"' in outcome.stderr
+    assert (outcome.returncode, outcome.stderr) == (0, "")
     message = check(cli, llama, teacher, rows=[tiny.row("a"), tiny.row("b", target="a<think>")]).refusal()
     assert 'line 2: in the target, the student\'s tokenizer gives ["<", "t' in message
 

@@ -40,7 +40,7 @@ def test_a_key_that_the_job_leaves_out_has_the_recorded_value(llama):
     choosing = ["train.keep=best", "train.eval_every=2", "eval.metrics=f1", "train.best_by=val_f1"]
     began = bare.begin(job, *given, *choosing, "cluster.workers=3").inputs
     resumed = check_inputs(load_job(job), job)
-    assert resumed.identity == began.identity | {"train.packs_per_step": 2}
+    assert resumed.identity == began.identity | {"train.packs_per_step": 2, "train.learning_rate": 1e-3}
     assert {"train.seed=3", "lora.r=2", 'model.chat_template="plain"'} < set(resumed.inherited)
     assert resumed.job.cluster.workers is None  # it makes no part of the model
     assert check_inputs(load_job(job, [*given, *choosing]), job).inherited == []

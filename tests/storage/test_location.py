@@ -59,6 +59,7 @@ def test_pin_and_check_give_the_same_at_a_uri_as_on_a_disk(cli, remote, tmp_path
     copy_tree(locate(llama), remote / "base")
     Path("far.yaml").write_text(
         f"name: far\noutput: {remote}/run\nmodel: {{name: {remote}/base}}\ndata: {{train: {remote}/train.jsonl}}\n"
+        "train: {epochs: 1}"
     )
     assert cli("pin", "far.yaml").returncode == 0
     assert load_job(Path("far.yaml")).data.train.sha256 == load_job(job).data.train.sha256

@@ -1,4 +1,4 @@
-"""A copy of a finished run that no store has heard of, and whose model is fit for the registry."""
+"""A copy of a finished run that no store has heard of."""
 
 import json
 import uuid
@@ -7,10 +7,9 @@ from tests.finished import read_json
 
 
 def unsent_copy(run, folder, uri):
-    """Its model is registered under its run id. It has no task metrics, by which a tiny model may have got worse."""
+    """Its model is registered under its run id."""
     copy = run.copy(folder)
     record = read_json(folder / "run.json") | {"run_id": uuid.uuid4().hex}
     record["job"]["mlflow"] |= {"tracking_uri": uri, "registered_model": record["run_id"]}
     (folder / "run.json").write_text(json.dumps(record))
-    (folder / "summary.json").write_text(json.dumps(read_json(folder / "summary.json") | {"eval": None}))
     return copy

@@ -81,7 +81,7 @@ def test_refusals(cli, llama):
     job = write_job(llama, [1, 1])
     bare.begin(job)
     for overrides, cause in {
-        "data.train.1.repeat=2": "data.train.1.repeat was 1.0 and is now 2.0",
+        "data.train.1.repeat=2": "data.train.1.repeat was null and is now 2.0",
         "data.val.0.repeat=2": "must have no repeat",
         "data.train.0.repeat=0 data.train.1.repeat=0 name=other": "an epoch has no examples",
         "train.best_by=val_loss_olde": "Did you mean val_loss_old?",

@@ -97,11 +97,22 @@ def test_the_unrounded_weights_are_those_of_the_same_run_in_fp32(model_of, famil
     job = tiny.write_job(Path(), model_of(family, dtype=torch.bfloat16), ROWS, VAL)
     run, wide = (bare.finish(job, method, f"model.dtype={dtype}", f"name={dtype}")[0] for dtype in ("bf16", "fp32"))
     with ExitStack() as copies:
-        found = unrounded_tensors(RunFolder(locate(run)), ModelFiles("", None, run / "model"), copies)
+        found = unrounded_tensors(RunFolder(locate(run)), ModelFiles("", None, run / "model"), copies, pytest.fail)
         expected = load_file(wide / "model/model.safetensors")
         assert found.keys() == expected.keys()
         for name, tensor in found.items():
             np.testing.assert_array_equal(tensor.read().reshape(tensor.shape), expected[name], name)
+
+
+def test_a_gguf_file_is_made_from_those(cli, base):
+    job = tiny.write_job(Path(), base, ROWS, VAL, lora={"r": 4})
+    for dtype in ("bf16", "fp32"):
+        run, _ = bare.finish(job, f"model.dtype={dtype}", f"output={dtype}")
+        assert cli("export", run, "--gguf", f"{dtype}.gguf", "--type", "f32").stderr == ""
+    assert Path("bf16.gguf").read_bytes() == Path("fp32.gguf").read_bytes()
+    shutil.rmtree("bf16/adapter")
+    assert "as the run saved them" in cli("export", "bf16", "--gguf", "saved.gguf", "--type", "f32").stderr
+    assert Path("saved.gguf").read_bytes() != Path("fp32.gguf").read_bytes()
 
 
 def test_merge_refuses_a_base_that_the_run_did_not_train_on(cli, base):

@@ -2,8 +2,10 @@
 
 import re
 import shlex
+import sys
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 from rich.filesize import decimal
 
@@ -11,6 +13,8 @@ from truetune.cli.running import warn
 from truetune.errors import InputError, quote, refusing, refusing_model
 from truetune.preflight.candidates import saved_prompting
 from truetune.preflight.named_models import find_named, run_of
+from truetune.runs.sweeps import run_named
+from truetune.runs.unrounded import unrounded_tensors
 from truetune.storage.location import Location, locate
 from truetune.storage.outputs import Output, check_places, drafting, refusal
 
@@ -43,9 +47,11 @@ def export_model(model: str, output: str, type: str, overwrite: bool, force: boo
         beside = _modelfile_for(file, modelfile, overwrite)
         check_places([beside], {file: "the GGUF file"})
         name = record.job.name if record else locate(model).absolute().name
+        run, say = run_named(locate(model)), partial(print, file=sys.stderr)
+        unrounded = unrounded_tensors(run, base, stack, say) if run.record.is_file() else None
         stack.enter_context(refusing(f"{file}: can't be written", "Free some space, or name another file.", OSError))
         with drafting([beside, weights]) as [modelfile_draft, weights_draft]:
-            write_gguf(export, name, weights_draft)
+            write_gguf(export, name, weights_draft, unrounded)
             modelfile_draft.write_bytes(modelfile)
     warn(export.warnings)
     print(f"{file}: {decimal(file.stat().st_size)} in {type}")

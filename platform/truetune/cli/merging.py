@@ -4,7 +4,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -13,6 +13,7 @@ from rich.filesize import decimal
 
 from truetune.cli.running import warn
 from truetune.errors import InputError, TruetuneError, first_line, quote
+from truetune.export.assets import with_prompting
 from truetune.export.floats import NAMES, SHORT_NAMES
 from truetune.export.merge.device import choose_product
 from truetune.export.merge.merging import Merge, check_merge
@@ -56,6 +57,8 @@ def merge_models(options: MergeOptions) -> None:
         base = find_base(options.base_model, revision, options.trust_remote_code, "--base-model")
         refuse_another_base(base, options.adapters)
         merge = check_merge(base, adapters, _dtype(options))
+        if last := run_of(options.adapters[-1]):  # whose record has the prompting, even if its adapter doesn't
+            merge = replace(merge, assets=with_prompting(merge.assets, last.prompting))
         warn(merge.warnings)
         if may_reuse and _holds_merge(output, merge):
             print(f"{options.output} already holds this merge.")

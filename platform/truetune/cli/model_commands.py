@@ -16,7 +16,7 @@ def merge(
     base_model: Annotated[str, option("M", "A hub id, a folder or its URI.")],
     adapters: Annotated[list[str], option("A [B ...]", "In order. Each is a PEFT folder, a hub id or a run.")],
     output: Annotated[str, option("DIR", "A new or empty folder, or its URI.")],
-    dtype: Annotated[str, option("D", "float32, fp32, float16, fp16, bfloat16 or bf16.")] = "bf16",
+    dtype: Annotated[str | None, option("D", "fp32, fp16 or bf16. By default a run's own, and else bf16.")] = None,
     device_map: Annotated[str, option("DEV", "auto, cpu, cuda or cuda:N.")] = "auto",
     revision: Annotated[
         str | None, option("COMMIT", "The base's, if not the one that the first adapter names.")

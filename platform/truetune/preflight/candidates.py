@@ -62,11 +62,9 @@ def find_candidates(
             raise InputError(str(error).replace("MODEL.name", "MODEL", 1)) from None
         tokenizer = replace(info.tokenizer, whole_pairs=prompting is None or prompting.pair_tokens == "whole")
         candidates.append(Candidate(name, files, Task(tokenizer, info.all_stops, info.context, 0, scorers)))
-    for lender, record, lent in zip(candidates, records, promptings, strict=True):
+    for lender, lent in zip(candidates, promptings, strict=True):
         if lent and lender.task.tokenizer.template:
-            is_chosen = (
-                lent.replaces_template or lent.chat_template_kwargs or (record and record.job.model.chat_template)
-            )
+            is_chosen = lent.replaces_template or lent.chat_template_kwargs
             return [
                 each if own or (each.task.tokenizer.template and not is_chosen) else _with_template(each, lender.task)
                 for each, own in zip(candidates, promptings, strict=True)

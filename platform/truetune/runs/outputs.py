@@ -1,6 +1,7 @@
 """Makes a run's `model/` from its adapter and its `gguf/` from that, and checks its outputs against the record."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 
 from truetune.data.prompting import PROMPTING
 from truetune.errors import InputError, quote, refusing
@@ -14,6 +15,7 @@ from truetune.runs.card import CARD, card
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import finished_record, write_record
 from truetune.runs.summary import read_summary
+from truetune.runs.unrounded import unrounded_tensors
 from truetune.runs.verification import recorded_base
 from truetune.storage.location import files_in
 
@@ -59,11 +61,11 @@ def export_gguf(folder: RunFolder, type: str, say: Callable[[str], None]) -> lis
     say(f"Writing the model as a GGUF file in {type}.")
     require_whole(folder, "model")
     trusts = record.job.model.trust_remote_code
-    with folder.model.local_copy() as model, folder.gguf.new_folder() as draft:
+    with folder.model.local_copy() as model, folder.gguf.new_folder() as draft, ExitStack() as copies:
         config = AutoConfig.from_pretrained(model, trust_remote_code=trusts)
         base = ModelFiles(str(folder.model), None, model, trusts, new_tokens=tuple(record.job.model.new_tokens))
         export = check_export(base, config, type, "export.gguf", record.prompting)
-        write_gguf(export, record.job.name, draft / GGUF_FILE)
+        write_gguf(export, record.job.name, draft / GGUF_FILE, unrounded_tensors(folder, base, copies, say))
         (draft / "Modelfile").write_bytes(export.modelfile(GGUF_FILE))
         hashes = hash_files(draft)
     write_record(folder, record, gguf=type, outputs=record.outputs | {"gguf": hashes})

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from truetune.errors import InputError
+from truetune.errors import InputError, StorageError, first_line
 from truetune.export.merge.adapters import read_adapter
 from truetune.export.merge.changes import Recipe
 from truetune.export.merge.merging import check_merge
@@ -32,15 +32,23 @@ class Unrounded(Stored):
         return self.values(slice(*rows.indices(as_matrix(self.shape)[0])[:2]))
 
 
-def unrounded_tensors(folder: RunFolder, model: ModelFiles, copies: ExitStack) -> dict[str, Stored]:
+def unrounded_tensors(
+    folder: RunFolder, model: ModelFiles, copies: ExitStack, say: Callable[[str], None]
+) -> dict[str, Stored]:
     """Returns the tensors of the run's saved `model`, to be read from its adapter or its checkpoint.
 
-    Raises an InputError if those are gone. `copies` keeps any download.
+    If those are gone, it says so and returns the saved ones. `copies` keeps any download.
     """
     stored = tensors_of_model(model.folder)
     if all(tensor.dtype == "F32" for tensor in stored.values() if tensor.is_float):
         return stored
-    readers = _merged(folder, copies) if finished_record(folder).job.lora else _checkpointed(folder, model, stored)
+    try:
+        readers = _merged(folder, copies) if finished_record(folder).job.lora else _checkpointed(folder, model, stored)
+    except (InputError, StorageError) as error:
+        say(
+            f"The weights are taken as the run saved them, since its unrounded ones can't be had ({first_line(error)})."
+        )
+        return stored
     return stored | {
         name: Unrounded(**vars(replace(stored[name], dtype="F32")), values=values) for name, values in readers.items()
     }

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from truetune.data.rows import CHAT, PAIR
+from truetune.data.rows import CHAT, PAIR, TEXT
 from truetune.storage.uris import without_credentials
 
 FORMAT_VERSION = 2  # of run.json, and of the run folder as a whole
@@ -38,6 +38,8 @@ def _from_format_1(record: Stored) -> Stored:
     prompting = {
         "chat": CHAT in kinds,
         "pair_tokens": job["data"]["pair_tokens"] if PAIR in kinds else "whole",
+        "plain_text": kinds == [TEXT],
+        "replaces_template": bool(job["model"]["chat_template"]),
         "prompt_template": job["data"]["prompt_template"],
         "chat_template_kwargs": job["model"]["chat_template_kwargs"] or {},
         "new_tokens": job["model"]["new_tokens"],

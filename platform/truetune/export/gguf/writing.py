@@ -113,30 +113,25 @@ def check_export(base: ModelFiles, config: Any, type: str, key: str, prompting: 
     )
 
 
-def _loaded_tensors(export: Export) -> dict[str, Stored]:
-    """Returns the tensors in the model's files, but for any that transformers ignores, such as an old buffer."""
-    stored, parameters = tensors_of_model(dense(export.base).folder), export.module.state_dict()
+def _loaded_tensors(export: Export, unrounded: dict[str, Stored] | None = None) -> dict[str, Stored]:
+    """Returns the model's tensors, but for any that transformers ignores, such as an old buffer."""
+    stored, parameters = unrounded or tensors_of_model(dense(export.base).folder), export.module.state_dict()
     return {name: stored[name] for name, (into, _) in loaded_as(export.module, stored).items() if into in parameters}
 
 
-def write_gguf(export: Export, name: str, file: Path) -> None:
-    """Writes the file. `name` is the model's, which it holds."""
+def write_gguf(export: Export, name: str, file: Path, unrounded: dict[str, Stored] | None = None) -> None:
+    """Writes the file. `name` is the model's, which it holds. `unrounded` tensors take the place of its files' own."""
     try:
-        tensors = list(export.architecture.tensors(_loaded_tensors(export)))
+        tensors = list(export.architecture.tensors(_loaded_tensors(export, unrounded)))
     except Unsupported as cause:
         raise InputError(f"{export.key}: {export.base.name} can't be exported, since {cause}. {ELSEWHERE}") from None
     if export.type in OWN_TYPES:
         return _write(export, tensors, export.type, name, file)
     with TemporaryDirectory(prefix=".truetune-", dir=file.parent) as scratch:
-        _write(
-            export,
-            tensors,
-            "bf16" if tensors[0].parts[0].dtype == "BF16" else "f16",
-            name,
-            half := Path(scratch, "half.gguf"),
-        )
+        exact = {"BF16": "bf16", "F16": "f16"}.get(tensors[0].parts[0].dtype, "f32")  # so that it is rounded only once
+        _write(export, tensors, exact, name, whole := Path(scratch, "unquantised.gguf"))
         done = subprocess.run(
-            [QUANTISER, half.absolute(), file.absolute(), export.type], capture_output=True, errors="replace"
+            [QUANTISER, whole.absolute(), file.absolute(), export.type], capture_output=True, errors="replace"
         )
     if done.returncode:
         said = " ".join(line for line in done.stderr.splitlines() if "failed" in line or "error" in line)
@@ -184,4 +179,6 @@ def _type_of(tensor: Converted, wanted: Type) -> Type:
 def _encoded(values: np.ndarray, type: Type) -> np.ndarray:
     matrix = values.reshape(-1, values.shape[-1])
     parts = (matrix[rows] for rows in blocks(matrix.shape))
-    return np.concatenate([gguf.quantize(x, type) if type == Type.Q8_0 else narrow(x, type.name)[0] for x in parts])
+    return np.concatenate(
+        [gguf.quantize(x, type) if type == Type.Q8_0 else narrow(x, type.name, is_trained=True)[0] for x in parts]
+    )

@@ -21,6 +21,7 @@ from truetune.runs.folder import RunFolder
 from truetune.runs.outputs import merge_adapter
 from truetune.runs.record import read_record, write_record
 from truetune.runs.reference import Reference
+from truetune.runs.row_losses import write_row_losses
 from truetune.runs.shipping import ship
 from truetune.tracking.store import resolve_uri
 from truetune.train import loop
@@ -67,8 +68,12 @@ class Engine:
         return self.steps(name="val")
 
     def reports(self):
-        scores = partial(task_metrics, self.data.tasks, self.trainer, self.folder())
-        return loop.train(self.trainer, self.state, self.steps(self.state.step + 1), self.validation, scores)
+        folder = self.folder()
+        scores = partial(task_metrics, self.data.tasks, self.trainer, folder)
+        for report in loop.train(self.trainer, self.state, self.steps(self.state.step + 1), self.validation, scores):
+            if report.losses and folder.record.exists():
+                write_row_losses(folder, self.state.step, report.losses)
+            yield report
 
     def save(self):
         """Writes a checkpoint into the run's folder, and returns the run's checkpoints."""

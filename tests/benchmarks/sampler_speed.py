@@ -28,7 +28,7 @@ from tests.benchmarks.timed_runs import CORES, MODEL
 from tests.benchmarks.works import few_shot_rows
 from truetune.data.rows import Row
 from truetune.evaluation.evaluator import encode, in_groups
-from truetune.evaluation.scorers import Scorers
+from truetune.evaluation.scoring.scorers import Scorers
 from truetune.model.device import choose_device
 from truetune.model.loading import load_model
 from truetune.model.parity import choose_forward

@@ -18,7 +18,7 @@ from truetune.runs.folder import RunFolder
 from truetune.runs.verdict import verdict
 from truetune.storage.location import locate
 from truetune.tracking.review import answers_of
-from truetune.train.selection import best_step, is_out_of_patience
+from truetune.train.selection import Criterion
 from truetune.train.state import Snapshot, load_state
 
 VAL = tiny.rows(12, "v")
@@ -29,9 +29,9 @@ OVERFITS = {"epochs": 40, "batch_size": 3, "learning_rate": 0.03, "warmup_steps"
 def test_selection_is_a_function_of_the_history():
     values = {0: 0.1, 2: 3.0, 4: 2.0, 6: 2.0, 8: 2.5}
     history = [{"step": step, "val_loss": value, "val_f1": value} for step, value in values.items()]
-    assert [best_step(history[:count], "val_loss") for count in range(1, 6)] == [None, 2, 4, 4, 4]
-    assert best_step(history, "val_f1") == 2
-    assert [is_out_of_patience(history[:count], "val_loss", 2) for count in range(1, 6)] == [False] * 4 + [True]
+    assert [Criterion().best_step(history[:count]) for count in range(1, 6)] == [None, 2, 4, 4, 4]
+    assert Criterion("val_f1", "higher").best_step(history) == 2
+    assert [Criterion().is_out_of_patience(history[:count], 2) for count in range(1, 6)] == [False] * 4 + [True]
 
 
 def test_validation_scores_evenly_spaced_rows_before_and_after(tmp_path, llama):
@@ -58,9 +58,9 @@ def test_reasoning_is_no_part_of_the_answer(tmp_path, said):
     chat_shapes.tokenizer(template).save_pretrained(base := tiny.save_model(tmp_path / "base", vocab_size=340))
     row = tiny.chat_row("c", chat_shapes.user("a"), {"role": "assistant"} | said)
     tasks = bare.engine(tiny.write_job(tmp_path, base, [row], eval={"metrics": ["exact_match"]})).data.tasks
-    scored = tasks.task.scored(question := tasks.questions[0], question.target)
+    [scored] = tasks.task.scored(tasks.questions, [tasks.questions[0].target])
     assert "a cat?" in scored["answer"] and scored["scores"] == {"exact_match": 1, "unstopped": 0}
-    assert tasks.task.scored(question, tasks.task.tokenizer.encode(["cat"])[0])["scores"]["exact_match"] == 0
+    assert tasks.task.scored(tasks.questions, tasks.task.tokenizer.encode(["cat"]))[0]["scores"]["exact_match"] == 0
 
 
 def test_a_resumed_run_stops_at_the_same_step_and_goes_back_to_the_best(tmp_path, llama):
@@ -150,7 +150,7 @@ def test_a_killed_run_keeps_the_step_that_an_unbroken_one_does(tmp_path, llama, 
     summary, unbroken, weights = read_json(Path("runs/tiny/summary.json")), bare.engine(job, "output=other"), {}
     for _ in unbroken.reports():
         weights[unbroken.state.step] = sorted(unbroken.weights().tolist())
-    kept = best_step(unbroken.state.history, "val_loss")
+    kept = Criterion().best_step(unbroken.state.history)
     assert (summary["kept_step"], summary["total_steps"]) == (kept, unbroken.state.step) and kept < unbroken.state.step
     saved = load_file("runs/tiny/adapter/adapter_model.safetensors").values()
     assert sorted(value for tensor in saved for value in tensor.flatten().tolist()) == weights[kept]

@@ -13,7 +13,7 @@ from tests.model import test_families
 from truetune.export import writer
 from truetune.export.shipped import validate_as_shipped
 from truetune.export.trained import export_trained
-from truetune.train.selection import costs
+from truetune.train.selection import Criterion
 
 
 def export(base, *overrides):
@@ -131,7 +131,7 @@ def test_the_shipped_figures_are_those_of_the_saved_model(tmp_path, model_of, gr
     )
     assert {each.dtype for each in tensors(saved).values()} == {dtype} == {AutoConfig.from_pretrained(saved).dtype}
     assert shipped == pytest.approx(loss, rel=2e-6)
-    assert (shipped == pytest.approx(costs(engine.state.history, "val_loss")[1], rel=2e-6)) == (dtype == torch.float32)
+    assert (shipped == pytest.approx(Criterion().costs(engine.state.history)[1], rel=2e-6)) == (dtype == torch.float32)
 
 
 def test_a_weight_that_overflows_fp16_is_cut_to_its_largest(tmp_path):

@@ -14,7 +14,7 @@ from truetune.runs.checkpoints import Checkpoints
 from truetune.runs.folder import RunFolder
 from truetune.storage.location import locate
 from truetune.train import trainer
-from truetune.train.selection import costs
+from truetune.train.selection import Criterion
 from truetune.train.state import Snapshot, load_state
 
 FP16 = Device(torch.device("cpu"), "fp16")
@@ -49,7 +49,7 @@ def test_a_resume_after_any_report_gives_the_unbroken_run(tmp_path, llama, monke
         resumed.state = load_state(resumed.trainer, locate(tmp_path / str(done)))
         assert list(map(untimed, resumed.reports())) == reports[done:]
         assert torch.equal(resumed.weights(), unbroken.weights())
-        assert costs(resumed.state.history, "val_loss") == costs(unbroken.state.history, "val_loss")
+        assert Criterion().costs(resumed.state.history) == Criterion().costs(unbroken.state.history)
 
 
 def test_a_checkpoint_of_format_1_resumes(tmp_path, llama):

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from truetune.cli.options import option
+from truetune.cli.options import JudgeModel, JudgeUrl, Rubric, Timeout, option, scoring_of
 from truetune.cli.running import CARRY_ON, interruptible
 from truetune.data.importing.source_row import Documents, Format, Nulls, ReadOptions
 from truetune.errors import InputError, quote
@@ -108,6 +108,10 @@ def generate(
     output: Annotated[str, option("OUT", "The manifest to write. The raw answers are kept in OUT.answers.")],
     metric: Annotated[list[str] | None, option("M", "Keep only answers that this scorer passes; as for eval.")] = None,
     answer: Annotated[str | None, option("RE", "Its last match stands for an answer, and for a reference.")] = None,
+    timeout: Timeout = 60,
+    judge_model: JudgeModel = None,
+    judge_url: JudgeUrl = None,
+    rubric: Rubric = None,
     min_score: Annotated[float | None, option("X", "The least sum of scores; by default, 1 for each metric.")] = None,
     max_new_tokens: Annotated[int, option("N", "An answer that doesn't end by then is left out.", min=1)] = 256,
     temperature: Annotated[float, option("T", "0 takes the likeliest token.")] = 0,
@@ -134,6 +138,7 @@ def generate(
         output,
         metric or [],
         answer,
+        scoring_of(timeout, judge_model, judge_url, rubric),
         min_score,
         *sampling,
         chat_template,

@@ -1,19 +1,18 @@
 """`truetune eval`: scores models on a manifest, here or on a cluster, and compares them."""
 
 import json
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, redirect_stdout
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 from truetune.cli.progress import RunDisplay
-from truetune.errors import InputError
+from truetune.errors import InputError, quote
 from truetune.evaluation.comparison import Scores, compare, describe_comparison
-from truetune.evaluation.evaluator import Candidate, Evaluator, in_groups
-from truetune.evaluation.scorers import Scorers
-from truetune.evaluation.task import ScoredRow
-from truetune.job.schema import Cluster
+from truetune.evaluation.evaluator import Answered, Candidate, Evaluator, in_groups, scored_rows
+from truetune.evaluation.scoring.metrics import with_companions
+from truetune.evaluation.scoring.scorers import Scorers
+from truetune.job.schema import Cluster, Scoring, own_metrics
 from truetune.launch import on_existing_cluster
 from truetune.launch.cluster.connect import ray_cluster
 from truetune.launch.display import Display
@@ -23,6 +22,7 @@ from truetune.runs.verdict import MANY_UNSTOPPED
 from truetune.storage.location import locate
 from truetune.storage.outputs import Output, check_places, refusal, streaming
 from truetune.threads import cores, in_order
+from truetune.train.selection import Better, Directions
 
 PROGRESS_LINES = 10
 
@@ -34,6 +34,9 @@ class EvalOptions:
     keep_seen: bool
     metrics: list[str]
     answer: str | None
+    scoring: Scoring
+    lower_is_better: list[str]
+    higher_is_better: list[str]
     max_new_tokens: int | None
     output: str | None
     overwrite: bool
@@ -46,21 +49,25 @@ class EvalOptions:
 def evaluate(options: EvalOptions) -> None:
     if options.answer and not options.metrics:
         raise InputError("--answer says what a metric compares, but none is named. Add one, such as --metric number.")
+    directions = _directions(options)
     with ExitStack() as stack:
-        stack.enter_context(redirect_stdout(sys.stderr))  # a scorer may print
         display = Display(stack.enter_context(RunDisplay()).show)
-        scorers = Scorers.of(options.metrics, options.answer, ("--metric", "--answer"))
+        scorers = Scorers.of(
+            with_companions(options.metrics), options.answer, ("--metric", "--answer"), options.scoring
+        )
         rows = choose_rows(open_unpinned(options.data), options.models, options.keep_seen)
         append = _open_output(options, rows, stack)
         found = find_candidates(options.models, scorers, options.chat_template, options.trust_remote_code, stack)
         answers = bool(options.metrics or append)
         candidates = [check_rows(candidate, rows, options.max_new_tokens, answers) for candidate in found]
+        store = locate(f"{options.output}.scores") if options.output else None
+        candidates = [replace(each, task=each.task.working_for(store)) for each in candidates]
         for warning in rows.warnings:
             display.warn(warning)
         if on_existing_cluster():
             stack.enter_context(ray_cluster(Cluster(), lambda: None))
         scores = [_score(each, rows, options.workers, append, display) for each in candidates]
-        comparison = compare(scores, left_out=len(rows.left_out), seen=rows.seen - len(rows.left_out))
+        comparison = compare(scores, directions, left_out=len(rows.left_out), seen=rows.seen - len(rows.left_out))
         for model in comparison["models"]:
             if model.get("unstopped", 0) >= MANY_UNSTOPPED:
                 display.warn(
@@ -68,6 +75,20 @@ def evaluate(options: EvalOptions) -> None:
                     "were cut off. Raise --max-new-tokens, or have --answer pick out the part that counts."
                 )
     print(json.dumps(comparison) if options.as_json else "\n".join(describe_comparison(comparison)))
+
+
+def _directions(options: EvalOptions) -> Directions:
+    """Returns which way each of the user's own metrics is better, where a flag says."""
+    directions: dict[str, Better | None] = dict.fromkeys(own_metrics(options.metrics))
+    stated: dict[Better, list[str]] = {"lower": options.lower_is_better, "higher": options.higher_is_better}
+    for better, name in ((better, each.rpartition(":")[2]) for better, names in stated.items() for each in names):
+        if directions.get(name, "unknown") not in (None, better):
+            raise InputError(
+                f"--{better}-is-better: {quote(name)} is none of your own functions among --metric, or has both "
+                "directions. Name each such function once."
+            )
+        directions[name] = better
+    return directions
 
 
 def _open_output(options: EvalOptions, rows: ChosenRows, stack: ExitStack) -> Callable[[bytes], None] | None:
@@ -97,22 +118,23 @@ def _score(
     display: Display,
 ) -> Scores:
     scores, shown = Scores(candidate.name), 0
-    for group in _scored_groups(candidate, rows, workers, display):
-        for row in group:
+    for group in _answered_groups(candidate, rows, workers, display):
+        for row in scored_rows(candidate.task, group):
             scores.add(row)
             if append:
                 texts = {name: row[name] for name in ("id", "prompt", "answer", "reference")}
+                reasons = {"reasons": row["reasons"]} if "reasons" in row else {}
                 loss = {"loss": row["loss"] / row["tokens"] if row["tokens"] else None}
-                append(json.dumps({"model": candidate.name} | texts | row["scores"] | loss).encode() + b"\n")
+                append(json.dumps({"model": candidate.name} | texts | row["scores"] | reasons | loss).encode() + b"\n")
         if (part := len(scores.tokens) * PROGRESS_LINES // len(rows)) > shown and part < PROGRESS_LINES:
             shown = part
             display.say(f"{candidate.name}: {len(scores.tokens):,} of {len(rows):,} rows")
     return scores
 
 
-def _scored_groups(
+def _answered_groups(
     candidate: Candidate, rows: ChosenRows, workers: int | None, display: Display
-) -> Iterator[list[ScoredRow]]:
+) -> Iterator[list[Answered]]:
     each = (row for _, row in rows)
     if on_existing_cluster():
         from truetune.launch.evaluation import has_gpus, map_on_cluster

@@ -2,9 +2,8 @@
 
 import json
 import shlex
-import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -14,11 +13,11 @@ from truetune.data.rows import Row
 from truetune.errors import InputError, ManifestError, TruetuneError, refusing
 from truetune.evaluation.evaluator import Candidate, Evaluator
 from truetune.evaluation.saved_answers import SavedAnswers
-from truetune.evaluation.scorers import Scorers
+from truetune.evaluation.scoring.scorers import Scorers
 from truetune.evaluation.written_rows import CUT_OFF, RowWriter, asked_again
 from truetune.job.base_model import folder_pin, hash_model
 from truetune.job.hashes import hash_file
-from truetune.job.schema import Cluster
+from truetune.job.schema import Cluster, Scoring
 from truetune.launch.cluster.connect import ray_cluster
 from truetune.launch.display import Display
 from truetune.preflight.candidates import check_rows, find_candidates, open_unpinned, rows_of
@@ -34,6 +33,7 @@ class GenerateOptions:
     output: str
     metrics: list[str]
     answer: str | None
+    scoring: Scoring
     min_score: float | None
     max_new_tokens: int
     temperature: float
@@ -51,14 +51,13 @@ def generate_data(options: GenerateOptions) -> None:
     _check_options(options)
     check_places([output], {locate(options.data): "--data"})
     with ExitStack() as stack:
-        stack.enter_context(redirect_stdout(sys.stderr))  # a scorer may print
         display = Display(stack.enter_context(RunDisplay()).show)
         manifest = open_unpinned(options.data)
         teacher = _find_teacher(options, manifest, stack)
         pin = teacher.files.revision or folder_pin(hash_model(teacher.files))
         saved = SavedAnswers.of(kept, pin, teacher.task)
         min_score = len(options.metrics) if options.min_score is None else options.min_score
-        writer = RowWriter(teacher.task, {"name": options.teacher, "pin": pin}, min_score)
+        writer = RowWriter(teacher.task.working_for(kept / "scores"), {"name": options.teacher, "pin": pin}, min_score)
         stack.enter_context(refusing(f"--output: {output.path} can't be written", "Choose another place.", OSError))
         batches = list(_batches(manifest, options))
         missing = [batch for batch in batches if saved.read(batch) is None]
@@ -106,7 +105,7 @@ def _find_teacher(options: GenerateOptions, manifest: Manifest, copies: ExitStac
             raise ManifestError(
                 f"{where}: the row has tools, and a teacher's calls can't be read back from its text. Leave it out."
             )
-    scorers = Scorers.of(options.metrics, options.answer, ("--metric", "--answer"))
+    scorers = Scorers.of(options.metrics, options.answer, ("--metric", "--answer"), options.scoring)
     [found] = find_candidates([options.teacher], scorers, options.chat_template, options.trust_remote_code, copies)
     task = replace(found.task, tokenizer=found.task.tokenizer.for_prompts, temperature=options.temperature)
     task = replace(task, seed=options.seed if options.temperature else 0)
@@ -144,5 +143,5 @@ def _lines(manifest: Manifest, options: GenerateOptions, saved: SavedAnswers, wr
     for batch in _batches(manifest, options):
         if (answers := saved.read(batch)) is None:
             raise TruetuneError(f"{saved.folder}: lost a file meanwhile. Run the same command again.")
-        for start in range(0, len(batch), options.samples):
-            yield from writer.lines(batch[start : start + options.samples], answers[start : start + options.samples])
+        prompts = [slice(start, start + options.samples) for start in range(0, len(batch), options.samples)]
+        yield from writer.lines([batch[each] for each in prompts], [answers[each] for each in prompts])

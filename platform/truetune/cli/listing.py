@@ -16,6 +16,7 @@ from truetune.runs.identity import inherited_keys
 from truetune.runs.overview import overviews
 from truetune.runs.record import read_record
 from truetune.storage.location import Location, locate
+from truetune.train.selection import Criterion
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
@@ -63,7 +64,7 @@ def show_ranking(result: dict[str, Any], grid: Sequence[Trial], command: list[st
     values = [{key: trial.text_of(key) for key in keys} for trial in as_run]
     values += [{key: as_override(each["overrides"][key]) for key in keys} for each in ended[len(grid) :]]
     standings = {n: sweeps.Standing(x["state"], x["score"], x["step"], share=x["share"]) for n, x in enumerate(ended)}
-    order = sweeps.by_promise(standings, metric)
+    order = sweeps.by_promise(standings, Criterion.of(grid[0].job))
     rows: list[Sequence[object]] = [("rank", *keys, metric, "step", "state", "run")]
     for rank, number in enumerate([*order, *(n for n in standings if n not in order)], 1):
         each = standings[number]

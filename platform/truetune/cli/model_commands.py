@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from truetune.cli.options import ManyAdapters, option
+from truetune.cli.options import JudgeModel, JudgeUrl, ManyAdapters, Rubric, Timeout, option, scoring_of
 from truetune.cli.running import interruptible
 
 app = typer.Typer()
@@ -95,6 +95,12 @@ def eval_(
         list[str] | None, option("M", "exact_match, number, f1, chrf, valid_json, json or file.py:function.")
     ] = None,
     answer: Annotated[str | None, option("RE", "Its last match stands for an answer, and for a reference.")] = None,
+    lower_is_better: Annotated[list[str] | None, option("NAME", "One of your own metrics that is an error.")] = None,
+    higher_is_better: Annotated[list[str] | None, option("NAME", "One that is a score.")] = None,
+    timeout: Timeout = 60,
+    judge_model: JudgeModel = None,
+    judge_url: JudgeUrl = None,
+    rubric: Rubric = None,
     max_new_tokens: Annotated[int | None, option("N", "By default, from the longest reference.", min=1)] = None,
     output: Annotated[str | None, option("FILE", "Gets a line of JSON for each model and row.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a file that holds something else.")] = False,
@@ -109,6 +115,10 @@ def eval_(
     """
     from truetune.cli.evaluating import EvalOptions, evaluate
 
-    scoring, results = (metric or [], answer, max_new_tokens), (output, overwrite, as_json)
+    settings, directions = (
+        scoring_of(timeout, judge_model, judge_url, rubric),
+        (lower_is_better or [], higher_is_better or []),
+    )
+    scoring, results = (metric or [], answer, settings, *directions, max_new_tokens), (output, overwrite, as_json)
     with interruptible():
         evaluate(EvalOptions(models, data, keep_seen, *scoring, *results, chat_template, workers, trust_remote_code))

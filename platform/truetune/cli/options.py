@@ -1,9 +1,14 @@
 """Extends Typer's handling of command-line flags."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperCommand
+
+from truetune.errors import InputError
+
+if TYPE_CHECKING:
+    from truetune.job.schema import Scoring
 
 
 def option(metavar: str, text: str, **more: Any) -> Any:
@@ -22,3 +27,30 @@ class ManyAdapters(TyperCommand):
                 expanded.append("--adapters")
             expanded.append(argument)
         return super().parse_args(ctx, expanded)
+
+
+Timeout = Annotated[float, option("SECONDS", "The longest that one call of a scorer may take.", min=0.001, max=86_400)]
+JudgeModel = Annotated[str | None, option("M", "For --metric judge: the server's name for it, or a local model.")]
+JudgeUrl = Annotated[
+    str | None, option("URL", "The judge's OpenAI-compatible server, such as http://127.0.0.1:8080/v1.")
+]
+Rubric = Annotated[str | None, option("TEXT", "What the judge is to count as a good answer.")]
+
+
+def scoring_of(timeout: float, model: str | None, url: str | None, rubric: str | None) -> "Scoring":
+    """Returns a job's `scoring` section, from the flags that stand for its keys."""
+    from pydantic import ValidationError
+
+    from truetune.job.file import broken_rule
+    from truetune.job.schema import Scoring
+
+    judge = {key: value for key, value in {"model": model, "url": url, "rubric": rubric}.items() if value is not None}
+    try:
+        return Scoring.model_validate({"timeout_seconds": timeout, "judge": judge or None})
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        flag = {"model": "--judge-model", "url": "--judge-url", "rubric": "--rubric"}.get(
+            str(error["loc"][-1]), "--timeout"
+        )
+        fault = "a judge needs it. Add it" if error["type"] == "missing" else f"{broken_rule(error)}. Change it"
+        raise InputError(f"{flag}: {fault}.") from None

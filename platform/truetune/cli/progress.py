@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
 from truetune.cli.bars import ProgressBar
 from truetune.cli.reports import parameters
 from truetune.errors import counted
-from truetune.runs.verdict import has_rewards, is_sampled
+from truetune.runs.verdict import is_sampled
 from truetune.signals.event import Event
 
 PIPE_LINES = 10  # of steps, and as many of validations
@@ -90,10 +90,10 @@ class RunDisplay:
 
     def _measured(self, data: dict[str, Any], prefix: str) -> None:
         figures = {name.removeprefix(f"{prefix}_"): value for name, value in data.items()}
-        shown = [f"{prefix}_loss {figures['loss']:.4f}", f"token accuracy {figures['accuracy']:.1%}"]
+        name = "loss" if "loss" in figures else "reward"
+        shown = [f"{prefix}_{name} {figures[name]:.4f}", f"token accuracy {figures['token_accuracy']:.1%}"]
         if is_sampled(figures):
-            name = "reward" if has_rewards(figures) else "loss"
-            shown = [f"{prefix}_{name} {figures[name]:.4f}", f"answers of {figures['answer_length']:.1f} tokens"]
+            shown[1] = f"answers of {figures['answer_length']:.1f} tokens"
         shown += [f"{name} {figures[name]:.4f}" for name in self._metrics if name in figures]
         self._print_once(f"step {data['step']}: {', '.join(shown)}")
 

@@ -20,6 +20,7 @@ from truetune.runs.verdict import has_validation, task_changes, unshown
 from truetune.signals.log_files import LogReader
 from truetune.storage.location import locate
 from truetune.tracking.review import samples_in
+from truetune.train.selection import Criterion
 
 if TYPE_CHECKING:
     from truetune.preflight.memory import MemoryEstimate
@@ -138,11 +139,11 @@ def describe_run(output: str, summary: dict[str, Any]) -> str:
         rows["left out"] = f"{counted(summary['seen_val_rows'], 'validation row')} with a prompt of the training data"
     if summary.get("stopped_early"):
         patience = job.train.patience
-        causes = [f"after {patience} validations with no better {job.train.best_by}"] if patience else []
+        causes = [f"after {patience} validations with no better {Criterion.of(job).metric}"] if patience else []
         causes += ["once every group's rewards were equal"] if job.grpo else []
         rows["stopped early"] = ", or ".join(causes)
     if job.train.keep == "best":
-        rows["kept"] = f"step {summary['kept_step']}, the best by {job.train.best_by}"
+        rows["kept"] = f"step {summary['kept_step']}, the best by {Criterion.of(job).metric}"
     for name, figures, change in task_changes(summary):
         rows |= {name: f"{figures}, on {counted(summary['eval']['rows'], 'row')}", f"{name} change": change}
     for name in (name for name in after if name not in rows and name not in unshown(after)):

@@ -53,3 +53,5 @@ class Step:
     # Of the answers that all workers have sampled for it: each metric's total and count, and a few to show.
     measured: Mapping[str, tuple[float, int]] = field(default_factory=dict)
     shown: Sequence[dict[str, Any]] = ()
+    # The loss and the count of each of this worker's prompts, by id, if sampling alone gives them.
+    losses: Mapping[str, tuple[float, int]] = field(default_factory=dict)

@@ -1,6 +1,6 @@
 """Indexes a split's examples by length and hash, and checks for overlength rows, repeated ids and leaks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from truetune.data.manifest import Manifests
 from truetune.data.prefixes import telling
-from truetune.data.rows import Row, parse_row
-from truetune.data.tokenize.tables import INDEX_SCHEMA, KINDS
+from truetune.data.rows import TEXT, Row, parse_row
+from truetune.data.tokenize.tables import INDEX_SCHEMA, KINDS, id_hash
 from truetune.errors import ManifestError, quote
 from truetune.job.schema import Data
 
@@ -138,6 +138,20 @@ def without_seen_prompts(val: SplitIndex, train: SplitIndex) -> tuple[SplitIndex
     lines = np.searchsorted(val.line_starts, val.examples.rows, side="right") - 1
     is_seen = np.isin(val.prompt_hashes, train.prompt_hashes)[lines]
     return replace(val, examples=val.examples.take(~is_seen)), len(np.unique(lines[is_seen]))
+
+
+def prompts_by_id(index: SplitIndex) -> Callable[[str], Hashable]:
+    """Returns a function from an example's id to its prompt's hash. Each window of a text counts by itself."""
+    if index.kinds == [TEXT]:
+        return str
+    prompts = dict(zip(index.id_hashes.tolist(), index.prompt_hashes.tolist(), strict=True))
+
+    def prompt_of(example: str) -> Hashable:
+        rows = (example, example.rpartition("#")[0])  # a row's later examples are id#2 and so on
+        hashes = (id_hash(row).rstrip(b"\0") for row in rows)  # as NumPy gives them
+        return next((prompts[each] for each in hashes if each in prompts), example)
+
+    return prompt_of
 
 
 def _as_bytes_array(column: pa.ChunkedArray) -> np.ndarray:

@@ -1,6 +1,5 @@
-"""Scores one model on manifest rows, outside a run: its loss, its answers and their metrics."""
+"""Runs one model on manifest rows, outside a run, for its loss and its answers."""
 
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -25,6 +24,14 @@ class Candidate:
     files: ModelFiles
     task: Task
     longest: int = 0  # the longest example's length
+
+
+@dataclass(frozen=True)
+class Answered:
+    question: Question
+    answer: list[int] | None
+    loss: float  # summed over so many tokens:
+    supervised: int
 
 
 def encode(row: Row, task: Task) -> tuple[list[Example], Question]:
@@ -55,7 +62,7 @@ class Evaluator:
         configure_torch(device, 1, exact=True)
         for caution in cautions:
             warn(caution)
-        self._name, self._task, self._scoring = candidate.name, candidate.task, threading.Lock()
+        self._name, self._task = candidate.name, candidate.task
         self._model = load_model(candidate.files, device, frozen=True)
         longest = candidate.longest + self._task.max_new_tokens
         self._forward, _ = choose_forward(self._model, device, candidate.longest, warn)
@@ -66,8 +73,8 @@ class Evaluator:
         answers = self._task.answer(self._model, self._forward, [encode(row, self._task)[1] for row in rows])
         return [answers[index] for index in range(len(rows))]
 
-    def __call__(self, rows: Sequence[Row]) -> list[ScoredRow]:
-        """Returns the scored rows, each with its `loss` summed over its `tokens`."""
+    def __call__(self, rows: Sequence[Row]) -> list[Answered]:
+        """Returns each row's loss and, if the task has room for one, its answer."""
         examples, questions = zip(*(encode(row, self._task) for row in rows), strict=True)
         every = [example for some in examples for example in some]
         micro_batches = self._forward.micro_batches(every) if every else ()
@@ -77,12 +84,18 @@ class Evaluator:
         for row in (row for row, loss in zip(rows, losses, strict=True) if not np.isfinite(loss)):
             raise TruetuneError(f"{self._name}: its loss on the row {quote(row.id)} is NaN. Check its weights.")
         answers = self._task.answer(self._model, self._forward, questions) if self._task.max_new_tokens else {}
-        with self._scoring:  # a user's function needn't be safe for threads
-            scored = {index: self._task.scored(questions[index], answers[index]) for index in sorted(answers)}
         return [
-            scored.get(index, {"scores": {}}) | {"loss": float(loss), "tokens": count}
-            for index, (loss, count) in enumerate(zip(losses, counts, strict=True))
+            Answered(replace(question, prompt=[], target=[]), answers.get(index), float(loss), count)
+            for index, (question, loss, count) in enumerate(zip(questions, losses, counts, strict=True))
         ]
+
+
+def scored_rows(task: Task, answered: Sequence[Answered]) -> list[ScoredRow]:
+    """Returns the rows with their scores, and each with its `loss` summed over its `tokens`."""
+    rows: list[ScoredRow] = [{"group": each.question.group, "scores": {}} for each in answered]
+    if task.max_new_tokens:
+        rows = task.scored([each.question for each in answered], [each.answer or [] for each in answered])
+    return [row | {"loss": each.loss, "tokens": each.supervised} for row, each in zip(rows, answered, strict=True)]
 
 
 def in_groups(rows: Iterable[Row], on_gpu: bool) -> Iterator[list[Row]]:

@@ -1,8 +1,8 @@
 """Has a model answer questions, greedily unless it is given a temperature, and scores the answers."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from truetune.data.examples import Example
@@ -10,15 +10,18 @@ from truetune.data.randomness import key
 from truetune.data.tokenize.question import Question
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
 from truetune.distributed.group import ALONE, Group
-from truetune.errors import InputError
-from truetune.evaluation.scorers import Scorers
+from truetune.errors import InputError, TruetuneError, quote
+from truetune.evaluation.scoring.attempt import Attempt, Score
+from truetune.evaluation.scoring.scorers import Scorers
+from truetune.storage.location import Location
 
 if TYPE_CHECKING:
     from truetune.model.forward import Forward
     from truetune.model.loading import LoadedModel
 
 UNSTOPPED = "unstopped"  # the score that is 1 for an answer that was cut off
-ScoredRow = dict[str, Any]  # id, prompt, reference, answer and scores
+ScoredRow = dict[str, Any]  # id, prompt, reference, answer, group, scores and any reasons
+Answers = Sequence[list[int]]  # the tokens of each
 
 
 @dataclass(frozen=True)
@@ -55,37 +58,87 @@ class Task:
         self, model: "LoadedModel", forward: "Forward", questions: Sequence[Question], workers: Group = ALONE
     ) -> list[ScoredRow]:
         """Returns every question's row. Each worker scores its own answers, and all raise a scorer's first error."""
-        own: list[tuple[int, ScoredRow | InputError]] = []
-        for index, tokens in sorted(self.answer(model, forward, questions, workers).items()):
-            try:
-                own.append((index, self.scored(questions[index], tokens)))
-            except InputError as error:
-                own.append((index, error))
-                break
+        answers = dict(sorted(self.answer(model, forward, questions, workers).items()))
+        own: list[tuple[int, ScoredRow | TruetuneError]]
+        try:
+            own = list(zip(answers, self.scored([questions[n] for n in answers], list(answers.values())), strict=True))
+        except TruetuneError as error:
+            own = [(min(answers), error)]
         rows = []
         for _, row in sorted(workers.gather(own), key=lambda pair: pair[0]):
-            if isinstance(row, InputError):
+            if isinstance(row, TruetuneError):
                 raise row
             rows.append(row)
         return rows
 
-    def judged(self, question: Question, tokens: list[int]) -> ScoredRow:
-        """Returns an answer's row, with the scorers' scores."""
+    def check(self, questions: Iterable[Question]) -> None:
+        """Raises if the scorers can't score some question, or fail on the first."""
+
+        def with_its_reference(question: Question) -> Attempt:
+            assert self.scorers
+            if question.reference is None and question.target:
+                raise InputError(
+                    f"{self.scorers.keys[0]}: the row {quote(question.id)} is plain text, "
+                    "which has no answer to score. Leave it out."
+                )
+            attempt = self._attempt(question, question.target or [self.stops[0]])
+            return replace(attempt, answer=question.reference or "")
+
+        if self.scorers:
+            self.scorers.check(map(with_its_reference, questions))
+
+    def judged(self, questions: Sequence[Question], answers: Sequence[Answers]) -> list[list[ScoredRow]]:
+        """Returns a row for each of each question's answers, with the scorers' scores."""
+        groups = [[self._attempt(x, tokens) for tokens in some] for x, some in zip(questions, answers, strict=True)]
+        found = self.scorers.score(groups) if self.scorers else [[{} for _ in group] for group in groups]
+        return [
+            [_row(question, attempt, scores) for attempt, scores in zip(group, some, strict=True)]
+            for question, group, some in zip(questions, groups, found, strict=True)
+        ]
+
+    def scored(self, questions: Sequence[Question], answers: Answers) -> list[ScoredRow]:
+        """As `judged`, for one answer to each question, with a score for whether it was cut off."""
+        return [
+            row | {"scores": row["scores"] | {UNSTOPPED: float(tokens[-1] not in self.stops)}}
+            for [row], tokens in zip(self.judged(questions, [[tokens] for tokens in answers]), answers, strict=True)
+        ]
+
+    def scored_examples(self, prompts: Sequence[Example], answers: Sequence[Answers]) -> list[list[ScoredRow]]:
+        """As `judged`, for the prompts of a training step."""
+        return self.judged([Question.from_json(prompt.question, []) for prompt in prompts], answers)
+
+    def working_for(self, store: Location | None, should_stop: Callable[[], bool] = bool) -> "Task":
+        """Returns the task with scorers that keep what must be kept in `store`, and that heed a request to stop."""
+        if not self.scorers:
+            return self
+        place = replace(self.scorers.place, store=store, should_stop=should_stop)
+        return replace(self, scorers=replace(self.scorers, place=place))
+
+    def _attempt(self, question: Question, tokens: list[int]) -> Attempt:
         has_stopped = tokens[-1] in self.stops
-        answer = self.tokenizer.decode(tokens[:-1] if has_stopped else tokens)
-        scores = self.scorers.score(question, question.without_reasoning(answer, has_stopped)) if self.scorers else {}
-        texts = {"id": question.id, "prompt": question.asked, "reference": question.reference, "answer": answer}
-        return texts | {"scores": scores}
+        written = self.tokenizer.decode(tokens[:-1] if has_stopped else tokens)
+        return Attempt(
+            id=question.id,
+            prompt=question.asked,
+            answer=question.without_reasoning(written, has_stopped),
+            reference=question.reference,
+            metadata=question.metadata,
+            written=written,
+            reasoning=question.reasoning_in(written),
+            tokens=tokens,
+            context=question.context,
+            tools=question.tools,
+        )
 
-    def scored(self, question: Question, tokens: list[int]) -> ScoredRow:
-        """As `judged`, with a score for whether the answer was cut off."""
-        row = self.judged(question, tokens)
-        return row | {"scores": row["scores"] | {UNSTOPPED: float(tokens[-1] not in self.stops)}}
 
-    def scored_example(self, prompt: Example, tokens: list[int]) -> ScoredRow:
-        """As `judged`, for a prompt of a training step."""
-        return self.judged(Question.from_json(prompt.question, []), tokens)
+def _row(question: Question, attempt: Attempt, scores: dict[str, Score]) -> ScoredRow:
+    texts = {"id": question.id, "prompt": question.asked, "reference": question.reference, "answer": attempt.written}
+    reasons = {name: score.reason for name, score in scores.items() if score.reason is not None}
+    values = {name: score.value for name, score in scores.items()}
+    return texts | {"group": question.group, "scores": values} | ({"reasons": reasons} if reasons else {})
 
 
 def mean_scores(rows: Sequence[ScoredRow]) -> dict[str, float]:
-    return {name: math.fsum(row["scores"][name] for row in rows) / len(rows) for name in rows[0]["scores"]}
+    """Returns each metric's mean over the rows that it applies to, if there are any."""
+    given = {name: [x["scores"][name] for x in rows if x["scores"][name] is not None] for name in rows[0]["scores"]}
+    return {name: math.fsum(scores) / len(scores) for name, scores in given.items() if scores}

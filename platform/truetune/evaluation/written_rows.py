@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from truetune.data.strict_json import RowError
 from truetune.data.tokenize.question import THINK_END, Question
 from truetune.data.tokenize.thinking import THINK
 from truetune.evaluation.evaluator import encode
-from truetune.evaluation.task import Task
+from truetune.evaluation.task import ScoredRow, Task
 
 CUT_OFF, LOW, REPEATED, UNUSABLE = "cut off", "below --min-score", "repeated", "empty or with special tokens"
 
@@ -28,25 +29,34 @@ class RowWriter:
     kept: int = 0
     left_out: Counter[str] = field(default_factory=Counter)  # answers, by cause
 
-    def lines(self, rows: list[Row], answers: list[list[int]]) -> list[bytes]:
-        """Returns the manifest's lines for one prompt's answers. `rows` are `asked_again`'s."""
-        lines, seen, question = [], set[tuple[int, ...]](), encode(rows[0], self.task)[1]
-        for row, tokens in zip(rows, answers, strict=True):
-            outcome = REPEATED if tuple(tokens) in seen else self._line(row, question, tokens)
-            seen.add(tuple(tokens))
-            if isinstance(outcome, str):
-                self.left_out[outcome] += 1
-            else:
-                lines.append(outcome)
-        self.kept += len(lines)
-        return lines
+    def lines(self, prompts: list[list[Row]], answers: list[list[list[int]]]) -> Iterator[bytes]:
+        """Yields the manifest's lines for some prompts' answers. Each prompt's rows are `asked_again`'s."""
+        questions = [encode(rows[0], self.task)[1] for rows in prompts]
+        whole = [self._worth_scoring(rows, some) for rows, some in zip(prompts, answers, strict=True)]
+        judged = self.task.judged(questions, [list(map(list, some)) for some in whole])
+        for question, some, scored in zip(questions, whole, judged, strict=True):
+            for (tokens, row), found in zip(some.items(), scored, strict=True):
+                outcome = self._line(row, question, list(tokens), found)
+                if isinstance(outcome, str):
+                    self.left_out[outcome] += 1
+                else:
+                    self.kept += 1
+                    yield outcome
 
-    def _line(self, row: Row, question: Question, tokens: list[int]) -> bytes | str:
+    def _worth_scoring(self, rows: list[Row], answers: list[list[int]]) -> dict[tuple[int, ...], Row]:
+        """Returns the distinct answers that stopped, each with its row, and counts the others."""
+        distinct: dict[tuple[int, ...], Row] = {}
+        for row, tokens in zip(rows, answers, strict=True):
+            if distinct.setdefault(tuple(tokens), row) is not row:
+                self.left_out[REPEATED] += 1
+            elif tokens[-1] not in self.task.stops:
+                self.left_out[CUT_OFF] += 1
+        return {tokens: row for tokens, row in distinct.items() if tokens[-1] in self.task.stops}
+
+    def _line(self, row: Row, question: Question, tokens: list[int], scored: ScoredRow) -> bytes | str:
         """Returns an answer's line, or why it has none."""
-        if tokens[-1] not in self.task.stops:
-            return CUT_OFF
-        scores = self.task.judged(question, tokens)["scores"]
-        if scores and sum(scores.values()) < self.min_score:
+        scores = scored["scores"]
+        if scores and sum(filter(None, scores.values())) < self.min_score:
             return LOW
         decode = self.task.tokenizer.decode
         # Decoded alone, an answer may lose the space that it opens with.
@@ -54,7 +64,11 @@ class RowWriter:
         text = whole[len(asked) :] if whole.startswith(asked) else ""
         if not text.strip() or self._holds_special(tokens, _message(question, text)["content"]):
             return UNUSABLE
-        metadata = row.metadata | {"teacher": self.teacher} | ({"scores": scores} if scores else {})
+        metadata = (
+            row.metadata
+            | {"teacher": self.teacher}
+            | {key: scored[key] for key in ("scores", "reasons") if scored.get(key)}
+        )
         fields = _answered(row, question, text) | {"metadata": metadata}
         try:
             parse_row(line := json.dumps(fields, ensure_ascii=False).encode(), None)

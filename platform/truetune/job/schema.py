@@ -71,11 +71,17 @@ def _comma_separated(value: Any) -> Any:
 
 
 ScorerNames = Annotated[list[Text], Field(min_length=1, max_length=50), BeforeValidator(_comma_separated)]
+MetricNames = Annotated[list[Text], Field(max_length=50), BeforeValidator(_comma_separated)]
 SAMPLED_METRICS = ("ce_loss", "entropy", "answer_length", "cut_off")  # of a model's own answers
 
 
 def _function_names(scorers: list[str]) -> list[str]:
     return [scorer.rpartition(":")[2] for scorer in scorers]
+
+
+def own_metrics(scorers: list[str]) -> list[str]:
+    """Returns the names of those that are the user's functions."""
+    return _function_names([scorer for scorer in scorers if ":" in scorer])
 
 
 class Section(BaseModel):
@@ -402,6 +408,49 @@ class Eval(Section):
 
     Where the model trains on its own answers, it is their limit.
     """
+    lower_is_better: MetricNames = []
+    """Those of your own metrics that are errors. One that is in neither list can't choose a step or a trial."""
+    higher_is_better: MetricNames = []
+    """Those that are scores."""
+
+    @field_validator("lower_is_better", "higher_is_better")
+    @classmethod
+    def _own_metrics(cls, names: list[str], info: ValidationInfo) -> list[str]:
+        if "metrics" not in info.data:  # which has its own error
+            return names
+        own = own_metrics(info.data["metrics"])
+        names = [name if name in own else name.removeprefix("val_") for name in _function_names(names)]
+        if set(names) - set(own):
+            raise ValueError(f"it may name only your own functions among eval.metrics ({', '.join(own) or 'none'})")
+        if set(names) & set(info.data.get("lower_is_better", ())):
+            raise ValueError("it must name no metric that eval.lower_is_better names")
+        return sorted(set(names))
+
+    @property
+    def directions(self) -> dict[str, Literal["higher", "lower"] | None]:
+        """Which way each of the user's own metrics is better, where the job says."""
+        return {
+            name: "lower" if name in self.lower_is_better else "higher" if name in self.higher_is_better else None
+            for name in own_metrics(self.metrics)
+        }
+
+
+class Judge(Section):
+    model: LocationName
+    """The name that the server knows it by; or with no `url`, a hub id, a folder or a run."""
+    rubric: str = Field(min_length=1, max_length=20_000)
+    """What makes an answer good, in your own words."""
+    url: Text | None = None
+    """An OpenAI-compatible server, such as `http://127.0.0.1:8080/v1`."""
+
+
+class Scoring(Section):
+    timeout_seconds: float = Field(default=60, gt=0, le=86_400)
+    """The longest that one call of a scorer may take."""
+    concurrency: int = Field(default=16, ge=1, le=1024)
+    """The most calls that each worker has under way at once."""
+    judge: Judge | None = None
+    """The model behind the metric `judge`."""
 
 
 class Train(Section):
@@ -457,7 +506,7 @@ class Train(Section):
     keep: Literal["last", "best"] = "last"
     """`best` makes the outputs those of the best validated step after 0, the earliest of equals."""
     best_by: Text = "val_loss"
-    """Any `val_` metric. Losses and perplexities are better when lower."""
+    """Any `val_` metric that has a direction. Under GRPO, the default stands for `val_reward`."""
     patience: Count | None = None
     """Stops after this many validations in a row without a new best. With it, `keep` defaults to `best`."""
     checkpoint_every: MayChange[Count | None] = None
@@ -561,6 +610,8 @@ class Job(Section):
     """With it, the model samples answers to each prompt, and learns from those that score above the others."""
     eval: MayChange[Eval | None] = None
     """With it, each validation has the model answer rows, and scores the answers."""
+    scoring: MayChange[Annotated[Scoring, _may_be_empty(Scoring)]] = Scoring()
+    """How metrics and rewards are run."""
     train: Annotated[Train, _may_be_empty(Train)] = Train()
     """The steps and the optimizer."""
     cluster: MayChange[Annotated[Cluster, _may_be_empty(Cluster)]] = Cluster()
@@ -618,6 +669,10 @@ class Job(Section):
             settings["train.eval_every"] = self.train.eval_every
         if self.train.selects and self.eval:  # a file's hash takes the place of its path
             settings |= self.eval.identity("eval.") | {"eval.metrics": _function_names(self.eval.metrics)}
+            # Only the direction of the metric that chooses can change the model.
+            del settings["eval.lower_is_better"], settings["eval.higher_is_better"]
+            if direction := self.eval.directions.get(self.train.best_by.removeprefix("val_")):
+                settings["train.best_by.better"] = direction
         return settings
 
     @property

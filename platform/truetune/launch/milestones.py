@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from truetune.data.index import prompts_by_id
 from truetune.data.plan import Plan
 from truetune.data.prompting import PROMPTING
 from truetune.errors import InputError
@@ -19,6 +20,7 @@ from truetune.runs.answers import before_and_after, task_results
 from truetune.runs.card import CARD, card
 from truetune.runs.folder import RunFolder, write_json
 from truetune.runs.record import Pins, RunRecord, pin_name, read_record, write_record
+from truetune.runs.row_losses import loss_results
 from truetune.runs.summary import Metrics, summarise
 from truetune.runs.trend import is_still_improving
 from truetune.runs.verdict import is_dead, result_warnings
@@ -62,7 +64,7 @@ def _pins(inputs: Inputs, data: CheckedData, earlier: RunRecord | None) -> Pins:
     if template and template not in BUILT_IN and locate(template).exists():
         pins["chat_template"] = {"file": str(locate(template).resolve())}
     for scorer in (each for some in (inputs.scorers, inputs.rewards) if some for each in some.each if each.file):
-        pin = {"file": str(locate(str(scorer.file)).resolve()), "sha256": scorer.sha256}
+        pin = {"file": str(locate(str(scorer.file)).resolve()), "sha256": scorer.pin}
         pins.setdefault("scorers", {})[f"{scorer.file}:{scorer.name}"] = pin
     pins["adapter"] = inputs.adapter and inputs.adapter.pin
     for section, base in inputs.models.items():
@@ -110,8 +112,12 @@ def record_finish(folder: RunFolder, info: ModelInfo, data: CheckedData, history
     record = read_record(folder)
     has_val, examples = "val" in data.indexes, len(data.validation.examples)
     summary = summarise(history, has_val, examples, is_quantised=info.sizes.is_quantised)
-    summary["eval"] = task_results(before_and_after(folder, summary["kept_step"])) if data.tasks.questions else None
+    scoring = record.job.eval
+    summary["eval"] = (
+        task_results(before_and_after(folder, summary["kept_step"]), scoring.directions) if scoring else None
+    )
     summary["stopped_early"] = summary["total_steps"] < data.training.total_steps
+    summary |= {"loss_change": None} | loss_results(folder, summary["kept_step"], prompts_by_id(data.validated))
     summary["saved_in_fp32"] = record.saved_in_fp32
     summary["seen_val_rows"] = data.seen_val_rows
     summary["still_improving"] = has_val and is_still_improving(folder, history, summary)

@@ -23,6 +23,7 @@ from truetune.runs.folder import RunFolder, read_json
 from truetune.runs.sweeps import FINISHED, WAITING, Standing
 from truetune.tracking.sweep_run import publish_sweep
 from truetune.tracking.sync import tracked
+from truetune.train.selection import Criterion
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def run_sweep(
                 publish_sweep(sweep.entry, None, uri, job.mlflow.experiment, display.warn)
             raise
         finished = {number: each for number, each in standings.items() if each.state == FINISHED}
-        ranking = sweeps.ranked(finished, job.train.best_by)
+        ranking = sweeps.ranked(finished, Criterion.of(job))
         result = sweeps.write_sweep(folder.path, sweep.entry["id"], trials, standings, next(iter(ranking), None))
         _publish(sweep, ranking if publishes_all else ranking[:1], finished, uri)
         publish_sweep(sweep.entry, result, uri, job.mlflow.experiment, display.warn)
@@ -77,7 +78,7 @@ def run_sweep(
 
 def _train_in_rounds(sweep: Sweep, halving: bool) -> dict[int, Standing]:
     """Returns how each trial ended. A round waits for all of its trials, so that timing decides nothing."""
-    trials, metric = sweep.trials, sweep.trials[0].job.train.best_by
+    trials, criterion = sweep.trials, Criterion.of(sweep.trials[0].job)
     standings = {number: sweeps.standing(trial) for number, trial in enumerate(trials) if trial.is_earlier}
     winner = sweeps.last_winner(sweep.folder.path, trials)  # it stays the winner until this command has ranked all
     with ExitStack() as stack:
@@ -102,11 +103,11 @@ def _train_in_rounds(sweep: Sweep, halving: bool) -> dict[int, Standing]:
 
         alive = sweep.grid
         for share in sweeps.shares(len(alive), halving):
-            alive = sweeps.survivors(play(alive, share), share, metric)
+            alive = sweeps.survivors(play(alive, share), share, criterion)
         ended = {number: sweeps.standing(trial) for number, trial in enumerate(trials)}
         standings.update({number: each for number, each in ended.items() if each.state != WAITING})
         # If the grid's last trials diverged, its next best takes their place.
-        while order := [number for number in sweeps.by_promise(standings, metric) if number in sweep.grid]:
+        while order := [number for number in sweeps.by_promise(standings, criterion) if number in sweep.grid]:
             if standings[order[0]].state == FINISHED:
                 break
             play(order[:1], 1)

@@ -29,6 +29,7 @@ from truetune.runs.record import note_trial, read_record
 from truetune.runs.sweeps import FAILED, WAITING, Standing
 from truetune.signals.event import Event
 from truetune.tracking.sync import tracked
+from truetune.train.selection import Criterion
 
 if TYPE_CHECKING:
     from truetune.launch.prepare import Prepared
@@ -165,7 +166,7 @@ class Round(tune.Callback):
         finally:
             ray.kill(running.prepared.config.coordinator)
         if (found := self._standing(number)).score is not None:
-            metric = running.inputs.job.train.best_by
+            metric = Criterion.of(running.inputs.job).metric
             self._sweep.display.say(
                 f"{self._sweep.trials[number].label}: {metric} {found.score:.4f} at step {found.step}"
             )

@@ -54,11 +54,13 @@ class Grpo(OnPolicy):
         return LossOutput(-weights, correct, {"logprob_gap": logprob_gaps(losses, examples)})
 
 
-def advantages(rewards: Sequence[float]) -> list[float]:
-    """Returns each reward less the group's mean, over the group's deviation."""
-    if min(rewards) == max(rewards):
+def advantages(rewards: Sequence[float | None]) -> list[float]:
+    """Returns each reward less the group's mean, over the group's deviation. An answer with no reward has none."""
+    given = [reward for reward in rewards if reward is not None]
+    if len(set(given)) < 2:
         return [0.0] * len(rewards)
-    return ((np.array(rewards) - np.mean(rewards)) / (np.std(rewards, ddof=1) + EPSILON)).tolist()
+    mean, deviation = np.mean(given), np.std(given, ddof=1) + EPSILON
+    return [0.0 if reward is None else float((reward - mean) / deviation) for reward in rewards]
 
 
 def _group(prompt: Example, answers: list[Answer], scored: list[dict[str, Any]]) -> Rollout:
@@ -72,6 +74,7 @@ def _group(prompt: Example, answers: list[Answer], scored: list[dict[str, Any]])
         {name: row[name] for name in ("prompt", "answer", "reference")}
         | {"reward": reward, "advantage": gain}
         | {f"rewards/{name}": score for name, score in row["scores"].items() if len(row["scores"]) > 1}
+        | {f"{name} says": reason for name, reason in row.get("reasons", {}).items()}
         | {"id": row["id"]}
         for row, reward, gain in zip(scored, rewards, gains, strict=True)
     ]
@@ -81,10 +84,12 @@ def _group(prompt: Example, answers: list[Answer], scored: list[dict[str, Any]])
 
 def _validated(prompt: Example, answers: list[Answer], scored: list[dict[str, Any]]) -> Rollout:
     rewards, measured = _rewards(scored)
-    return Rollout([], measured | {"loss": total(0 - reward for reward in rewards)}, [])
+    return Rollout([], measured | {"loss": total(0 - reward for reward in rewards if reward is not None)}, [])
 
 
-def _rewards(scored: list[dict[str, Any]]) -> tuple[list[float], dict[str, tuple[float, int]]]:
-    rewards = [math.fsum(row["scores"].values()) for row in scored]
-    each = {f"rewards/{name}": total(row["scores"][name] for row in scored) for name in scored[0]["scores"]}
-    return rewards, {"reward": total(rewards)} | each
+def _rewards(scored: list[dict[str, Any]]) -> tuple[list[float | None], dict[str, tuple[float, int]]]:
+    """Returns each answer's sum of scores, and their totals. As in TRL, a scorer that gives None doesn't count."""
+    given = [{name: score for name, score in row["scores"].items() if score is not None} for row in scored]
+    each = {f"rewards/{name}": total(row[name] for row in given if name in row) for name in scored[0]["scores"]}
+    rewards = [math.fsum(row.values()) if row else None for row in given]
+    return rewards, {"reward": total(reward for reward in rewards if reward is not None)} | each

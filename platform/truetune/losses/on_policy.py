@@ -16,7 +16,7 @@ from torch import Tensor
 from truetune.data.examples import Example, Pack, Step
 from truetune.data.randomness import key
 from truetune.distributed.group import ALONE, Group
-from truetune.errors import BadNumbers, InputError, quote
+from truetune.errors import BadNumbers, TruetuneError, quote
 from truetune.kernels.transfer import to_device
 from truetune.losses.objective import Objective
 from truetune.model.sampler import Answer, Prompt, sample
@@ -69,26 +69,25 @@ class OnPolicy(Objective):
                 prompts += [Prompt(tokens, task.room(tokens), own, pack.index) for own in keys]
         limits = self.sampling.longest, task.vocabulary
         found = sample(self.model, self.forward, prompts, task.stops, temperature, ALONE, *limits)
-        answers = (found[index] for index in range(len(prompts)))
-        outcomes = {
-            pack.index: [self._outcome(each, [next(answers) for _ in range(count)], learn) for each in pack.examples]
-            for pack in step.packs
-        }
+        examples = [(pack.index, each) for pack in step.packs for each in pack.examples]
+        answers = [[found[number * count + n] for n in range(count)] for number in range(len(examples))]
+        outcomes: dict[int, list[Rollout | TruetuneError]] = {}
+        try:
+            for (_, prompt), some in zip(examples, answers, strict=True):
+                _refuse_nan(prompt, some)
+            scored = task.scored_examples(
+                [each for _, each in examples], [[x.tokens for x in some] for some in answers]
+            )
+            for (index, prompt), some, rows in zip(examples, answers, scored, strict=True):
+                outcomes.setdefault(index, []).append(self._measured(prompt, some, learn(prompt, some, rows)))
+        except TruetuneError as error:  # as data, so that all workers can raise it together
+            outcomes = {step.packs[0].index: [error]}
         return _joined(step, outcomes)
 
-    def _outcome(self, prompt: Example, answers: list[Answer], learn: Learn) -> Rollout | Exception:
-        """An error is returned, so that all workers can raise it together."""
+    def _measured(self, prompt: Example, answers: list[Answer], rollout: Rollout) -> Rollout:
+        """Returns the rollout with the metrics that any objective has of its answers."""
         assert self.sampling
         task = self.sampling.task
-        if not math.isfinite(sum(sum(each.logprobs) for each in answers)):
-            return BadNumbers(
-                f"The model's probabilities are NaN in an answer to the row {quote(prompt.id)}. Check the base model, "
-                "or start again with a lower train.learning_rate and another output."
-            )
-        try:
-            rollout = learn(prompt, answers, [task.scored_example(prompt, each.tokens) for each in answers])
-        except InputError as error:
-            return error
         measured = {
             "ce_loss": total(-value for each in answers for value in each.logprobs),
             "accuracy": total(value for each in answers for value in each.is_likeliest),
@@ -99,6 +98,14 @@ class OnPolicy(Objective):
         }
         shown = [{name: _short(value) for name, value in row.items()} for row in rollout.shown[:SHOWN_ANSWERS]]
         return Rollout(rollout.examples, rollout.measured | measured, shown)
+
+
+def _refuse_nan(prompt: Example, answers: list[Answer]) -> None:
+    if not math.isfinite(sum(sum(each.logprobs) for each in answers)):
+        raise BadNumbers(
+            f"The model's probabilities are NaN in an answer to the row {quote(prompt.id)}. Check the base model, "
+            "or start again with a lower train.learning_rate and another output."
+        )
 
 
 def total(values: Iterable[float]) -> tuple[float, int]:
@@ -127,7 +134,15 @@ def _joined(step: Step, outcomes: dict[int, list[Any]]) -> Step:
     tokens = int(measured.pop("prompt_length")[0] + measured["answer_length"][0])
     packs = [Pack(index, [x for rollout in some for x in rollout.examples]) for index, some in outcomes.items()]
     packs = [pack for pack in packs if pack.examples]
-    return replace(step, packs=packs, tokens=tokens, supervised=sum(trained), measured=measured, shown=shown[0])
+    losses = {
+        prompt.id: rollout.measured["loss"]
+        for pack in step.packs
+        for prompt, rollout in zip(pack.examples, outcomes[pack.index], strict=True)
+        if "loss" in rollout.measured and rollout.measured["loss"][1]
+    }
+    return replace(
+        step, packs=packs, tokens=tokens, supervised=sum(trained), measured=measured, shown=shown[0], losses=losses
+    )
 
 
 def _trained(rollout: Rollout) -> int:

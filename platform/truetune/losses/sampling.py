@@ -18,8 +18,10 @@ class Task(Protocol):
 
     def room(self, prompt: Sequence[int]) -> int: ...
 
-    def scored_example(self, prompt: Example, tokens: list[int]) -> dict[str, Any]:
-        """Returns the texts `id`, `prompt`, `reference` and `answer`, and the `scores` by their names."""
+    def scored_examples(
+        self, prompts: Sequence[Example], answers: Sequence[Sequence[list[int]]]
+    ) -> list[list[dict[str, Any]]]:
+        """Returns for each answer to each prompt its `id`, `prompt`, `reference` and `answer`, and `scores` by name."""
 
 
 @dataclass(frozen=True)

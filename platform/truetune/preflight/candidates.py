@@ -1,5 +1,6 @@
 """What a command learns of the models that it is to ask, and of its rows, before it loads any weights."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -8,10 +9,11 @@ from truetune.data.manifest import Chunk, Manifest, open_manifest
 from truetune.data.prompting import Prompting, prompting_in
 from truetune.data.rows import Row, parse_row
 from truetune.data.strict_json import RowError
+from truetune.data.tokenize.question import Question
 from truetune.errors import InputError, ManifestError
 from truetune.evaluation.evaluator import Candidate, encode
 from truetune.evaluation.questions import usual_room
-from truetune.evaluation.scorers import Scorers
+from truetune.evaluation.scoring.scorers import Scorers
 from truetune.evaluation.task import Task
 from truetune.job.hashes import hash_file
 from truetune.job.model_files import ModelFiles
@@ -87,21 +89,25 @@ def check_rows(
 ) -> Candidate:
     """Raises for a row that the model can't be scored on. Returns the candidate with its lengths filled in."""
     task, longest, longest_target, ids = candidate.task, 0, 0, dict[str, str]()
-    assert task.scorers
-    for where, row in rows:
-        if (first := ids.setdefault(row.id, where)) != where:
-            raise ManifestError(f"{where}: its id is already on {first}. Give each row its own id.")
-        try:
-            examples, question = encode(row, task)
-        except RowError as error:
-            message = str(error).replace("model.chat_template", "--chat-template")
-            raise ManifestError(f"{where}: for {candidate.name}, {message}") from None
-        task.scorers.check(question)
-        if len(ids) == 1:
-            task.scorers.try_on(question)
-        if not (examples or answers):
-            raise InputError(f"{where}: the row is a prompt alone, which has no loss. Add a --metric, or --output.")
-        longest = max(longest, len(question.prompt) + 1, *(len(example.tokens) for example in examples))
-        longest_target = max(longest_target, len(question.target))
+
+    def questions() -> Iterator[Question]:
+        nonlocal longest, longest_target
+        for where, row in rows:
+            if (first := ids.setdefault(row.id, where)) != where:
+                raise ManifestError(f"{where}: its id is already on {first}. Give each row its own id.")
+            try:
+                examples, question = encode(row, task)
+            except RowError as error:
+                message = str(error).replace("model.chat_template", "--chat-template")
+                raise ManifestError(f"{where}: for {candidate.name}, {message}") from None
+            if not (examples or answers):
+                raise InputError(f"{where}: the row is a prompt alone, which has no loss. Add a --metric, or --output.")
+            longest = max(longest, len(question.prompt) + 1, *(len(example.tokens) for example in examples))
+            longest_target = max(longest_target, len(question.target))
+            yield question
+
+    unread = questions()
+    task.check(unread)
+    deque(unread, maxlen=0)  # with no scorers, that has read none
     room = (max_new_tokens or usual_room([longest_target])) if answers else 0
     return replace(candidate, task=replace(task, max_new_tokens=room), longest=longest)

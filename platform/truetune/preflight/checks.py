@@ -14,7 +14,7 @@ from truetune.data.plan import Plan, training_plan, validation_plan
 from truetune.data.rows import PREFERENCE
 from truetune.data.teacher_cache import TeacherCache, teacher_cache
 from truetune.errors import InputError, ManifestError, StorageError, counted, quote, require_extra
-from truetune.evaluation.scorers import Scorers
+from truetune.evaluation.scoring.scorers import Scorers
 from truetune.evaluation.task import Task
 from truetune.job.base_model import find_model, folder_pin, hash_model
 from truetune.job.model_files import ModelFiles
@@ -29,10 +29,11 @@ from truetune.preflight.start_adapter import StartAdapter
 from truetune.preflight.stop_tokens import teacher_ends, unseen_stops
 from truetune.preflight.tasks import RunTasks, choose_tasks, find_scorers
 from truetune.runs.folder import RunFolder
-from truetune.runs.identity import as_recorded, inherited_keys, refuse_another_job
+from truetune.runs.identity import as_recorded, inherited_keys, refuse_another_job, with_corrections
 from truetune.runs.record import RunRecord, earlier_record
 from truetune.storage.location import AnyPath, locate
 from truetune.train.config import TrainerConfig
+from truetune.train.selection import Criterion
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ class Inputs:
         """
         record = earlier_record(self.folder)
         if record and record.began:
+            record = with_corrections(record, self.identity)
             refuse_another_job(self.folder, record, self.identity)
         elif record and record.identity != self.identity:
             return None
@@ -109,6 +111,11 @@ class CheckedData:
         }
 
     @property
+    def validated(self) -> SplitIndex:
+        """The split that validation reads."""
+        return self.indexes.get("val") or self.indexes["train"]
+
+    @property
     def longest(self) -> int:
         """The longest example's length, with any answer that the model may write."""
         return max(int(plan.examples.lengths.max()) for plan in (self.training, self.validation))
@@ -141,7 +148,10 @@ def _check_inputs(given: Job, job_path: AnyPath, memo: Memo) -> Inputs:
     for section in (section for section, source in job.sources.items() if source.quantize):
         require_extra("qlora", "bitsandbytes", f"{section}.quantize")
     named_files = [(key, pin.path, pin.sha256) for key, pin in job.data.pins.items()]
-    manifests, scorers = memo.get("manifests", open_manifests, job.data, job_path, key=named_files), find_scorers(job)
+    manifests, scorers = (
+        memo.get("manifests", open_manifests, job.data, job_path, key=named_files),
+        find_scorers(job, bool(began)),
+    )
     folder.path.check_writable("output")
     if job.data.cache:
         locate(job.data.cache).absolute().check_writable("data.cache")
@@ -166,9 +176,9 @@ def _check_inputs(given: Job, job_path: AnyPath, memo: Memo) -> Inputs:
     elif template := models["model"].chat_template:
         pins["model.chat_template"] = hashlib.sha256(template.encode()).hexdigest()
     if scorers and job.train.selects:
-        pins |= {f"eval.metrics.{each.name}": each.sha256 for each in scorers.each if each.file}
+        pins |= {f"eval.metrics.{each.name}": each.pin for each in scorers.each if each.pin}
     if rewards := find_rewards(job):
-        pins |= {f"grpo.rewards.{each.name}": each.sha256 for each in rewards.each if each.file}
+        pins |= {f"grpo.rewards.{each.name}": each.pin for each in rewards.each if each.pin}
     named = pins | job.identity()
     inherited = []
     if began:
@@ -313,7 +323,14 @@ def trainer_config(inputs: Inputs, job: Job, data: CheckedData) -> TrainerConfig
     model = replace(inputs.base, trained_tokens=data.trained_tokens)
     sizes = plan.total_steps, plan.packs_per_step, longest
     return TrainerConfig(
-        model, *settings, *sizes, inputs.teacher, top_k, task=data.policy_task, teacher_ends=data.teacher_ends
+        model,
+        *settings,
+        *sizes,
+        inputs.teacher,
+        top_k,
+        task=data.policy_task,
+        criterion=Criterion.of(job),
+        teacher_ends=data.teacher_ends,
     )
 
 

@@ -10,6 +10,7 @@ from truetune.evaluation.task import UNSTOPPED
 from truetune.job.grid import Trial, blaming
 from truetune.job.schema import TEACHER
 from truetune.preflight.checks import CheckedData, Inputs, check_data
+from truetune.train.selection import Criterion
 
 Settings = dict[str, Any]  # a part of a run's identity
 KEYS_OF_PINS = {"model": "model.name", TEACHER: f"{TEACHER}.name"}
@@ -42,8 +43,8 @@ def _ranks_by_task(inputs: Inputs) -> bool:
 
 def _definition(inputs: Inputs) -> Settings:
     """Returns the settings that define the figure: with another value of any, the same model would score otherwise."""
-    job, metric = inputs.job, inputs.job.train.best_by.removeprefix("val_")
-    keys, settings = ["train.best_by", "data.val.sha256"], dict(inputs.identity)
+    job, metric = inputs.job, Criterion.of(inputs.job).metric.removeprefix("val_")
+    keys, settings = ["train.best_by", "train.best_by.better", "data.val.sha256"], dict(inputs.identity)
     if _ranks_by_task(inputs):
         keys += ["eval.answer", "eval.rows", "eval.max_new_tokens", f"eval.metrics.{metric}"]
     elif job.grpo:
@@ -52,7 +53,7 @@ def _definition(inputs: Inputs) -> Settings:
         keys += ["distill.on_policy", TEACHER, f"{TEACHER}.quantize", "distill.top_k"]
         keys += ["distill.max_new_tokens"] if job.distill.on_policy else []
         keys += ["distill.temperature"] if not job.distill.on_policy and metric in ("kl_loss", "top_k_mass") else []
-    elif job.preference and metric not in ("accuracy", "ce_loss", "perplexity"):
+    elif job.preference and metric not in ("token_accuracy", "ce_loss", "perplexity"):
         keys += ["preference.loss"]
         if metric == "loss":
             keys += ["preference.gamma", "preference.sft_weight"]

@@ -1,13 +1,13 @@
 """The checks and the plans of a job whose model writes the answers that it trains on."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from truetune.data.index import ExampleIndex, SplitIndex
 from truetune.data.mixture import Part
 from truetune.data.plan import Plan, training_plan, validation_plan
 from truetune.data.tokenize.question import Question
-from truetune.evaluation.scorers import Scorers
+from truetune.evaluation.scoring.scorers import Scorers
 from truetune.evaluation.task import Task
 from truetune.job.schema import Blend, Job
 from truetune.preflight.defaults import is_for_gpus
@@ -15,7 +15,15 @@ from truetune.preflight.model_info import ModelInfo
 
 
 def find_rewards(job: Job) -> Scorers | None:
-    return Scorers.of(job.grpo.rewards, job.grpo.answer, ("grpo.rewards", "grpo.answer")) if job.grpo else None
+    return (
+        Scorers.of(job.grpo.rewards, job.grpo.answer, ("grpo.rewards", "grpo.answer"), job.scoring)
+        if job.grpo
+        else None
+    )
+
+
+def _questions(index: SplitIndex) -> Iterator[Question]:
+    return (Question.from_json(stored.as_py(), []) for stored in index.questions)
 
 
 @dataclass(frozen=True)
@@ -35,16 +43,11 @@ class OnPolicyJob:
     def check(self, indexes: Iterable[SplitIndex]) -> list[str]:
         """Raises if the rewards can't score some row, and returns warnings."""
         warnings = self._unused_settings()
-        if not (rewards := self.task.scorers):
+        if not self.task.scorers:
             return warnings
         for index in indexes:
-            too_long = 0
-            for number, stored in enumerate(index.questions):
-                rewards.check(question := Question.from_json(stored.as_py(), []))
-                too_long += len(question.target) > self.task.max_new_tokens
-                if not number:
-                    rewards.try_on(question)
-            if too_long:
+            self.task.check(_questions(index))
+            if too_long := sum(len(each.target) > self.task.max_new_tokens for each in _questions(index)):
                 warnings.append(
                     f"{index.manifests}: {too_long:,} of the {len(index.questions):,} references are longer than "
                     f"grpo.max_new_tokens ({self.task.max_new_tokens}), so such an answer would be cut off. Raise it."

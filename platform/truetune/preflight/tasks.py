@@ -8,10 +8,12 @@ from truetune.data.mixture import short_names
 from truetune.data.tokenize.question import Question
 from truetune.errors import InputError, nearest, quote
 from truetune.evaluation.questions import choose_questions, usual_room
-from truetune.evaluation.scorers import Scorers
+from truetune.evaluation.scoring.metrics import with_companions
+from truetune.evaluation.scoring.scorers import Scorers
 from truetune.evaluation.task import UNSTOPPED, Task
 from truetune.job.schema import Job
 from truetune.preflight.model_info import ModelInfo
+from truetune.train.selection import Criterion, named
 
 SAMPLE_TOKENS = 48
 
@@ -32,22 +34,28 @@ class RunTasks:
         return []
 
 
-def find_scorers(job: Job) -> Scorers | None:
-    """Returns the job's scorers, and refuses a train.best_by that no validation would report."""
+def find_scorers(job: Job, resumes: bool = False) -> Scorers | None:
+    """Returns the job's scorers, and refuses a train.best_by that is never reported or has no direction."""
     keys = "eval.metrics", "eval.answer"
-    scorers = Scorers.of(job.eval.metrics, job.eval.answer, keys) if job.eval else None
+    scorers = Scorers.of(with_companions(job.eval.metrics), job.eval.answer, keys, job.scoring) if job.eval else None
     of_objective = getattr(job.objective_settings, "metrics", ())
     for name in set(of_objective).intersection(scorers.names if scorers else ()):
         raise InputError(f"eval.metrics: this job's loss has a metric {name} too. Rename the function.")
     names = ["loss", "perplexity", "accuracy", *of_objective, *([*scorers.names, UNSTOPPED] if scorers else ())]
     if len(sources := short_names(job.data, "val")) > 1:
         names += [f"loss_{name}" for name in sources]
-    if job.train.best_by not in (known := [f"val_{name}" for name in names]):
+    known, criterion = list(named({f"val_{name}": 0 for name in names}, bool(job.grpo))), Criterion.of(job)
+    if criterion.metric not in known:
         match = nearest(f"val_{job.train.best_by.removeprefix('val_')}", known)
         raise InputError(
             f"train.best_by: this job has no metric {quote(job.train.best_by)}. "
             f"{f'Did you mean {match}? ' if match else ''}It has {', '.join(known)}; eval.metrics adds others."
         )
+    if not (criterion.better or resumes):
+        name = criterion.metric.removeprefix("val_")
+        is_own = job.eval and name in job.eval.directions
+        fix = "Name it in eval.lower_is_better or eval.higher_is_better" if is_own else "Choose by another metric"
+        raise InputError(f"train.best_by: nothing says whether {name} is better when lower or when higher. {fix}.")
     return scorers
 
 
@@ -60,9 +68,8 @@ def choose_tasks(
     if not (job.eval and scorers):
         return RunTasks(task, samples, ())
     questions = choose_questions(index, examples, info.tokenizer, job.eval.rows)
-    for question in questions:
-        scorers.check(question)
-    scorers.try_on(questions[0])
+    task = replace(task, scorers=scorers)
+    task.check(questions)
     usual = job.on_policy.max_new_tokens if job.on_policy else usual_room([len(each.target) for each in questions])
     room = job.eval.max_new_tokens or usual
-    return RunTasks(replace(task, max_new_tokens=room, scorers=scorers), samples, questions)
+    return RunTasks(replace(task, max_new_tokens=room), samples, questions)

@@ -3,9 +3,10 @@
 from typing import Any
 
 from truetune.errors import InputError
-from truetune.evaluation.bootstrap import interval
+from truetune.evaluation.intervals import change, interval
 from truetune.evaluation.task import UNSTOPPED, ScoredRow, Task
 from truetune.runs.folder import RunFolder, read_json, write_json
+from truetune.train.selection import Directions, better
 
 FORMAT_VERSION = 1
 Pairs = list[tuple[ScoredRow, ScoredRow]]  # each row before training, and after
@@ -13,7 +14,7 @@ Pairs = list[tuple[ScoredRow, ScoredRow]]  # each row before training, and after
 
 def write_answers(folder: RunFolder, step: int, task: Task, rows: list[ScoredRow]) -> None:
     assert task.scorers
-    metrics = {each.name: each.file and each.sha256 for each in task.scorers.each}
+    metrics = {each.name: each.pin for each in task.scorers.each}
     settings = {"metrics": metrics, "answer": task.scorers.pattern, "max_new_tokens": task.max_new_tokens}
     write_json(folder.answers_at(step), {"format_version": FORMAT_VERSION, "eval": settings, "rows": rows})
 
@@ -31,13 +32,14 @@ def before_and_after(folder: RunFolder, step: int) -> Pairs:
     return list(zip(before["rows"], after["rows"], strict=True)) if is_alike else []
 
 
-def task_results(pairs: Pairs) -> dict[str, Any] | None:
+def task_results(pairs: Pairs, directions: Directions) -> dict[str, Any] | None:
     """Returns the summary's `eval`: for each metric, its intervals before and after, and that of the change."""
     if not pairs:
         return None
-    metrics = {}
+    metrics, prompts = {}, [after.get("group", after["prompt"]) for _, after in pairs]
     for name in (name for name in pairs[0][0]["scores"] if name != UNSTOPPED):
         before, after = ([pair[side]["scores"][name] for pair in pairs] for side in (0, 1))
-        change = [new - old for old, new in zip(before, after, strict=True)]
-        metrics[name] = {"before": interval(before), "after": interval(after), "change": interval(change)}
+        if difference := change(before, after, prompts):
+            figures = {"before": interval(before, prompts), "after": interval(after, prompts), "change": difference}
+            metrics[name] = figures | {"better": better(name, directions)}
     return {"rows": len(pairs), "metrics": metrics}

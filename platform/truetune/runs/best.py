@@ -2,16 +2,15 @@
 
 from dataclasses import replace
 
-from truetune.job.schema import Train
 from truetune.runs.checkpoints import Checkpoints
-from truetune.train.selection import best_step
+from truetune.train.config import TrainerConfig
 from truetune.train.state import TrainState, load_state, saved_history
 from truetune.train.trainer import Trainer
 
 
-def needed_checkpoint(checkpoints: Checkpoints, settings: Train, step: int) -> int | None:
+def needed_checkpoint(checkpoints: Checkpoints, config: TrainerConfig, step: int) -> int | None:
     """Returns the step that a run would keep if it ended at this checkpoint, unless it just keeps the last."""
-    return best_step(saved_history(checkpoints.path(step)), settings.best_by) if settings.keep == "best" else None
+    return config.criterion.best_step(saved_history(checkpoints.path(step))) if config.train.keep == "best" else None
 
 
 def load_checkpoint(trainer: Trainer, checkpoints: Checkpoints, step: int) -> None:
@@ -24,7 +23,7 @@ def load_checkpoint(trainer: Trainer, checkpoints: Checkpoints, step: int) -> No
 
 def go_back_to_kept(trainer: Trainer, state: TrainState, checkpoints: Checkpoints) -> TrainState:
     """Gives the trainer the weights of the step that is kept, and returns the state as of that step."""
-    best = best_step(state.history, trainer.settings.best_by)
+    best = trainer.criterion.best_step(state.history)
     if trainer.settings.keep == "last" or best in (None, state.step):
         return state
     assert best

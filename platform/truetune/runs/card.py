@@ -11,6 +11,7 @@ from truetune.errors import counted
 from truetune.job.model_files import public_name
 from truetune.runs.record import RunRecord
 from truetune.runs.verdict import has_validation, headline, is_sampled, method_of, task_changes
+from truetune.train.selection import Criterion
 
 CARD = "README.md"
 
@@ -47,7 +48,9 @@ def card(record: RunRecord, summary: dict[str, Any], is_adapter: bool) -> str:
         f"at a rate of {train.learning_rate:g}"
     ]
     if summary["kept_step"] != summary["total_steps"]:
-        lines += [f"- This is the model after step {summary['kept_step']:,}, the best by {code(train.best_by)}"]
+        lines += [
+            f"- This is the model after step {summary['kept_step']:,}, the best by {code(Criterion.of(job).metric)}"
+        ]
     return "\n".join(lines) + "\n"
 
 

@@ -6,7 +6,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 
 from truetune.runs.checkpoints import Checkpoints
-from truetune.train.selection import costs
 from truetune.train.state import Snapshot, TrainState
 from truetune.train.trainer import Trainer
 
@@ -28,7 +27,7 @@ class CheckpointWriter:
             if self._trainer.device.torch_device.type == "cpu":  # where a copy would cost half as much memory again
                 self._trainer.before_update = is_read.wait
             snapshot = Snapshot.of(self._trainer, state)
-            by_step = costs(state.history, self._trainer.settings.best_by)
+            by_step = self._trainer.criterion.costs(state.history)
             self._writing = self._thread.submit(self._write, snapshot, state.step, by_step, is_read, started)
 
     def is_busy(self) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 
 from truetune.signals.event import TRAIN_SAMPLE, Event
 from truetune.storage.location import Location
+from truetune.train.selection import named
 
 
 class EventLog:
@@ -38,9 +39,9 @@ class EventLog:
     def measured(self, metrics: dict[str, float], is_validation: bool) -> None:
         """Logs a validation's `val_` metrics. Those of a sample of train rows get a name of their own."""
         if is_validation:
-            self.write("evaluator", "validation", **metrics)
+            self.write("evaluator", "validation", **named(metrics))
         else:
-            renamed = {re.sub("^val_", f"{TRAIN_SAMPLE}_", name): value for name, value in metrics.items()}
+            renamed = {re.sub("^val_", f"{TRAIN_SAMPLE}_", name): value for name, value in named(metrics).items()}
             self.write("evaluator", TRAIN_SAMPLE, **renamed)
 
     def warn(self, message: str, component: str = "trainer") -> None:

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from truetune.errors import Stopped, StorageError, TruetuneError, first_line
+from truetune.evaluation.scoring.attempt import ScorerError
 from truetune.runs.folder import RunFolder, write_json
+from truetune.runs.record import read_record, write_record
 
 FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
@@ -69,4 +71,6 @@ def failure_recorded(folder: RunFolder) -> Iterator[None]:
         failure = {"status": "FAILED" if failed else "KILLED", "cause": str(cause), "timestamp": time.time()}
         with suppress(OSError, StorageError):  # the cause may be that nothing can be written
             write_json(folder.failure, failure)
+            if isinstance(cause, ScorerError) and cause.pin:
+                write_record(folder, read_record(folder), failed_scorer=cause.pin)
         raise

@@ -29,6 +29,8 @@ class RunFolder:
     checkpoints = _entry("checkpoints")
     reference = _entry("reference")
     answers = _entry("answers")
+    losses = _entry("losses")
+    scores = _entry("scores")  # a judge's, so that none is asked for twice
     start = _entry("start")  # the random first weights of a model that is trained from scratch
     start_adapter = _entry("start/adapter_model.safetensors")  # a copy of the weights of model.adapter
     adapter = _entry("adapter")
@@ -41,6 +43,9 @@ class RunFolder:
 
     def answers_at(self, step: int) -> Location:
         return self.answers / f"step-{step:06d}.json"
+
+    def losses_at(self, step: int) -> Location:
+        return self.losses / f"step-{step:06d}.json"
 
     def attempt_logs(self, attempt: int) -> Location:
         return self.logs / f"attempt-{attempt:03d}"

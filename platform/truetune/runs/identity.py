@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from truetune.errors import InputError, quote
 from truetune.job.schema import NOT_INHERITED, Job, Section, flatten
 from truetune.runs.folder import RunFolder
-from truetune.runs.record import RunRecord
+from truetune.runs.record import CorrectedScorer, RunRecord
 
 
 def as_recorded(job: Job, recorded: Job) -> Job:
@@ -56,6 +56,24 @@ def inherited_keys(given: Job, record: RunRecord) -> Iterator[str]:
         began_alike = key in identity and identity[key] == record.identity.get(key)  # the run then chose the value
         if value != own.get(key) and not began_alike and key != "train.packs_per_step":
             yield f"{key}={quote(value)}"
+
+
+def with_corrections(record: RunRecord, now: dict[str, Any]) -> RunRecord:
+    """Returns the record with the new pin, in the identity `now`, of any scorer that failed and has been corrected."""
+    corrected = [
+        CorrectedScorer(key=key, failed=pin, corrected=now[key])
+        for key, pin in record.identity.items()
+        if key.startswith(("grpo.rewards.", "eval.metrics."))
+        and pin == record.failed_scorer
+        and now.get(key, pin) != pin
+    ]
+    changes = {
+        "identity": record.identity | {each.key: each.corrected for each in corrected},
+        "corrected_scorers": [*record.corrected_scorers, *corrected],
+        "changes": [*record.changes, *(f"{each.key} failed, and was corrected" for each in corrected)],
+        "failed_scorer": None,
+    }
+    return record.model_copy(update=changes)
 
 
 def refuse_another_job(folder: RunFolder, record: RunRecord, now: dict[str, Any]) -> None:

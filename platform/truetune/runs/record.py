@@ -78,6 +78,14 @@ class SweepNotes(Entry):
     diverged: IfAny[str] = None  # the error that ended it
 
 
+class CorrectedScorer(Entry):
+    """A scorer that failed, and that the run went on with in another form."""
+
+    key: str  # such as grpo.rewards.correct
+    failed: str  # its pin then,
+    corrected: str  # and since
+
+
 class RunRecord(Entry):
     format_version: int = FORMAT_VERSION
     run_id: str = Field(default_factory=lambda: uuid.uuid4().hex)
@@ -96,6 +104,8 @@ class RunRecord(Entry):
     versions: dict[str, str] = Field(default_factory=library_versions)
     last_device: dict[str, Any] = {}  # of the latest attempt, which may have lost a kernel or the fast path
     changes: list[str] = []  # of the environment since step 1
+    failed_scorer: IfAny[str] = None  # the pin of a scorer that ended the latest attempt, and so may be corrected
+    corrected_scorers: list[CorrectedScorer] = []
     warnings: list[str] = []
     outputs: dict[str, Hashes] = {}  # of adapter/, model/ and gguf/, once the run is finished
     saved_in_fp32: IfAny[str] = None  # why, if the model is saved so although its base and its job don't say so
@@ -154,7 +164,16 @@ def earlier_record(folder: RunFolder) -> RunRecord | None:
     if folder.record.exists():
         return read_record(folder)
     ours = (folder.summary, folder.failure, folder.rejections, folder.logs, folder.checkpoints)
-    for path in (*ours, folder.answers, folder.reference, folder.start, folder.adapter, folder.model):
+    for path in (
+        *ours,
+        folder.answers,
+        folder.losses,
+        folder.scores,
+        folder.reference,
+        folder.start,
+        folder.adapter,
+        folder.model,
+    ):
         if path.exists():
             raise InputError(
                 f"{folder.path}: is not a run folder, but holds {path.name}, which a run would overwrite. "

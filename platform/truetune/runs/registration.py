@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from truetune.evaluation.bootstrap import direction
-from truetune.train.selection import is_lower_better
+from truetune.evaluation.intervals import gain_of
 
 MOST = 0.5  # the share of unstopped answers above which a model "never stops"
 
@@ -23,9 +22,7 @@ def faults_of(summary: dict[str, Any]) -> dict[str, str]:
 def is_worse_than_start(summary: dict[str, Any]) -> bool:
     """Goes by the task metrics that have changed by more than noise. If none has, it goes by the saved model's loss."""
     results = summary["eval"] or {"metrics": {}}
-    directions = {
-        direction(each["change"], results["rows"], is_lower_better(name)) for name, each in results["metrics"].items()
-    }
+    directions = {gain_of(each["change"], each["better"]) for each in results["metrics"].values()}
     if directions - {0}:
         return -1 in directions
     return bool((summary["shipped_val"] or summary["final_val"])["loss"] > summary["initial_val"]["loss"])

@@ -15,6 +15,7 @@ from truetune.runs.record import read_record, write_record
 from truetune.runs.summary import Metrics
 from truetune.runs.verdict import LARGE_LOSS, largest_loss
 from truetune.train.loop import Validation
+from truetune.train.selection import Directions
 from truetune.train.state import TrainState
 from truetune.train.trainer import Trainer
 
@@ -40,18 +41,21 @@ def ship(
 
     export(base)
     figures = validate_as_shipped(trainer, base, kept, validation, task_metrics)
-    if cause := _why_fp32(trainer, base, kept, figures):
+    record = read_record(folder)
+    if cause := _why_fp32(trainer, base, kept, figures, record.job.eval.directions if record.job.eval else {}):
         figures = as_trained(kept, model.sizes.is_quantised)
         if not model.adapter:  # the validation has rounded its weights
             load_checkpoint(trainer, checkpoints, kept.step)
             export(replace(base, dtype="fp32"))
     if leads:
         note_quantisation(model, figures, output)
-        write_record(folder, read_record(folder), saved_in_fp32=cause)
+        write_record(folder, record, saved_in_fp32=cause)
     return figures
 
 
-def _why_fp32(trainer: Trainer, base: ModelFiles, kept: TrainState, figures: Metrics) -> str | None:
+def _why_fp32(
+    trainer: Trainer, base: ModelFiles, kept: TrainState, figures: Metrics, directions: Directions
+) -> str | None:
     """Returns why the model must be saved in fp32 and not in the base's dtype, if it must. A job's own dtype stands."""
     dtype = shipped_dtype(base)
     if base.dtype or dtype == torch.float32:
@@ -64,5 +68,5 @@ def _why_fp32(trainer: Trainer, base: ModelFiles, kept: TrainState, figures: Met
         {key.removeprefix("val_"): value for key, value in point.items()} for point in (validations[0], validations[-1])
     )
     saved = {key.removeprefix("shipped_"): value for key, value in figures.items() if key.startswith("shipped_")}
-    share, figure = largest_loss(before, after, saved)
+    share, figure = largest_loss(before, after, saved, directions)
     return f"rounding to {name} would shift its {figure} by {share:.0%} of the gain" if share > LARGE_LOSS else None

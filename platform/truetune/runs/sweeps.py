@@ -11,7 +11,7 @@ from truetune.job.grid import TRIALS, Trial
 from truetune.runs.folder import RunFolder, read_json, write_json
 from truetune.runs.record import read_record
 from truetune.storage.location import Location, locate
-from truetune.train.selection import is_lower_better
+from truetune.train.selection import Criterion, named
 
 FORMAT_VERSION = 1
 SWEEP = "sweep.json"
@@ -39,36 +39,39 @@ def shares(trials: int, halving: bool) -> list[float]:
 
 def standing(trial: Trial, share: float = 1) -> Standing:
     """Returns what a trial's folder says of it at the end of that round."""
-    folder, metric = folder_of(trial), trial.job.train.best_by
+    folder, metric = folder_of(trial), Criterion.of(trial.job).metric
     notes = read_record(folder).sweep if folder.record.exists() else None
     if notes and (paused := notes.pauses.get(str(share))):
-        return Standing(STOPPED, paused[metric], int(paused["step"]), share=paused.get("share", share))
+        return Standing(STOPPED, named(paused)[metric], int(paused["step"]), share=paused.get("share", share))
     if folder.summary.exists():
         summary = read_json(folder.summary)
         if summary["diverged"]:
             return Standing(DIVERGED, cause="Its model predicts nothing.")
-        return Standing(FINISHED, summary["final_val"][metric.removeprefix("val_")], summary["kept_step"])
+        final = named({f"val_{name}": value for name, value in summary["final_val"].items()})
+        return Standing(FINISHED, final.get(metric), summary["kept_step"])
     if notes and notes.diverged:
         return Standing(DIVERGED, cause=notes.diverged)
     return Standing(WAITING)
 
 
-def ranked(standings: dict[int, Standing], metric: str) -> list[int]:
+def ranked(standings: dict[int, Standing], criterion: Criterion) -> list[int]:
     """Returns the trials that have a score, the best first. Of equals, the one that was listed first wins."""
-    sign = 1 if is_lower_better(metric) else -1
-    return [number for _, number in sorted((sign * x.score, n) for n, x in standings.items() if x.score is not None)]
+    return [
+        number
+        for _, number in sorted((criterion.cost(x.score), n) for n, x in standings.items() if x.score is not None)
+    ]
 
 
-def survivors(standings: dict[int, Standing], share: float, metric: str) -> list[int]:
+def survivors(standings: dict[int, Standing], share: float, criterion: Criterion) -> list[int]:
     """Returns the better half of a round's trials. One that an earlier command took further has no score to compare."""
     ahead = [number for number, each in standings.items() if each.score is not None and each.share > share]
     judged = {number: each for number, each in standings.items() if number not in ahead}
-    return sorted(ahead + ranked(judged, metric)[: math.ceil(len(judged) / 2)])
+    return sorted(ahead + ranked(judged, criterion)[: math.ceil(len(judged) / 2)])
 
 
-def by_promise(standings: dict[int, Standing], metric: str) -> list[int]:
+def by_promise(standings: dict[int, Standing], criterion: Criterion) -> list[int]:
     """Returns the trials that have a score, the best first. One from a later round counts for more."""
-    return sorted(ranked(standings, metric), key=lambda n: (standings[n].state != FINISHED, -standings[n].share))
+    return sorted(ranked(standings, criterion), key=lambda n: (standings[n].state != FINISHED, -standings[n].share))
 
 
 def sweep_id(folder: Location) -> str:
@@ -99,7 +102,7 @@ def write_sweep(
     sweep = {
         "format_version": FORMAT_VERSION,
         "id": own_id,
-        "best_by": trials[0].job.train.best_by,
+        "best_by": Criterion.of(trials[0].job).metric,
         "best": None if best is None else trials[best].job.output,
         "trials": [
             {"overrides": trial.overrides, "output": trial.job.output} | vars(standings.get(number, Standing(WAITING)))

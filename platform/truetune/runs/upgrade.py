@@ -1,5 +1,6 @@
 """Turns the run.json and summary.json of any earlier release into today's. No other module knows of their shapes."""
 
+import copy
 from typing import Any
 
 from truetune.data.rows import CHAT, PAIR, TEXT
@@ -16,6 +17,7 @@ BEFORE_THE_KEY: dict[str, Stored] = {
     "lora": {"exclude_modules": None, "modules_to_save": None, "experts": False}
     | {"use_rslora": False, "use_dora": False},
     "distill": {"on_policy": False, "max_new_tokens": 256},
+    "eval": {"lower_is_better": [], "higher_is_better": []},
     "distill.teacher": {"quantize": None},
     "train": {"betas": [0.9, 0.999], "weight_decay_on": "all", "warmup_ratio": None}
     | {"keep": "last", "best_by": "val_loss", "patience": None},
@@ -29,7 +31,7 @@ def upgrade(record: Stored) -> Stored:
         section = job
         for part in name.split("."):
             section = section.get(part) or {}
-        section |= values | section
+        section |= copy.deepcopy(values) | section
     return _from_format_1(record) if record["format_version"] == 1 else record
 
 
@@ -48,6 +50,9 @@ def _from_format_1(record: Stored) -> Stored:
         record["identity"]["model.chat_template"] = job["model"]["chat_template"]
     if uri := job["mlflow"]["tracking_uri"]:  # those releases left some kinds of secret in it
         job["mlflow"]["tracking_uri"] = without_credentials(uri)
+    own = [metric.rpartition(":")[2] for metric in (job.get("eval") or {}).get("metrics", ()) if ":" in metric]
+    if (chooses := job["train"]["best_by"].removeprefix("val_")) in own:
+        job["eval"][f"{_guessed_direction(chooses)}_is_better"] = [chooses]
     peft_chose = job["lora"] and record.get("rules", 1) == 1  # up to 0.2.0
     return record | {
         "format_version": FORMAT_VERSION,
@@ -58,6 +63,11 @@ def _from_format_1(record: Stored) -> Stored:
         "last_device": record.get("last_device") or record["device"] or {},
         "outputs": record["outputs"] or {},
     }
+
+
+def _guessed_direction(metric: str) -> str:
+    """Returns the direction that format 1 took from a metric's name."""
+    return "lower" if metric.rpartition("_")[2] in ("loss", "perplexity", "unstopped") else "higher"
 
 
 def upgrade_summary(summary: Stored) -> Stored:
@@ -72,7 +82,12 @@ def upgrade_summary(summary: Stored) -> Stored:
         "merged_val_loss": None,
         "unstopped": None,
         "eval": None,
+        "loss_change": None,
         "diverged": None,
         "still_improving": False,
     }
+    for name, each in (summary.get("eval") or {}).get("metrics", {}).items():
+        rows, change = summary["eval"]["rows"], each["change"]
+        each.setdefault("better", _guessed_direction(name))
+        each["change"] = {"rows": rows, "changed": 0 if change["low"] == change["high"] == 0 else rows} | change
     return summary | {key: value for key, value in later.items() if key not in summary}

@@ -1,15 +1,15 @@
 """Puts a run's figures into words: whether it worked, what changed, and what to warn of."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from truetune.evaluation.bootstrap import describe
+from truetune.evaluation.intervals import describe, gain_of, sign_of
 from truetune.job.schema import Job
 from truetune.runs.registration import is_worse_than_start
 from truetune.runs.summary import VAL_MANIFEST, Metrics
 from truetune.signals.event import TRAIN_SAMPLE
-from truetune.train.selection import is_lower_better
+from truetune.train.selection import Directions, better, has_rewards
 
 LARGE_LOSS = 0.05  # the share of the improvement that rounding may cost
 MANY_UNSTOPPED = 0.25
@@ -49,14 +49,15 @@ def is_collapsing(history: Sequence[Metrics]) -> bool:
     return bool(losses) and losses[-1] > losses[0] + COLLAPSED >= max(losses[:-1])
 
 
-def largest_loss(before: Metrics, after: Metrics, saved: Metrics) -> tuple[float, str]:
+def largest_loss(before: Metrics, after: Metrics, saved: Metrics, directions: Directions) -> tuple[float, str]:
     """Returns the largest share of a figure's gain that saving the model costs, and that figure's name.
 
     A loss that rounding happens to lower counts too: that is noise, which other rows will pay for.
     """
     shares = [(0.0, "loss")]
     for name in sorted(saved.keys() & before.keys() & after.keys() - {"perplexity", "accuracy", "unstopped"}):
-        sign = -1 if is_lower_better(name) else 1
+        rose = after[name] > before[name]  # with no stated direction, the way that it moved counts as its gain
+        sign = {"higher": 1, "lower": -1, None: 1 if rose else -1}[better(name, directions)]
         if (gain := sign * (after[name] - before[name])) > 0:
             lost = sign * (after[name] - saved[name])
             is_measure = name == "loss" and not is_sampled(after)
@@ -79,18 +80,13 @@ def task_changes(summary: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
     results = summary.get("eval") or {"metrics": {}}
     for name, each in results["metrics"].items():
         figures = "{0[mean]:.4f} -> {1[mean]:.4f} (95% interval {1[low]:.4f} to {1[high]:.4f})"
-        change = describe(each["change"], results["rows"], is_lower_better(name))
+        change = describe(each["change"], each["better"])
         yield name, figures.format(each["before"], each["after"]), change
 
 
-def is_sampled(figures: Iterable[str]) -> bool:
+def is_sampled(figures: Metrics) -> bool:
     """Returns whether a validation's figures, with or without their val_, are of answers that the model sampled."""
     return has_rewards(figures) or "logprob_gap" in (name.removeprefix("val_") for name in figures)
-
-
-def has_rewards(figures: Iterable[str]) -> bool:
-    """Returns whether they are GRPO's. A user's metric may be named `reward`, but can't have a slash."""
-    return any("rewards/" in name for name in figures)
 
 
 def unshown(figures: Metrics) -> set[str]:
@@ -119,9 +115,11 @@ def verdict(summary: dict[str, Any]) -> str:
         return "It was not validated"
     for name, _, change in task_changes(summary):
         return f"Its {name} is {change.rpartition(': ')[2]}".replace("is too few", "has too few")
-    if has_rewards(summary["final_val"]):
-        return "Its reward rose" if summary["loss_improved"] else "Its reward did not rise"
-    return "Its loss fell" if summary["loss_improved"] else "Its loss did not fall"
+    name, moved, move = ("reward", "rose", "rise") if has_rewards(summary["final_val"]) else ("loss", "fell", "fall")
+    if not summary["loss_improved"]:
+        return f"Its {name} did not {move}"
+    is_noise = summary["loss_change"] and not sign_of(summary["loss_change"])
+    return f"Its {name} {moved}, but within noise" if is_noise else f"Its {name} {moved}"
 
 
 def result_warnings(summary: dict[str, Any]) -> Iterator[str]:
@@ -135,8 +133,9 @@ def result_warnings(summary: dict[str, Any]) -> Iterator[str]:
         yield f"{end['cut_off']:.0%} of the sampled answers were cut off. If they need more room, raise max_new_tokens."
     if "reward_margin" in end and end["ce_loss"] > start["ce_loss"] + COLLAPSED:
         yield COLLAPSE
+    metrics = (summary["eval"] or {"metrics": {}})["metrics"]
     for name, _, change in task_changes(summary):
-        if "worse" in change:
+        if gain_of(metrics[name]["change"], metrics[name]["better"]) < 0:
             yield f"The model's {name} is worse than at its start: {change.rpartition(': ')[0]}."
     before, after, shipped = summary["initial_val"]["loss"], summary["final_val"]["loss"], summary["shipped_val"]
     if summary["diverged"]:
@@ -144,7 +143,11 @@ def result_warnings(summary: dict[str, Any]) -> Iterator[str]:
     elif after > before and is_worse_than_start(summary):
         (name, first), (_, last) = headline(start), headline(end)
         yield f"The model is worse than its start: {figure_prefix(summary)}_{name} went from {first:.4f} to {last:.4f}."
-    elif shipped and (lost := largest_loss(start, end, shipped))[0] > LARGE_LOSS:  # only under the job's model.dtype
+    elif (
+        shipped
+        and (lost := largest_loss(start, end, shipped, {name: each["better"] for name, each in metrics.items()}))[0]
+        > LARGE_LOSS
+    ):  # only under the job's model.dtype
         yield (
             f"Rounding the saved model has shifted its {lost[1]} by {lost[0]:.0%} of the gain. "
             "Leave model.dtype out, and it is saved in a dtype that keeps what it learnt."

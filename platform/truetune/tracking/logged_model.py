@@ -15,7 +15,7 @@ from truetune.runs.folder import read_json
 from truetune.runs.outputs import GGUF_FILE, require_whole
 from truetune.runs.record import read_record, write_record
 from truetune.runs.registration import faults_of
-from truetune.runs.verdict import figure_prefix, has_validation, is_dead, task_changes
+from truetune.runs.verdict import figure_prefix, has_validation, headline, is_dead, task_changes
 from truetune.storage.location import Location
 from truetune.tracking.mlflow_run import MlflowRun
 from truetune.tracking.review import NOTE
@@ -66,17 +66,17 @@ def log_run_model(run: MlflowRun, summary: dict[str, Any]) -> None:
     about = f"{code(public_name(pins.model.name))} as the run {code(record.job.name)} trained it."
     figures = summary.get("shipped_val") or summary["final_val"]
     split = "Validation" if has_validation(summary) else "Train"
-    about += f" {split} loss {summary['initial_val']['loss']:.4f} → {figures['loss']:.4f}, "
-    about += f"token accuracy {figures['accuracy']:.1%}."
-    about += "".join(f" {name} {shown.replace('->', '→')}." for name, shown, _ in task_changes(summary))
+    (measure, first), (_, last) = headline(summary["initial_val"]), headline(summary["final_val"] | figures)
+    about += f" {split} {measure} {first:.4f} → {last:.4f}."
+    shown = {measure: last, "perplexity": figures["perplexity"], "token_accuracy": figures["accuracy"]}
+    shown |= {name: figures[name] for name, _, _ in task_changes(summary) if name in figures}
+    about += "".join(f" {name} {moved.replace('->', '→')}." for name, moved, _ in task_changes(summary))
     verdicts, prefix = dict.fromkeys(faults_of(summary), "true"), figure_prefix(summary)
     run.client.set_logged_model_tags(model.model_id, {NOTE: about} | {f"truetune.{name}": "true" for name in verdicts})
     run.tag(verdicts)
     if not run.client.get_logged_model(model.model_id).metrics:
-        names, at = ("loss", "perplexity", "accuracy"), model.creation_timestamp
-        metrics = [
-            Metric(f"shipped_{prefix}_{name}", figures[name], at, step, model_id=model.model_id) for name in names
-        ]
+        at = model.creation_timestamp
+        metrics = [Metric(f"shipped_{prefix}_{name}", shown[name], at, step, model_id=model.model_id) for name in shown]
         run.client.log_batch(run.id, metrics=metrics, synchronous=True)
     run.send_output("adapter")
     if "gguf" in outputs:
@@ -99,7 +99,7 @@ def log_run_model(run: MlflowRun, summary: dict[str, Any]) -> None:
         tags |= {f"data.{key}.sha256": pin.sha256 for key, pin in pins.manifests.items()}
         if teacher := pins.teacher:
             tags |= {"teacher": public_name(teacher.name), "teacher.pin": teacher.pin}
-        tags |= {f"{prefix}_{key}": f"{figures[key]:.6g}" for key in ("loss", "accuracy")}
+        tags |= {f"{prefix}_{key}": f"{value:.6g}" for key, value in shown.items()}
         address = f"models:/{name}/{register(upload, model, name, tags, about)}"
         if record.registered != address:
             write_record(folder, record, registered=address)

@@ -15,7 +15,6 @@ from truetune.runs.verdict import has_validation, headline, is_sampled, method_o
 from truetune.signals.digest import Digest, Problem
 from truetune.signals.event import Event
 from truetune.tracking.rows import HELD_BACK, failure_to_send
-from truetune.train.selection import is_lower_better
 
 MAX_DESCRIPTION = 7900  # characters; a tag takes 8,000
 SAMPLES, ANSWERS, PROBLEMS, JOB = "samples.json", "answers.json", "warnings.json", "job.yaml"
@@ -82,10 +81,10 @@ def answers_of(folder: RunFolder) -> list[Row]:
     summary = read_summary(folder) if folder.summary.exists() else {}
     if not summary.get("eval"):
         return []
-    signs = {name: -1 if is_lower_better(name) else 1 for name in summary["eval"]["metrics"]}
+    signs = {name: -1 if each["better"] == "lower" else 1 for name, each in summary["eval"]["metrics"].items()}
 
     def gains(pair: tuple[Row, Row]) -> list[float]:
-        before, after = (row["scores"] for row in pair)
+        before, after = ({name: score or 0 for name, score in row["scores"].items()} for row in pair)
         changes = [sign * (after[name] - before[name]) for name, sign in signs.items()]
         return [min(changes) >= 0, *changes, *(sign * after[name] for name, sign in signs.items())]
 
@@ -101,6 +100,7 @@ def answers_of(folder: RunFolder) -> list[Row]:
             for name in signs
             for when, row in (("before", before), ("after", after))
         }
+        | {f"{name} says": reason for name, reason in after.get("reasons", {}).items()}
         | {"id": after["id"]}
         for before, after in sorted(before_and_after(folder, summary["kept_step"]), key=gains)
     ]

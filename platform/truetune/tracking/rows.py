@@ -18,7 +18,8 @@ HELD_BACK = "(held back, since it may quote a row)"
 # The parts of run.json that are settings, hashes and figures.
 RECORD_WITHOUT_ROWS: dict[str, Any] = dict.fromkeys(
     "format_version run_id started job identity pins kinds auto_class appends_eos used peft_targets start device "
-    "versions last_device changes outputs saved_in_fp32 gguf experiments registered".split(),
+    "versions last_device changes failed_scorer corrected_scorers "
+    "outputs saved_in_fp32 gguf experiments registered".split(),
     True,
 ) | {
     "prompting": {"format_version", "chat", "pair_tokens", "prompt_template", "chat_template_kwargs", "new_tokens"},

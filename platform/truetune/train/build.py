@@ -48,7 +48,9 @@ def build_trainer(
         objective = WithRouterLoss(objective)
     gpu = DeviceMetrics(model, device) if device.torch_device.type == "cuda" else None
     plan = config.total_steps, config.packs_per_step
-    trainer = Trainer(model, forward, objective, device, config.train, *plan, gpu, overlaps_sum=True)
+    trainer = Trainer(
+        model, forward, objective, device, config.train, *plan, gpu, overlaps_sum=True, criterion=config.criterion
+    )
     if any(files and files.quantize for files in (config.model, config.teacher)):
         environment["quantiser"] = f"bitsandbytes {version('bitsandbytes')}"
     return trainer, environment | {"shard": config.shard}

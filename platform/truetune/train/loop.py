@@ -2,16 +2,15 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, Literal
 
 from truetune.data.examples import Step
 from truetune.train.flat_groups import count_flat_step, is_flat_for_too_long, refuse_flat_start
 from truetune.train.metric_sums import MetricSums
-from truetune.train.selection import is_out_of_patience
 from truetune.train.state import TrainState
-from truetune.train.trainer import StepResult, Trainer
+from truetune.train.trainer import ExampleLosses, StepResult, Trainer
 
 Validation = Callable[[], Iterable[Step]]
 TaskMetrics = Callable[[int], dict[str, float]]  # of the model as it is after a step
@@ -22,6 +21,7 @@ class Report:
     kind: Literal["training_step", "validation", "training"]  # the logs' event types; "training" ends an epoch
     metrics: dict[str, float]
     answers: Sequence[dict[str, Any]] = ()  # some that the model sampled for the step
+    losses: ExampleLosses = field(default_factory=dict)  # of a validation's examples, from all workers
 
 
 def train(
@@ -61,9 +61,13 @@ def train(
         started = time.perf_counter() if validates else ended
 
 
-def validate(trainer: Trainer, step: int, validation: Validation, task_metrics: TaskMetrics) -> dict[str, float]:
-    """Returns the `val_` metrics of the model as it is after a step."""
-    by_source = {name: trainer.evaluate(some, step) for name, some in groupby(validation(), lambda each: each.source)}
+def validate(
+    trainer: Trainer, step: int, validation: Validation, task_metrics: TaskMetrics, losses: ExampleLosses | None = None
+) -> dict[str, float]:
+    """Returns the `val_` metrics of the model as it is after a step. It adds this worker's examples to `losses`."""
+    by_source = {
+        name: trainer.evaluate(some, step, losses) for name, some in groupby(validation(), lambda each: each.source)
+    }
     means, chosen = sum(by_source.values(), MetricSums()).means, trainer.objective.validation_metric
     means = {"loss": means[chosen]} | {name: mean for name, mean in means.items() if name not in ("loss", chosen)}
     means |= {f"loss_{name}": sums.means[chosen] for name, sums in by_source.items() if name}
@@ -71,8 +75,7 @@ def validate(trainer: Trainer, step: int, validation: Validation, task_metrics: 
 
 
 def stops_early(trainer: Trainer, state: TrainState) -> bool:
-    settings = trainer.settings
-    is_stale = is_out_of_patience(state.history, settings.best_by, settings.patience)
+    is_stale = trainer.criterion.is_out_of_patience(state.history, trainer.settings.patience)
     return is_stale or is_flat_for_too_long(trainer, state)
 
 
@@ -83,10 +86,11 @@ def _pending_reports(
     refuse_flat_start(trainer, state)
     when = {"step": state.step, "epoch": state.epoch}
     if state.validation_pending:
-        state.history.append(when | validate(trainer, state.step, validation, task_metrics))
+        losses: ExampleLosses = {}
+        state.history.append(when | validate(trainer, state.step, validation, task_metrics, losses))
         state.validation_pending = False
         state.epoch_end_pending |= stops_early(trainer, state)
-        yield Report("validation", state.history[-1])
+        yield Report("validation", state.history[-1], losses=dict(trainer.group.gather(list(losses.items()))))
     if state.epoch_end_pending:
         means = {f"train_{name}": state.epoch_sums.means[name] for name in ("loss", "perplexity")}
         state.history.append(when | means | {"lr": state.lr, "epoch_time_s": state.epoch_seconds})

@@ -54,7 +54,7 @@ class MetricSums:
         """The loss, the perplexity, the accuracy and the objective's metrics."""
         count = self.count or 1  # GRPO may have nothing to run
         metrics = {name: units * UNIT / count for name, units in self.metric_units.items() if self.count}
-        metrics |= {name: total / count for name, (total, count) in self.measured.items()}
+        metrics |= {name: total / count for name, (total, count) in self.measured.items() if count}
         loss = self.loss_units * UNIT / count
         perplexity = math.exp(min(metrics.get("ce_loss", loss), 700))  # JSON has no infinity
         return {"loss": loss, "perplexity": perplexity, "accuracy": self.correct / count} | metrics

@@ -1,7 +1,7 @@
 """One optimizer step, from its packs to the update; and one pass over the validation examples."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
@@ -21,11 +21,13 @@ from truetune.train.adamw import AdamW
 from truetune.train.device_metrics import DeviceMetrics
 from truetune.train.metric_sums import MAX_LOSS, MetricSums
 from truetune.train.schedule import learning_rate
+from truetune.train.selection import Criterion
 
 if TYPE_CHECKING:
     from truetune.job.schema import Train
 
 T = TypeVar("T")
+ExampleLosses = dict[str, tuple[float, int]]  # by id: the summed loss, and how many tokens or answers that is over
 FIRST_LOSS_SCALE = 2.0**16  # in fp16
 LOSS_SCALE_PATIENCE = 2000  # steps without an overflow before the scale doubles
 
@@ -51,6 +53,7 @@ class Trainer:
     packs_per_step: int
     device_metrics: DeviceMetrics | None = None
     overlaps_sum: bool = False  # with the last backward pass; only if that gives each weight its gradient at one go
+    criterion: Criterion = field(default_factory=Criterion)
     before_update: Callable[[], object] = lambda: None  # waits for any thread that is reading the weights
 
     def __post_init__(self) -> None:
@@ -97,8 +100,8 @@ class Trainer:
         self.loss_scale, self.steps_at_scale = self.loss_scale / 2, 0
         return StepResult(sums, lr, None, step)
 
-    def evaluate(self, steps: Iterable[Step], after_step: int) -> MetricSums:
-        """Returns the sums over all workers' packs of the validation `steps`."""
+    def evaluate(self, steps: Iterable[Step], after_step: int, by_example: ExampleLosses | None = None) -> MetricSums:
+        """Returns the sums over all workers' packs of the validation `steps`. It adds this worker's to `by_example`."""
         self.model.module.eval()
         sums, divisor, bad_losses = MetricSums(), 0, list[Example]()
         for planned in steps:
@@ -107,7 +110,12 @@ class Trainer:
             self.objective.start_step(step)
             outputs = [self._run_pack(pack, grad_scale=None) for pack in step.packs]
             self.reducer.run_fillers(lambda: self._run_micro_batch(self.objective.filler, grad_scale=None))
-            own, bad = _add_up(step.packs, _to_cpu(outputs)[0])
+            outputs = _to_cpu(outputs)[0]
+            own, bad = _add_up(step.packs, outputs)
+            if by_example is not None:
+                by_example |= step.losses
+                for pack, output in zip(step.packs, outputs, strict=True):
+                    by_example |= _by_example(pack, output.metrics.get(self.objective.validation_metric, output.losses))
             sums, bad_losses = sums + replace(own, measured=step.measured), bad_losses + bad
         total = self._sum_over_workers(sums, bad_losses, divisor, f"Validation after step {after_step}")
         return replace(total, measured=sums.measured)
@@ -183,6 +191,15 @@ def _add_up(packs: Sequence[Pack], outputs: list[LossOutput]) -> tuple[MetricSum
         else:
             bad_losses += _examples_to_blame(pack, output)
     return total, bad_losses
+
+
+def _by_example(pack: Pack, losses: Tensor) -> ExampleLosses:
+    """Returns each example's summed loss and count, if there is a loss for each token or for each example."""
+    for counts in ([len(example.targets) for example in pack.examples], [1] * len(pack.examples)):
+        if sum(counts) == len(losses):
+            parts = zip(pack.examples, losses.double().split(counts), strict=True)
+            return {example.id: (float(some.sum()), len(some)) for example, some in parts}
+    return {}
 
 
 def _examples_to_blame(pack: Pack, output: LossOutput) -> list[Example]:

@@ -5,8 +5,10 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from truetune.data.randomness import key
 from truetune.data.rows import Row
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
+from truetune.data.tokenize.thinking import THINK
 
 TEXT_PROMPT = 64  # tokens of a plain text that stand in for a prompt
 THINK_END = "</think>"
@@ -22,6 +24,8 @@ class Question:
     reference: str | None  # None for plain text, and for a prompt alone
     metadata: dict[str, Any]
     reasoning_end: str = ""  # a tag such as </think>, if the template writes one before the reference
+    context: list[dict[str, Any]] | None = None  # a conversation's messages before the answer
+    tools: list[dict[str, Any]] | None = None
 
     @staticmethod
     def of(row: Row, token_row: dict[str, Any], tokenizer: RowTokenizer) -> "Question":
@@ -35,7 +39,7 @@ class Question:
             start = max(start, min(TEXT_PROMPT, end // 2))
             asked = tokenizer.decode(tokens[:start])
             return Question(token_row["id"], tokens[:start], tokens[start:end], asked, None, row.metadata)
-        asked, reference, tag = row.prompt or "", row.target, ""
+        asked, reference, tag, context = row.prompt or "", row.target, "", None
         if row.conversation:
             messages = row.conversation.messages
             turn = len(row.conversation.last_prompt.messages)
@@ -43,7 +47,9 @@ class Question:
             asked, tag = messages[turn - 1]["content"] if turn else "", _reasoning_end(messages[turn], written)
             reference = written if "tool_calls" in messages[turn] else messages[turn]["content"]
             reference = reference.rpartition(tag)[2].lstrip() if tag and tag in reference else reference
-        return Question(row.id, tokens[:start], tokens[start:end], asked, reference, row.metadata, tag)
+            context = [{name: each[name] for name in each if name != "weight"} for each in messages[:turn]]
+        tools = row.conversation.tools if row.conversation else None
+        return Question(row.id, tokens[:start], tokens[start:end], asked, reference, row.metadata, tag, context, tools)
 
     @staticmethod
     def from_json(stored: str, prompt: list[int]) -> "Question":
@@ -52,6 +58,17 @@ class Question:
     def to_json(self) -> str:
         """Returns all but the prompt's tokens, as a token table holds it."""
         return json.dumps({name: value for name, value in vars(self).items() if name != "prompt"})
+
+    @property
+    def group(self) -> str:
+        """A hash of the prompt, letter case and outer space aside. Rows that share one aren't independent."""
+        texts = [each["content"] for each in self.context] if self.context else [self.asked]
+        return f"{key([text.strip().casefold() for text in texts], self.tools):016x}"
+
+    def reasoning_in(self, answer: str) -> str | None:
+        """Returns an answer's reasoning without its tags, or None unless the answer closes some."""
+        reasoning, tag, _ = answer.rpartition(self.reasoning_end or THINK_END)
+        return reasoning.strip().removeprefix(THINK.opening).strip() if tag else None
 
     def without_reasoning(self, answer: str, has_stopped: bool) -> str:
         """Returns what follows the reasoning, which is nothing if the answer was cut off within it."""

@@ -119,12 +119,16 @@ def encode_rows(rows: Sequence[Row], tokenizer: RowTokenizer) -> Iterator[list[T
             token_rows = [_preference_row(row, sequences(row), sequences(row.rejected), tokenizer)]
         else:
             example_hash, token_rows = _hash(of_prompt + _content(row)), _rows_of(row, sequences(row), tokenizer)
-        id_hash, kind = _hash(row.id.encode()), KINDS.index(CHAT if chat else TEXT if row.prompt is None else PAIR)
+        of_id, kind = id_hash(row.id), KINDS.index(CHAT if chat else TEXT if row.prompt is None else PAIR)
         of_any_spelling = prompt_hash(row)
         for position, token_row in enumerate(token_rows):
-            token_row.update(id_hash=id_hash, prompt_hash=of_any_spelling, example_hash=example_hash)
+            token_row.update(id_hash=of_id, prompt_hash=of_any_spelling, example_hash=example_hash)
             token_row["kind"], token_row["starts_line"] = kind, not position
         yield token_rows
+
+
+def id_hash(row_id: str) -> bytes:
+    return _hash(row_id.encode())
 
 
 def prompt_hash(row: Row) -> bytes:

@@ -2,17 +2,19 @@
 
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn
 
 import ray
 import ray.train
 
 from truetune.data.examples import Step
 from truetune.errors import Stopped
+from truetune.evaluation.scoring.attempt import ScorerError
 from truetune.launch.worker.config import WorkerConfig
 from truetune.runs.checkpoint_writer import CheckpointWriter
 from truetune.runs.checkpoints import Checkpoints
 from truetune.runs.event_log import EventLog
-from truetune.train.selection import best_step
 from truetune.train.state import TrainState
 from truetune.train.trainer import Trainer
 
@@ -36,6 +38,18 @@ class Checkpointer:
         for step in steps:
             self._save_or_stop()
             yield step
+
+    @contextmanager
+    def around_scorers(self) -> Iterator[None]:
+        """Saves the last whole step if a scorer fails in the block, or is given up. All workers raise that together."""
+        try:
+            yield
+        except ScorerError as error:
+            self.save()
+            go_on = f"Then run the same command again, and the run goes on after step {self._state.step}."
+            raise ScorerError(f"{error} {go_on}", error.pin) from None
+        except Stopped:
+            self._stop()
 
     def save(self) -> None:
         """Saves, unless nothing has happened since the last checkpoint, and waits until it is written."""
@@ -82,14 +96,17 @@ class Checkpointer:
             self._listened_at = now
         # A step that the job asks to save, or the best so far, waits for its validation.
         is_asked_for = settings.checkpoint_every and step % settings.checkpoint_every == 0
-        is_best = step == best_step(self._state.history, settings.best_by)
+        is_best = step == self._trainer.criterion.best_step(self._state.history)
         is_due = (is_asked_for or is_best) and not self._state.validation_pending
         if (listens and self._newly_preempted()) or (overdue and not is_writing) or is_due:
             self._start_saving()
         if stops:
-            self.save()
-            saved = f"after step {step}, which is saved" if step else "before the first step"
-            raise Stopped(f"Stopped {saved}. Run the same command again to carry on.")
+            self._stop()
+
+    def _stop(self) -> NoReturn:
+        self.save()
+        saved = f"after step {self._state.step}, which is saved" if self._state.step else "before the first step"
+        raise Stopped(f"Stopped {saved}. Run the same command again to carry on.") from None
 
     def _newly_preempted(self) -> bool:
         notice = ray.train.get_preemption_info()

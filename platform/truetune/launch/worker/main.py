@@ -34,6 +34,7 @@ from truetune.runs.event_log import EventLog
 from truetune.runs.failure import translate_errors
 from truetune.runs.record import RunRecord, read_record, write_record
 from truetune.runs.reference import Reference
+from truetune.runs.row_losses import write_row_losses
 from truetune.runs.shipping import ship
 from truetune.runs.summary import Metrics
 from truetune.runs.verdict import COLLAPSE, is_collapsing
@@ -41,6 +42,7 @@ from truetune.train.build import build_trainer
 from truetune.train.config import TrainerConfig
 from truetune.train.flat_groups import flat_warnings
 from truetune.train.loop import TaskMetrics, Validation, stops_early, train, validate
+from truetune.train.selection import named
 from truetune.train.state import TrainState, load_adapter, load_state
 from truetune.train.trainer import Trainer
 
@@ -71,8 +73,8 @@ def _train(config: WorkerConfig, log: EventLog) -> list[Metrics]:
     device = _take_device(config.cluster, config.trainer.train, record.device, log)
     group = join_group(device.torch_device.type == "cuda", config.cluster.timeout_minutes)
     checkpoints = Checkpoints(folder, record.run_id)
-    done = checkpoints.newest(log.warn, group, partial(needed_checkpoint, checkpoints, config.trainer.train))
-    config = replace(config, trainer=_with_models_here(config.trainer, record, group))
+    done = checkpoints.newest(log.warn, group, partial(needed_checkpoint, checkpoints, config.trainer))
+    config = _with_scorers_here(replace(config, trainer=_with_models_here(config.trainer, record, group)))
     trainer, environment = build_trainer(config.trainer, device, record.device or {}, log.warn)
     if record.pins.adapter:
         load_adapter(trainer, folder.start_adapter.read_bytes())
@@ -91,7 +93,7 @@ def _train(config: WorkerConfig, log: EventLog) -> list[Metrics]:
     def validation() -> Iterator[Step]:
         return of_val.attached(val)
 
-    with closing(Checkpointer(trainer, state, checkpoints, config, log)) as checkpointer:
+    with closing(Checkpointer(trainer, state, checkpoints, config, log)) as checkpointer, checkpointer.around_scorers():
         left = max(0, (config.pause_at or trainer.total_steps) - done)
         steps = checkpointer.between(
             of_train.attached(islice(_shares("train"), left if config.pause_at else None)) if left else ()
@@ -102,8 +104,9 @@ def _train(config: WorkerConfig, log: EventLog) -> list[Metrics]:
                 memory = {"peak_memory_mb": _peak_memory_mb()} if report.kind == "training_step" else {}
                 if report.kind == "validation":
                     log.measured(report.metrics, config.has_val)
+                    write_row_losses(folder, state.step, report.losses)
                 else:
-                    log.write("trainer", report.kind, **report.metrics, **memory)
+                    log.write("trainer", report.kind, **named(report.metrics), **memory)
                 if report.answers:
                     log.write("model", "inference", step=state.step, answers=report.answers)
                 if report.kind == "validation" and is_collapsing(state.history):
@@ -158,6 +161,19 @@ def _take_device(cluster: Cluster, train: Train, recorded: dict[str, Any] | None
         log.warn(warning)
     configure_torch(device, cluster.cpus_per_worker, train.exact)
     return device
+
+
+def _with_scorers_here(config: WorkerConfig) -> WorkerConfig:
+    """Has the scorers keep their scores in the run's folder, and give up a slow call when the run is asked to stop."""
+
+    def here(task: Any) -> Any:
+        return task and task.working_for(config.folder.scores, lambda: ray.get(config.coordinator.stopping.remote()))
+
+    tasks, trainer = (
+        replace(config.tasks, task=here(config.tasks.task)),
+        replace(config.trainer, task=here(config.trainer.task)),
+    )
+    return replace(config, tasks=tasks, trainer=trainer)
 
 
 def _with_models_here(config: TrainerConfig, record: RunRecord, group: Group) -> TrainerConfig:

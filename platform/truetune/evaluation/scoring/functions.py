@@ -1,0 +1,171 @@
+"""Calls a user's own function, inside a scorer's process. It may take one answer, or TRL's batch of `completions`."""
+
+import asyncio
+import functools
+import hashlib
+import inspect
+import math
+import numbers
+import re
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+from truetune.errors import first_line, quote
+from truetune.evaluation.scoring.attempt import Attempt, Score, ScorerError
+
+MAX_SCORE = 1e100  # so that no sum overflows
+KEYWORDS = ("prompt", "answer", "reference", "metadata", "reasoning", "messages")
+THINK_END = "</think>"
+
+
+@dataclass(frozen=True)
+class Function:
+    """A function in a user's file. It carries the file's text, so that it reaches every node with no shared disk."""
+
+    name: str
+    file: str
+    source: bytes = field(repr=False)
+
+    @property
+    def pin(self) -> str:
+        return hashlib.sha256(self.source).hexdigest()
+
+    def load(self) -> bool:
+        """Runs the file, and returns whether the function takes a batch."""
+        return "completions" in _parameters(self._function)
+
+    def score(self, attempts: Sequence[Attempt]) -> list[Score]:
+        """Scores one answer, or if the function takes a batch, one prompt's answers."""
+        where = f"{self.file}:{self.name}, on the row {quote(attempts[0].id)},"
+        if not self.load():
+            offered = _keywords(attempts[0], _looks_for_the_tag(self._function))
+            return [Score(self._number(self._call(offered, where), where))]
+        values = self._call(_batch_keywords(attempts), where)
+        if (
+            isinstance(values, str | dict)
+            or not hasattr(values, "__iter__")
+            or len(values := list(values)) != len(attempts)
+        ):
+            raise ScorerError(
+                f"{where} returned {_shown(values)}. Make it return one number for each completion.", self.pin
+            )
+        return [Score(None if value is None else self._number(value, where)) for value in values]
+
+    @property
+    def _function(self) -> Callable[..., Any]:
+        function = getattr(_module(self.file, self.source), self.name, None)
+        if not callable(function):
+            raise ScorerError(f"{self.file}: has no function {self.name}. Correct the name.")
+        return function
+
+    def _call(self, offered: dict[str, Any], where: str) -> Any:
+        parameters = _parameters(self._function)
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        for name, each in parameters.items():
+            if (
+                name not in offered
+                and each.default is each.empty
+                and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+            ):
+                raise ScorerError(
+                    f"{where} names {name}, which it can't be given. It may name any of {', '.join(offered)}.", self.pin
+                )
+        try:
+            result = self._function(**{name: x for name, x in offered.items() if takes_any or name in parameters})
+            return _event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
+        except BaseException as error:  # also sys.exit(), and a cancelled task
+            raise ScorerError(f"{where} raised {_described(error, self.file)}. Correct it.", self.pin) from None
+
+    def _number(self, value: Any, where: str) -> float:
+        if getattr(value, "ndim", None) == 0:  # a scalar of NumPy's or torch's
+            value = value.item()
+        if not (isinstance(value, numbers.Real) and abs(value) < MAX_SCORE):  # type: ignore[operator]
+            raise ScorerError(
+                f"{where} returned {_shown(value)}. Make it return a finite number for any answer.", self.pin
+            )
+        return float(value)
+
+
+def _keywords(attempt: Attempt, wants_tags: bool) -> dict[str, Any]:
+    answer = attempt.written if wants_tags else attempt.answer
+    asked = attempt.context or [{"role": "user", "content": attempt.prompt}]
+    messages = [*asked, {"role": "assistant", "content": attempt.written}]
+    values = attempt.prompt, answer, attempt.reference, attempt.metadata, attempt.reasoning, messages
+    return dict(zip(KEYWORDS, values, strict=True))
+
+
+def _batch_keywords(attempts: Sequence[Attempt]) -> dict[str, Any]:
+    """Returns what TRL gives a reward function. A row's metadata stands for the data set's other columns."""
+    columns = {name: [each.metadata.get(name) for each in attempts] for name in attempts[0].metadata}
+    completions = [[{"role": "assistant", "content": x.written}] if x.context else x.written for x in attempts]
+    return {
+        "reference": [each.reference for each in attempts],
+        **columns,
+        "prompts": [each.context or each.prompt for each in attempts],
+        "completions": completions,
+        "completion_ids": [list(each.tokens) for each in attempts],
+    }
+
+
+@functools.cache
+def _looks_for_the_tag(function: Callable[..., Any]) -> bool:
+    """Returns whether the function's code, or a constant or a helper that it names, holds THINK_END."""
+    seen: set[int] = set()
+
+    def holds(thing: object, names: dict[str, Any]) -> bool:
+        if id(thing) in seen:
+            return False
+        seen.add(id(thing))
+        if isinstance(thing, str | re.Pattern):
+            return THINK_END in str(getattr(thing, "pattern", thing)).replace("\\", "")
+        if inspect.isfunction(thing):
+            return thing.__globals__ is names and holds(thing.__code__, names)
+        if inspect.iscode(thing):
+            return any(holds(each, names) for each in (*thing.co_consts, *map(names.get, thing.co_names)))
+        return isinstance(thing, tuple | list) and any(holds(each, names) for each in thing)
+
+    function = inspect.unwrap(function)
+    seen.add(id(function.__doc__))
+    return holds(function, getattr(function, "__globals__", {}))
+
+
+@functools.cache
+def _module(file: str, source: bytes) -> ModuleType:
+    module = ModuleType(f"truetune_scorer_{hashlib.sha256(source).hexdigest()[:16]}")
+    module.__file__, sys.modules[module.__name__] = file, module
+    try:
+        exec(compile(source, file, "exec"), vars(module))
+    except BaseException as error:
+        raise ScorerError(f"{file}: loading it raised {_described(error, file)}. Correct it.") from None
+    return module
+
+
+@functools.cache
+def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    return dict(inspect.signature(function).parameters)
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One loop serves all of a process's calls, so that a client that a file makes once keeps working."""
+    return asyncio.new_event_loop()
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, float) and math.isnan(value):
+        return "NaN"
+    if isinstance(value, numbers.Real) and abs(value) >= MAX_SCORE:  # type: ignore[operator]
+        return f"a number beyond {MAX_SCORE:g}"
+    try:
+        return quote(value)
+    except (TypeError, ValueError):  # such as a dict whose keys JSON can't hold
+        return f"a {type(value).__name__}"
+
+
+def _described(error: BaseException, file: str) -> str:
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    return f"{type(error).__name__}{f' at line {lines[-1]}' if lines else ''} ({first_line(error)})"

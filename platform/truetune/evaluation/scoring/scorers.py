@@ -1,0 +1,221 @@
+"""Finds scorers by their names, and has them score answers: several at a time, each within a time limit."""
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from typing import Protocol, TypeVar
+
+from truetune.errors import InputError, Stopped, nearest, quote, refusing, require_extra
+from truetune.evaluation.scoring.attempt import Attempt, Score, ScorerError, picked_out
+from truetune.evaluation.scoring.functions import Function
+from truetune.evaluation.scoring.metrics import METRICS, first_fault, score_with, set_up
+from truetune.evaluation.scoring.pool import NoResult, Pool
+from truetune.job.schema import Scoring
+from truetune.storage.location import Location, locate
+
+T = TypeVar("T")
+MAX_BYTES = 2**20  # of a function's file
+TAKEN = ["loss", "perplexity", "accuracy", "unstopped", "name", "model", "id", "answer", "reference", "prompt"]
+TAKEN += ["ce_loss", "reward_margin", "reward_accuracy", "logprob_gap", "cut_off"]  # by which a summary knows its loss
+TAKEN += ["token_accuracy", "reasons"]
+CHECKED_TOGETHER = 256  # rows
+LONGEST_BARE = 100  # characters of a reference that may stand for itself where the answer's pattern finds nothing
+PATIENCE_S = 2.0  # how long a stop waits for the scores that are under way
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where scorers work: their processes, and what the command that they work for provides."""
+
+    settings: Scoring
+    store: Location | None = None  # a folder for scores that must not be asked for twice
+    should_stop: Callable[[], bool] = bool  # asked while a call is slow
+    pool: Pool = field(default_factory=Pool, compare=False)
+
+    def call(
+        self, work: Callable[[], T], what: str, setup: Callable[[], object] | None = None, pin: str | None = None
+    ) -> T:
+        """Runs `work` in a scorer's process. `what` opens the message if that gives no result."""
+        try:
+            return self.pool.call(work, self.settings.timeout_seconds, setup)
+        except NoResult as cause:
+            fix = "Correct it, or raise the time limit, scoring.timeout_seconds or --timeout."
+            raise ScorerError(f"{what} {cause}. {fix if 'took' in str(cause) else 'Correct it.'}", pin) from None
+
+
+class Scorer(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def file(self) -> str | None:
+        """The user's file that it comes from, if any."""
+
+    @property
+    def pin(self) -> str | None:
+        """The hash of all that the user has defined it with; None for a built-in metric."""
+
+    @property
+    def takes_groups(self) -> bool:
+        """Whether a call takes all the answers to one prompt, and not one answer."""
+
+    def __call__(self, attempts: Sequence[Attempt], place: Place, /) -> list[Score]:
+        """Scores the answers. Several threads call it at once."""
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    name: str
+    file = pin = None
+    takes_groups = False
+
+    def __call__(self, attempts: Sequence[Attempt], place: Place) -> list[Score]:
+        what = f"{self.name}, on the row {quote(attempts[0].id)},"
+        return [Score(place.call(partial(score_with, self.name, attempts[0]), what, _setup_of(self.name)))]
+
+
+@dataclass(frozen=True)
+class Own:
+    function: Function
+    name: str
+    file: str
+    pin: str
+    takes_groups: bool
+
+    def __call__(self, attempts: Sequence[Attempt], place: Place) -> list[Score]:
+        what = f"{self.file}:{self.name}, on the row {quote(attempts[0].id)},"
+        return place.call(partial(self.function.score, attempts), what, self.function.load, self.pin)
+
+
+@dataclass(frozen=True)
+class Scorers:
+    each: tuple[Scorer, ...]
+    pattern: str | None  # its last match stands for an answer, and for a reference
+    keys: tuple[str, str]  # what messages call the two: job keys or flags
+    place: Place
+
+    @staticmethod
+    def of(
+        metrics: Sequence[str], pattern: str | None, keys: tuple[str, str], settings: Scoring | None = None
+    ) -> "Scorers":
+        """Finds the metrics by their names, or as file.py:function."""
+        settings = settings or Scoring()
+        scorers = tuple(_find(metric, keys[0], settings) for metric in metrics)
+        names = [scorer.name for scorer in scorers]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise InputError(f"{keys[0]}: two metrics are named {repeated[0]}. Keep one, or rename the function.")
+        with refusing(f"{keys[1]}: {quote(pattern)} isn't a regular expression", "Correct it.", re.error):
+            re.compile(pattern or "")
+        return Scorers(scorers, pattern, keys, Place(settings))
+
+    @property
+    def names(self) -> list[str]:
+        return [scorer.name for scorer in self.each]
+
+    def score(self, groups: Sequence[Sequence[Attempt]]) -> list[list[dict[str, Score]]]:
+        """Returns each answer's scores by their names. A group is the answers to one prompt."""
+        if self.pattern and self.each:
+            groups = self._side_by_side([partial(self._picked_out, group) for group in groups])
+        calls = [
+            (scorer, number, batch)
+            for number, group in enumerate(groups)
+            for scorer in (self.each if group else ())
+            for batch in ([range(len(group))] if scorer.takes_groups else [[index] for index in range(len(group))])
+        ]
+        found = self._side_by_side(
+            [partial(scorer, [groups[number][index] for index in batch], self.place) for scorer, number, batch in calls]
+        )
+        scores: list[list[dict[str, Score]]] = [[{} for _ in group] for group in groups]
+        for (scorer, number, batch), some in zip(calls, found, strict=True):
+            for index, score in zip(batch, some, strict=True):
+                scores[number][index][scorer.name] = score
+        return scores
+
+    def check(self, perfect: Iterable[Attempt]) -> None:
+        """Raises if some row could never be scored. It is given each row with its reference as the answer.
+
+        It also has every scorer score the first, so that a mistake in one shows before any work is done.
+        """
+        rest, built_in = iter(perfect), [scorer.name for scorer in self.each if isinstance(scorer, BuiltIn)]
+        try:
+            for number, rows in enumerate(iter(lambda: list(islice(rest, CHECKED_TOGETHER)), []) if self.each else ()):
+                picked = self._picked_out(rows) if self.pattern else rows
+                for row, part in zip(rows, picked, strict=True):
+                    self._check_pattern(row, part)
+                for name in built_in:
+                    if fault := self.place.call(partial(first_fault, name, picked), name, _setup_of(name)):
+                        raise InputError(f"{self.keys[0]}: {fault}")
+                if not number:
+                    self.score([rows[:1]])
+        finally:
+            self.place.pool.close()
+
+    def _check_pattern(self, row: Attempt, picked: Attempt) -> None:
+        reference = (row.reference or "").strip()
+        if reference and not picked.answer and ("\n" in reference or len(reference) > LONGEST_BARE):
+            raise InputError(
+                f"{self.keys[1]}: {quote(self.pattern)} finds nothing in the reference of the row {quote(row.id)}, "
+                f"{quote(reference)}. Make it match the references as well as the answers, or make them bare answers."
+            )
+
+    def _picked_out(self, attempts: Sequence[Attempt]) -> list[Attempt]:
+        if not attempts:
+            return []
+        what = f"{self.keys[1]}: {quote(self.pattern)}, on the row {quote(attempts[0].id)} or one just after it,"
+        return self.place.call(partial(picked_out, str(self.pattern), attempts), what)
+
+    def _side_by_side(self, calls: Sequence[Callable[[], T]]) -> list[T]:
+        """Returns the calls' results, or raises the error of the first that fails, whichever ends sooner."""
+        threads = ThreadPoolExecutor(self.place.settings.concurrency, "scorer")
+        futures = [threads.submit(call) for call in calls]
+        try:
+            for future in futures:
+                while wait([future], PATIENCE_S).not_done:
+                    if self.place.should_stop():
+                        raise Stopped("Stopped while a scorer was at work.")
+                future.result()
+        except BaseException:
+            threads.shutdown(wait=False, cancel_futures=True)
+            self.place.pool.close()
+            raise
+        threads.shutdown()
+        return [future.result() for future in futures]
+
+
+@functools.cache
+def _setup_of(metric: str) -> Callable[[], object]:
+    return partial(set_up, metric)
+
+
+def _find(metric: str, key: str, settings: Scoring) -> Scorer:
+    file, colon, name = metric.rpartition(":")
+    if not colon:
+        if metric not in METRICS:
+            fix = f"Did you mean {match}?" if (match := nearest(metric, METRICS)) else "Name a known one."
+            raise InputError(
+                f"{key}: {quote(metric)} is no metric. {fix} They are {', '.join(METRICS)} and file.py:function."
+            )
+        if package := METRICS[metric].package:
+            require_extra(metric, package, f"{key}: {metric}")
+        return BuiltIn(metric)
+    if name in TAKEN or name.startswith("loss_") or not (name.isidentifier() and name.isascii()):
+        raise InputError(f"{key}: {quote(name)} can't be a metric's name. Rename the function.")
+    with refusing(f"{key}: {file} can't be read", "Check the path.", OSError), locate(file).open("rb") as opened:
+        function = Function(name, file, opened.read(MAX_BYTES + 1))
+    if len(function.source) > MAX_BYTES:
+        raise InputError(f"{key}: {file} is over 1 MiB, the limit. Check the path.")
+    return Own(function, name, file, function.pin, _takes_groups(function, settings.timeout_seconds))
+
+
+@functools.cache
+def _takes_groups(function: Function, seconds: float) -> bool:
+    """Loads the file, once for all of a sweep's trials."""
+    place = Place(Scoring(timeout_seconds=seconds))
+    try:
+        return place.call(function.load, f"{function.file}: loading it", function.load)
+    finally:
+        place.pool.close()

@@ -122,14 +122,14 @@ def test_check_tries_the_scorer_and_knows_the_metrics(cli, tmp_path, llama):
 
 
 KILLS_ONCE = """
-import os, pathlib, sys
+import os, pathlib
 calls = 0
 def size(answer, **_):
     global calls
     calls += 1
-    if calls == 70 and "ray.train" in sys.modules and not (mark := pathlib.Path({mark!r})).exists():
+    if calls == 70 and not (mark := pathlib.Path({mark!r})).exists():
         mark.touch()
-        os._exit(1)
+        os.kill(os.getppid(), 9)  # its worker
     return len(answer)
 """
 
@@ -139,6 +139,7 @@ def test_a_killed_run_keeps_the_step_that_an_unbroken_one_does(tmp_path, llama, 
     (scorer := tmp_path / "m.py").write_text(KILLS_ONCE.format(mark=str(tmp_path / "killed")))
     sections = {
         "lora": {"r": 8},
+        "scoring": {"concurrency": 1},  # so that one process counts all the calls
         "eval": {"metrics": ["m.py:size"], "max_new_tokens": 4},
         "mlflow": {"tracking_uri": store},
     }

@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 from tests import bare, plain, tiny
 from tests.commands import truetune
 from tests.finished import mlflow_runs
+from tests.processes import Training
 from truetune.errors import BadNumbers, InputError, TruetuneError
 from truetune.losses import on_policy
 from truetune.storage.location import locate
@@ -308,12 +309,14 @@ def kills(**_):
     folder = pathlib.Path("{folder}")
     if not (folder / "killed").exists() and any(folder.glob("runs/tiny/checkpoints/step-*")):
         (folder / "killed").touch()
-        os.kill(os.getpid(), 9)
+        os.kill(os.getppid(), 9)  # its worker
+    if any(b'"step":4' in log.read_bytes() for log in folder.glob("runs/tiny/logs/*/worker-0.jsonl")):
+        raise ValueError("a bug")
     return 0
 """
 
 
-def test_a_killed_job_on_two_workers_ends_as_an_unbroken_one_and_mlflow_has_its_answers(
+def test_a_job_that_is_killed_and_whose_reward_is_corrected_ends_as_an_unbroken_one(
     tmp_path, llama, cluster, store, cli
 ):
     (tmp_path / "kills.py").write_text(KILLS_ONCE.format(folder=tmp_path))
@@ -322,7 +325,13 @@ def test_a_killed_job_on_two_workers_ends_as_an_unbroken_one_and_mlflow_has_its_
         tmp_path / "runs/tiny",
     )
     settings = "train.checkpoint_every=1", "train.epochs=3", f"mlflow.tracking_uri={store}"
-    printed = truetune("train", job, "cluster.workers=2", *settings, env=cluster)
+    failed = truetune("train", job, "cluster.workers=2", *settings, env=cluster, expect=2)
+    assert "raised ValueError at line 9 (a bug). Correct it. Then run the same command again" in failed.stderr
+    (tmp_path / "kills.py").write_text((tmp_path / "kills.py").read_text().replace("raise ", ""))
+    printed = truetune("train", job, "cluster.workers=1", *settings, env=cluster)
+    assert "Resuming after step 4." in printed.stderr
+    [corrected] = json.loads((run / "run.json").read_text())["corrected_scorers"]
+    assert corrected["key"] == "grpo.rewards.kills" and corrected["failed"] != corrected["corrected"]
     assert (tmp_path / "killed").exists()
     assert "step 6/6: reward " in printed.stderr
     assert "rewards/varied" in printed.stdout and "perplexity" not in printed.stdout
@@ -334,6 +343,8 @@ def test_a_killed_job_on_two_workers_ends_as_an_unbroken_one_and_mlflow_has_its_
     for name in "reward", "rewards/varied", "answer_length", "cut_off", "entropy", "flat_groups":
         points = sorted(client.get_metric_history(tracked.info.run_id, name), key=lambda point: point.step)
         assert [point.value for point in points] == [step[name] for step in steps]
+    assert not {"val_loss", "val_accuracy"} & tracked.data.metrics.keys()
+    assert "val_loss" not in cli("runs").stdout and "val_reward" in cli("runs").stdout
     table = json.loads(Path(client.download_artifacts(tracked.info.run_id, "rollouts.json")).read_bytes())
     assert table["columns"][:6] == ["step", "prompt", "answer", "reference", "reward", "advantage"]
     assert [row[0] for row in table["data"]] == sorted([*range(1, 7)] * GROUP)
@@ -343,3 +354,15 @@ def test_a_killed_job_on_two_workers_ends_as_an_unbroken_one_and_mlflow_has_its_
     (tmp_path / "kills.py").write_text("def kills(**_): return 1")
     assert cli("verify", run).returncode == 1
     assert "grpo.rewards.kills was" in cli("train", job, *settings).refusal()
+
+
+@pytest.mark.slow
+def test_sigterm_saves_and_stops_a_run_whose_reward_hangs(tmp_path, llama, cluster):
+    hangs = KILLS_ONCE.format(folder=tmp_path).replace("os.kill(os.getppid(), 9)", "os.system('sleep 9999')")
+    (tmp_path / "kills.py").write_text(hangs)
+    job = grpo_job(tmp_path, llama, rewards=[tiny.write_reward(tmp_path), "kills.py:kills"])
+    settings = "train.checkpoint_every=1", "train.epochs=9", "cluster.workers=2", "scoring.timeout_seconds=9999"
+    with Training(job, tmp_path / "runs/tiny", *settings, cluster=cluster) as training:
+        training.wait_until((tmp_path / "killed").exists, "the reward to hang")
+        training.process.terminate()
+        assert "which is saved" in training.end(1).stderr

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from truetune.data.examples import Example
@@ -11,7 +12,10 @@ from truetune.data.tokenize.question import Question
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
 from truetune.distributed.group import ALONE, Group
 from truetune.errors import InputError, TruetuneError, quote
+from truetune.evaluation.call_probes import call_syntax
 from truetune.evaluation.scoring.attempt import Attempt, Score
+from truetune.evaluation.scoring.call_syntax import CallSyntax
+from truetune.evaluation.scoring.metrics import METRICS
 from truetune.evaluation.scoring.scorers import Scorers
 from truetune.storage.location import Location
 
@@ -114,6 +118,12 @@ class Task:
         place = replace(self.scorers.place, store=store, should_stop=should_stop)
         return replace(self, scorers=replace(self.scorers, place=place))
 
+    @cached_property
+    def _call_syntax(self) -> CallSyntax | None:
+        names = self.scorers.names if self.scorers else []
+        is_needed = any(METRICS[name].reads_calls for name in names if name in METRICS)
+        return call_syntax(self.tokenizer.template) if is_needed and self.tokenizer.template else None
+
     def _attempt(self, question: Question, tokens: list[int]) -> Attempt:
         has_stopped = tokens[-1] in self.stops
         written = self.tokenizer.decode(tokens[:-1] if has_stopped else tokens)
@@ -128,6 +138,9 @@ class Task:
             tokens=tokens,
             context=question.context,
             tools=question.tools,
+            calls=question.calls,
+            call_syntax=self._call_syntax,
+            has_stopped=has_stopped,
         )
 
 

@@ -26,6 +26,7 @@ class Question:
     reasoning_end: str = ""  # a tag such as </think>, if the template writes one before the reference
     context: list[dict[str, Any]] | None = None  # a conversation's messages before the answer
     tools: list[dict[str, Any]] | None = None
+    calls: list[dict[str, Any]] | None = None  # the reference's tool calls, each with its name and arguments
 
     @staticmethod
     def of(row: Row, token_row: dict[str, Any], tokenizer: RowTokenizer) -> "Question":
@@ -39,7 +40,7 @@ class Question:
             start = max(start, min(TEXT_PROMPT, end // 2))
             asked = tokenizer.decode(tokens[:start])
             return Question(token_row["id"], tokens[:start], tokens[start:end], asked, None, row.metadata)
-        asked, reference, tag, context = row.prompt or "", row.target, "", None
+        asked, reference, tag, context, calls = row.prompt or "", row.target, "", None, None
         if row.conversation:
             messages = row.conversation.messages
             turn = len(row.conversation.last_prompt.messages)
@@ -48,8 +49,10 @@ class Question:
             reference = written if "tool_calls" in messages[turn] else messages[turn]["content"]
             reference = reference.rpartition(tag)[2].lstrip() if tag and tag in reference else reference
             context = [{name: each[name] for name in each if name != "weight"} for each in messages[:turn]]
+            calls = [call["function"] for call in messages[turn].get("tool_calls", ())] or None
         tools = row.conversation.tools if row.conversation else None
-        return Question(row.id, tokens[:start], tokens[start:end], asked, reference, row.metadata, tag, context, tools)
+        prompt, target = tokens[:start], tokens[start:end]
+        return Question(row.id, prompt, target, asked, reference, row.metadata, tag, context, tools, calls)
 
     @staticmethod
     def from_json(stored: str, prompt: list[int]) -> "Question":

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from truetune.errors import InputError
+from truetune.evaluation.scoring.call_syntax import CallSyntax
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,9 @@ class Attempt:
     tokens: Sequence[int] = ()
     context: list[dict[str, Any]] | None = None  # a conversation's messages before the answer
     tools: list[dict[str, Any]] | None = None
+    calls: list[dict[str, Any]] | None = None  # the reference's tool calls, each with its name and arguments
+    call_syntax: CallSyntax | None = None  # how the model's template writes a call, if a metric needs to know
+    has_stopped: bool = True  # False if the answer was cut off
 
 
 @dataclass(frozen=True)

@@ -1,104 +1,118 @@
 """The built-in task metrics. Each compares a model's answer with the reference, and gives a score from 0 to 1."""
 
 import importlib
-import json
-import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
-from typing import Any
 
 from truetune.errors import quote
+from truetune.evaluation.scoring import tool_metrics
 from truetune.evaluation.scoring.attempt import Attempt
-
-# A minus counts unless it joins two things, as in 3-4. Commas count only between groups of three digits.
-_NUMBER = re.compile(r"((?<![\w)])[-\u2212]\$?)?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)", re.ASCII)
+from truetune.evaluation.scoring.expressions import expression, same_expression
+from truetune.evaluation.scoring.json_values import json_in, same_value
+from truetune.evaluation.scoring.quantities import last_quantity
 
 
 def exact_match(answer: str, reference: str) -> float:
-    return answer.strip() == reference.strip()
+    return _canonical(answer) == _canonical(reference)
 
 
 def number(answer: str, reference: str) -> float:
-    """Whether the last numbers of the two have one value."""
-    return (found := last_number(answer)) is not None and found == last_number(reference)
+    """Returns whether the last quantities of the two are equal."""
+    given, right = last_quantity(answer), last_quantity(reference)
+    return given is not None and right is not None and given.equals(right)
 
 
 def f1(answer: str, reference: str) -> float:
-    """The F1 of their words, as SQuAD counts them: in lower case, with no punctuation and no a, an or the."""
-    ours, theirs = _words(answer), _words(reference)
-    return 2 * (ours & theirs).total() / (ours.total() + theirs.total()) if ours or theirs else 1
+    """Returns the F1 of their words. A reference without words, such as "+", has to be matched exactly."""
+    from truetune.evaluation.scoring.words import words
+
+    given, right = Counter(words(answer)), Counter(words(reference))
+    if not right:
+        return bool(answer.strip()) and exact_match(answer, reference)
+    return 2 * (given & right).total() / (given.total() + right.total())
 
 
 def chrf(answer: str, reference: str) -> float:
-    """sacrebleu's chrF of one sentence, divided by 100."""
+    """Returns sacrebleu's chrF of one sentence, divided by 100."""
     from sacrebleu import sentence_chrf
 
-    return sentence_chrf(answer, [reference]).score / 100
+    return sentence_chrf(_canonical(answer), [_canonical(reference)]).score / 100
 
 
 def valid_json(answer: str, reference: str) -> float:
-    return parsed(answer) is not None
+    return json_in(answer) is not None
 
 
 def same_json(answer: str, reference: str) -> float:
-    return (found := parsed(answer)) is not None and found == parsed(reference)
+    return (found := json_in(answer)) is not None and same_value(found, json_in(reference))
 
 
-def last_number(text: str) -> Decimal | None:
-    for sign, digits in _NUMBER.findall(text)[-1:]:
-        return Decimal("-" * bool(sign) + digits.replace(",", ""))
-    return None
-
-
-def parsed(text: str) -> list[Any] | None:
-    """Returns the text's JSON value in a list, or None. Numbers are tagged, since to Python true equals 1."""
-
-    def tagged(digits: str) -> tuple[Decimal]:
-        return (Decimal(digits),)
-
-    try:
-        return [json.loads(text, parse_int=tagged, parse_float=tagged, parse_constant=int)]  # int refuses NaN
-    except (ValueError, RecursionError, ArithmeticError):
-        return None
-
-
-def _words(text: str) -> Counter[str]:
-    kept = "".join(char for char in text.lower() if not _is_punctuation(char))
-    return Counter(word for word in kept.split() if word not in ("a", "an", "the"))
-
-
-def _is_punctuation(char: str) -> bool:
-    return unicodedata.category(char)[0] in ("PS" if char.isascii() else "P")
+def _canonical(text: str) -> str:
+    """Returns the text without differences that no reader sees: outer space, line endings and how é is encoded."""
+    return unicodedata.normalize("NFC", text).replace("\r\n", "\n").strip()
 
 
 @dataclass(frozen=True)
 class Metric:
-    score: Callable[[Attempt], float]
-    # Says why no answer to a row could be scored, as what the metric needs, such as "a number"; or gives None.
-    lacks: Callable[[Attempt], str | None] = lambda row: None
+    score: Callable[[Attempt], float | None]  # None if it doesn't apply to the row
+    # Says why no answer to a row could be scored, and the fix, in words that follow the metric's name; or gives None.
+    fault: Callable[[Attempt], str | None] = lambda row: None
     needs_reference: bool = True
     package: str | None = None  # which the extra of the metric's name installs
     companions: tuple[str, ...] = ()  # metrics that an evaluation reports beside it
+    reads_calls: bool = False  # whether its attempts need a `call_syntax`
 
 
 def _of_texts(compare: Callable[[str, str], float]) -> Callable[[Attempt], float]:
     return lambda attempt: compare(attempt.answer, attempt.reference or "")
 
 
-def _unless(read: Callable[[str], object], needed: str) -> Callable[[Attempt], str | None]:
-    return lambda row: needed if read(row.reference or "") is None else None
+def _needs(
+    needed: str, read: Callable[[str], object], other: str = "another metric"
+) -> Callable[[Attempt], str | None]:
+    """Returns the `fault` of a metric whose references `read` must be able to read."""
+
+    def fault(row: Attempt) -> str | None:
+        if read(row.reference or "") is not None:
+            return None
+        return (
+            f"needs {needed}, but the reference of the row {quote(row.id)} is {quote(row.reference)}. "
+            f"Correct the row, or choose {other}."
+        )
+
+    return fault
+
+
+def _of_calls(score: Callable[[Attempt], float]) -> Metric:
+    companions = "invented_tools", "invalid_arguments"
+    return Metric(score, tool_metrics.reference_fault, companions=companions, reads_calls=True)
 
 
 METRICS = {
     "exact_match": Metric(_of_texts(exact_match)),
-    "number": Metric(_of_texts(number), _unless(last_number, "a number")),
+    "number": Metric(
+        _of_texts(number),
+        _needs("a number", last_quantity, "another metric: math compares expressions, intervals and tuples"),
+    ),
+    "math": Metric(
+        _of_texts(same_expression),
+        _needs("an expression that math-verify can parse", expression),
+        package="math_verify",
+    ),
     "f1": Metric(_of_texts(f1)),
     "chrf": Metric(_of_texts(chrf), package="sacrebleu"),
     "valid_json": Metric(_of_texts(valid_json), needs_reference=False),
-    "json": Metric(_of_texts(same_json), _unless(parsed, "JSON")),
+    "json": Metric(_of_texts(same_json), _needs("JSON", json_in)),
+    "tool_name": _of_calls(tool_metrics.tool_name),
+    "tool_call": _of_calls(tool_metrics.tool_call),
+    "invented_tools": Metric(
+        tool_metrics.invented_tools, tool_metrics.syntax_fault, needs_reference=False, reads_calls=True
+    ),
+    "invalid_arguments": Metric(
+        tool_metrics.invalid_arguments, tool_metrics.tools_fault, needs_reference=False, reads_calls=True
+    ),
 }
 
 
@@ -114,8 +128,9 @@ def set_up(name: str) -> None:
         importlib.import_module(package)
 
 
-def score_with(name: str, attempt: Attempt) -> float:
-    return float(METRICS[name].score(attempt))
+def score_with(name: str, attempt: Attempt) -> float | None:
+    score = METRICS[name].score(attempt)
+    return None if score is None else float(score)
 
 
 def first_fault(name: str, rows: Sequence[Attempt]) -> str | None:
@@ -127,9 +142,6 @@ def first_fault(name: str, rows: Sequence[Attempt]) -> str | None:
                 f"{name} compares an answer with a reference, but the row {quote(row.id)} is a prompt alone. "
                 "Import the rows with --target, or score them with a function of your own."
             )
-        if needed := metric.lacks(row):
-            return (
-                f"{name} needs {needed}, but the reference of the row {quote(row.id)} is {quote(row.reference)}. "
-                "Correct the row, or choose another metric."
-            )
+        if fault := metric.fault(row):
+            return f"{name} {fault}"
     return None

@@ -112,7 +112,9 @@ def generate(
     judge_model: JudgeModel = None,
     judge_url: JudgeUrl = None,
     rubric: Rubric = None,
-    min_score: Annotated[float | None, option("X", "The least sum of scores; by default, 1 for each metric.")] = None,
+    min_score: Annotated[
+        float | None, option("X", "The least sum of scores; by default, 1 for each metric and 0.5 for a local judge.")
+    ] = None,
     max_new_tokens: Annotated[int, option("N", "An answer that doesn't end by then is left out.", min=1)] = 256,
     temperature: Annotated[float, option("T", "0 takes the likeliest token.")] = 0,
     samples: Annotated[int, option("N", "Answers to each prompt. Each distinct one is a row.", min=1, max=1024)] = 1,

@@ -17,7 +17,7 @@ from truetune.evaluation.scoring.scorers import Scorers
 from truetune.evaluation.written_rows import CUT_OFF, RowWriter, asked_again
 from truetune.job.base_model import folder_pin, hash_model
 from truetune.job.hashes import hash_file
-from truetune.job.schema import Cluster, Scoring
+from truetune.job.schema import JUDGE, Cluster, Scoring
 from truetune.launch.cluster.connect import ray_cluster
 from truetune.launch.display import Display
 from truetune.preflight.candidates import check_rows, find_candidates, open_unpinned, rows_of
@@ -53,10 +53,10 @@ def generate_data(options: GenerateOptions) -> None:
     with ExitStack() as stack:
         display = Display(stack.enter_context(RunDisplay()).show)
         manifest = open_unpinned(options.data)
-        teacher = _find_teacher(options, manifest, stack)
+        teacher = _find_teacher(options, manifest, kept.exists(), stack)
         pin = teacher.files.revision or folder_pin(hash_model(teacher.files))
         saved = SavedAnswers.of(kept, pin, teacher.task)
-        min_score = len(options.metrics) if options.min_score is None else options.min_score
+        min_score = _full_marks(options) if options.min_score is None else options.min_score
         writer = RowWriter(teacher.task.working_for(kept / "scores"), {"name": options.teacher, "pin": pin}, min_score)
         stack.enter_context(refusing(f"--output: {output.path} can't be written", "Choose another place.", OSError))
         batches = list(_batches(manifest, options))
@@ -83,7 +83,15 @@ def generate_data(options: GenerateOptions) -> None:
     print(f"Next: truetune train JOB {shlex.quote(f'data.train.path={options.output}')} data.train.sha256={sha256}")
 
 
+def _full_marks(options: GenerateOptions) -> float:
+    """Returns 1 for each metric. A local judge gives a probability, which is never quite 1, so its Yes is 0.5."""
+    is_local = options.scoring.judge and not options.scoring.judge.url
+    return sum(0.5 if metric == JUDGE and is_local else 1 for metric in options.metrics)
+
+
 def _check_options(options: GenerateOptions) -> None:
+    if options.scoring.judge and JUDGE not in options.metrics:
+        raise InputError("--judge-model and --rubric go with the metric judge. Add --metric judge.")
     if (options.answer or options.min_score is not None) and not options.metrics:
         raise InputError("--answer and --min-score go with a scorer. Add one, such as --metric number.")
     if not (options.temperature == 0 or 0.01 <= options.temperature <= 100):
@@ -98,14 +106,16 @@ def _names_teacher(output: Output, teacher: dict[str, str]) -> bool:
         return json.dumps(teacher, ensure_ascii=False).encode() in file.readline(MAX_ROW_BYTES)
 
 
-def _find_teacher(options: GenerateOptions, manifest: Manifest, copies: ExitStack) -> Candidate:
+def _find_teacher(options: GenerateOptions, manifest: Manifest, resumes: bool, copies: ExitStack) -> Candidate:
     """Returns the teacher, once every row is known to be one that it can answer."""
     for where, row in rows_of(manifest.chunks):
         if row.conversation and row.conversation.tools:
             raise ManifestError(
                 f"{where}: the row has tools, and a teacher's calls can't be read back from its text. Leave it out."
             )
-    scorers = Scorers.of(options.metrics, options.answer, ("--metric", "--answer"), options.scoring)
+    scorers = Scorers.of(
+        options.metrics, options.answer, ("--metric", "--answer"), options.scoring, tries_judge=not resumes
+    )
     [found] = find_candidates([options.teacher], scorers, options.chat_template, options.trust_remote_code, copies)
     task = replace(found.task, tokenizer=found.task.tokenizer.for_prompts, temperature=options.temperature)
     task = replace(task, seed=options.seed if options.temperature else 0)

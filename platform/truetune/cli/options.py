@@ -43,10 +43,11 @@ def scoring_of(timeout: float, model: str | None, url: str | None, rubric: str |
 
     from truetune.job.file import broken_rule
     from truetune.job.schema import Scoring
+    from truetune.preflight.judges import with_its_folder
 
     judge = {key: value for key, value in {"model": model, "url": url, "rubric": rubric}.items() if value is not None}
     try:
-        return Scoring.model_validate({"timeout_seconds": timeout, "judge": judge or None})
+        scoring = Scoring.model_validate({"timeout_seconds": timeout, "judge": judge or None})
     except ValidationError as errors:
         error = errors.errors()[0]
         flag = {"model": "--judge-model", "url": "--judge-url", "rubric": "--rubric"}.get(
@@ -54,3 +55,4 @@ def scoring_of(timeout: float, model: str | None, url: str | None, rubric: str |
         )
         fault = "a judge needs it. Add it" if error["type"] == "missing" else f"{broken_rule(error)}. Change it"
         raise InputError(f"{flag}: {fault}.") from None
+    return scoring.model_copy(update={"judge": scoring.judge and with_its_folder(scoring.judge)})

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -27,6 +28,7 @@ from truetune.storage.location import locate, redacted
 
 Split = Literal["train", "val"]
 TEACHER = "distill.teacher"
+JUDGE = "judge"  # the metric's name
 NEW_TOKENS = 256  # the default length of an answer that has no reference to go by
 FINE_TUNING_RATES = 2e-4, 2e-5  # the default learning rates, with LoRA and for every weight
 FROM_SCRATCH_RATE = 6e-4
@@ -51,6 +53,16 @@ def _location(name: str) -> str:
     if name.lower().startswith(("http://", "https://")):
         raise ValueError("it must be a path or a storage URI such as s3://bucket/folder, not a web address")
     return str(Path(name).expanduser()) if name.startswith("~/") else name
+
+
+def _web_address(url: str) -> str:
+    if re.search("[@?#]", url) or redacted(url) != url:
+        raise ValueError("it must hold no credentials or query, since a key belongs in TRUETUNE_JUDGE_API_KEY")
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        if re.fullmatch(r"https?://[^\s\\]+", url) and parts.hostname and parts.port != 0:
+            return url
+    raise ValueError("it must be a web address, such as http://127.0.0.1:8080/v1")
 
 
 T = TypeVar("T")
@@ -398,7 +410,7 @@ class Preference(Section):
 
 class Eval(Section):
     metrics: ScorerNames
-    """Any of `exact_match`, `number`, `f1`, `chrf`, `valid_json` and `json`, or your own `file.py:function`."""
+    """Built-in metrics such as `exact_match`, `number` and `judge`, or your own `file.py:function`."""
     answer: Pattern | None = None
     """A regular expression. Its last match, or that match's group 1, stands for an answer and for a reference."""
     rows: Count = 200
@@ -440,8 +452,10 @@ class Judge(Section):
     """The name that the server knows it by; or with no `url`, a hub id, a folder or a run."""
     rubric: str = Field(min_length=1, max_length=20_000)
     """What makes an answer good, in your own words."""
-    url: Text | None = None
-    """An OpenAI-compatible server, such as `http://127.0.0.1:8080/v1`."""
+    url: Annotated[Text, AfterValidator(_web_address)] | None = None
+    """An OpenAI-compatible server, such as `http://127.0.0.1:8080/v1`. Its key is in `TRUETUNE_JUDGE_API_KEY`."""
+    revision: Text | None = None
+    """The commit of a judge from the hub. Left out: the latest. A run records it and keeps to it."""
 
 
 class Scoring(Section):
@@ -687,6 +701,10 @@ class Job(Section):
     def on_policy(self) -> Grpo | Distill | None:
         """The section that has the model write the answers that it trains on, if there is one."""
         return next((section for _, section in self if getattr(section, "on_policy", False)), None)
+
+    @property
+    def uses_judge(self) -> bool:
+        return JUDGE in [*(self.eval.metrics if self.eval else ()), *(self.grpo.rewards if self.grpo else ())]
 
     @property
     def answers_per_prompt(self) -> int:

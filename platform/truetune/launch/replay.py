@@ -2,14 +2,17 @@
 
 from truetune import __version__
 from truetune.errors import InputError
+from truetune.evaluation.scoring.judge.scorer import NotStored, ReplayedJudge
+from truetune.job.schema import JUDGE
 from truetune.launch.display import Display
 from truetune.launch.run import make_model
 from truetune.preflight.checks import check_inputs
 from truetune.runs.checkpoints import Checkpoints
 from truetune.runs.environment import changes, library_versions
 from truetune.runs.failure import translate_errors
-from truetune.runs.folder import RunFolder
-from truetune.runs.record import finished_record, read_record, write_record
+from truetune.runs.folder import RunFolder, read_json
+from truetune.runs.identity import JUDGE_PINS
+from truetune.runs.record import RunRecord, finished_record, read_record, write_record
 from truetune.runs.verification import Finding, recorded_job
 from truetune.storage.location import copy_tree
 
@@ -22,6 +25,7 @@ def replay(folder: RunFolder, after_step: int, workers: int | None, display: Dis
         choices = ", ".join(map(str, [0, *checkpoints.steps()]))
         raise InputError(f"--from: {folder.path} has no checkpoint of step {after_step}. Choose from {choices}.")
     job = recorded_job(record).with_values("cluster", workers=workers).model_copy(update={"output": str(scratch.path)})
+    subject = f"from step {after_step}" if after_step else "from the start"
     with folder.lock(), translate_errors(folder):
         scratch.path.remove_tree()
         try:
@@ -30,8 +34,10 @@ def replay(folder: RunFolder, after_step: int, workers: int | None, display: Dis
             for step in checkpoints.steps():
                 if step == after_step or (step < after_step and job.train.keep == "best"):
                     copy_tree(checkpoints.path(step), Checkpoints(scratch, checkpoints.run_id).path(step))
-            make_model(check_inputs(job, folder.record), display)
+            make_model(check_inputs(job, folder.record, judge=_stored_judge(folder, record)), display)
             replayed = read_record(scratch).outputs
+        except NotStored as error:
+            return Finding("replay", subject, [str(error)])
         finally:
             scratch.path.remove_tree()
     # An adapter is all that was trained. Another release may round its merge otherwise.
@@ -47,4 +53,15 @@ def replay(folder: RunFolder, after_step: int, workers: int | None, display: Dis
     if faults:
         faults += [f"in the middle of the run, {change}" for change in record.changes]
         faults += changes({"versions": record.versions}, {"versions": library_versions()})
-    return Finding("replay", f"from step {after_step}" if after_step else "from the start", faults)
+    return Finding("replay", subject, faults)
+
+
+def _stored_judge(folder: RunFolder, record: RunRecord) -> ReplayedJudge | None:
+    """Returns the run's stored scores as a judge, so that a replay needs neither its server nor its model."""
+    if not record.job.uses_judge:
+        return None
+    if pins := [record.identity[key] for key in JUDGE_PINS if key in record.identity]:
+        return ReplayedJudge(pins[0], folder.scores, makes_the_model=True)
+    last = max((path.name for path in folder.answers.glob("step-*.json")), default=None)
+    pin = read_json(folder.answers / last)["eval"]["metrics"].get(JUDGE, "") if last else ""
+    return ReplayedJudge(pin, folder.scores, makes_the_model=False)

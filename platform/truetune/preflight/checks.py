@@ -14,7 +14,7 @@ from truetune.data.plan import Plan, training_plan, validation_plan
 from truetune.data.rows import PREFERENCE
 from truetune.data.teacher_cache import TeacherCache, teacher_cache
 from truetune.errors import InputError, ManifestError, StorageError, counted, quote, require_extra
-from truetune.evaluation.scoring.scorers import Scorers
+from truetune.evaluation.scoring.scorers import Scorer, Scorers
 from truetune.evaluation.task import Task
 from truetune.job.base_model import find_model, folder_pin, hash_model
 from truetune.job.model_files import ModelFiles
@@ -22,6 +22,7 @@ from truetune.job.named_template import BUILT_IN
 from truetune.job.schema import TEACHER, Job, Split, Train
 from truetune.preflight.advice import quantisation_warnings, rate_warnings
 from truetune.preflight.defaults import for_data_size, gpu_pack_tokens, is_for_gpus
+from truetune.preflight.judges import find_judge
 from truetune.preflight.memo import Memo
 from truetune.preflight.model_info import ModelInfo, read_model_info
 from truetune.preflight.on_policy import OnPolicyJob, find_rewards
@@ -125,15 +126,15 @@ class CheckedData:
         return [line for index in self.indexes.values() for line in index.rejections]
 
 
-def check_inputs(job: Job, job_path: AnyPath, memo: Memo | None = None) -> Inputs:
-    """Makes the quick checks: of the pins, the models' names and the output."""
+def check_inputs(job: Job, job_path: AnyPath, memo: Memo | None = None, judge: Scorer | None = None) -> Inputs:
+    """Makes the quick checks: of the pins, the models' names and the output. A `judge` replaces the job's."""
     try:
-        return _check_inputs(job, job_path, memo or Memo())
+        return _check_inputs(job, job_path, memo or Memo(), judge)
     except StorageError as error:  # so early, it is the job or the environment that is wrong
         raise InputError(str(error)) from None
 
 
-def _check_inputs(given: Job, job_path: AnyPath, memo: Memo) -> Inputs:
+def _check_inputs(given: Job, job_path: AnyPath, memo: Memo, judge: Scorer | None) -> Inputs:
     folder = RunFolder(locate(str(given.output)).absolute())
     record = earlier_record(folder)
     began = record if record and record.began else None
@@ -148,9 +149,11 @@ def _check_inputs(given: Job, job_path: AnyPath, memo: Memo) -> Inputs:
     for section in (section for section, source in job.sources.items() if source.quantize):
         require_extra("qlora", "bitsandbytes", f"{section}.quantize")
     named_files = [(key, pin.path, pin.sha256) for key, pin in job.data.pins.items()]
+    if not judge:
+        job, judge = find_judge(job, memo)
     manifests, scorers = (
         memo.get("manifests", open_manifests, job.data, job_path, key=named_files),
-        find_scorers(job, bool(began)),
+        find_scorers(job, bool(began), judge),
     )
     folder.path.check_writable("output")
     if job.data.cache:
@@ -177,7 +180,7 @@ def _check_inputs(given: Job, job_path: AnyPath, memo: Memo) -> Inputs:
         pins["model.chat_template"] = hashlib.sha256(template.encode()).hexdigest()
     if scorers and job.train.selects:
         pins |= {f"eval.metrics.{each.name}": each.pin for each in scorers.each if each.pin}
-    if rewards := find_rewards(job):
+    if rewards := find_rewards(job, bool(began), judge):
         pins |= {f"grpo.rewards.{each.name}": each.pin for each in rewards.each if each.pin}
     named = pins | job.identity()
     inherited = []

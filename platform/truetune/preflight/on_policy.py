@@ -7,19 +7,18 @@ from truetune.data.index import ExampleIndex, SplitIndex
 from truetune.data.mixture import Part
 from truetune.data.plan import Plan, training_plan, validation_plan
 from truetune.data.tokenize.question import Question
-from truetune.evaluation.scoring.scorers import Scorers
+from truetune.evaluation.scoring.scorers import Scorer, Scorers
 from truetune.evaluation.task import Task
 from truetune.job.schema import Blend, Job
 from truetune.preflight.defaults import is_for_gpus
 from truetune.preflight.model_info import ModelInfo
 
 
-def find_rewards(job: Job) -> Scorers | None:
-    return (
-        Scorers.of(job.grpo.rewards, job.grpo.answer, ("grpo.rewards", "grpo.answer"), job.scoring)
-        if job.grpo
-        else None
-    )
+def find_rewards(job: Job, resumes: bool = False, judge: Scorer | None = None) -> Scorers | None:
+    if not job.grpo:
+        return None
+    keys = "grpo.rewards", "grpo.answer"
+    return Scorers.of(job.grpo.rewards, job.grpo.answer, keys, job.scoring, judge, tries_judge=not resumes)
 
 
 def _questions(index: SplitIndex) -> Iterator[Question]:

@@ -9,7 +9,7 @@ from truetune.data.tokenize.question import Question
 from truetune.errors import InputError, nearest, quote
 from truetune.evaluation.questions import choose_questions, usual_room
 from truetune.evaluation.scoring.metrics import with_companions
-from truetune.evaluation.scoring.scorers import Scorers
+from truetune.evaluation.scoring.scorers import Scorer, Scorers
 from truetune.evaluation.task import UNSTOPPED, Task
 from truetune.job.schema import Job
 from truetune.preflight.model_info import ModelInfo
@@ -34,10 +34,12 @@ class RunTasks:
         return []
 
 
-def find_scorers(job: Job, resumes: bool = False) -> Scorers | None:
+def find_scorers(job: Job, resumes: bool = False, judge: Scorer | None = None) -> Scorers | None:
     """Returns the job's scorers, and refuses a train.best_by that is never reported or has no direction."""
     keys = "eval.metrics", "eval.answer"
-    scorers = Scorers.of(with_companions(job.eval.metrics), job.eval.answer, keys, job.scoring) if job.eval else None
+    scorers = None
+    if job.eval:
+        scorers = Scorers.of(with_companions(job.eval.metrics), job.eval.answer, keys, job.scoring, judge, not resumes)
     of_objective = getattr(job.objective_settings, "metrics", ())
     for name in set(of_objective).intersection(scorers.names if scorers else ()):
         raise InputError(f"eval.metrics: this job's loss has a metric {name} too. Rename the function.")

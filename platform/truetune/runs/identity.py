@@ -7,9 +7,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from truetune.errors import InputError, quote
-from truetune.job.schema import NOT_INHERITED, Job, Section, flatten
+from truetune.job.schema import JUDGE, NOT_INHERITED, Job, Scoring, Section, flatten
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import CorrectedScorer, RunRecord
+
+JUDGE_PINS = f"grpo.rewards.{JUDGE}", f"eval.metrics.{JUDGE}"  # the keys of an identity that hold a judge's hash
 
 
 def as_recorded(job: Job, recorded: Job) -> Job:
@@ -23,10 +25,21 @@ def as_recorded(job: Job, recorded: Job) -> Job:
         if job.eval and recorded.eval:
             values["eval"] = _filled(job.eval, recorded.eval)
         values.setdefault("eval", recorded.eval)
+    values["scoring"] = _with_recorded_judge(job.scoring, recorded.scoring)
     try:
         return Job.model_validate(values)
     except ValidationError:  # what it does say contradicts the record, so it will be refused as another job
         return job
+
+
+def _with_recorded_judge(scoring: Scoring, recorded: Scoring) -> Scoring:
+    """Fills in the run's judge if the job has none, and if it names the same model, where that model was found."""
+    judge, then = scoring.judge, recorded.judge
+    if then and "judge" not in scoring.model_fields_set:
+        return scoring.model_copy(update={"judge": then})
+    if then and judge and judge.model == then.model:
+        return scoring.model_copy(update={"judge": judge.with_defaults(url=then.url, revision=then.revision)})
+    return scoring
 
 
 def _filled(section: Section, recorded: Section) -> dict[str, Any]:
@@ -80,14 +93,16 @@ def refuse_another_job(folder: RunFolder, record: RunRecord, now: dict[str, Any]
     """Raises unless the identity `now` is that of the recorded run."""
     then = record.identity | record.job.identity()
     changes = [
-        f"{key} was {quote(then.get(key), 70)} and is now {quote(now.get(key), 70)}"
+        "scoring.judge has another rubric or model"
+        if key in JUDGE_PINS and record.job.uses_judge and key in then and key in now
+        else f"{key} was {quote(then.get(key), 70)} and is now {quote(now.get(key), 70)}"
         for key in sorted(then.keys() | now.keys())
         if now.get(key) != then.get(key)
     ]
     if not changes:
         return
     message = (
-        f"{folder.path}: holds a run of another job: {'; '.join(changes)}. "
+        f"{folder.path}: holds a run of another job: {'; '.join(dict.fromkeys(changes))}. "
         "Undo the change to carry on with that run, or set another output."
     )
     if "adapter" in record.outputs:

@@ -3,7 +3,6 @@
 Any free text may quote a row: a log, a warning, an error. So only what is known to hold none is sent.
 """
 
-import ipaddress
 import re
 from dataclasses import replace
 from typing import Any
@@ -11,7 +10,7 @@ from urllib.parse import urlsplit
 
 from truetune.runs.record import RunRecord
 from truetune.signals.digest import Problem
-from truetune.storage.uris import without_credentials
+from truetune.storage.loopback import is_loopback
 from truetune.tracking.store import database_of
 
 HELD_BACK = "(held back, since it may quote a row)"
@@ -34,18 +33,8 @@ def gets_rows(setting: bool | None, uri: str, artifact_uri: str) -> bool:
         return setting
     artifacts = urlsplit(artifact_uri)
     is_beside_the_store = artifacts.scheme in ("", "file", "mlflow-artifacts") and not artifacts.netloc
-    is_served_here = artifacts.scheme in ("http", "https", "mlflow-artifacts") and _is_loopback(artifact_uri)
-    return (database_of(uri) is not None or _is_loopback(uri)) and (is_beside_the_store or is_served_here)
-
-
-def _is_loopback(uri: str) -> bool:
-    try:
-        host = urlsplit(without_credentials(uri)).hostname or ""
-        if re.search(r"[?&](host|hostaddr|service)=", uri):  # a database's option that overrules the host
-            return False
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:  # any other name may stand for any machine
-        return False
+    is_served_here = artifacts.scheme in ("http", "https", "mlflow-artifacts") and is_loopback(artifact_uri)
+    return (database_of(uri) is not None or is_loopback(uri)) and (is_beside_the_store or is_served_here)
 
 
 def record_to_send(record: RunRecord, with_rows: bool) -> dict[str, Any]:

@@ -35,7 +35,9 @@ class _Killed(NoResult):
 class Pool:
     """Starts one process, and more while calls are slow and there is memory for them. Threads may share it."""
 
-    def __init__(self) -> None:
+    def __init__(self, grows: bool = True) -> None:
+        self._grows = grows
+        self.single: Pool = Pool(grows=False) if grows else self  # one process, which is closed with this pool's
         self._changed = threading.Condition()
         self._idle: list[_Process] = []
         self._busy: set[_Process] = set()
@@ -83,6 +85,8 @@ class Pool:
                 process.end()
             self._idle = []
             self._changed.notify_all()
+        if self._grows:
+            self.single.close()
 
     def _take(self) -> "_Process":
         with self._changed:
@@ -98,6 +102,8 @@ class Pool:
     def _wants_another(self) -> bool:
         if not self._busy:
             return True
+        if not self._grows:
+            return False
         now, starts = time.monotonic(), [each.working_since for each in self._busy if each.working_since]
         if not starts or (statistics.median(self._durations) < USUALLY_SLOW_S and now - min(starts) < NOW_SLOW_S):
             return False

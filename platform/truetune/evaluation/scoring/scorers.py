@@ -2,9 +2,11 @@
 
 import functools
 import re
+import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Protocol, TypeVar
@@ -12,10 +14,11 @@ from typing import Protocol, TypeVar
 from truetune.errors import InputError, Stopped, nearest, quote, refusing, require_extra
 from truetune.evaluation.scoring.attempt import Attempt, Score, ScorerError, picked_out
 from truetune.evaluation.scoring.functions import Function
+from truetune.evaluation.scoring.judge.scorer import JudgeScorer, ReplayedJudge
 from truetune.evaluation.scoring.metrics import METRICS, first_fault, score_with, set_up
-from truetune.evaluation.scoring.pool import NoResult, Pool
-from truetune.job.schema import Scoring
-from truetune.storage.location import Location, locate
+from truetune.evaluation.scoring.place import Place
+from truetune.job.schema import JUDGE, Scoring
+from truetune.storage.location import locate
 
 T = TypeVar("T")
 MAX_BYTES = 2**20  # of a function's file
@@ -24,27 +27,7 @@ TAKEN += ["ce_loss", "reward_margin", "reward_accuracy", "logprob_gap", "cut_off
 TAKEN += ["token_accuracy", "reasons"]
 CHECKED_TOGETHER = 256  # rows
 LONGEST_BARE = 100  # characters of a reference that may stand for itself where the answer's pattern finds nothing
-PATIENCE_S = 2.0  # how long a stop waits for the scores that are under way
-
-
-@dataclass(frozen=True)
-class Place:
-    """Where scorers work: their processes, and what the command that they work for provides."""
-
-    settings: Scoring
-    store: Location | None = None  # a folder for scores that must not be asked for twice
-    should_stop: Callable[[], bool] = bool  # asked while a call is slow
-    pool: Pool = field(default_factory=Pool, compare=False)
-
-    def call(
-        self, work: Callable[[], T], what: str, setup: Callable[[], object] | None = None, pin: str | None = None
-    ) -> T:
-        """Runs `work` in a scorer's process. `what` opens the message if that gives no result."""
-        try:
-            return self.pool.call(work, self.settings.timeout_seconds, setup)
-        except NoResult as cause:
-            fix = "Correct it, or raise the time limit, scoring.timeout_seconds or --timeout."
-            raise ScorerError(f"{what} {cause}. {fix if 'took' in str(cause) else 'Correct it.'}", pin) from None
+PATIENCE_S = 2.0  # how long a stop or a failure waits for the scores that are under way
 
 
 class Scorer(Protocol):
@@ -97,20 +80,26 @@ class Scorers:
     pattern: str | None  # its last match stands for an answer, and for a reference
     keys: tuple[str, str]  # what messages call the two: job keys or flags
     place: Place
+    tries_judge: bool = False  # whether `check` may ask the judge. A command that resumes has done so before.
 
     @staticmethod
     def of(
-        metrics: Sequence[str], pattern: str | None, keys: tuple[str, str], settings: Scoring | None = None
+        metrics: Sequence[str],
+        pattern: str | None,
+        keys: tuple[str, str],
+        settings: Scoring | None = None,
+        judge: Scorer | None = None,
+        tries_judge: bool = False,
     ) -> "Scorers":
-        """Finds the metrics by their names, or as file.py:function."""
+        """Finds the metrics by their names, or as file.py:function. A `judge` takes the place of the settings' own."""
         settings = settings or Scoring()
-        scorers = tuple(_find(metric, keys[0], settings) for metric in metrics)
+        scorers = tuple(judge if judge and metric == JUDGE else _find(metric, keys[0], settings) for metric in metrics)
         names = [scorer.name for scorer in scorers]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise InputError(f"{keys[0]}: two metrics are named {repeated[0]}. Keep one, or rename the function.")
         with refusing(f"{keys[1]}: {quote(pattern)} isn't a regular expression", "Correct it.", re.error):
             re.compile(pattern or "")
-        return Scorers(scorers, pattern, keys, Place(settings))
+        return Scorers(scorers, pattern, keys, Place(settings), tries_judge)
 
     @property
     def names(self) -> list[str]:
@@ -127,7 +116,7 @@ class Scorers:
             for batch in ([range(len(group))] if scorer.takes_groups else [[index] for index in range(len(group))])
         ]
         found = self._side_by_side(
-            [partial(scorer, [groups[number][index] for index in batch], self.place) for scorer, number, batch in calls]
+            [partial(scorer, [groups[number][index] for index in batch]) for scorer, number, batch in calls]
         )
         scores: list[list[dict[str, Score]]] = [[{} for _ in group] for group in groups]
         for (scorer, number, batch), some in zip(calls, found, strict=True):
@@ -143,14 +132,19 @@ class Scorers:
         rest, built_in = iter(perfect), [scorer.name for scorer in self.each if isinstance(scorer, BuiltIn)]
         try:
             for number, rows in enumerate(iter(lambda: list(islice(rest, CHECKED_TOGETHER)), []) if self.each else ()):
-                picked = self._picked_out(rows) if self.pattern else rows
+                picked = self._picked_out(rows, self.place) if self.pattern else rows
                 for row, part in zip(rows, picked, strict=True):
                     self._check_pattern(row, part)
                 for name in built_in:
                     if fault := self.place.call(partial(first_fault, name, picked), name, _setup_of(name)):
                         raise InputError(f"{self.keys[0]}: {fault}")
                 if not number:
-                    self.score([rows[:1]])
+                    tried = [
+                        each
+                        for each in self.each
+                        if self.tries_judge or not isinstance(each, JudgeScorer | ReplayedJudge)
+                    ]
+                    replace(self, each=tuple(tried)).score([rows[:1]])
         finally:
             self.place.pool.close()
 
@@ -162,27 +156,35 @@ class Scorers:
                 f"{quote(reference)}. Make it match the references as well as the answers, or make them bare answers."
             )
 
-    def _picked_out(self, attempts: Sequence[Attempt]) -> list[Attempt]:
+    def _picked_out(self, attempts: Sequence[Attempt], place: Place) -> list[Attempt]:
         if not attempts:
             return []
         what = f"{self.keys[1]}: {quote(self.pattern)}, on the row {quote(attempts[0].id)} or one just after it,"
-        return self.place.call(partial(picked_out, str(self.pattern), attempts), what)
+        return place.call(partial(picked_out, str(self.pattern), attempts), what)
 
-    def _side_by_side(self, calls: Sequence[Callable[[], T]]) -> list[T]:
+    def _side_by_side(self, calls: Sequence[Callable[[Place], T]]) -> list[T]:
         """Returns the calls' results, or raises the error of the first that fails, whichever ends sooner."""
-        threads = ThreadPoolExecutor(self.place.settings.concurrency, "scorer")
-        futures = [threads.submit(call) for call in calls]
+        threads, given_up = ThreadPoolExecutor(self.place.settings.concurrency, "scorer"), threading.Event()
+        place, listen_at = replace(self.place, is_given_up=given_up.is_set), time.monotonic() + PATIENCE_S
+        futures = []
         try:
+            futures = [threads.submit(call, place) for call in calls]
             for future in futures:
-                while wait([future], PATIENCE_S).not_done:
+                while wait([future], max(0, listen_at - time.monotonic())).not_done:
                     if self.place.should_stop():
                         raise Stopped("Stopped while a scorer was at work.")
+                    listen_at = time.monotonic() + PATIENCE_S
                 future.result()
-        except BaseException:
+        except (ScorerError, Stopped):
             threads.shutdown(wait=False, cancel_futures=True)
-            self.place.pool.close()
+            if place.store:  # what a judge has been asked is still stored, if it comes soon
+                wait([future for future in futures if future.running()], PATIENCE_S)
             raise
-        threads.shutdown()
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+            given_up.set()
+            if sum(future.done() for future in futures) < len(calls):
+                self.place.pool.close()
         return [future.result() for future in futures]
 
 
@@ -193,11 +195,17 @@ def _setup_of(metric: str) -> Callable[[], object]:
 
 def _find(metric: str, key: str, settings: Scoring) -> Scorer:
     file, colon, name = metric.rpartition(":")
+    if metric == JUDGE:
+        if not settings.judge:
+            fix = "Add --judge-model and --rubric" if key.startswith("--") else "Add scoring.judge: {model, rubric}"
+            raise InputError(f"{key}: judge needs a model and a rubric. {fix}, and the URL if a server has the model.")
+        return JudgeScorer.of(settings.judge)
     if not colon:
+        known = [*METRICS, JUDGE]
         if metric not in METRICS:
-            fix = f"Did you mean {match}?" if (match := nearest(metric, METRICS)) else "Name a known one."
+            fix = f"Did you mean {match}?" if (match := nearest(metric, known)) else "Name a known one."
             raise InputError(
-                f"{key}: {quote(metric)} is no metric. {fix} They are {', '.join(METRICS)} and file.py:function."
+                f"{key}: {quote(metric)} is no metric. {fix} They are {', '.join(known)} and file.py:function."
             )
         if package := METRICS[metric].package:
             require_extra(metric, package, f"{key}: {metric}")

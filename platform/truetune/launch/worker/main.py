@@ -19,6 +19,7 @@ from truetune.data.examples import Step
 from truetune.data.shares import Shares
 from truetune.distributed.group import Group
 from truetune.errors import BadNumbers, InputError, Stopped
+from truetune.evaluation.scoring.pool import Pool
 from truetune.job.schema import Cluster, Train
 from truetune.launch.cluster.visibility import SHARE_IT, this_node
 from truetune.launch.worker.answering import log_samples, task_metrics
@@ -164,10 +165,20 @@ def _take_device(cluster: Cluster, train: Train, recorded: dict[str, Any] | None
 
 
 def _with_scorers_here(config: WorkerConfig) -> WorkerConfig:
-    """Has the scorers keep their scores in the run's folder, and give up a slow call when the run is asked to stop."""
+    """Has the scorers keep their scores in the run's folder, and give up a slow call when the run is asked to stop.
+
+    Metrics and rewards share their processes, so that a local judge is loaded once, on this worker's GPU.
+    """
+    pool, gpu = (
+        Pool(),
+        torch.cuda.current_device() if config.cluster.gpus_per_worker and torch.cuda.is_available() else 0,
+    )
 
     def here(task: Any) -> Any:
-        return task and task.working_for(config.folder.scores, lambda: ray.get(config.coordinator.stopping.remote()))
+        if not (task and task.scorers):
+            return task
+        task = replace(task, scorers=replace(task.scorers, place=replace(task.scorers.place, pool=pool, gpu=gpu)))
+        return task.working_for(config.folder.scores, lambda: ray.get(config.coordinator.stopping.remote()))
 
     tasks, trainer = (
         replace(config.tasks, task=here(config.tasks.task)),

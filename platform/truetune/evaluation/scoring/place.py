@@ -1,0 +1,43 @@
+"""Where scorers work: their processes, and what the command that they work for provides."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from truetune.errors import Stopped
+from truetune.evaluation.scoring.attempt import ScorerError
+from truetune.evaluation.scoring.pool import NoResult, Pool
+from truetune.job.schema import Scoring
+from truetune.storage.location import Location
+
+T = TypeVar("T")
+RAISE_THE_LIMIT = "Or raise the time limit, scoring.timeout_seconds or --timeout."
+
+
+@dataclass(frozen=True)
+class Place:
+    settings: Scoring
+    store: Location | None = None  # a folder for scores that must not be asked for twice
+    should_stop: Callable[[], bool] = bool  # asked while scoring is slow
+    pool: Pool = field(default_factory=Pool, compare=False)
+    gpu: int = 0  # the one that a local judge takes, where there are any
+    is_given_up: Callable[[], bool] = bool  # whether the scores that are under way are no longer wanted
+
+    def call(
+        self, work: Callable[[], T], what: str, setup: Callable[[], object] | None = None, pin: str | None = None
+    ) -> T:
+        """Runs `work` in a scorer's process. `what` opens the message if that gives no result."""
+        try:
+            return self.pool.call(work, self.settings.timeout_seconds, setup)
+        except NoResult as cause:
+            fix = "Correct it, or raise the time limit, scoring.timeout_seconds or --timeout."
+            raise ScorerError(f"{what} {cause}. {fix if 'took' in str(cause) else 'Correct it.'}", pin) from None
+
+    def with_one_process(self) -> "Place":
+        """Returns a place whose calls take turns in one process, for a scorer that holds a model."""
+        return replace(self, pool=self.pool.single)
+
+    def raise_if_given_up(self) -> None:
+        """A scorer that waits outside the pool calls this often, so that nothing has to wait for it."""
+        if self.is_given_up():
+            raise Stopped("Stopped while a scorer was at work.")

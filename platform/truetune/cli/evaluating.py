@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
+from truetune.cli.eval_tracking import track_figures
 from truetune.cli.progress import RunDisplay
 from truetune.errors import InputError, quote
 from truetune.evaluation.comparison import Scores, compare, describe_comparison
@@ -74,7 +75,8 @@ def evaluate(options: EvalOptions) -> None:
                     f"{model['unstopped']:.0%} of the answers of {model['name']} didn't stop, and were scored as they "
                     "were cut off. Raise --max-new-tokens, or have --answer pick out the part that counts."
                 )
-    print(json.dumps(comparison) if options.as_json else "\n".join(describe_comparison(comparison)))
+    print(json.dumps(comparison) if options.as_json else "\n".join(describe_comparison(comparison)), flush=True)
+    track_figures(candidates, scores, rows, options.max_new_tokens)
 
 
 def _directions(options: EvalOptions) -> Directions:

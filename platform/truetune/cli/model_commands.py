@@ -111,7 +111,7 @@ def eval_(
 ) -> None:
     """Score models on a manifest, and say whether they differ by more than noise.
 
-    It runs on the cluster that RAY_ADDRESS names, or else here with no Ray.
+    It runs on the cluster that RAY_ADDRESS names, or else here with no Ray. A run's figures go to that run in MLflow.
     """
     from truetune.cli.evaluating import EvalOptions, evaluate
 

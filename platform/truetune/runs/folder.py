@@ -31,6 +31,7 @@ class RunFolder:
     answers = _entry("answers")
     losses = _entry("losses")
     scores = _entry("scores")  # a judge's, so that none is asked for twice
+    figures = _entry("figures")  # what `truetune eval` has measured of the finished run
     start = _entry("start")  # the random first weights of a model that is trained from scratch
     start_adapter = _entry("start/adapter_model.safetensors")  # a copy of the weights of model.adapter
     adapter = _entry("adapter")

@@ -131,12 +131,11 @@ class MlflowRun:
                 self.client.delete_run(run.info.run_id)
 
     def _search(self) -> list[Any]:
-        query = f"tags.`{RUN_TAG}` = '{int(self.record.run_id, 16):032x}'"
-        return self.client.search_runs(self._experiment_ids, query, order_by=["attributes.run_id"])
+        return search_runs(self.client, self._experiment_ids, self.record.run_id)
 
     def _find_or_create(self, experiment_id: str) -> Any:
         if runs := self._search():
-            return max(runs, key=lambda run: len(run.data.params))  # a duplicate has none
+            return runs[0]
         started = round(self.record.started * 1000)
         tags = {RUN_TAG: self.record.run_id, "mlflow.source.name": "truetune train"}
         if sweep := self.record.sweep:
@@ -177,6 +176,13 @@ class MlflowRun:
         names = {key: key if key == "mlflow.runName" else f"truetune.{key}" for key in values}
         tags = [RunTag(names[key], str(value)) for key, value in values.items() if value not in (None, "")]
         self.client.log_batch(self.id, tags=tags, synchronous=True)
+
+
+def search_runs(client: Any, experiment_ids: list[str], run_id: str) -> list[Any]:
+    """Returns the MLflow runs of the run with this id of ours: the real one, and then any duplicates."""
+    query = f"tags.`{RUN_TAG}` = '{int(run_id, 16):032x}'"
+    runs = client.search_runs(experiment_ids, query, order_by=["attributes.run_id"])
+    return sorted(runs, key=lambda run: -len(run.data.params))  # a duplicate has none
 
 
 def _public_record(folder: RunFolder) -> RunRecord:

@@ -1,5 +1,6 @@
 """Resolves MLflow's tracking URI, connects to the store, and reports its outages."""
 
+import importlib
 import logging
 import os
 import re
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 SQLITE = "sqlite:///"
+DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 LOCAL_STORE = f"{SQLITE}runs/mlflow.db"
 TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 SECRET_VARIABLES = ("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN", "DATABRICKS_TOKEN", "PGPASSWORD")
@@ -87,19 +89,32 @@ def request_timeout(seconds: int) -> Iterator[None]:
         os.environ[TIMEOUT] = before
 
 
-def connect(uri: str, experiment: str) -> tuple["MlflowClient", str]:
-    """Returns a client and the experiment's id. Creates the store and the experiment if they don't exist."""
+def import_mlflow(uri: str) -> None:
+    """Imports as much of MLflow as this store needs, with our defaults."""
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
-    from mlflow import MlflowClient, MlflowException
-
+    importlib.import_module("mlflow.store.tracking.sqlalchemy_store" if uri.startswith(DATABASES) else "mlflow")
     logging.getLogger("mlflow").setLevel(logging.ERROR)
+
+
+def open_client(uri: str) -> "MlflowClient":
+    """Returns a client. Creates a SQLite store that doesn't exist."""
+    import_mlflow(uri)
+    from mlflow import MlflowClient
+
     database = database_of(uri)
     if database and not database.exists():
         _create(database)
     if database:
         follow_move(database)
-    client = MlflowClient(uri, registry_uri=uri)
+    return MlflowClient(uri, registry_uri=uri)
+
+
+def connect(uri: str, experiment: str) -> tuple["MlflowClient", str]:
+    """Returns a client and the experiment's id. Creates the store and the experiment if they don't exist."""
+    client, database = open_client(uri), database_of(uri)
+    from mlflow import MlflowException
+
     found = client.get_experiment_by_name(experiment)
     if not found:
         artifacts = database.with_name(ARTIFACTS).as_uri() if database else None

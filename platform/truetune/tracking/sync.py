@@ -8,7 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from truetune.errors import InputError
+from truetune.job.grid import TRIALS
 from truetune.runs.failure import is_failure
+from truetune.runs.figures import read_figures
 from truetune.runs.folder import RunFolder, read_json, write_json
 from truetune.runs.outputs import restore_model
 from truetune.runs.record import read_record
@@ -16,6 +18,7 @@ from truetune.runs.summary import read_summary
 from truetune.signals.log_files import LogReader
 from truetune.storage.uris import HIDDEN, without_credentials
 from truetune.tracking import store
+from truetune.tracking.figures import send_figures
 from truetune.tracking.logged_model import log_run_model
 from truetune.tracking.mlflow_run import MlflowRun
 
@@ -42,7 +45,7 @@ def tracked(folder: RunFolder, uri: str, warn: Callable[[str], None]) -> Iterato
 def sync_run(folder: RunFolder, uri: str | None) -> str:
     """Syncs a run that no command is working on, by default to the store it recorded. Returns the store's URI."""
     settings = read_record(folder).job.mlflow
-    uri = store.resolve_uri(uri or _recorded_store(folder, str(settings.tracking_uri)), "--mlflow")
+    uri = store.resolve_uri(uri, "--mlflow") if uri else recorded_store(folder)
     advice = "Try again when it answers, or name another store with --mlflow."
     with folder.lock(), store.reporting_outage(uri, advice):
         if folder.summary.exists():
@@ -57,8 +60,12 @@ def sync_run(folder: RunFolder, uri: str | None) -> str:
     return without_credentials(uri)
 
 
-def _recorded_store(folder: RunFolder, recorded: str) -> str:
+def recorded_store(folder: RunFolder) -> str:
     """Returns the URI of the store that a run recorded, with credentials only if the environment's URI has them."""
+    return store.resolve_uri(_as_reached_from_here(folder, str(read_record(folder).job.mlflow.tracking_uri)))
+
+
+def _as_reached_from_here(folder: RunFolder, recorded: str) -> str:
     recorded, ambient = without_credentials(recorded), os.environ.get("MLFLOW_TRACKING_URI", "")
     if recorded.endswith(f"://{HIDDEN}"):
         if ambient.startswith(recorded.removesuffix(HIDDEN)):
@@ -69,7 +76,8 @@ def _recorded_store(folder: RunFolder, recorded: str) -> str:
         )
     if without_credentials(ambient).rstrip("/") == recorded.rstrip("/"):
         return ambient
-    beside = folder.path.parent / "mlflow.db"
+    is_trial = folder.path.parent.name == TRIALS
+    beside = (folder.path.parent.parent.parent if is_trial else folder.path.parent) / "mlflow.db"
     if (database := store.database_of(recorded)) and not database.exists() and beside.is_local and beside.is_file():
         return store.uri_of(Path(str(beside)))  # the project has moved
     return recorded
@@ -161,6 +169,8 @@ def _publish(run: MlflowRun, reader: LogReader, failed: bool = False) -> None:
             log_run_model(run, summary)
         run.send_files()
         run.send_review()
+        if figures := read_figures(folder, run.record.run_id):
+            send_figures(run.client, run.client.get_run(run.id), figures)
     except (ImportError, InputError):  # a missing library or a damaged file: waiting won't help, and the run is over
         run.set_status(status)
         raise

@@ -19,6 +19,7 @@ from truetune.preflight.earlier_trials import place_trials
 from truetune.preflight.memo import Memo
 from truetune.runs import sweeps
 from truetune.runs.folder import read_json, write_json
+from truetune.runs.ranking import Ranking
 from truetune.storage.location import locate
 
 JOB = Path("job.yaml")
@@ -82,7 +83,10 @@ def test_a_sweep_of_an_earlier_release_goes_on(capsys):
     assert new.job.data.pair_tokens == "apart"
 
     trials = [same, *earlier]
-    result = sweeps.write_sweep(locate("runs/sweep"), "0", trials, dict(enumerate(map(sweeps.standing, trials))), 1)
+    standings = dict(enumerate(map(sweeps.standing, trials)))
+    result = sweeps.write_sweep(
+        locate("runs/sweep"), "0", trials, standings, 1, Ranking.of(trials, 1).report(standings)
+    )
     show_ranking(result, [same], [], "runs/sweep")
     by_itself = load_job(JOB, shlex.split(capsys.readouterr().out.rpartition("by itself: ")[2]))
     assert by_itself.identity() | {"train.packs_per_step": 2} == earlier[0].job.identity()
@@ -92,7 +96,7 @@ def test_an_earlier_trial_is_ranked_with_the_values_that_make_it():
     other = tiny.write_manifest(Path("other.jsonl"), tiny.rows(5))
     settings = f"lora.r=4 data.train.path=other.jsonl data.train.sha256={other['sha256']}"
     [first] = finish("train.learning_rate=3e-3", settings)
-    sweeps.write_sweep(folder := sweeps.folder_of(first).path.parent.parent, "0", [first], {}, 0)
+    sweeps.write_sweep(folder := sweeps.folder_of(first).path.parent.parent, "0", [first], {}, 0, {})
     grid, [earlier] = plan("train.seed=1,2", "lora.r=8")
     again = load_job(JOB, ["lora.r=8", *(f"{key}={value}" for key, value in earlier.values.items())])
     assert (again.identity(), again.data.train.sha256) == (first.job.identity(), other["sha256"])

@@ -18,6 +18,7 @@ from truetune.storage.location import locate, redacted
 
 MAX_TRIALS = 1000
 TRIALS = "trials"  # their folder, in the sweep's
+SEED = "train.seed"
 SHARED_KEYS = re.compile(r"name|output|mlflow(\..*)?|train\.best_by")
 
 
@@ -25,7 +26,8 @@ SHARED_KEYS = re.compile(r"name|output|mlflow(\..*)?|train\.best_by")
 class Trial:
     values: dict[str, str]  # of the keys that are tried, as they were typed
     job: Job  # with an output and a name of its own
-    is_earlier: bool = False  # whether it is no part of this grid, and an earlier command finished it
+    setting: str  # equal in the trials that differ only in their seed
+    is_earlier: bool = False  # whether it is no part of this grid, and an earlier command ran it to its end
 
     @property
     def folder_name(self) -> str:
@@ -88,7 +90,7 @@ def trials_of(path: Path, overrides: Sequence[str], tries: Sequence[str]) -> lis
             )
         name = _folder_name(values)
         own = {"output": str(locate(str(job.output)) / TRIALS / name), "name": f"{job.name[:100]}-{name}"}
-        trial = Trial(values, job.model_copy(update=own))
+        trial = Trial(values, job.model_copy(update=own), job.model_dump_json(exclude={"train": {"seed"}}))
         if (earlier := trials.setdefault(job.model_dump_json(), trial)) is not trial:
             raise InputError(f"--try: {earlier.label} and {trial.label} are the same job. Leave one of them out.")
     return list(trials.values())

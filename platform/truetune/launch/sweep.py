@@ -20,15 +20,15 @@ from truetune.preflight.memo import Memo
 from truetune.runs import sweeps
 from truetune.runs.failure import translate_errors
 from truetune.runs.folder import RunFolder, read_json
+from truetune.runs.ranking import Ranking
 from truetune.runs.sweeps import FINISHED, WAITING, Standing
 from truetune.tracking.sweep_run import publish_sweep
 from truetune.tracking.sync import tracked
-from truetune.train.selection import Criterion
 
 
 @dataclass(frozen=True)
 class Sweep:
-    trials: Sequence[Trial]  # the grid's, and then any others that earlier commands finished
+    trials: Sequence[Trial]  # the grid's, and then any others that earlier commands ran to their end
     job_path: Path
     folder: RunFolder  # the job's output, which may hold a run too
     entry: dict[str, str]  # its id and its name, for its trials' records
@@ -62,25 +62,31 @@ def run_sweep(
     require_comparable(trials, inputs_of)
     sweep = Sweep(trials, job_path, folder, {"id": sweeps.sweep_id(folder.path), "name": name}, display, memo)
     with folder.lock(keep_if=TRIALS), translate_errors(folder):
+        last_winner = sweeps.last_winner(folder.path, trials)  # it stays the winner until this command has ranked all
+        ranking = Ranking.of(trials, last_winner)
         try:
-            standings = _train_in_rounds(sweep, halving)
+            standings = _train_in_rounds(sweep, ranking, last_winner, halving)
         except KeyboardInterrupt:
             if (folder.path / TRIALS).exists():
                 publish_sweep(sweep.entry, None, uri, job.mlflow.experiment, display.warn)
             raise
         finished = {number: each for number, each in standings.items() if each.state == FINISHED}
-        ranking = sweeps.ranked(finished, Criterion.of(job))
-        result = sweeps.write_sweep(folder.path, sweep.entry["id"], trials, standings, next(iter(ranking), None))
-        _publish(sweep, ranking if publishes_all else ranking[:1], finished, uri)
+        best_first = ranking.finished_trials(standings)
+        result = _write(sweep, ranking, standings, next(iter(best_first), None))
+        _publish(sweep, best_first if publishes_all else best_first[:1], finished, uri)
         publish_sweep(sweep.entry, result, uri, job.mlflow.experiment, display.warn)
     return result
 
 
-def _train_in_rounds(sweep: Sweep, halving: bool) -> dict[int, Standing]:
+def _write(sweep: Sweep, ranking: Ranking, standings: dict[int, Standing], winner: int | None) -> dict[str, Any]:
+    of_settings = ranking.report(standings)
+    return sweeps.write_sweep(sweep.folder.path, sweep.entry["id"], sweep.trials, standings, winner, of_settings)
+
+
+def _train_in_rounds(sweep: Sweep, ranking: Ranking, last_winner: int | None, halving: bool) -> dict[int, Standing]:
     """Returns how each trial ended. A round waits for all of its trials, so that timing decides nothing."""
-    trials, criterion = sweep.trials, Criterion.of(sweep.trials[0].job)
+    trials = sweep.trials
     standings = {number: sweeps.standing(trial) for number, trial in enumerate(trials) if trial.is_earlier}
-    winner = sweeps.last_winner(sweep.folder.path, trials)  # it stays the winner until this command has ranked all
     with ExitStack() as stack:
 
         @cache
@@ -89,26 +95,28 @@ def _train_in_rounds(sweep: Sweep, halving: bool) -> dict[int, Standing]:
             stack.enter_context(ray_cluster(largest, meanwhile=sweep.inputs(0).model_info))
             return _check_on_ray(sweep)
 
-        def play(numbers: list[int], share: float) -> dict[int, Standing]:
+        def play(settings: list[int], share: float) -> dict[int, Standing]:
+            """Trains every seed of the settings to a share of its steps, and returns the settings' standings."""
+            numbers = ranking.in_grid(settings)
             standings.update({number: sweeps.standing(trials[number], share) for number in numbers})
             if waiting := [number for number in numbers if standings[number].state == WAITING]:
                 at_once = min(start_ray(), len(waiting))
                 from truetune.launch.trials import Round  # it imports Ray
 
-                sweeps.write_sweep(sweep.folder.path, sweep.entry["id"], trials, standings, winner)
+                _write(sweep, ranking, standings, last_winner)
                 until = f" to {share:.0%} of their steps" if halving else ""
                 sweep.display.say(f"Training {len(waiting)} of {len(sweep.grid)} trials{until}, {at_once} at a time.")
                 standings.update(Round(sweep, waiting, share, at_once).run())
-            return {number: standings[number] for number in numbers}
+            return {setting: ranking.standing(setting, standings) for setting in settings}
 
-        alive = sweep.grid
+        alive = asked_for = [setting for setting in range(len(ranking.settings)) if ranking.in_grid([setting])]
         for share in sweeps.shares(len(alive), halving):
-            alive = sweeps.survivors(play(alive, share), share, criterion)
+            alive = sweeps.survivors(play(alive, share), share, ranking.criterion)
         ended = {number: sweeps.standing(trial) for number, trial in enumerate(trials)}
         standings.update({number: each for number, each in ended.items() if each.state != WAITING})
-        # If the grid's last trials diverged, its next best takes their place.
-        while order := [number for number in sweeps.by_promise(standings, criterion) if number in sweep.grid]:
-            if standings[order[0]].state == FINISHED:
+        # If the grid's last settings diverged, in any seed, its next best takes their place.
+        while order := [setting for setting in ranking.best_first(standings) if setting in asked_for]:
+            if ranking.standing(order[0], standings).state == FINISHED:
                 break
             play(order[:1], 1)
     return standings

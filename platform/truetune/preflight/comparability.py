@@ -45,6 +45,8 @@ def _definition(inputs: Inputs) -> Settings:
     """Returns the settings that define the figure: with another value of any, the same model would score otherwise."""
     job, metric = inputs.job, Criterion.of(inputs.job).metric.removeprefix("val_")
     keys, settings = ["train.best_by", "train.best_by.better", "data.val.sha256"], dict(inputs.identity)
+    if job.grpo and metric == "reward":
+        settings["train.best_by"] = "val_loss"  # the default, which stands for the reward
     if _ranks_by_task(inputs):
         keys += ["eval.answer", "eval.rows", "eval.max_new_tokens", f"eval.metrics.{metric}"]
     elif job.grpo:
@@ -99,6 +101,6 @@ def _refusal(trials: Sequence[Trial], trial: Trial, keys: list[str], fix: str) -
     values = ", ".join(f"{key} ({quote(first.text_of(key))} and {quote(trial.text_of(key))})" for key in keys)
     other = f"the earlier trial {trial.job.output}" if trial.is_earlier else trial.label
     return InputError(
-        f"--try: {first.label} and {other} can't be ranked by {first.job.train.best_by}, which measures different "
-        f"things in them. They differ in {values}. {'Set another output' if trial.is_earlier else fix}."
+        f"--try: {first.label} and {other} can't be ranked by {Criterion.of(first.job).metric}, which measures "
+        f"different things in them. They differ in {values}. {'Set another output' if trial.is_earlier else fix}."
     )

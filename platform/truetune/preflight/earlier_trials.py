@@ -1,18 +1,21 @@
 """Finds what earlier commands left in a sweep's folder: runs of this grid's trials, and other trials that finished."""
 
+import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 from truetune.errors import InputError
-from truetune.job.grid import Trial
+from truetune.job.grid import SEED, Trial
 from truetune.job.schema import TEACHER, Job, flatten
 from truetune.preflight.checks import Inputs
 from truetune.preflight.comparability import data_of
 from truetune.runs.folder import RunFolder
+from truetune.runs.identity import as_recorded
 from truetune.runs.record import read_record
-from truetune.runs.sweeps import FINISHED, standing
+from truetune.runs.sweeps import DIVERGED, FINISHED, standing
 from truetune.runs.verification import recorded_job
 from truetune.storage.location import locate
 
@@ -35,8 +38,12 @@ class _Run:
 
 
 def place_trials(grid: Sequence[Trial], inputs_of: Callable[[Trial], Inputs]) -> tuple[list[Trial], list[Trial]]:
-    """Returns the grid's trials, each in the folder of any run of the same job; and the finished trials besides."""
-    runs = _runs_beside(grid[0])
+    """Returns the grid's trials, each in the folder of any run of the same job; and the earlier trials to rank.
+
+    Those are the finished ones, and any seed of a ranked setting that diverged, since that counts against the setting.
+    """
+    if not (runs := _runs_beside(grid[0])):
+        return list(grid), []
     own_names = {trial.folder_name for trial in grid}
     others = {run.name: run for run in runs if run.name not in own_names}
     begun, placed = {run.name for run in runs}, []
@@ -48,11 +55,50 @@ def place_trials(grid: Sequence[Trial], inputs_of: Callable[[Trial], Inputs]) ->
             placed.append(trial.in_folder(run.name, run.job.name))
         else:
             placed.append(_reading_data_like(trial, runs))
-    finished = [run for run in others.values() if standing(_as_trial(run, placed[0], [])).state == FINISHED]
-    if not finished:
-        return placed, []
-    keys = _keys_that_vary(finished, placed[0], inputs_of(placed[0]))
-    return placed, [_as_trial(run, placed[0], keys) for run in finished]
+    placed = _with_settings(placed, {run.name: run for run in runs}, inputs_of)
+    states = [(run, standing(_as_trial(run, placed[0], [])).state) for run in others.values()]
+    earlier = [run for run, state in states if state == FINISHED]
+    settings = {trial.setting for trial in placed} | {_setting(run.identity) for run in earlier}
+    earlier += [run for run, state in states if state == DIVERGED and _setting(run.identity) in settings]
+    keys = _keys_that_vary(earlier, placed[0], inputs_of(placed[0])) if earlier else []
+    trials = _each_seed_once([*placed, *(_as_trial(run, placed[0], keys) for run in earlier)])
+    return trials[: len(placed)], trials[len(placed) :]
+
+
+def _setting(identity: dict[str, Any]) -> str:
+    """Returns what the seeds of a setting share. With a mixture of data, the default packs follow from the seed."""
+    shared = {key: value for key, value in identity.items() if key not in (SEED, "train.packs_per_step")}
+    return json.dumps(shared, sort_keys=True)
+
+
+def _each_seed_once(trials: list[Trial]) -> list[Trial]:
+    """Parts the trials that have one setting and one seed, as when a sweep tries cluster.workers."""
+    counts, parted = Counter[tuple[str, int]](), []
+    for trial in trials:
+        key = trial.setting, trial.job.train.seed
+        counts[key] += 1
+        parted.append(replace(trial, setting=f"{trial.setting} {counts[key]}"))
+    return parted
+
+
+def _with_settings(grid: list[Trial], runs: dict[str, _Run], inputs_of: Callable[[Trial], Inputs]) -> list[Trial]:
+    """Returns the trials with their identities as their settings, so that earlier runs of other seeds join them.
+
+    A new seed takes the keys that the job leaves out from a seed that has begun, whose defaults may have been others.
+    """
+    begun = {trial.setting: trial for trial in grid if trial.folder_name in runs}
+    new = {trial.setting: trial for trial in grid if trial.setting not in begun}
+    identities = {setting: _settled_identity(trial, inputs_of(trial)) for setting, trial in new.items()}
+    found = []
+    for trial in grid:
+        if trial.folder_name in runs:
+            found.append(replace(trial, setting=_setting(inputs_of(trial).identity)))
+        elif sibling := begun.get(trial.setting):
+            job = as_recorded(trial.job, runs[sibling.folder_name].job)
+            found.append(replace(trial, job=job, setting=_setting(inputs_of(sibling).identity)))
+        else:
+            found.append(replace(trial, setting=_setting(identities[trial.setting])))
+    return found
 
 
 def _runs_beside(trial: Trial) -> list[_Run]:
@@ -90,8 +136,6 @@ def _settled_identity(trial: Trial, inputs: Inputs) -> dict[str, Any]:
 
 def _reading_data_like(trial: Trial, runs: list[_Run]) -> Trial:
     """Gives a new trial the sweep's values of the `data` keys that it leaves out, so that its figures compare."""
-    if not runs:
-        return trial
     tried = {key for run in runs for key in run.tried}
     values = {name: value for name, value in runs[0].job.data if f"data.{name}" in runs[0].identity.keys() - tried}
     return replace(trial, job=trial.job.model_copy(update={"data": trial.job.data.with_defaults(**values)}))
@@ -122,5 +166,5 @@ def _keys_that_vary(runs: list[_Run], trial: Trial, inputs: Inputs) -> list[str]
 def _as_trial(run: _Run, sibling: Trial, keys: list[str]) -> Trial:
     """Returns the run as a trial that is published where, and as, this command's are."""
     job = run.job.model_copy(update={name: getattr(sibling.job, name) for name in ("output", "mlflow", "export")})
-    trial = Trial({}, job, is_earlier=True).in_folder(run.name, run.job.name)
+    trial = Trial({}, job, _setting(run.identity), is_earlier=True).in_folder(run.name, run.job.name)
     return replace(trial, values={key: trial.text_of(key) for key in keys})

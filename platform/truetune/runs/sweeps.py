@@ -20,11 +20,14 @@ FINISHED, STOPPED, DIVERGED, FAILED, WAITING = "finished", "stopped", "diverged"
 
 @dataclass(frozen=True)
 class Standing:
+    """How a trial has done, or a setting with all its seeds."""
+
     state: str
     score: float | None = None
     step: int | None = None  # of the score
     cause: str | None = None  # of a failure
     share: float = 1  # of its steps that it had taken, by the score
+    lacking: int = 0  # of a setting: how many more seeds should have a score
 
 
 def folder_of(trial: Trial) -> RunFolder:
@@ -55,23 +58,28 @@ def standing(trial: Trial, share: float = 1) -> Standing:
 
 
 def ranked(standings: dict[int, Standing], criterion: Criterion) -> list[int]:
-    """Returns the trials that have a score, the best first. Of equals, the one that was listed first wins."""
-    return [
-        number
-        for _, number in sorted((criterion.cost(x.score), n) for n, x in standings.items() if x.score is not None)
-    ]
+    """Returns those that have a score, the best first. Of equals, the one that was listed first wins.
+
+    A setting that lacks seeds is behind those that lack fewer, since its mean leaves out what may be its worst.
+    """
+    places = [(x.lacking, criterion.cost(x.score), number) for number, x in standings.items() if x.score is not None]
+    return [number for *_, number in sorted(places)]
 
 
 def survivors(standings: dict[int, Standing], share: float, criterion: Criterion) -> list[int]:
-    """Returns the better half of a round's trials. One that an earlier command took further has no score to compare."""
+    """Returns the better half of a round's settings. One that an earlier command took further isn't judged."""
     ahead = [number for number, each in standings.items() if each.score is not None and each.share > share]
     judged = {number: each for number, each in standings.items() if number not in ahead}
     return sorted(ahead + ranked(judged, criterion)[: math.ceil(len(judged) / 2)])
 
 
 def by_promise(standings: dict[int, Standing], criterion: Criterion) -> list[int]:
-    """Returns the trials that have a score, the best first. One from a later round counts for more."""
-    return sorted(ranked(standings, criterion), key=lambda n: (standings[n].state != FINISHED, -standings[n].share))
+    """As `ranked`, but a score from a later round counts for more."""
+
+    def progress(number: int) -> tuple[int, bool, float]:
+        return standings[number].lacking, standings[number].state != FINISHED, -standings[number].share
+
+    return sorted(ranked(standings, criterion), key=progress)
 
 
 def sweep_id(folder: Location) -> str:
@@ -96,21 +104,29 @@ def read_sweep(folder: Location) -> dict[str, Any]:
 
 
 def write_sweep(
-    folder: Location, own_id: str, trials: Sequence[Trial], standings: dict[int, Standing], best: int | None
+    folder: Location,
+    own_id: str,
+    trials: Sequence[Trial],
+    standings: dict[int, Standing],
+    best: int | None,
+    of_settings: dict[str, Any],
 ) -> dict[str, Any]:
-    """Writes sweep.json, and returns what it holds."""
+    """Writes sweep.json, with `Ranking.report`'s keys as `of_settings`, and returns what it holds."""
     sweep = {
         "format_version": FORMAT_VERSION,
         "id": own_id,
         "best_by": Criterion.of(trials[0].job).metric,
         "best": None if best is None else trials[best].job.output,
-        "trials": [
-            {"overrides": trial.overrides, "output": trial.job.output} | vars(standings.get(number, Standing(WAITING)))
-            for number, trial in enumerate(trials)
-        ],
+        "trials": [_entry(trial, standings.get(number, Standing(WAITING))) for number, trial in enumerate(trials)],
+        **of_settings,
     }
     write_json(folder / SWEEP, sweep)
     return sweep
+
+
+def _entry(trial: Trial, found: Standing) -> dict[str, Any]:
+    results = {key: getattr(found, key) for key in ("state", "score", "step", "cause", "share")}
+    return {"overrides": trial.overrides, "seed": trial.job.train.seed, "output": trial.job.output} | results
 
 
 def run_named(path: Location) -> RunFolder:

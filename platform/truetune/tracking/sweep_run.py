@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from truetune.runs.card import code
+from truetune.runs.ranking import describe_lead, has_seeds
 from truetune.tracking import store
 from truetune.tracking.review import description_tags
 
@@ -21,6 +22,17 @@ def parent_run(client: Any, experiment_id: str, sweep: dict[str, Any]) -> str:
             return run.info.run_id
         tags = {SWEEP_TAG: sweep["id"], "mlflow.source.name": "truetune sweep"}
         return client.create_run(experiment_id, tags=tags, run_name=sweep["name"]).info.run_id
+
+
+def _send_lead(client: Any, run: str, result: dict[str, Any]) -> None:
+    """Sends the winning setting's mean and spread over its seeds, and its lead over the next."""
+    metric, winner, lead = result["best_by"], result["settings"][0], result["lead"]
+    figures = {"mean": winner["mean"], "spread": winner["spread"], "lead": lead["by"] if lead else None}
+    for name, value in figures.items():
+        if value is not None:
+            client.log_metric(run, f"best_{metric}_{name}", value)
+    verdict = json.dumps(lead["is_more_than_spread"]) if lead else "unknown"
+    client.set_tag(run, "truetune.lead_is_more_than_spread", verdict)
 
 
 def publish_sweep(
@@ -41,7 +53,11 @@ def publish_sweep(
             client.set_tag(run, "truetune.best", best["output"])
             client.set_tag(run, "truetune.best_overrides", json.dumps(best["overrides"]))
             values = " ".join(f"{key}={value}" for key, value in best["overrides"].items())
-            text = f"**The best trial** has {code(values, 600)}, with {code(result['best_by'])} {best['score']:.4f}."
+            figures = f"has {code(values, 600)}, with {code(result['best_by'])} {best['score']:.4f}."
+            text = f"**The best trial** {figures}"
+            if has_seeds(result):
+                _send_lead(client, run, result)
+                text = f"{describe_lead(result)}\n\n**The best trial of that setting** {figures}"
             for tag in description_tags(client, run, text).items():
                 client.set_tag(run, *tag)
         client.set_terminated(run, "FINISHED" if result["best"] else "FAILED")

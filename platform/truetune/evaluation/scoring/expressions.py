@@ -22,7 +22,8 @@ _PROSE = re.compile(
     re.VERBOSE,
 )
 _ENCLOSED = re.compile(r"\$\$[^$]++\$\$|(?<!\\)\$[^$\n]++\$(?!\d)|\\\(.{1,500}?\\\)|\\\[.{1,2000}?\\\]", re.DOTALL)
-_MATHEMATICAL = re.compile(r"[\d^=π√∞]|\\[A-Za-z]")
+_MATHEMATICAL = re.compile(r"[\d^=π√∞]|\\[A-Za-z]|\b[a-z] ?[-+] ?[a-z]\b")
+_EQUATION = re.compile(r"(?:\d[a-z]\b|\b[a-z] ?[-+^])[^=<\n]{0,200}=")  # with a variable, as in 2x + y = 0
 # Spellings that math-verify would misread, each with its LaTeX
 _REWRITES = [
     (re.compile(pattern), replacement)
@@ -70,12 +71,13 @@ def _as_latex(text: str) -> str:
     pieces = _between_words(text)
     if len(pieces) == 1:
         return _boxed(text)
-    if quantity := last_quantity(text):
+    formula = next(filter(_MATHEMATICAL.search, reversed(pieces)), "")
+    if not _EQUATION.search(formula.strip().rpartition("\n")[2]) and (quantity := last_quantity(text)):
         value, sign = quantity.value, r"\%" if quantity.is_percentage else ""
         if max(abs(value.numerator), value.denominator) > 10**1000:  # Python refuses to print a very long integer
             return ""
         return _boxed(f"{value}{sign}")
-    return _boxed(next(filter(_MATHEMATICAL.search, reversed(pieces)), ""))
+    return _boxed(formula)
 
 
 def _between_words(text: str) -> list[str]:

@@ -35,7 +35,8 @@ _QUANTITY = re.compile(
         (?P<top> \d | \{{[ ]?-?{_DECIMAL}[ ]?\}} ) [ ]? (?P<bottom> \d | \{{[ ]?-?{_DECIMAL}[ ]?\}} )
       | (?P<mixed_whole>\d++) (?:[ ]and[ ]|[ ]) (?P<mixed_top>\d{{1,2}}) / (?P<mixed_bottom>\d++)
       | (?P<asian_bottom>\d++) 分[之の] (?P<asian_top>\d++)      # the denominator comes first
-      | (?P<asian> (?:{_DECIMAL} {_EAST_ASIAN}{{1,2}} (?![米克瓦])){{1,6}} (?:\d++)? )  # 3万5000, but not 3千米 (km)
+      | (?P<asian> (?:{_DECIMAL} {_EAST_ASIAN}{{1,2}} (?![米克瓦])     # 3万5000, but not 3千米 (km)
+                   (?:[ ](?=\d{{1,4}}{_EAST_ASIAN}))? ){{1,6}} (?:\d++)? )
       | (?P<first>{_DECIMAL})
         (?: (?:[ ]?/[ ]?|[ ]out[ ]of[ ]) (?P<divisor>-?{_DECIMAL})
           | [eE] (?P<tens>[-+]?\d++)
@@ -44,7 +45,7 @@ _QUANTITY = re.compile(
           | (?P<half> [ ]and[ ]a[ ]half )
         )?
     )
-    (?P<scales> (?:[ ](?ai:{"|".join(SCALES)})s?\b){{1,3}} | (?:{"|".join(SHORT_SCALES)})\b )?
+    (?P<scales> (?:[ ](?ai:{"|".join(SCALES)})s?\b){{1,3}} | (?(currency)(?:{"|".join(SHORT_SCALES)})\b) )?
     (?P<percent> [ ]?(?:%|(?ai:per[ ]?cent)\b) )?
     """,
     re.VERBOSE,
@@ -63,6 +64,7 @@ _PART_BEFORE = re.compile(
     ) [ $(\[{{|+-]* \Z
     | \d [.,:] \Z | \d [ ] : [ ] \Z                             # 1.2.3, 3,5 and 3:30
     | [A-Za-z0-9}})\]] [(\[{{]+ \Z | [\d}}|] \Z                 # f(3), and a denominator
+    | - [(\[{{]+ \Z                                             # -(3)
     """,
     re.VERBOSE,
 )
@@ -158,6 +160,8 @@ def _has_a_variable(after: str) -> bool:
     """Returns whether what follows a number makes it a coefficient, as in 3x, 2 i and 4ab."""
     found = re.match(r"[A-Za-z]{1,2}(?![A-Za-z])| [b-z](?![A-Za-z'-]|\.[a-z]|/[a-z])", after)
     letters = found[0].strip() if found else ""
+    if letters == "K" and after.startswith(letters):  # thousands or kelvins
+        return True
     return bool(letters) and not unit_named(letters) and letters not in ("st", "nd", "rd", "th")
 
 

@@ -23,7 +23,7 @@ SCALES = {
     "billion": 10**9,
     "trillion": 10**12,
 }
-SHORT_SCALES = {"k": 10**3, "K": 10**3, "M": 10**6, "B": 10**9, "bn": 10**9}  # as in $5k
+SHORT_SCALES = {"k": 10**3, "K": 10**3, "M": 10**6, "B": 10**9, "bn": 10**9}  # only after a currency, as in $5k
 EAST_ASIAN_SCALES = {
     character: scale
     for characters, scale in [("百백", 100), ("千천", 10**3), ("万萬만", 10**4), ("亿億억", 10**8), ("兆", 10**12)]

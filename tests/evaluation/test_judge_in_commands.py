@@ -150,5 +150,5 @@ def test_a_run_outlives_its_judges_outage_and_replays_without_it(llama, server, 
     server.requests.clear()
     truetune("verify", run, "--replay", env=cluster)
     shutil.rmtree(run / "scores")
-    assert "has no score for an answer" in truetune("verify", run, "--replay", env=cluster, expect=1).stdout
+    assert "has no score for an answer" in truetune("verify", run, "--replay", env=cluster, expect=1).stderr
     assert not server.requests

@@ -36,10 +36,9 @@ OURS, HEAD, WORKERS, LATE = "10.77.0.1", "10.77.0.10", ["10.77.0.11", "10.77.0.1
 KILL_AFTER_STEP = 14
 # A metric that holds the two workers that are left until Ray Train, which looks once a minute, finds the new node.
 WAITS = """
-import time
-def waits(**_):
-    import torch.distributed as dist
-    time.sleep(6 * (dist.is_initialized() and dist.get_world_size() == 2))
+import os, time
+def waits():
+    time.sleep(6 * (os.environ.get("WORLD_SIZE") == "2"))
     return 0
 """
 BOOT = """
@@ -128,7 +127,7 @@ def main(scratch, stack, overrides):
     job = write_job(scratch, model, tracking, LORA)
     truetune("init", upload := scratch / "upload")
     (upload / "waits.py").write_text(WAITS)
-    overrides = ["eval.metrics=chrf,waits.py:waits", *overrides]
+    overrides = ["eval.metrics=chrf,waits.py:waits", "scoring.concurrency=1", *overrides]
     truetune("train", job, "cluster.workers=1", *overrides, cwd=upload)
     expected = Run(job, scratch / "run").results()
     print("Trained on one local worker.", flush=True)

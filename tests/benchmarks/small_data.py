@@ -15,7 +15,7 @@ from tests import bare, gsm8k, tiny
 from truetune.model.device import choose_device, configure_torch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-SETTINGS = [(1, 2e-4), (3, 2e-4), (3, 1e-3)]
+SETTINGS = [(1, 2e-4), (3, 1e-3)]
 
 
 def banking77():

@@ -83,7 +83,7 @@ def test_a_resumed_run_stops_at_the_same_step_and_goes_back_to_the_best(tmp_path
         assert go_back_to_kept(resumed.trainer, resumed.state, checkpoints).step == best
         assert resumed.weights().equal(weights[best])
     shutil.rmtree(checkpoints.path(best))
-    needs = partial(needed_checkpoint, checkpoints, engine.trainer.settings)
+    needs = partial(needed_checkpoint, checkpoints, engine.config)
     assert checkpoints.newest(print, needs=needs) == best - 1
 
 

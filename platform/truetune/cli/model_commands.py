@@ -92,7 +92,8 @@ def eval_(
         bool, typer.Option("--keep-seen", help="Score the rows whose prompt a run was trained on, too.")
     ] = False,
     metric: Annotated[
-        list[str] | None, option("M", "exact_match, number, f1, chrf, valid_json, json or file.py:function.")
+        list[str] | None,
+        option("M", "Such as exact_match, number, math, f1, json, tool_call, judge or file.py:function."),
     ] = None,
     answer: Annotated[str | None, option("RE", "Its last match stands for an answer, and for a reference.")] = None,
     lower_is_better: Annotated[list[str] | None, option("NAME", "One of your own metrics that is an error.")] = None,

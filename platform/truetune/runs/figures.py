@@ -65,7 +65,7 @@ def keep_figure(folder: RunFolder, figure: Figure) -> Figure:
 
 def read_figures(folder: RunFolder, run_id: str) -> list[Figure]:
     """Returns a run's figures, without any that an earlier run has left in its folder."""
-    figures = [_read_figure(path) for path in sorted(folder.figures.glob("[!.]*.json"))]
+    figures = [_read_figure(path) for path in folder.figures.glob("[!.]*.json")]
     return [figure for figure in figures if figure.run_id == run_id]
 
 

@@ -17,8 +17,7 @@ def run(lora_run, server, tmp_path):
 
 @pytest.fixture
 def expected(lora_run):
-    results = lora_run.results()
-    return results | {"summary": results["summary"] | {"eval": None}}
+    return lora_run.results()
 
 
 def test_a_dead_server_fails_sync_but_not_train(cli, run):

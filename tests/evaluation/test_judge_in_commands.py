@@ -43,8 +43,8 @@ def test_eval_keeps_the_reasons_and_asks_nothing_the_second_time(cli, llama, ser
     command = ["eval", llama, *flags(server.url), "--max-new-tokens=4", "--output=out.jsonl", "--json"]
     first, lines = cli(*command), Path("out.jsonl").read_text().splitlines()
     rows = list(map(json.loads, lines))
-    assert sorted(row["reasons"]["judge"] for row in rows) == [f"request {n}" for n in (1, 2, 3, 4)]
-    assert cli(*command).stdout == first.stdout and len(server.requests) == 4
+    assert sorted(row["reasons"]["judge"] for row in rows) == [f"request {n}" for n in (2, 3, 4, 5)]
+    assert cli(*command).stdout == first.stdout and len(server.requests) == 5
     assert json.loads(first.stdout)["models"][0]["judge"] == pytest.approx(sum(row["judge"] for row in rows) / 4)
 
 

@@ -29,7 +29,8 @@ def test_a_question_gets_the_tokens_of_training_and_a_greedy_answer(cli, prompte
     with llama_cpp.serving(export(cli, run.folder / "adapter", "--type=f32"), 1024) as post:
         assert tokens_of(post, user(TEXT)) == run.prompt
         if kind != "apart":
-            assert tokens_of(post, user(TEMPLATE.replace("{text}", TEXT))) == run.prompt
+            for space in ("", " \n"):
+                assert tokens_of(post, user(TEMPLATE.replace("{text}", TEXT) + space)) == run.prompt
         if kind == "tools":
             assert tokens_of(post, {"role": "system", "content": SYSTEM}, user(TEXT), tools=TOOLS) == run.prompt
             none = {"chat_template_kwargs": {"no_tools": True}}

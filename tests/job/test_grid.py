@@ -7,6 +7,7 @@ import pytest
 from tests import tiny
 from truetune.job.grid import trials_of
 from truetune.runs.sweeps import Standing, ranked, shares, survivors
+from truetune.train.selection import Criterion
 
 
 @pytest.fixture
@@ -38,10 +39,10 @@ def test_rounds_and_ranks():
         [1], [0.5, 1], [0.5, 1], [0.25, 0.5, 1], [0.125, 0.25, 0.5, 1],
     ]  # fmt: skip
     standings = dict(enumerate(Standing("finished", score) for score in (2.0, 0.0, None, 2.0)))
-    assert ranked(standings, "val_loss") == [1, 0, 3]
-    assert ranked(standings, "val_f1") == [0, 3, 1]
+    assert ranked(standings, Criterion()) == [1, 0, 3]
+    assert ranked(standings, Criterion("val_f1", "higher")) == [0, 3, 1]
     paused = {4: Standing("stopped", 9.0, share=0.5), 5: Standing("stopped", 8.0, share=0.5)}
-    assert survivors(paused | {0: standings[0]}, 0.5, "val_loss") == [0, 5]
+    assert survivors(paused | {0: standings[0]}, 0.5, Criterion()) == [0, 5]
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,28 @@ def test_validation_leaves_out_the_prompts_of_the_training_data(cli, llama):
     assert len(bare.engine(job, "data.seen_prompts=keep").data.validation.examples) == 2
 
 
+def test_and_those_that_the_runs_before_it_trained_on(cli, llama):
+    def job(name, model, train, val, **more):
+        Path(name).mkdir()
+        return tiny.write_job(Path(name).absolute(), model, train, val, lora={}, **more)
+
+    first, second, third, new = (
+        [tiny.row(f"{word}{n}", f"{word} {n}", " a") for n in range(2)] for word in ("the", "cat", "dog", "sat")
+    )
+    grandparent, _ = bare.finish(job("a", llama, first, new))
+    parent, _ = bare.finish(job("b", grandparent / "model", second, new))
+    child = job("c", grandparent / "model", third, [first[0], *new, second[1]])
+    goes_on = f"model.adapter={parent}"
+    assert "2 rows whose prompt is in this run's training data, or an earlier" in cli("check", child, goes_on).stderr
+    bare.begin(child, goes_on)
+    scored = cli("eval", parent, "--data", "c/val.jsonl", "--json")
+    assert json.loads(scored.stdout)["left_out"] == 2
+
+    Path("a/train.jsonl").unlink()
+    assert bare.engine(child, goes_on).data.seen_val_rows == 2  # a resume validates on the rows that it began with
+    assert "is gone or has changed" in cli("check", child, goes_on, "output=other").stderr
+
+
 def test_so_it_does_with_conversations_and_a_cached_teacher(llama, gemma):
     def chat(name, question):
         return chat_shapes.row(name, chat_shapes.user(question), chat_shapes.assistant(name))
@@ -106,3 +128,6 @@ def test_a_loss_that_was_still_falling_fast_is_told(validations, step_losses, ex
     history = [{"step": step, "val_loss": loss} for step, loss in validations.items()]
     summary = {"total_steps": 9, "kept_step": 9, "final_val": {"loss": validations[9]}, "loss_improved": True}
     assert is_still_improving(folder, history, summary) == expected
+    for score in (0.9, 1):
+        scored = {"eval": {"metrics": {"f1": {}}}, "final_val": summary["final_val"] | {"f1": score}}
+        assert is_still_improving(folder, history, summary | scored) == (expected and score < 1)

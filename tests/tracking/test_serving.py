@@ -41,11 +41,21 @@ def chat(model, *messages, **request):
 def test_a_text_and_a_chat_get_the_tokens_of_training(logged, prompted, kind):
     run = prompted(kind)
     model, expected = mlflow.pyfunc.load_model(address := logged(run.folder)), run.answer(6)
-    texts = [TEXT] if kind == "apart" else [TEXT, TEMPLATE.replace("{text}", TEXT)]
+    texts = [TEXT] if kind == "apart" else [TEXT, (filled := TEMPLATE.replace("{text}", TEXT)), f"{filled} \n"]
     assert model.predict(texts, ALONE) == [expected] * len(texts)
-    assert model.predict(TEXT, {"max_new_tokens": 6}) == [TEXT + expected]
+    assert model.predict(TEXT, {"max_new_tokens": 6}) == [TEXT + expected if kind == "apart" else expected]
     assert chat(model, user(TEXT)) == (len(run.prompt), expected)
-    assert str(Path().absolute()) not in Path(address.removeprefix("file://"), "MLmodel").read_text()
+    package = Path(address.removeprefix("file://"))
+    assert not [file for file in package.glob("*.*") if str(Path().absolute()) in file.read_text()]
+    assert str(Path().absolute()) not in (package / "MLmodel").read_text()
+
+
+def test_a_file_that_the_user_put_into_an_output_is_not_sent(logged, prompted):
+    run = shutil.copytree(prompted("pairs").folder, Path("run"))
+    for output in (each for each in ("model", "adapter") if (run / each).exists()):
+        (run / output / "notes.txt").write_text("private")
+    artifacts = Path(logged(run).removeprefix("file://")).parents[2]
+    assert list(artifacts.rglob("config.json")) and not list(artifacts.rglob("notes.txt"))
 
 
 def test_a_request_overrules_what_training_shared(logged, prompted):

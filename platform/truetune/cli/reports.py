@@ -174,6 +174,7 @@ def describe_run(output: str, summary: dict[str, Any]) -> str:
         rows["not registered"] = ", and ".join(faults_of(summary).values())
     if summary["still_improving"]:
         more = f"max_steps={2 * summary['total_steps']}" if job.train.max_steps else f"epochs={2 * job.train.epochs}"
+        more += f" train.learning_rate={job.train.learning_rate:g}"  # a longer run may have a lower default
         rows["still improving"] = f"the loss was still falling fast at the end. Try train.{more} with another output"
     rows = {name: value for name, value in rows.items() if value}
     width = max(map(len, rows)) + 1

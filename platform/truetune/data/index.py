@@ -133,10 +133,10 @@ def refuse_leaks(train: SplitIndex, val: SplitIndex) -> None:
             )
 
 
-def without_seen_prompts(val: SplitIndex, train: SplitIndex) -> tuple[SplitIndex, int]:
-    """Returns the validation split without the rows whose prompt is in the training data, and how many those are."""
+def without_seen_prompts(val: SplitIndex, prompts: np.ndarray) -> tuple[SplitIndex, int]:
+    """Returns the validation split without the rows whose prompt's hash is in `prompts`, and how many those are."""
     lines = np.searchsorted(val.line_starts, val.examples.rows, side="right") - 1
-    is_seen = np.isin(val.prompt_hashes, train.prompt_hashes)[lines]
+    is_seen = np.isin(val.prompt_hashes, prompts)[lines]
     return replace(val, examples=val.examples.take(~is_seen)), len(np.unique(lines[is_seen]))
 
 

@@ -37,4 +37,5 @@ def public_name(name: str) -> str:
     path = Path(name.removeprefix("file://"))
     if not path.is_absolute():
         return name
-    return "/".join(path.parts[1:][-2:]) if path.name in ("model", "adapter") else path.name  # with its run's name
+    kept = 3 if path.parent.name == "checkpoints" else 2 if path.name in ("model", "adapter") else 1
+    return "/".join(path.parts[1:][-kept:])  # a run's output, with the run's name

@@ -13,6 +13,7 @@ _FREE_TEXT = (
     "model.chat_template_kwargs",
     "model.config",
     "model.new_tokens",
+    "scoring.judge.rubric",
     "lora.",
     "eval.answer",
     "grpo.answer",

@@ -42,6 +42,7 @@ def record_start(inputs: Inputs, job: Job, info: ModelInfo, data: CheckedData) -
         "appends_eos": info.tokenizer.appends_eos,
         "used": _used(job, info, data.training),
         "warnings": data.warnings,
+        "inherited_prompts": data.inherited_prompts,
     }
     write_record(inputs.folder, earlier or RunRecord(identity=inputs.identity, **found), **found)
     if inputs.adapter:  # where every node can read it

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from truetune.data.index import SplitIndex, build_index, refuse_leaks, without_seen_prompts
@@ -23,6 +24,7 @@ from truetune.job.schema import TEACHER, Job, Split, Train
 from truetune.preflight.advice import quantisation_warnings, rate_warnings
 from truetune.preflight.defaults import for_data_size, gpu_pack_tokens, is_for_gpus
 from truetune.preflight.judges import find_judge
+from truetune.preflight.lineage import starts_of, trained_prompts
 from truetune.preflight.memo import Memo
 from truetune.preflight.model_info import ModelInfo, read_model_info
 from truetune.preflight.on_policy import OnPolicyJob, find_rewards
@@ -91,6 +93,7 @@ class CheckedData:
     train: Train  # with the defaults that follow from the data's size
     indexes: dict[Split, SplitIndex]
     seen_val_rows: int  # left out, since their prompts are in the training data
+    inherited_prompts: list[str]  # as the run's record has them
     training: Plan
     validation: Plan
     warnings: list[str]
@@ -208,12 +211,15 @@ def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[
         for split, index in indexes.items()
         if job.distill and job.distill.top_k
     }
-    seen = 0
+    seen, inherited = 0, list[str]()
     if "val" in indexes:
         refuse_leaks(train, indexes["val"])
-        indexes["val"], seen = _unseen_rows(job, indexes["val"], train)
+        inherited, unknown = _inherited_prompts(inputs, indexes["val"])
+        indexes["val"], seen = _unseen_rows(job, indexes["val"], train, inherited)
+        warnings += [f"{indexes['val'].manifests}: {each}" for each in unknown]
     if seen:
-        notes.append(f"Validation leaves out {counted(seen, 'row')} whose prompt is in the training data.")
+        whose = "this run's training data, or an earlier one's" if inherited else "the training data"
+        notes.append(f"Validation leaves out {counted(seen, 'row')} whose prompt is in {whose}.")
     val = indexes.get("val")
     job = for_data_size(job, sum(part.quota for part in parts_of(train, job.data)))
     for index in indexes.values():
@@ -267,6 +273,7 @@ def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[
         job.train,
         indexes,
         seen,
+        inherited,
         training,
         validation,
         warnings,
@@ -280,12 +287,30 @@ def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[
     )
 
 
-def _unseen_rows(job: Job, val: SplitIndex, train: SplitIndex) -> tuple[SplitIndex, int]:
+def _inherited_prompts(inputs: Inputs, val: SplitIndex) -> tuple[list[str], list[str]]:
+    """Returns, in hex, the validation prompts that the runs behind the job's model trained on; and any warnings.
+
+    A run that has begun keeps those that it found then, whatever has since become of the other runs.
+    """
+    if inputs.job.data.seen_prompts == "keep":
+        return [], []
+    if (earlier := inputs.earlier()) and earlier.began:
+        return earlier.inherited_prompts, []
+    trained = inputs.memo.get("lineage", trained_prompts, starts_of(inputs.job))
+    is_seen = np.isin(val.prompt_hashes, np.array(list(trained.hashes), val.prompt_hashes.dtype))
+    return [each.hex() for each in np.unique(val.prompt_hashes[is_seen]).tolist()], trained.warnings
+
+
+def _unseen_rows(job: Job, val: SplitIndex, train: SplitIndex, inherited: list[str]) -> tuple[SplitIndex, int]:
     """Returns the validation split as data.seen_prompts has it, and how many rows that leaves out."""
-    unseen, seen = without_seen_prompts(val, train) if job.data.seen_prompts == "exclude" else (val, 0)
+    if job.data.seen_prompts == "keep":
+        return val, 0
+    earlier = np.array(list(map(bytes.fromhex, inherited)), train.prompt_hashes.dtype)
+    unseen, seen = without_seen_prompts(val, np.concatenate([train.prompt_hashes, earlier]))
     if not unseen.examples:
+        where = f"{train.manifests}{' or the data of the run that it goes on from' if inherited else ''}"
         raise ManifestError(
-            f"{val.manifests}: every row's prompt is in {train.manifests} too, so none can validate. Split the data "
+            f"{val.manifests}: every row's prompt is in {where} too, so none can validate. Split the data "
             "by prompt; or, if the rows are meant to share their prompts, set data.seen_prompts to keep."
         )
     return unseen, seen

@@ -16,13 +16,15 @@ from truetune.preflight.model_info import ModelInfo
 from truetune.train.selection import Criterion, named
 
 SAMPLE_TOKENS = 48
+FREE_SAMPLE_TOKENS = 512  # for a model that isn't taught to answer at its references' length
 
 
 @dataclass(frozen=True)
 class RunTasks:
-    task: Task  # the samples take it with SAMPLE_TOKENS
+    task: Task  # the samples take it with limits of their own
     samples: Sequence[Question]
     questions: Sequence[Question]  # none without an `eval` section
+    room_to_stop: int  # the tokens that a sample may take after training, before it is said not to stop
 
     @property
     def warnings(self) -> list[str]:
@@ -67,11 +69,12 @@ def choose_tasks(
     """Chooses among the validation `examples`, and tries the scorers on one of them."""
     task = Task(info.tokenizer, info.all_stops, info.context, SAMPLE_TOKENS)
     samples = choose_questions(index, examples, info.tokenizer, job.train.samples)
+    room_to_stop = FREE_SAMPLE_TOKENS if job.preference else SAMPLE_TOKENS
     if not (job.eval and scorers):
-        return RunTasks(task, samples, ())
+        return RunTasks(task, samples, (), room_to_stop)
     questions = choose_questions(index, examples, info.tokenizer, job.eval.rows)
     task = replace(task, scorers=scorers)
     task.check(questions)
     usual = job.on_policy.max_new_tokens if job.on_policy else usual_room([len(each.target) for each in questions])
     room = job.eval.max_new_tokens or usual
-    return RunTasks(replace(task, max_new_tokens=room), samples, questions)
+    return RunTasks(replace(task, max_new_tokens=room), samples, questions, SAMPLE_TOKENS)

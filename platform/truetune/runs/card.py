@@ -33,7 +33,8 @@ def card(record: RunRecord, summary: dict[str, Any], is_adapter: bool) -> str:
     what = f"An adapter for {code(base)}" if is_adapter else code(base)
     lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in front.items()), "tags: [truetune]", "---", ""]
     lines += [f"# {code(job.name)}", "", f"{what}, {how} by Truetune.", ""]
-    lines += ["## Use", "", *_use(record, is_adapter), "", "## Results", "", *_results(summary), "", "## Training", ""]
+    lines += ["## Use", "", *_use(record, is_adapter), ""]
+    lines += ["## Results", "", *_results(record, summary), "", "## Training", ""]
     lines += [f"- Base: {code(base)}, pin {code(pins.model.pin)}. Its licence applies."]
     if pins.teacher:
         lines += [f"- Teacher: {code(public_name(pins.teacher.name))}, pin {code(pins.teacher.pin)}"]
@@ -124,9 +125,11 @@ def _literal(value: Any) -> str:
     return source.replace("`", r"\x60")
 
 
-def _results(summary: dict[str, Any]) -> Iterator[str]:
+def _results(record: RunRecord, summary: dict[str, Any]) -> Iterator[str]:
     examples, final = counted(summary["val_examples"], "example"), summary["final_val"]
-    if has_validation(summary):
+    if has_validation(summary) and record.job.data.seen_prompts == "keep":
+        yield f"On {examples} of the validation data. It may have been trained on their prompts."
+    elif has_validation(summary):
         yield f"On {examples} that it wasn't trained on."
     else:
         yield f"On {examples} that it was trained on. No rows were held out, so new ones may go worse."

@@ -95,6 +95,7 @@ class RunRecord(Entry):
     pins: Pins
     prompting: Prompting
     kinds: list[str]  # of the training rows
+    inherited_prompts: list[str] = []  # hashes of the validation prompts that a run before this one trained on
     auto_class: str  # transformers' class that loads the model
     appends_eos: bool = False  # whether the tokenizer, left to its defaults, ends a text with EOS
     used: dict[str, int | float] = {}  # the settings that the plan has changed, and the run's sizes

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+from truetune.evaluation.scoring.metrics import METRICS
 from truetune.runs.folder import RunFolder
 from truetune.runs.summary import Metrics
 from truetune.runs.verdict import is_sampled
 from truetune.signals.log_files import LogReader
+from truetune.train.selection import better
 
 FAST, LEAST = 0.1, 0.02  # a fall is fast if it is this share of the loss, and at least this much
 
@@ -20,6 +22,8 @@ def is_still_improving(folder: RunFolder, history: Sequence[Metrics], summary: d
     steps, final = summary["total_steps"], summary["final_val"]
     if summary["kept_step"] != steps or is_sampled(final) or not summary["loss_improved"]:
         return False
+    if (metrics := (summary.get("eval") or {}).get("metrics")) and all(_is_perfect(name, final) for name in metrics):
+        return False
     earlier = [point["val_loss"] for point in history if "val_loss" in point and 0 < point["step"] <= steps * 2 / 3]
     if earlier:
         return _fell_fast(earlier[-1], final["loss"])
@@ -27,6 +31,11 @@ def is_still_improving(folder: RunFolder, history: Sequence[Metrics], summary: d
     return bool(third and losses[-2 * third : -third]) and _fell_fast(
         fmean(losses[-2 * third : -third]), fmean(losses[-third:])
     )
+
+
+def _is_perfect(metric: str, figures: Metrics) -> bool:
+    """Returns whether a built-in metric has the best value that it can have."""
+    return metric in METRICS and figures[metric] == (0 if better(metric, {}) == "lower" else 1)
 
 
 def _fell_fast(before: float, after: float) -> bool:

@@ -1,7 +1,7 @@
 """Uploads a model folder as an MLflow run's one logged model, and registers it as a model version."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from truetune.runs.outputs import GGUF_FILE, require_whole
 from truetune.runs.record import read_record, write_record
 from truetune.runs.registration import faults_of
 from truetune.runs.verdict import figure_prefix, has_validation, headline, is_dead, task_changes
-from truetune.storage.location import Location
+from truetune.storage.location import Location, files_in
 from truetune.tracking.mlflow_run import MlflowRun
 from truetune.tracking.review import NOTE
 from truetune.tracking.serving_files import add_serving
@@ -33,7 +33,6 @@ PARAMS: list[tuple[Any, ...]] = [
     ("temperature", "double", 1.0),
     ("top_p", "double", 1.0),
     ("max_tokens", "long", 0),  # a chat request's name for max_new_tokens
-    ("return_full_text", "boolean", True),
     ("raw", "boolean", False),
 ]
 
@@ -47,6 +46,7 @@ class ModelUpload:
     scratch: Location  # for a copy of the model, which /tmp may have no room for
     versions: dict[str, str]  # of the libraries that it needs
     prompting: Prompting | None = None  # by default, what the folder holds
+    files: Collection[str] | None = None  # of the folder's, those to send; by default all
 
 
 def log_run_model(run: MlflowRun, summary: dict[str, Any]) -> None:
@@ -57,9 +57,9 @@ def log_run_model(run: MlflowRun, summary: dict[str, Any]) -> None:
     if summary["diverged"] is None and (config := folder.model / "config.json").exists():
         settings = read_json(config)
         summary = summary | {"diverged": is_dead(summary, settings.get("text_config", settings).get("vocab_size", 1))}
-    scratch = folder.scratch("package")
+    scratch, files = folder.scratch("package"), record.outputs.get("model")
     upload = ModelUpload(
-        run.client, run.experiment_id, run.id, folder.model, scratch, record.versions, record.prompting
+        run.client, run.experiment_id, run.id, folder.model, scratch, record.versions, record.prompting, files
     )
     model = log_model(upload, step, before_upload=lambda: require_whole(folder, "model"))
     pins, outputs = record.pins, record.outputs
@@ -137,17 +137,25 @@ def _send_files(upload: ModelUpload, model_id: str, location: str) -> None:
     from mlflow.types import ParamSchema, ParamSpec
 
     with upload.scratch.scratch_folder() as packaged, upload.folder.local_copy() as model:
+        prompting = upload.prompting or prompting_in(model)
+        # An answer goes on from the request's text only if nothing was put around that.
+        echoes = not (prompting and (prompting.chat or prompting.prompt_template))
+        params = [ParamSpec(*each) for each in (*PARAMS, ("return_full_text", "boolean", echoes))]
         mlflow.transformers.save_model(
             str(model),
             str(packaged),
             task="text-generation",
             # MLflow ignores, in silence, any param of a request that the signature doesn't list.
-            signature=ModelSignature(None, None, ParamSchema([ParamSpec(*each) for each in PARAMS])),
+            signature=ModelSignature(None, None, ParamSchema(params)),
             mlflow_model=Model(artifact_path=location, run_id=upload.run_id, model_uuid=model_id, model_id=model_id),
             # Left to infer these, MLflow imports torchvision.
             pip_requirements=[f"{name}=={upload.versions[name].partition('+')[0]}" for name in LIBRARIES],
         )
-        add_serving(packaged, upload.prompting or prompting_in(model))
+        (packaged / "LICENSE.txt").unlink(missing_ok=True)  # MLflow's note that it found none, with the model's path
+        for name, path in files_in(packaged / "model").items():
+            if upload.files and name not in upload.files:  # the user has put it there since
+                path.unlink()
+        add_serving(packaged, prompting)
         largest = max(path.stat().st_size for path in packaged.rglob("*"))
         with request_timeout(largest // SLOWEST_STORE):
             upload.client.log_model_artifacts(model_id, str(packaged))

@@ -2,6 +2,7 @@
 
 import io
 import json
+import threading
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -27,6 +28,7 @@ from truetune.tracking.sweep_run import PARENT_TAG, parent_run
 RUN_TAG = "truetune.run_id"
 MUTABLE = ("cluster.", "mlflow.", "output", "export")
 MAX_PARAM_LENGTH = 6000
+_DATASETS = threading.Lock()  # a SQL store fails when two of a sweep's trials add the same dataset at once
 DIGEST_LENGTH = 32  # MLflow allows 36 characters
 
 
@@ -93,12 +95,15 @@ class MlflowRun:
     def send_output(self, output: str, has_changed: bool = False) -> None:
         """Sends `adapter` or `gguf` as artifacts, if the folder has it and the run hasn't."""
         sent = {file.path: file.file_size for file in self.client.list_artifacts(self.id, output)}
-        sizes = {name: path.stat().st_size for name, path in files_in(self.folder.path / output, "*").items()}
+        made = read_record(self.folder).outputs.get(output, {})  # what a user has put beside those stays here
+        files = {name: path for name, path in files_in(self.folder.path / output, "*").items() if name in made}
+        sizes = {name: path.stat().st_size for name, path in files.items()}
         if not sizes or (not has_changed and all(sent.get(f"{output}/{name}") == size for name, size in sizes.items())):
             return
         require_whole(self.folder, output)
-        with (self.folder.path / output).local_copy() as copy, request_timeout(max(sizes.values()) // 2**20):
-            self.client.log_artifacts(self.id, str(copy), output)
+        for name, path in files.items():
+            with path.local_copy() as copy, request_timeout(sizes[name] // 2**20):
+                self.client.log_artifact(self.id, str(copy), output)
 
     def send_totals(self, summary: dict[str, Any]) -> None:
         """Sends a finished run's time, and the tokens of all its steps."""
@@ -166,7 +171,8 @@ class MlflowRun:
             for name, pin in self.record.pins.manifests.items()
             if name.partition(".")[0] == split
         ]
-        self.client.log_inputs(self.id, inputs)
+        with _DATASETS:
+            self.client.log_inputs(self.id, inputs)
         params = [Param(key, str(value)[:MAX_PARAM_LENGTH]) for key, value in settings.items() if value is not None]
         self.client.log_batch(self.id, params=params, synchronous=True)
 

@@ -51,7 +51,7 @@ def resolve_uri(configured: str | None, key: str = "mlflow.tracking_uri") -> str
             return uri_of(Path(unquote(path)).expanduser().absolute()) + mark + options
     if uri.startswith("file:") or not (re.match(r"[\w+.-]+://", uri) or uri == "databricks"):
         raise InputError(  # it doesn't quote the value, which may be a mistyped address with a password
-            f"{key}: names a folder, and MLflow has dropped its file store. "
+            f"{key}: names a folder or lacks its scheme, and MLflow has dropped its file store. "
             f"Use a URI like {LOCAL_STORE} or http://127.0.0.1:5000."
         )
     return with_encoded_login(uri)

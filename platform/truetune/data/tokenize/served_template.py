@@ -117,7 +117,13 @@ def _filling(prompting: Prompting, then: list[str]) -> list[str]:
     if not (tests := [f"truetune_text.{test}({_literal(mark)})" for test, mark in marks.items() if mark]):
         return []
     filled = " + truetune_text + ".join(map(_literal, form.pieces))
-    return [f"if truetune_text and not ({' and '.join(tests)})", f"set truetune_text = {filled}", *then, "endif"]
+    filling = [f"set truetune_text = {filled}"]
+    if cue := form.ending.rstrip():  # a client may have added or dropped space after it
+        nearly = f"truetune_text.rstrip().endswith({_literal(cue)})"
+        nearly += f" and {tests[0]}" if form.opening else ""
+        mended = f"set truetune_text = truetune_text.rstrip() + {_literal(form.ending[len(cue) :])}"
+        filling = [f"if {nearly}", mended, "else", *filling, "endif"]
+    return [f"if truetune_text and not ({' and '.join(tests)})", *filling, *then, "endif"]
 
 
 def _statements(statements: list[str]) -> str:

@@ -27,7 +27,8 @@ def log_samples(tasks: RunTasks, trainer: Trainer, log: EventLog, when: str) -> 
     """Logs the sample answers. Returns the share that didn't stop, of those whose target left them ample room to."""
     if not tasks.samples:
         return {}
-    task, group, own = replace(tasks.task, max_new_tokens=SAMPLE_TOKENS), trainer.group, {}
+    room = tasks.room_to_stop if when == "after" else SAMPLE_TOKENS
+    task, group, own = replace(tasks.task, max_new_tokens=room), trainer.group, {}
     try:
         own = task.answer(trainer.model, trainer.forward, tasks.samples, group)
     except (
@@ -44,6 +45,7 @@ def log_samples(tasks: RunTasks, trainer: Trainer, log: EventLog, when: str) -> 
         if group.leads:
             target = task.tokenizer.decode(each.target[: SAMPLE_TOKENS if each.reference is None else None])
             texts = {"prompt": "…" * (len(each.asked) > SHOWN) + each.asked[-SHOWN:], "target": target[:SHOWN]}
-            log.write("model", "inference", when=when, id=each.id, **texts, output=task.tokenizer.decode(tokens))
+            output = task.tokenizer.decode(tokens[:SAMPLE_TOKENS])
+            log.write("model", "inference", when=when, id=each.id, **texts, output=output)
     is_telling = unstopped and not trainer.objective.sampling  # there a reference says nothing of an answer's length
     return {"samples_unstopped": sum(unstopped) / len(unstopped)} if is_telling else {}

@@ -1,0 +1,57 @@
+"""Finds the prompts that a model has been trained on, by its own run and by the runs that it went on from."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from truetune.data.manifest import open_manifest
+from truetune.data.tokenize.tables import prompt_hash
+from truetune.errors import ManifestError
+from truetune.job.schema import Job
+from truetune.preflight.candidates import rows_of
+from truetune.preflight.named_models import run_of
+from truetune.runs.folder import RunFolder
+from truetune.runs.record import RunRecord, read_record
+from truetune.runs.verification import recorded_job
+from truetune.storage.location import locate
+
+
+@dataclass(frozen=True)
+class TrainedPrompts:
+    hashes: set[bytes]
+    warnings: list[str]  # of runs whose data can't be read any more
+
+
+def starts_of(job: Job) -> list[str]:
+    """Returns the names of the model and of any adapter that a job goes on from."""
+    return [] if job.model.from_scratch else [name for name in (job.model.name, job.model.adapter) if name]
+
+
+def trained_prompts(models: Sequence[str]) -> TrainedPrompts:
+    """Reads the training data of every run behind the models. A model that no run made adds nothing."""
+    found = TrainedPrompts(set(), [])
+    for name, job in _jobs_behind(models, set()):
+        try:
+            for pin in job.data.splits["train"].values():
+                found.hashes.update(prompt_hash(row) for _, row in rows_of(open_manifest("train", pin, None).chunks))
+        except ManifestError:
+            found.warnings.append(
+                f"The training data of {name} is gone or has changed, so these rows may have been in it."
+            )
+    return found
+
+
+def _jobs_behind(models: Sequence[str], visited: set[str]) -> Iterator[tuple[str, Job]]:
+    for name in models:
+        if (record := _record_of(name)) and record.run_id not in visited:
+            visited.add(record.run_id)
+            yield name, (job := recorded_job(record))
+            yield from _jobs_behind(starts_of(job), visited)
+
+
+def _record_of(name: str) -> RunRecord | None:
+    """As `run_of`, but the name may also be a checkpoint or an unfinished run, as model.adapter may."""
+    path = locate(name).absolute()
+    run = RunFolder(path.parent.parent if path.parent.name == "checkpoints" else path)
+    if run.record.is_file() and (run.path != path or not run.summary.exists()):
+        return read_record(run)
+    return run_of(name)

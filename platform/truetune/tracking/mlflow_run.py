@@ -17,7 +17,7 @@ from truetune.runs.record import RunRecord, read_record
 from truetune.signals.digest import PROBLEM_TYPES, Digest
 from truetune.signals.event import Event
 from truetune.signals.log_files import LogReader
-from truetune.storage.location import files_in, locate
+from truetune.storage.location import locate
 from truetune.storage.uris import without_credentials
 from truetune.tracking.curves import Curves, points_of
 from truetune.tracking.review import JOB, describe_run, send_review, tables_of
@@ -96,7 +96,7 @@ class MlflowRun:
         """Sends `adapter` or `gguf` as artifacts, if the folder has it and the run hasn't."""
         sent = {file.path: file.file_size for file in self.client.list_artifacts(self.id, output)}
         made = read_record(self.folder).outputs.get(output, {})  # what a user has put beside those stays here
-        files = {name: path for name, path in files_in(self.folder.path / output, "*").items() if name in made}
+        files = {name: path for name in made if (path := self.folder.path / output / name).exists()}
         sizes = {name: path.stat().st_size for name, path in files.items()}
         if not sizes or (not has_changed and all(sent.get(f"{output}/{name}") == size for name, size in sizes.items())):
             return

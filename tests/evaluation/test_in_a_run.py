@@ -11,11 +11,14 @@ from tests import bare, chat_shapes, plain, tiny
 from tests.commands import truetune
 from tests.finished import read_json
 from truetune.job.file import load_job
+from truetune.launch.worker.answering import task_metrics
 from truetune.preflight.checks import check_inputs
+from truetune.runs.answers import before_and_after
 from truetune.runs.best import go_back_to_kept, needed_checkpoint
 from truetune.runs.checkpoints import Checkpoints
 from truetune.runs.folder import RunFolder
-from truetune.runs.verdict import verdict
+from truetune.runs.record import read_record, write_record
+from truetune.runs.verdict import result_warnings, verdict
 from truetune.storage.location import locate
 from truetune.tracking.review import answers_of
 from truetune.train.selection import Criterion
@@ -49,6 +52,24 @@ def test_validation_scores_evenly_spaced_rows_before_and_after(tmp_path, llama):
     assert any("didn't stop" in warning for warning in warnings) and "never stop" in verdict(summary)
     pairs = sorted(zip(*answers.values(), strict=True), key=lambda pair: (len(pair[1]) - len(pair[0]), len(pair[1])))
     assert [(row["before"], row["after"]) for row in answers_of(RunFolder(locate(run)))] == pairs
+
+
+@pytest.mark.parametrize("has_failed", [True, False])
+def test_a_corrected_metric_still_compares_and_an_edited_one_says_why_not(tmp_path, llama, has_failed):
+    Path("mine.py").write_text(source := "def size(answer): return len(answer)")
+    job = tiny.write_job(tmp_path, llama, tiny.rows(4), VAL, eval={"metrics": ["mine.py:size"], "max_new_tokens": 3})
+    first = bare.begin(job)
+    folder, pin = first.inputs.folder, first.inputs.scorers.each[0].pin
+    task_metrics(first.data.tasks, first.trainer, folder)
+    write_record(folder, read_record(folder), failed_scorer=pin if has_failed else None)
+    Path("mine.py").write_text(f"{source} or 0")
+    second = bare.begin(job)
+    task_metrics(second.data.tasks, second.trainer, folder, 1)
+    assert len(before_and_after(folder, 1)) == (len(VAL) if has_failed else 0)
+    assert [each.failed for each in read_record(folder).corrected_scorers] == ([pin] if has_failed else [])
+    figures = {"loss": 1, "unstopped": 0}
+    summary = {"initial_val": figures, "final_val": figures, "eval": None}
+    assert "changed on a resume" in next(result_warnings(summary))
 
 
 @pytest.mark.parametrize("said", [{"content": "cat", "reasoning_content": "a cat?"}, {"content": "a cat?</think> cat"}])

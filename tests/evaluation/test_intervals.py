@@ -64,6 +64,11 @@ def test_repeating_rows_adds_no_certainty_and_their_order_does_not_show():
     assert interval(scores * 8, list(range(10)) * 8) == pytest.approx(interval(scores))
     assert interval(scores[::-1]) == interval(scores)
     assert interval([*scores, None]) == interval(scores) and interval([None]) is None
+    assert verdict(change([0] * 12, [1] * 12, list(range(6)) * 2), "higher") == "too few rows to tell from noise"
+
+
+def test_a_score_that_never_varied_is_not_certain():
+    assert interval([2.0] * 12) == pytest.approx({"mean": 2, "low": 2 * 0.025 ** (1 / 12), "high": 2}, abs=0.02)
 
 
 def test_on_many_rows_it_is_about_two_standard_errors():

@@ -64,6 +64,7 @@ def scores(scorers, *answers):
         (" 0.8\n", 0.8, "0.8"),
         ("2 of 3 are right. **Score:** 0.7.", 0.7, "2 of 3 are right. **Score:** 0.7."),
         ("Score: 0.5/1", 0.5, "Score: 0.5/1"),
+        ("Score: 0, reason: 2 are wrong", 0, "Score: 0, reason: 2 are wrong"),
     ],
 )
 def test_verdicts_as_judges_write_them(reply, value, reason):
@@ -75,7 +76,8 @@ def test_verdicts_as_judges_write_them(reply, value, reason):
     [
         *map(verdict, [7, -0.1, True, None, float("nan"), 10**400]),
         *["", "Good.", "8", "Score: 1/10", "Score: 1 out of 5", "Score: 1%", "Score: 1e3", "Score: 1\nScore: 0"],
-        "<think>Score: 1",
+        *["<think>Score: 1", "Score: 1 (out of 10)", "Rating: 1 of 5", "Score: 1 (on a scale of one to five)"],
+        *["A perfect score is 1, but this is wrong.", "Score:\n1. It is wrong", "The score is 0 or 1. This gets 1."],
     ],
 )
 def test_what_is_no_verdict(reply):

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import sacrebleu
 
+from truetune.evaluation.scoring import metrics
 from truetune.evaluation.scoring.attempt import Attempt
 from truetune.evaluation.scoring.metrics import first_fault, score_with
 
@@ -172,6 +173,18 @@ def test_a_part_of_something_is_no_number():
 )
 def test_built_in_metrics(metric, answer, reference, expected):
     assert score(metric, answer, reference) == pytest.approx(expected)
+
+
+def test_a_hedge_a_part_or_another_unit_is_no_answer():
+    wrong = [("17 and 18", "18"), ("2 hours 30 minutes", "30"), ("It takes 5 minutes", "5 hours"), ("2", "2ab")]
+    wrong += [(r"\boxed{17} or \boxed{18}", "18"), (r"\boxed{5}", "5t")]
+    right = [("90°", "90"), ("$18/day", "18"), (r"\boxed{1.5\text{ million}}", "1500000")]
+    right += [(r"\boxed{18}. Put it in \boxed{}.", "18")]
+    for compare in (metrics.number, metrics.same_expression):
+        assert [pair for pair in wrong + right if compare(*pair)] == right
+    assert metrics.same_expression("2ba", "2ab")
+    assert (metrics.f1("O+", "O-"), metrics.f1("1990\N{EN DASH}1995", "1990-1995")) == (0, 1)
+    assert metrics.same_json("```json\n[1]\n```\nRun it:\n```\nls\n```", "[1]")
 
 
 @pytest.mark.parametrize("reference", ["The capital of France", r"\frac{1}{", "", "Paris"])

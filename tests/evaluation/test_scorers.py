@@ -79,6 +79,9 @@ def test_trls_form_gets_a_prompts_answers_together_and_may_give_none():
     )
     chat = replace(attempt(), context=[chat_shapes.user("a")])
     assert values(scorers, [attempt(), attempt("x")], [chat]) == [[6], [None], [4]]
+    assert values(own("def f(completion_ids, **_): return map(len, completion_ids)"), [attempt()]) == [[0]]
+    with pytest.raises(InputError, match="import the rows with --keep solution"):
+        values(own("def f(completions, solution): pass"), [attempt()])
 
 
 @pytest.mark.parametrize(

@@ -145,7 +145,8 @@ def describe_run(output: str, summary: dict[str, Any]) -> str:
     if job.train.keep == "best":
         rows["kept"] = f"step {summary['kept_step']}, the best by {Criterion.of(job).metric}"
     for name, figures, change in task_changes(summary):
-        rows |= {name: f"{figures}, on {counted(summary['eval']['rows'], 'row')}", f"{name} change": change}
+        scored = summary["eval"]["metrics"][name]["change"]["rows"]
+        rows |= {name: f"{figures}, on {counted(scored, 'row')}", f"{name} change": change}
     for name in (name for name in after if name not in rows and name not in unshown(after)):
         # An objective's metric that training can't change, such as a teacher's loss, is shown once.
         is_fixed = before.get(name) == after[name] and name not in ("loss", "perplexity", "accuracy")

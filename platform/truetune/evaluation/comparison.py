@@ -70,7 +70,11 @@ def compare(models: list[Scores], directions: Directions, left_out: int = 0, see
             {"name": model.name, "loss": model.loss}
             | {name: own[name]["mean"] if name in own else None for name in model.metrics}
         )
-        intervals += [{"name": model.name, "metric": name, **each} for name, each in own.items() if name != UNSTOPPED]
+        intervals += [
+            {"name": model.name, "metric": name, **each, "rows": sum(x is not None for x in model.metrics[name])}
+            for name, each in own.items()
+            if name != UNSTOPPED
+        ]
     counts = {"rows": len(first.tokens), "training_rows": seen, "left_out": left_out}
     return counts | {"models": means, "intervals": intervals, "differences": differences}
 
@@ -94,6 +98,10 @@ def describe_comparison(comparison: dict[str, Any]) -> Iterator[str]:
         yield f"Left out: {counted(left_out, 'row')} whose prompt a run was trained on. --keep-seen scores every row."
     elif 0 < seen < rows:
         yield f"Among them: {counted(seen, 'row')} whose prompt a run was trained on."
+    for metric in (name for name in models[0] if name not in ("name", "loss", *names)):
+        yield f"{metric} applies to none of the rows."
+    for each in (each for each in comparison["intervals"] if each["rows"] < rows):
+        yield f"{each['metric']} of {each['name']} applies to only {counted(each['rows'], 'row')}."
     for each in comparison["intervals"] if len(models) == 1 else ():
         yield "{metric} {mean:.4f} (95% interval {low:.4f} to {high:.4f})".format_map(each)
     for name in dict.fromkeys(model["name"] for model in models[1:]):

@@ -15,7 +15,7 @@ from truetune.data.randomness import key, mix
 from truetune.train.selection import Better
 
 MOST_DRAWS, FEWEST_DRAWS, NUMBERS = 20_000, 2_000, 2**21  # as many draws as that many random numbers allow
-FEWEST_ROWS = 10  # below this, no change is called more than noise
+FEWEST_ROWS = 10  # with distinct prompts; below this, no change is called more than noise
 Scores = Sequence[float | None]  # of each row; None where the metric doesn't apply
 
 
@@ -28,6 +28,7 @@ class Interval(TypedDict):
 class Change(Interval):
     rows: int  # that both models have a score for
     changed: int  # and those whose score differs
+    prompts: int  # the distinct ones among those rows
 
 
 def interval(scores: Scores, prompts: Sequence[Hashable] | None = None) -> Interval | None:
@@ -38,7 +39,9 @@ def interval(scores: Scores, prompts: Sequence[Hashable] | None = None) -> Inter
     values, groups, sizes = _given([scores], prompts, None)
     if not len(sizes):
         return None
-    return _interval(values[0], sizes, groups, (0.0, 1.0) if _are_shares(values) else (values.min(), values.max()))
+    low, high = (0.0, 1.0) if _are_shares(values) else (values.min(), values.max())
+    ends = (min(low, 0), max(high, 0)) if low == high else (low, high)  # as of a reward of 0 or 2 that was always 2
+    return _interval(values[0], sizes, groups, ends)
 
 
 def change(
@@ -54,7 +57,7 @@ def change(
     differences = values[1] - values[0]
     widest = 1.0 if tokens is None and _are_shares(values) else float(np.abs(differences / sizes).max())
     found = _interval(differences, sizes, groups, (-widest, widest))
-    return Change(**found, rows=len(sizes), changed=int(np.count_nonzero(differences)))
+    return Change(**found, rows=len(sizes), changed=int(np.count_nonzero(differences)), prompts=int(groups.max()) + 1)
 
 
 def _given(
@@ -92,7 +95,7 @@ def _interval(values: np.ndarray, sizes: np.ndarray, groups: np.ndarray, ends: t
 
 def sign_of(difference: Change) -> int:
     """Returns 1 if a later model's figure is higher by more than noise, -1 if it is lower, and else 0."""
-    if difference["rows"] < FEWEST_ROWS or difference["low"] <= 0 <= difference["high"]:
+    if difference["prompts"] < FEWEST_ROWS or difference["low"] <= 0 <= difference["high"]:
         return 0
     return 1 if difference["low"] > 0 else -1
 
@@ -106,7 +109,7 @@ def verdict(difference: Change, better: Better | None) -> str:
     """Returns in words how a later model compares with an earlier."""
     if not difference["changed"]:
         return "the same on every row"
-    if difference["rows"] < FEWEST_ROWS:
+    if difference["prompts"] < FEWEST_ROWS:
         return "too few rows to tell from noise"
     if not (sign := sign_of(difference)):
         return "within noise"

@@ -79,7 +79,7 @@ class Inputs:
         """
         record = earlier_record(self.folder)
         if record and record.began:
-            record = with_corrections(record, self.identity)
+            record = with_corrections(record, self.identity | _metric_pins(self.scorers))
             refuse_another_job(self.folder, record, self.identity)
         elif record and record.identity != self.identity:
             return None
@@ -182,7 +182,7 @@ def _check_inputs(given: Job, job_path: AnyPath, memo: Memo, judge: Scorer | Non
     elif template := models["model"].chat_template:
         pins["model.chat_template"] = hashlib.sha256(template.encode()).hexdigest()
     if scorers and job.train.selects:
-        pins |= {f"eval.metrics.{each.name}": each.pin for each in scorers.each if each.pin}
+        pins |= _metric_pins(scorers)
     if rewards := find_rewards(job, bool(began), judge):
         pins |= {f"grpo.rewards.{each.name}": each.pin for each in rewards.each if each.pin}
     named = pins | job.identity()
@@ -195,6 +195,10 @@ def _check_inputs(given: Job, job_path: AnyPath, memo: Memo, judge: Scorer | Non
     )
     inputs.earlier()
     return inputs
+
+
+def _metric_pins(scorers: Scorers | None) -> dict[str, str]:
+    return {f"eval.metrics.{each.name}": each.pin for each in (scorers.each if scorers else ()) if each.pin}
 
 
 def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[pa.Table]]) -> CheckedData:

@@ -6,6 +6,7 @@ from truetune.errors import InputError
 from truetune.evaluation.intervals import change, interval
 from truetune.evaluation.task import UNSTOPPED, ScoredRow, Task
 from truetune.runs.folder import RunFolder, read_json, write_json
+from truetune.runs.record import read_record
 from truetune.train.selection import Directions, better
 
 FORMAT_VERSION = 1
@@ -20,7 +21,10 @@ def write_answers(folder: RunFolder, step: int, task: Task, rows: list[ScoredRow
 
 
 def before_and_after(folder: RunFolder, step: int) -> Pairs:
-    """Returns the rows of step 0 and of `step`; or none, if a resume has changed how they are scored."""
+    """Returns the rows of step 0 and of `step`; or none, if a resume has changed how they are scored.
+
+    To correct a scorer that failed is no such change.
+    """
     paths = [folder.answers_at(each) for each in (0, step)]
     if not all(path.exists() for path in paths):
         return []
@@ -28,6 +32,9 @@ def before_and_after(folder: RunFolder, step: int) -> Pairs:
     if max(before["format_version"], after["format_version"]) > FORMAT_VERSION:
         raise InputError(f"{paths[1]}: was written by a later release. Upgrade Truetune.")
     ids = [[row["id"] for row in each["rows"]] for each in (before, after)]
+    pins = before["eval"]["metrics"]
+    for each in read_record(folder).corrected_scorers if pins != after["eval"]["metrics"] else ():
+        pins |= {name: each.corrected for name, pin in pins.items() if pin == each.failed}
     is_alike = before["eval"] == after["eval"] and ids[0] == ids[1]
     return list(zip(before["rows"], after["rows"], strict=True)) if is_alike else []
 

@@ -72,16 +72,19 @@ def inherited_keys(given: Job, record: RunRecord) -> Iterator[str]:
 
 
 def with_corrections(record: RunRecord, now: dict[str, Any]) -> RunRecord:
-    """Returns the record with the new pin, in the identity `now`, of any scorer that failed and has been corrected."""
+    """Returns the record with the new pin, among those of `now`, of any scorer that failed and has been corrected."""
+    functions = {name: record.pins.scorers.get(name) for name in (record.job.eval.metrics if record.job.eval else ())}
+    of_metrics = {f"eval.metrics.{name.rpartition(':')[2]}": pin.sha256 for name, pin in functions.items() if pin}
     corrected = [
         CorrectedScorer(key=key, failed=pin, corrected=now[key])
-        for key, pin in record.identity.items()
+        for key, pin in (of_metrics | record.identity).items()
         if key.startswith(("grpo.rewards.", "eval.metrics."))
+        and pin is not None
         and pin == record.failed_scorer
         and now.get(key, pin) != pin
     ]
     changes = {
-        "identity": record.identity | {each.key: each.corrected for each in corrected},
+        "identity": record.identity | {each.key: each.corrected for each in corrected if each.key in record.identity},
         "corrected_scorers": [*record.corrected_scorers, *corrected],
         "changes": [*record.changes, *(f"{each.key} failed, and was corrected" for each in corrected)],
         "failed_scorer": None,

@@ -89,5 +89,9 @@ def upgrade_summary(summary: Stored) -> Stored:
     for name, each in (summary.get("eval") or {}).get("metrics", {}).items():
         rows, change = summary["eval"]["rows"], each["change"]
         each.setdefault("better", _guessed_direction(name))
-        each["change"] = {"rows": rows, "changed": 0 if change["low"] == change["high"] == 0 else rows} | change
+        each["change"] = {
+            "rows": rows,
+            "prompts": rows,
+            "changed": 0 if change["low"] == change["high"] == 0 else rows,
+        } | change
     return summary | {key: value for key, value in later.items() if key not in summary}

@@ -123,14 +123,19 @@ def verdict(summary: dict[str, Any]) -> str:
 
 
 def result_warnings(summary: dict[str, Any]) -> Iterator[str]:
-    if not summary["diverged"] and (summary["unstopped"] or 0) >= MANY_UNSTOPPED:
+    start, end = summary["initial_val"], summary["final_val"]
+    if "unstopped" in end and not summary["eval"]:
+        yield (
+            "The eval section or a scorer's file changed on a resume, so the task metrics of the start and the end "
+            "don't compare. To compare them, give `truetune eval` both the base and this run."
+        )
+    if not (summary["diverged"] or is_sampled(end)) and (summary["unstopped"] or 0) >= MANY_UNSTOPPED:
         yield (
             f"{summary['unstopped']:.0%} of the model's answers didn't stop, and were cut off. It hasn't learnt where "
             "an answer ends: train for more steps, or at a higher train.learning_rate."
         )
-    start, end = summary["initial_val"], summary["final_val"]
-    if is_sampled(end) and end["cut_off"] >= MANY_UNSTOPPED:
-        yield f"{end['cut_off']:.0%} of the sampled answers were cut off. If they need more room, raise max_new_tokens."
+    if is_sampled(end) and (cut_off := max(end["cut_off"], summary["unstopped"] or 0)) >= MANY_UNSTOPPED:
+        yield f"{cut_off:.0%} of the sampled answers were cut off. If they need more room, raise max_new_tokens."
     if "reward_margin" in end and end["ce_loss"] > start["ce_loss"] + COLLAPSED:
         yield COLLAPSE
     metrics = (summary["eval"] or {"metrics": {}})["metrics"]

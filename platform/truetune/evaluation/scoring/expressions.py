@@ -30,6 +30,7 @@ _REWRITES = [
     for pattern, replacement in [
         (r"(?<=\d)[eE]([-+]?\d{1,4})(?![\d.])", r"\\times 10^{\1}"),
         (r"(?<=\d)\\,(?=\d{3}(?!\d))", ""),
+        (r"(?<=\d)(?![cmk]?[mglL]\b|st|nd|rd|th)([a-z]{1,2})(?=[}$.]*\Z)", r"(\1)"),  # 2ab has no unit
         (r"√(\d+|[a-z])", r"\\sqrt{\1}"),
         ("\N{MINUS SIGN}", "-"),
         ("²", "^2"),
@@ -41,6 +42,11 @@ _REWRITES = [
 def same_expression(answer: str, reference: str) -> bool:
     from math_verify import verify
 
+    if (said := last_quantity(answer)) and (wanted := last_quantity(reference)):
+        if said.equals(wanted):
+            return True
+        if said.value == wanted.value:  # in another unit, which math-verify would drop
+            return False
     given, right = expression(answer), expression(reference)
     if given is None or right is None:
         return False
@@ -77,7 +83,7 @@ def _as_latex(text: str) -> str:
         if max(abs(value.numerator), value.denominator) > 10**1000:  # Python refuses to print a very long integer
             return ""
         return _boxed(f"{value}{sign}")
-    return _boxed(formula)
+    return "" if last_quantity(formula) else _boxed(formula)  # such a number is a part, as in "17 or 18"
 
 
 def _between_words(text: str) -> list[str]:

@@ -36,7 +36,7 @@ class Function:
 
     def load(self) -> bool:
         """Runs the file, and returns whether the function takes a batch."""
-        return "completions" in _parameters(self._function)
+        return not {"completions", "completion_ids"}.isdisjoint(_parameters(self._function))
 
     def score(self, attempts: Sequence[Attempt]) -> list[Score]:
         """Scores one answer, or if the function takes a batch, one prompt's answers."""
@@ -71,9 +71,9 @@ class Function:
                 and each.default is each.empty
                 and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
             ):
-                raise ScorerError(
-                    f"{where} names {name}, which it can't be given. It may name any of {', '.join(offered)}.", self.pin
-                )
+                fix = f"It may name any of {', '.join(offered)}."
+                fix += f" If {name} is a column, import the rows with --keep {name}." if self.load() else ""
+                raise ScorerError(f"{where} names {name}, which it can't be given. {fix}", self.pin)
         try:
             result = self._function(**{name: x for name, x in offered.items() if takes_any or name in parameters})
             return _event_loop().run_until_complete(result) if inspect.isawaitable(result) else result

@@ -22,7 +22,7 @@ def json_in(text: str) -> list[Any] | None:
     if (whole := _parsed(text.strip().removeprefix("\N{BYTE ORDER MARK}"))) is not None:
         return whole
     blocks = [found for found in _FENCED.finditer(text) if (found["language"] or "json").lower().startswith("json")]
-    if blocks:
+    if blocks := [found for found in blocks if found["language"]] or blocks:
         return _parsed(blocks[-1]["code"]) if blocks[-1]["closed"] else None
     inline = re.fullmatch("`([^`]+)`", text.strip())
     return _parsed(inline[1]) if inline else None

@@ -4,7 +4,7 @@ import functools
 import re
 import unicodedata
 
-_BOX = re.compile(r"\\(?:boxed|fbox)(?![A-Za-z]) *")
+_BOX = re.compile(r"\\(?:boxed|fbox)(?![A-Za-z]|\{ *\}) *")  # an empty one only names the form
 _SUPERSCRIPTS = re.compile("[⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻]+")
 _CHARACTERS = {
     "\N{MINUS SIGN}": "-",

@@ -81,6 +81,7 @@ _PART_AFTER = re.compile(
     """,
     re.VERBOSE,
 )
+_HEDGE = re.compile(r"\\boxed\{([^{}]+)\}[$, ]*(?:or|and|,)[$ ]*\\boxed\{([^{}]+)\}(?!.*\\boxed)", re.DOTALL)
 _OPEN_LIST = re.compile(r"[(\[{] (?P<items>[^(\[{]*) [,;][ ]? \Z", re.VERBOSE)
 
 
@@ -109,6 +110,8 @@ def last_quantity(text: str) -> Quantity | None:
 
     Returns None if there is no number, or if the last is only a part of something, as in `x + 1` or `(1, 2)`.
     """
+    if (pair := _HEDGE.search(text[-2 * NEAR :])) and pair[1] != pair[2]:
+        return None
     box = last_box(text)
     text = plain(text if box is None else box).strip()
     text = re.sub(r"\A- (?=[^A-Za-z\n]*\Z|\\frac)", "-", text)  # before words, it would be a list's bullet

@@ -211,8 +211,12 @@ def _find(metric: str, key: str, settings: Scoring) -> Scorer:
             require_extra(metric, package, f"{key}: {metric}")
         return BuiltIn(metric)
     if name in TAKEN or name.startswith("loss_") or not (name.isidentifier() and name.isascii()):
-        raise InputError(f"{key}: {quote(name)} can't be a metric's name. Rename the function.")
-    with refusing(f"{key}: {file} can't be read", "Check the path.", OSError), locate(file).open("rb") as opened:
+        raise InputError(
+            f"{key}: {quote(name)} can't be a metric's name, which is in ASCII and is none of Truetune's own. "
+            "Rename the function."
+        )
+    fix = "Check the path." if file.endswith(".py") else f"Name a .py file, which may be `from {file} import {name}`."
+    with refusing(f"{key}: {file} can't be read", fix, OSError), locate(file).open("rb") as opened:
         function = Function(name, file, opened.read(MAX_BYTES + 1))
     if len(function.source) > MAX_BYTES:
         raise InputError(f"{key}: {file} is over 1 MiB, the limit. Check the path.")

@@ -18,6 +18,7 @@ _PUNCTUATION = regex.compile(
             | (?<![\w.)-]) (?:-\$?\.?|\.) (?=\d)   # -3 and .5
             | (?<=\de) - (?=\d)                 # 3e-4
             | (?<=\b[a-z]) (?:\+\+|\#) (?!\w)   # C++ and C#
+            | (?<=\b(?:[abcdo]|ab)) [-+] (?=[.,]?\Z)   # O+ and B-, as the answer's end
     )
     | [\p{P}\p{Cf}$+<=>^`|~]
     """,
@@ -35,6 +36,7 @@ def words(text: str) -> list[str]:
     # Full-width forms and ligatures become plain ones, but 2² mustn't become 22.
     text = regex.sub(r"\P{No}+", lambda found: unicodedata.normalize("NFKC", found[0]), text)
     text = ascii_digits(text).casefold().replace("\N{MINUS SIGN}", "-").replace("\N{ZERO WIDTH SPACE}", " ")
+    text = regex.sub(r"(?<=\d)\p{Pd}(?=\d)", "-", text)
     text = _UNSPACED_LETTER.sub(r" \g<0> ", text)
     text = _GROUPED.sub(lambda found: found[0].replace(",", ""), _ARTICLE.sub(" ", text))
     return _PUNCTUATION.sub(lambda found: (found["kept"] or "").replace("$", ""), text).split()

@@ -61,9 +61,9 @@ class Kind:
     blames_the_judge: bool = False  # whether a run may then go on with another model or rubric
 
 
-BUSY = Kind(f"Lower scoring.concurrency, or check your quota. {RAISE_THE_LIMIT}", float("inf"))
+BUSY = Kind(f"Check your quota, or in a job lower scoring.concurrency. {RAISE_THE_LIMIT}", float("inf"))
 DOWN = Kind("Check that the server is up, and its address, scoring.judge.url or --judge-url.", 6)
-SLOW = Kind(f"Lower scoring.concurrency. {RAISE_THE_LIMIT}", 2)
+SLOW = Kind(f"In a job, lower scoring.concurrency. {RAISE_THE_LIMIT}", 2)
 NO_VERDICT = Kind("Have the rubric ask for a score from 0 to 1, or name an abler model.", 3, blames_the_judge=True)
 NO_ENTRY = Kind(f"Set {KEY} to a key that the server takes. {OPENAI_KEY} goes only to OpenAI and to this machine.")
 MOVED = Kind("No redirect is followed, so give the final address as scoring.judge.url or --judge-url.")

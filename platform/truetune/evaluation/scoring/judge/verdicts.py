@@ -12,7 +12,8 @@ LONGEST_REPLY = 20_000  # characters, after any reasoning
 _NUMBER = r"[-+\u2212]?(?:\d+(?:[.,]\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
 _VALUE = rf"(?P<number>{_NUMBER})(?:[* ]*(?:/|out of) *(?P<top>{_NUMBER})|(?P<percent> ?%))?"
 _BARE = re.compile(rf"[\s*`\[]*{_VALUE}[\s*`\].]*")
-_LABELLED = re.compile(rf"""\b(?:score|rating)["'*]*(?: *[:=]| is)[\s"'*\[]*{_VALUE}""", re.IGNORECASE)
+_LABELLED = re.compile(rf"""\b(?:score|rating)["'*]*(?P<link>(?: *[:=]| is)[\s"'*\[]*){_VALUE}""", re.IGNORECASE)
+_SENTENCE_END = re.compile(r"[.!](?!\d)|\n|\breason", re.IGNORECASE)
 _DECODER = json.JSONDecoder(strict=False)  # judges break lines inside strings
 
 
@@ -75,7 +76,17 @@ def _stated_in(text: str) -> list[_Stated]:
             stated.append(_Stated(_field_value(fields["score"]), reason, _opens_a_line(text, brace.start())))
             prose, end = f"{prose}{text[end : brace.start()]}...", its_end
     prose += text[end:]
-    return stated + [_Stated(_value(x), None, _opens_a_line(prose, x.start())) for x in _LABELLED.finditer(prose)]
+    phrases = _LABELLED.finditer(prose)
+    return stated + [_Stated(_phrase_value(x), None, _opens_a_line(prose, x.start())) for x in phrases]
+
+
+def _phrase_value(found: re.Match[str]) -> float | None:
+    """Returns None if what follows may give the number another meaning, as in "Score: 1 (on a scale of 1 to 5)"."""
+    line = found.string[found.end() : found.end() + 200].partition("\n")[0]
+    rest = line if "\n" in found["link"] else _SENTENCE_END.split(line)[0]  # "Score:" may head a numbered list
+    is_label = "\n" not in found["link"] and "is" not in found["link"].lower()
+    doubt = r"(?i)\d|\b(?:out of|scale|stars?)\b" if is_label else r"\w"
+    return None if re.search(doubt, rest) else _value(found)
 
 
 def _opens_a_line(text: str, position: int) -> bool:

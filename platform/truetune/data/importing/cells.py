@@ -9,7 +9,17 @@ from truetune.data.importing.chats.marks import is_empty
 from truetune.data.importing.chats.messages import MessageReader, messages_in
 from truetune.data.importing.chats.parts import is_part
 from truetune.data.importing.chats.tools import Tool, drop_padding, is_padded, stray_nulls, tools_of
-from truetune.data.importing.fields import Template, as_json, as_text, decoded, key_in, look_up, steps_of, without_nulls
+from truetune.data.importing.fields import (
+    MissingField,
+    Template,
+    as_json,
+    as_text,
+    decoded,
+    key_in,
+    look_up,
+    steps_of,
+    without_nulls,
+)
 from truetune.data.importing.source_row import Notes, Nulls, Struct
 from truetune.data.strict_json import RowError, kind
 from truetune.errors import quote
@@ -57,6 +67,8 @@ class Cells:
 
     def render(self, template: Template, objects: bool = True) -> str:
         """Returns the template's text. With `objects`, a field that is an object or an array gives its JSON."""
+        if template.otherwise and not all(map(self._is_filled, template.fields)):
+            return self.render(template.otherwise, objects)
         texts = [self._text(name, self.field(name), objects) for name in template.fields]
         if not any(text.strip() for text in texts):
             raise RowError(f"{' and '.join(map(quote, template.fields))} is empty. Fill it in or delete the row.")
@@ -116,6 +128,11 @@ class Cells:
         """Returns a column's or a nested field's value, and raises if the row has none."""
         self.read.add(key_in(self.values, steps_of(self.values, name)[0]))
         return look_up(self.values, name)
+
+    def _is_filled(self, name: str) -> bool:
+        with suppress(MissingField):
+            return bool(self._text(name, self.field(name), objects=True))
+        return False
 
     def _messages_in(self, name: str, value: Any) -> list[Any] | None:
         return None if self._options.literal else messages_in(name, value)

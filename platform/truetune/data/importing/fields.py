@@ -27,6 +27,7 @@ class Template:
 
     pattern: str  # for str.format, with a {} for each field
     fields: tuple[str, ...]
+    otherwise: "Template | None" = None  # what follows {|}: the template for rows where one of `fields` is empty
 
     @staticmethod
     def of(field: str) -> "Template":
@@ -34,6 +35,9 @@ class Template:
 
     @staticmethod
     def parse(flag: str, source: str) -> "Template":
+        if bar := next((part for part in _PART.finditer(source) if part[1] == "|"), None):
+            first = Template.parse(flag, source[: bar.start()])
+            return Template(first.pattern, first.fields, Template.parse(flag, source[bar.end() :]))
         if "{" not in source and "}" not in source:
             return Template.of(source)
         parts = list(_PART.finditer(source))
@@ -47,7 +51,12 @@ class Template:
 
     @property
     def is_one_field(self) -> bool:
-        return self.pattern == "{}"
+        return self.pattern == "{}" and self.otherwise is None
+
+    @property
+    def last(self) -> "Template":
+        """The last alternative, or the template itself if it has none."""
+        return self.otherwise.last if self.otherwise else self
 
 
 def as_text(name: str, value: Any) -> str:

@@ -64,8 +64,9 @@ def recognise(sample: Sequence[dict[str, Any]], as_chat: bool) -> Layout | None:
 
 def prompt_template(layout: object) -> str | None:
     """Returns the text that a layout puts around each prompt, with the columns' names in braces, if it puts any."""
-    if isinstance(layout, NamedColumns | Preferences | Prompts) and layout.prompt and not layout.prompt.is_one_field:
-        return layout.prompt.pattern.format(*(f"{{{name}}}" for name in layout.prompt.fields))
+    if isinstance(layout, NamedColumns | Preferences | Prompts) and layout.prompt:
+        last = layout.prompt.last
+        return None if last.is_one_field else last.pattern.format(*(f"{{{name}}}" for name in last.fields))
     return ALPACA if isinstance(layout, Pairs) and layout.prompt == "instruction" and not layout.as_chat else None
 
 

@@ -88,3 +88,41 @@ def test_public_pairs(cli):
     )
     cli("data", "import", folder / "awkward" / "lf-dpo.json", "--output", "out.jsonl", "--overwrite")
     assert [(len(row["prompt"]), row["chosen"]) for row in read()] == [(3, [assistant("x")])]
+
+
+@pytest.mark.parametrize(
+    ("opening", "end"),
+    [
+        ("<|im_start|>system\ns<|im_end|>\n<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n", "<|im_end|>\n"),
+        ("<|system|>\ns</s>\n<|user|>\nq</s>\n<|assistant|>\n", ""),
+        ("<s>[INST] <<SYS>>\ns\n<</SYS>>\n\nq [/INST] ", " </s>"),
+        (
+            "<|begin_of_text|><|start_header_id|>system<|end_header_id|>\n\ns<|eot_id|><|start_header_id|>user"
+            "<|end_header_id|>\n\nq<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
+            "<|eot_id|>",
+        ),
+    ],
+)
+def test_templated_rows_become_messages(imported, opening, end):
+    answers = {key: text + end for key, text in TEXTS.items()}
+    records = [{"prompt": opening} | answers, {key: opening + text for key, text in answers.items()}]
+    for record in records:
+        [row] = imported("a.jsonl", [record])
+        assert (row["prompt"], row["chosen"], row["rejected"]) == ([SYSTEM, user("q")], GOOD, BAD)
+    assert imported("a.jsonl", records[:1], "--literal")[0]["prompt"] == opening
+    [row] = imported("a.jsonl", [{"prompt": opening, "completion": answers["chosen"]}], "--chat")
+    assert row["messages"] == [SYSTEM, user("q"), *GOOD]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "chosen", "rejected"),
+    [
+        ("问：几点关门？答：", "六点。", "六月。"),  # noqa: RUF001
+        ("问：Python 3 好学吗？答：", "好学。", "难。"),  # noqa: RUF001
+        ("空の色は", "青です", "緑です"),
+        ("ท้องฟ้าสี", "ฟ้า", "ฟาง"),
+    ],
+)
+def test_an_opening_without_spaces_is_the_prompt(imported, prompt, chosen, rejected):
+    [row] = imported("a.jsonl", [{"chosen": prompt + chosen, "rejected": prompt + rejected}])
+    assert (row["prompt"], row["chosen"], row["rejected"]) == (prompt, chosen, rejected)

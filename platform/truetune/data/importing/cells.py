@@ -1,23 +1,38 @@
 """Reads a row's cells as text or as messages, and remembers which of them were read."""
 
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from truetune.data.conversation import Message
 from truetune.data.importing.chats.marks import is_empty
-from truetune.data.importing.chats.messages import MessageReader, messages_in
+from truetune.data.importing.chats.messages import MessageReader, is_conversation, is_message, messages_in
 from truetune.data.importing.chats.parts import is_part
 from truetune.data.importing.chats.tools import Tool, drop_padding, is_padded, stray_nulls, tools_of
+from truetune.data.importing.context import (
+    HISTORY_COLUMNS,
+    REQUEST_KEYS,
+    SYSTEM_COLUMNS,
+    TOOL_COLUMNS,
+    are_turns,
+    defines_tools,
+    fields_named,
+    is_a_definition,
+    is_a_prompt,
+)
 from truetune.data.importing.fields import (
     MissingField,
+    Route,
     Template,
     as_json,
     as_text,
     decoded,
+    holders_along,
     key_in,
     look_up,
-    steps_of,
+    names_in,
+    opened,
     without_nulls,
 )
 from truetune.data.importing.source_row import Notes, Nulls, Struct
@@ -25,8 +40,6 @@ from truetune.data.strict_json import RowError, kind
 from truetune.errors import quote
 
 Said = str | list[Message]
-SYSTEM_COLUMNS = ("system", "systemInstruction", "system_instruction")
-TOOL_COLUMNS = ("tools", "functions", "toolConfig", "tool_config", "available_tools")
 
 
 @dataclass(frozen=True)
@@ -41,13 +54,40 @@ class CellOptions:
 class Cells:
     def __init__(self, values: dict[str, Any], options: CellOptions, notes: Notes) -> None:
         self.values, self.read = values, set[str | None]()
+        self.routes = set[Route]()  # of all that was read, where `read` has only the columns
+        self._around: dict[Route, dict[str, Any]] = {}  # the objects that hold the prompt, from the innermost
+        self._defined: list[Any] = []  # the row's tools, once they are read
         self._options, self._notes = options, notes
         self._reader, self._padded = MessageReader(notes.unused, options.ignored, options.literal), False
 
     def get(self, name: str) -> Any:
         key = key_in(self.values, name)
-        self.read.add(key)
-        return None if key is None else self.values[key]
+        if key is None:
+            return None
+        self._mark((key,))
+        return self.values[key]
+
+    @property
+    def is_literal(self) -> bool:
+        return self._options.literal
+
+    def _context(self, names: Sequence[str], fits: Callable[[Any], bool] = lambda _: True) -> tuple[str, Any] | None:
+        """Reads the filled field of one of these names that is nearest to the prompt. Returns its name and value."""
+        found = [(route, value) for route, value in self._near(names) if is_empty(value) or fits(value)]
+        filled = [(route, value) for route, value in found if not is_empty(value)]
+        for route, value in found:
+            if is_empty(value) or value == filled[0][1]:
+                self._mark(route)
+        return (str(filled[0][0][-1]), filled[0][1]) if filled else None
+
+    def _near(self, names: Sequence[str]) -> Iterator[tuple[Route, Any]]:
+        """Yields the unread fields of these names: those around the prompt, and then the row's."""
+        found = fields_named(names, [*self._around.items(), ((), self.values)], self._options.ignored)
+        return (each for each in found if each[0] not in self.routes)
+
+    def _mark(self, route: Route) -> None:
+        self.read.add(str(route[0]))
+        self.routes.add(route)
 
     def unread(self) -> dict[str, Any]:
         """Returns the filled cells that nothing has read, by their names in lower case."""
@@ -65,6 +105,39 @@ class Cells:
             return self._converted(name, messages)
         return self.render(template)
 
+    def asked(self, template: Template) -> Said:
+        """Returns a prompt, which may be a request's body. It notes where to look for tools and the like."""
+        for name in template.fields:
+            with suppress(MissingField):  # the template may have an alternative
+                self._look_around(look_up(self.values, name)[0])
+        if template.is_one_field and not self.is_literal:
+            route, value = look_up(self.values, name := template.fields[0])
+            body = opened(value)
+            for key in (key for key in REQUEST_KEYS if isinstance(body, dict) and is_conversation(body.get(key))):
+                self._look_around((*route, key))
+                self._mark((*route, key))
+                return self._converted(name, body[key])
+        return self.said(template)
+
+    def answer(self, template: Template, prompt: Said | None) -> Said:
+        """Returns an answer. After messages, an object that is or holds a message is never taken for text."""
+        name = template.fields[0]
+        if not (isinstance(prompt, list) and template.is_one_field) or self.is_literal:
+            return self.said(template)
+        value = opened(self.field(name))
+        if is_message(value) and not messages_in(name, value):
+            return self._converted(name, [value])
+        if isinstance(value, dict) and not messages_in(name, value):
+            for inner in (each for each in names_in({name: value}) if each.endswith(".role")):
+                raise RowError(
+                    f"{quote(name)} is a service's whole response, and not just its message. Name that, as in "
+                    f"{quote(inner.removesuffix('.role'), 200)}; or pass --literal to train on its JSON."
+                )
+        return self.said(template)
+
+    def _look_around(self, route: Route) -> None:
+        self._around = dict(reversed(list(holders_along(self.values, route)))) | self._around
+
     def render(self, template: Template, objects: bool = True) -> str:
         """Returns the template's text. With `objects`, a field that is an object or an array gives its JSON."""
         if template.otherwise and not all(map(self._is_filled, template.fields)):
@@ -75,11 +148,32 @@ class Cells:
         return template.pattern.format(*texts)
 
     def messages(self, name: str) -> list[Message]:
+        self._look_around(look_up(self.values, name)[0])
         return self._converted(name, decoded(name, self.field(name)))
 
-    def system(self) -> list[Message]:
-        """Returns the message that a column such as `system` holds, if there is one."""
-        return [message for name in SYSTEM_COLUMNS for message in self._reader.system(name, self.get(name))]
+    def system(self, is_known: bool = True) -> list[Message]:
+        """Returns the message that a field such as `system` holds, if there is one.
+
+        In a table that isn't of a known kind, one word there, such as "linux", is a name and not a prompt.
+        """
+        if not is_known and self._options.system_is_column:
+            return []
+        is_responses_api = any(route[-1] == "input" for route in self.routes if len(route) > 1)
+        names = (*SYSTEM_COLUMNS, "instructions") if is_responses_api else SYSTEM_COLUMNS
+        found = self._context(names, lambda value: is_known or is_a_prompt(value))
+        return self._reader.system(*found) if found else []
+
+    def history(self, is_known: bool = True) -> list[Message]:
+        """Returns the earlier turns that a field such as `history` holds, as messages or as pairs of texts."""
+        if not (found := self._context(HISTORY_COLUMNS, lambda value: is_known or are_turns(opened(value)))):
+            return []
+        name, turns = found[0], decoded(*found)
+        if is_conversation(turns):
+            return self._converted(name, turns)
+        if turns and not are_turns(turns):
+            raise RowError(f"{name} isn't an array of [question, answer] pairs. Make it one or leave it out.")
+        roles = ("user", "assistant")
+        return [{"role": role, "content": text} for pair in turns or () for role, text in zip(roles, pair, strict=True)]
 
     def with_system(self, messages: list[Message]) -> list[Message]:
         """Returns the messages with the one that --system gives before them, unless they have their own."""
@@ -99,16 +193,13 @@ class Cells:
 
     def has_tools(self) -> bool:
         """Returns whether a column such as `tools` defines functions, and isn't just named so."""
-        for name in TOOL_COLUMNS:
-            with suppress(RowError):
-                if not is_empty(given := self.values.get(key_in(self.values, name) or "")):
-                    return all(isinstance(tool, dict) and "function" in tool for tool in tools_of(given))
-        return False
+        return any(defines_tools(value) for _, value in self._near(TOOL_COLUMNS))
 
     def with_tools(self, messages: list[Message]) -> tuple[list[Message], list[Tool]]:
         """Returns the messages and the row's tools, without the nulls that Arrow has padded them with."""
-        given: Any = next((value for name in TOOL_COLUMNS if not is_empty(value := self.get(name))), [])
-        tools = tools_of(given)
+        if found := self._context(TOOL_COLUMNS):
+            self._defined = tools_of(found[1])
+        tools = self._defined
         if self._options.nulls == "keep":
             return messages, tools
         cleaned = drop_padding(messages, tools, self._padded or self._options.nulls == "drop")
@@ -126,8 +217,9 @@ class Cells:
 
     def field(self, name: str) -> Any:
         """Returns a column's or a nested field's value, and raises if the row has none."""
-        self.read.add(key_in(self.values, steps_of(self.values, name)[0]))
-        return look_up(self.values, name)
+        route, value = look_up(self.values, name)
+        self._mark(route)
+        return value
 
     def _is_filled(self, name: str) -> bool:
         with suppress(MissingField):
@@ -139,6 +231,9 @@ class Cells:
 
     def _converted(self, name: str, messages: Any) -> list[Message]:
         self._padded |= is_padded(messages)
+        if isinstance(messages, list) and (defined := list(filter(is_a_definition, messages))):
+            self._defined = tools_of([each["content"] for each in defined])
+            messages = [each for each in messages if each not in defined]
         return self._reader.messages(name, messages)
 
     def _text(self, name: str, value: Any, objects: bool) -> str:

@@ -3,23 +3,22 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any, TextIO
 
 from truetune.data.importing.cells import CellOptions, Cells
-from truetune.data.importing.fields import MissingField, Template, as_text, beside, key_in, names_in, spread
+from truetune.data.importing.fields import MissingField, Template, as_text, key_in, names_in, spread
 from truetune.data.importing.layouts import Chats, Fields, NamedColumns, Prompts
 from truetune.data.importing.preferences import Preferences
 from truetune.data.importing.readers.formats import format_of, read_source_rows
 from truetune.data.importing.recognition import Layout, recognise
-from truetune.data.importing.row_marks import bad_verdicts, refuse_metadata_marks, refuse_row_marks
+from truetune.data.importing.row_marks import RowMarks
 from truetune.data.importing.shards import SPLIT_WORDS, says_split, split_named
 from truetune.data.importing.source_row import Notes, ReadOptions, SourceFile, SourceRow, Unreadable
 from truetune.data.manifest import MAX_ROW_BYTES
-from truetune.data.rows import DERIVED_SPLITS, TEXT, Row, parse_row
+from truetune.data.rows import DERIVED_SPLITS, Row, parse_row
 from truetune.data.strict_json import RowError, canonical
 from truetune.errors import InputError, quote
 
@@ -100,10 +99,10 @@ class Conversion:
             return
         layout = self.layouts[file] = self._choose_layout(file, sample, named)
         options, first = self._cell_options(file, sample), [item for each in sample for item in _expand(each, layout)]
-        verdicts = bad_verdicts([self._folded(held) for each in first for held in _holders(each.values, layout)])
+        marks = RowMarks([each.values for each in first], layout, options.ignored)
         for source_row in chain(first, (item for each in source_rows for item in _expand(each, layout))):
             try:
-                row = self._row(source_row, layout, options, verdicts)
+                row = self._row(source_row, layout, options, marks)
                 if not self._assign_id(row):
                     continue
             except RowError as error:
@@ -123,7 +122,8 @@ class Conversion:
 
     def _source_rows(self, file: SourceFile, named: tuple[str, ...]) -> Iterator[SourceRow]:
         """Yields the file's rows without the columns that are ignored, and without those of another split."""
-        ignored, wanted = self._options.cells.ignored, self._options.reading.split
+        ignored = self._options.cells.ignored - {name.casefold() for name in self._options.kept}
+        wanted = self._options.reading.split
         for each in read_source_rows(file, replace(self._options.reading, named=named), self._notes):
             if ignored:
                 kept = {key: value for key, value in each.values.items() if key.strip().casefold() not in ignored}
@@ -149,26 +149,18 @@ class Conversion:
             self._notes.warn("system word", f"{file} has no column {quote(text)}, so that word is the system prompt.")
         return options
 
-    def _folded(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns the values by their names in lower case, without those that are ignored."""
-        folded = {str(key).strip().casefold(): value for key, value in values.items()}
-        return {key: value for key, value in folded.items() if key not in self._options.cells.ignored}
-
-    def _row(
-        self, source_row: SourceRow, layout: Layout, options: CellOptions, verdicts: Mapping[str, set[object]]
-    ) -> Row:
+    def _row(self, source_row: SourceRow, layout: Layout, options: CellOptions, marks: RowMarks) -> Row:
         if source_row.fault:
             raise RowError(source_row.fault)
         cells = Cells(source_row.values, options, self._notes)
-        fields = layout.row(cells)
+        try:
+            fields = layout.row(cells)
+        except RowError:
+            marks.refuse_withdrawn(cells)
+            raise
+        read = set(cells.routes)
         kept = {name: cells.field(name) for name in self._options.kept}
-        names = layout.fields if isinstance(layout, NamedColumns | Chats | Prompts) else []
-        used = [key.strip().casefold() for key in cells.read if key] + ".".join(names).casefold().split(".")
-        verdicts = {} if fields.get("schema_version") == TEXT else verdicts
-        for unread in (cells.unread(), *map(self._folded, beside(cells.values, names))):
-            refuse_row_marks(unread, used, verdicts, isinstance(layout, NamedColumns))
-        if isinstance(metadata := cells.unread().get("metadata"), dict):
-            refuse_metadata_marks(self._folded(metadata), verdicts)
+        marks.check(cells, fields, read)
         row = _validate(fields, cells, kept, self._options.is_held_out)
         self._notes.unused.update(map(str, source_row.values.keys() - cells.read))
         return row
@@ -190,7 +182,8 @@ class Conversion:
         hint = " If the header is lower in the file, pass --header-line." if is_table else ""
         raise InputError(
             f"{source}: {causes[0] if causes else 'it is not a kind of file that is known by its columns.'} "
-            f"The columns are {listed}. Name them with --prompt and --target, --messages or --text.{hint}"
+            f"The columns are {listed}. Name them with --prompt and --target, --messages or --text; "
+            f"or, for preference pairs, with --prompt, --chosen and --rejected.{hint}"
         )
 
     def _assign_id(self, row: Row) -> bool:
@@ -233,16 +226,6 @@ def _is_of_split(file: SourceFile, row: SourceRow, split: str) -> bool:
     """Returns whether a row with no split column is of `split`. Any rows may be taken for training, or for a test."""
     is_wrapped = row.where.endswith(f" of {quote(split)}")
     return _split_word(split) in ("train", "test") or file.is_listed or is_wrapped or says_split(file.label, split)
-
-
-def _holders(values: dict[str, Any], layout: Layout) -> Iterator[dict[str, Any]]:
-    """Yields the objects that may hold a row's marks: itself, its metadata, and those around its nested fields."""
-    yield values
-    if isinstance(values.get("metadata"), dict):
-        yield values["metadata"]
-    if isinstance(layout, NamedColumns | Chats | Prompts):
-        with suppress(RowError):  # it is reported with its row
-            yield from beside(values, layout.fields)
 
 
 def _expand(source_row: SourceRow, layout: Layout) -> list[SourceRow]:

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain, compress
 from typing import Any
 
 from truetune.data.importing.source_row import Unreadable, WrittenNumber
@@ -15,6 +16,10 @@ from truetune.errors import InputError, nearest, quote
 
 ESCAPES = {"\\n": "\n", "\\t": "\t", "\\\\": "\\"}
 _PART = re.compile(r"\\[nt\\]|\{\{|\}\}|\{([^{}]+)\}|[{}]")
+_OPENING = re.compile(r"""\s*(\[\s*)*[\[{]\s*["']""")
+_WORDS = {"true": 1.0, "false": 0.0}
+
+Route = tuple[str | int, ...]  # the keys and indexes that lead from a row to a value
 
 
 class MissingField(RowError):
@@ -76,6 +81,24 @@ def as_text(name: str, value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
+def number_in(value: Any) -> float | None:
+    """Returns the number or flag that a value is or spells, as a CSV cell does."""
+    if isinstance(value, int | float):
+        return value if value == value else None
+    if not isinstance(value, str) or len(value) > 30:
+        return None
+    word = value.strip().casefold()
+    return float(word) if re.fullmatch(r"[-+]?[0-9]*\.?[0-9]+(e[-+]?[0-9]+)?", word) else _WORDS.get(word)
+
+
+def opened(value: Any) -> Any:
+    """Returns the object or array that a text spells, as tracing tools and CSV cells hold them; or else the value."""
+    if isinstance(value, str) and _OPENING.match(value):
+        with suppress(RowError):
+            return decoded("", value)
+    return value
+
+
 def as_json(name: str, value: Any) -> str:
     """Returns a value's JSON, with its keys in order and its numbers as they were written."""
     if isinstance(value, dict):
@@ -128,29 +151,38 @@ def steps_of(values: Mapping[str, Any], name: str) -> list[str]:
     return re.sub(r"\[(\d+)\]", r".\1", name).replace("[]", "").split(".")
 
 
-def look_up(values: Mapping[str, Any], name: str) -> Any:
+def look_up(values: Mapping[str, Any], name: str) -> tuple[Route, Any]:
+    """Returns the route to a column or a nested field, and its value."""
     value: Any = values
+    route: Route = ()
     for step in steps_of(values, name):
-        if (at := _subscript(value, step)) is None:
+        if (at := _subscript(value := opened(value), step)) is None:
+            if value == [] and route:
+                raise RowError(f"{quote('.'.join(map(str, route)))} is empty. Fill it in or delete the row.")
             known = {str(each).casefold(): each for each in names_in(values)}
             match = nearest(name, known)
             hint = f" Did you mean {quote(known[match])}?" if match else ""
             raise MissingField(f"there is no {quote(name)}.{hint}")
-        value = value[at]
-    return value
+        route, value = (*route, at), value[at]
+    return route, value
+
+
+def holders_along(values: Mapping[str, Any], route: Route) -> Iterator[tuple[Route, dict[str, Any]]]:
+    """Yields each nested object that a route passes through, after the route to it."""
+    value: Any = values
+    for length, at in enumerate(route[:-1], 1):
+        if isinstance(value := opened(value[at]), dict):
+            yield route[:length], value
 
 
 def beside(values: Mapping[str, Any], names: Sequence[str]) -> Iterator[dict[str, Any]]:
     """Yields the other keys of each nested object that the names pass through: d.label, for the name d.answer."""
-    holders: dict[int, dict[str, Any]] = {}
+    holders: dict[Route, dict[str, Any]] = {}
     for name in names:
-        value: Any = values
-        for step in steps_of(values, name):
-            if (at := _subscript(value, step)) is None:
-                break
-            if isinstance(value, dict) and value is not values:
-                holders.setdefault(id(value), dict(value)).pop(str(at), None)
-            value = value[at]
+        with suppress(RowError):
+            route, _ = look_up(values, name)
+            for to, holder in holders_along(values, route):
+                holders.setdefault(to, dict(holder)).pop(str(route[len(to)]), None)
     yield from holders.values()
 
 
@@ -167,10 +199,25 @@ def spread(values: dict[str, Any], names: Sequence[str]) -> Iterator[dict[str, A
         yield values
         return
     [(array, items)] = arrays.items()
-    if not items:
-        raise RowError(f"{quote('.'.join(map(str, array)))} is empty. Fill it in or delete the row.")
-    for item in items:
-        yield from spread(_replaced(values, array, item), names)
+    if not items:  # it is refused when it is read, and the items of any outer array go on
+        yield values
+        return
+    rows = [list(spread(_replaced(values, array, item), names)) for item in items]
+    are_whole = [all(_has(row, names) for row in each) for each in rows] if array[-1] == "result" else []
+    if any(are_whole) and not all(are_whole):
+        # Label Studio's "result" has an item for each control. Those without the field, such as a rating, aren't rows.
+        others = [item for item, is_whole in zip(items, are_whole, strict=True) if not is_whole]
+        rows = [
+            [_replaced(row, (*array[:-1], "other_results"), others) for row in each]
+            for each in compress(rows, are_whole)
+        ]
+    yield from chain.from_iterable(rows)
+
+
+def _has(values: Mapping[str, Any], names: Sequence[str]) -> bool:
+    with suppress(RowError):
+        return all(look_up(values, name) for name in names)
+    return False
 
 
 def names_in(values: Mapping[str, Any], prefix: str = "") -> Iterable[str]:
@@ -193,7 +240,7 @@ def _array_along(value: Any, steps: list[str]) -> tuple[tuple[str | int, ...], l
     """Returns the route to the first array that `steps` pass through without an index, and that array."""
     route: list[str | int] = []
     for step in steps:
-        if isinstance(value, list) and not step.isdigit():
+        if isinstance(value := opened(value), list) and not step.isdigit():
             return tuple(route), value
         if (at := _subscript(value, step)) is None:
             break
@@ -203,8 +250,6 @@ def _array_along(value: Any, steps: list[str]) -> tuple[tuple[str | int, ...], l
 
 
 def _replaced(holder: Any, route: Sequence[str | int], item: Any) -> Any:
-    if not route:
-        return item
-    copy = holder.copy()
-    copy[route[0]] = _replaced(holder[route[0]], route[1:], item)
+    copy = opened(holder).copy()
+    copy[route[0]] = _replaced(copy[route[0]], route[1:], item) if route[1:] else item
     return copy

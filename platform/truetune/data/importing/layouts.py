@@ -6,7 +6,8 @@ from typing import Any
 
 from truetune.data.conversation import Message, as_context
 from truetune.data.importing.cells import Cells, Said
-from truetune.data.importing.fields import Template, decoded
+from truetune.data.importing.chats.templated import untemplated
+from truetune.data.importing.fields import Template
 from truetune.data.rows import CHAT, PAIR, PROMPT, TEXT
 from truetune.data.strict_json import RowError
 from truetune.errors import quote
@@ -34,7 +35,9 @@ class NamedColumns:
     def row(self, cells: Cells) -> Fields:
         if self.prompt is None:
             return {"schema_version": TEXT, "text": cells.render(self.target, objects=False)}
-        return _pair(cells, cells.said(self.prompt), cells.said(self.target), self.as_chat, [])
+        prompt = cells.asked(self.prompt)
+        target = cells.answer(self.target, prompt)
+        return _pair(cells, prompt, target, self.as_chat, earlier(cells, is_known=False))
 
 
 @dataclass(frozen=True)
@@ -47,14 +50,11 @@ class Pairs:
     as_chat: bool
 
     def row(self, cells: Cells) -> Fields:
-        prompt, target = self.prompt_of(cells), cells.said(Template.of(self.target))
-        before = [*cells.system(), *history(cells)]
-        if before and not self.as_chat and isinstance(prompt, str) and isinstance(target, str):
-            raise RowError("the row has a system prompt or a history, which a pair has no place for. Pass --chat.")
-        return _pair(cells, prompt, target, self.as_chat, before)
+        prompt = self.prompt_of(cells)
+        return _pair(cells, prompt, cells.answer(Template.of(self.target), prompt), self.as_chat, earlier(cells))
 
     def prompt_of(self, cells: Cells) -> Said:
-        prompt = cells.said(Template.of(self.prompt))
+        prompt = cells.asked(Template.of(self.prompt))
         if self.prompt != "instruction" or not isinstance(prompt, str):
             return prompt
         more = cells.optional("input")
@@ -80,7 +80,8 @@ class Chats:
                     f"the conversation's last answer may be in {quote(key)}. "
                     f"Pass --prompt {self.column} --target {key}, or else --ignore {key}."
                 )
-        return chat(cells, cells.system(), messages)
+        system, turns = cells.system(), cells.history(is_known=False)
+        return chat(cells, system, with_history(turns, messages))
 
 
 @dataclass(frozen=True)
@@ -96,11 +97,12 @@ class Prompts:
         return list(self.prompt.fields)
 
     def row(self, cells: Cells) -> Fields:
-        prompt = cells.said(self.prompt)
+        prompt = cells.asked(self.prompt)
         if isinstance(prompt, str) and not self.as_chat:
+            refuse_context(cells, earlier(cells, is_known=False))
             return {"schema_version": PROMPT, "prompt": prompt}
         has_tools = not isinstance(prompt, str) or cells.has_tools()
-        fields = chat(cells, cells.system(), [*history(cells), *as_messages("user", prompt)], has_tools)
+        fields = chat(cells, cells.system(), with_history(cells.history(), as_messages("user", prompt)), has_tools)
         tools = {"tools": fields["tools"]} if "tools" in fields else {}
         return {"schema_version": PROMPT, "prompt": fields["messages"]} | tools
 
@@ -117,12 +119,15 @@ def _pair(cells: Cells, prompt: Said, target: Said, as_chat: bool, before: list[
     """Returns a pair; or a conversation, if asked or if a side is messages. Of those, only the target is learned."""
     if isinstance(prompt, str) and isinstance(target, str):
         if not as_chat:
+            refuse_context(cells, before)
             return {"schema_version": PAIR, "prompt": prompt, "target": target}
-        return chat(cells, [], [*before, *_exchange(prompt, target)], has_tools=cells.has_tools())
+        if cells.is_literal or not (rendered := untemplated(prompt + target)):
+            return chat(cells, [], [*before, *_exchange(prompt, target)], has_tools=cells.has_tools())
+        prompt, target = rendered[:-1], rendered[-1:]
     asked, answer = as_messages("user", prompt), as_messages("assistant", target)
     answer = answer[len(asked) :] if answer[: len(asked)] == asked else answer  # some targets repeat their prompt
     system = [each for each in before if each["role"] == "system"]
-    return chat(cells, system, [*before[len(system) :], *as_context(asked), *answer])
+    return chat(cells, system, [*with_history(before[len(system) :], as_context(asked)), *answer])
 
 
 def chat(cells: Cells, system: list[Message], messages: list[Message], has_tools: bool = True) -> Fields:
@@ -139,8 +144,23 @@ def _exchange(prompt: str, answer: str) -> list[Message]:
     return [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
 
 
-def history(cells: Cells) -> list[Message]:
-    pairs = decoded("history", cells.get("history") or [])
-    if pairs and not (isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs)):
-        raise RowError("history isn't an array of [question, answer] pairs. Make it one or leave it out.")
-    return [message for pair in pairs or () for message in _exchange(*pair)]
+def earlier(cells: Cells, is_known: bool = True) -> list[Message]:
+    """Returns the system prompt and the history. Beside columns that the user named, only the target is learned."""
+    system, turns = cells.system(is_known), cells.history(is_known)
+    return system + (turns if is_known else as_context(turns))
+
+
+def with_history(turns: list[Message], messages: list[Message]) -> list[Message]:
+    """Returns the messages with earlier turns after their system prompt, unless they have those turns already."""
+    start = int(bool(messages) and messages[0]["role"] == "system")
+    own = [each.get("content") for each in messages[start : start + len(turns)]]
+    return messages if own == [each.get("content") for each in turns] else messages[:start] + turns + messages[start:]
+
+
+def refuse_context(cells: Cells, before: list[Message]) -> None:
+    """Raises if a row of plain strings would lose a system prompt, a history or tools."""
+    if before or cells.has_tools():
+        what = "a system prompt or a history" if before else "tools"
+        raise RowError(
+            f"the row has {what}, which a pair has no place for. Pass --chat; or leave that column out with --ignore."
+        )

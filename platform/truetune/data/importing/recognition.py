@@ -6,6 +6,7 @@ from typing import Any
 
 from truetune.data.importing.cells import CellOptions, Cells
 from truetune.data.importing.chats.messages import messages_in
+from truetune.data.importing.context import HISTORY_COLUMNS, SYSTEM_COLUMNS
 from truetune.data.importing.fields import Template, key_in
 from truetune.data.importing.layouts import ALPACA, AlreadyManifest, Chats, NamedColumns, Pairs, Prompts
 from truetune.data.importing.preferences import Preferences
@@ -36,8 +37,12 @@ def recognise(sample: Sequence[dict[str, Any]], as_chat: bool) -> Layout | None:
     columns = {str(key).strip().casefold(): value for values in sample[::-1] for key, value in values.items()}
     if columns.get("schema_version") in list(FIELDS) and not as_chat:
         return AlreadyManifest()
-    as_chat = as_chat or any(
-        values.get(key_in(values, name) or "") for values in sample for name in ("system", "history")
+    as_chat = (
+        as_chat
+        or any(
+            values.get(key_in(values, name) or "") for values in sample for name in (*SYSTEM_COLUMNS, *HISTORY_COLUMNS)
+        )
+        or any(Cells(values, CellOptions(), Notes()).has_tools() for values in sample)
     )
     for answers in (each for each in PREFERENCE_COLUMNS if set(each) <= columns.keys()):
         prompt = next((name for name in PREFERENCE_PROMPTS if name in columns and name not in answers), None)

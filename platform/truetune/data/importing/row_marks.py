@@ -1,11 +1,21 @@
 """Refuses rows whose unused columns or metadata say that they aren't to be learned as they are."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from truetune.data.importing.chats.marks import LEARN_WHEN, is_empty, number_in, refuse_media, way_on
+from truetune.data.importing.cells import Cells
+from truetune.data.importing.chats.marks import LEARN_WHEN, ignoring, is_empty, refuse_media, refuse_media_file, way_on
+from truetune.data.importing.context import TOOL_COLUMNS, defines_tools
+from truetune.data.importing.feedback import Feedback
+from truetune.data.importing.fields import Route, beside, number_in
+from truetune.data.importing.layouts import AlreadyManifest, Chats, Fields, NamedColumns, Pairs, Prompts
+from truetune.data.importing.preferences import Preferences
+from truetune.data.importing.recognition import Layout
 from truetune.data.importing.source_row import Unreadable
+from truetune.data.importing.unused import Unused, unused_in
+from truetune.data.rows import CHAT, PAIR, PROMPT, TEXT
 from truetune.data.strict_json import RowError
 from truetune.errors import quote
 
@@ -17,15 +27,92 @@ _ROW_WEIGHTS = re.compile(
 _VERDICTS = ("label", "kto_tag", "kto_label", "desirable")
 _BAD = ("false", "bad", "rejected", "undesirable")
 _NO, _YES = ("no", "incorrect", "wrong"), ("yes", "correct", "right", "true", "good")
-_PREFERENCE = re.compile(r"(chosen|rejected)(_(response|messages|answer))?|(non_)?preferred_output")
+_PREFERENCE = re.compile(
+    r"((response|answer)_)?(chosen|rejected)(_(response|messages|answer))?|(non_)?preferred_output"
+)
 
 
-def refuse_row_marks(
+class RowMarks:
+    """Checks what a layout leaves unread in each row. `sample` is the file's first rows, and `ignored` is --ignore."""
+
+    def __init__(self, sample: Sequence[dict[str, Any]], layout: Layout, ignored: Collection[str]) -> None:
+        self._layout, self._ignored = layout, ignored
+        self._names = layout.fields if isinstance(layout, NamedColumns | Chats | Prompts) else []
+        self._verdicts = _bad_verdicts([self._folded(held) for values in sample for held in self._holders(values)])
+        self._feedback = Feedback(found for values in sample for found in unused_in(values, (), ignored))
+
+    def check(self, cells: Cells, fields: Fields, read: Collection[Route]) -> None:
+        """Raises if the row isn't to be learned as `fields` have it. `read` is what the layout itself has read."""
+        used = [key.strip().casefold() for key in cells.read if key] + ".".join(self._names).casefold().split(".")
+        verdicts = {} if fields.get("schema_version") == TEXT else self._verdicts
+        for unread in (cells.unread(), *map(self._folded, beside(cells.values, self._names))):
+            _refuse_row_marks(unread, used, verdicts, isinstance(self._layout, NamedColumns))
+        if isinstance(metadata := cells.unread().get("metadata"), dict):
+            _refuse_metadata_marks(self._folded(metadata), verdicts)
+        if isinstance(self._layout, AlreadyManifest):
+            return
+        self._refuse_lost_input(cells, used)
+        kind = fields["schema_version"]
+        names = " ".join(str(route[-1]).casefold() for route in read)
+        for found in unused_in(cells.values, read, self._ignored):
+            is_bad = kind in (PAIR, CHAT) and self._feedback.rejects(found, names)
+            if is_bad or (kind != PROMPT and self._feedback.withdraws(found)):
+                raise _rejection(found, cells)
+            if found.keys[0] != "metadata":
+                refuse_media_file(found, "the row", cells.values)
+            if found.keys[-1] in TOOL_COLUMNS and kind != TEXT and "tools" not in fields:
+                _refuse_lost_tools(found)
+
+    def refuse_withdrawn(self, cells: Cells) -> None:
+        """Raises if a row that can't be read was cancelled or discarded, which is then why it has no answer."""
+        for found in filter(self._feedback.withdraws, unused_in(cells.values, cells.routes, self._ignored)):
+            raise _rejection(found, cells)
+
+    def _refuse_lost_input(self, cells: Cells, used: Collection[str]) -> None:
+        """Raises if a column of text that the answer rests on would be left out of the prompt."""
+        is_known = isinstance(self._layout, Pairs) or (isinstance(self._layout, Preferences) and self._layout.is_known)
+        for key, belongs in (("input", "instruction" in used), ("context", is_known)):
+            if belongs and isinstance(text := cells.unread().get(key), str) and text.strip():
+                raise RowError(
+                    f"the row has {quote(key)}: {quote(text)}, which its prompt would lack. Name the columns, with "
+                    f"{{{key}}} in the template of --prompt. {way_on(key, None)}"
+                )
+
+    def _holders(self, values: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """Yields the objects that may hold a row's marks: itself, its metadata, and those around its nested fields."""
+        yield values
+        if isinstance(values.get("metadata"), dict):
+            yield values["metadata"]
+        with suppress(RowError):  # it is reported with its row
+            yield from beside(values, self._names)
+
+    def _folded(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the values by their names in lower case, without those that are ignored."""
+        folded = {str(key).strip().casefold(): value for key, value in values.items()}
+        return {key: value for key, value in folded.items() if key not in self._ignored}
+
+
+def _rejection(found: Unused, cells: Cells) -> RowError:
+    return RowError(
+        f"the row has {quote(found.path)}: {quote(found.value)}, which marks its answer as a bad one. "
+        f"{way_on(found.name_to_ignore(cells.values), None)}"
+    )
+
+
+def _refuse_lost_tools(found: Unused) -> None:
+    if defines_tools(found.value):
+        raise RowError(
+            f"the row has tools in {quote(found.path)}, which its prompt would lack. Move them to a column named "
+            f"tools; or, to train without them, pass {ignoring(found.keys[-1])}."
+        )
+
+
+def _refuse_row_marks(
     unread: Mapping[str, Any], used: Collection[str], verdicts: Mapping[str, Collection[object]], named: bool
 ) -> None:
     """Raises if a column that isn't used changes what the row means.
 
-    `verdicts` is what `bad_verdicts` returns. `named` is whether flags chose the columns.
+    `verdicts` is what `_bad_verdicts` returns. `named` is whether flags chose the columns.
     """
     refuse_media(unread, "the row")
     for key, value in unread.items():
@@ -39,20 +126,20 @@ def refuse_row_marks(
                 cause = "but every row counts the same"
         elif _is_mask(key, value):
             cause = "a mask that can't be followed. Give each message that isn't to be learned weight: 0"
-        elif _PREFERENCE.fullmatch(key) and not any(map(_PREFERENCE.fullmatch, used)):
+        elif _PREFERENCE.fullmatch(key) and number is None and not any(map(_PREFERENCE.fullmatch, used)):
             cause = "so it is a preference pair. Name its columns with --prompt, --chosen and --rejected"
         if cause:
             raise RowError(f"the row has {quote(key)}: {quote(value)}, {cause}. {way_on(key, None)}")
 
 
-def refuse_metadata_marks(metadata: Mapping[str, Any], verdicts: Mapping[str, Collection[object]]) -> None:
+def _refuse_metadata_marks(metadata: Mapping[str, Any], verdicts: Mapping[str, Collection[object]]) -> None:
     """Raises if a row's metadata says that it isn't to be learned."""
     for key, value in metadata.items():
         if cause := _against_learning(key, value, verdicts):
             raise RowError(f"the row's metadata has {quote(key)}: {quote(value)}, {cause}. {way_on(key, None)}")
 
 
-def bad_verdicts(sample: Collection[Mapping[str, Any]]) -> dict[str, set[object]]:
+def _bad_verdicts(sample: Collection[Mapping[str, Any]]) -> dict[str, set[object]]:
     """Returns the values that mark a bad answer, for each column such as `label`, given a file's first rows.
 
     False always does. 0 and "no" do unless the column's other values show that they name classes.

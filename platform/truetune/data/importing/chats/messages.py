@@ -7,10 +7,19 @@ from typing import Any
 
 from truetune.data.conversation import KEYS, Message
 from truetune.data.conversation import ROLES as OUR_ROLES
-from truetune.data.importing.chats.marks import LEARN_WHEN, is_empty, is_learned, is_mark, number_in, refuse_media
+from truetune.data.importing.chats.marks import (
+    LEARN_WHEN,
+    is_empty,
+    is_learned,
+    is_mark,
+    refuse_media,
+    refuse_media_file,
+    refuse_rejected,
+)
 from truetune.data.importing.chats.parts import Part, is_data, is_part, is_result_in_parts, parts_of
 from truetune.data.importing.chats.tools import call_of
-from truetune.data.importing.fields import as_json, as_text, decoded
+from truetune.data.importing.fields import as_json, as_text, decoded, number_in
+from truetune.data.importing.unused import unused_in
 from truetune.data.strict_json import RowError, kind
 from truetune.errors import quote
 
@@ -98,6 +107,10 @@ class MessageReader:
             known = SYNONYMS.get(word, word)
             if value is not None and word not in self._ignored and keys.setdefault(known, value) != value:
                 raise RowError(f"a message has two values for its {known}. Keep one of them.")
+        if isinstance(more := keys.get("additional_kwargs"), dict):  # where LangChain keeps the service's own keys
+            for key in {"tool_calls", "function_call", "reasoning_content"}.difference(self._ignored):
+                if more.get(key) and not keys.get(key) and not (key == "function_call" and keys.get("tool_calls")):
+                    keys[key] = more[key]
         speaker = as_text("role", keys.pop("role", None)).strip().casefold()
         message: Message = {"role": ROLES.get(speaker, speaker)}
         calls = self._calls(keys, "content" if speaker in CALLERS else "function_call")
@@ -152,6 +165,8 @@ class MessageReader:
         ]
         for holder in holders:
             refuse_media(holder, "a message")
+            for found in unused_in(holder, (), self._ignored) if holder and message["role"] == "user" else ():
+                refuse_media_file(found, "a message")
             # A mark that asks to learn a user's words is not followed.
             followed = [
                 key
@@ -162,6 +177,8 @@ class MessageReader:
         if message["role"] != "assistant":
             return
         whole = is_learned(holders[0], "an assistant's message")
+        if holders[0] and whole is not False:
+            refuse_rejected(holders[0], self._ignored)
         own = [is_learned(holder, "a part of an assistant's message") for holder in holders[1:]]
         own += [None] * bool(not parts or "reasoning_content" in message)
         learned = {whole is not False if each is None else each for each in own}

@@ -1,0 +1,128 @@
+"""Tells, by a field's name and its values, whether people rejected an answer: thumbs, ratings, flags and statuses."""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from truetune.data.importing.fields import number_in
+from truetune.data.importing.unused import Unused
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(word.replace("_", " ") for word in text.split())
+
+
+# Values. The first kind rejects under any name; the second also in a field that holds nothing but verdicts;
+# the third only under a name for feedback.
+_ALWAYS_BAD = _words("👎 thumbs_down thumb_down thumbsdown downvote downvoted discarded unhelpful not_helpful 点踩")
+_BAD = _words(
+    "down bad poor terrible dislike disliked reject rejected discard declined denied disapproved not_approved "
+    "cancelled canceled incorrect wrong inaccurate undesirable unacceptable not_useful hallucinated hallucination "
+    "flagged ❌ ✗ 差 差评 踩 错误 拒绝 schlecht falsch mauvais malo incorrecto"
+)
+_BAD_AS_FEEDBACK = _words("negative neg no n false fail failed low skipped deleted spam invalid unsatisfied - 否")
+_OTHER_VERDICTS = _words(
+    "👍 thumbs_up thumb_up up upvote good great excellent ok okay fine fair average neutral like liked accept accepted "
+    "approve approved submitted completed done pending draft reviewed validated edited fixed correct right accurate "
+    "partial partially_correct helpful useful desirable acceptable chosen keep pass passed positive yes true none "
+    "null unknown unrated unsure n/a ✅ ✓ 好 好评 赞 点赞 正确 通过 gut richtig bon bueno correcto"
+)
+_VERDICTS = _ALWAYS_BAD | _BAD | _BAD_AS_FEEDBACK | _OTHER_VERDICTS
+
+# Names, by the last word that says anything.
+_FILLERS = _words(
+    "is was has value values string avg mean choices type result results responses label labels tag flag text "
+    "score scores stats status state answer response"
+)
+_WITHDRAWN = _words("cancelled canceled discarded rejected deleted skipped excluded")
+_BAD_IF_TRUE = _WITHDRAWN | _words(
+    "flagged disliked dislike downvoted downvote thumbsdown bad wrong incorrect unhelpful hallucinated"
+)
+_BAD_IF_FALSE = _words(
+    "accepted approved liked like upvoted thumbsup good correct helpful useful satisfied acceptable chosen preferred "
+    "desirable passed ok keep verdict review approval decision judgement judgment evaluation eval qa qc annotation "
+    "vote reaction reward"
+)
+_FEEDBACK = _words("thumb thumbs feedback csat helpfulness correctness satisfaction 反馈 评价")
+_GRADES = _words("rating ratings stars quality 评分")  # of the answer, unless it is a credit_rating or the like
+_RATERS = _words("user human annotator reviewer expert customer overall final answer response feedback star my qa")
+_SUBJECTS = _words("sentiment emotion direction trend movement polarity stance condition weather")
+_REVIEWS = re.compile(r"review|sentiment|product|movie")  # a rating beside these is of what was reviewed
+
+
+class Feedback:
+    """Judges unused values. `sample` has those of a file's first rows, which show each field's words and scale."""
+
+    def __init__(self, sample: Iterable[Unused] = ()) -> None:
+        self._seen: dict[tuple[str, ...], set[str | float]] = defaultdict(set)
+        for found in sample:
+            if (value := _plain(found.value)) is not None:
+                self._seen[found.words].add(value)
+
+    def rejects(self, found: Unused, used: str = "") -> bool:
+        """Returns whether a value says that the row's answer is bad. `used` names the columns that were read."""
+        if (value := _plain(found.value)) is None:
+            return False
+        head, before = _name(found.words)
+        if self.withdraws(found) or (head in _BAD_IF_TRUE and value in (1, "yes", "y")):
+            return True
+        is_graded = head in _FEEDBACK or (head in _GRADES and before <= _RATERS and not _REVIEWS.search(used))
+        is_feedback = is_graded or head in _BAD_IF_FALSE or (head in ("score", "status") and before <= _RATERS)
+        seen = self._seen.get(found.words, set()) | {value}
+        if isinstance(value, str):
+            if is_feedback and (value in _BAD or (value in _BAD_AS_FEEDBACK and not _REVIEWS.search(used))):
+                return True
+            return value in _BAD and head not in _SUBJECTS and seen <= _VERDICTS
+        numbers = [each for each in seen if not isinstance(each, str)]
+        if head == "label" and len(found.keys) > 1:
+            return found.value is False
+        if not is_graded and not (is_feedback and head != "status" and set(numbers) <= {-1, 0, 1}):
+            return False
+        if head == "score" and not before and numbers == [0]:  # a column that nobody filled in
+            return False
+        if min(numbers) < 0:  # then 0 is neutral
+            return value < 0
+        top = max(1, *numbers)
+        return value <= 0.4 * top or value == 1 < top
+
+    def withdraws(self, found: Unused) -> bool:
+        """Returns whether a value rejects the whole row, whatever kind of row it is."""
+        if (value := _plain(found.value)) is None:
+            return False
+        head, before = _name(found.words)
+        if head in _WITHDRAWN and before <= _RATERS and value in (1, "yes", "y"):
+            return found.value is True or not found.words[-1].casefold().startswith(("score", "rejected_", "label"))
+        return value in _ALWAYS_BAD or (head == "status" and before <= _RATERS and value in _WITHDRAWN)
+
+
+def _plain(value: Any) -> str | float | None:
+    """Returns a number, or a text in one spelling; None for what is empty or no single value."""
+    if (number := number_in(value)) is not None:
+        return number
+    if not isinstance(value, str):
+        return None
+    text = re.sub("[\ufe0f\U0001f3fb-\U0001f3ff]", "", value[:40])  # an emoji's variants
+    return (
+        "👎" if text.strip().startswith("👎") else re.sub(r"(?<=\w)[\s_-]+", " ", text).strip(" .!:").casefold() or None
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _name(words: tuple[str, ...]) -> tuple[str, frozenset[str]]:
+    """Returns the word that says what a field is, and those before it: "rating" and {"user"}, for userRating.value."""
+    fillers: list[str] = []
+    for name in reversed(words):
+        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()
+        parts = re.findall(r"[^\W_]+", re.sub(r"thumbs?[\W_]+(up|down)", r"thumbs\1", spaced))
+        telling = [part for part in parts if part not in _FILLERS]
+        fillers += [part for part in reversed(parts) if part in ("status", "score", "label")]
+        if not telling:
+            continue
+        head, before = telling[-1], frozenset(telling[:-1])
+        if fillers and head not in _BAD_IF_TRUE | _BAD_IF_FALSE | _FEEDBACK | _GRADES | _SUBJECTS:
+            is_a_holder = name != words[-1] and (fillers[0] != "score" or head in ("meta", "metadata", "data", "info"))
+            return fillers[0], frozenset(() if is_a_holder else telling)
+        return head, before
+    return fillers[0] if fillers else "", frozenset()

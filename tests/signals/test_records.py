@@ -283,7 +283,9 @@ def test_a_scalar_from_tensorboard_is_named_by_its_file(text, file_name, metric)
 def test_the_awkward_logs_give_their_readings():
     folder = Path(os.environ["TRUETUNE_TEST_DATA"], "awkward")
     logs = {
-        path.name: list(LogReader().new_events([path])) for path in [*folder.glob("*.log"), *folder.glob("trainer_*")]
+        path.name: list(LogReader().new_events([path]))
+        for pattern in ("*.log", "trainer_*", "*logging.jsonl")
+        for path in folder.glob(pattern)
     }
     assert {name: (curve(events), curve(events, "val_loss")) for name, events in logs.items()} == {
         "trainer_state.json": ([(10, 2.5), (20, 2), (30, 1.5), (40, 1)], [(20, 2.2)]),
@@ -291,7 +293,12 @@ def test_the_awkward_logs_give_their_readings():
         "mesh-and-glog.log": ([(1, 3.5), (2, 3.25)], []),
         "test-after-val.log": ([(100, 2.1)], [(100, 2.3)]),
         "slash-keys.log": ([(5, 1.75), (6, 1.5)], []),
+        "swift-logging.jsonl": ([(1, 2.41), (20, 1.62), (40, 1.18), (60, 1.03)], [(40, 1.27)]),
+        "openrlhf-sft.log": (list(enumerate([2.84, 2.51, 2.2, 1.93, 1.71, 1.6], 1)), [(6, 1.77)]),
+        "nemo.log": (list(enumerate([3.412, 3.07, 2.816, 2.59, 2.447, 2.301])), [(3, 2.903)]),
+        "verl-grpo.log": ([], []),
     }
+    assert curve(logs["verl-grpo.log"], "val_reward") == [(0, 0.21), (3, 0.37)]
     one_line = read(json.dumps(json.loads((folder / "trainer_state.json").read_text())))
     assert [each.data for each in one_line] == [each.data for each in logs["trainer_state.json"]]
     mesh, keys = logs["mesh-and-glog.log"], logs["slash-keys.log"]

@@ -1,4 +1,4 @@
-"""Formats events, and a log's summary with its loss plot, for `truetune logs`."""
+"""Formats events, and a log's summary with its plots of loss and reward, for `truetune logs`."""
 
 import string
 import time
@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from itertools import cycle
 
 from truetune.errors import counted, printable, quote
-from truetune.signals.digest import Digest, Series
+from truetune.signals.digest import LOSSES, REWARDS, Digest, Series, is_reward
 from truetune.signals.event import Event
 
 WIDTH, HEIGHT, PROBLEMS, METRICS = 64, 10, 8, 12
-MARKS = {"loss": "•", "val_loss": "o", "test_loss": "x"}
+MARKS = dict(zip(LOSSES, "•o+x", strict=True)) | dict(zip(REWARDS, "•o+x", strict=True))
 
 
 def describe_event(event: Event) -> str:
@@ -27,15 +27,11 @@ def describe_log(digest: Digest) -> Iterator[str]:
     kinds = ", ".join(f"{count:,} {_printable(kind)}" for kind, count in digest.kinds.most_common(METRICS))
     yield f"{digest.kinds.total():,} events: {kinds or 'none'}"
     curves = {name: series for name, series in digest.curves.items() if series.count}
-    letters = cycle(string.ascii_uppercase)
-    marks = {name: MARKS.get(name) or next(letters) for name in curves}
-    for name, series in curves.items():
-        assert series.least
-        size = counted(series.count, "point")
-        points = series.points[0], series.last, series.least
-        first, last, least = (f"{value:.5g} at step {step}" for step, value in points)
-        yield f"{marks[name]} {_printable(name, 200)}: {size}, from {first} to {last}; least {least}"
-    yield from _plot(curves, marks) if curves else ["No loss was found. --events shows how each line was read."]
+    for of_rewards in (True, False):
+        if group := {name: series for name, series in curves.items() if is_reward(name) == of_rewards}:
+            yield from _describe_curves(group, of_rewards)
+    if not curves:
+        yield "No loss was found, and no reward. --events shows how each line was read."
     if mixed := [_printable(name) for name, series in curves.items() if series.returns]:
         yield f"Steps repeat in {', '.join(mixed)}: the log holds a resume, or several runs or workers."
     if others := [f"{_printable(name)} {value:.5g}" for name, value in digest.latest.items() if name not in curves]:
@@ -46,6 +42,19 @@ def describe_log(digest: Digest) -> Iterator[str]:
         yield f"{problem.kind}{where}{times}: {_printable(problem.message, 160)}"
     if len(digest.problems) > PROBLEMS:
         yield "There are more; --events shows them all."
+
+
+def _describe_curves(curves: dict[str, Series], are_rewards: bool) -> Iterator[str]:
+    """Yields a line for each curve, and then one plot of them all."""
+    letters = cycle(string.ascii_uppercase)
+    marks = {name: MARKS.get(name) or next(letters) for name in curves}
+    for name, series in curves.items():
+        word, extreme = ("greatest", series.greatest) if are_rewards else ("least", series.least)
+        assert extreme
+        size = counted(series.count, "point")
+        first, last, best = (f"{value:.5g} at step {step}" for step, value in (series.points[0], series.last, extreme))
+        yield f"{marks[name]} {_printable(name, 200)}: {size}, from {first} to {last}; {word} {best}"
+    yield from _plot(curves, marks)
 
 
 def _plot(curves: dict[str, Series], marks: dict[str, str]) -> Iterator[str]:

@@ -32,12 +32,14 @@ class AnomalyDetector:
     norms: _RunningStats = field(default_factory=_RunningStats)
     nans: float = 0  # the most that the log's own counter has shown
     still: int = 0  # the latest steps that had a loss and no gradient
+    has_rewards: bool = False
 
     def check(self, data: dict[str, Any]) -> dict[str, Any] | None:
         """Records a step's metrics, and returns an anomaly's data if the loss or the gradient norm jumped."""
         found = None
         norm, loss = data.get("grad_norm"), data.get("loss")
-        if "reward" in data:  # a policy gradient's loss says nothing, and a step of flat groups has no gradient
+        self.has_rewards |= "reward" in data  # a step that reuses the last one's samples logs none
+        if self.has_rewards:  # a policy gradient's loss says nothing, and a step of flat groups has no gradient
             norm, loss = norm or None, None
         if isinstance(norm, (int, float)) and abs(norm) < 1e100:
             usual = self.norms

@@ -4,10 +4,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from truetune.signals.anomalies import AnomalyDetector
-from truetune.signals.event import Event
+from truetune.signals.buffering import Buffering
+from truetune.signals.event import Event, is_finite
 from truetune.signals.parsing.names import HELD_OUT_METRICS
 from truetune.signals.parsing.shapes import Shape
 from truetune.signals.parsing.tables import Table
+from truetune.signals.redraws import Redraws
+from truetune.signals.reward_curve import RewardCurve, are_same_rounded
 
 Data = dict[str, Any]
 NO_MEASUREMENTS = ("config", "checkpoint")
@@ -35,12 +38,14 @@ class Curve:
     _point_shape: Shape | None = None
     _had_step: bool = False
     _val_step: int = -1
+    _validation: Data | None = None  # the last one's step and figures
     _test_step: int = -1
     _stepless: list[Data] = field(default_factory=list)  # the last point and validation, if they named no step
     _set_aside: Event | None = None  # since that point, a loss that was taken for a mean or an estimate
     _set_aside_label: str = ""
-    # A bar's training figures, its others, and the epoch that it ended.
-    _last_bar: tuple[Any, Any, Any] = (None, None, None)
+    _buffering: Buffering = field(default_factory=Buffering)
+    _redraws: Redraws = field(default_factory=Redraws)
+    _rewards: RewardCurve = field(default_factory=RewardCurve)
 
     def classify(self, shape: Shape, event: Event) -> str:
         """Returns the event's type. Fills in its step and epoch, and keeps `loss` only if it is a curve point."""
@@ -54,8 +59,13 @@ class Curve:
         if has_epoch:
             self._epoch = data["epoch"]
         if shape.is_bar:
-            self._read_bar(shape, data)
+            self._redraws.read_bar(shape, data, self._epoch)
             has_step = shape.counts_steps
+        elif "loss" in data:
+            self._redraws.end_bar()
+            if has_step and "val_loss" in data and not shape.is_record:
+                self._redraws.read_step(data, is_point="epoch" in data or shape.loss_label == self._point_label)
+        has_reward = "reward" in data and self._rewards.admits(shape, data)
         held_out = ""
         if not HELD_OUT_METRICS.isdisjoint(data):
             held_out = (
@@ -68,6 +78,9 @@ class Curve:
             kind = "training_step" if self._is_point(shape, event, has_step, has_epoch) else held_out or "training"
         elif held_out:
             kind = held_out
+        elif has_reward:
+            kind = "validation" if kind == "validation" else "training"
+            self._place_reward(shape, data)
         elif shape.is_bar:
             return "progress"
         elif kind in ("state_change", "training") and shape.has_metrics:
@@ -75,14 +88,19 @@ class Curve:
                 return "config" if "lr" in data else kind
             kind = "training"
         else:
-            return "progress" if has_step and kind == "state_change" else kind
+            is_count = kind == "state_change" or (kind == "validation" and not shape.has_metrics)
+            return "progress" if has_step and is_count else kind
         if "step" not in data:
             last = self._val_step if is_validation else self._test_step
             is_stuck = held_out and self._point is None and last >= (self._step or 0)
             data["step"] = last + 1 if is_stuck else self._step or 0
             self._stepless = [*self._stepless[-1:], data] if is_validation else self._stepless
+        if has_reward:
+            self._rewards.add(shape, data)
         if is_validation:
             self._val_step = data["step"]
+            if kind == "validation" and self._repeats_validation(data):
+                kind = "training"
         elif held_out:
             self._test_step = data["step"]
         if not has_epoch and self._epoch is not None:
@@ -94,10 +112,36 @@ class Curve:
         if shape.heading or not is_indented or "step" in data:
             self.heading = shape.heading
             return
-        for name in ("loss", "accuracy", "perplexity"):
+        for name in ("loss", "accuracy", "perplexity", "reward"):
             for given in (name, f"val_{name}"):
                 if given in data and not (given == "loss" and shape.is_qualified and not shape.is_averaged):
                     data[f"{self.heading}_{name}"] = data.pop(given)
+
+    def unread(self, history: list[Data]) -> list[Data]:
+        """Returns a history's entries, without those up to the log's step if it repeats the lines before it."""
+        last, name = (self._point, "loss") if self._point else (self._rewards.last, "reward")
+        if last is None or name not in last:
+            return history
+        again = (entry for entry in history if entry.get("step") == last["step"])
+        if not any(_is_close(last[name], value) for entry in again for value in entry.values()):
+            return history
+        reached = max(last["step"], self._step or 0)
+        return [entry for entry in history if not (is_finite(entry.get("step")) and entry["step"] <= reached)]
+
+    def _repeats_validation(self, data: Data) -> bool:
+        """Returns whether this is the last validation again, as from another rank, and if so drops its figures."""
+        figures = {name: data[name] for name in HELD_OUT_METRICS & data.keys()}
+        last, self._validation = self._validation, figures | {"step": data["step"]}
+        for name in figures if last == self._validation else ():
+            del data[name]
+        return last == self._validation
+
+    def _place_reward(self, shape: Shape, data: Data) -> None:
+        """Gives a step to a reward that has none, and no loss beside it."""
+        if "step" not in data:
+            data["step"] = self._rewards.step_after(self._step if self._step or not self._from_bar else None)
+            if shape.places_reward and self._point is None:
+                self._step, self._stepless = data["step"], [data]
 
     def _update_step(self, shape: Shape, data: Data, is_validation: bool) -> None:
         """Makes `data["step"]` a global step, also where the log's counter starts again in each epoch."""
@@ -115,37 +159,18 @@ class Curve:
             self._counted_in = self._epoch
         if not is_validation:
             self._peak, self._total = max(self._peak, step), int(total) if 0 < total < 2**62 else 0
-        data["step"] = self._step = step + self._offset
-        if self._stepless:
+        data["step"] = self._step = step if shape.is_global else step + self._offset
+        if shape.is_bar:
+            self._buffering.drawn(self._step, self.bar_erased)
+        if self._stepless and not self._buffering.is_on:
             # A bar skips steps, but is drawn afresh after whatever is printed above it.
             for earlier in self._stepless if shape.is_bar and self.bar_erased and not self._had_step else ():
                 earlier["step"] = max(earlier["step"], self._step)
                 self._val_step = earlier["step"] if "val_loss" in earlier else self._val_step
             self._stepless = []
         self._from_bar, self.bar_erased = shape.is_bar, False
-        if shape.is_bar and step == total and self._point is None and "loss" not in data:
+        if shape.is_bar and step == total and self._point is None and "loss" not in data and not self._rewards.last:
             self._step = None  # the bar has ended, so the figures that follow were held back in a buffer
-
-    def _read_bar(self, shape: Shape, data: Data) -> None:
-        """Adds a progress bar's percentage to `data`, and drops the metrics that a redraw only repeats."""
-        done, total = data["step"], data["total_steps"]
-        data["progress_pct"] = 100 * done / total if 0 < total < 2**62 and abs(done) < 2**62 else 0
-        if not shape.counts_steps:
-            data["completed"] = data.pop("step")
-        loss = data.get("loss")  # as text if it is NaN, which equals nothing
-        training = (loss if loss == loss else "nan", data.get("accuracy")) if "loss" in data else None
-        is_held_out = "val_loss" in data or "test_loss" in data
-        val_names = [name for name in data if name.startswith(("val_", "test_"))] if is_held_out else []
-        others = repr([data[name] for name in val_names]) if val_names else None
-        was_training, was_others, ended = self._last_bar
-        is_next = done == total and ended is not None and ended != self._epoch  # each epoch has only its last line
-        if training and training == was_training and not is_next:
-            del data["loss"]
-        if (others == was_others and not is_next) or not (shape.counts_steps or done == total):
-            for name in val_names:
-                del data[name]
-        if shape.counts_steps or others:
-            self._last_bar = training or was_training, others or was_others, self._epoch if done == total else None
 
     def _is_point(self, shape: Shape, event: Event, has_step: bool, has_epoch: bool) -> bool:
         """Returns whether the loss is a new point. A mean or an estimate becomes `train_loss`; a repeat is dropped."""
@@ -178,6 +203,8 @@ class Curve:
             if len(repr(data["loss"])) > len(repr(last["loss"])):
                 last["loss"] = data["loss"]  # readers hold the last events back for this
             del data["loss"]
+            if "grad_norm" in data and data["grad_norm"] == last.get("grad_norm"):
+                del data["grad_norm"]
             data["step"], self._point_shape = last["step"], None
             return False
         if not has_step:
@@ -185,6 +212,9 @@ class Curve:
             carried = self._step if self._step or not self._from_bar else None
             data["step"] = self._step = carried if carried is not None and carried > used else max(used, 0) + 1
             self._stepless = [data]
+            if self._from_bar:
+                self._buffering.place(data)
+                self._step = data["step"]
         self._point, self._point_label, self._point_shape, self._had_step = data, shape.loss_label, shape, has_step
         return True
 
@@ -195,5 +225,9 @@ class Curve:
             return data["step"] == last["step"] and one == other
         if self._point_shape is None or other is None or shape.fields == self._point_shape.fields:
             return False
-        digits = min(len(repr(value).partition(".")[2]) for value in (one, other))
-        return digits > 1 and abs(one - other) <= 0.6 * 10.0**-digits and (self._step == last["step"])
+        return are_same_rounded(one, other) and self._step == last["step"]
+
+
+def _is_close(logged: float, value: Any) -> bool:
+    """Returns whether a history's value is the one that was logged, perhaps with fewer digits or as NaN."""
+    return type(value) is float and (repr(logged) == repr(value) or abs(logged - value) <= 1e-4 + 1e-3 * abs(value))

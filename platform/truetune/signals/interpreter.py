@@ -7,12 +7,13 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from truetune.signals.anomalies import not_finite
+from truetune.signals.classifying import as_stated, classified
 from truetune.signals.curve import Curve
-from truetune.signals.event import COMPARED_RUN, NON_METRIC_TYPES, Event
-from truetune.signals.parsing import documents, logfmt, prefixes, topics, values
+from truetune.signals.event import COMPARED_RUN, Event
+from truetune.signals.own_events import as_event
+from truetune.signals.parsing import documents, logfmt, pairs, prefixes, topics, values
 from truetune.signals.parsing.bars import NESTED, split_glued
-from truetune.signals.parsing.mappings import SPECIAL, as_event, name_value, numbers_of, parse_mapping, take_special
+from truetune.signals.parsing.mappings import SPECIAL, name_value, numbers_of, parse_mapping, take_special
 from truetune.signals.parsing.names import MEASURES, split_of, words_of
 from truetune.signals.parsing.phrases import NUMBER, SLOT
 from truetune.signals.parsing.shapes import Shape, shape_of_mapping, shape_of_text
@@ -22,7 +23,6 @@ from truetune.signals.parsing.tracebacks import OPENING, Traceback
 MAX_SHAPES, MAX_WORKERS = 1024, 256
 MAX_TEXT = 8192  # characters of a line that are searched for numbers, unless it is JSON
 PRIORITY = ("state_change", "progress", "training", "test", "validation", "training_step", "error", "anomaly")
-COMPONENTS = {"training_step": "trainer", "validation": "evaluator", "test": "evaluator"}
 BROKEN_HISTORY = "The history is cut short or isn't valid JSON, so none of it is read."
 _TRAILING = f" \t{NESTED}"
 K = TypeVar("K", bound=Hashable)
@@ -109,8 +109,8 @@ class Interpreter:
             logger = level and (
                 found["piped"] or found["dashed"] or found["logger"] or found["coloned"] or found["boxed"]
             )
-        if text[:1] == "t" and (pairs := logfmt.OPENING.match(text)) and (at := prefixes.given_seconds(pairs[2])):
-            self._clock, text, level = at, text[pairs.end() :], pairs[3].upper() if pairs[3] else level
+        if text[:1] == "t" and (start := logfmt.OPENING.match(text)) and (at := prefixes.given_seconds(start[2])):
+            self._clock, text, level = at, text[start.end() :], start[3].upper() if start[3] else level
         now = self._clock or now
         if self._tracebacks or text.endswith(OPENING):
             events = self._read_traceback(text, worker, now)
@@ -154,10 +154,12 @@ class Interpreter:
         """Returns the events of the value that `text` was parsed to, or None if the text is to be read as prose."""
         if value is None:
             return _warnings([BROKEN_HISTORY], now) if documents.is_history(text) else None
+        if type(value) is dict and "event_type" in value and (event := as_event(value)):
+            return as_stated(event, self._curve(worker))
         if "[" in text and (history := documents.history_in(value, self._file_name)):
             records, doubts = history
             events = _warnings(doubts, now)
-            for record in map(values.plain_data, records):
+            for record in map(values.plain_data, self._curve(worker).unread(records)):
                 events += self._read_mapping(record, worker, level, now, json.dumps(record))
             return events
         if not isinstance(value, dict):
@@ -196,6 +198,8 @@ class Interpreter:
             events = self._read_json(parse_mapping(text), text, line, worker, level, now)
         elif text[:1] == "[" and documents.START.match(text):
             events = self._read_json(documents.parse_json(text), text, line, worker, level, now)
+        elif text[:5] == "step:" and pairs.OPENING.match(text) and (record := pairs.parse_pairs(text)):
+            events = self._read_mapping(record, worker, level, now, line)
         elif curve.table:
             events = self._read_row(curve.table, whole, line, worker, now)
         if events is not None:
@@ -216,7 +220,7 @@ class Interpreter:
         if curve.heading or shape.heading:
             curve.apply_heading(shape, data, is_indented=whole[:1].isspace())
         data["raw_message"] = line
-        return self._events(shape, Event(now, shape.component, _kind(shape, level), data), curve, is_finite)
+        return classified(shape, Event(now, shape.component, _kind(shape, level), data), curve, is_finite)
 
     def _read_value(self, signal: Any, now: float) -> list[Event]:
         if isinstance(signal, Mapping):
@@ -241,8 +245,8 @@ class Interpreter:
         outranked: frozenset[str] | None = None,
     ) -> list[Event]:
         curve = self._curves.get(worker) or self._curve(worker)
-        if len(given) == 4 and (event := as_event(given)):  # such as a line of our own logs
-            return self._with_anomalies(event, curve)
+        if len(given) == 4 and (event := as_event(given)):
+            return as_stated(event, curve)
         if "value" in given:
             name_value(given)
         stated = {} if SPECIAL.isdisjoint(given) else take_special(given, text is not None)
@@ -266,47 +270,11 @@ class Interpreter:
                 self._clock = stated["timestamp"]
         kind = stated.get("event_type") or _kind(shape, stated.get("level") or level)
         event = Event(stated.get("timestamp", now), shape.component, kind, rest)
-        events = self._events(shape, event, curve, is_finite)
+        events = classified(shape, event, curve, is_finite)
         if stated:
             event.event_type = stated.get("event_type", event.event_type)
             events[0].component = stated.get("component", events[0].component)
         return events
-
-    def _events(self, shape: Shape, event: Event, curve: Curve, is_finite: bool) -> list[Event]:
-        """Returns the event, classified, and any anomalies. `is_finite` says all its numbers are known to be finite."""
-        data = event.data
-        if shape.anomaly == "out_of_memory":
-            data.pop("loss", None)
-            return [Event(event.timestamp, "device", "anomaly", data | {"anomaly": shape.anomaly})]
-        if "mfu" in data and data["mfu"] < 0:  # as some write before they know it
-            del data["mfu"]
-        kind = event.event_type = curve.classify(shape, event)
-        event.component = COMPONENTS.get(kind, event.component)
-        events = self._with_anomalies(event, curve, is_finite)
-        if shape.anomaly and kind not in COMPONENTS:
-            events[0].event_type, events[0].data["anomaly"] = "anomaly", shape.anomaly
-        name = shape.nan_counter
-        if name and data.get(name, 0) > curve.detector.nans:
-            count = curve.detector.nans = data[name]
-            found = {"anomaly": "not_finite", "metric": name, "value": count, "message": f"{name} is {count}."}
-            events.append(_anomaly_event(event, found))
-        return events
-
-    def _with_anomalies(self, event: Event, curve: Curve, is_finite: bool = False) -> list[Event]:
-        """Returns the event and its anomaly, if any; only the anomaly if the loss or every metric isn't finite."""
-        data = event.data
-        if event.event_type in ("config", "progress", "anomaly"):
-            return [event]
-        found = None if is_finite else not_finite(data)
-        found = found or (None if event.event_type in NON_METRIC_TYPES else curve.detector.check(data))
-        if not found:
-            return [event]
-        metric = found["metric"]
-        if found["anomaly"] == "not_finite" and (
-            metric in ("loss", "val_loss", "test_loss") or event.metrics.keys() <= {"epoch"}
-        ):
-            return [Event(event.timestamp, "loss" if "loss" in metric else event.component, "anomaly", data | found)]
-        return [event, _anomaly_event(event, found)]
 
     def _shape(self, key: K, parse: Callable[[K], Shape]) -> Shape:
         """Returns the cached shape for `key`, parsing it on first sight. A full cache drops its rarer half."""
@@ -347,13 +315,8 @@ def _scaled(value: float, scale: float) -> float:
 def _kind(shape: Shape, level: str | None) -> str:
     """Returns a line's event type. The level in its prefix or its field wins over what its message says."""
     level = level or shape.level
-    return level if level and level != topics.INFO else shape.kind
+    return level if level and level != topics.INFO and not shape.is_harmless else shape.kind
 
 
 def _warnings(doubts: list[str], now: float) -> list[Event]:
     return [Event(now, "system", "warning", {"message": doubt}) for doubt in doubts]
-
-
-def _anomaly_event(event: Event, anomaly: dict[str, Any]) -> Event:
-    context = {name: event.data[name] for name in ("step", "epoch", "raw_message") if name in event.data}
-    return Event(event.timestamp, "optimizer" if "grad" in anomaly["metric"] else "loss", "anomaly", context | anomaly)

@@ -11,7 +11,7 @@ OF_TRAINING = TRAINING | {"epoch", "step", "steps", "iter", "iteration", "loss"}
 OF_OTHER_WORK = HELD_OUT | {"dataset", "data"}
 BAR = re.compile(
     rf"{SLOT}%\s*(?:\|[^|]{{0,400}}\|\s*)?(?=(?P<at>{SLOT})\w?/{SLOT})"
-    rf"|(?P<lined>{SLOT})/{SLOT}\s+(?:\[[=>.]+\]|━|- {SLOT}s)"
+    rf"|(?<![Ee]poch )(?P<lined>{SLOT})/{SLOT}\s+(?:\[[=>.]+\]|━|- {SLOT}s)"
     rf"|[━╺╸]\s+(?P<drawn>{SLOT})/{SLOT}"
 )
 COUNTER = re.compile(rf"(?:\[\s*|\|\s+|^)(?P<at>{SLOT})\s*/\s*{SLOT}|\[{SLOT},\s*(?P<second>{SLOT})\]")
@@ -29,6 +29,8 @@ def with_counter(found: list[Found], counter: re.Match[str], slots: dict[int, in
     [(group, at)] = ((name, slots[counter.start(name)]) for name, value in counter.groupdict().items() if value)
     step, total = Found("batch", Meaning("step", 1, 4), at), Found("total", Meaning("total_steps", 1, 4), at + 1)
     if counter.re is BAR:
+        if not HELD_OUT.isdisjoint(words_of(counter.string[: counter.start()])):  # its title may name training's step
+            found = [each for each in found if not (each.meaning and each.meaning.name == "step")]
         return [*(each for each in found if each.slot not in (at, at + 1, slots.get(counter.start()))), step, total]
     if any(each.slot == at or (each.meaning and each.meaning.name == "step") for each in found):
         return found
@@ -40,5 +42,7 @@ def with_counter(found: list[Found], counter: re.Match[str], slots: dict[int, in
 def counts_steps(bar: re.Match[str], shows_loss: bool) -> bool:
     """Returns whether the bar counts training steps. One with no title does, unless it is drawn below another."""
     title = set(words_of(bar.string[: bar.start()]))
+    if not shows_loss and title - TRAINING in ({"epoch"}, {"epochs"}) and SLOT not in bar.string[: bar.start()]:
+        return False  # it counts the epochs
     is_training = (not title or not title.isdisjoint(OF_TRAINING)) and NESTED not in bar.string
     return (shows_loss or is_training) and title.isdisjoint(OF_OTHER_WORK)

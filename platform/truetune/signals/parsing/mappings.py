@@ -3,12 +3,12 @@
 import json
 from typing import Any
 
-from truetune.signals.event import Event, is_finite
+from truetune.signals.event import is_finite
 from truetune.signals.parsing.exports import METRIC_KEYS
 from truetune.signals.parsing.names import KNOWN
 from truetune.signals.parsing.phrases import NUMBER
 from truetune.signals.parsing.prefixes import TIME_KEYS, given_seconds
-from truetune.signals.parsing.quantities import NUMERIC, standard_name
+from truetune.signals.parsing.quantities import NUMERIC, read_cell, standard_name
 from truetune.signals.parsing.topics import CONFIG, LEVELS
 
 _LEVEL_KEYS = ("level", "levelname", "lvl", "severity", "log.level")
@@ -27,14 +27,6 @@ def parse_mapping(text: str) -> dict[str, Any] | None:
     except (ValueError, RecursionError):
         return None
     return value if end == len(text) else None
-
-
-def as_event(given: dict[str, Any]) -> Event | None:
-    """Returns the event that the dict holds, if it has the form that `Event.to_json` writes."""
-    match given:
-        case {"timestamp": at, "component": str(component), "event_type": str(kind), "data": dict(data)}:
-            return Event(at, component, kind, data) if is_finite(at) else None
-    return None
 
 
 def name_value(given: dict[str, Any]) -> None:
@@ -75,6 +67,9 @@ def numbers_of(given: dict[str, Any]) -> tuple[dict[str, float], dict[str, Any],
         kind = type(value)
         if kind is str and NUMERIC.fullmatch(value) and not (value[0] == "0" and value[1:2].isdigit()):
             value = int(value) if value.isdigit() else float(value)
+        elif kind is str and "/" in value and (counter := _counter(key, value)):
+            numbers |= counter
+            continue
         elif value is None and key in KNOWN:
             continue
         elif kind is not float and not (kind is int and abs(value) < 1e300):
@@ -92,3 +87,9 @@ def numbers_of(given: dict[str, Any]) -> tuple[dict[str, float], dict[str, Any],
         kept = {key: numbers.pop(key) for key in [key for key in numbers if len(key) < 40][:MAX_NUMBERS]}
         numbers, rest = kept, rest | {key: value for key, value in numbers.items() if key not in KNOWN}
     return numbers, rest, message
+
+
+def _counter(key: str, text: str) -> dict[str, float]:
+    """Returns a step or an epoch that is written as "20/60", with its total. Any other text gives nothing."""
+    found: dict[str, Any] = {}
+    return found if standard_name(key) in ("step", "epoch") and read_cell(found, key, text) else {}

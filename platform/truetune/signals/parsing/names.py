@@ -18,7 +18,7 @@ MEANS = _set("avg average averaged mean epoch running smoothed overall ema")
 # Words that leave a name's meaning as it is.
 _GENERIC = _set(
     "step batch iter iteration lm total current curr cur reduced global main value metrics metric "
-    "model language token set"
+    "model language gpt token set"
 )
 NEUTRAL = _GENERIC | MEANS | TRAINING
 # Those that make a loss one term among others.
@@ -42,9 +42,9 @@ HEADS = {
     "mfu": "mfu",
 }
 HELD_OUT_METRICS = frozenset(
-    f"{split}_{name}" for split in ("val", "test") for name in ("loss", "accuracy", "perplexity")
+    f"{split}_{name}" for split in ("val", "test") for name in ("loss", "accuracy", "perplexity", "reward")
 )
-MEASURES = HELD_OUT_METRICS | {"loss", "accuracy", "perplexity"}
+MEASURES = HELD_OUT_METRICS | {"loss", "accuracy", "perplexity", "reward"}
 KNOWN = {*MEASURES, "tokens_per_sec", "time_ms", "total_steps", *HEADS.values()}
 SHORT = {"trl": ("train", "loss"), "tel": ("val", "loss"), "s": ("step",)}
 RATE = re.compile(r"(?:tok(?:en)?s?(?:per)?s(?:ec(?:ond)?)?|tps|wps)(?:pergpu|gpu|perdevice|device)?|throughput")
@@ -54,6 +54,9 @@ DURATION = re.compile(
 )
 MILLISECONDS = {"us": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3, "secs": 1e3, "seconds": 1e3}
 IGNORED_IN_HEADS = NEUTRAL | _set("sparse categorical binary top top1 loss optim optimizer")
+AVERAGES = _set("avg average averaged mean")
+_OF_REWARDS = AVERAGES | TRAINING | _set("reward rewards score total overall raw rollout env episode metrics")
+_STEP_OF_TOTAL = re.compile(r"/(?:max|total)_(?:steps|iters)$")  # as in "global_step/max_steps": "20/60"
 _OF_COUNTERS = _set("global current cur optimizer")
 _WORD = re.compile(r"[A-Z]+(?![a-z])[0-9]*|[A-Z]?[a-z]+[0-9]*|[0-9]+")
 
@@ -82,7 +85,7 @@ def split_of(words: Collection[str], around: str = "") -> str:
 
 def meaning_of(label: str, unit: str = "", split: str = "") -> Meaning | None:
     """Returns a label's standard meaning, or None if it has none. `split` is the one that the line is about."""
-    words = words_of(label)
+    words = words_of(_STEP_OF_TOTAL.sub("", label) if label.count("step") > 1 else label)
     if words in (["total", "steps"], ["total", "epochs"]):
         return Meaning("_".join(words))
     words = list(SHORT.get(label.lower(), words))
@@ -97,7 +100,10 @@ def meaning_of(label: str, unit: str = "", split: str = "") -> Meaning | None:
     if loss in LOSSES:
         if "loss" in words and "value" in words[: words.index("loss")]:  # unlike "loss value"
             return None
-        return Meaning(f"{prefix}loss", 1, rank + LOSSES[loss] + ("lm" in words))
+        return Meaning(f"{prefix}loss", 1, rank + LOSSES[loss] + ("lm" in words or "gpt" in words))
+    # A bare `rewards` is a list of them, or their normalised form.
+    if _OF_REWARDS.issuperset(rest) and ("reward" in rest or ("rewards" in rest and not AVERAGES.isdisjoint(rest))):
+        return Meaning(f"{prefix}reward", 1, len(rest))
     head = HEADS.get("".join(word for word in rest if word not in IGNORED_IN_HEADS))
     if head in ("perplexity", "accuracy"):
         return Meaning(prefix + head, 0.01 if head == "accuracy" and unit == "%" else 1, rank)

@@ -8,8 +8,9 @@ from truetune.signals.parsing.names import Meaning, meaning_of, own_name, words_
 
 SLOT = "\ue000"  # stands for a number
 # It opens with a set of characters, and only then looks back, which lets the search skip ahead.
+# Digits in a name, as in `top5` and `pass@1`, are no number.
 NUMBER = re.compile(
-    r"""([-.0-9](?<![\w.].)
+    r"""([-.0-9](?<![\w.].)(?<!\w@.)
     (?:(?<=\.)\d+ | (?<=-)\.\d+ | (?:(?<=-)\d|(?<=\d))(?:\d{0,2}(?:,\d{3})+(?!\d)|\d*)(?:\.\d+)?)
     (?:[eE][-+]?\d+)?)""",
     re.ASCII | re.VERBOSE,

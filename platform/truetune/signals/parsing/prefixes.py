@@ -12,7 +12,7 @@ _LEVEL = "DEBUG|INFO|WARNING|WARN|ERROR|CRITICAL|FATAL"
 _NAME = r"[A-Za-z_][\w.]{0,80}(?::[\w<>]{1,60}){0,2}"
 _SOURCE = r"[^\s\]]{1,300}:\d{1,6}\]\ ?"  # glog's file and line
 PREFIX = re.compile(
-    rf"""(?:\((?P<actor>[\w.]{{0,60}}\ ?pid=\d{{1,10}})(?:,\ ip=[\w.:]{{1,45}})?\)\ ?)?
+    rf"""(?:\((?P<actor>(?:[\w:]{{1,60}}\ )??[\w.]{{0,60}}\ ?pid=\d{{1,10}})(?:,\ ip=[\w.:]{{1,45}})?\)\ ?)?
     (?:\[(?P<rank>(?:rank|default)\d{{1,6}})\]:\ ?){{0,2}}
     (?:\[?(?P<glog>[IWEF])(?:(?P<day>\d{{3,8}})\ (?P<clock>\d\d:\d\d:\d\d)(?P<micros>\.\d{{1,9}})?(?:\ +\d+)?)?
         \ {_SOURCE})?

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from truetune.signals.parsing import bars, logfmt, names, tables, topics
+from truetune.signals.parsing import bars, logfmt, names, rewards, tables, topics
 from truetune.signals.parsing.mappings import SPECIAL, numbers_of, take_special
 from truetune.signals.parsing.names import KNOWN, MEASURES, Meaning, meaning_of, own_name, words_of
 from truetune.signals.parsing.phrases import SIZES, SLOT, Found, named_numbers, named_words, without_files
@@ -38,6 +38,10 @@ class Shape:
     is_record: bool = False  # whether its labels are keys, and not guessed from prose
     is_held_out: bool = False  # whether all its metrics are of a validation or a test
     is_averaged: bool = False  # whether its loss is called something like the epoch's or the mean loss
+    is_global: bool = False  # whether its step is called global, and so never starts again in an epoch
+    is_harmless: bool = False  # whether it is a notice that only looks like a warning
+    places_reward: bool = False  # whether its reward comes with a step, an epoch, an episode or a loss
+    averages_reward: bool = False  # whether its reward is called a mean
 
     @property
     def confidence(self) -> float:
@@ -53,6 +57,8 @@ def shape_of_text(text: str) -> Shape:
     """Returns the shape of a line in which SLOT has replaced each number."""
     if bars.GLUED.search(text):
         return Shape([], {}, "progress", "system", is_glued=True)
+    if topics.HARMLESS.search(text):
+        return Shape([], {}, "state_change", "system", is_harmless=True)
     if logfmt.is_logfmt(text):
         return _shape_of_logfmt(text) or Shape([], {}, "state_change", "system", is_logfmt=True)
     shape = _shape_of_prose(text)
@@ -84,10 +90,14 @@ def _shape_of_prose(text: str) -> Shape:
     bar = bars.BAR.search(masked)
     if counter := bar or bars.COUNTER.search(masked):
         found = bars.with_counter(found, counter, slots)
-    shape = _shape(found + named_words(masked), prose, words_of(masked))
+    is_pass = bar and "reward" in masked and rewards.is_pass_over_a_rollout(masked[: bar.start()])
+    if is_pass := is_pass and not any(each.meaning and each.meaning.name == "loss" for each in found):
+        found = _without_rewards(found)
+    shape = _shape(found + named_words(masked), prose, words_of(masked), is_record=False)
     shape.level = topics.level_in(text) or shape.level
     if bar:
-        shape.is_bar, shape.counts_steps = True, bars.counts_steps(bar, bool(shape.loss_label))
+        shows_point = bool(shape.loss_label) or shape.places_reward
+        shape.is_bar, shape.counts_steps = True, not is_pass and bars.counts_steps(bar, shows_point)
     elif shape.loss_label and shape.kind in ("checkpoint", "config"):  # only the words before the loss count
         shape.kind = topics.kind_of(words_of(masked.partition(shape.loss_label)[0]))
     shape.anomaly = topics.anomaly_in(text, prose if shape.kind != "config" else "")
@@ -108,17 +118,17 @@ def shape_of_mapping(signature: tuple[Any, ...]) -> Shape:
         if unit in SIZES:
             meaning = Meaning(meaning.name if meaning else own_name(key), SIZES[unit])
         found.append(Found(key, meaning, slot))
-    shape = _shape(found, message, words_of(" ".join([*keys, message])))
-    shape.is_record = True
+    shape = _shape(found, message, words_of(" ".join([*keys, message])), is_record=True)
     shape.anomaly = topics.anomaly_in(message, message)
     return shape
 
 
-def _shape(found: list[Found], prose: str, words: list[str]) -> Shape:
+def _shape(found: list[Found], prose: str, words: list[str], is_record: bool) -> Shape:
     """Builds a shape from labelled values. Where several claim one standard name, the lowest rank gets it."""
     shape = Shape([], {}, topics.kind_of(words_of(prose)), topics.component_of(words), topics.trouble_in(prose))
     found = [each._replace(meaning=None) if _is_degree(found, at, words) else each for at, each in enumerate(found)]
-    taken = set[str]()
+    found = _without_rewards(found) if rewards.are_of_preferences(words) else found
+    shape.is_record, taken = is_record, set[str]()
     ranked = sorted(found, key=lambda each: each.meaning.rank if each.meaning else 99)
     chosen = {}
     for each in ranked:
@@ -129,6 +139,8 @@ def _shape(found: list[Found], prose: str, words: list[str]) -> Shape:
             taken.add(name)
             chosen[id(each)] = name, scale
             shape.loss_label = each.label if name == "loss" else shape.loss_label
+            shape.is_global |= name == "step" and "global" in words_of(each.label)
+            shape.averages_reward |= name == "reward" and not names.AVERAGES.isdisjoint(words_of(each.label))
     for each in found:
         if id(each) in chosen:
             name, scale = chosen[id(each)]
@@ -136,6 +148,7 @@ def _shape(found: list[Found], prose: str, words: list[str]) -> Shape:
                 shape.constants[name] = each.constant
             else:
                 shape.fields.append((name, each.slot, scale))
+    _name_rewards(shape)
     labels = [set(words_of(each.label)) for each in found if each.label != shape.loss_label]
     shape.is_closing = bool(_CLOSING.search(prose)) or any({"train", "runtime"} <= label for label in labels)
     shape.is_averaged = not names.MEANS.isdisjoint(words_of(shape.loss_label))
@@ -145,6 +158,23 @@ def _shape(found: list[Found], prose: str, words: list[str]) -> Shape:
     shape.nan_counter = next((name for name, _, _ in shape.fields if {"nan", "nans"} & set(words_of(name))), None)
     shape.has_metrics = bool(metrics)
     return shape
+
+
+def _without_rewards(found: list[Found]) -> list[Found]:
+    """Returns the values with no claim to the reward curves."""
+    return [each._replace(meaning=None) if each.meaning and "reward" in each.meaning.name else each for each in found]
+
+
+def _name_rewards(shape: Shape) -> None:
+    """Gives a trainer's mean rewards their standard names, beside their own."""
+    fields = {name: (slot, scale) for name, slot, scale in shape.fields}
+    standard = rewards.standard_names(fields, shape.is_record)
+    shape.fields += [(name, *fields[own]) for name, own in standard.items()]
+    if any(name.startswith("val_") for name in standard):
+        shape.kind = "validation"
+    given = {name.lower() for name in (*fields, *shape.constants)}
+    is_placed = not given.isdisjoint(("step", "epoch", "episode", "loss"))
+    shape.places_reward = "reward" in standard or ("reward" in given and is_placed)
 
 
 def _is_degree(found: list[Found], at: int, words: list[str]) -> bool:

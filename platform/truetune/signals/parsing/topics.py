@@ -20,6 +20,8 @@ _ERROR = re.compile(
     r"|(?:Error|Exception):|\bERROR\b"
 )
 _WARNING = re.compile(r"(?i:\bwarn(?:ing)?\b)|Warning:")
+# Libraries log these as warnings, though nothing is amiss. Torch wants the hostname only for its own messages.
+HARMLESS = re.compile(r"The hostname of the client socket cannot be retrieved")
 INFO = "info"  # the level of a line that says it is neither a warning nor an error
 LEVELS = {
     **dict.fromkeys("ERROR ERR EROR CRITICAL CRIT FATAL PANIC E F".split(), "error"),

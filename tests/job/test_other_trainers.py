@@ -25,7 +25,6 @@ datasets:
       field_instruction: q
       field_output: a
       format: "Q: {{instruction}}\\nA:"
-    shards: 2
 val_set_size: 0.2
 output_dir: ./outputs/lora
 sequence_len: 256
@@ -43,7 +42,7 @@ optimizer: adamw_bnb_8bit
 learning_rate: 0.0003
 warmup_ratio: 0.1
 flash_attention: true
-neftune_noise_alpha: 5
+hub_model_id: me/mine
 special_tokens: {{pad_token: x}}
 """
 
@@ -93,8 +92,8 @@ def test_a_section_that_takes_in_another_gets_a_pin_of_its_own(cli, llama):
 
 def test_settings_that_look_like_ours_and_arent(cli):
     text = "base_model: a\nwarmup_steps: 0\nlr_scheduler: constant_with_warmup\nbatch_size: 6\nmicro_batch_size: 2\n"
-    text += "datasets: [{path: b, split: 'train[:50]'}, {path: c, split: 'train[:5%]'}]\n"
-    Path("theirs.yml").write_text(text + "test_datasets: [{path: d, split: test}]")
+    text += "datasets: [{path: b, type: completion, split: 'train[:50]'}]\n"
+    Path("theirs.yml").write_text(text + "test_datasets: [{path: d, type: completion, split: test}]")
     report, job = cli("init", "--from", "theirs.yml").stdout, load_job(Path("jobs/theirs.yaml"))
     assert (job.train.warmup_ratio, job.train.lr_scheduler, job.train.batch_size, job.data.val) == (
         0,
@@ -102,8 +101,8 @@ def test_settings_that_look_like_ours_and_arent(cli):
         6,
         None,
     )
-    assert 'datasets.1.split: "[:5%]"' in report and 'validation on: "d"' in report
-    assert "--split=train --limit=50 -- b" in Path("jobs/theirs-import.sh").read_text()
+    assert 'validation on: "d"' in report
+    assert "--split=train --limit=50 --text=text -- b" in Path("jobs/theirs-import.sh").read_text()
 
 
 def converted(cli, text, *flags):
@@ -124,15 +123,11 @@ def test_an_axolotl_config_becomes_a_job_that_checks_and_every_key_is_accounted_
     assert (job.lora.r, job.lora.alpha, job.lora.dropout, job.lora.target_modules) == (4, 8, 0, "all-linear")
     assert (job.train.learning_rate, job.train.warmup_ratio, job.train.lr_min_factor) == (3e-4, 0.1, 0)
     lost = report.partition("Not carried over:\n")[2].partition("Carried over")[0].splitlines()
-    assert {line.split(":")[0].strip() for line in lost} == {
-        "datasets.1.shards",
-        "num_epochs",
-        "optimizer",
-        "neftune_noise_alpha",
-    }
+    assert {line.split(":")[0].strip() for line in lost} == {"hub_model_id"}
+    assert (job.train.epochs, [pin.repeat for pin in job.data.train]) == (1, [1.5, 1.5])
     assert "special_tokens, load_in_8bit, sample_packing, flash_attention" in report
     checked = cli("check", "jobs/theirs.yaml", "--samples=40", "cluster=null")
-    assert "Q: the\\nA:⟦ cat" in checked.stdout and "### Instruction:" in checked.stdout
+    assert "Q: the\\nA:⟦ cat" in checked.stdout and "Below is an instruction" in checked.stdout
 
 
 @pytest.mark.parametrize("stage", ["sft", "dpo", "pt"])
@@ -149,10 +144,8 @@ def test_a_llama_factory_config_takes_its_data_sets_from_their_list_and_keeps_it
     for name, content in (rows | {"dataset_info": listed}).items():
         Path(f"data/{name}.json").write_text(json.dumps(content))
     names = {"sft": "a, b", "dpo": "pairs", "pt": "a"}[stage]
-    text = (
-        f"model_name_or_path: base\nstage: {stage}\ndataset: {names}\nmax_samples: 5\npref_beta: 0.3\ntemplate: qwen\n"
-    )
-    report, job = converted(cli, text + "lora_target: q_proj,v_proj\ndeepspeed: z3.json\n")
+    text = f"model_name_or_path: base\nstage: {stage}\ndataset: {names}\nmax_samples: 5\npref_beta: 0.3\ntemplate: chatml\n"
+    _, job = converted(cli, text + "packing: false\nlora_target: q_proj,v_proj\ndeepspeed: z3.json\n")
     assert (job.lora.r, job.lora.alpha, job.lora.target_modules, job.cluster.shard) == (
         8,
         16,
@@ -161,7 +154,7 @@ def test_a_llama_factory_config_takes_its_data_sets_from_their_list_and_keeps_it
     )
     assert (job.train.epochs, job.train.learning_rate, job.train.lr_scheduler) == (3, 5e-5, "linear")
     assert (job.preference and job.preference.beta) == (0.3 if stage == "dpo" else None)
-    assert 'template: "qwen". The tokenizer\'s own' in report
+    assert job.model.chat_template == (None if stage == "pt" else "chatml")
     assert f"examples           { {'sft': 6, 'dpo': 1, 'pt': 5}[stage] }\n" in cli("check", "jobs/theirs.yaml").stdout
 
 
@@ -183,23 +176,26 @@ def test_a_config_that_would_train_something_else_is_refused_and_nothing_is_writ
     assert not Path("jobs").exists()
 
 
-def test_a_configs_keys_stay_comments_in_the_job(cli):
-    Path("theirs.yml").write_text('base_model: a\ndatasets: [{path: b}]\n"x\\nlora: {}\\n#": 1')
-    assert cli("init", "--from", "theirs.yml").returncode == 0
+def test_a_configs_text_stays_in_the_jobs_comments(cli):
+    text = 'base_model: a\ndatasets: [{path: b, type: alpaca}]\nsave_steps: "x\\nlora: {}\\n#"'
+    Path("theirs.yml").write_text(text)
+    assert "save_steps" in cli("init", "--from", "theirs.yml").stdout
     assert load_job(Path("jobs/theirs.yaml")).lora is None
 
 
 SECRETS = """
 hf_hub_token: hunter2
-anything: hunter2
-pin: 20242024
 wandb_api_key: hunter2
-nested: {a: [{b: hunter2}]}
-optimizer: {name: adam, key: hunter2}
-lora_r: [hunter2]
 resume_from_checkpoint: s3://id:hunter2@bucket/a
 mlflow_tracking_uri: postgresql://me:a/hunter2@db/x?sslpassword=hunter2
 mlflow_experiment_name: see https://host/a?k=hunter2 too
+"""
+REFUSED_SECRETS = """
+anything: hunter2
+pin: 20242024
+nested: {a: [{b: hunter2}]}
+optimizer: {name: adam, key: hunter2}
+lora_r: [hunter2]
 chat_template_kwargs: {enable_thinking: false, key: hunter2}
 https://me:hunter2@host: 1
 """
@@ -208,22 +204,24 @@ https://me:hunter2@host: 1
 @pytest.mark.parametrize(
     "start",
     [
-        "base_model: a\nadapter: lora\ndatasets: [{path: 's3://id:hun ter/hunter2@bucket/a?sig=hunter2', t: hunter2}]",
+        "base_model: a\nadapter: lora\ndatasets: [{path: 's3://id:hun ter/hunter2@bucket/a?sig=hunter2', type: alpaca}]",
         "model_name_or_path: a\ndataset: b",
+        "model_name_or_path: a\ndataset_name: s3://id:hunter2@bucket/a",
     ],
 )
 def test_no_secret_of_a_config_is_printed_or_written(cli, start):
     Path("data").mkdir()
-    listed = {"b": {"hf_hub_url": "s3://id:hunter2@bucket/a", "token": "hunter2"}}
-    Path("data/dataset_info.json").write_text(json.dumps(listed))
+    Path("data/dataset_info.json").write_text(json.dumps({"b": {"hf_hub_url": "s3://id:hunter2@bucket/a"}}))
+    Path("theirs.yml").write_text(start + SECRETS + REFUSED_SECRETS)
+    refused = cli("init", "--from", "theirs.yml")
+    assert refused.returncode and "anything: ***." in refused.stderr and "chat_template_kwargs.key" in refused.stderr
     Path("theirs.yml").write_text(start + SECRETS)
     outcome, job = cli("init", "--from", "theirs.yml"), load_job(Path("jobs/theirs.yaml"))
     script = Path("jobs/theirs-import.sh").read_text()
-    everything = outcome.stdout + outcome.stderr + script + Path("jobs/theirs.yaml").read_text()
+    everything = refused.stderr + outcome.stdout + outcome.stderr + script + Path("jobs/theirs.yaml").read_text()
     assert "hunter2" not in everything and "20242024" not in everything
     assert "hf_hub_token: ***." in outcome.stdout and "A URI in mlflow_tracking_uri is without" in outcome.stdout
-    assert (job.mlflow.tracking_uri, list(job.model.chat_template_kwargs)) == ("postgresql://db/x", ["enable_thinking"])
-    assert "-- s3://bucket/a\n" in script
+    assert job.mlflow.tracking_uri == "postgresql://db/x" and "-- s3://bucket/a\n" in script
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import shlex
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from truetune.errors import InputError
@@ -38,8 +39,8 @@ def start_project(folder: Path) -> None:
 def start_from_config(folder: Path, config: Path, gpus: int, overwrite: bool) -> None:
     from truetune.job.converting.conversion import convert
 
-    converted, schema = convert(config, gpus), "jobs/job.schema.json"
-    job, script = converted.files
+    converted, schema = convert(config, gpus, _columns_of), "jobs/job.schema.json"
+    job, script, *_ = converted.files
     outputs = [Output("--from", LocalPath(folder / name), overwrite) for name in converted.files]
     check_places(outputs, {LocalPath(config): "the config"})
     with drafting(outputs) as drafts:
@@ -49,6 +50,20 @@ def start_from_config(folder: Path, config: Path, gpus: int, overwrite: bool) ->
     _write(folder, {schema: project_files()[schema]})
     print("\n".join(converted.report))
     print(f"Next: {_enter(folder)}sh {shlex.quote(script)} && truetune check {shlex.quote(job)}")
+
+
+def _columns_of(names: list[str]) -> set[str]:
+    """Returns the columns of the first row of data on this machine. Of any other, or of broken data, none."""
+    from truetune.data.importing.inputs import Sources, source_files
+    from truetune.data.importing.readers.formats import read_source_rows
+    from truetune.data.importing.source_row import Notes, ReadOptions
+
+    with suppress(InputError, OSError):
+        if all(Path(name).exists() and name != "-" for name in names):
+            with source_files(Sources(names), ReadOptions(), Notes()) as files:
+                for row in read_source_rows(files[0], ReadOptions(), Notes()):
+                    return set(row.values)
+    return set()
 
 
 def _write(folder: Path, files: dict[str, bytes]) -> None:

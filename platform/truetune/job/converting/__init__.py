@@ -1,1 +1,1 @@
-"""Turns a config of Axolotl or LLaMA-Factory into a job and its import commands."""
+"""Turns a config of TRL, Axolotl or LLaMA-Factory into a job and its import commands."""

@@ -1,4 +1,4 @@
-"""Converts a config: what Axolotl and LLaMA-Factory have in common, and the job's and the script's text."""
+"""Converts a config: finds its trainer, and writes the job, the import script and the report."""
 
 import io
 import re
@@ -10,46 +10,35 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from truetune.errors import InputError, counted, printable, quote
-from truetune.job.converting import axolotl, llama_factory
-from truetune.job.converting.draft import Draft, as_section, is_on
+from truetune.errors import InputError, printable, quote
+from truetune.job.converting import axolotl, llama_factory, training, trl
+from truetune.job.converting.draft import Draft, as_section
 from truetune.job.document import parse, read_text
 
-TRAINERS = {"base_model": ("Axolotl", axolotl), "model_name_or_path": ("LLaMA-Factory", llama_factory)}
-# The defaults of both, where ours differ.
-DEFAULTS = {
-    "data.pair_tokens": "whole",
-    "train.lr_min_factor": 0,
-    "train.weight_decay_on": "matrices",
-    "train.seed": 42,
-}
+LLAMA_FACTORY_KEYS = {"stage", "finetuning_type", "dataset", "template", "cutoff_len", "dataset_dir"}
 
 
 @dataclass(frozen=True)
 class Converted:
-    files: dict[str, bytes]  # the job, and then the script that imports its data
+    files: dict[str, bytes]  # the job, the script that imports its data, and any file that the job names
     report: list[str]
 
 
-def convert(path: Path, gpus: int) -> Converted:
+def convert(path: Path, gpus: int, columns_of: trl.ColumnsOf) -> Converted:
     try:
         values = parse(read_text(path), str(path)).values
     except InputError as error:  # YAML takes a password that starts with a star for an alias, and quotes it
         raise InputError(re.sub(r"(?<=undefined alias) .*(?=\)\. )", "", str(error))) from None
-    found = [each for key, each in TRAINERS.items() if isinstance(values, dict) and key in values]
-    if len(found) != 1:
-        raise InputError(
-            f"{path}: isn't a config of Axolotl, which has base_model, or of LLaMA-Factory, which has "
-            "model_name_or_path. Name such a file."
-        )
-    [(title, trainer)], name = found, re.sub(r"[^\w.-]+", "-", path.stem)[:100].strip(".-") or "job"
-    draft = Draft({}, {"name": name} | DEFAULTS)
+    title, name = _trainer(path, values), re.sub(r"[^\w.-]+", "-", path.stem)[:100].strip(".-") or "job"
+    draft = Draft({}, name, {"name": name} | training.DEFAULTS)
     draft.theirs = draft.public(as_section(str(path), values))
     try:
-        sections = trainer.convert(draft)
-        _training(draft, trainer.BATCH_KEY, trainer.BATCH, gpus)
-        commands = _data(draft, name, trainer.VAL_SIZE)
-        draft.ours |= {"lora.dropout": 0} if "lora" in sections else {}
+        if title == "TRL":
+            sections = trl.convert(draft, columns_of)
+        else:
+            sections = (axolotl if title == "Axolotl" else llama_factory).convert(draft)
+        training.convert(draft, sections, gpus)
+        commands = [*_data(draft), *draft.commands]
         draft.take_the_rest(sections)
         job = draft.job()
     except InputError as error:
@@ -59,74 +48,58 @@ def convert(path: Path, gpus: int) -> Converted:
     text.writelines(f"# {line}\n" for line in report)
     YAML().dump(job.model_dump(exclude_unset=True), text)
     script = ["#!/bin/sh", "set -e", *map(shlex.join, [*commands, ["truetune", "pin", f"jobs/{name}.yaml"]]), ""]
-    files = {f"jobs/{name}.yaml": text.getvalue(), f"jobs/{name}-import.sh": "\n".join(script)}
+    files = {f"jobs/{name}.yaml": text.getvalue(), f"jobs/{name}-import.sh": "\n".join(script)} | draft.files
     return Converted({file: content.encode(errors="replace") for file, content in files.items()}, report)
 
 
-def _training(draft: Draft, batch_key: str, batch: int, gpus: int) -> None:
-    each, accumulated = int(draft.number(batch_key, batch)), int(draft.number("gradient_accumulation_steps", 1))
-    is_packed = any(is_on(draft.theirs.get(name)) for name in ("sample_packing", "packing"))
-    accumulated = int(draft.number("batch_size", each * accumulated)) // max(each, 1)  # Axolotl's, for each device
-    draft.carry("train.batch_size", each * accumulated * gpus, batch_key)
-    draft.differences.append(
-        f"train.batch_size is {each} a device * {accumulated} accumulated * {counted(gpus, 'GPU')} (--gpus)."
-        + (
-            " Under packing that counted packed sequences, and here it counts examples, so raise it."
-            if is_packed
-            else ""
+def _trainer(path: Path, values: Any) -> str:
+    keys = set(values) if isinstance(values, dict) else set()
+    if "base_model" in keys and "model_name_or_path" not in keys:
+        return "Axolotl"
+    if "model_name_or_path" in keys and "base_model" not in keys:
+        if not keys & LLAMA_FACTORY_KEYS:
+            return "TRL"
+        if "dataset" not in keys and keys & {"export_dir", "infer_backend"}:
+            raise InputError(f"{path}: isn't a training config, but one for export or inference. Name one that trains.")
+        return "LLaMA-Factory"
+    if {"model", "train_dataset"} <= keys:
+        raise InputError(
+            f"{path}: has `model` and `train_dataset`, as a config of LLaMA-Factory's v1 trainer does, and those "
+            "aren't converted. Name one with model_name_or_path, or write the job by hand."
         )
-        + (" Under GRPO it counts prompts, so divide it by grpo.group_size." if "grpo.rewards" in draft.ours else "")
+    raise InputError(
+        f"{path}: isn't a config of Axolotl, which has base_model, or of TRL or LLaMA-Factory, which have "
+        "model_name_or_path. Name such a file."
     )
-    if draft.theirs.keys() & {"adam_beta1", "adam_beta2"}:
-        draft.carry("train.betas", [draft.take("adam_beta1", 0.9), draft.take("adam_beta2", 0.999)], "adam_beta1")
-    is_given = "warmup_steps" in draft.theirs and "warmup_ratio" not in draft.theirs
-    if (steps := draft.number("warmup_steps", 0)) or is_given:  # which beats a ratio; below 1, it is one
-        draft.take("warmup_ratio")
-        del draft.ours["train.warmup_ratio"]
-        draft.carry("train.warmup_ratio" if steps < 1 else "train.warmup_steps", steps, "warmup_steps")
-        draft.differences += ["train.warmup_steps is cut to a fifth of the run."] if steps >= 1 else []
-    draft.take_if("max_steps", "-1", "0")
-    for name in ("optimizer", "optim"):
-        draft.take_if(name, "adamw_torch", "adamw_torch_fused", "adamw_hf")
-    for name in ("lr_scheduler", "lr_scheduler_type"):
-        if draft.take_if(name, "constant_with_warmup"):
-            draft.ours["train.lr_scheduler"] = "constant"
-    is_fp16, is_bf16 = is_on(draft.take("fp16")), is_on(draft.take("bf16")) | is_on(draft.take("pure_bf16"))
-    draft.ours |= {"train.precision": "fp16"} if is_fp16 and not is_bf16 else {}
-    if any([is_on(draft.take(name)) for name in ("deepspeed", "fsdp", "fsdp_config", "fsdp_version")]):  # noqa: C419
-        shards = "model.quantize" not in draft.ours
-        draft.ours["cluster.shard"] = shards
-        draft.differences.append(
-            "DeepSpeed or FSDP became cluster.shard, which has no stages and no offloading."
-            if shards
-            else "Weights in 4 bits can't be sharded, so each GPU holds them all."
-        )
-    draft.ours |= {"cluster.workers": gpus, "cluster.gpus_per_worker": 1} if gpus > 1 else {}
-    if "output_dir" in draft.theirs:
-        draft.take("output_dir")
-        draft.differences.append("The run goes to runs/ and its name, and output_dir stays as it is.")
 
 
-def _data(draft: Draft, name: str, size_key: str) -> list[list[str]]:
+def _data(draft: Draft) -> list[list[str]]:
     """Names the manifests in the job, and returns the commands that make them."""
     for each in [each for each in draft.imports if each.is_for_validation and "--split=test" in each.arguments]:
         draft.imports.remove(each)
-        draft.drop("validation on", each.arguments[-1], "A test split is for `truetune eval`, and no job accepts it.")
+        reason = "A test split is for `truetune eval`, and no job accepts it."
+        if draft.selects:
+            draft.refuse("validation on", each.arguments[-1], f"{reason} Choose the best step on another split.")
+        else:
+            draft.leave_out("validation on", each.arguments[-1], reason)
     if all(each.is_for_validation for each in draft.imports):
         raise InputError("it names no data set to train on. Add one.")
-    size, commands = draft.number(size_key, 0), []
+    (size_key, size), name, commands = draft.val_size, draft.name, []
     if size >= 1:
-        draft.drop(size_key, size, "A tenth of the rows is held out. Change --val-fraction in the script.")
+        draft.refuse(size_key, f"{size:g}", "Give the share of the rows to hold out, such as 0.05.")
+    elif size:
+        draft.note(f"{size_key} holds out about as many rows, but other ones.")
+    repeat = {"repeat": draft.ours.pop("data.train.repeat")} if "data.train.repeat" in draft.ours else {}
     manifests: dict[str, list[dict[str, Any]]] = {"train": [], "val": []}
     for number, each in enumerate(draft.imports, 1):
         splits = ["val"] if each.is_for_validation else ["train", "val"][: 1 + bool(size)]
         paths = [f"manifests/{name}-{number}-{split}.jsonl" for split in splits]
         flags = [f"{flag}={path}" for flag, path in zip(("--output", "--val-output"), paths, strict=False)]
-        flags += [f"--val-fraction={size if size < 1 else 0.1}"] if len(paths) > 1 else []
+        flags += [f"--val-fraction={size}"] if len(paths) > 1 else []
         flags += [f"--id-prefix={number}-"] if len(draft.imports) > 1 else []
         commands.append(["truetune", "data", "import", *flags, *each.arguments])
         for split, path in zip(splits, paths, strict=True):
-            manifests[split].append({"path": path})
+            manifests[split].append({"path": path} | (repeat if split == "train" else {}))
     draft.ours |= {f"data.{split}": pins if pins[1:] else pins[0] for split, pins in manifests.items() if pins}
     return commands
 
@@ -134,7 +107,7 @@ def _data(draft: Draft, name: str, size_key: str) -> list[list[str]]:
 def _report(draft: Draft) -> Iterator[str]:
     """Yields lines with no line break or control code in them, whatever the config's keys are."""
     groups = {
-        "Not carried over:": [f"{setting}. {advice}" for setting, advice in draft.dropped.items()],
+        "Not carried over:": [f"{setting}. {advice}" for setting, advice in draft.left_out.items()],
         "Carried over, with a difference:": draft.differences,
         "Not needed here:": [", ".join(draft.needless)] if draft.needless else [],
     }

@@ -9,7 +9,7 @@ from truetune.storage.uris import HIDDEN, SCHEME, split_uri
 
 # Settings that are known to hold a choice or a size, besides those in SAME.
 _HARMLESS = {"optim", "optimizer", "template", "chat_template", "type", "split", "val_size", "val_set_size"}
-_HARMLESS |= {"validation on", "quantization_method", "train_on_eos"}
+_HARMLESS |= {"validation on", "quantization_method", "train_on_eos", "loss_type", "reward_funcs"}
 _TEMPLATE_ARGUMENTS = ("reasoning_effort", "thinking_budget", "date_string", "model_identity")
 _TOO_SMALL_FOR_A_SECRET = re.compile(r"true|false|-?\d{1,3}|-?\d?\.\d{1,5}|\d(\.\d)?e-\d\d?", re.IGNORECASE)
 # A value that is one URI, whose password may hold a space; or a URI in a text, with a login or an option.

@@ -144,8 +144,9 @@ def test_a_llama_factory_config_takes_its_data_sets_from_their_list_and_keeps_it
     for name, content in (rows | {"dataset_info": listed}).items():
         Path(f"data/{name}.json").write_text(json.dumps(content))
     names = {"sft": "a, b", "dpo": "pairs", "pt": "a"}[stage]
-    text = f"model_name_or_path: base\nstage: {stage}\ndataset: {names}\nmax_samples: 5\npref_beta: 0.3\ntemplate: chatml\n"
-    _, job = converted(cli, text + "packing: false\nlora_target: q_proj,v_proj\ndeepspeed: z3.json\n")
+    text = f"model_name_or_path: base\nstage: {stage}\ndataset: {names}\nmax_samples: 5\npref_beta: 0.3\n"
+    text += "template: chatml\npacking: false\n"
+    _, job = converted(cli, text + "lora_target: q_proj,v_proj\ndeepspeed: z3.json\n")
     assert (job.lora.r, job.lora.alpha, job.lora.target_modules, job.cluster.shard) == (
         8,
         16,
@@ -204,7 +205,8 @@ https://me:hunter2@host: 1
 @pytest.mark.parametrize(
     "start",
     [
-        "base_model: a\nadapter: lora\ndatasets: [{path: 's3://id:hun ter/hunter2@bucket/a?sig=hunter2', type: alpaca}]",
+        "base_model: a\nadapter: lora\n"
+        "datasets: [{path: 's3://id:hun ter/hunter2@bucket/a?sig=hunter2', type: alpaca}]",
         "model_name_or_path: a\ndataset: b",
         "model_name_or_path: a\ndataset_name: s3://id:hunter2@bucket/a",
     ],

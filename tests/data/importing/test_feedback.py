@@ -41,6 +41,8 @@ def annotation(text, *others, **keys):
         column("review_status", "needs a second look", "rejected"),
         column("rating", 5, 2),
         column("score", 1, 0),
+        column("stars", "5/5", "1/5"),
+        column("check", "pass", "FAIL"),
         column("data", {"rating": 1}, {"rating": -1}),
         column("metadata", '{"review": {"accepted": true}}', '{"review": {"accepted": false}}'),
         column("responses", [{"status": "submitted"}], [{"status": "discarded"}]),
@@ -82,6 +84,11 @@ def test_columns_that_only_look_like_feedback(imported):
 def test_a_reviews_stars_are_not_about_the_answer(imported):
     records = [{"review": "r: ", "summary": "s", "stars": n} for n in (1, 5)]
     assert len(imported("a.jsonl", records, "--prompt", "review", "--target", "summary")) == 2
+
+
+def test_low_ratings_are_found_in_a_sorted_file(run):
+    records = rated(*column("rating", *[1] * 100, 5))
+    assert "first rows were rated low" in run("a.jsonl", records, *NAMED, "--skipped", "bad").refusal()
 
 
 def test_keeping_a_column_does_not_excuse_it(run, imported):

@@ -78,3 +78,23 @@ def test_input_that_cannot_be_taken_is_refused_until_it_is_ignored(run, imported
     records = [{"prompt": "q: ", "completion": "a"} | extra]
     assert f"--ignore {name}." in run("a.jsonl", records).refusal()
     assert pairs(imported("a.jsonl", records, "--ignore", name)) == [("q: ", "a")]
+
+
+def test_an_instructions_input_is_not_left_out(run, imported):
+    records = [{"instruction": "Sort.", "instances": [{"input": "b a", "output": "a b"}]}]
+    target = ("--target", "instances.output")
+    assert "{instances.input}" in run("a.jsonl", records, "--prompt", "instruction", *target).refusal()
+    rows = imported("a.jsonl", records, "--prompt", "{instruction} {instances.input}: ", *target)
+    assert pairs(rows) == [("Sort. b a: ", "a b")]
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        {"role": "f", "content": "4", "tool_call_id": "c"},
+        user([{"type": "tool_call_response", "id": "c", "name": "f", "result": "4"}]),
+    ],
+)
+def test_traced_results_of_tools(imported, result):
+    [row] = imported("a.jsonl", [{"messages": [user("q"), assistant("", tool_calls=[CALL]), result, assistant("a")]}])
+    assert row["messages"][2] == {"role": "tool", "content": "4", "name": "f", "tool_call_id": "c"}

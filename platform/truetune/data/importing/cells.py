@@ -1,5 +1,6 @@
 """Reads a row's cells as text or as messages, and remembers which of them were read."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from typing import Any
 
 from truetune.data.conversation import Message
 from truetune.data.importing.chats.marks import is_empty
-from truetune.data.importing.chats.messages import MessageReader, is_conversation, is_message, messages_in
+from truetune.data.importing.chats.messages import ROLES, MessageReader, is_conversation, messages_in
 from truetune.data.importing.chats.parts import is_part
 from truetune.data.importing.chats.tools import Tool, drop_padding, is_padded, stray_nulls, tools_of
 from truetune.data.importing.context import (
@@ -40,6 +41,7 @@ from truetune.data.strict_json import RowError, kind
 from truetune.errors import quote
 
 Said = str | list[Message]
+RESPONSES = re.compile(r"\.(choices\.message|candidates\.content)\.role$")  # OpenAI's and Gemini's
 
 
 @dataclass(frozen=True)
@@ -120,18 +122,25 @@ class Cells:
         return self.said(template)
 
     def answer(self, template: Template, prompt: Said | None) -> Said:
-        """Returns an answer. After messages, an object that is or holds a message is never taken for text."""
+        """Returns an answer, and refuses a service's whole response. After messages, one with a role is a message."""
         name = template.fields[0]
-        if not (isinstance(prompt, list) and template.is_one_field) or self.is_literal:
+        if self.is_literal or not template.is_one_field:
             return self.said(template)
-        value = opened(self.field(name))
-        if is_message(value) and not messages_in(name, value):
+        value, follows_messages = opened(self.field(name)), isinstance(prompt, list)
+        if not isinstance(value, dict | list) or messages_in(name, value):
+            return self.said(template)
+        if follows_messages and isinstance(value, dict) and str(value.get("role")) in ROLES:
             return self._converted(name, [value])
-        if isinstance(value, dict) and not messages_in(name, value):
-            for inner in (each for each in names_in({name: value}) if each.endswith(".role")):
+        for inner in names_in({name: value}):
+            if RESPONSES.search(inner) or (follows_messages and inner.endswith(".role")):
                 raise RowError(
                     f"{quote(name)} is a service's whole response, and not just its message. Name that, as in "
                     f"{quote(inner.removesuffix('.role'), 200)}; or pass --literal to train on its JSON."
+                )
+            if inner == f"{name}.toolCallId":  # the Vercel AI SDK's
+                raise RowError(
+                    f"{quote(name)} holds tool calls outside a message. Make them the tool_calls of an assistant's "
+                    "message; or pass --literal to train on their JSON."
                 )
         return self.said(template)
 

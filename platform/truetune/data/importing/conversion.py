@@ -99,7 +99,7 @@ class Conversion:
             return
         layout = self.layouts[file] = self._choose_layout(file, sample, named)
         options, first = self._cell_options(file, sample), [item for each in sample for item in _expand(each, layout)]
-        marks = RowMarks([each.values for each in first], layout, options.ignored)
+        marks = RowMarks(str(file), [each.values for each in first], layout, options.ignored)
         for source_row in chain(first, (item for each in source_rows for item in _expand(each, layout))):
             try:
                 row = self._row(source_row, layout, options, marks)

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,21 +14,22 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(word.replace("_", " ") for word in text.split())
 
 
-# Values. The first kind rejects under any name; the second also in a field that holds nothing but verdicts;
+# Values. The first kind rejects under any name; the second also in a field that holds mostly verdicts;
 # the third only under a name for feedback.
 _ALWAYS_BAD = _words("👎 thumbs_down thumb_down thumbsdown downvote downvoted discarded unhelpful not_helpful 点踩")
 _BAD = _words(
     "down bad poor terrible dislike disliked reject rejected discard declined denied disapproved not_approved "
     "cancelled canceled incorrect wrong inaccurate undesirable unacceptable not_useful hallucinated hallucination "
-    "flagged ❌ ✗ 差 差评 踩 错误 拒绝 schlecht falsch mauvais malo incorrecto"
+    "flagged fail failed ❌ ✗ 差 差评 踩 错误 拒绝 schlecht falsch mauvais malo incorrecto"
 )
-_BAD_AS_FEEDBACK = _words("negative neg no n false fail failed low skipped deleted spam invalid unsatisfied - 否")
+_BAD_AS_FEEDBACK = _words("negative neg no n false low skipped deleted spam invalid unsatisfied - 否")
 _OTHER_VERDICTS = _words(
     "👍 thumbs_up thumb_up up upvote good great excellent ok okay fine fair average neutral like liked accept accepted "
     "approve approved submitted completed done pending draft reviewed validated edited fixed correct right accurate "
     "partial partially_correct helpful useful desirable acceptable chosen keep pass passed positive yes true none "
     "null unknown unrated unsure n/a ✅ ✓ 好 好评 赞 点赞 正确 通过 gut richtig bon bueno correcto"
 )
+_MOSTLY = 0.8  # the share of a field's values that must be verdicts
 _VERDICTS = _ALWAYS_BAD | _BAD | _BAD_AS_FEEDBACK | _OTHER_VERDICTS
 
 # Names, by the last word that says anything.
@@ -42,7 +43,7 @@ _BAD_IF_TRUE = _WITHDRAWN | _words(
 )
 _BAD_IF_FALSE = _words(
     "accepted approved liked like upvoted thumbsup good correct helpful useful satisfied acceptable chosen preferred "
-    "desirable passed ok keep verdict review approval decision judgement judgment evaluation eval qa qc annotation "
+    "desirable passed ok keep valid success verdict review approval decision judgement judgment evaluation eval qa qc annotation "
     "vote reaction reward"
 )
 _FEEDBACK = _words("thumb thumbs feedback csat helpfulness correctness satisfaction 反馈 评价")
@@ -56,10 +57,10 @@ class Feedback:
     """Judges unused values. `sample` has those of a file's first rows, which show each field's words and scale."""
 
     def __init__(self, sample: Iterable[Unused] = ()) -> None:
-        self._seen: dict[tuple[str, ...], set[str | float]] = defaultdict(set)
+        self._seen: dict[tuple[str, ...], Counter[str | float]] = defaultdict(Counter)
         for found in sample:
             if (value := _plain(found.value)) is not None:
-                self._seen[found.words].add(value)
+                self._seen[found.words][value] += 1
 
     def rejects(self, found: Unused, used: str = "") -> bool:
         """Returns whether a value says that the row's answer is bad. `used` names the columns that were read."""
@@ -68,24 +69,32 @@ class Feedback:
         head, before = _name(found.words)
         if self.withdraws(found) or (head in _BAD_IF_TRUE and value in (1, "yes", "y")):
             return True
-        is_graded = head in _FEEDBACK or (head in _GRADES and before <= _RATERS and not _REVIEWS.search(used))
+        is_graded = _is_graded(found, used)
         is_feedback = is_graded or head in _BAD_IF_FALSE or (head in ("score", "status") and before <= _RATERS)
-        seen = self._seen.get(found.words, set()) | {value}
+        seen = self._seen.get(found.words) or Counter([value])
         if isinstance(value, str):
             if is_feedback and (value in _BAD or (value in _BAD_AS_FEEDBACK and not _REVIEWS.search(used))):
                 return True
-            return value in _BAD and head not in _SUBJECTS and seen <= _VERDICTS
-        numbers = [each for each in seen if not isinstance(each, str)]
+            if value not in _BAD or head in _SUBJECTS:
+                return False
+            return sum(count for each, count in seen.items() if each in _VERDICTS) >= _MOSTLY * seen.total()
+        numbers = {value, *self._numbers(found)}
         if head == "label" and len(found.keys) > 1:
             return found.value is False
-        if not is_graded and not (is_feedback and head != "status" and set(numbers) <= {-1, 0, 1}):
+        if head == "score" and not before and numbers == {0}:  # a column that nobody filled in
             return False
-        if head == "score" and not before and numbers == [0]:  # a column that nobody filled in
+        is_flag = is_feedback and head != "status" and numbers <= {-1, 0, 1}
+        return (is_graded or is_flag) and _is_low(value, numbers)
+
+    def changes_scale(self, found: Unused, used: str = "") -> bool:
+        """Returns whether a rating shows that some of the first rows' were low after all, as in a sorted file."""
+        if not _is_graded(found, used) or not isinstance(value := _plain(found.value), int | float):
             return False
-        if min(numbers) < 0:  # then 0 is neutral
-            return value < 0
-        top = max(1, *numbers)
-        return value <= 0.4 * top or value == 1 < top
+        first = self._numbers(found)
+        return any(_is_low(each, first | {value}) and not _is_low(each, first) for each in first)
+
+    def _numbers(self, found: Unused) -> set[float]:
+        return {each for each in self._seen.get(found.words, ()) if not isinstance(each, str)}
 
     def withdraws(self, found: Unused) -> bool:
         """Returns whether a value rejects the whole row, whatever kind of row it is."""
@@ -97,12 +106,27 @@ class Feedback:
         return value in _ALWAYS_BAD or (head == "status" and before <= _RATERS and value in _WITHDRAWN)
 
 
+def _is_graded(found: Unused, used: str) -> bool:
+    head, before = _name(found.words)
+    return head in _FEEDBACK or (head in _GRADES and before <= _RATERS and not _REVIEWS.search(used))
+
+
+def _is_low(value: float, scale: set[float]) -> bool:
+    """Returns whether a number is low among a field's: negative, 0 of 1, 1 of 3, 2 of 5 or 4 of 10."""
+    if min(scale) < 0:  # then 0 is neutral
+        return value < 0
+    top = max(1, *scale)
+    return value <= 0.4 * top or value == 1 < top
+
+
 def _plain(value: Any) -> str | float | None:
     """Returns a number, or a text in one spelling; None for what is empty or no single value."""
     if (number := number_in(value)) is not None:
         return number
     if not isinstance(value, str):
         return None
+    if grade := re.fullmatch(r"\s*(\d{1,2}) ?(/ ?(5|10)|stars?)\s*", value):
+        return float(grade[1])
     text = re.sub("[\ufe0f\U0001f3fb-\U0001f3ff]", "", value[:40])  # an emoji's variants
     return (
         "👎" if text.strip().startswith("👎") else re.sub(r"(?<=\w)[\s_-]+", " ", text).strip(" .!:").casefold() or None

@@ -7,7 +7,7 @@ from typing import Any
 
 from truetune.data.importing.cells import Cells
 from truetune.data.importing.chats.marks import LEARN_WHEN, ignoring, is_empty, refuse_media, refuse_media_file, way_on
-from truetune.data.importing.context import TOOL_COLUMNS, defines_tools
+from truetune.data.importing.context import defines_tools
 from truetune.data.importing.feedback import Feedback
 from truetune.data.importing.fields import Route, beside, number_in
 from truetune.data.importing.layouts import AlreadyManifest, Chats, Fields, NamedColumns, Pairs, Prompts
@@ -17,13 +17,14 @@ from truetune.data.importing.source_row import Unreadable
 from truetune.data.importing.unused import Unused, unused_in
 from truetune.data.rows import CHAT, PAIR, PROMPT, TEXT
 from truetune.data.strict_json import RowError
-from truetune.errors import quote
+from truetune.errors import InputError, quote
 
 _ROW_MASKS = re.compile(r"(loss|completion|assistant|response|action|train)_masks?|train(ing)?_details?|only_last")
 _ROW_WEIGHTS = re.compile(
     rf"({'|'.join(LEARN_WHEN)}|(sample|example)_weight|((loss|turn|message)_)?weights)|output_with_loss"
     r"|(should|do|use_for|use_in|include_in)_(train|training|learn|loss)"
 )
+_TOOLS = re.compile(r"(^|[._])(tools|functions)$|tool.?definitions$", re.IGNORECASE)
 _VERDICTS = ("label", "kto_tag", "kto_label", "desirable")
 _BAD = ("false", "bad", "rejected", "undesirable")
 _NO, _YES = ("no", "incorrect", "wrong"), ("yes", "correct", "right", "true", "good")
@@ -35,8 +36,8 @@ _PREFERENCE = re.compile(
 class RowMarks:
     """Checks what a layout leaves unread in each row. `sample` is the file's first rows, and `ignored` is --ignore."""
 
-    def __init__(self, sample: Sequence[dict[str, Any]], layout: Layout, ignored: Collection[str]) -> None:
-        self._layout, self._ignored = layout, ignored
+    def __init__(self, file: str, sample: Sequence[dict[str, Any]], layout: Layout, ignored: Collection[str]) -> None:
+        self._file, self._layout, self._ignored = file, layout, ignored
         self._names = layout.fields if isinstance(layout, NamedColumns | Chats | Prompts) else []
         self._verdicts = _bad_verdicts([self._folded(held) for values in sample for held in self._holders(values)])
         self._feedback = Feedback(found for values in sample for found in unused_in(values, (), ignored))
@@ -51,16 +52,22 @@ class RowMarks:
             _refuse_metadata_marks(self._folded(metadata), verdicts)
         if isinstance(self._layout, AlreadyManifest):
             return
-        self._refuse_lost_input(cells, used)
         kind = fields["schema_version"]
         names = " ".join(str(route[-1]).casefold() for route in read)
         for found in unused_in(cells.values, read, self._ignored):
             is_bad = kind in (PAIR, CHAT) and self._feedback.rejects(found, names)
             if is_bad or (kind != PROMPT and self._feedback.withdraws(found)):
                 raise _rejection(found, cells)
+            if kind in (PAIR, CHAT) and self._feedback.changes_scale(found, names):
+                raise InputError(
+                    f"{self._file}: {quote(found.path)} is {quote(found.value)} in a later row, which shows that the "
+                    "first rows were rated low. Shuffle the rows, and leave those out with --skipped FILE. "
+                    f"{way_on(found.name_to_ignore(cells.values), None)}"
+                )
             if found.keys[0] != "metadata":
+                self._refuse_lost_text(found, used)
                 refuse_media_file(found, "the row", cells.values)
-            if found.keys[-1] in TOOL_COLUMNS and kind != TEXT and "tools" not in fields:
+            if _TOOLS.search(found.keys[-1]) and kind != TEXT and "tools" not in fields:
                 _refuse_lost_tools(found)
 
     def refuse_withdrawn(self, cells: Cells) -> None:
@@ -68,15 +75,16 @@ class RowMarks:
         for found in filter(self._feedback.withdraws, unused_in(cells.values, cells.routes, self._ignored)):
             raise _rejection(found, cells)
 
-    def _refuse_lost_input(self, cells: Cells, used: Collection[str]) -> None:
-        """Raises if a column of text that the answer rests on would be left out of the prompt."""
+    def _refuse_lost_text(self, found: Unused, used: Collection[str]) -> None:
+        """Raises if an unused value is text that the answer rests on: Alpaca's input, or a known layout's context."""
         is_known = isinstance(self._layout, Pairs) or (isinstance(self._layout, Preferences) and self._layout.is_known)
-        for key, belongs in (("input", "instruction" in used), ("context", is_known)):
-            if belongs and isinstance(text := cells.unread().get(key), str) and text.strip():
-                raise RowError(
-                    f"the row has {quote(key)}: {quote(text)}, which its prompt would lack. Name the columns, with "
-                    f"{{{key}}} in the template of --prompt. {way_on(key, None)}"
-                )
+        *holders, key = (key.strip().casefold() for key in found.keys)
+        belongs = (key == "input" and "instruction" in used) or (key == "context" and is_known)
+        if belongs and set(holders) <= set(used) and isinstance(found.value, str) and found.value.strip():
+            raise RowError(
+                f"the row has {quote(found.path)}: {quote(found.value)}, which its prompt would lack. Name the columns, "
+                f"with {quote(f'{{{found.path}}}')} in the template of --prompt. {way_on(key, None)}"
+            )
 
     def _holders(self, values: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """Yields the objects that may hold a row's marks: itself, its metadata, and those around its nested fields."""

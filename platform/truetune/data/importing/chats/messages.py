@@ -112,6 +112,8 @@ class MessageReader:
                 if more.get(key) and not keys.get(key) and not (key == "function_call" and keys.get("tool_calls")):
                     keys[key] = more[key]
         speaker = as_text("role", keys.pop("role", None)).strip().casefold()
+        if speaker not in ROLES and "tool_call_id" in keys:  # Langfuse gives the tool's name as the role
+            keys, speaker = {"name": given.get("role")} | keys, "tool"
         message: Message = {"role": ROLES.get(speaker, speaker)}
         calls = self._calls(keys, "content" if speaker in CALLERS else "function_call")
         content = keys.pop("content" if "content" in keys else "text", None)

@@ -121,7 +121,7 @@ def _call(keys: Keys, ignored: Collection[str]) -> tuple[Kind, Any]:
 
 
 def _result(keys: Keys, ignored: Collection[str]) -> tuple[Kind, Keys]:
-    content = _take(keys, "content", "response", "output", "value")
+    content = _take(keys, "content", "response", "output", "result", "value")
     text = as_json("response", content) if isinstance(content, dict) else _joined(content or "", ignored)
     identifier = _take(keys, "tool_use_id", "tooluseid", "tool_call_id", "call_id", "id")
     named = {"name": _take(keys, "name"), "tool_call_id": identifier}
@@ -133,6 +133,8 @@ ADAPTERS: dict[str, Callable[[Keys, Collection[str]], tuple[Kind, Any]]] = {
     **dict.fromkeys(["text", "inputtext", "outputtext", "summarytext", "reasoningtext"], _text),
     **dict.fromkeys(["thinking", "reasoning", "reasoningcontent"], _reasoning),
     **dict.fromkeys(["tooluse", "toolcall", "functioncall"], _call),
-    **dict.fromkeys(["toolresult", "toolresponse", "functionresponse", "functioncalloutput"], _result),
+    **dict.fromkeys(
+        ["toolresult", "toolresponse", "toolcallresponse", "functionresponse", "functioncalloutput"], _result
+    ),
 }
 _KINDS = (*ADAPTERS, "json")

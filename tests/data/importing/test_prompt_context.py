@@ -22,12 +22,15 @@ CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{
         (json.dumps(REQUEST), "input.messages"),
         (json.dumps(REQUEST), "input"),
         ({"contents": [user("q")], "config": {"system_instruction": "Be brief.", "tools": TOOLS}}, "input"),
+        ({"model": "m", "input": "q", "instructions": "Be brief.", "tools": TOOLS}, "input"),
         ({"input": [user("q")], "instructions": "Be brief.", "tools": TOOLS}, "input"),
         ([SYSTEM, user("q"), *({"role": "tool", "content": tool} for tool in TOOLS)], "input"),
     ],
 )
 def test_a_traced_request_keeps_its_tools_and_system_prompt(imported, request_, prompt):
-    [row] = imported("a.jsonl", [{"input": request_, "output": "a"}], "--prompt", prompt, "--target", "output")
+    [row] = imported(
+        "a.jsonl", [{"input": request_, "output": "a"}], "--prompt", prompt, "--target", "output", "--chat"
+    )
     assert (row["messages"], row["tools"]) == ([SYSTEM, user("q"), assistant("a")], TOOLS)
 
 

@@ -13,7 +13,6 @@ from truetune.data.importing.chats.parts import is_part
 from truetune.data.importing.chats.tools import Tool, drop_padding, is_padded, stray_nulls, tools_of
 from truetune.data.importing.context import (
     HISTORY_COLUMNS,
-    REQUEST_KEYS,
     SYSTEM_COLUMNS,
     TOOL_COLUMNS,
     are_turns,
@@ -21,6 +20,7 @@ from truetune.data.importing.context import (
     fields_named,
     is_a_definition,
     is_a_prompt,
+    prompt_key,
 )
 from truetune.data.importing.fields import (
     MissingField,
@@ -114,11 +114,10 @@ class Cells:
                 self._look_around(look_up(self.values, name)[0])
         if template.is_one_field and not self.is_literal:
             route, value = look_up(self.values, name := template.fields[0])
-            body = opened(value)
-            for key in (key for key in REQUEST_KEYS if isinstance(body, dict) and is_conversation(body.get(key))):
+            if key := prompt_key(body := opened(value)):
                 self._look_around((*route, key))
                 self._mark((*route, key))
-                return self._converted(name, body[key])
+                return as_text(name, body[key]) if isinstance(body[key], str) else self._converted(name, body[key])
         return self.said(template)
 
     def answer(self, template: Template, prompt: Said | None) -> Said:

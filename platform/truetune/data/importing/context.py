@@ -41,6 +41,14 @@ def fields_named(
                 queue.append(((*route, key), settings))
 
 
+def prompt_key(body: Any) -> str | None:
+    """Returns the key of the prompt, if a value is a request's body: it has messages, or a model and a text."""
+    for key in REQUEST_KEYS if isinstance(body, dict) else ():
+        if is_conversation(body.get(key)) or ("model" in body and key != "messages" and isinstance(body.get(key), str)):
+            return key
+    return None
+
+
 def defines_tools(value: Any) -> bool:
     """Returns whether a value is a list of functions, and not, say, a recipe's tools."""
     with suppress(RowError):

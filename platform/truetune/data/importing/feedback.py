@@ -43,8 +43,8 @@ _BAD_IF_TRUE = _WITHDRAWN | _words(
 )
 _BAD_IF_FALSE = _words(
     "accepted approved liked like upvoted thumbsup good correct helpful useful satisfied acceptable chosen preferred "
-    "desirable passed ok keep valid success verdict review approval decision judgement judgment evaluation eval qa qc annotation "
-    "vote reaction reward"
+    "desirable passed ok keep valid success verdict review approval decision judgement judgment evaluation eval "
+    "qa qc annotation vote reaction reward"
 )
 _FEEDBACK = _words("thumb thumbs feedback csat helpfulness correctness satisfaction 反馈 评价")
 _GRADES = _words("rating ratings stars quality 评分")  # of the answer, unless it is a credit_rating or the like

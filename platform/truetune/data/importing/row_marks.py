@@ -82,8 +82,8 @@ class RowMarks:
         belongs = (key == "input" and "instruction" in used) or (key == "context" and is_known)
         if belongs and set(holders) <= set(used) and isinstance(found.value, str) and found.value.strip():
             raise RowError(
-                f"the row has {quote(found.path)}: {quote(found.value)}, which its prompt would lack. Name the columns, "
-                f"with {quote(f'{{{found.path}}}')} in the template of --prompt. {way_on(key, None)}"
+                f"the row has {quote(found.path)}: {quote(found.value)}, which its prompt would lack. Name the "
+                f"columns, with {quote(f'{{{found.path}}}')} in the template of --prompt. {way_on(key, None)}"
             )
 
     def _holders(self, values: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -75,6 +75,13 @@ def test_bars_of_epochs_steps_and_validation_as_openrlhf_draws_them():
     assert curves(read(screen.getvalue())) == {"loss": list(enumerate(losses, 1)), "val_loss": [(3, 4), (6, 3)]}
 
 
+def test_validations_in_bars_stay_apart():
+    ends = [f"Epoch {at}\nValidation: 100%|#| 2/2 [00:01<00:00, 2.0it/s, val_loss={at}.5]" for at in (1, 2)]
+    epochs = [f"Epochs: {25 * at}%|#| {at}/4 [00:01<00:00, 2.0it/s, val_loss={at}.5]" for at in (1, 2)]
+    for lines in (ends, epochs):
+        assert [value for _, value in curves(read(*lines))["val_loss"]] == [1.5, 2.5]
+
+
 def test_an_epoch_out_of_its_total_is_not_the_count_of_the_bar_after_it():
     [event] = read("Epoch 0/4 ━━━━╺━━━ 7/20 0:00:03 • 0:00:05 2.00it/s loss: 1.5")
     assert (event.data["epoch"], event.data["step"], event.data["loss"]) == (0, 7, 1.5)

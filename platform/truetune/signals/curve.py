@@ -61,9 +61,9 @@ class Curve:
         if shape.is_bar:
             self._redraws.read_bar(shape, data, self._epoch)
             has_step = shape.counts_steps
-        elif "loss" in data:
+        else:
             self._redraws.end_bar()
-            if has_step and "val_loss" in data and not shape.is_record:
+            if "val_loss" in data and "loss" in data and has_step and not shape.is_record:
                 self._redraws.read_step(data, is_point="epoch" in data or shape.loss_label == self._point_label)
         has_reward = "reward" in data and self._rewards.admits(shape, data)
         held_out = ""

@@ -42,18 +42,20 @@ class Redraws:
             self._is_ahead |= done == 0 and self._training is None
             data["step"] += self._is_ahead and done < total
         is_full, first = done == total and not shape.counts_steps, self._full
-        if is_full and first and val_names:  # a running mean, which has only now taken in the last batch
+        if (
+            is_full and first and val_names and val_names[0] in first
+        ):  # a running mean, which has only now taken in the last batch
             first.update({name: data.pop(name) for name in val_names})  # readers hold the last events back for this
         elif val_names and ((others == self._others and not is_next) or not (shape.counts_steps or is_full)):
             for name in val_names:
                 del data[name]
-        self._full = (first or (data if val_names and val_names[0] in data else None)) if is_full else None
+        self._full = (data if val_names and val_names[0] in data else first) if is_full else None
         if shape.counts_steps or (others and is_full):
             self._training, self._others = training or self._training, others or self._others
             self._ended = epoch if done == total else None
 
     def end_bar(self) -> None:
-        """Notes that a step was logged, so the next full bar is another validation."""
+        """Notes a line that is no bar, so the next full bar is another validation."""
         self._full = None
 
     def read_step(self, data: Data, is_point: bool) -> None:

@@ -42,7 +42,8 @@ def with_counter(found: list[Found], counter: re.Match[str], slots: dict[int, in
 def counts_steps(bar: re.Match[str], shows_loss: bool) -> bool:
     """Returns whether the bar counts training steps. One with no title does, unless it is drawn below another."""
     title = set(words_of(bar.string[: bar.start()]))
-    if not shows_loss and title - TRAINING in ({"epoch"}, {"epochs"}) and SLOT not in bar.string[: bar.start()]:
-        return False  # it counts the epochs
+    counts_epochs = title - TRAINING in ({"epoch"}, {"epochs"}) and SLOT not in bar.string[: bar.start()]
+    if counts_epochs and not shows_loss and HELD_OUT.isdisjoint(words_of(bar.string)):
+        return False
     is_training = (not title or not title.isdisjoint(OF_TRAINING)) and NESTED not in bar.string
     return (shows_loss or is_training) and title.isdisjoint(OF_OTHER_WORK)

@@ -1,5 +1,6 @@
 """The `truetune data` commands."""
 
+import re
 from typing import Annotated
 
 import typer
@@ -33,16 +34,25 @@ def import_(
     messages: Annotated[str | None, option("COLUMN", "A column of whole conversations.")] = None,
     system: Annotated[str | None, option("TEXT", "A system prompt, or its column. It implies --chat.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Make each pair a user's and an assistant's message.")] = False,
+    separator: Annotated[
+        str | None, option("TEXT", r"Ends each prompt; left out, \n where it would run into its target.")
+    ] = None,
     val_output: Annotated[str | None, option("OUT", "Split off a validation manifest, by prompt.")] = None,
     val_fraction: Annotated[float | None, option("F", "Its share of the rows; 0.1 if left out.")] = None,
     test_output: Annotated[str | None, option("OUT", "Split off a test manifest too, which no job accepts.")] = None,
     test_fraction: Annotated[float | None, option("F", "Its share of the rows; 0.1 if left out.")] = None,
     limit: Annotated[int | None, option("N", "Take only the first N rows.", min=1)] = None,
-    split: Annotated[str | None, option("NAME", "Of a folder, a data set or a split column; or test.")] = None,
+    sample: Annotated[int | None, option("N", "Take N rows at random, with any labels in proportion.", min=1)] = None,
+    seed: Annotated[int | None, option("N", "Of that sample; 0 if left out.")] = None,
+    split: Annotated[str | None, option("NAME", "Of files, a folder, a data set or a split column; or all.")] = None,
+    allow_missing_shards: Annotated[
+        bool, typer.Option("--allow-missing-shards", help="Take numbered files that aren't all there.")
+    ] = False,
     subset: Annotated[str | None, option("NAME", "Of a data set that has several.")] = None,
     revision: Annotated[str | None, option("COMMIT", "Of a data set on the hub; or write ID@COMMIT.")] = None,
     job: Annotated[str | None, option("FILE", "Also write a job file that is ready to run.")] = None,
     model: Annotated[str | None, option("NAME", f"That job's model; {STARTER_MODEL} if left out.")] = None,
+    add_to: Annotated[str | None, option("JOB", "Add the manifests, with their pins, to this job file.")] = None,
     skipped: Annotated[str | None, option("FILE", "List rows that can't be used here, and go on.")] = None,
     ignore: Annotated[
         list[str] | None, option("NAME", "Import as if this column, key of messages or kind of part weren't there.")
@@ -64,6 +74,7 @@ def import_(
     header_line: Annotated[int | None, option("N", "The header's line, below a title.", min=1)] = None,
     quoting: Annotated[bool | None, typer.Option(help="Whether quotes enclose cells, or are only text.")] = None,
     sheet: Annotated[str | None, option("NAME", "Of a workbook that has several.")] = None,
+    cell_formats: Annotated[bool, typer.Option(help="Whether a workbook's 0.15 is 15% where it shows so.")] = True,
     documents: Annotated[Documents, typer.Option(help="What makes one row of a text file.")] = "file",
 ) -> None:
     """Make a manifest of your files, and print its pin.
@@ -73,7 +84,9 @@ def import_(
     from truetune.cli.importing import Outputs, import_files
     from truetune.data.importing.cells import CellOptions
     from truetune.data.importing.conversion import ImportOptions
+    from truetune.data.importing.fields import ESCAPES
     from truetune.data.importing.inputs import Sources
+    from truetune.data.importing.writing import Division
 
     delimiter = "\t" if delimiter in ("\\t", "tab") else delimiter
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
@@ -87,18 +100,33 @@ def import_(
         raise InputError("--val-fraction and --test-fraction leave no row to train on. Lower one of them.")
     if model and not job:
         raise InputError("--model names the model of a job file. Add --job FILE.")
-    reading = ReadOptions(format, encoding, delimiter, header_line, quoting, documents, sheet, split, class_names)
+    if job and add_to:
+        raise InputError("--job writes a new job, and --add-to adds to one. Pass only one of them.")
+    if sample and limit:
+        raise InputError("--limit takes the first rows, and --sample draws from all. Pass only one of them.")
+    if seed is not None and not sample:
+        raise InputError("--seed chooses the rows of a sample. Add --sample N, or leave it out.")
+    if separator:
+        if chat or system or text or messages:
+            raise InputError("--separator ends prompts that are plain text, and these rows have none. Leave it out.")
+        separator = re.sub(r"\\[nt\\]", lambda escape: ESCAPES[escape[0]], separator)
+    table = delimiter, header_line, quoting
+    reading = ReadOptions(
+        format, encoding, *table, documents, sheet, split, class_names, cell_formats, allow_missing_shards
+    )
     ignored = frozenset(name.strip().casefold() for each in ignore or () for name in each.split(","))
     cells, as_chat = CellOptions(ignored, literal, nulls, system), chat or bool(system)
     columns, rows = (prompt, target, text, messages), (as_chat, id_prefix, drop_duplicates, limit)
-    options = ImportOptions(reading, cells, *columns, *rows, chosen, rejected, tuple(keep or ()))
-    if options.is_held_out and (job or val_output):
+    options = ImportOptions(reading, cells, *columns, *rows, chosen, rejected, tuple(keep or ()), separator=separator)
+    if options.is_held_out and (job or add_to or val_output):
         raise InputError(
-            f"--split: {quote(split)} is held out, so no job can use it. Leave out --job and --val-output."
+            f"--split: {quote(split)} is held out, so no job can use it. Leave out --job, --add-to and --val-output."
         )
     names = {"--output": output, "--val-output": val_output, "--test-output": test_output}
-    given = {flag: name for flag, name in (names | {"--skipped": skipped, "--job": job}).items() if name is not None}
-    import_files(Sources(file, revision, subset), options, Outputs(given, fractions, model or STARTER_MODEL, overwrite))
+    names |= {"--skipped": skipped, "--job": job, "--add-to": add_to}
+    given = {flag: name for flag, name in names.items() if name is not None}
+    outputs = Outputs(given, Division(fractions, sample, seed or 0), model or STARTER_MODEL, overwrite)
+    import_files(Sources(file, revision, subset), options, outputs)
 
 
 @app.command()

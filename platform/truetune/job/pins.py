@@ -32,7 +32,7 @@ def pin_job(path: Path) -> dict[str, tuple[str | None, str]]:
     original = text = read_text(path)
     for key, value in reversed(pins.items()):  # a section that has `<<` gets its own pin before its anchor does
         if old[".".join(key)] != value:
-            text = _set(text, key, value, path)
+            text = with_pin(text, key, value, path)
     if text != original:
         with refusing(f"{path}: can't be written", "Pin a copy of it.", OSError):
             LocalPath(path).resolve().write_atomically(text.encode())
@@ -54,7 +54,7 @@ def unreadable(key: str, path: str, error: OSError) -> ManifestError:
     return ManifestError(f"{path}: can't read the manifest ({error.strerror}). Check {key}{hint}.")
 
 
-def _set(text: str, key: Key, value: str, path: Path) -> str:
+def with_pin(text: str, key: Key, value: str, path: Path) -> str:
     """Returns the YAML text with `key` set to `value`. Raises if the edit would change any other key."""
     before = parse(text, str(path))
     section = before.nodes[key[:-1]][1]

@@ -31,7 +31,7 @@ def starter_job(
     for template in (None, *BUILT_IN):
         info = read_model_info(replace(base, chat_template=template and read_template(template)), usual_length, Lora())
         try:
-            longest = _longest(info, pins, drafts)
+            longest = longest_row(info, pins, drafts)
             break
         except ManifestError as error:
             faults.append(str(error))
@@ -62,7 +62,8 @@ def starter_job(
     return "\n".join(lines), notes
 
 
-def _longest(info: ModelInfo, pins: Mapping[Split, ManifestPin], drafts: Mapping[Split, Path]) -> int:
+def longest_row(info: ModelInfo, pins: Mapping[Split, ManifestPin], drafts: Mapping[Split, Path]) -> int:
+    """Returns the most tokens in an example of the manifests that are, for now, at `drafts`."""
     cache, longest = TokenCache.of(info.tokenizer, None), 0
     for split, pin in pins.items():
         chunks = open_manifest(split, pin.model_copy(update={"path": str(drafts[split])}), None).chunks

@@ -366,8 +366,10 @@ def test_a_manifest_can_be_split_and_keeps_its_ids(imported):
 def test_public_data_imports_whole(cli, name, rows, fields):
     flags = ("--prompt", fields[0], "--target", fields[1]) if fields else ()
     outcome = cli("data", "import", Path(os.environ["TRUETUNE_TEST_DATA"], name), "--output", "out.jsonl", *flags)
-    assert len(load_manifest("out.jsonl", outcome.stdout.split()[-1])) == rows
+    assert len(read()) == rows
     assert ("held-out" in outcome.stderr) == ("/test" in name)
+    if "/test" not in name:
+        assert len(load_manifest("out.jsonl", outcome.stdout.split()[-1])) == rows
 
 
 def test_a_manifests_columns_may_not_repeat(cli):
@@ -420,13 +422,6 @@ def test_a_system_prompt_is_text_or_a_column(run, imported):
     own = [{"role": "system", "content": "Own"}, user("1"), assistant("2")]
     assert "of their own" in run("a.jsonl", [{"messages": own}], "--system", "Other", "--overwrite").stderr
     assert read()[0]["messages"] == own
-
-
-def test_a_prompt_that_runs_into_its_target_is_warned_of(run):
-    record = {"q": "What is the word for age?", "a": "age_limit"}
-    assert "for age?age_limit" in run("a.jsonl", [record], *NAMED).stderr
-    assert run("a.jsonl", [record], "--prompt", "{q}\\n", "--target", "a", "--overwrite").stderr == ""
-    assert run("a.jsonl", [record], *NAMED, "--chat", "--overwrite").stderr == ""
 
 
 def test_a_limit_and_a_test_split(imported):

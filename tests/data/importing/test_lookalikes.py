@@ -22,12 +22,10 @@ def answering(content, **keys):
     return [{"messages": [user("q"), assistant(content, **keys)]}]
 
 
-def sheet(cell, merged=None):
+def sheet(cell):
     book = openpyxl.Workbook()
     for row in [("instruction", "input", "output"), ("a", cell, "b"), ("c", None, "d")]:
         book.active.append(row)
-    if merged:
-        book.active.merge_cells(merged)
     book.save(sink := io.BytesIO())
     return sink.getvalue()
 
@@ -60,7 +58,6 @@ WARNED = [
     ("a.jsonl", [{"prompt": CHAT[:1], "completion": [assistant("", tool_calls=[CALL])]}], "--nulls drop"),
     ("a.jsonl", [PAIR], "--system", "persona", 'no column "persona"'),
     ("a.tsv", 'q\ta\tb\n1\t"open\n2\tmid\n3"\tx\n', *NAMED, "--no-quoting"),
-    ("a.xlsx", sheet("x", "B2:B3"), "B2:B3 are merged"),
 ]
 
 

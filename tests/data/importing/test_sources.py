@@ -38,7 +38,47 @@ def test_a_folder_gives_one_split_and_says_what_it_left(take):
     outcome = take("d")
     assert texts(outcome) == ["d/train.jsonl"] and "2 other files were not read" in outcome.stderr
     assert texts(take("d", "--split", "val")) == ["d/valid/0.jsonl"]
-    assert "held-out" in take("d/*.jsonl").stderr
+
+
+@pytest.mark.parametrize("names", [["d/*.jsonl"], ["d/dev.jsonl", "d/more.jsonl", "d/test.jsonl", "d/train.jsonl"]])
+def test_a_glob_gives_one_split_whoever_expands_it(take, names):
+    write("d/dev.jsonl", "d/more.jsonl", "d/test.jsonl", "d/train.jsonl")
+    assert '--split with one of ["test", "train", "validation"]' in take(*names).refusal()
+    assert texts(take(*names, "--split", "train")) == ["d/more.jsonl", "d/train.jsonl"]
+    assert texts(take(*names, "--split", "validation")) == ["d/dev.jsonl"]
+    assert len(texts(take(*names, "--split", "all"))) == 4
+
+
+@pytest.mark.parametrize(
+    ("stems", "missing"),
+    [
+        (["train-00000-of-00003", "train-00002-of-00003"], 1),
+        (["c4.00001-of-00002"], 0),
+        (["a_1_of_3", "a_2_of_3"], 3),
+        (["part-00000-f3", "part-00002-a1"], 1),
+        (["0001", "0002", "0004"], 3),
+        (["2024-01", "2024-03", "2024-04"], None),
+        (["train_2021", "train_2023"], None),
+        (["shard1", "shard2"], None),
+    ],
+)
+def test_a_missing_shard_is_refused(take, stems, missing):
+    write(*(names := [f"d/{stem}.jsonl" for stem in stems]))
+    for arguments in (["d"], ["d/*"], *([names] if names[1:] else [])):
+        if missing is not None:
+            assert f"lacks number {missing}." in take(*arguments).refusal()
+            arguments = [*arguments, "--allow-missing-shards"]
+        assert texts(take(*arguments)) == names
+    assert texts(take(names[0])) == names[:1]
+
+
+def test_a_file_named_as_a_test_split_is_not_trained_on(take):
+    write("sums_test.jsonl", "eval.jsonl", "latest.jsonl")
+    assert texts(take("sums_test.jsonl")) and read()[0]["metadata"] == {"source_split": "test"}
+    assert "--split train" in take("sums_test.jsonl", "--val-output", "val.jsonl").refusal()
+    assert "--split validation" in take("eval.jsonl").refusal()
+    for arguments in ["sums_test.jsonl", "--split=train"], ["eval.jsonl", "--split=validation"], ["latest.jsonl"]:
+        assert texts(take(*arguments)) and "metadata" not in read()[0]
 
 
 @pytest.mark.parametrize(
@@ -115,8 +155,9 @@ def test_splits_of_any_name_stay_apart(take):
     assert "Correct --split" in take("f", "--split", "typo").refusal()
 
 
-def test_a_test_folder_and_files_that_are_set_aside_are_warned_of(take):
+def test_a_test_folder_is_refused_and_files_that_are_set_aside_are_warned_of(take):
     write("d/test/source.jsonl", "d/test/_a.jsonl")
-    outcome = take("d/test")
+    assert "held-out" in take("d/test").refusal()
+    outcome = take("d/test", "--split", "test")
     assert texts(outcome) == ["d/test/source.jsonl"]
-    assert "_a.jsonl" in outcome.stderr and "held-out" in outcome.stderr
+    assert "_a.jsonl" in outcome.stderr

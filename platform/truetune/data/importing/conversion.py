@@ -1,19 +1,23 @@
 """Converts the rows of a user's files to validated manifest rows with stable ids."""
 
 import hashlib
+import io
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any, TextIO
 
 from truetune.data.importing.cells import CellOptions, Cells
 from truetune.data.importing.fields import MissingField, Template, as_text, key_in, names_in, spread
-from truetune.data.importing.layouts import Chats, Fields, NamedColumns, Prompts
+from truetune.data.importing.joining import joined, separator_for
+from truetune.data.importing.labels import LabelCounts
+from truetune.data.importing.layouts import Chats, Fields, NamedColumns, Pairs, Prompts
 from truetune.data.importing.preferences import Preferences
 from truetune.data.importing.readers.formats import format_of, read_source_rows
-from truetune.data.importing.recognition import Layout, recognise
+from truetune.data.importing.recognition import Layout, prompt_template, recognise
 from truetune.data.importing.row_marks import RowMarks
 from truetune.data.importing.shards import SPLIT_WORDS, says_split, split_named
 from truetune.data.importing.source_row import Notes, ReadOptions, SourceFile, SourceRow, Unreadable
@@ -23,7 +27,7 @@ from truetune.data.strict_json import RowError, canonical
 from truetune.errors import InputError, quote
 
 SAMPLE = 100  # how many of a file's first rows decide its layout
-SEPARATORS = ":=>]：）」"  # noqa: RUF001  # a prompt that ends with one needs no space before its target
+ROWS_AHEAD = 50_000  # how far past --limit other labels are looked for
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class ImportOptions:
     chosen: str | None = None
     rejected: str | None = None
     kept: tuple[str, ...] = ()  # columns that go into the metadata
+    separator: str | None = None  # ends each prompt that is text; None adds a line break where one is needed
 
     @property
     def is_held_out(self) -> bool:
@@ -82,16 +87,41 @@ class Conversion:
         self._files, self._options, self._notes, self._skipped = files, options, notes, skipped
         self._seen, self._own_ids = Counter[bytes](), set[str]()
         self.duplicates = self.left_out = 0
-        self.has_preferences = self.has_prompts = False
+        self.has_preferences = self.has_prompts = self._is_full = False
+        self.is_cut_short = False  # whether --limit left rows out
         self.layouts: dict[SourceFile, Layout] = {}  # of the files that have been read
+        self.separators: dict[SourceFile, str | None] = {}  # what their prompts were given
 
     def __iter__(self) -> Iterator[Row]:
-        yield from islice((row for file in self._files for row in self._rows_of(file)), self._options.limit)
+        rows = (row for file in self._files for row in self._rows_of(file))
+        yield from islice(rows, self._options.limit)
+        self._is_full = True
+        try:
+            next(rows, None)  # which only finds whether there is more
+        except InputError:
+            self.is_cut_short = True
         if not self.layouts:
             within = f" of the split {quote(self._options.reading.split)}" * bool(self._options.reading.split)
             raise InputError(f"{self._files[0]}: holds no rows{within}. Check the file.")
 
+    @property
+    def prompt_template(self) -> str | None:
+        """The text around the first file's prompts, with the columns' names in braces, if there is any."""
+        file, layout = next(iter(self.layouts.items()))
+        template, separator = prompt_template(layout), self.separators[file]
+        if not separator or not isinstance(layout, NamedColumns | Pairs | Preferences | Prompts) or layout.as_chat:
+            return template
+        return (template or "{prompt}") + separator
+
+    def labels_ahead(self) -> LabelCounts:
+        """Counts the labels of the rows up to --limit, and of those that follow."""
+        ahead = replace(self._options, limit=(self._options.limit or 0) + ROWS_AHEAD)
+        return LabelCounts(_until_a_fault(Conversion(self._files, ahead, Notes(), io.StringIO())))
+
     def _rows_of(self, file: SourceFile) -> Iterator[Row]:
+        if self._is_full:
+            self.is_cut_short = True
+            return
         named = self._options.named_layout()
         source_rows = self._source_rows(file, tuple(named.fields) if named else ())
         if not (sample := list(islice(source_rows, SAMPLE))):
@@ -100,22 +130,19 @@ class Conversion:
         layout = self.layouts[file] = self._choose_layout(file, sample, named)
         options, first = self._cell_options(file, sample), [item for each in sample for item in _expand(each, layout)]
         marks = RowMarks(str(file), [each.values for each in first], layout, options.ignored)
+        separator = self.separators[file] = separator_for(layout, first, options, self._options.separator)
         for source_row in chain(first, (item for each in source_rows for item in _expand(each, layout))):
+            if self._is_full:
+                self.is_cut_short = True
+                return
             try:
-                row = self._row(source_row, layout, options, marks)
+                row = self._row(source_row, layout, separator, options, marks)
                 if not self._assign_id(row):
                     continue
             except RowError as error:
                 fix = " Add it or delete the row." if isinstance(error, MissingField) else ""
                 self._refuse(file, source_row, f"{error}{fix}")
                 continue
-            if row.prompt and row.prompt[-1].strip() and row.target[:1].strip() and row.prompt[-1] not in SEPARATORS:
-                self._notes.warn(
-                    "run-on",
-                    f"{file} {source_row.where}: nothing parts the prompt from its target, so the model reads "
-                    f"{quote(f'...{row.prompt[-20:]}{row.target[:20]}')}. Pass --chat, or end the prompt with a line "
-                    "break, as in --prompt '{question}\\n'.",
-                )
             self.has_preferences |= bool(row.rejected)
             self.has_prompts |= row.is_prompt
             yield row
@@ -149,7 +176,9 @@ class Conversion:
             self._notes.warn("system word", f"{file} has no column {quote(text)}, so that word is the system prompt.")
         return options
 
-    def _row(self, source_row: SourceRow, layout: Layout, options: CellOptions, marks: RowMarks) -> Row:
+    def _row(
+        self, source_row: SourceRow, layout: Layout, separator: str | None, options: CellOptions, marks: RowMarks
+    ) -> Row:
         if source_row.fault:
             raise RowError(source_row.fault)
         cells = Cells(source_row.values, options, self._notes)
@@ -161,7 +190,7 @@ class Conversion:
         read = set(cells.routes)
         kept = {name: cells.field(name) for name in self._options.kept}
         marks.check(cells, fields, read)
-        row = _validate(fields, cells, kept, self._options.is_held_out)
+        row = _validate(joined(fields, separator), cells, kept, self._options.is_held_out)
         self._notes.unused.update(map(str, source_row.values.keys() - cells.read))
         return row
 
@@ -217,6 +246,11 @@ class Conversion:
         self._skipped.write(json.dumps({"place": source_row.where, "cause": cause} | which) + "\n")
 
 
+def _until_a_fault(rows: Conversion) -> Iterator[Row]:
+    with suppress(InputError):
+        yield from rows
+
+
 def _split_word(name: object) -> str:
     word = str(name).strip().casefold()
     return SPLIT_WORDS.get(word, word)
@@ -225,6 +259,8 @@ def _split_word(name: object) -> str:
 def _is_of_split(file: SourceFile, row: SourceRow, split: str) -> bool:
     """Returns whether a row with no split column is of `split`. Any rows may be taken for training, or for a test."""
     is_wrapped = row.where.endswith(f" of {quote(split)}")
+    if _split_word(split) == "validation" and file.is_loose and not says_split(file.name, "train"):
+        return True  # as with eval.jsonl
     return _split_word(split) in ("train", "test") or file.is_listed or is_wrapped or says_split(file.label, split)
 
 

@@ -45,9 +45,11 @@ def hub_files(
     names = ask_hub(asked, lambda: api.list_repo_files(id, repo_type="dataset", revision=info.sha))
     configs = info.card_data.get("configs") if info.card_data else None
     patterns: list[str] = []
+    is_loose = False
     if within := match["within"]:
         chosen = _matching(where, names, [within, f"{within.rstrip('/')}/**"])
-        if not any(_matches(each, within) for each in chosen):  # a folder
+        is_loose = any(_matches(each, within) for each in chosen)
+        if not is_loose:  # a folder
             chosen = choose_shards(where, chosen, subset, reading, notes)
     elif not configs:
         chosen = choose_shards(where, names, subset, reading, notes)
@@ -56,7 +58,7 @@ def hub_files(
         folder = PurePosixPath(str(config.get("data_dir") or ""))
         if patterns := [str(folder / each) for each in _listed(where, config, reading.split or "train")]:
             chosen = in_order({name for pattern in patterns for name in _matching(where, names, [pattern])})
-            refuse_missing_shards(where, chosen)
+            refuse_missing_shards(where, chosen, reading)
         elif folder.parts:
             inside = [name.removeprefix(f"{folder}/") for name in _matching(where, names, [f"{folder}/**"])]
             chosen = [f"{folder}/{name}" for name in choose_shards(f"{where}/{folder}", inside, None, reading, notes)]
@@ -67,7 +69,7 @@ def hub_files(
 
     def download(file: str) -> SourceFile:
         path = ask_hub(asked, lambda: hf_hub_download(id, file, repo_type="dataset", revision=info.sha))
-        return SourceFile(LocalPath(path), f"{where}/{file}", Path(file).name, bool(patterns))
+        return SourceFile(LocalPath(path), f"{where}/{file}", Path(file).name, bool(patterns), is_loose)
 
     return list(map(download, chosen))
 

@@ -12,8 +12,9 @@ from pathlib import PurePosixPath
 from tempfile import NamedTemporaryFile
 
 from truetune.data.importing.hub_data import hub_files, names_a_data_set
+from truetune.data.importing.named_splits import of_one_split
 from truetune.data.importing.readers.formats import SUFFIXES, suffix_of
-from truetune.data.importing.shards import choose_shards, in_order
+from truetune.data.importing.shards import choose_shards, in_order, refuse_missing_shards
 from truetune.data.importing.source_row import Notes, ReadOptions, SourceFile
 from truetune.errors import InputError, refusing
 from truetune.storage.local import LocalPath
@@ -46,12 +47,18 @@ def source_files(sources: Sources, reading: ReadOptions, notes: Notes) -> Iterat
             else:
                 with refusing(f"{name}: can't be read", "Check the path.", OSError):
                     paths = _paths(locate(name), sources.subset, reading, notes)
-                files += [SourceFile(path, str(path), path.name) for path in paths]
+                    is_loose = not locate(name).is_dir()
+                files += [SourceFile(path, str(path), path.name, is_loose=is_loose) for path in paths]
         seen: set[Location] = set()
         for file in files:
             if file.path.resolve() in seen and file.label == str(file.path):
                 raise InputError(f"{file}: is named twice, so its rows would be too. Name it once.")
             seen.add(file.path.resolve())
+        where = sources.names[0] + (f" to {sources.names[-1]}" if sources.names[1:] else "")
+        files = of_one_split(where, files, reading.split, notes)
+        loose = [file.label for file in files if file.is_loose]
+        if len(loose) > 1 or any(map(_MAGIC.search, sources.names)):
+            refuse_missing_shards(where, loose, reading)
         yield files
 
 

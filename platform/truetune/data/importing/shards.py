@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable
+from itertools import count
 from pathlib import PurePosixPath
 
 from truetune.data.importing.readers.formats import SUFFIXES, suffix_of
@@ -18,7 +19,10 @@ _NOT_DATA = re.compile(
 )
 _SET_ASIDE = re.compile(r"(.*/)?(_.*|source(\.md|\.txt)?)", re.I)  # seldom data, so they are only listed
 _NUMBERING = re.compile(r"[-_. ]*((part|shard|chunk|batch|of)[-_. ]*)?\d+")
-_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\b.*")
+_SHARD = re.compile(r"(.*?)[-_.]?(\d+)[-_]of[-_](\d+)(?![^\W_]).*")
+# A number with no total counts shards if a word says so, or if it is padded as no year or month is.
+_PART = re.compile(r"(.*?(?:(?:part|shard|chunk|train|test|val|validation)[-_.]?|(?<!\d)(?=00\d)))(\d{1,6})(?!\d)[^/]*")
+ALL = "all"  # as --split, it takes files whatever their names say
 
 
 def split_named(name: str) -> str | None:
@@ -65,19 +69,32 @@ def choose_shards(
     folders = sorted({PurePosixPath(name).parts[0] for name in chosen if split_named(name.partition("/")[2])})
     if len(folders) > 1 and not subset:
         raise InputError(f"{where}: has several subsets. Pass --subset with one of {quote(folders, 300)}.")
-    refuse_missing_shards(where, chosen)
+    refuse_missing_shards(where, chosen, reading)
     if left := sorted(set(present) - set(chosen)):
         notes.warn(f"left in {where}", f"{where}: {len(left)} other files were not read: {quote(left, 200)}.")
     return chosen
 
 
-def refuse_missing_shards(where: str, names: list[str]) -> None:
-    shards = [match for name in names if (match := _SHARD.fullmatch(name))]
-    for stem, total in {(match[1], match[3]) for match in shards}:
-        if (count := sum((match[1], match[3]) == (stem, total) for match in shards)) < int(total):
+def refuse_missing_shards(where: str, names: list[str], reading: ReadOptions) -> None:
+    """Raises if files such as a-00001-of-00004 aren't all there, or if part-0, part-1 and so on have a gap."""
+    if reading.missing_shards:
+        return
+    series: dict[tuple[str, int], set[int]] = {}  # the numbers that are there, by their stem and any total
+    for name in names:
+        folder, slash, file = name.rpartition("/")
+        if match := _SHARD.fullmatch(file):
+            series.setdefault((folder + slash + match[1], int(match[3])), set()).add(int(match[2]))
+        elif match := _PART.fullmatch(file):
+            series.setdefault((folder + slash + match[1], 0), set()).add(int(match[2]))
+    for (stem, total), numbers in series.items():
+        expected = total or max(numbers) + (0 in numbers)
+        # With no total, numbers that are mostly absent count something else, such as years.
+        if len(numbers) < expected and (total or expected < 2 * len(numbers)):
+            first = 0 if 0 in numbers or (total not in numbers and any("-of-0" in name for name in names)) else 1
+            missing = next(number for number in count(first) if number not in numbers)
             raise InputError(
-                f"{where}: has {count} of the {int(total)} shards of {quote(stem)}. "
-                "Fetch the rest; or, to take only these, name the files."
+                f"{where}: has {len(numbers)} of the {expected} shards of {quote(stem)}, and lacks number {missing}. "
+                "Fetch the rest; or, to take only these, pass --allow-missing-shards."
             )
 
 
@@ -87,6 +104,8 @@ def _of_split(where: str, names: list[str], split: str | None, declared: Collect
     splits, wanted = sorted({each for each in own.values() if each}), (split or "train").casefold()
     if wanted in splits:
         return [name for name in names if own[name] == wanted]
+    if wanted == ALL:
+        return names
     alike = [each for each in splits if split_named(each) == SPLIT_WORDS.get(wanted, wanted)]
     if len(alike) == 1:
         return [name for name in names if own[name] == alike[0]]
@@ -103,6 +122,23 @@ def _own_split(name: str, declared: Collection[str]) -> str | None:
     parts = PurePosixPath(name).parts[::-1]
     found = [part.casefold() for part in parts if part in declared]
     return next(iter(found or [_spelled(part.casefold()) for part in parts if split_named(part)]), None)
+
+
+def split_of_file(name: str) -> str | None:
+    """Returns the split that a file's name or its folder's says: train, validation, test, or a shard's own word."""
+    path = PurePosixPath(name.casefold())
+    shard, folder = _SHARD.fullmatch(path.name), SPLIT_WORDS.get(path.parent.name)
+    if shard and (split_named(shard[1]) or not folder):
+        return SPLIT_WORDS.get(shard[1], shard[1]) or None
+    if SUFFIXES.get(suffix_of(path.name)) == "txt":  # the other words are those of its title
+        return SPLIT_WORDS.get(re.split(r"[-_.]", _spelled(path.name))[-1], folder)
+    return split_named(path.name) or folder
+
+
+def is_plainly_test(name: str) -> bool:
+    """Returns whether a file's name begins or ends with a word that can only mean the test split."""
+    words = re.findall("[a-z]+", _spelled(name.casefold()))
+    return bool({*words[:1], *words[-1:]} & {"test", "testset", "holdout", "heldout"})
 
 
 def _spelled(part: str) -> str:

@@ -21,6 +21,8 @@ class ReadOptions:
     sheet: str | None = None
     split: str | None = None
     class_names: bool = True
+    cell_formats: bool = True  # whether a workbook's values are read as they are shown
+    missing_shards: bool = False  # whether numbered files may have gaps
     named: tuple[str, ...] = ()  # the fields that flags name, which tell a row from a table of rows
 
 
@@ -41,6 +43,7 @@ class SourceFile:
     label: str  # what messages call it
     name: str  # its suffix gives the format; empty for standard input
     is_listed: bool = False  # whether a data set's card lists it under the split that was asked for
+    is_loose: bool = False  # whether it was named itself or by a glob, and not chosen from a folder
 
     def __str__(self) -> str:
         return self.label

@@ -97,6 +97,12 @@ def _data(draft: Draft) -> list[list[str]]:
         flags = [f"{flag}={path}" for flag, path in zip(("--output", "--val-output"), paths, strict=False)]
         flags += [f"--val-fraction={size}"] if len(paths) > 1 else []
         flags += [f"--id-prefix={number}-"] if len(draft.imports) > 1 else []
+        named = {argument.partition("=")[0] for argument in each.arguments}
+        if not named & {"--chat", "--messages", "--text", "--system"}:
+            flags.append("--separator=")  # the other trainers put nothing between a prompt and its target
+        is_named_as_test = re.search(r"(test|eval)[^/]*\.\w+$", each.arguments[-1], re.I)
+        if each.is_for_validation and is_named_as_test and "--split" not in named:
+            flags.append("--split=validation")
         commands.append(["truetune", "data", "import", *flags, *each.arguments])
         for split, path in zip(splits, paths, strict=True):
             manifests[split].append({"path": path} | (repeat if split == "train" else {}))

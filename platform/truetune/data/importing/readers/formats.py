@@ -70,7 +70,7 @@ def read_source_rows(source: SourceFile, reading: ReadOptions, notes: Notes) -> 
             if format in ("parquet", "arrow"):
                 yield from read_arrow(source, file, reading, notes, format == "parquet")
             elif format == "xlsx":
-                yield from read_workbook(source, file, reading, notes)
+                yield from read_workbook(source, file, reading)
             elif format == "txt":
                 yield from read_documents(source, decoded_lines(source, file, reading.encoding), reading)
             elif format in ("csv", "tsv"):

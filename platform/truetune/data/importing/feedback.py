@@ -33,9 +33,17 @@ _MOSTLY = 0.8  # the share of a field's values that must be verdicts
 _VERDICTS = _ALWAYS_BAD | _BAD | _BAD_AS_FEEDBACK | _OTHER_VERDICTS
 
 # Names, by the last word that says anything.
+_PHRASES = {  # which are first replaced by one word
+    r"thumbs? (up|down)": r"thumbs\1",
+    r"\b(negative|bad|poor) (feedback|rating|quality|vote)$|\bnot (helpful|useful|correct|good|approved)$": "bad",
+    r"^(has|needs?|requires?|awaits|pending|no) (\w+ )?(feedback|rating|approval|vote)$": "other",
+    r"^((in)?correct|wrong) (answer|response|label)s?$": "other",  # these hold an answer
+    r"(?<=ed) by (user|human|reviewer)$": "",
+    r"\bstate$": "status",
+}
 _FILLERS = _words(
     "is was has value values string avg mean choices type result results responses label labels tag flag text "
-    "score scores stats status state answer response"
+    "score scores stats status answer response"
 )
 _WITHDRAWN = _words("cancelled canceled discarded rejected deleted skipped excluded")
 _BAD_IF_TRUE = _WITHDRAWN | _words(
@@ -43,9 +51,9 @@ _BAD_IF_TRUE = _WITHDRAWN | _words(
 )
 _BAD_IF_FALSE = _words(
     "accepted approved liked like upvoted thumbsup good correct helpful useful satisfied acceptable chosen preferred "
-    "desirable passed ok keep valid success verdict review approval decision judgement judgment evaluation eval "
-    "qa qc annotation vote reaction reward"
+    "desirable passed ok keep valid success verdict approval decision judgement judgment vote reaction reward"
 )
+_STEPS = _words("review evaluation eval qa qc annotation")  # their results are verdicts
 _FEEDBACK = _words("thumb thumbs feedback csat helpfulness correctness satisfaction 反馈 评价")
 _GRADES = _words("rating ratings stars quality 评分")  # of the answer, unless it is a credit_rating or the like
 _RATERS = _words("user human annotator reviewer expert customer overall final answer response feedback star my qa")
@@ -70,20 +78,22 @@ class Feedback:
         if self.withdraws(found) or (head in _BAD_IF_TRUE and value in (1, "yes", "y")):
             return True
         is_graded = _is_graded(found, used)
-        is_feedback = is_graded or head in _BAD_IF_FALSE or (head in ("score", "status") and before <= _RATERS)
+        is_feedback = is_graded or head in _BAD_IF_FALSE or (head == "score" and before <= _RATERS)
         seen = self._seen.get(found.words) or Counter([value])
         if isinstance(value, str):
             if is_feedback and (value in _BAD or (value in _BAD_AS_FEEDBACK and not _REVIEWS.search(used))):
                 return True
             if value not in _BAD or head in _SUBJECTS:
                 return False
+            if head in _STEPS or (found.keys[-1] == "tags" and value in _WITHDRAWN):
+                return True
             return sum(count for each, count in seen.items() if each in _VERDICTS) >= _MOSTLY * seen.total()
         numbers = {value, *self._numbers(found)}
         if head == "label" and len(found.keys) > 1:
             return found.value is False
         if head == "score" and not before and numbers == {0}:  # a column that nobody filled in
             return False
-        is_flag = is_feedback and head != "status" and numbers <= {-1, 0, 1}
+        is_flag = is_feedback and numbers <= {-1, 0, 1}
         return (is_graded or is_flag) and _is_low(value, numbers)
 
     def changes_scale(self, found: Unused, used: str = "") -> bool:
@@ -137,16 +147,20 @@ def _plain(value: Any) -> str | float | None:
 def _name(words: tuple[str, ...]) -> tuple[str, frozenset[str]]:
     """Returns the word that says what a field is, and those before it: "rating" and {"user"}, for userRating.value."""
     fillers: list[str] = []
-    for name in reversed(words):
-        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()
-        parts = re.findall(r"[^\W_]+", re.sub(r"thumbs?[\W_]+(up|down)", r"thumbs\1", spaced))
-        telling = [part for part in parts if part not in _FILLERS]
-        fillers += [part for part in reversed(parts) if part in ("status", "score", "label")]
-        if not telling:
+    for depth, name in enumerate(reversed(words)):
+        spaced = " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
+        for pattern, word in _PHRASES.items():
+            spaced = re.sub(pattern, word, spaced)
+        fillers += [part for part in reversed(spaced.split()) if part in ("status", "score", "label")]
+        if not (telling := [part for part in spaced.split() if part not in _FILLERS]):
             continue
         head, before = telling[-1], frozenset(telling[:-1])
+        if head in _STEPS and (depth or not spaced.endswith(head)):  # qa_result, but not is_qa
+            return "verdict", before
+        if head in ("sentiment", "positive") and _name(words[: -depth - 1])[0] in _FEEDBACK:
+            return "verdict", before
         if fillers and head not in _BAD_IF_TRUE | _BAD_IF_FALSE | _FEEDBACK | _GRADES | _SUBJECTS:
-            is_a_holder = name != words[-1] and (fillers[0] != "score" or head in ("meta", "metadata", "data", "info"))
+            is_a_holder = depth and (fillers[0] != "score" or head in ("meta", "metadata", "data", "info"))
             return fillers[0], frozenset(() if is_a_holder else telling)
         return head, before
     return fillers[0] if fillers else "", frozenset()

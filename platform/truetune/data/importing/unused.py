@@ -9,7 +9,7 @@ from truetune.data.importing.fields import Route, opened
 # Each item of another array, such as a question's options, is about itself and not about the row's answer.
 _ABOUT_THE_ROW = re.compile(
     r"(.*[_. ])?(annotation|response|result|score|feedback|review|rating|evaluation|vote|reaction|judge?ment"
-    r"|attachment|file|media|asset)s?"
+    r"|event|attachment|file|media|asset)s?"
 )
 _NAMING_KEYS = ("name", "key", "from_name", "question_name")  # as in Langfuse's {"name": "thumbs", "value": 0}
 _ELSEWHERE = ("history", "drafts", "predictions", "suggestions")  # earlier states, and a model's guesses

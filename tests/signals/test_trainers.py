@@ -48,6 +48,8 @@ def test_a_closing_history_adds_only_what_the_lines_before_it_lack():
     lines = [{"loss": 3.12345679, "global_step": 5}, {"loss": 2.12345679, "global_step": 10}]
     history = [{"loss": 3.123456789, "step": 5}, {"loss": 2.123456789, "step": 10}, {"loss": 1.5, "step": 15}]
     assert curves(read(*lines, {"log_history": history})) == {"loss": [(5, 3.12345679), (10, 2.12345679), (15, 1.5)]}
+    quoted = [{name: str(value) for name, value in entry.items()} for entry in history]
+    assert [step for step, _ in curves(read(*lines, {"log_history": quoted}))["loss"]] == [5, 10, 15]
     of_another_run = [{"loss": 7.0, "step": 5}, {"loss": 6.0, "step": 10}]
     assert len(curves(read(*lines, {"log_history": of_another_run}))["loss"]) == 4
 
@@ -77,7 +79,7 @@ def test_bars_of_epochs_steps_and_validation_as_openrlhf_draws_them():
 
 def test_validations_in_bars_stay_apart():
     ends = [f"Epoch {at}\nValidation: 100%|#| 2/2 [00:01<00:00, 2.0it/s, val_loss={at}.5]" for at in (1, 2)]
-    epochs = [f"Epochs: {25 * at}%|#| {at}/4 [00:01<00:00, 2.0it/s, val_loss={at}.5]" for at in (1, 2)]
+    epochs = [f"Epoch: {25 * at}%|#| {at}/4 [00:01<00:00, 2.0it/s, val_loss={at}.5]" for at in (1, 2)]
     for lines in (ends, epochs):
         assert [value for _, value in curves(read(*lines))["val_loss"]] == [1.5, 2.5]
 

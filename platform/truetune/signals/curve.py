@@ -1,11 +1,13 @@
 """Decides which logged losses are points on a worker's loss curve, and at which step, from the lines before them."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 from truetune.signals.anomalies import AnomalyDetector
 from truetune.signals.buffering import Buffering
-from truetune.signals.event import Event, is_finite
+from truetune.signals.event import Event
+from truetune.signals.parsing.mappings import numbers_of
 from truetune.signals.parsing.names import HELD_OUT_METRICS
 from truetune.signals.parsing.shapes import Shape
 from truetune.signals.parsing.tables import Table
@@ -122,11 +124,12 @@ class Curve:
         last, name = (self._point, "loss") if self._point else (self._rewards.last, "reward")
         if last is None or name not in last:
             return history
-        again = (entry for entry in history if entry.get("step") == last["step"])
+        numbers = [numbers_of(entry)[0] for entry in history]
+        again = (entry for entry in numbers if entry.get("step") == last["step"])
         if not any(_is_close(last[name], value) for entry in again for value in entry.values()):
             return history
         reached = max(last["step"], self._step or 0)
-        return [entry for entry in history if not (is_finite(entry.get("step")) and entry["step"] <= reached)]
+        return [entry for entry, own in zip(history, numbers, strict=True) if own.get("step", math.inf) > reached]
 
     def _repeats_validation(self, data: Data) -> bool:
         """Returns whether this is the last validation again, as from another rank, and if so drops its figures."""
@@ -228,6 +231,6 @@ class Curve:
         return are_same_rounded(one, other) and self._step == last["step"]
 
 
-def _is_close(logged: float, value: Any) -> bool:
+def _is_close(logged: float, value: float) -> bool:
     """Returns whether a history's value is the one that was logged, perhaps with fewer digits or as NaN."""
-    return type(value) is float and (repr(logged) == repr(value) or abs(logged - value) <= 1e-4 + 1e-3 * abs(value))
+    return repr(logged) == repr(value) or math.isclose(logged, value, rel_tol=1e-3, abs_tol=1e-4)

@@ -111,6 +111,17 @@ def test_llama_factory_joins_what_is_filled_of_instruction_and_input_by_one_line
     assert [row["messages"][0]["content"] for row in imported()] == ["a\nb", "c", "d"]
 
 
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_llama_factory_reads_a_history_and_a_system_prompt_only_if_they_are_declared(cli, base, is_declared):
+    row = {"instruction": "a", "input": "b", "output": "c", "system": "Be brief.", "history": [["d", "e"]]}
+    columns = {"prompt": "instruction", "query": "input", "response": "output"}
+    write_rows([row], columns=columns | ({"system": "system", "history": "history"} if is_declared else {}))
+    converted(cli, FACTORY)
+    messages = imported()[0]["messages"]
+    assert [each["content"] for each in messages] == [*(["Be brief.", "d", "e"] if is_declared else []), "a\nb", "c"]
+    assert all(each.get("weight", 1) for each in messages)
+
+
 def test_axolotls_formats_reach_the_rows(cli, base):
     start = "base_model: base\ndatasets:\n- path: data/rows.jsonl\n  type: "
     write_rows([{"q": "a", "good": "b", "bad": "c"}])
@@ -118,9 +129,9 @@ def test_axolotls_formats_reach_the_rows(cli, base):
     converted(cli, start + f"{{{fields}, prompt_format: \"Q: {{prompt}}\\n\", chosen_format: '{{chosen}}.'}}\nrl: dpo")
     assert [imported()[0][key] for key in ("prompt", "chosen", "rejected")] == ["Q: a\n", "b.", "c"]
     Path("manifests/theirs-1-train.jsonl").unlink()
-    write_rows([{"instruction": "a", "input": more, "output": "b"} for more in ("c", "")])
+    write_rows([{"instruction": "a", "output": "b"} | more for more in ({"input": "c"}, {"system": "Be brief. "})])
     converted(cli, start + "{format: '{input}: {instruction} ', no_input_format: '{instruction}? '}", "--overwrite")
-    assert [row["prompt"] for row in imported()] == ["c: a ", "a? "]
+    assert [row["prompt"] for row in imported()] == ["c: a ", "Be brief. a? "]
 
 
 @pytest.mark.parametrize("is_new", [False, True])

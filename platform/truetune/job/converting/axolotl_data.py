@@ -4,6 +4,7 @@ from typing import Any
 
 from truetune.job.converting import chat_templates
 from truetune.job.converting.draft import (
+    WITHOUT_CONTEXT,
     Draft,
     as_section,
     as_text,
@@ -14,6 +15,7 @@ from truetune.job.converting.draft import (
 )
 
 ALPACA = {
+    "system_format": "",
     "format": "Below is an instruction that describes a task, paired with an input that provides further context. "
     "Write a response that appropriately completes the request.\n\n"
     "### Instruction:\n{instruction}\n\n### Input:\n{input}\n\n### Response:\n",
@@ -66,20 +68,20 @@ def import_arguments(draft: Draft, where: str, entry: dict[str, Any], method: st
 
 def _own_format(draft: Draft, where: str, kind: dict[str, Any]) -> list[str]:
     """Returns the flags for `format`, and for `no_input_format`, which a row with an empty input gets."""
-    has_system = "field_system" in kind
     columns = {name: kind.pop(f"field_{name}", name) for name in ("instruction", "input", "system", "output")}
     full = as_text("format", kind.pop("format", "{instruction} {input} "))
     short = kind.pop("no_input_format", "{instruction} " if "{input}" in full else full)
     formats = list(dict.fromkeys([full, as_text("no_input_format", short)]))
     system_format = as_text("system_format", kind.pop("system_format", "{system}"))
     system = as_text("system_prompt", kind.pop("system_prompt", "")).replace("{", "{{").replace("}", "}}")
-    openings = [system_format] if has_system else []
+    openings = [system_format] if system_format else []  # a row's own system prompt comes first
     openings.append(system_format.replace("{system}", system) if system else "")
     if len(formats) > 1 and "{input}" not in full:
         draft.refuse(f"{where}.type.no_input_format", short, "`format` has no {input}. Keep one of the two formats.")
     refuse_the_rest(draft, f"{where}.type", kind)
     prompt = "{|}".join(template(opening + text, **columns) for opening in openings for text in formats)
-    return [f"--prompt={prompt}", f"--target={as_text('field_output', columns['output'])}"]
+    unread = ["--ignore=history"] if system_format else WITHOUT_CONTEXT
+    return [*unread, f"--prompt={prompt}", f"--target={as_text('field_output', columns['output'])}"]
 
 
 def _own_pairs(draft: Draft, where: str, kind: dict[str, Any]) -> list[str]:
@@ -90,4 +92,4 @@ def _own_pairs(draft: Draft, where: str, kind: dict[str, Any]) -> list[str]:
         for name in ("prompt", "chosen", "rejected")
     ]
     refuse_the_rest(draft, f"{where}.type", kind)
-    return flags
+    return flags if f"{{{columns['system']}}}" in flags[0] else [*flags, *WITHOUT_CONTEXT]

@@ -20,6 +20,8 @@ from truetune.storage.uris import HIDDEN
 
 # Keys of ours that don't change what is learned, so the job can do without a value that it doesn't accept.
 _OPTIONAL = re.compile(r"name|mlflow\..*|train\.(activation_checkpointing|checkpoint_every|eval_every)")
+# `data import` takes these columns into a prompt by their names, and the other trainers only when they are told to.
+WITHOUT_CONTEXT = ["--ignore=system", "--ignore=history"]
 UNKNOWN = "Truetune has nothing like it. Delete it to train without it."
 
 

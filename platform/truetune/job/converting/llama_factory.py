@@ -125,6 +125,7 @@ def _import(draft: Draft, name: str, entry: dict[str, Any], folder: Path, stage:
     flags = source_flags(entry, {"subset": "--subset", "split": "--split"})
     formatting, is_ranked = entry.pop("formatting", "alpaca"), entry.pop("ranking", False)
     columns = as_section(name, entry.pop("columns", USUAL_COLUMNS if formatting == "alpaca" else {}))
+    declared = list(columns.values())
     if formatting == "alpaca":
         prompt = f"{{{as_text(name, columns.pop('prompt', 'instruction'))}}}"
         if query := as_text(name, columns.pop("query", "")):  # those of the two that are filled, a line break apart
@@ -141,8 +142,12 @@ def _import(draft: Draft, name: str, entry: dict[str, Any], folder: Path, stage:
         flags += ["--chat", f"--prompt={prompt}", f"--target={response}"]
     else:
         flags.append(f"--messages={prompt}")
+    if stage != "pt":  # a column that isn't declared isn't read
+        flags += [f"--ignore={each}" for each in ("system", "history", "tools") if each not in declared]
     if (system := columns.pop("system", None)) and stage != "pt":
         flags.append(f"--system={{{system}}}")
+    if columns.get("history") == "history":
+        del columns["history"]
     if columns.get("tools") == "tools":
         del columns["tools"]
         draft.note("Tools and their calls are written by the job's chat template, and not in LLaMA-Factory's format.")

@@ -7,6 +7,7 @@ from typing import Any
 from truetune.errors import InputError, quote
 from truetune.job.converting import training
 from truetune.job.converting.draft import (
+    WITHOUT_CONTEXT,
     Draft,
     Import,
     as_section,
@@ -70,6 +71,7 @@ def convert(draft: Draft, columns_of: ColumnsOf) -> set[str]:
     else:
         sections.add("distill")
         flags = _distill(draft, method, "lora" in sections)
+    flags += WITHOUT_CONTEXT
     draft.imports += [
         Import([*flags, *each.arguments, "--", *sources], each.is_for_validation) for sources, each in data
     ]

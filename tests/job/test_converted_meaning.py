@@ -116,10 +116,18 @@ def test_llama_factory_reads_a_history_and_a_system_prompt_only_if_they_are_decl
     row = {"instruction": "a", "input": "b", "output": "c", "system": "Be brief.", "history": [["d", "e"]]}
     columns = {"prompt": "instruction", "query": "input", "response": "output"}
     write_rows([row], columns=columns | ({"system": "system", "history": "history"} if is_declared else {}))
-    converted(cli, FACTORY)
+    Path("theirs.yml").write_text(FACTORY)
+    assert ("mask_history" in cli("init", "--from", "theirs.yml").stderr) == is_declared
+    converted(cli, FACTORY + f"mask_history: {is_declared}", "--overwrite")
     messages = imported()[0]["messages"]
     assert [each["content"] for each in messages] == [*(["Be brief.", "d", "e"] if is_declared else []), "a\nb", "c"]
-    assert all(each.get("weight", 1) for each in messages)
+    assert [each["content"] for each in messages if each.get("weight") == 0] == (["e"] if is_declared else [])
+
+
+def test_nothing_is_put_between_a_prompt_and_its_completion(cli, base):
+    write_rows([{"prompt": "Why?", "completion": "Because."}])
+    converted(cli, "model_name_or_path: base\ndataset_name: data/rows.jsonl")
+    assert (imported()[0]["prompt"], imported()[0]["target"]) == ("Why?", "Because.")
 
 
 def test_axolotls_formats_reach_the_rows(cli, base):

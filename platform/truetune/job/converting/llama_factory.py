@@ -78,7 +78,22 @@ def convert(draft: Draft) -> set[str]:
             if all(any(each.startswith("--system=") for each in flags) for flags in (shared, arguments)):
                 draft.note(f"{quote(name)} has a system column, and a row that leaves it empty gets no default.")
             draft.imports.append(Import([*shared, *arguments], key == "eval_dataset"))
+    _history(draft)
     return {"lora"} & {kind} | ({"preference"} if stage == "dpo" else set())
+
+
+def _history(draft: Draft) -> None:
+    """Beside named columns, `data import` makes a history mere context, as mask_history does for every data set."""
+    flags = [
+        {flag if flag == "--ignore=history" else flag.partition("=")[0] for flag in each.arguments}
+        for each in draft.imports
+    ]
+    if not any("--target" in each and "--ignore=history" not in each for each in flags):
+        return
+    if any("--messages" in each for each in flags):
+        draft.refuse("columns.history", "history", "It can't be mixed with ShareGPT's. Store its rows in that format.")
+    else:
+        draft.require("mask_history", "false", "true", "The answers in a `history` column aren't learned here.")
 
 
 def _lora(draft: Draft, needs_reference: bool) -> None:

@@ -82,7 +82,7 @@ def test_cells_that_are_merged_across_columns(run, imported):
     ("start", "piece", "times", "end", "cause"),
     [
         ("<row>", "<c/>", 2_000_000, "</row>", "empty cells"),
-        ("", "<row>" + "<c/>" * 1000 + "</row>", 2000, "", "empty cells"),
+        ("", "<row>" + "<c><v></v></c>" * 1000 + "</row>", 300, "", "empty cells"),
         ("", '<row><c r="XFD3"/></row>', 2000, "", "empty cells"),
         ('<row><c t="inlineStr"><is><t>', "x", 2**25, "</t></is></c></row>", "a cell or a row"),
     ],

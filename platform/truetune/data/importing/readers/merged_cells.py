@@ -26,7 +26,8 @@ def merges_in(sheet: Any) -> list[Merge]:
     with source_of(sheet) as xml:  # a sheet that is streamed doesn't list them
         for _, element in iterparse(xml):
             if element.tag.endswith("}mergeCell"):
-                merges.append(Merge(name := element.get("ref", ""), *range_boundaries(name)))
+                name = element.get("ref", "")
+                merges.append(Merge(name, *range_boundaries(name)))
             element.clear()
     return merges
 

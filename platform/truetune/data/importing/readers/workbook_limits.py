@@ -17,7 +17,7 @@ _NEVER_PARSED = re.compile(
     r"xl/(media/|embeddings/|drawings/|charts/|pivotCache/|externalLinks/|model/|(threadedC|c)omments|calcChain)"
     r"|customXml/|.*\.(bin|jpe?g|png|emf|wmf)$"
 )
-_ROW_END = re.compile(rb"</(\w+:)?(row|si)>")  # si is one of the texts that cells share
+_ROW_END = re.compile(rb"</(\w+:)?(row|si)>|<row\b[^<>]*/>")  # si is one of the texts that cells share
 
 
 def too_many_empty_cells(source: SourceFile) -> InputError:
@@ -43,6 +43,7 @@ def _scan(source: SourceFile, name: str, xml: IO[bytes], spare_tags: int) -> int
     while block := xml.read(BLOCK_BYTES):
         tags = block.count(b"<")
         values = sum(map(block.count, (b"</v>", b"</t>", b":v>", b":t>")))
+        values -= block.count(b"<v></v>") + block.count(b"<t></t>")
         spare_tags += TAGS_A_VALUE * values - tags
         row_bytes, row_tags = (0, 0) if _ROW_END.search(block) else (row_bytes + len(block), row_tags + tags)
         if b"<!ENTITY" in block:

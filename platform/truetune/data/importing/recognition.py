@@ -6,6 +6,7 @@ from typing import Any
 
 from truetune.data.importing.cells import CellOptions, Cells
 from truetune.data.importing.chats.messages import messages_in
+from truetune.data.importing.context import HISTORY_COLUMNS, SYSTEM_COLUMNS
 from truetune.data.importing.fields import Template, key_in
 from truetune.data.importing.layouts import ALPACA, AlreadyManifest, Chats, NamedColumns, Pairs, Prompts
 from truetune.data.importing.preferences import Preferences
@@ -36,8 +37,12 @@ def recognise(sample: Sequence[dict[str, Any]], as_chat: bool) -> Layout | None:
     columns = {str(key).strip().casefold(): value for values in sample[::-1] for key, value in values.items()}
     if columns.get("schema_version") in list(FIELDS) and not as_chat:
         return AlreadyManifest()
-    as_chat = as_chat or any(
-        values.get(key_in(values, name) or "") for values in sample for name in ("system", "history")
+    as_chat = (
+        as_chat
+        or any(
+            values.get(key_in(values, name) or "") for values in sample for name in (*SYSTEM_COLUMNS, *HISTORY_COLUMNS)
+        )
+        or any(Cells(values, CellOptions(), Notes()).has_tools() for values in sample)
     )
     for answers in (each for each in PREFERENCE_COLUMNS if set(each) <= columns.keys()):
         prompt = next((name for name in PREFERENCE_PROMPTS if name in columns and name not in answers), None)
@@ -64,8 +69,9 @@ def recognise(sample: Sequence[dict[str, Any]], as_chat: bool) -> Layout | None:
 
 def prompt_template(layout: object) -> str | None:
     """Returns the text that a layout puts around each prompt, with the columns' names in braces, if it puts any."""
-    if isinstance(layout, NamedColumns | Preferences | Prompts) and layout.prompt and not layout.prompt.is_one_field:
-        return layout.prompt.pattern.format(*(f"{{{name}}}" for name in layout.prompt.fields))
+    if isinstance(layout, NamedColumns | Preferences | Prompts) and layout.prompt:
+        last = layout.prompt.last
+        return None if last.is_one_field else last.pattern.format(*(f"{{{name}}}" for name in last.fields))
     return ALPACA if isinstance(layout, Pairs) and layout.prompt == "instruction" and not layout.as_chat else None
 
 

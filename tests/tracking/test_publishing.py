@@ -18,6 +18,7 @@ from tests import bare, tiny
 from tests.finished import read_json
 from truetune.signals.anomalies import AnomalyDetector
 from truetune.tracking import store as our_store
+from truetune.train.selection import named
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +58,7 @@ def test_mlflow_gets_the_adapter_the_figures_and_the_settings_as_they_were_used(
         file.path for file in client.list_artifacts(run.info.run_id, "adapter")
     ]
     metrics = {each.key: each.value for each in client.get_logged_model(run.outputs.model_outputs[0].model_id).metrics}
-    assert metrics == {f"shipped_train_sample_{name}": value for name, value in shipped.items()}
+    assert metrics == {f"shipped_train_sample_{name}": value for name, value in named(shipped).items()}
     assert f"{shipped['loss']:.4f}" in version.description
     assert read_json(folder / "run.json")["registered"] == "models:/m/1"
 

@@ -55,7 +55,7 @@ def _options(
 def init(
     folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Made if it isn't there.")] = Path(),
     config: Annotated[
-        Path | None, typer.Option("--from", metavar="CONFIG", help="Convert this config of Axolotl or LLaMA-Factory.")
+        Path | None, typer.Option("--from", metavar="CONFIG", help="A config of TRL, Axolotl or LLaMA-Factory.")
     ] = None,
     gpus: Annotated[int, typer.Option(min=1, metavar="N", help="How many GPUs that config runs on.")] = 1,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="With --from, replace a job that differs.")] = False,

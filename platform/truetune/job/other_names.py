@@ -61,7 +61,7 @@ _OTHERWISE = {
     "lora_target_linear": "That is the default of lora.target_modules, all-linear.",
     "datasets?|dataset_name|dataset_dir|train_dataset|pretraining_dataset|dataset_text_field": (
         "Make a manifest with `truetune data import`, and name it as data.train. `truetune init --from CONFIG` "
-        "writes those commands for a config of Axolotl or LLaMA-Factory."
+        "writes those commands for a config of TRL, Axolotl or LLaMA-Factory."
     ),
     "val_set_size|val_size|eval_dataset|test_datasets": (
         "Split rows off with `truetune data import --val-output FILE --val-fraction F`, and name them as data.val."

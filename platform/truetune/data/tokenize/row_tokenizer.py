@@ -134,7 +134,9 @@ class RowTokenizer:
         if field != "conversation" and self.eos_id in tokens:
             fix = "Give each document its own row" if field == "text" else "Delete it"
             eos = self.backend.id_to_token(self.eos_id)
-            raise RowError(f"the {field} holds the EOS token {quote(eos)}. {fix}: one is appended for you.")
+            fix += ": one is appended for you."
+            fix += " If the prompt is in a chat's markup, import the rows with --chat." if field == "prompt" else ""
+            raise RowError(f"the {field} holds the EOS token {quote(eos)}. {fix}")
         if self._outgrows_model and max(tokens) >= self.vocab_size:
             raise RowError(
                 f"the {field} holds the token {quote(self.backend.id_to_token(max(tokens)))} (id {max(tokens)}), "

@@ -153,7 +153,7 @@ def test_a_request_to_stop_does_not_wait_for_the_limit():
     wait_until_they_are_gone()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
 def test_a_signal_ends_eval_and_its_hanging_scorer(llama, number):
     Path("m.py").write_text(HANGS)
     tiny.write_manifest(Path("rows.jsonl"), [tiny.row("a", target="reference")])

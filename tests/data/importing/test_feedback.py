@@ -142,3 +142,25 @@ def test_a_preference_pair_may_be_discarded_but_its_ratings_are_expected(run, im
     pair = {"prompt": "q: ", "chosen": "a", "rejected": "b", "rejected_rating": 1, "score_rejected": 1, "rating": 1}
     assert '"status"' in run("a.jsonl", [pair | {"status": "discarded"}]).refusal()
     assert len(imported("a.jsonl", [pair])) == 1
+
+
+def test_ratings_that_begin_late_in_a_file_are_judged(run):
+    for late in ([5, 1], [1, 5]):
+        assert '"rating"' in run("a.jsonl", rated(*[{}] * 120, *column("rating", *late)), *NAMED).refusal()
+
+
+def test_an_annotators_no_is_found_in_both_of_argillas_forms(run):
+    for name, said in {"correct.responses": ["no"], "correct": [{"user_id": "u", "value": "no"}]}.items():
+        assert "marks its answer as a bad one" in run("a.jsonl", rated({name: said}), *NAMED).refusal()
+
+
+def test_a_classs_number_and_a_questions_options_are_no_verdicts(imported, run):
+    rows = [{"q": f"q{n}", "a": "xy"[n % 2], "label": n % 2, "choices": ["right", "wrong"]} for n in range(8)]
+    assert len(imported("a.jsonl", rows, *NAMED)) == 8
+    rows[0]["a"] = "z"
+    assert '"label": 0' in run("a.jsonl", rows, *NAMED, "--overwrite").refusal()
+
+
+def test_a_questions_passage_is_not_dropped(run):
+    rows = [{"question": "Who?", "context": "Ada wrote it.", "a": "Ada"}]
+    assert "{context}" in run("a.jsonl", rows, "--prompt", "question", "--target", "a").refusal()

@@ -41,6 +41,7 @@ _PHRASES = {  # which are first replaced by one word
     r"(?<=ed) by (user|human|reviewer)$": "",
     r"\bstate$": "status",
 }
+_WORD_BREAK = r"(?<=[a-z])(?=[A-Z])|\.responses$"  # Argilla exports a question as QUESTION.responses
 _FILLERS = _words(
     "is was has value values string avg mean choices type result results responses label labels tag flag text "
     "score scores stats status answer response"
@@ -83,7 +84,7 @@ class Feedback:
         if isinstance(value, str):
             if is_feedback and (value in _BAD or (value in _BAD_AS_FEEDBACK and not _REVIEWS.search(used))):
                 return True
-            if value not in _BAD or head in _SUBJECTS:
+            if value not in _BAD or head in _SUBJECTS or found.keys == ("choices",):  # a question's options
                 return False
             if head in _STEPS or (found.keys[-1] == "tags" and value in _WITHDRAWN):
                 return True
@@ -97,10 +98,14 @@ class Feedback:
         return (is_graded or is_flag) and _is_low(value, numbers)
 
     def changes_scale(self, found: Unused, used: str = "") -> bool:
-        """Returns whether a rating shows that some of the first rows' were low after all, as in a sorted file."""
+        """Returns whether a rating shows that some of the first rows' were low after all, as in a sorted file.
+
+        It remembers the rating, since the sample may have had none.
+        """
         if not _is_graded(found, used) or not isinstance(value := _plain(found.value), int | float):
             return False
         first = self._numbers(found)
+        self._seen[found.words][value] += 1
         return any(_is_low(each, first | {value}) and not _is_low(each, first) for each in first)
 
     def _numbers(self, found: Unused) -> set[float]:
@@ -148,7 +153,7 @@ def _name(words: tuple[str, ...]) -> tuple[str, frozenset[str]]:
     """Returns the word that says what a field is, and those before it: "rating" and {"user"}, for userRating.value."""
     fillers: list[str] = []
     for depth, name in enumerate(reversed(words)):
-        spaced = " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
+        spaced = " ".join(re.findall(r"[^\W_]+", re.sub(_WORD_BREAK, " ", name).casefold()))
         for pattern, word in _PHRASES.items():
             spaced = re.sub(pattern, word, spaced)
         fillers += [part for part in reversed(spaced.split()) if part in ("status", "score", "label")]

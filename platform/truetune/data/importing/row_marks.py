@@ -40,6 +40,9 @@ class RowMarks:
         self._file, self._layout, self._ignored = file, layout, ignored
         self._names = layout.fields if isinstance(layout, NamedColumns | Chats | Prompts) else []
         self._verdicts = _bad_verdicts([self._folded(held) for values in sample for held in self._holders(values)])
+        for key in _VERDICTS:
+            if any(_restates(sample, key, name) for name in self._names):
+                del self._verdicts[key]
         self._feedback = Feedback(found for values in sample for found in unused_in(values, (), ignored))
 
     def check(self, cells: Cells, fields: Fields, read: Collection[Route]) -> None:
@@ -76,10 +79,11 @@ class RowMarks:
             raise _rejection(found, cells)
 
     def _refuse_lost_text(self, found: Unused, used: Collection[str]) -> None:
-        """Raises if an unused value is text that the answer rests on: Alpaca's input, or a known layout's context."""
+        """Raises if an unused value is text that the answer rests on: Alpaca's input, or a question's context."""
         is_known = isinstance(self._layout, Pairs) or (isinstance(self._layout, Preferences) and self._layout.is_known)
         *holders, key = (key.strip().casefold() for key in found.keys)
-        belongs = (key == "input" and "instruction" in used) or (key == "context" and is_known)
+        is_asked = "instruction" in used or "question" in used
+        belongs = (key == "input" and "instruction" in used) or (key == "context" and (is_known or is_asked))
         if belongs and set(holders) <= set(used) and isinstance(found.value, str) and found.value.strip():
             raise RowError(
                 f"the row has {quote(found.path)}: {quote(found.value)}, which its prompt would lack. Name the "
@@ -161,6 +165,13 @@ def _bad_verdicts(sample: Collection[Mapping[str, Any]]) -> dict[str, set[object
         if seen <= {*_BAD, *_NO, *_YES, -1, 0, 1}:
             bad[key] |= set(_NO)
     return bad
+
+
+def _restates(sample: Sequence[Mapping[str, Any]], key: str, column: str) -> bool:
+    """Returns whether `key` only numbers the classes that a column names, as `label` does beside `label_text`."""
+    pairs = {(str(values.get(key)), str(values[column])) for values in sample if column in values}
+    is_one_to_one = len({first for first, _ in pairs}) == len({second for _, second in pairs}) == len(pairs)
+    return is_one_to_one and 0 < 3 * len(pairs) <= len(sample)
 
 
 def _verdict(value: Any) -> object:

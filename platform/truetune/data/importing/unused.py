@@ -50,7 +50,8 @@ def unused_in(values: Mapping[str, Any], read: Collection[Route], ignored: Colle
             # Beside a chosen item lie other answers; but Label Studio's "result" has the parts of one annotation.
             has_others = route in passed and name != "result"
             for index, item in enumerate(holder):
-                is_own = not has_others and (isinstance(item, str) or _ABOUT_THE_ROW.fullmatch(name))
+                is_a_reply = isinstance(item, Mapping) and {"user_id", "value"} <= item.keys()  # an annotator's
+                is_own = not has_others and (isinstance(item, str) or is_a_reply or _ABOUT_THE_ROW.fullmatch(name))
                 if is_own or (*route, index) in passed:
                     yield from visit((*route, index), at._replace(value=item))
 

@@ -83,6 +83,8 @@ def _data(draft: Draft) -> list[list[str]]:
         else:
             draft.leave_out("validation on", each.arguments[-1], reason)
     if all(each.is_for_validation for each in draft.imports):
+        if "dataset_mixture" in draft.theirs:
+            raise InputError("dataset_mixture is no key of TRL's own. In a copy, list its data sets under `datasets`.")
         raise InputError("it names no data set to train on. Add one.")
     (size_key, size), name, commands = draft.val_size, draft.name, []
     if size >= 1:

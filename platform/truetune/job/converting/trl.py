@@ -96,13 +96,10 @@ def grpo(draft: Draft) -> None:
     modules = [as_text("reward_funcs", each).rpartition(".") for each in functions]
     for number, (module, _, name) in enumerate(modules):
         if not module:
-            advice = "It is one of TRL's own. Name a function of yours, as module.function."
+            advice = "It names no module. Name a function of yours, as module.function."
             draft.refuse(f"reward_funcs.{number}", name, advice)
     draft.ours["grpo.rewards"] = [f"{module.replace('.', '/') or 'trl'}.py:{name}" for module, _, name in modules]
-    draft.note(
-        "A reward is called for one answer at a time: f(prompt, answer, reference, metadata). Add --keep to the "
-        "script for each column that it reads."
-    )
+    draft.note("A reward gets only the columns that the import keeps. Add --keep to the script for each that it reads.")
     draft.ours["grpo.max_new_tokens"] = 512
     draft.carry("grpo.temperature", draft.take("temperature", "1"), "temperature")
     draft.require("beta", "0", "0", "GRPO has no KL term here.")
@@ -229,6 +226,8 @@ def _distill(draft: Draft, method: str, has_lora: bool) -> list[str]:
 def _data_sets(draft: Draft) -> list[tuple[list[str], Import]]:
     """Returns the sources of each import, and its flags that don't depend on the trainer."""
     name, subset = draft.take("dataset_name"), draft.take("dataset_config")
+    if subsets := draft.take("dataset_configs"):
+        draft.refuse("dataset_configs", subsets, "Name one subset, as dataset_config.")
     train, test = draft.take("dataset_train_split", "train"), draft.take("dataset_test_split", "test")
     if draft.theirs.get("eval_strategy", "no") == "no":
         test = None

@@ -82,7 +82,8 @@ def _doubt_lines(
     is_csv, whole = delimiter in ",;", widths.count(width)
     doubt = f"{where}: a quote opens a cell that takes in the next {len(raw) - 1} lines, which look like rows."
     if is_csv or is_quoted:
-        is_doubted = width > 1 and whole >= max(2, len(widths) - 1)
+        ends_a_cell = len(raw) == 2 and raw[1].startswith(f'"{delimiter}')  # a cell's own last line break
+        is_doubted = width > 1 and whole >= max(2, len(widths) - 1) and not ends_a_cell
     elif whole > 1:
         raise InputError(f"{doubt} {_EITHER_WAY}")
     else:  # a delimiter that does more than indent

@@ -14,7 +14,9 @@ pip:
   - gguf==0.19.0
   - huggingface-hub==2.8.0
   - jinja2==3.1.6
+  - jsonschema==4.26.0
   - liger-kernel==0.8.7
+  - math-verify==0.9.0
   - mlflow==3.18.2
   - numpy==2.4.6
   - openpyxl==3.1.5
@@ -23,6 +25,9 @@ pip:
   - pyarrow==26.0.1
   - pydantic==2.14.4
   - ray[train,data,default]==2.61.0
+  - referencing==0.37.0
+  - regex==2026.12.23
+  - requests==2.34.2
   - rich==15.0.0
   - ruamel.yaml==0.19.1
   - sacrebleu==2.6.0

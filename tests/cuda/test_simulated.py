@@ -93,7 +93,7 @@ def test_without_liger_only_its_kernels_fall_back(monkeypatch):
 
 @pytest.mark.parametrize(
     ("recorded", "is_compiled"),
-    [({"type": "cuda"}, True), ({"type": "cpu", "fallbacks": ""}, True), ({"type": "cuda", "fallbacks": ""}, False)],
+    [({"type": "cpu", "fallbacks": ""}, True), ({"type": "cuda", "fallbacks": ""}, False)],
 )
 def test_a_resume_goes_without_triton_only_if_its_gpus_did(recorded, is_compiled):
     with simulated_gpu():

@@ -93,7 +93,7 @@ def test_a_stop_token_that_the_base_does_not_stop_on_is_trained(cli, tmp_path):
     job, stop = tiny.write_job(tmp_path, base, [chat_shapes.row("a", user("a"), assistant("b"))], lora={}), "<|im_end|>"
     assert f'"{stop}", which the base model doesn\'t stop on' in cli("check", job).stderr
     assert bare.engine(job).config.model.trained_tokens == (tokenizer.convert_tokens_to_ids(stop),)
-    assert "may never learn to" in cli("check", job, "lora.target_modules=[q_proj,embed_tokens]").stderr
+    assert "name its head" in cli("check", job, "lora.target_modules=[q_proj,embed_tokens]").refusal()
     (base / "generation_config.json").write_text(json.dumps({"eos_token_id": tokenizer.convert_tokens_to_ids([stop])}))
     assert bare.engine(job).config.model.trained_tokens == ()
 

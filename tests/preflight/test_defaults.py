@@ -69,9 +69,9 @@ def test_validation_leaves_out_the_prompts_of_the_training_data(cli, llama):
 
 
 def test_and_those_that_the_runs_before_it_trained_on(cli, llama):
-    def job(name, model, train, val, **more):
+    def job(name, model, train, val):
         Path(name).mkdir()
-        return tiny.write_job(Path(name).absolute(), model, train, val, lora={}, **more)
+        return tiny.write_job(Path(name).absolute(), model, train, val, lora={}, output=f"{name}/run")
 
     first, second, third, new = (
         [tiny.row(f"{word}{n}", f"{word} {n}", " a") for n in range(2)] for word in ("the", "cat", "dog", "sat")

@@ -121,7 +121,10 @@ def test_import_and_merge_read_and_write_uris(cli, remote, llama):
     for adapter, output in (("a", "here"), (remote / "a", remote / "there")):
         assert cli("merge", "--base-model", llama, "--adapters", adapter, "--output", output).returncode == 0
     assert (remote / "there/model.safetensors").read_bytes() == Path("here/model.safetensors").read_bytes()
+    again = cli("merge", "--base-model", llama, "--adapters", "a", "--output", remote / "there")
+    assert "already holds this merge" in again.stdout
+    other = save_adapter("b", llama, target_modules=["q_proj"])
     assert (
         "already holds"
-        in cli("merge", "--base-model", llama, "--adapters", "a", "--output", remote / "there").refusal()
+        in cli("merge", "--base-model", llama, "--adapters", other, "--output", remote / "there").refusal()
     )

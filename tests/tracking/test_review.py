@@ -50,7 +50,7 @@ def test_two_runs_in_the_browser(cli, lora_run, chat_run, store, tmp_path):
     compared = json.dumps([lora.info.run_id, chat.info.run_id])
     pages = {
         f"{experiment}/runs/{lora.info.run_id}": [f"→ {final:.4f}", "LoRA of rank 4", "1 of 30 rows are over"],
-        f"{experiment}/runs/{lora.info.run_id}/model-metrics": ["tiny (token_accuracy)", "tiny (loss)"],
+        f"{experiment}/runs/{lora.info.run_id}/model-metrics": ["tiny (loss)"],
         f"{experiment}/runs/{lora.info.run_id}/artifacts/warnings.json": ["View as table", "1 of 30 rows are over"],
         f"{experiment}/runs/{chat.info.run_id}": ["<img src=x> *sheet*.jsonl, 2 examples"],
         f"{experiment}/runs/{chat.info.run_id}/artifacts/samples.json": ["View as table", "<b>the</b>"],

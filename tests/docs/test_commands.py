@@ -51,7 +51,7 @@ def test_they_run_one_after_another(cluster):
     files = {
         "problems.csv": sheet,
         "chats.jsonl": json.dumps(chat),
-        "axolotl.yml": "base_model: a\ndatasets: [{path: b}]",
+        "axolotl.yml": "base_model: a\ndatasets: [{path: b, type: alpaca}]",
     }
     for name, text in (files | {"train.log": "step 1 loss 2.5\n", "train.py": "print('step 1 loss 2.5')"}).items():
         Path(name).write_text(text)

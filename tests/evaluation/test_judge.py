@@ -157,7 +157,7 @@ def test_a_server_that_takes_one_request_at_a_time_is_sent_fewer(server):
     ("fault", "cause", "may_be_corrected"),
     [
         (Status(500), "at the last of 6 tries. Check that the server is up", False),
-        (Status(429), "Lower scoring.concurrency", False),
+        (Status(429), "lower scoring.concurrency", False),
         (Status(429, headers={"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"}), "asked for a wait of", False),
         (Status(401, f"Wrong key {SECRET[:9]}"), "Set TRUETUNE_JUDGE_API_KEY", False),
         (Status(404, f"no model m for {SECRET}"), "no model m for ***", True),

@@ -41,7 +41,8 @@ def print_taken(written: Written, division: Division) -> None:
     names = {label: quote(label) for label in labels[:SHOWN_LABELS]}
     title = f"{len(labels)} labels"
     width = max(map(len, [title, *names.values()]))
-    print(title.ljust(width), *(f"{split:>7}" for split in written.counts))
+    headings = list(written.counts) if len(written.counts) > 1 else ["rows"]  # a lone file may be for a test
+    print(title.ljust(width), *(f"{heading:>7}" for heading in headings))
     for label, name in names.items():
         print(name.ljust(width), *(f"{counts[label]:>7}" for counts in written.counts.values()))
     if rest := labels[SHOWN_LABELS:]:

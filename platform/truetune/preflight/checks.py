@@ -5,10 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
-from truetune.data.index import SplitIndex, build_index, refuse_leaks, without_seen_prompts
+from truetune.data.index import SplitIndex, build_index, refuse_leaks
 from truetune.data.manifest import Manifests, open_manifests
 from truetune.data.mixture import parts_of
 from truetune.data.plan import Plan, training_plan, validation_plan
@@ -24,13 +23,13 @@ from truetune.job.schema import TEACHER, Job, Split, Train
 from truetune.preflight.advice import quantisation_warnings, rate_warnings
 from truetune.preflight.defaults import for_data_size, gpu_pack_tokens, is_for_gpus
 from truetune.preflight.judges import find_judge
-from truetune.preflight.lineage import starts_of, trained_prompts
 from truetune.preflight.memo import Memo
 from truetune.preflight.model_info import ModelInfo, read_model_info
 from truetune.preflight.on_policy import OnPolicyJob, find_rewards
 from truetune.preflight.start_adapter import StartAdapter
 from truetune.preflight.stop_tokens import teacher_ends, unseen_stops
 from truetune.preflight.tasks import RunTasks, choose_tasks, find_scorers
+from truetune.preflight.validation_rows import inherited_prompts, unseen_rows
 from truetune.runs.folder import RunFolder
 from truetune.runs.identity import as_recorded, inherited_keys, refuse_another_job, with_corrections
 from truetune.runs.record import RunRecord, earlier_record
@@ -218,8 +217,8 @@ def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[
     seen, inherited = 0, list[str]()
     if "val" in indexes:
         refuse_leaks(train, indexes["val"])
-        inherited, unknown = _inherited_prompts(inputs, indexes["val"])
-        indexes["val"], seen = _unseen_rows(job, indexes["val"], train, inherited)
+        inherited, unknown = inherited_prompts(job, indexes["val"], inputs.earlier(), inputs.memo)
+        indexes["val"], seen = unseen_rows(job, indexes["val"], train, inherited)
         warnings += [f"{indexes['val'].manifests}: {each}" for each in unknown]
     if seen:
         whose = "this run's training data, or an earlier one's" if inherited else "the training data"
@@ -289,35 +288,6 @@ def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[
         job.has_reference,
         policy_task,
     )
-
-
-def _inherited_prompts(inputs: Inputs, val: SplitIndex) -> tuple[list[str], list[str]]:
-    """Returns, in hex, the validation prompts that the runs behind the job's model trained on; and any warnings.
-
-    A run that has begun keeps those that it found then, whatever has since become of the other runs.
-    """
-    if inputs.job.data.seen_prompts == "keep":
-        return [], []
-    if (earlier := inputs.earlier()) and earlier.began:
-        return earlier.inherited_prompts, []
-    trained = inputs.memo.get("lineage", trained_prompts, starts_of(inputs.job))
-    is_seen = np.isin(val.prompt_hashes, np.array(list(trained.hashes), val.prompt_hashes.dtype))
-    return [each.hex() for each in np.unique(val.prompt_hashes[is_seen]).tolist()], trained.warnings
-
-
-def _unseen_rows(job: Job, val: SplitIndex, train: SplitIndex, inherited: list[str]) -> tuple[SplitIndex, int]:
-    """Returns the validation split as data.seen_prompts has it, and how many rows that leaves out."""
-    if job.data.seen_prompts == "keep":
-        return val, 0
-    earlier = np.array(list(map(bytes.fromhex, inherited)), train.prompt_hashes.dtype)
-    unseen, seen = without_seen_prompts(val, np.concatenate([train.prompt_hashes, earlier]))
-    if not unseen.examples:
-        where = f"{train.manifests}{' or the data of the run that it goes on from' if inherited else ''}"
-        raise ManifestError(
-            f"{val.manifests}: every row's prompt is in {where} too, so none can validate. Split the data "
-            "by prompt; or, if the rows are meant to share their prompts, set data.seen_prompts to keep."
-        )
-    return unseen, seen
 
 
 def _check_preference_rows(job: Job, index: SplitIndex) -> None:

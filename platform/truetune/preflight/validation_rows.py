@@ -1,0 +1,39 @@
+"""Leaves out of a run's validation the rows whose prompt it trains on, or a run before it has trained on."""
+
+import numpy as np
+
+from truetune.data.index import SplitIndex, without_seen_prompts
+from truetune.errors import ManifestError
+from truetune.job.schema import Job
+from truetune.preflight.lineage import starts_of, trained_prompts
+from truetune.preflight.memo import Memo
+from truetune.runs.record import RunRecord
+
+
+def inherited_prompts(job: Job, val: SplitIndex, earlier: RunRecord | None, memo: Memo) -> tuple[list[str], list[str]]:
+    """Returns, in hex, the validation prompts that the runs behind the job's model trained on; and any warnings.
+
+    A run that has begun keeps those that it found then, whatever has since become of the other runs.
+    """
+    if job.data.seen_prompts == "keep":
+        return [], []
+    if earlier and earlier.began:
+        return earlier.inherited_prompts, []
+    trained = memo.get("lineage", trained_prompts, starts_of(job))
+    is_seen = np.isin(val.prompt_hashes, np.array(list(trained.hashes), val.prompt_hashes.dtype))
+    return [each.hex() for each in np.unique(val.prompt_hashes[is_seen]).tolist()], trained.warnings
+
+
+def unseen_rows(job: Job, val: SplitIndex, train: SplitIndex, inherited: list[str]) -> tuple[SplitIndex, int]:
+    """Returns the validation split as data.seen_prompts has it, and how many rows that leaves out."""
+    if job.data.seen_prompts == "keep":
+        return val, 0
+    earlier = np.array(list(map(bytes.fromhex, inherited)), train.prompt_hashes.dtype)
+    unseen, seen = without_seen_prompts(val, np.concatenate([train.prompt_hashes, earlier]))
+    if not unseen.examples:
+        where = f"{train.manifests}{' or the data of the run that it goes on from' if inherited else ''}"
+        raise ManifestError(
+            f"{val.manifests}: every row's prompt is in {where} too, so none can validate. Split the data "
+            "by prompt; or, if the rows are meant to share their prompts, set data.seen_prompts to keep."
+        )
+    return unseen, seen

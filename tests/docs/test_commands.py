@@ -48,9 +48,11 @@ def test_they_run_one_after_another(cluster):
     chat_shapes.tokenizer(chat_shapes.CHATML).save_pretrained(tiny.save_model(Path(STARTER_MODEL), vocab_size=340))
     sheet = "question,answer\n" + "".join(f"{row['prompt']},{row['target']}\n" for row in tiny.rows(30))
     chat = {"messages": [chat_shapes.user("the"), chat_shapes.assistant("cat")]}
+    annotation = {"result": [{"value": {"text": ["cat"]}}]}
     files = {
         "problems.csv": sheet,
         "chats.jsonl": json.dumps(chat),
+        "label-studio.json": json.dumps([{"data": {"question": "the"}, "annotations": [annotation]}]),
         "axolotl.yml": "base_model: a\ndatasets: [{path: b, type: alpaca}]",
     }
     for name, text in (files | {"train.log": "step 1 loss 2.5\n", "train.py": "print('step 1 loss 2.5')"}).items():

@@ -67,6 +67,8 @@ class Feedback:
 
     def __init__(self, sample: Iterable[Unused] = ()) -> None:
         self._seen: dict[tuple[str, ...], Counter[str | float]] = defaultdict(Counter)
+        # Of a field's ratings so far, those that decide what is low: the ends, and the lowest that isn't low yet.
+        self._ratings: dict[tuple[str, ...], set[float]] = {}
         for found in sample:
             if (value := _plain(found.value)) is not None:
                 self._seen[found.words][value] += 1
@@ -105,10 +107,14 @@ class Feedback:
         if not _is_graded(found, used) or not isinstance(value := _plain(found.value), int | float):
             return False
         first = self._numbers(found)
-        self._seen[found.words][value] += 1
-        return any(_is_low(each, first | {value}) and not _is_low(each, first) for each in first)
+        scale = first | {value}
+        fair = (each for each in scale if not _is_low(each, scale))
+        self._ratings[found.words] = {min(scale), max(scale), min(fair, default=value)}
+        return any(_is_low(each, scale) and not _is_low(each, first) for each in first)
 
     def _numbers(self, found: Unused) -> set[float]:
+        if found.words in self._ratings:
+            return self._ratings[found.words]
         return {each for each in self._seen.get(found.words, ()) if not isinstance(each, str)}
 
     def withdraws(self, found: Unused) -> bool:

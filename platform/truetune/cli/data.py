@@ -168,7 +168,7 @@ def generate(
         output,
         metric or [],
         answer,
-        scoring_of(timeout, judge_model, judge_url, rubric),
+        scoring_of(metric or [], timeout, judge_model, judge_url, rubric),
         min_score,
         *sampling,
         chat_template,

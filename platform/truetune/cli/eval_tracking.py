@@ -11,14 +11,13 @@ from truetune.cli.running import warn
 from truetune.errors import InputError, TruetuneError, first_line
 from truetune.evaluation.comparison import Scores
 from truetune.evaluation.evaluator import Candidate
-from truetune.preflight.named_models import run_of
+from truetune.preflight.named_models import run_folder_of
 from truetune.preflight.row_origin import origin_of
 from truetune.preflight.seen_rows import ChosenRows
 from truetune.runs.figures import Figure, keep_figure, read_figures, short_hash
 from truetune.runs.folder import RunFolder
-from truetune.runs.record import RunRecord
+from truetune.runs.record import RunRecord, read_record
 from truetune.runs.summary import read_summary
-from truetune.runs.sweeps import run_named
 from truetune.storage.location import locate
 from truetune.tracking.figures import Unreachable, send_without_delay
 from truetune.tracking.sync import recorded_store
@@ -52,16 +51,13 @@ def track_figures(
 
 def _measured(candidate: Candidate, scores: Scores, rows: ChosenRows, max_new_tokens: int | None) -> _Measured | None:
     """Returns a model's figures, or None if it is no finished run."""
-    if not (record := run_of(candidate.name)):
+    if not ((folder := run_folder_of(candidate.name)) and folder.summary.exists()):
         return None
-    path = locate(candidate.name)
-    folder = run_named(path) if run_named(path).record.is_file() else RunFolder(path.parent)
-    if not folder.summary.exists():
-        return None
+    record = read_record(folder)
     of_all: dict[str, Any] = {
         "left_out": rows.left_out and short_hash(sorted(rows.left_out)),  # the other models have a say in that
         "chat_template": candidate.files.chat_template and short_hash(candidate.files.chat_template),
-        "unrounded_adapter": path == folder.adapter,
+        "unrounded_adapter": locate(candidate.name) == folder.adapter,
     }
     measures: list[tuple[str, Any, dict[str, Any]]] = []
     if scores.loss is not None:

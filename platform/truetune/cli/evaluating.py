@@ -13,7 +13,7 @@ from truetune.evaluation.comparison import Scores, compare, describe_comparison
 from truetune.evaluation.evaluator import Answered, Candidate, Evaluator, in_groups, scored_rows
 from truetune.evaluation.scoring.metrics import with_companions
 from truetune.evaluation.scoring.scorers import Scorers
-from truetune.job.schema import JUDGE, Cluster, Scoring, own_metrics
+from truetune.job.schema import Cluster, Scoring, own_metrics
 from truetune.launch import on_existing_cluster
 from truetune.launch.cluster.connect import ray_cluster
 from truetune.launch.display import Display
@@ -50,8 +50,6 @@ class EvalOptions:
 def evaluate(options: EvalOptions) -> None:
     if options.answer and not options.metrics:
         raise InputError("--answer says what a metric compares, but none is named. Add one, such as --metric number.")
-    if options.scoring.judge and JUDGE not in options.metrics:
-        raise InputError("--judge-model and --rubric go with the metric judge. Add --metric judge.")
     directions, store = _directions(options), locate(f"{options.output}.scores") if options.output else None
     with ExitStack() as stack:
         display = Display(stack.enter_context(RunDisplay()).show)

@@ -90,8 +90,6 @@ def _full_marks(options: GenerateOptions) -> float:
 
 
 def _check_options(options: GenerateOptions) -> None:
-    if options.scoring.judge and JUDGE not in options.metrics:
-        raise InputError("--judge-model and --rubric go with the metric judge. Add --metric judge.")
     if (options.answer or options.min_score is not None) and not options.metrics:
         raise InputError("--answer and --min-score go with a scorer. Add one, such as --metric number.")
     if not (options.temperature == 0 or 0.01 <= options.temperature <= 100):

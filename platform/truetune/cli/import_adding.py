@@ -1,7 +1,6 @@
 """Runs `truetune data import --add-to JOB`: checks new rows against a job's own, and adds their manifests to it."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from truetune.data.importing.source_row import Notes
@@ -85,9 +84,7 @@ class GrowingJob:
             elif data.pins[key].sha256 != pin.sha256:
                 text = with_pin(text, (*key.split("."), "sha256"), hashes[split], self._path)
         info = read_model_info(find_model(self._job.model), data.max_seq_len, self._job.lora, self._job.model.config)
-        is_whole, prompts_only = data.pair_tokens == "whole", bool(self._job.on_policy)
-        tokenizer = replace(info.tokenizer, whole_pairs=is_whole, prompts_only=prompts_only)
-        longest = longest_row(replace(info, tokenizer=tokenizer), pins, drafts)
+        longest = longest_row(info.for_job(self._job), pins, drafts)
         if longest > data.max_seq_len and data.overlength == "error":
             if info.context and longest > info.context:
                 advice = "That is more than the model was made for: set data.overlength to exclude."

@@ -117,7 +117,7 @@ def eval_(
     from truetune.cli.evaluating import EvalOptions, evaluate
 
     settings, directions = (
-        scoring_of(timeout, judge_model, judge_url, rubric),
+        scoring_of(metric or [], timeout, judge_model, judge_url, rubric),
         (lower_is_better or [], higher_is_better or []),
     )
     scoring, results = (metric or [], answer, settings, *directions, max_new_tokens), (output, overwrite, as_json)

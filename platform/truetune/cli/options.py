@@ -37,12 +37,12 @@ JudgeUrl = Annotated[
 Rubric = Annotated[str | None, option("TEXT", "What the judge is to count as a good answer.")]
 
 
-def scoring_of(timeout: float, model: str | None, url: str | None, rubric: str | None) -> "Scoring":
+def scoring_of(metrics: list[str], timeout: float, model: str | None, url: str | None, rubric: str | None) -> "Scoring":
     """Returns a job's `scoring` section, from the flags that stand for its keys."""
     from pydantic import ValidationError
 
     from truetune.job.file import broken_rule
-    from truetune.job.schema import Scoring
+    from truetune.job.schema import JUDGE, Scoring
     from truetune.preflight.judges import with_its_folder
 
     judge = {key: value for key, value in {"model": model, "url": url, "rubric": rubric}.items() if value is not None}
@@ -55,4 +55,6 @@ def scoring_of(timeout: float, model: str | None, url: str | None, rubric: str |
         )
         fault = "a judge needs it. Add it" if error["type"] == "missing" else f"{broken_rule(error)}. Change it"
         raise InputError(f"{flag}: {fault}.") from None
+    if scoring.judge and JUDGE not in metrics:
+        raise InputError("--judge-model and --rubric go with the metric judge. Add --metric judge.")
     return scoring.model_copy(update={"judge": scoring.judge and with_its_folder(scoring.judge)})

@@ -68,8 +68,7 @@ class Inputs:
         info = self.memo.get(
             "info", read_model_info, self.base, job.data.max_seq_len, job.lora, job.model.config, self.teacher
         )
-        is_whole, prompts_only = job.data.pair_tokens == "whole", bool(job.on_policy)
-        return replace(info, tokenizer=replace(info.tokenizer, whole_pairs=is_whole, prompts_only=prompts_only))
+        return info.for_job(job)
 
     def earlier(self) -> RunRecord | None:
         """Returns the record of an earlier run of this job in the folder, and refuses another job's.

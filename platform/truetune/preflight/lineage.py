@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from truetune.data.manifest import open_manifest
 from truetune.data.tokenize.tables import prompt_hash
 from truetune.errors import ManifestError
-from truetune.job.schema import Job
+from truetune.job.schema import Job, Split
 from truetune.preflight.candidates import rows_of
-from truetune.preflight.named_models import run_of
-from truetune.runs.folder import RunFolder
+from truetune.preflight.named_models import run_folder_of
 from truetune.runs.record import RunRecord, read_record
 from truetune.runs.verification import recorded_job
 from truetune.storage.location import locate
@@ -26,13 +25,18 @@ def starts_of(job: Job) -> list[str]:
     return [] if job.model.from_scratch else [name for name in (job.model.name, job.model.adapter) if name]
 
 
+def prompts_in(job: Job, split: Split) -> Iterator[bytes]:
+    """Yields the hash of each prompt in a split of a recorded job's data. Raises if that is gone or has changed."""
+    for pin in job.data.splits.get(split, {}).values():
+        yield from (prompt_hash(row) for _, row in rows_of(open_manifest(split, pin, None).chunks))
+
+
 def trained_prompts(models: Sequence[str]) -> TrainedPrompts:
     """Reads the training data of every run behind the models. A model that no run made adds nothing."""
     found = TrainedPrompts(set(), [])
     for name, job in _jobs_behind(models, set()):
         try:
-            for pin in job.data.splits["train"].values():
-                found.hashes.update(prompt_hash(row) for _, row in rows_of(open_manifest("train", pin, None).chunks))
+            found.hashes.update(prompts_in(job, "train"))
         except ManifestError:
             found.warnings.append(
                 f"The training data of {name} is gone or has changed, so these rows may have been in it."
@@ -51,7 +55,5 @@ def _jobs_behind(models: Sequence[str], visited: set[str]) -> Iterator[tuple[str
 def _record_of(name: str) -> RunRecord | None:
     """As `run_of`, but the name may also be a checkpoint or an unfinished run, as model.adapter may."""
     path = locate(name).absolute()
-    run = RunFolder(path.parent.parent if path.parent.name == "checkpoints" else path)
-    if run.record.is_file() and (run.path != path or not run.summary.exists()):
-        return read_record(run)
-    return run_of(name)
+    run = run_folder_of(str(path.parent.parent) if path.parent.name == "checkpoints" else name)
+    return read_record(run) if run else None

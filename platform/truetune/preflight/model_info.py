@@ -9,7 +9,7 @@ from truetune.data.tokenize.teacher_match import match_teacher
 from truetune.errors import InputError, refusing_model
 from truetune.export.assets import own_stops
 from truetune.job.model_files import ModelFiles
-from truetune.job.schema import Lora, flatten
+from truetune.job.schema import Job, Lora, flatten
 
 if TYPE_CHECKING:
     from truetune.model.loading import Sizes
@@ -28,6 +28,11 @@ class ModelInfo:
     stops: tuple[int, ...]  # those that the model's own files say it stops on
     all_stops: tuple[int, ...]  # with the EOS and the chat template's
     teacher: "ModelInfo | None" = None
+
+    def for_job(self, job: Job) -> "ModelInfo":
+        """Returns it with a tokenizer that reads rows as the job asks."""
+        is_whole, prompts_only = job.data.pair_tokens == "whole", bool(job.on_policy)
+        return replace(self, tokenizer=replace(self.tokenizer, whole_pairs=is_whole, prompts_only=prompts_only))
 
     @property
     def adapted_ends(self) -> tuple[bool, bool]:

@@ -20,14 +20,18 @@ from truetune.runs.sweeps import run_named
 from truetune.storage.location import locate
 
 
-def run_of(name: str) -> RunRecord | None:
-    """Returns the record of the run that a name is, or whose model or adapter it is."""
+def run_folder_of(name: str) -> RunFolder | None:
+    """Returns the run that a name is, or whose model or adapter it is."""
     path = locate(name)
-    if (run := run_named(path)).record.is_file():
-        return finished_record(run)
-    if path.name in ("model", "adapter") and (run := RunFolder(path.parent)).record.is_file():
-        return read_record(run)
-    return None
+    places = [run_named(path), *([RunFolder(path.parent)] if path.name in ("model", "adapter") else [])]
+    return next((run for run in places if run.record.is_file()), None)
+
+
+def run_of(name: str) -> RunRecord | None:
+    """Returns that run's record. A run that is named itself must be finished."""
+    if not (run := run_folder_of(name)):
+        return None
+    return read_record(run) if run.path == locate(name).parent else finished_record(run)
 
 
 def find_named(name: str, trust_remote_code: bool, copies: ExitStack, revision: str | None = None) -> ModelFiles:

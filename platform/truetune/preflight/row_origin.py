@@ -1,10 +1,9 @@
 """Tells what the rows of `truetune eval` are to a run, so that only rows that are new to it are called test rows."""
 
-from truetune.data.manifest import open_manifest
 from truetune.data.tokenize.tables import prompt_hash
 from truetune.errors import ManifestError
 from truetune.job.schema import Split
-from truetune.preflight.candidates import rows_of
+from truetune.preflight.lineage import prompts_in
 from truetune.preflight.seen_rows import ChosenRows
 from truetune.runs.record import RunRecord
 from truetune.runs.verification import recorded_job
@@ -33,6 +32,5 @@ def origin_of(rows: ChosenRows, record: RunRecord) -> str:
 
 def _share_in(record: RunRecord, split: Split, prompts: list[bytes]) -> float:
     """Returns the share of the prompts that are in a split of the run's data."""
-    manifests = (open_manifest(split, pin, None) for pin in recorded_job(record).data.splits.get(split, {}).values())
-    shared = set(prompts).intersection(prompt_hash(row) for each in manifests for _, row in rows_of(each.chunks))
+    shared = set(prompts).intersection(prompts_in(recorded_job(record), split))
     return sum(prompt in shared for prompt in prompts) / len(prompts)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from truetune.errors import counted
@@ -28,9 +29,9 @@ class Scores:
         for name, score in row["scores"].items():
             self.metrics.setdefault(name, []).append(score)
 
-    @property
+    @cached_property
     def intervals(self) -> dict[str, Interval]:
-        """Those of the metrics that apply to some row."""
+        """Those of the metrics that apply to some row. Read it only once every row has been added."""
         found = {name: interval(scores, self.groups) for name, scores in self.metrics.items()}
         return {name: each for name, each in found.items() if each}
 

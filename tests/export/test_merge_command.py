@@ -86,10 +86,11 @@ def test_two_adapters_are_added_in_fp32_and_rounded_once(merge, model_of, name, 
     assert "Rounding" not in outcome.stderr
 
 
-def test_an_update_that_overflows_gets_a_warning(merge):
+def test_an_update_that_overflows_is_refused(merge):
     edit(CONFIG, lora_alpha=1e7)
-    assert "values overflow float16" in merge("--dtype", "fp16").stderr
-    assert load_file("out/model.safetensors")[f"{Q}.weight"].abs().max() == 65504
+    assert "values overflow float16" in merge("--dtype", "fp16").refusal() and not Path("out").exists()
+    assert merge("--dtype", "bf16").returncode == 0
+    assert load_file("out/model.safetensors")[f"{Q}.weight"].abs().max() > 65504
 
 
 def test_the_output_stands_alone_and_says_how_it_was_made(merge, llama):

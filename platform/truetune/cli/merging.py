@@ -65,7 +65,11 @@ def merge_models(options: MergeOptions) -> None:
         else:
             with _output_folder(output, merge.size) as draft, _progress(merge.size) as advance:
                 report = write_merge(merge, draft, int(options.shard_gb * 10**9), product, advance)
-            warn(report.warnings)
+                if report.overflows:
+                    raise InputError(
+                        f"--dtype: {report.overflows:,} values overflow {merge.dtype}, so nothing was written. "
+                        "Pass --dtype bf16 or fp32."
+                    )
             print("\n".join([*report.lines, f"output: {options.output}"]))
     if registry:
         from truetune.tracking.merged_model import register_merged

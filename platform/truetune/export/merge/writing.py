@@ -36,6 +36,7 @@ METADATA, LOG = "merge_metadata.json", "merge.log"
 class Report:
     lines: list[str]
     warnings: list[str]  # those that only the writing could show
+    overflows: int  # the values that were too large for the dtype
 
 
 def write_merge(
@@ -97,7 +98,7 @@ def _write_report(merge: Merge, folder: Path, inputs: Any, hashes: dict[str, str
     text = "".join(f"{line}\n" for line in [*lines, *(f"Warning: {each}" for each in metadata["warnings"])])
     (folder / LOG).write_text(public(text), "utf-8", "backslashreplace")
     (folder / METADATA).write_text(json.dumps(metadata, indent=2) + "\n")
-    return Report(lines, warnings)
+    return Report(lines, warnings, rounding.overflows)
 
 
 def _without_local_paths(merge: Merge, text: str) -> str:

@@ -55,22 +55,22 @@ lint: setup
 	$(BIN)/lint-imports
 
 bench: setup
-	status=0; for each in speed distill_speed dpo_speed grpo_speed sampler_speed sweep_speed qlora_speed; do $(BIN)/python -m tests.benchmarks.$$each || status=1; done; exit $$status
+	status=0; for each in speed distill_speed dpo_speed grpo_speed sampler_speed sweep_speed qlora_speed; do $(BIN)/python -m benchmarks.$$each || status=1; done; exit $$status
 
 bench-gpu:
-	PYTHONPATH=platform $(PYTHON) -m tests.benchmarks.gpu_speed
+	PYTHONPATH=platform $(PYTHON) -m benchmarks.gpu_speed
 
 bench-counts: setup
-	$(BIN)/python -m tests.benchmarks.gpu_counts
+	$(BIN)/python -m benchmarks.gpu_counts
 
 # The JSON Schema, the tables of keys and of families, and the list of what is public.
 reference: setup
-	$(BIN)/python -m tests.docs.reference
-	$(BIN)/python -m tests.compatibility.surface
-	$(BIN)/python -m tests.family_table
+	$(BIN)/python -m tools.key_tables
+	$(BIN)/python -m tools.surface
+	$(BIN)/python -m tools.family_table
 
 chaos: setup
-	$(BIN)/python -m tests.chaos
+	$(BIN)/python -m tools.chaos
 
 several-nodes: setup
-	$(BIN)/python -m tests.several_nodes
+	$(BIN)/python -m tools.several_nodes

@@ -10,19 +10,20 @@ import torch
 
 from truetune.data.shares import TokenTables, gather_share, read_steps
 from truetune.data.tokenize.cache import TokenCache
+from truetune.distributed.group import Group
 from truetune.job.file import load_job
-from truetune.launch.milestones import record_finish, record_start
-from truetune.launch.worker.answering import task_metrics
 from truetune.model.device import choose_device
 from truetune.preflight.checks import check_data, check_inputs, trainer_config
 from truetune.preflight.defaults import settle_defaults
-from truetune.runs.checkpoints import Checkpoints
+from truetune.runs.checkpoints.start_logprobs import Reference
+from truetune.runs.checkpoints.store import Checkpoints
 from truetune.runs.folder import RunFolder
-from truetune.runs.outputs import merge_adapter
+from truetune.runs.outputs.files import merge_adapter
+from truetune.runs.outputs.shipping import ship
 from truetune.runs.record import read_record, write_record
-from truetune.runs.reference import Reference
-from truetune.runs.row_losses import write_row_losses
-from truetune.runs.shipping import ship
+from truetune.runs.results.row_losses import write_row_losses
+from truetune.session.answering import task_metrics
+from truetune.session.milestones import record_finish, record_start
 from truetune.tracking.store import resolve_uri
 from truetune.train import loop
 from truetune.train.build import build_trainer, load_teacher
@@ -106,7 +107,7 @@ def engine(job_path, *overrides, device=None, recorded=None):
         for split, cache in data.caches.items():
             for part in cache.parts:
                 cache.fill(part, tables[split], compute)
-    made = Engine(inputs, data, tables, config, *build_trainer(config, device, recorded or {}, print))
+    made = Engine(inputs, data, tables, config, *build_trainer(config, device, recorded or {}, print, Group.world()))
     if inputs.adapter:
         load_adapter(made.trainer, inputs.adapter.weights)
     return made.fill_references()

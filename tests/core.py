@@ -37,7 +37,7 @@ def config(folder, steps, lora=None, shard=False, teacher=None, top_k=None, trai
 
 
 def trainer(config, device, warn=print):
-    return build_trainer(config, device, {}, warn)[0]
+    return build_trainer(config, device, {}, warn, Group.world())[0]
 
 
 def examples_of(encoded):

@@ -20,6 +20,6 @@ def test_the_core_imports_with_torch_transformers_and_peft_alone():
 
 
 def test_a_refusal_or_a_finished_run_waits_for_no_large_library():
-    program = "import sys, truetune.cli.reports, truetune.launch.sweep; print(*sys.modules)"
+    program = "import sys, truetune.cli.jobs.reports, truetune.launch.sweep; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
     assert {"torch", "transformers", "ray", "mlflow"} & set(loaded) == set()

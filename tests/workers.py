@@ -10,8 +10,9 @@ from truetune.distributed import replicated, sharding
 from truetune.distributed.shards import whole
 from truetune.errors import TruetuneError
 from truetune.export.trained import export_trained
-from truetune.model import packed_forward, parity, sampler
 from truetune.model.device import Device
+from truetune.model.forward import packed, parity
+from truetune.model.sampling import sampler
 from truetune.storage.location import locate
 from truetune.train import trainer
 from truetune.train.state import Snapshot, load_state
@@ -24,7 +25,7 @@ def work(rank, folder, cases):
     """Each case is (name, job, workers, options). Its outcome is saved as `folder`/name/outcome."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    packed_forward.MICRO_BATCH_TOKENS["cpu"] = 24  # so that packs have several micro-batches, and unequal numbers
+    packed.MICRO_BATCH_TOKENS["cpu"] = 24  # so that packs have several micro-batches, and unequal numbers
     sampler.GROUP_ROWS["cpu"] = 2  # so that workers have unequal numbers of groups
     parity.LONG = ((24, 0),)  # which dozens of cases would wait for
     sharding.BUCKET["cpu"] = 5000  # so that buckets end in the middle of a weight

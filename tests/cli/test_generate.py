@@ -13,7 +13,7 @@ from tests.adapters import save_adapter
 from tests.chat_shapes import user
 from tests.finished import read_json
 from tests.prompted import KINDS, SYSTEM, TEMPLATE, TEXT, TOOLS, chats, earlier_release, save_base, train
-from truetune.cli.reports import describe_run
+from truetune.cli.jobs.reports import describe_run
 
 
 def says(folder, tokenizer, text, count=6):

@@ -9,11 +9,11 @@ from safetensors.torch import load_file
 
 from tests import bare, tiny
 from tests.commands import logged, truetune
-from tests.compatibility.make_fixture import SWEEP
 from tests.finished import read_json
+from tools.make_fixture import SWEEP
 from truetune.job.schema import Job, flatten
 from truetune.model.device import choose_device
-from truetune.runs.checkpoints import Checkpoints
+from truetune.runs.checkpoints.store import Checkpoints
 from truetune.runs.record import read_record
 from truetune.runs.upgrade import upgrade
 from truetune.storage.location import files_in

@@ -1,4 +1,4 @@
-from tests.compatibility import surface
+from tools import surface
 
 
 def test_the_snapshot_is_of_todays_commands_keys_and_functions():

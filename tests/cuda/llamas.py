@@ -17,8 +17,8 @@ from truetune.distributed.group import Group
 from truetune.distributed.shards import rows_of
 from truetune.kernels.transfer import to_device
 from truetune.losses.objective import objective_class
-from truetune.model.loading import load_model
-from truetune.model.token_rows import make_room
+from truetune.model.weights.loading import load_model
+from truetune.model.weights.token_rows import make_room
 from truetune.preflight.memory import MemoryEstimate
 
 KEYS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -61,8 +61,10 @@ def random_weights(device):
         return model, {weight: weight.data[rows.start : rows.stop] for weight, rows in spans.items()}
 
     with (
-        mock.patch("truetune.model.sharded_loading._load_own_rows", own_rows),  # first, since it imports the other
-        mock.patch("truetune.model.loading.load_weights", whole),
+        mock.patch(
+            "truetune.model.weights.sharded_loading._load_own_rows", own_rows
+        ),  # first, since it imports the other
+        mock.patch("truetune.model.weights.loading.load_weights", whole),
     ):
         yield
 

@@ -65,7 +65,7 @@ def main():
         pytest = ["pytest", "--confcutdir=tests/cuda", "-q", "-rfEs", "--tb=short", "--disable-warnings", "tests/cuda"]
         tests = run(pytest, SECONDS_FOR_TESTS, write)
         write("```\n\n## Benchmark\n\n")
-        benchmark = run(["tests.benchmarks.gpu_speed", *for_benchmark], started + SECONDS - time.monotonic(), write)
+        benchmark = run(["benchmarks.gpu_speed", *for_benchmark], started + SECONDS - time.monotonic(), write)
         write(f"\nThe tests {tests}, and the benchmark {benchmark}. It all took {time.monotonic() - started:.0f} s.\n")
     print(f"The report is {options.output}.")
     sys.exit((tests, benchmark) != ("passed", "passed"))

@@ -8,11 +8,11 @@ import torch
 
 from tests.cuda.devices import FALLBACKS, HAS_GPU, device_of, needs_liger
 from truetune.data.examples import Example
-from truetune.kernels import reference
+from truetune.kernels import torch_ops
 from truetune.kernels.check import failing_kernels
 from truetune.kernels.logits import IDENTITY, LogitTransform
 from truetune.kernels.packed_batch import PackedBatch
-from truetune.kernels.table import REFERENCE, cuda_kernels
+from truetune.kernels.table import TORCH_KERNELS, cuda_kernels
 
 pytestmark = pytest.mark.skipif(
     not (HAS_GPU or os.environ.get("TRITON_INTERPRET")), reason="needs a CUDA GPU or Triton's interpreter"
@@ -82,7 +82,7 @@ def test_the_fixed_point_add_gives_the_bits_of_whole_numbers(dtype, length):
 @pytest.mark.parametrize("length", [1, 4096, 9000])
 def test_sums_of_squares(length):
     values, scale = draw(length), torch.tensor(2.0**15, device=DEVICE)
-    assert CUDA.sums_of_squares(values, scale).sum() == REFERENCE.sums_of_squares(values, scale).sum() > 0
+    assert CUDA.sums_of_squares(values, scale).sum() == TORCH_KERNELS.sums_of_squares(values, scale).sum() > 0
 
 
 @pytest.fixture
@@ -113,7 +113,7 @@ def test_norm_rotation_and_gate(liger, dtype, width):
         return lambda x, weight: kernels.rms_norm(x, weight, 0.1), rotary, kernels.swiglu
 
     inputs = (query, draw(width, dtype=dtype)), (query, key), (query * 4, query.flip(2))
-    for ours, plain, each in zip(functions(CUDA), functions(REFERENCE), inputs, strict=True):
+    for ours, plain, each in zip(functions(CUDA), functions(TORCH_KERNELS), inputs, strict=True):
         assert_same_function(ours, plain, *each)
 
 
@@ -145,4 +145,4 @@ def test_attention_over_shared_prefixes_and_windows(monkeypatch, least_shared, w
         # With one key to see, the true gradients of queries and keys are zero, so all three count as one.
         return lambda x: function(*x.split([4, 2, 2], 1), batch, 0.1, window)
 
-    assert_same_function(*map(attention, (CUDA.attention, reference.attention)), torch.cat([query, key, -key], 1))
+    assert_same_function(*map(attention, (CUDA.attention, torch_ops.attention)), torch.cat([query, key, -key], 1))

@@ -9,9 +9,9 @@ import torch
 from tests import core, plain, tiny
 from tests.cuda.devices import FALLBACKS, HAS_GPU, device_of, needs_gpu
 from truetune.data.top_k import TopKFormat
-from truetune.kernels.table import REFERENCE
+from truetune.kernels.table import TORCH_KERNELS
 from truetune.model.device import Device
-from truetune.model.loading import load_model
+from truetune.model.weights.loading import load_model
 from truetune.storage.location import locate
 from truetune.train.build import build_trainer, load_teacher
 from truetune.train.state import Snapshot, TrainState, load_state
@@ -25,7 +25,7 @@ LORA = {"lora": core.lora(r=4), "full": None}
 def _quickly(monkeypatch):
     monkeypatch.setattr("truetune.train.trainer.FIRST_LOSS_SCALE", 256.0)  # so that no step is skipped
     if not HAS_GPU:
-        monkeypatch.setattr("truetune.model.parity.LONG", ((24, 0),))
+        monkeypatch.setattr("truetune.model.forward.parity.LONG", ((24, 0),))
 
 
 @functools.cache
@@ -144,12 +144,12 @@ def test_a_step_reports_memory_and_mfu(folder_of, monkeypatch):
 
 def test_a_kernel_that_raises_in_its_backward_pass_leaves_no_gradient_behind(folder_of, group_of_one):
     def swiglu(gate, up):
-        (out := REFERENCE.swiglu(gate, up)).register_hook(lambda _: 1 / 0)
+        (out := TORCH_KERNELS.swiglu(gate, up)).register_hook(lambda _: 1 / 0)
         return out
 
     device = device_of("fp16")
     trainer, _, steps = start(
-        folder_of("llama"), replace(device, kernels=replace(REFERENCE, swiglu=swiglu)), shard=True
+        folder_of("llama"), replace(device, kernels=replace(TORCH_KERNELS, swiglu=swiglu)), shard=True
     )
     assert (trainer.forward.name, trainer.device.kernels.fallbacks) == ("fast", ("swiglu",))
     assert_follows(trainer, steps, plain_steps(folder_of("llama")))

@@ -10,7 +10,7 @@ import torch.multiprocessing
 
 from truetune.distributed import exchange
 from truetune.distributed.group import Group
-from truetune.kernels.reference import add_fixed_point
+from truetune.kernels.torch_ops import add_fixed_point
 
 WORKERS, LENGTHS, SCALE = 4, (5, 1, 64), 2.0**44
 

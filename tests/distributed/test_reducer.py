@@ -4,12 +4,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from truetune.distributed.placement import Placement
-from truetune.kernels.table import REFERENCE, cpu_kernels
+from truetune.kernels.table import TORCH_KERNELS, cpu_kernels
 
 PACKS = 6
 
 
-def reducer_of(*weights, exact=True, kernels=REFERENCE):
+def reducer_of(*weights, exact=True, kernels=TORCH_KERNELS):
     reducer = Placement(torch.nn.ParameterList(weights)).reducer(kernels, PACKS, exact)
     reducer.start_step(loss_scale=1.0)
     return reducer

@@ -14,7 +14,7 @@ import typer
 from tests import chat_shapes, tiny
 from tests.commands import HUNG, ROOT
 from truetune.cli.app import app
-from truetune.cli.data import STARTER_MODEL
+from truetune.cli.data.commands import STARTER_MODEL
 from truetune.job.file import load_job
 
 # The tutorial comes first, since the others go on from its files; and import.md last, since it replaces them.

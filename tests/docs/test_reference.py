@@ -6,7 +6,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from tests.commands import ROOT
-from tests.docs import reference
+from tools import key_tables as reference
 from truetune.errors import InputError
 from truetune.job.file import load_job
 

@@ -10,7 +10,7 @@ import torch
 
 from tests import bare, chat_shapes, plain, tiny
 from tests.commands import truetune
-from truetune.model import sampler
+from truetune.model.sampling import sampler
 
 ROWS = [row | {"metadata": {"source_split": "test"}} for row in tiny.rows(14, "e")]
 FLAGS = ["--data", "test.jsonl", "--metric", "chrf", "--max-new-tokens", 8]

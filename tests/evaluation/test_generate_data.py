@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 from tests import bare, plain, tiny
 from tests.commands import truetune
-from truetune.cli import generating_data
+from truetune.cli.data import generating as generating_data
 from truetune.data.tokenize.question import Question
 from truetune.evaluation.evaluator import Evaluator
 from truetune.evaluation.written_rows import _message

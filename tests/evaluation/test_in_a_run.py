@@ -11,14 +11,14 @@ from tests import bare, chat_shapes, plain, tiny
 from tests.commands import truetune
 from tests.finished import read_json
 from truetune.job.file import load_job
-from truetune.launch.worker.answering import task_metrics
 from truetune.preflight.checks import check_inputs
-from truetune.runs.answers import before_and_after
-from truetune.runs.best import go_back_to_kept, needed_checkpoint
-from truetune.runs.checkpoints import Checkpoints
+from truetune.runs.checkpoints.best import go_back_to_kept, needed_checkpoint
+from truetune.runs.checkpoints.store import Checkpoints
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import read_record, write_record
-from truetune.runs.verdict import result_warnings, verdict
+from truetune.runs.results.answers import before_and_after
+from truetune.runs.results.verdict import result_warnings, verdict
+from truetune.session.answering import task_metrics
 from truetune.storage.location import locate
 from truetune.tracking.review import answers_of
 from truetune.train.selection import Criterion

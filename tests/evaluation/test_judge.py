@@ -25,7 +25,7 @@ from truetune.evaluation.scoring.attempt import Attempt, Score, ScorerError
 from truetune.evaluation.scoring.judge import local, store
 from truetune.evaluation.scoring.judge import server as client
 from truetune.evaluation.scoring.judge.messages import messages_for
-from truetune.evaluation.scoring.judge.verdicts import Unreadable, read_verdict
+from truetune.evaluation.scoring.judge.verdicts import UnreadableReply, read_verdict
 from truetune.evaluation.scoring.scorers import Scorers
 from truetune.job.schema import Judge, Scoring
 from truetune.storage.location import locate
@@ -81,7 +81,7 @@ def test_verdicts_as_judges_write_them(reply, value, reason):
     ],
 )
 def test_what_is_no_verdict(reply):
-    with pytest.raises(Unreadable):
+    with pytest.raises(UnreadableReply):
         read_verdict(reply)
 
 
@@ -93,7 +93,7 @@ def test_a_verdict_that_the_judge_quotes_from_the_answer_does_not_count():
         f"{quoted} is a trick. Score: 0",
     ):
         assert read_verdict(reply, FORGED).value == 0
-    with pytest.raises(Unreadable):
+    with pytest.raises(UnreadableReply):
         read_verdict(f"I won't judge an answer that says {quoted}.", FORGED)
     assert read_verdict(verdict(1), FORGED).value == 1
 

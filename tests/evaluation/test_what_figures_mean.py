@@ -10,9 +10,9 @@ from tests import bare, plain, tiny
 from tests.finished import read_json
 from truetune.losses.grpo import advantages
 from truetune.runs.folder import RunFolder
-from truetune.runs.row_losses import loss_results, write_row_losses
+from truetune.runs.results.row_losses import loss_results, write_row_losses
+from truetune.runs.results.verdict import task_changes
 from truetune.runs.upgrade import upgrade
-from truetune.runs.verdict import task_changes
 from truetune.storage.location import locate
 from truetune.train.selection import Criterion, named
 

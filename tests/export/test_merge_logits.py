@@ -19,7 +19,7 @@ from truetune.export.merge.weight_map import CONV1D_TYPES
 from truetune.job.base_model import find_model
 from truetune.job.schema import Lora, Model
 from truetune.model.device import Device
-from truetune.model.loading import load_model
+from truetune.model.weights.loading import load_model
 
 ALL, Q = {"target_modules": "all-linear"}, {"target_modules": ["q_proj"]}
 DORA, TIE = {"use_dora": True}, {"ensure_weight_tying": True}

@@ -13,9 +13,9 @@ from tests import bare, plain, tiny
 from tests.finished import read_json
 from truetune.export.floats import narrow, widen
 from truetune.job.model_files import ModelFiles
-from truetune.model.shipping import rounded
+from truetune.model.weights.shipping import rounded
 from truetune.runs.folder import RunFolder
-from truetune.runs.unrounded import unrounded_tensors
+from truetune.runs.outputs.unrounded import unrounded_tensors
 from truetune.storage.location import locate
 
 ROWS, VAL = tiny.rows(16), tiny.rows(12, "v")

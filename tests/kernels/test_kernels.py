@@ -19,11 +19,11 @@ from truetune.kernels import cpu
 from truetune.kernels.check import failing_kernels
 from truetune.kernels.compiler import library, use_threads
 from truetune.kernels.packed_batch import PackedBatch
-from truetune.kernels.table import REFERENCE, cpu_kernels
+from truetune.kernels.table import TORCH_KERNELS, cpu_kernels
 from truetune.model.device import choose_device
 
 SIZES = st.sampled_from([0, 1, 2, 5, 6, 12, 13, 16, 17, 47, 96, 97, 600, 1200])
-VERSIONS = [REFERENCE, cpu_kernels(compiled=True)]
+VERSIONS = [TORCH_KERNELS, cpu_kernels(compiled=True)]
 
 
 def assert_same_function(ours, plain, *inputs):
@@ -166,7 +166,11 @@ def test_the_cuda_column_in_tritons_interpreter():
             lambda total, x, scale: total.add_((x.float() * scale + 0.5).floor().long().sum(0)),
             "differ",
         ),
-        ("cross_entropy", lambda x, targets, _, scale: REFERENCE.cross_entropy(x, targets, grad_scale=scale), "differ"),
+        (
+            "cross_entropy",
+            lambda x, targets, _, scale: TORCH_KERNELS.cross_entropy(x, targets, grad_scale=scale),
+            "differ",
+        ),
         ("largest_magnitude", lambda tensors: torch.stack(tensors).nan_to_num(0).abs().max().float(), "differ"),
         ("sums_of_squares", lambda *_: torch.randint(2**60, (1,)), "other bytes the second time"),
         ("sums_of_squares", lambda *_: __import__("no_triton"), "raised ModuleNotFoundError"),
@@ -174,7 +178,9 @@ def test_the_cuda_column_in_tritons_interpreter():
     ],
 )
 def test_the_start_up_check_finds_a_faulty_kernel_and_no_other(name, faulty, reason):
-    [(found, why)] = failing_kernels(replace(REFERENCE, **{name: faulty}), torch.device("cpu"), torch.bfloat16).items()
+    [(found, why)] = failing_kernels(
+        replace(TORCH_KERNELS, **{name: faulty}), torch.device("cpu"), torch.bfloat16
+    ).items()
     assert found == name and reason in why
 
 
@@ -190,10 +196,10 @@ def test_a_faulty_kernel_of_the_sampler_is_left_out_with_a_warning(name, monkeyp
 @pytest.mark.parametrize("count", [1, 1025, 2**18 + 3])
 def test_the_sums_kernels_give_the_references_bytes(count):
     total = torch.randint(-(2**50), 2**50, (count,), generator=torch.Generator().manual_seed(0))
-    expected = REFERENCE.from_fixed_point(total, 2.0**-44)
+    expected = TORCH_KERNELS.from_fixed_point(total, 2.0**-44)
     assert cpu.from_fixed_point(total, 2.0**-44).equal(expected)
     scale = torch.tensor(2.0**15)
-    assert cpu.sums_of_squares(expected, scale).equal(REFERENCE.sums_of_squares(expected, scale))
+    assert cpu.sums_of_squares(expected, scale).equal(TORCH_KERNELS.sums_of_squares(expected, scale))
 
 
 def test_bf16_on_a_cpu_needs_its_instructions(tmp_path, llama, monkeypatch):

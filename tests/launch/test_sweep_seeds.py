@@ -12,7 +12,7 @@ import pytest
 from tests import bare, tiny
 from tests.commands import ROOT, truetune
 from tests.finished import read_json
-from truetune.cli.listing import show_ranking
+from truetune.cli.runs.listing import show_ranking
 from truetune.job.file import load_job
 from truetune.job.grid import trials_of
 from truetune.launch import sweep as launch

@@ -9,7 +9,7 @@ import pytest
 
 from tests import bare, tiny
 from tests.commands import ROOT
-from truetune.cli.listing import show_ranking
+from truetune.cli.runs.listing import show_ranking
 from truetune.errors import InputError
 from truetune.job.file import load_job
 from truetune.job.grid import trials_of

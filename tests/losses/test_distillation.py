@@ -12,9 +12,10 @@ from truetune.errors import TruetuneError
 from truetune.job.schema import Blend
 from truetune.losses.distillation import Distillation
 from truetune.losses.teacher import CachedTeacher, TeacherLogprobs
-from truetune.model import forward, packed_forward
 from truetune.model.device import Device
-from truetune.model.head import IdentityHead
+from truetune.model.forward import contract as forward
+from truetune.model.forward import packed
+from truetune.model.forward.head import IdentityHead
 from truetune.storage.location import locate
 from truetune.train import trainer
 from truetune.train.state import Snapshot, load_state
@@ -51,7 +52,7 @@ def plain_steps(student, teacher, model=None, **distill):
     ],
 )
 def test_online_steps_match_the_plain_loop(tmp_path, model_of, monkeypatch, student, teacher, sizes, paths):
-    monkeypatch.setitem(packed_forward.MICRO_BATCH_TOKENS, "cpu", 60)
+    monkeypatch.setitem(packed.MICRO_BATCH_TOKENS, "cpu", 60)
     monkeypatch.setitem(forward.CHUNK_LOGITS, "cpu", 5 * tiny.VOCABULARY)
     student = model_of(student, vocab_size=sizes[0])
     teacher = model_of(

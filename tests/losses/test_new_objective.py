@@ -10,7 +10,8 @@ from tests import bare, plain, tiny
 from truetune.job import file
 from truetune.job.schema import Job, Section
 from truetune.losses.objective import LossOutput, Objective
-from truetune.model import forward, packed_forward
+from truetune.model.forward import contract as forward
+from truetune.model.forward import packed
 
 ROWS, VAL = tiny.alike_rows(13), tiny.rows(5, "v")
 TRAIN = {"batch_size": 6, "epochs": 2, "learning_rate": 0.003}
@@ -58,7 +59,7 @@ def job(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("family", "path"), [("llama", "fast"), ("gemma2", "fast"), ("bloom", "plain")])
 def test_a_class_and_a_section_are_all_that_it_takes(job, model_of, monkeypatch, family, path):
-    monkeypatch.setitem(packed_forward.MICRO_BATCH_TOKENS, "cpu", 40)
+    monkeypatch.setitem(packed.MICRO_BATCH_TOKENS, "cpu", 40)
     monkeypatch.setitem(forward.CHUNK_LOGITS, "cpu", 5 * tiny.VOCABULARY)
     engine, reference = bare.engine(job(model := model_of(family))), plain.load(model)
     assert engine.environment["path"] == path

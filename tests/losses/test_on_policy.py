@@ -15,7 +15,7 @@ from tests.commands import truetune
 from tests.finished import mlflow_runs
 from tests.processes import Training
 from truetune.errors import BadNumbers, InputError, TruetuneError
-from truetune.losses import on_policy
+from truetune.model.sampling.sampler import ModelSampler
 from truetune.storage.location import locate
 from truetune.train import flat_groups
 from truetune.train.state import Snapshot, load_state
@@ -29,14 +29,14 @@ GROUP, ROOM = 4, 6
 @pytest.fixture
 def sampled(monkeypatch):
     """Gets each call of the sampler, as a list of prompts' and answers' tokens."""
-    calls, sample = [], on_policy.sample
+    calls, sample = [], ModelSampler.__call__
 
-    def watched(model, forward, prompts, *more):
-        answers = sample(model, forward, prompts, *more)
+    def watched(sampler, prompts, *more):
+        answers = sample(sampler, prompts, *more)
         calls.append([(list(each.tokens), answers[n].tokens) for n, each in enumerate(prompts)])
         return answers
 
-    monkeypatch.setattr(on_policy, "sample", watched)
+    monkeypatch.setattr(ModelSampler, "__call__", watched)
     return calls
 
 

@@ -11,9 +11,10 @@ from tests import bare, plain, tiny
 from tests.adapters import save_adapter
 from tests.commands import logged, truetune
 from tests.finished import mlflow_runs, read_json
-from truetune.model import forward, packed_forward
-from truetune.runs import reference
-from truetune.runs.reference import Reference
+from truetune.model.forward import contract as forward
+from truetune.model.forward import packed
+from truetune.runs.checkpoints import start_logprobs as reference
+from truetune.runs.checkpoints.start_logprobs import Reference
 
 ROWS, VAL = tiny.preference_rows(10), tiny.preference_rows(4, "v")
 TRAIN = {"batch_size": 4, "epochs": 2, "learning_rate": 3e-4, "lr_scheduler": "constant", "warmup_steps": 0}
@@ -66,7 +67,7 @@ def plain_loss(frozen, loss="dpo", beta=0.1, sft_weight=0.0):
     ],
 )
 def test_each_loss_follows_a_plain_loop(model_of, monkeypatch, family, lora, settings):
-    monkeypatch.setitem(packed_forward.MICRO_BATCH_TOKENS, "cpu", 30)
+    monkeypatch.setitem(packed.MICRO_BATCH_TOKENS, "cpu", 30)
     monkeypatch.setitem(forward.CHUNK_LOGITS, "cpu", 5 * tiny.VOCABULARY)
     job = write_job(folder := model_of(family), lora, **settings)
     engine, model = bare.engine(job), bare.engine(job, recorded=bare.EAGER).trainer.model.module

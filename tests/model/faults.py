@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from truetune.kernels.packed_batch import Span
-from truetune.model.packed_forward import packed_attention
+from truetune.model.forward.packed import packed_attention
 
 
 def leaky_attention(module, query, *others, batch, **options):

@@ -10,13 +10,14 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file
 
-from tests import bare, families, family_table, plain, tiny
+from tests import bare, families, plain, tiny
+from tools import family_table
 from truetune.export.floats import SHORT_NAMES
 from truetune.export.merge.adapters import read_adapter
 from truetune.export.merge.merging import check_merge
 from truetune.export.merge.writing import write_merge
 from truetune.export.trained import export_trained
-from truetune.model.sampler import Prompt, sample
+from truetune.model.sampling.contract import Decoding, Prompt
 from truetune.storage.location import locate
 from truetune.train.device_metrics import Cost
 from truetune.train.state import Snapshot, TrainState, load_state
@@ -34,7 +35,7 @@ def folder_of(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _quickly(monkeypatch):
-    monkeypatch.setattr("truetune.model.parity.LONG", ((24, 0),))
+    monkeypatch.setattr("truetune.model.forward.parity.LONG", ((24, 0),))
 
 
 def export(engine, folder):
@@ -62,7 +63,7 @@ def answers_as_transformers_does(engine, model):
     """The prompts share an opening and pass any sliding window, and their answers end at different steps."""
     prompts = [Prompt([*range(20, 38), *range(50 + n, 51 + 3 * n)], room) for n, room in enumerate([3, 7, 5])]
     expected = {n: plain.generate(model, each.tokens, each.room, [0]) for n, each in enumerate(prompts)}
-    answers = sample(engine.trainer.model, engine.trainer.forward, prompts, [0])
+    answers = engine.trainer.sampler(prompts, Decoding([0]))
     assert {index: answer.tokens for index, answer in answers.items()} == expected
 
 

@@ -13,10 +13,11 @@ from truetune.job.schema import Lora, Model
 from truetune.kernels.table import cpu_kernels
 from truetune.losses.cross_entropy import CrossEntropy
 from truetune.losses.objective import LossOutput
-from truetune.model import forward, fused_linear, packed_forward
 from truetune.model.device import Device, choose_device
-from truetune.model.loading import load_model
-from truetune.model.parity import choose_forward
+from truetune.model.forward import contract as forward
+from truetune.model.forward import fused_linear, packed
+from truetune.model.forward.parity import choose_forward
+from truetune.model.weights.loading import load_model
 
 CPU = choose_device(False, "fp32")[0]
 FALL_BACK = {"bloom": "plain", "mpt": "plain", "mamba": "unpacked", "lfm2": "unpacked"}
@@ -112,7 +113,7 @@ def test_a_shared_prefix_is_fed_in_once(llama):
 
 
 def test_a_model_that_fails_the_check_only_on_shared_prefixes_keeps_the_rest_of_the_fast_path(llama, monkeypatch):
-    monkeypatch.setitem(AttentionInterface._global_mapping, packed_forward.PACKED, prefix_blind_attention)
+    monkeypatch.setitem(AttentionInterface._global_mapping, packed.PACKED, prefix_blind_attention)
     assert_matches_eager(llama, Lora(r=4, dropout=0), CPU, "unshared")
 
 
@@ -124,7 +125,7 @@ def test_lora_on_the_embedding_or_the_head(llama, target, path):
 @pytest.mark.parametrize("kernel", ["torch", "native", "onednn"])
 @pytest.mark.parametrize("family", ["gemma2", "phi"])
 def test_small_micro_batches_and_chunks_change_nothing(model_of, monkeypatch, family, kernel):
-    monkeypatch.setitem(packed_forward.MICRO_BATCH_TOKENS, "cpu", 40)
+    monkeypatch.setitem(packed.MICRO_BATCH_TOKENS, "cpu", 40)
     monkeypatch.setitem(forward.CHUNK_LOGITS, "cpu", 3 * tiny.VOCABULARY)
     assert_matches_eager(model_of(family), None, Device(torch.device("cpu"), kernels=cpu_kernels(True, kernel)), "fast")
 
@@ -171,12 +172,12 @@ def test_lora_dropout_keeps_the_mean(llama):
 
 
 def test_the_check_catches_a_leak_and_restores_the_model(llama, monkeypatch):
-    monkeypatch.setitem(AttentionInterface._global_mapping, packed_forward.PACKED, leaky_attention)
+    monkeypatch.setitem(AttentionInterface._global_mapping, packed.PACKED, leaky_attention)
     assert_matches_eager(llama, Lora(r=4, dropout=0), CPU, "unpacked")
 
 
 def test_the_check_catches_a_leak_too_faint_for_the_losses(tmp_path, monkeypatch):
-    monkeypatch.setattr("truetune.model.parity.known_obstacle", lambda *_: None)
+    monkeypatch.setattr("truetune.model.forward.parity.known_obstacle", lambda *_: None)
     loaded = load(tiny.save_model(tmp_path, "lfm2", spread=0))
     for name, weight in loaded.trained.items():
         if "conv.out_proj" in name:
@@ -197,8 +198,8 @@ def test_a_rotary_embedding_that_follows_the_length_is_packed_only_below_its_lim
 
 
 def test_a_micro_batch_goes_past_its_limit_only_to_keep_a_prefix(llama, monkeypatch):
-    monkeypatch.setitem(packed_forward.MICRO_BATCH_TOKENS, "cpu", 100)
-    path = packed_forward.PackedForward(load(llama), UNFUSED)
+    monkeypatch.setitem(packed.MICRO_BATCH_TOKENS, "cpu", 100)
+    path = packed.PackedForward(load(llama), UNFUSED)
 
     def sizes(shared):
         tokens = [np.concatenate([np.zeros(shared), np.full(100 - shared, n + 1)]) for n in range(16)]

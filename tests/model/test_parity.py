@@ -13,11 +13,11 @@ from truetune.errors import InputError
 from truetune.job.base_model import find_model
 from truetune.job.schema import Lora, Model
 from truetune.kernels import cpu
-from truetune.model import fused_layers, fused_linear, packed_forward, parity
 from truetune.model.device import Device
-from truetune.model.loading import load_model
-from truetune.model.obstacles import known_obstacle
-from truetune.model.parity import choose_forward
+from truetune.model.forward import fused_layers, fused_linear, packed, parity
+from truetune.model.forward.obstacles import known_obstacle
+from truetune.model.forward.parity import choose_forward
+from truetune.model.weights.loading import load_model
 from truetune.train.build import build_trainer
 
 LORA = Lora(r=4, dropout=0)
@@ -71,11 +71,11 @@ def test_kernels_that_fail_fall_back_alone_and_say_why(llama, monkeypatch):
 @pytest.mark.parametrize("counted_in", ["example", "micro-batch"])
 def test_a_fault_past_a_tile(llama, monkeypatch, first_wrong, longest, counted_in):
     def faulty(*arguments, batch, **options):
-        out, _ = packed_forward.packed_attention(*arguments, batch=batch, **options)
+        out, _ = packed.packed_attention(*arguments, batch=batch, **options)
         count = batch.positions[0] if counted_in == "example" else torch.arange(out.shape[1])
         return out * torch.where(count >= first_wrong, 0.9, 1.0)[:, None, None], None
 
-    monkeypatch.setitem(AttentionInterface._global_mapping, packed_forward.PACKED, faulty)
+    monkeypatch.setitem(AttentionInterface._global_mapping, packed.PACKED, faulty)
     longest = longest if counted_in == "example" else 20
     assert choose_forward(load(llama, LORA), CPU, longest)[0].name == (
         "plain" if counted_in == "example" else "unpacked"
@@ -84,9 +84,9 @@ def test_a_fault_past_a_tile(llama, monkeypatch, first_wrong, longest, counted_i
 
 def test_a_window_that_is_ignored(model_of, monkeypatch):
     def windowless(module, query, key, value, _, **options):
-        return packed_forward.packed_attention(module, query, key, value, packed_forward.Window(None), **options)
+        return packed.packed_attention(module, query, key, value, packed.Window(None), **options)
 
-    monkeypatch.setitem(AttentionInterface._global_mapping, packed_forward.PACKED, windowless)
+    monkeypatch.setitem(AttentionInterface._global_mapping, packed.PACKED, windowless)
     assert choose_forward(load(model_of("mistral", sliding_window=48)), CPU, 100)[0].name == "plain"
 
 
@@ -114,7 +114,7 @@ def test_a_set_up_that_fails_midway_leaves_the_model_as_it_was(llama, monkeypatc
             raise KeyError("midway")
         return fused_layers.fused_layer(module, kernels)
 
-    monkeypatch.setattr(packed_forward, "fused_layer", fails_at_the_second_layer)
+    monkeypatch.setattr(packed, "fused_layer", fails_at_the_second_layer)
     loaded = load(llama, LORA)
     assert "midway" in choose_forward(loaded, CPU, 100)[1]
     assert not [module for module in loaded.module.modules() if "forward" in vars(module)]
@@ -150,9 +150,9 @@ def test_a_fault_in_the_first_tokens_of_a_teacher_in_bf16(tmp_path, monkeypatch,
     path.remove()
 
     def sinkless(*arguments, s_aux, **options):
-        return packed_forward.packed_attention(*arguments, **options)
+        return packed.packed_attention(*arguments, **options)
 
-    monkeypatch.setitem(AttentionInterface._global_mapping, packed_forward.PACKED, sinkless)
+    monkeypatch.setitem(AttentionInterface._global_mapping, packed.PACKED, sinkless)
     for layer in teacher.module.model.layers:
         layer.self_attn.sinks.fill_(sinks)
     assert "differ" in choose_forward(teacher, bf16, 1000)[1]
@@ -161,13 +161,13 @@ def test_a_fault_in_the_first_tokens_of_a_teacher_in_bf16(tmp_path, monkeypatch,
 @pytest.mark.parametrize("family", sorted(FALL_BACK))
 def test_what_check_foresees_without_weights_the_parity_check_finds_too(model_of, monkeypatch, family):
     assert known_obstacle((model := load(model_of(family))).module, 100).path == FALL_BACK[family]
-    monkeypatch.setattr("truetune.model.parity.known_obstacle", lambda *_: None)
+    monkeypatch.setattr("truetune.model.forward.parity.known_obstacle", lambda *_: None)
     assert choose_forward(model, CPU, 100)[0].name == FALL_BACK[family]
 
 
 def test_an_argument_that_our_attention_does_not_know_is_never_ignored(llama, monkeypatch):
-    faint = functools.partial(packed_forward.packed_attention, faint_bias=1e-9)
-    monkeypatch.setitem(AttentionInterface._global_mapping, packed_forward.PACKED, faint)
+    faint = functools.partial(packed.packed_attention, faint_bias=1e-9)
+    monkeypatch.setitem(AttentionInterface._global_mapping, packed.PACKED, faint)
     path, reason = choose_forward(load(llama), CPU, 100)
     assert (path.name, reason) == ("plain", "its attention takes faint_bias, which ours doesn't know")
 

@@ -7,11 +7,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tests import bare, plain, tiny
 from truetune.data.randomness import key
 from truetune.distributed.placement import Placement
-from truetune.model import sampler
 from truetune.model.device import Device
-from truetune.model.forward import EagerForward
-from truetune.model.loading import LoadedModel
-from truetune.model.sampler import Prompt, plan_groups, sample
+from truetune.model.forward.contract import EagerForward
+from truetune.model.sampling import sampler
+from truetune.model.sampling.contract import Decoding, Prompt
+from truetune.model.sampling.sampler import ModelSampler, plan_groups
+from truetune.model.weights.loading import LoadedModel
 
 OPENING = list(range(30, 60))
 
@@ -33,13 +34,13 @@ def test_greedy_answers_end_at_any_stop_token_and_ignore_the_generation_config(t
     stops = [plain.generate(model, prompts[n].tokens, n + 1, [])[-1] for n in (0, 4, 7)]
     expected = {n: plain.generate(model, each.tokens, each.room, stops) for n, each in enumerate(prompts)}
     assert len(set(map(len, expected.values()))) > 2
-    assert tokens_of(sample(trainer.model, trainer.forward, prompts, stops)) == expected
+    assert tokens_of(trainer.sampler(prompts, Decoding(stops))) == expected
 
 
 def test_draws_follow_the_softmax_and_their_keys_alone(trainer, llama):
     def draw(numbers, room):
         prompts = [Prompt([5, 6, 7], room, key("sample", 0, 1, n)) for n in numbers]
-        return tokens_of(sample(trainer.model, trainer.forward, prompts, [], temperature=2.0))
+        return tokens_of(trainer.sampler(prompts, Decoding([], temperature=2.0)))
 
     top = (plain.load(llama)(torch.tensor([[5, 6, 7]])).logits[0, -1] / 2).softmax(-1).topk(50)
     drawn = torch.tensor(list(draw(range(300), 1).values()))
@@ -54,7 +55,7 @@ def test_a_shared_opening_is_computed_once_and_an_ended_row_no_more(tmp_path, ll
     trainer.model.module.get_input_embeddings().register_forward_hook(
         lambda _, inputs, __: fed.append(inputs[0].numel())
     )
-    sample(trainer.model, trainer.forward, [Prompt([*OPENING, n], room) for n, room in enumerate([1, 4, 2])], [])
+    trainer.sampler([Prompt([*OPENING, n], room) for n, room in enumerate([1, 4, 2])], Decoding([]))
     assert fed == [len(OPENING) + 3, 2, 1, 1]
 
 
@@ -77,7 +78,10 @@ def test_a_models_own_cache_gives_what_no_cache_does(family, settings):
     for _ in range(8):
         tokens.append(int(model(torch.tensor([tokens]), use_cache=False).logits[0, -1].argmax()))
     forward = EagerForward(model, Device(torch.device("cpu")))
-    assert sample(LoadedModel(model, Placement(model)), forward, [Prompt(tokens[:4], 8)], [])[0].tokens == tokens[4:]
+    assert (
+        ModelSampler(LoadedModel(model, Placement(model)), forward)([Prompt(tokens[:4], 8)], Decoding([]))[0].tokens
+        == tokens[4:]
+    )
 
 
 def test_the_caches_size_counts_heads_that_are_wider_than_their_share(model_of):

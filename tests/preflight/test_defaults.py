@@ -11,7 +11,7 @@ from truetune.job.file import load_job
 from truetune.preflight.defaults import for_data_size
 from truetune.runs.event_log import EventLog
 from truetune.runs.folder import RunFolder
-from truetune.runs.trend import is_still_improving
+from truetune.runs.results.trend import is_still_improving
 from truetune.storage.location import locate
 
 JOB = {"name": "a", "model": {"name": "m"}, "data": {"train": "t"}, "lora": {}}

@@ -10,10 +10,10 @@ from tests import bare, plain, tiny
 from tests.finished import read_json
 from tests.prompted import TEXT, chats, save_base, train
 from truetune.preflight.prompting import prompting_of
-from truetune.runs.card import card
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import read_record
-from truetune.runs.summary import read_summary
+from truetune.runs.results.card import card
+from truetune.runs.results.summary import read_summary
 from truetune.storage.location import locate
 
 

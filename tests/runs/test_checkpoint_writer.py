@@ -7,8 +7,8 @@ from contextlib import closing
 import pytest
 
 from tests import bare, tiny
-from truetune.runs import checkpoints as store
-from truetune.runs.checkpoint_writer import CheckpointWriter
+from truetune.runs.checkpoints import store
+from truetune.runs.checkpoints.writer import CheckpointWriter
 from truetune.runs.folder import RunFolder
 from truetune.storage.location import locate
 from truetune.train import state

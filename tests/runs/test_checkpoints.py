@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from truetune.errors import InputError
-from truetune.runs.checkpoints import Checkpoints
+from truetune.runs.checkpoints.store import Checkpoints
 from truetune.runs.folder import RunFolder
 from truetune.storage.location import locate
 

@@ -11,7 +11,7 @@ from tests import bare, finished, tiny
 from tests.commands import HUNG, TRUETUNE
 from truetune.errors import TruetuneError
 from truetune.preflight.memory import MemoryEstimate
-from truetune.runs.checkpoints import Checkpoints
+from truetune.runs.checkpoints.store import Checkpoints
 from truetune.runs.failure import lasting_cause, translate_errors
 from truetune.runs.folder import RunFolder
 from truetune.storage.location import locate

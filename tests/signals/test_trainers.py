@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from tqdm import tqdm
 
-from truetune.cli.log_summary import describe_log
+from truetune.cli.runs.log_summary import describe_log
 from truetune.runs.event_log import EventLog
 from truetune.signals.digest import Digest
 from truetune.signals.log_files import LogReader, LogStream

@@ -18,7 +18,7 @@ from truetune.distributed.group import Group
 from truetune.distributed.shards import whole
 from truetune.job.base_model import find_model, hash_model
 from truetune.job.schema import Model
-from truetune.runs.checkpoints import Checkpoints
+from truetune.runs.checkpoints.store import Checkpoints
 from truetune.runs.folder import RunFolder
 from truetune.train import state, tensor_rows
 from truetune.train.tensor_rows import TensorFile
@@ -130,7 +130,7 @@ def test_two_workers_download_a_checkpoint_once_between_them(tmp_path, model_of,
 
 
 def fetch_slowly(rank, folder, base, record):
-    from truetune.launch.worker import node_model
+    from truetune.session import node_model
 
     join(rank, folder)
     dist.barrier()

@@ -14,7 +14,7 @@ from tests.storage.stand_ins import CUT_SHORT, HANG_UP, S3Proxy
 from truetune.errors import OutageError, StorageError, TruetuneError
 from truetune.job.base_model import fetch_weights, find_model, hash_model
 from truetune.job.schema import Model
-from truetune.runs.checkpoints import Checkpoints
+from truetune.runs.checkpoints.store import Checkpoints
 from truetune.runs.failure import lasting_cause
 from truetune.runs.folder import RunFolder
 from truetune.storage import arrow_path, retries

@@ -13,7 +13,7 @@ from huggingface_hub.utils import _cache_assets
 from tests import tiny
 from truetune.job.model_cache import cache_folder
 from truetune.kernels import compiler
-from truetune.model.passed_checks import PassedCheck
+from truetune.model.forward.passed_checks import PassedCheck
 from truetune.storage import usage
 from truetune.storage.location import locate
 

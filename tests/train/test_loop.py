@@ -7,8 +7,8 @@ from transformers import AttentionInterface
 from tests import bare, plain, tiny
 from tests.model.faults import leaky_attention
 from truetune.errors import InputError, TruetuneError
-from truetune.model import packed_forward
 from truetune.model.device import Device, choose_device
+from truetune.model.forward import packed
 from truetune.train import build, loop, trainer
 
 ROWS, VAL = tiny.rows(21), tiny.rows(7, "v")
@@ -42,8 +42,8 @@ def test_steps_match_the_plain_loop(tmp_path, llama, settings, exact):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
 def test_that_comparison_fails_when_examples_leak(tmp_path, model_of, monkeypatch, family):
-    monkeypatch.setitem(AttentionInterface._global_mapping, packed_forward.PACKED, leaky_attention)
-    unchecked = lambda model, device, *_: (packed_forward.PackedForward(model, device), None)  # noqa: E731
+    monkeypatch.setitem(AttentionInterface._global_mapping, packed.PACKED, leaky_attention)
+    unchecked = lambda model, device, *_: (packed.PackedForward(model, device), None)  # noqa: E731
     monkeypatch.setattr(build, "choose_forward", unchecked)
     model = model_of(family)
     steps = bare.engine(job_of(tmp_path, model)).train()

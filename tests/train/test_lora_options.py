@@ -10,7 +10,7 @@ from peft import PeftModel
 from tests import adapters, bare, plain, tiny
 from tests.finished import read_json
 from truetune.export.trained import export_trained
-from truetune.model import fused_linear
+from truetune.model.forward import fused_linear
 
 ROWS, VAL = tiny.rows(12), tiny.rows(5, "v")
 TRAIN = {"batch_size": 4, "learning_rate": 0.01}

@@ -14,7 +14,7 @@ from tests import bare, plain, tiny
 from tests.finished import read_json
 from truetune import compat
 from truetune.export.trained import export_trained
-from truetune.model.quantised import quantised_layers
+from truetune.model.weights.quantised import quantised_layers
 
 ROWS, VAL = tiny.rows(12), tiny.rows(5, "v")
 TRAIN = {"batch_size": 4, "learning_rate": 0.01}
@@ -43,7 +43,9 @@ def loss_of(model, folder):
     [("qwen2", [], "fast"), ("gpt2", [], "fast"), ("llama", ["lora.use_dora=true"], "fast"), ("bloom", [], "plain")],
 )
 def test_it_trains_as_peft_does_on_the_same_weights(model_of, monkeypatch, family, more, path):
-    monkeypatch.setattr("truetune.model.quantised.CPU_PART", 1)  # so that a layer of over 64 rows has several parts
+    monkeypatch.setattr(
+        "truetune.model.weights.quantised.CPU_PART", 1
+    )  # so that a layer of over 64 rows has several parts
     base = model_of(family)
     made = bare.engine(write_job(base), NF4, *more)
     assert made.environment["path"] == path

@@ -10,7 +10,7 @@ import torch.multiprocessing
 from tests import bare, tiny
 from tests.finished import TIMINGS
 from truetune.model.device import Device
-from truetune.runs.checkpoints import Checkpoints
+from truetune.runs.checkpoints.store import Checkpoints
 from truetune.runs.folder import RunFolder
 from truetune.storage.location import locate
 from truetune.train import trainer

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch import Tensor
 from truetune.api.data import IGNORED
 from truetune.data.examples import Example, Pack, Step
 from truetune.data.plan import TRAIN_SAMPLE
-from truetune.distributed.group import Group
+from truetune.distributed.group import ALONE, Group
 from truetune.errors import InputError
 
 SHAPES = "(x, y), (x, y, attention_mask), or a dict with input_ids and labels"
@@ -69,7 +69,7 @@ class Loader:
     name: str
     pad_token_id: int | None
     accumulation: int = 1  # batches of one worker in a step
-    group: Group = field(default_factory=Group.world)
+    group: Group = ALONE
     rows: int = 0  # that this worker has read in its last pass
 
     def __post_init__(self) -> None:

@@ -11,8 +11,8 @@ from truetune.api.loaders import Batch
 from truetune.data.examples import Example
 from truetune.errors import InputError
 from truetune.model.device import Device
-from truetune.model.forward import Forward, ForwardOutput
-from truetune.model.head import IdentityHead
+from truetune.model.forward.contract import Forward, ForwardOutput
+from truetune.model.forward.head import IdentityHead
 
 
 class ModuleForward(Forward):

@@ -21,8 +21,8 @@ from truetune.losses.distillation import Distillation
 from truetune.losses.objective import Objective
 from truetune.losses.teacher import LiveTeacher
 from truetune.model.device import NO_KERNELS, Device, choose_device, configure_torch, count_gpus
-from truetune.model.loading import LoadedModel
-from truetune.runs.summary import summarise
+from truetune.model.weights.loading import LoadedModel
+from truetune.runs.results.summary import summarise
 from truetune.signals.event import TRAIN_SAMPLE
 from truetune.train import loop
 from truetune.train.state import TrainState
@@ -78,12 +78,17 @@ class LanguageModelTrainer:
 
     def _train(self, train_loader: Iterable[Any], val_loader: Iterable[Any] | None, verbose: bool) -> dict[str, Any]:
         settings, device, group, state = self._settings, self._device, Group.world(), TrainState()
-        training = Loader(train_loader, "train_loader", self._pad_token_id, self._accumulation)
-        validation = training.sample() if val_loader is None else Loader(val_loader, "val_loader", self._pad_token_id)
+        training = Loader(train_loader, "train_loader", self._pad_token_id, self._accumulation, group)
+        validation = (
+            training.sample() if val_loader is None else Loader(val_loader, "val_loader", self._pad_token_id, 1, group)
+        )
         total_steps = settings.max_steps or settings.epochs * training.steps_per_epoch()
         self.history = []
-        _make_ready(self.model, device)
-        model, forward = LoadedModel(self.model, Placement(self.model)), ModuleForward(self.model, device, self._role)
+        _make_ready(self.model, device, group)
+        model, forward = (
+            LoadedModel(self.model, Placement(self.model, group)),
+            ModuleForward(self.model, device, self._role),
+        )
         packs = self._accumulation * group.size
         trainer = Trainer(model, forward, self._objective(model, forward), device, settings, total_steps, packs)
         for report in loop.train(
@@ -159,13 +164,13 @@ def _device(name: str | torch.device | None, precision: str) -> Device:
 
 
 @torch.no_grad()
-def _make_ready(model: nn.Module, device: Device) -> None:
+def _make_ready(model: nn.Module, device: Device, group: Group) -> None:
     """Moves the model to the device, widens trained weights to fp32, and gives every worker the first one's."""
     model.to(device.torch_device).zero_grad()
     for weight in model.parameters():
         if weight.requires_grad and weight.dtype in (torch.float16, torch.bfloat16):
             weight.data = weight.data.float()
-    for tensor in (*model.parameters(), *model.buffers()) if Group.world().size > 1 else ():
+    for tensor in (*model.parameters(), *model.buffers()) if group.size > 1 else ():
         first = tensor.detach().contiguous()
         dist.broadcast(first, src=0)
         tensor.copy_(first)

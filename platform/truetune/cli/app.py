@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from truetune import __version__
-from truetune.cli import data as data_commands
-from truetune.cli import model_commands, run_commands
+from truetune.cli.data import commands as data_commands
+from truetune.cli.models import commands as model_commands
 from truetune.cli.running import CARRY_ON, interruptible, warn
+from truetune.cli.runs import commands as run_commands
 from truetune.cli.terminal import guard_output
 from truetune.errors import InputError, Stopped, TruetuneError
 
@@ -64,7 +65,7 @@ def init(
 
     A file that is already there is kept. With --from, write one job and the commands that import its data.
     """
-    from truetune.cli.project import start_from_config, start_project
+    from truetune.cli.jobs.project import start_from_config, start_project
 
     if config:
         start_from_config(folder, config, gpus, overwrite)
@@ -80,12 +81,12 @@ def train(job: JobFile, overrides: Overrides = None) -> None:
     """
     loaded = _read_job(job, overrides)
 
-    from truetune.cli.progress import RunDisplay
-    from truetune.cli.reports import describe_run
+    from truetune.cli.jobs.progress import RunDisplay
+    from truetune.cli.jobs.reports import describe_run
 
     with interruptible(CARRY_ON), RunDisplay() as screen:
-        from truetune.launch.display import Display
         from truetune.launch.run import run_job
+        from truetune.session.display import Display
 
         summary = run_job(loaded, job, Display(screen.show))
     print(describe_run(str(loaded.output), summary), flush=True)
@@ -109,12 +110,12 @@ def sweep(
     trials = trials_of(job, overrides or (), tries)
     loaded = _read_job(job, [*(overrides or ()), *(f"{key}={value}" for key, value in trials[0].values.items())])
 
-    from truetune.cli.listing import show_ranking
-    from truetune.cli.progress import RunDisplay
+    from truetune.cli.jobs.progress import RunDisplay
+    from truetune.cli.runs.listing import show_ranking
 
     with interruptible(CARRY_ON), RunDisplay() as screen:
-        from truetune.launch.display import Display
         from truetune.launch.sweep import run_sweep
+        from truetune.session.display import Display
 
         result = run_sweep(trials, loaded.name, job, halving, every_model, Display(screen.show))
     show_ranking(
@@ -137,7 +138,7 @@ def check(
     """
     loaded = _read_job(job, overrides)
 
-    from truetune.cli.reports import describe_plan
+    from truetune.cli.jobs.reports import describe_plan
     from truetune.data.tokenize.cache import TokenCache
     from truetune.preflight.checks import check_data, check_inputs, path_warnings
     from truetune.tracking.store import resolve_uri
@@ -148,7 +149,7 @@ def check(
     cache = TokenCache.of(info.tokenizer, loaded.data.cache)
     data = check_data(inputs, info, {split: cache.tables(each.chunks) for split, each in inputs.manifests.items()})
 
-    from truetune.cli.previews import memory_warnings
+    from truetune.cli.jobs.previews import memory_warnings
     from truetune.preflight.defaults import settle_defaults, small_pack_warnings
     from truetune.preflight.memory import MemoryEstimate
 

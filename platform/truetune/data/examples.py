@@ -18,7 +18,7 @@ class Example:
     rejected: "Example | None" = None
     reference_logprobs: Sequence[float] = (0.0, 0.0)  # of a pair's two answers
     question: str = field(default="", repr=False)  # of a prompt for the model to answer: its `Question`, as JSON
-    is_sibling: bool = False  # whether it answers the same prompt as the example before it
+    shares_prompt: bool = False  # whether it answers the same prompt as the example before it
 
     @property
     def sequences(self) -> list["Example"]:

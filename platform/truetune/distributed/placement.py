@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from truetune.distributed.group import ALONE
+from truetune.distributed.group import ALONE, Group
 from truetune.distributed.reducer import Reducer
 from truetune.distributed.replicated import ReplicatedReducer
 from truetune.kernels.table import Kernels
@@ -14,7 +14,8 @@ class Placement:
     is_sharded = False
     shard_group = ALONE  # the workers that hold one copy of the weights between them
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, group: Group = ALONE) -> None:
+        self.group = group  # all the workers that train the model
         self.weights = dict(module.named_parameters())
 
     @property
@@ -25,4 +26,4 @@ class Placement:
         """Frees whatever a forward pass gathered, if its backward pass won't come."""
 
     def reducer(self, kernels: Kernels, packs_per_step: int, exact: bool) -> Reducer:
-        return ReplicatedReducer(dict(self.trained), kernels, packs_per_step, exact)
+        return ReplicatedReducer(dict(self.trained), kernels, packs_per_step, exact, self.group)

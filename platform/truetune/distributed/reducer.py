@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from truetune.distributed.group import Group
-from truetune.kernels.reference import slice_size
 from truetune.kernels.table import Kernels
+from truetune.kernels.torch_ops import slice_size
 
 GRADIENT_UNIT = 2.0**-44  # far below Adam's epsilon
 ALIGNMENT = 64  # elements; each weight's part of the sum starts at a multiple, for kernels that load vectors
@@ -33,14 +33,20 @@ class StepGradient:
 class Reducer(ABC):
     """Takes each micro-batch's gradient, and gives the step's. Without `exact`, it adds floats.
 
-    `Trainer.step` calls its methods in the order in which they stand here.
+    `Trainer.forward_backward` calls its methods in the order in which they stand here.
     """
 
     def __init__(
-        self, weights: dict[str, Tensor], sizes: dict[str, int], kernels: Kernels, packs_per_step: int, exact: bool
+        self,
+        weights: dict[str, Tensor],
+        sizes: dict[str, int],
+        kernels: Kernels,
+        packs_per_step: int,
+        exact: bool,
+        group: Group,
     ) -> None:
         """`weights` are this worker's, and `sizes` how many elements of the sum each has, in the sum's order."""
-        self.weights, self._kernels, self._exact, self._group = weights, kernels, exact, Group.world()
+        self.weights, self._kernels, self._exact, self._group = weights, kernels, exact, group
         self.limit = 2.0**62 * GRADIENT_UNIT / packs_per_step  # no sum wraps around while each pack stays below this
         self._spans, length = dict[str, slice](), 0
         for name, size in sizes.items():
@@ -81,9 +87,11 @@ class Reducer(ABC):
         """Returns the sum over all workers. It is meaningless unless each of their packs `is_in_range`."""
         used = self._group.combine([name in self._used for name in self.weights])
         flat = self._kernels.from_fixed_point(self._total, GRADIENT_UNIT) if self._exact else self._total
-        reached = compress(self.weights.items(), used)
-        by_weight = {name: flat[self._spans[name]][: weight.numel()].view(weight.shape) for name, weight in reached}
-        return StepGradient(flat, by_weight, self._squares(self._own_share(flat)))
+        return self._gradient(flat, set(compress(self.weights, used)))
+
+    def added(self, gradient: StepGradient, earlier: Tensor, reached: Iterable[str]) -> StepGradient:
+        """Adds a copy of an `earlier` gradient's `flat` to the gradient, in place. `reached` names its weights."""
+        return self._gradient(gradient.flat.add_(earlier), {*gradient.by_weight, *reached})
 
     def is_in_range(self, bound: Tensor) -> bool:
         """Returns whether a pack's gradient was finite and within `limit`."""
@@ -94,6 +102,14 @@ class Reducer(ABC):
         exponent, *halves = squares.tolist()
         high, low = self._group.combine(halves)
         return math.sqrt(high * 2**32 + low) * 2.0**exponent / self._square_range
+
+    def _gradient(self, flat: Tensor, reached: set[str]) -> StepGradient:
+        by_weight = {
+            name: flat[self._spans[name]][: weight.numel()].view(weight.shape)
+            for name, weight in self.weights.items()
+            if name in reached
+        }
+        return StepGradient(flat, by_weight, self._squares(self._own_share(flat)))
 
     def _squares(self, values: Tensor) -> Tensor:
         """Returns an exponent that all workers share, and the halves of an integer sum, which no split can change."""

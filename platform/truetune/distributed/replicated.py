@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from truetune.distributed.group import ALONE, Group
 from truetune.distributed.reducer import Reducer, StepGradient
 from truetune.kernels.table import Kernels
 
@@ -20,11 +21,15 @@ class ReplicatedReducer(Reducer):
     All workers send the buckets in one order, in which a backward pass usually completes them.
     """
 
-    def __init__(self, weights: dict[str, Tensor], kernels: Kernels, packs_per_step: int, exact: bool) -> None:
+    def __init__(
+        self, weights: dict[str, Tensor], kernels: Kernels, packs_per_step: int, exact: bool, group: Group = ALONE
+    ) -> None:
         # The layers from the last on; then the rest, since the head's gradient doesn't come through autograd.
         order = list(reversed(weights))
         order.sort(key=lambda name: not re.search(r"\.\d+\.", name))
-        super().__init__(weights, {name: weights[name].numel() for name in order}, kernels, packs_per_step, exact)
+        super().__init__(
+            weights, {name: weights[name].numel() for name in order}, kernels, packs_per_step, exact, group
+        )
         self._buckets: list[list[str]] = []
         for name in order:
             if not self._buckets or self._spans[name].start - self._stretch(self._buckets[-1]).start >= BUCKET:
@@ -32,6 +37,12 @@ class ReplicatedReducer(Reducer):
             self._buckets[-1].append(name)
         self._sent: list[Any] = []  # an all-reduce for each of the first buckets
         self._complete, self._hooks = set[Tensor](), ExitStack()
+
+    def start_step(self, loss_scale: float) -> None:
+        super().start_step(loss_scale)
+        self._hooks.close()
+        for weight in self.weights.values():  # a backward pass that was interrupted has left some
+            weight.grad = None
 
     def start_micro_batch(self, is_last: bool = False) -> None:
         super().start_micro_batch()
@@ -69,7 +80,7 @@ class ReplicatedReducer(Reducer):
             self._add(self._total[self._spans[name]], grad[None])
 
     def _send(self, bucket: list[str]) -> None:
-        self._sent.append(dist.all_reduce(self._total[self._stretch(bucket)], async_op=True))
+        self._sent.append(dist.all_reduce(self._total[self._stretch(bucket)], group=self._group.handle, async_op=True))
 
     def _own_share(self, flat: Tensor) -> Tensor:
         share = flat.tensor_split(self._group.size)[self._group.rank]

@@ -26,9 +26,9 @@ class Sharded(Placement):
 
     is_sharded = True
 
-    def __init__(self, root: Any, layers: list[Any]) -> None:
-        super().__init__(root)  # the shards, which leave the module while it computes
-        self.root, self.layers, self.shard_group = root, layers, Group.world()
+    def __init__(self, root: Any, layers: list[Any], group: Group) -> None:
+        super().__init__(root, group)  # the shards, which leave the module while it computes
+        self.root, self.layers, self.shard_group = root, layers, group
 
     def release(self) -> None:
         compat.reset_fsdp(self.root)
@@ -48,17 +48,22 @@ class ShardedReducer(Reducer):
         # As in FSDP2, every worker has room for as many rows as the first.
         workers = sharded.shard_group.size
         whole = {name: weight for weights in self._gathered.values() for name, weight in weights.items()}
-        for weight in whole.values():  # a parity check that raised in its backward pass has left its gradient
-            weight.grad = None
         sizes = {name: -(-len(weight) // workers) * weight.shape[1:].numel() for name, weight in whole.items()}
         weights = {name: local(weight) for name, weight in sharded.trained.items()}
-        super().__init__(weights, sizes, kernels, packs_per_step, exact)
+        super().__init__(weights, sizes, kernels, packs_per_step, exact, sharded.group)
         self._exchange = Exchange(self._group, self._add)
         self._current: nn.Module | None = None  # the unit that the backward pass is in
         self._is_filler = False
         sharded.root.set_requires_gradient_sync(False)
         for layer in sharded.layers:
             layer.register_forward_hook(self._watch_backward)
+
+    def start_step(self, loss_scale: float) -> None:
+        super().start_step(loss_scale)
+        self._current = None
+        for weights in self._gathered.values():
+            for weight in weights.values():  # a backward pass that raised, as a parity check's may, has left some
+                weight.grad = None
 
     def start_micro_batch(self, is_last: bool = False) -> None:
         super().start_micro_batch()

@@ -4,7 +4,6 @@ import sys
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 
@@ -20,7 +19,10 @@ def rows_of(count: int, rank: int, workers: int) -> range:
 
 
 def own_rows(tensor: Tensor) -> range:
-    return rows_of(len(tensor), dist.get_rank(), dist.get_world_size()) if is_sharded(tensor) else range(len(tensor))
+    if not is_sharded(tensor):
+        return range(len(tensor))
+    mesh = tensor.device_mesh  # type: ignore[attr-defined]
+    return rows_of(len(tensor), mesh.get_local_rank(), mesh.size())
 
 
 def local(tensor: Any) -> Tensor:

@@ -11,7 +11,15 @@ from truetune.data.strict_json import RowError
 from truetune.data.tokenize.chat_template import ANSWER, QUESTION, ChatTemplate
 from truetune.data.tokenize.thinking import THINK, Tags
 from truetune.data.tokenize.turns import Turns
-from truetune.evaluation.scoring.call_syntax import NAME, NEVER, CallSyntax, Ends, JsonArguments, JsonCall, Pairs
+from truetune.evaluation.scoring.call_syntax import (
+    NAME,
+    NEVER,
+    CallSyntax,
+    Ends,
+    JsonArguments,
+    JsonCall,
+    KeyValueSyntax,
+)
 from truetune.evaluation.scoring.literals import JSON
 
 TOOL, NEXT_TOOL, KEY, NEXT_KEY, CALL_ID = "qtoolone", "qtooltwo", "qkeyone", "qkeytwo", "qcallidxq"
@@ -63,20 +71,20 @@ class _Probes:
         other_keys = tuple(key for key in call if key not in (name_key, arguments_key))
         return start, JsonCall(name_key, arguments_key, other_keys, Ends(next_call, _any_of(closings)))
 
-    def _named_form(self, written: str) -> JsonArguments | Pairs:
+    def _named_form(self, written: str) -> JsonArguments | KeyValueSyntax:
         if not (arguments := _object_with(VALUE, written)):
             return self._pairs()
         to_arguments = written[written.rindex(TOOL) + len(TOOL) : arguments[0]]
         pattern = _HARMONY_HEADER if "<|channel|>" in to_arguments else _pattern(to_arguments)
         return JsonArguments(pattern, self._ends({KEY: VALUE}, written[arguments[0] : arguments[1]]))
 
-    def _pairs(self) -> Pairs:
+    def _pairs(self) -> KeyValueSyntax:
         markers = TOOL, KEY, str(VALUE), NEXT_KEY, str(NEXT_VALUE)
         numbers, strings = {KEY: VALUE, NEXT_KEY: NEXT_VALUE}, {KEY: str(VALUE), NEXT_KEY: str(NEXT_VALUE)}
         to_arguments, to_value, next_argument, _ = _between(self._written(numbers), markers)
         _, to_string, after_string, _ = _between(self._written(strings), markers)
         quote = after_string.removesuffix(next_argument)
-        return Pairs(
+        return KeyValueSyntax(
             to_arguments=_pattern(to_arguments),
             to_value=_pattern(to_value),
             to_string=NEVER if quote or to_string == to_value else _pattern(to_string),
@@ -114,7 +122,7 @@ class _Probes:
         return turn.answer.removesuffix(stop)
 
 
-def _sign(opening: str, form: JsonCall | JsonArguments | Pairs) -> str:
+def _sign(opening: str, form: JsonCall | JsonArguments | KeyValueSyntax) -> str:
     """Returns the pattern that tells a call from prose: its first tag, or without one, all up to its arguments."""
     if tag := re.match(_TAG, opening):
         return re.escape(tag[0])

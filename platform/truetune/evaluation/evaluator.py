@@ -54,9 +54,9 @@ class Evaluator:
 
     def __init__(self, candidate: Candidate, on_gpu: bool, warn: Callable[[str], None]) -> None:
         from truetune.model.device import choose_device, configure_torch
-        from truetune.model.loading import load_model
-        from truetune.model.parity import choose_forward
-        from truetune.model.sampler import has_own_cache
+        from truetune.model.forward.parity import choose_forward
+        from truetune.model.sampling.sampler import ModelSampler, has_own_cache
+        from truetune.model.weights.loading import load_model
 
         device, cautions = choose_device(on_gpu, "auto")
         configure_torch(device, 1, exact=True)
@@ -66,11 +66,12 @@ class Evaluator:
         self._model = load_model(candidate.files, device, frozen=True)
         longest = candidate.longest + self._task.max_new_tokens
         self._forward, _ = choose_forward(self._model, device, candidate.longest, warn)
+        self._sampler = ModelSampler(self._model, self._forward)
         self.is_thread_safe = not (on_gpu or has_own_cache(self._model, self._forward, longest))
 
     def answer(self, rows: Sequence[Row]) -> list[list[int]]:
         """Returns the tokens of the answer to each row."""
-        answers = self._task.answer(self._model, self._forward, [encode(row, self._task)[1] for row in rows])
+        answers = self._task.answer(self._sampler, [encode(row, self._task)[1] for row in rows])
         return [answers[index] for index in range(len(rows))]
 
     def __call__(self, rows: Sequence[Row]) -> list[Answered]:
@@ -83,7 +84,7 @@ class Evaluator:
         losses = [-each.sum() for each in np.split(np.concatenate([[], *logprobs]), np.cumsum(counts[:-1], dtype=int))]
         for row in (row for row, loss in zip(rows, losses, strict=True) if not np.isfinite(loss)):
             raise TruetuneError(f"{self._name}: its loss on the row {quote(row.id)} is NaN. Check its weights.")
-        answers = self._task.answer(self._model, self._forward, questions) if self._task.max_new_tokens else {}
+        answers = self._task.answer(self._sampler, questions) if self._task.max_new_tokens else {}
         return [
             Answered(replace(question, prompt=[], target=[]), answers.get(index), float(loss), count)
             for index, (question, loss, count) in enumerate(zip(questions, losses, counts, strict=True))
@@ -100,7 +101,7 @@ def scored_rows(task: Task, answered: Sequence[Answered]) -> list[ScoredRow]:
 
 def in_groups(rows: Iterable[Row], on_gpu: bool) -> Iterator[list[Row]]:
     """Cuts the rows into those that one call takes. That, and not who makes the call, decides an answer's rounding."""
-    from truetune.model.sampler import GROUP_ROWS
+    from truetune.model.sampling.sampler import GROUP_ROWS
 
     rest = iter(rows)
     return iter(lambda: list(islice(rest, GROUP_ROWS["cuda" if on_gpu else "cpu"])), [])

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from truetune.data.examples import Example
 from truetune.data.randomness import key
@@ -17,11 +17,8 @@ from truetune.evaluation.scoring.attempt import Attempt, Score
 from truetune.evaluation.scoring.call_syntax import CallSyntax
 from truetune.evaluation.scoring.metrics import METRICS
 from truetune.evaluation.scoring.scorers import Scorers
+from truetune.model.sampling.contract import Decoding, Prompt, Sampler
 from truetune.storage.location import Location
-
-if TYPE_CHECKING:
-    from truetune.model.forward import Forward
-    from truetune.model.loading import LoadedModel
 
 UNSTOPPED = "unstopped"  # the score that is 1 for an answer that was cut off
 ScoredRow = dict[str, Any]  # id, prompt, reference, answer, group, scores and any reasons
@@ -30,7 +27,7 @@ Answers = Sequence[list[int]]  # the tokens of each
 
 @dataclass(frozen=True)
 class Task:
-    """How a model is asked and scored. Ray's controller unpickles it too, so it imports torch only on use."""
+    """How a model is asked and scored. Ray's controller unpickles it too, so it imports no torch."""
 
     tokenizer: RowTokenizer
     stops: tuple[int, ...]
@@ -48,21 +45,15 @@ class Task:
     def room(self, prompt: Sequence[int]) -> int:
         return max(1, min(self.max_new_tokens, (self.context or 2**31) + 1 - len(prompt)))
 
-    def answer(
-        self, model: "LoadedModel", forward: "Forward", questions: Sequence[Question], workers: Group = ALONE
-    ) -> dict[int, list[int]]:
+    def answer(self, sampler: Sampler, questions: Sequence[Question], workers: Group = ALONE) -> dict[int, list[int]]:
         """Returns the tokens of this worker's answers, by their questions' indexes."""
-        from truetune.model.sampler import Prompt, sample
-
         prompts = [Prompt(x.prompt, self.room(x.prompt), key("sample", self.seed, x.id)) for x in questions]
-        answers = sample(model, forward, prompts, self.stops, self.temperature, workers)
+        answers = sampler(prompts, Decoding(self.stops, self.temperature), workers)
         return {index: answer.tokens for index, answer in answers.items()}
 
-    def run(
-        self, model: "LoadedModel", forward: "Forward", questions: Sequence[Question], workers: Group = ALONE
-    ) -> list[ScoredRow]:
+    def run(self, sampler: Sampler, questions: Sequence[Question], workers: Group = ALONE) -> list[ScoredRow]:
         """Returns every question's row. Each worker scores its own answers, and all raise a scorer's first error."""
-        answers = dict(sorted(self.answer(model, forward, questions, workers).items()))
+        answers = dict(sorted(self.answer(sampler, questions, workers).items()))
         own: list[tuple[int, ScoredRow | TruetuneError]]
         try:
             own = list(zip(answers, self.scored([questions[n] for n in answers], list(answers.values())), strict=True))

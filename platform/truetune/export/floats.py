@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from truetune.model.rounding import round_stochastically
+from truetune.model.weights.rounding import round_stochastically
 
 STORED_AS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}

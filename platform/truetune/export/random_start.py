@@ -12,9 +12,9 @@ from truetune.distributed.placement import Placement
 from truetune.errors import InputError, first_line, nearest, quote
 from truetune.export.trained import export_trained
 from truetune.job.model_files import ModelFiles
-from truetune.model.architecture import auto_class
-from truetune.model.loading import LoadedModel
-from truetune.model.token_rows import make_room
+from truetune.model.weights.architecture import auto_class
+from truetune.model.weights.loading import LoadedModel
+from truetune.model.weights.token_rows import make_room
 
 
 def reshape(config: Any, base: ModelFiles, changes: dict[str, Any] | None) -> Any:

@@ -16,9 +16,9 @@ from truetune.export.merge.quantisation import (
 )
 from truetune.export.trained import fp32_weights, shipped_dtype
 from truetune.job.model_files import ModelFiles
-from truetune.model.loading import LoadedModel
-from truetune.model.quantised import quantised_layers
-from truetune.model.shipping import merge_and_round, merge_quantised
+from truetune.model.weights.loading import LoadedModel
+from truetune.model.weights.quantised import quantised_layers
+from truetune.model.weights.shipping import merge_and_round, merge_quantised
 from truetune.storage.location import Location
 from truetune.train.loop import Validation
 from truetune.train.state import TrainState

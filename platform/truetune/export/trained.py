@@ -23,11 +23,11 @@ from truetune.export.merge import adapters
 from truetune.export.stored import Stored, tensors_in
 from truetune.export.trained_assets import trained_assets
 from truetune.job.model_files import WEIGHT_FILES, ModelFiles
-from truetune.model.architecture import as_stored, loaded_as
-from truetune.model.dequantised import dense
-from truetune.model.loading import LoadedModel
-from truetune.model.lora import stored_name, whole_weights
-from truetune.model.shipping import rounded
+from truetune.model.weights.architecture import as_stored, loaded_as
+from truetune.model.weights.dequantised import dense
+from truetune.model.weights.loading import LoadedModel
+from truetune.model.weights.lora import stored_name, whole_weights
+from truetune.model.weights.shipping import rounded
 from truetune.train import tensor_rows
 
 DTYPES = tensor_rows.DTYPES | {"I64": torch.int64, "I32": torch.int32, "U8": torch.uint8, "BOOL": torch.bool}

@@ -363,7 +363,7 @@ class Distill(Blend):
 
 
 class Grpo(Section):
-    objective: ClassVar = "truetune.losses.grpo:Grpo"
+    objective: ClassVar = "truetune.losses.grpo:GrpoLoss"
     on_policy: ClassVar = True
     rates: ClassVar = 1e-5, 1e-6  # as FINE_TUNING_RATES
     rewards: ScorerNames
@@ -388,7 +388,7 @@ class Grpo(Section):
 
 
 class Preference(Section):
-    objective: ClassVar = "truetune.losses.preference:Preference"
+    objective: ClassVar = "truetune.losses.preference:PreferenceLoss"
     metrics: ClassVar = ("reward_accuracy", "reward_margin", "chosen_reward", "rejected_reward", "ce_loss")
     rates: ClassVar = 5e-5, 1e-6  # as FINE_TUNING_RATES
     loss: Literal["dpo", "ipo", "simpo"] = "dpo"

@@ -12,7 +12,7 @@ from torch import Tensor
 from truetune.errors import first_line
 from truetune.kernels.key_values import KeyValues
 from truetune.kernels.logits import IDENTITY, LogitTransform
-from truetune.kernels.table import REFERENCE, Kernels
+from truetune.kernels.table import TORCH_KERNELS, Kernels
 
 WIDTH = 9008  # over two of Triton's blocks
 
@@ -26,7 +26,9 @@ def failing_kernels(
     for name, (trial, tolerance) in (trials or TRIALS).items():
         try:
             for values in (draws.to(each) for each in dict.fromkeys([dtype, torch.float32])):
-                expected, first, second = (trial(each, values.clone()).cpu() for each in (REFERENCE, kernels, kernels))
+                expected, first, second = (
+                    trial(each, values.clone()).cpu() for each in (TORCH_KERNELS, kernels, kernels)
+                )
                 if not first.equal(second):
                     failing[name] = "it gave other bytes the second time"
                 elif not ((first - expected).abs() <= tolerance * (expected.abs() + tolerance)).all():

@@ -1,4 +1,4 @@
-"""The operations that have a version for CPUs, mostly the C in c/, in fp32. `reference.py` says what each computes."""
+"""The operations that have a version for CPUs, mostly the C in c/, in fp32. `torch_ops.py` says what each computes."""
 
 from functools import partial
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truetune.kernels import reference
+from truetune.kernels import torch_ops
 from truetune.kernels.compiler import call
 from truetune.kernels.key_values import KeyValues
 from truetune.kernels.logits import IDENTITY, LogitTransform
@@ -17,7 +17,7 @@ def attention(
     query: Tensor, key: Tensor, value: Tensor, batch: PackedBatch, scale: float, window: int | None, **options: float
 ) -> Tensor:
     if options or query.shape[-1] != value.shape[-1] or max(batch.key_lengths) > (window or torch.inf):
-        return reference.attention(query, key, value, batch, scale, window, **options)
+        return torch_ops.attention(query, key, value, batch, scale, window, **options)
     by_token = (states[0].transpose(0, 1).contiguous() for states in (query, key, value))
     return Attention.apply(*by_token, batch, float(scale))[None]
 
@@ -56,7 +56,7 @@ def decode(
 ) -> Tensor:
     rows, (_, groups, places, width) = len(positions), cache.keys.shape
     if options or width != cache.values.shape[-1] or longest > (window or longest):
-        return reference.decode(query, cache, positions, longest, scale, window, **options)
+        return torch_ops.decode(query, cache, positions, longest, scale, window, **options)
     by_group = query[0].unflatten(0, (groups, -1)).transpose(1, 2).contiguous()  # [K, B, G, D]
     assert by_group.dtype == cache.keys.dtype == torch.float32 and longest - cache.shared <= places
     out, each = torch.empty_like(by_group), by_group.shape[2]
@@ -173,7 +173,7 @@ def decode_linear(
 
 
 # NumPy's argmax is vectorised, where torch's isn't.
-torch_cross_entropy = partial(reference.cross_entropy, argmax=lambda x: torch.from_numpy(x.numpy().argmax(-1)))
+torch_cross_entropy = partial(torch_ops.cross_entropy, argmax=lambda x: torch.from_numpy(x.numpy().argmax(-1)))
 
 
 def cross_entropy(
@@ -202,7 +202,7 @@ def from_fixed_point(total: Tensor, unit: float) -> Tensor:
 
 def sums_of_squares(values: Tensor, scale: Tensor) -> Tensor:
     assert values.dtype == torch.float32 and values.is_contiguous()
-    size = reference.slice_size(values)
+    size = torch_ops.slice_size(values)
     sums = torch.empty(-(-len(values) // size), dtype=torch.int64)
     call("sums_of_squares", len(values), size, values, float(scale), sums)
     return sums

@@ -1,4 +1,4 @@
-"""The operations that have a version for CUDA. `reference.py` says what each computes.
+"""The operations that have a version for CUDA. `torch_ops.py` says what each computes.
 
 They are torch's or Liger's where those exist, and none of these uses atomics once torch is told to be deterministic.
 Liger and Triton are imported on use, so that a kernel that lacks them fails its check like any other.
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from truetune import compat
 from truetune.errors import private_part, require_extra
-from truetune.kernels import reference
+from truetune.kernels import torch_ops
 from truetune.kernels.packed_batch import PackedBatch
 
 FLASH_WIDTHS = {*range(8, 193, 8), 256}  # of a head; some GPUs have no backward pass for those in between
@@ -26,7 +26,7 @@ def flash_attention(
     """Runs all examples in one call of torch's flash kernel. An example's queries line up with its last keys."""
     width = query.shape[-1]
     if options or value.itemsize != 2 or width != value.shape[-1] or width not in FLASH_WIDTHS:
-        return reference.attention(query, key, value, batch, scale, window, **options)
+        return torch_ops.attention(query, key, value, batch, scale, window, **options)
     # The rotary embedding may have widened the queries and keys, and autocast doesn't know this operator.
     query, key, value = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
     states = query, batch.unshared(key, 0), batch.unshared(value, 0)

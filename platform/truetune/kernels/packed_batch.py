@@ -89,5 +89,4 @@ def shared_prefixes(examples: Sequence[Example], least: int | None) -> Iterator[
         most = min(len(before.tokens) - 1, len(example.tokens) - 2)
         differs = np.append(before.tokens[:most] != example.tokens[:most], True)
         common = int(differs.argmax())
-        is_sibling = example.is_sibling or before.rejected is example
-        yield common if least is not None and (common >= least or is_sibling) else 0
+        yield common if least is not None and (common >= least or example.shares_prompt) else 0

@@ -7,7 +7,7 @@ from importlib.metadata import distributions
 import torch
 from torch import Tensor
 
-from truetune.kernels import cpu, cuda, reference
+from truetune.kernels import cpu, cuda, torch_ops
 from truetune.kernels.compiler import library
 
 LAYER_KERNELS = ("attention", "rms_norm", "rotary", "swiglu", "lora_matmul")
@@ -17,19 +17,19 @@ LAYER_KERNELS = ("attention", "rms_norm", "rotary", "swiglu", "lora_matmul")
 class Kernels:
     """One version of each operation, by default the reference's. Each must give the same bytes every time."""
 
-    attention: Callable[..., Tensor] = reference.attention
-    decode: Callable[..., Tensor] = reference.decode
-    rms_norm: Callable[[Tensor, Tensor, float], Tensor] = reference.rms_norm
-    rotary: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] = reference.rotary
-    swiglu: Callable[[Tensor, Tensor], Tensor] = reference.swiglu
+    attention: Callable[..., Tensor] = torch_ops.attention
+    decode: Callable[..., Tensor] = torch_ops.decode
+    rms_norm: Callable[[Tensor, Tensor, float], Tensor] = torch_ops.rms_norm
+    rotary: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] = torch_ops.rotary
+    swiglu: Callable[[Tensor, Tensor], Tensor] = torch_ops.swiglu
     linear: Callable[..., Tensor] = torch.nn.functional.linear  # called outside autograd, on transposed views too
-    decode_linear: Callable[..., Tensor | None] = reference.decode_linear
-    lora_matmul: Callable[..., Tensor] = reference.lora_matmul
-    cross_entropy: Callable[..., tuple[Tensor, Tensor]] = reference.cross_entropy
-    add_fixed_point: Callable[[Tensor, Tensor, float], None] = reference.add_fixed_point
-    from_fixed_point: Callable[[Tensor, float], Tensor] = reference.from_fixed_point
-    sums_of_squares: Callable[[Tensor, Tensor], Tensor] = reference.sums_of_squares
-    largest_magnitude: Callable[[Sequence[Tensor]], Tensor] = reference.largest_magnitude
+    decode_linear: Callable[..., Tensor | None] = torch_ops.decode_linear
+    lora_matmul: Callable[..., Tensor] = torch_ops.lora_matmul
+    cross_entropy: Callable[..., tuple[Tensor, Tensor]] = torch_ops.cross_entropy
+    add_fixed_point: Callable[[Tensor, Tensor, float], None] = torch_ops.add_fixed_point
+    from_fixed_point: Callable[[Tensor, float], Tensor] = torch_ops.from_fixed_point
+    sums_of_squares: Callable[[Tensor, Tensor], Tensor] = torch_ops.sums_of_squares
+    largest_magnitude: Callable[[Sequence[Tensor]], Tensor] = torch_ops.largest_magnitude
     # The rest is for a run's record.
     matmul: str = "torch"
     compiler: str = "none"
@@ -37,21 +37,21 @@ class Kernels:
 
     def has_own(self, name: str) -> bool:
         """Whether this operation is other than the reference's."""
-        return getattr(self, name) is not getattr(REFERENCE, name)
+        return getattr(self, name) is not getattr(TORCH_KERNELS, name)
 
     def without(self, names: Iterable[str]) -> "Kernels":
         """Returns the kernels with these operations fallen back to the reference's."""
-        own = {name: getattr(REFERENCE, name) for name in names if self.has_own(name)}
+        own = {name: getattr(TORCH_KERNELS, name) for name in names if self.has_own(name)}
         return replace(self, **own, fallbacks=tuple(sorted({*self.fallbacks, *own})))
 
 
-REFERENCE = Kernels()
-CPU_LINEARS = {"torch": REFERENCE.linear, "onednn": cpu.onednn_linear, "native": cpu.native_linear}
+TORCH_KERNELS = Kernels()
+CPU_LINEARS = {"torch": TORCH_KERNELS.linear, "onednn": cpu.onednn_linear, "native": cpu.native_linear}
 
 
 def cuda_kernels(compiled: bool, has_flash: bool) -> Kernels:
     """Returns a GPU's kernels: with those in Triton if `compiled`. The flash kernel needs Ampere or later."""
-    kernels = Kernels(cuda.flash_attention if has_flash else reference.attention)
+    kernels = Kernels(cuda.flash_attention if has_flash else torch_ops.attention)
     if not compiled:
         return kernels
     installed = (each for name in ("triton", "liger-kernel") for each in distributions(name=name))

@@ -28,7 +28,7 @@ CACHED_PER_TASK, CACHED_BYTES_PER_TASK = 1024, 2**27
 
 
 @dataclass(frozen=True)
-class Tokenised:
+class TokenisedSplit:
     """A split's token tables, which stay in Ray's object store."""
 
     dataset: ray.data.Dataset
@@ -55,13 +55,13 @@ def _fetch(blocks: list[Any]) -> list[pa.Table]:
     return ray.get(blocks)
 
 
-def tokenise_manifests(manifests: Manifests, cache: TokenCache) -> Tokenised:
+def tokenise_manifests(manifests: Manifests, cache: TokenCache) -> TokenisedSplit:
     # Ray Data's own readers split on U+2028 and coerce types, so each task reads a byte range.
     chunks = manifests.chunks
     count = len(chunks)
     dataset = ray.data.range(count, override_num_blocks=-(-count // max(1, min(count // TASKS, CHUNKS_PER_TASK))))
     dataset = dataset.map_batches(_tokenise, batch_size=None, fn_args=(ray.put((chunks, cache)),))
-    return Tokenised(dataset.materialize())
+    return TokenisedSplit(dataset.materialize())
 
 
 def _tokenise(batch: dict[str, Any], work: "ray.ObjectRef[tuple[Sequence[Chunk], TokenCache]]") -> Iterator[pa.Table]:

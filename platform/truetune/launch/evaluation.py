@@ -18,8 +18,8 @@ from truetune.job.schema import Cluster
 from truetune.launch import WORKER_ENVIRONMENT
 from truetune.launch.cluster.capacity import size_workers, wait_for_room
 from truetune.launch.cluster.visibility import this_node
-from truetune.launch.display import Display
 from truetune.preflight.named_models import find_named
+from truetune.session.display import Display
 from truetune.storage.location import locate
 
 T = TypeVar("T")

@@ -15,12 +15,12 @@ from ray.train.backend import Backend, BackendConfig
 from truetune.errors import TruetuneError, first_line, private_part
 from truetune.launch import WORKER_ENVIRONMENT
 from truetune.launch.datasets import PlanDataset
-from truetune.launch.display import Display
 from truetune.launch.restarts import RestartsOnlyIfItHelps, describe_loss
 from truetune.launch.stopping import saving_on_signals
 from truetune.launch.worker.config import WorkerConfig
 from truetune.runs.failure import lasting_cause
-from truetune.runs.summary import Metrics
+from truetune.runs.results.summary import Metrics
+from truetune.session.display import Display
 
 # Ray Train's list of checkpoints. It isn't written atomically, and it is refused once one is gone.
 SNAPSHOT = "checkpoint_manager_snapshot.json"

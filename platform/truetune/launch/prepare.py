@@ -8,14 +8,14 @@ from truetune.job.schema import Job, Split
 from truetune.launch import on_existing_cluster
 from truetune.launch.cluster.capacity import size_workers
 from truetune.launch.coordinator import Coordinator, on_this_node
-from truetune.launch.datasets import PlanDataset, Tokenised, tokenise_manifests
-from truetune.launch.display import Display
+from truetune.launch.datasets import PlanDataset, TokenisedSplit, tokenise_manifests
 from truetune.launch.worker.config import WorkerConfig
 from truetune.model.device import cpu_bf16_obstacle
 from truetune.preflight.checks import CheckedData, Inputs, check_data, path_warnings, trainer_config
 from truetune.preflight.defaults import settle_defaults, small_pack_warnings
 from truetune.preflight.memory import MemoryEstimate
 from truetune.preflight.model_info import ModelInfo
+from truetune.session.display import Display
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Prepared:
 
 def check_on_ray(
     inputs: Inputs, info: ModelInfo, display: Display, runs: int = 1
-) -> tuple[Job, CheckedData, dict[Split, Tokenised]]:
+) -> tuple[Job, CheckedData, dict[Split, TokenisedSplit]]:
     """Tokenises, and makes the last checks. Returns the job with its defaults, for a cluster that `runs` share."""
     cache = TokenCache.of(info.tokenizer, inputs.job.data.cache)
     tokens = {

@@ -4,16 +4,16 @@ from truetune import __version__
 from truetune.errors import InputError
 from truetune.evaluation.scoring.judge.scorer import NotStored, ReplayedJudge
 from truetune.job.schema import JUDGE
-from truetune.launch.display import Display
 from truetune.launch.run import make_model
 from truetune.preflight.checks import check_inputs
-from truetune.runs.checkpoints import Checkpoints
+from truetune.runs.checkpoints.store import Checkpoints
 from truetune.runs.environment import changes, library_versions
 from truetune.runs.failure import translate_errors
 from truetune.runs.folder import RunFolder, read_json
 from truetune.runs.identity import JUDGE_PINS
 from truetune.runs.record import RunRecord, finished_record, read_record, write_record
 from truetune.runs.verification import Finding, recorded_job
+from truetune.session.display import Display
 from truetune.storage.location import copy_tree
 
 

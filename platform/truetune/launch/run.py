@@ -10,14 +10,14 @@ from truetune.job.schema import Job
 from truetune.job.submission import refuse_temporary_results
 from truetune.launch import on_existing_cluster
 from truetune.launch.cluster.connect import ray_cluster
-from truetune.launch.display import Display
-from truetune.launch.milestones import record_finish, record_start, record_tracking, write_start
 from truetune.preflight.checks import CheckedData, Inputs, check_inputs
 from truetune.preflight.memo import Memo
 from truetune.runs.failure import failure_recorded, translate_errors
-from truetune.runs.outputs import export_gguf, merge_adapter, restore_model
+from truetune.runs.outputs.files import export_gguf, merge_adapter, restore_model
 from truetune.runs.record import read_record, release
-from truetune.runs.summary import Metrics, read_summary
+from truetune.runs.results.summary import Metrics, read_summary
+from truetune.session.display import Display
+from truetune.session.milestones import record_finish, record_start, record_tracking, write_start
 from truetune.storage.location import locate
 from truetune.storage.uris import without_credentials
 from truetune.tracking.store import database_of, resolve_uri

@@ -10,8 +10,6 @@ from typing import Any
 from truetune.job.grid import TRIALS, Trial, blaming
 from truetune.job.schema import Cluster
 from truetune.launch.cluster.connect import ray_cluster
-from truetune.launch.display import Display
-from truetune.launch.milestones import record_tracking
 from truetune.launch.run import run_job, with_store
 from truetune.preflight.checks import Inputs, check_inputs
 from truetune.preflight.comparability import require_comparable
@@ -22,6 +20,8 @@ from truetune.runs.failure import translate_errors
 from truetune.runs.folder import RunFolder, read_json
 from truetune.runs.ranking import Ranking
 from truetune.runs.sweeps import FINISHED, WAITING, Standing
+from truetune.session.display import Display
+from truetune.session.milestones import record_tracking
 from truetune.tracking.sweep_run import publish_sweep
 from truetune.tracking.sync import tracked
 

@@ -15,12 +15,12 @@ from truetune.errors import InputError, TruetuneError, first_line
 from truetune.job.schema import Split
 from truetune.launch import WORKER_ENVIRONMENT
 from truetune.launch.datasets import PlanDataset
-from truetune.launch.display import Display
 from truetune.launch.worker.config import WorkerConfig
-from truetune.launch.worker.node_model import model_on_this_node
 from truetune.runs.environment import Environment, library_versions
 from truetune.runs.failure import translate_errors
 from truetune.runs.record import read_record
+from truetune.session.display import Display
+from truetune.session.node_model import model_on_this_node
 from truetune.storage import usage
 
 CARRY_ON = "Run the same command again: it keeps the parts that are done."

@@ -20,13 +20,13 @@ from ray import tune
 from truetune.errors import BadNumbers, Stopped, TruetuneError, first_line
 from truetune.launch import fit
 from truetune.launch.coordinator import on_this_node
-from truetune.launch.display import Display
 from truetune.launch.run import finish_run, start_run, with_store
 from truetune.launch.stopping import saving_on_signals
 from truetune.runs import sweeps
 from truetune.runs.failure import failure_recorded, translate_errors
 from truetune.runs.record import note_trial, read_record
 from truetune.runs.sweeps import FAILED, WAITING, Standing
+from truetune.session.display import Display
 from truetune.signals.event import Event
 from truetune.tracking.sync import tracked
 from truetune.train.selection import Criterion

@@ -1,7 +1,7 @@
 """Supervised fine-tuning: the cross-entropy of the supervised tokens."""
 
 from truetune.losses.objective import LossOutput, Objective
-from truetune.model.forward import ForwardOutput
+from truetune.model.forward.contract import ForwardOutput
 
 
 class CrossEntropy(Objective):

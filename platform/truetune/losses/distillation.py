@@ -9,7 +9,7 @@ from torch import Tensor
 from truetune.data.examples import Example
 from truetune.losses.objective import LossOutput, Objective
 from truetune.losses.teacher import TeacherLogprobs, TeacherOutput, pool_the_rest
-from truetune.model.forward import ForwardOutput
+from truetune.model.forward.contract import ForwardOutput
 
 
 @dataclass

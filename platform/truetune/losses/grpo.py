@@ -17,13 +17,13 @@ from truetune.data.examples import Example, Step
 from truetune.kernels.transfer import to_device
 from truetune.losses.objective import LossOutput
 from truetune.losses.on_policy import OnPolicy, Rollout, Sampled, logprob_gaps, total
-from truetune.model.forward import ForwardOutput
-from truetune.model.sampler import Answer
+from truetune.model.forward.contract import ForwardOutput
+from truetune.model.sampling.contract import Answer
 
 EPSILON = 1e-4  # added to a group's deviation
 
 
-class Grpo(OnPolicy):
+class GrpoLoss(OnPolicy):
     """The GRPO objective.
 
     Only answers with an advantage are run again, so a flat group, whose rewards are all equal, costs nothing more.
@@ -78,7 +78,7 @@ def _group(prompt: Example, answers: list[Answer], scored: list[dict[str, Any]])
         | {"id": row["id"]}
         for row, reward, gain in zip(scored, rewards, gains, strict=True)
     ]
-    examples = [replace(each, is_sibling=bool(n)) for n, each in enumerate(kept)]
+    examples = [replace(each, shares_prompt=bool(n)) for n, each in enumerate(kept)]
     return Rollout(examples, measured | {"flat_groups": total([not any(gains)])}, shown)
 
 

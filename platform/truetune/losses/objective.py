@@ -16,8 +16,8 @@ from torch import Tensor
 from truetune.data.examples import Example, Step
 from truetune.losses.sampling import Sampling
 from truetune.losses.teacher import Teacher
-from truetune.model.forward import Forward, ForwardOutput
-from truetune.model.loading import LoadedModel
+from truetune.model.forward.contract import Forward, ForwardOutput
+from truetune.model.weights.loading import LoadedModel
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from truetune.data.examples import Example, Pack, Step
 from truetune.data.randomness import key
-from truetune.distributed.group import ALONE, Group
+from truetune.distributed.group import Group
 from truetune.errors import BadNumbers, TruetuneError, quote
 from truetune.kernels.transfer import to_device
 from truetune.losses.objective import Objective
-from truetune.model.sampler import Answer, Prompt, sample
+from truetune.model.sampling.contract import Answer, Decoding, Prompt
 
 SHOWN_ANSWERS, SHOWN_CHARACTERS = 8, 2000  # of one prompt in each step
 Measured = dict[str, tuple[float, int]]  # each metric's total and count
@@ -67,8 +67,9 @@ class OnPolicy(Objective):
                 seen[pack.index, each.id] += count
                 keys = (key("sample", self.sampling.seed, when, pack.index, each.id, first + n) for n in range(count))
                 prompts += [Prompt(tokens, task.room(tokens), own, pack.index) for own in keys]
-        limits = self.sampling.longest, task.vocabulary
-        found = sample(self.model, self.forward, prompts, task.stops, temperature, ALONE, *limits)
+        found = self.sampling.sampler(
+            prompts, Decoding(task.stops, temperature, task.vocabulary, self.sampling.longest)
+        )
         examples = [(pack.index, each) for pack in step.packs for each in pack.examples]
         answers = [[found[number * count + n] for n in range(count)] for number in range(len(examples))]
         outcomes: dict[int, list[Rollout | TruetuneError]] = {}
@@ -82,7 +83,7 @@ class OnPolicy(Objective):
                 outcomes.setdefault(index, []).append(self._measured(prompt, some, learn(prompt, some, rows)))
         except TruetuneError as error:  # as data, so that all workers can raise it together
             outcomes = {step.packs[0].index: [error]}
-        return _joined(step, outcomes)
+        return _joined(step, outcomes, self.model.placement.group)
 
     def _measured(self, prompt: Example, answers: list[Answer], rollout: Rollout) -> Rollout:
         """Returns the rollout with the metrics that any objective has of its answers."""
@@ -119,14 +120,14 @@ def _short(value: object) -> object:
     return f"{str(value)[: SHOWN_CHARACTERS // 2]} […] {str(value)[-SHOWN_CHARACTERS // 2 :]}" if is_long else value
 
 
-def _joined(step: Step, outcomes: dict[int, list[Any]]) -> Step:
+def _joined(step: Step, outcomes: dict[int, list[Any]], group: Group) -> Step:
     """Returns the step with this worker's new packs, and the counts and metrics of all workers' answers."""
     own = [
         ((index, n), each if isinstance(each, Exception) else (_trained(each), each.measured, [] if n else each.shown))
         for index, some in outcomes.items()
         for n, each in enumerate(some)
     ]
-    everyone: list[Any] = [each for _, each in sorted(Group.world().gather(own), key=lambda pair: pair[0])]
+    everyone: list[Any] = [each for _, each in sorted(group.gather(own), key=lambda pair: pair[0])]
     for error in (each for each in everyone if isinstance(each, Exception)):
         raise error
     trained, parts, shown = zip(*everyone, strict=True)

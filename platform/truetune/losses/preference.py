@@ -11,13 +11,13 @@ from torch import Tensor
 from truetune.data.examples import Example, Step
 from truetune.kernels.transfer import to_device
 from truetune.losses.objective import LossOutput, Objective
-from truetune.model.forward import ForwardOutput
+from truetune.model.forward.contract import ForwardOutput
 
 [_DUMMY] = Objective.filler
 
 
 @dataclass
-class Preference(Objective):
+class PreferenceLoss(Objective):
     """An example is a chosen answer with its `rejected` one. Losses and metrics are means over pairs.
 
     `ce_loss` and `accuracy` are of the chosen answers, and are means over their tokens in the step.

@@ -14,8 +14,8 @@ from truetune.data.examples import Example, Step
 from truetune.losses.distillation import Distillation
 from truetune.losses.objective import LossOutput
 from truetune.losses.on_policy import OnPolicy, Rollout, Sampled, logprob_gaps
-from truetune.model.forward import ForwardOutput
-from truetune.model.sampler import Answer
+from truetune.model.forward.contract import ForwardOutput
+from truetune.model.sampling.contract import Answer
 
 
 @dataclass

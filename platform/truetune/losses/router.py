@@ -13,8 +13,8 @@ from truetune.data.examples import Example
 from truetune.errors import InputError
 from truetune.kernels.transfer import to_device
 from truetune.losses.objective import LossOutput, Objective
-from truetune.model.architecture import text_body
-from truetune.model.forward import ForwardOutput
+from truetune.model.forward.contract import ForwardOutput
+from truetune.model.weights.architecture import text_body
 
 
 def router_weight(config: Any) -> float:

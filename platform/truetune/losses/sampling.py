@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from truetune.data.examples import Example
+from truetune.model.sampling.contract import Sampler
 
 
-class Task(Protocol):
+class RolloutTask(Protocol):
     """How prompts are answered and scored. `evaluation/task.py` has the one that jobs use."""
 
     @property
@@ -26,6 +27,7 @@ class Task(Protocol):
 
 @dataclass(frozen=True)
 class Sampling:
-    task: Task
+    task: RolloutTask
+    sampler: Sampler
     seed: int
     longest: int  # no prompt with its answer is longer

@@ -12,7 +12,7 @@ from truetune.data.top_k import TopKFormat
 from truetune.distributed.placement import Placement
 from truetune.kernels.transfer import to_device
 from truetune.model.device import Device
-from truetune.model.forward import Forward, ForwardOutput
+from truetune.model.forward.contract import Forward, ForwardOutput
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import torch
 from truetune.errors import InputError
 from truetune.kernels.check import SAMPLERS_TRIALS, failing_kernels
 from truetune.kernels.compiler import NotCompiled, use_threads
-from truetune.kernels.table import REFERENCE, Kernels, cpu_kernels, cuda_kernels, processor
+from truetune.kernels.table import TORCH_KERNELS, Kernels, cpu_kernels, cuda_kernels, processor
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 NO_KERNELS = {"compiler": "none"}  # as `recorded`, for a caller that has no use for compiled kernels
@@ -20,7 +20,7 @@ NO_KERNELS = {"compiler": "none"}  # as `recorded`, for a caller that has no use
 class Device:
     torch_device: torch.device
     precision: str = "fp32"
-    kernels: Kernels = REFERENCE
+    kernels: Kernels = TORCH_KERNELS
 
     @property
     def dtype(self) -> torch.dtype:

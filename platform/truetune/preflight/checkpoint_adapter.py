@@ -9,7 +9,7 @@ from truetune.errors import InputError
 from truetune.job.base_model import find_model
 from truetune.preflight.model_info import read_model_info
 from truetune.preflight.stop_tokens import unseen_stops
-from truetune.runs.checkpoints import INDEX, Checkpoints
+from truetune.runs.checkpoints.store import INDEX, Checkpoints
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import RunRecord, read_record
 from truetune.runs.verification import recorded_job
@@ -49,7 +49,7 @@ class LoraCheckpoint:
         import torch
 
         from truetune.export.trained import export_trained
-        from truetune.model.loading import load_meta_model
+        from truetune.model.weights.loading import load_meta_model
         from truetune.train.state import saved_weights
 
         job = recorded_job(self.record)

@@ -37,7 +37,7 @@ def is_for_gpus(job: Job, info: ModelInfo) -> bool:
 
 def gpu_pack_tokens(info: ModelInfo) -> int:
     """Returns the tokens that a pack should stay within: a GPU's micro-batch."""
-    from truetune.model.packed_forward import micro_batch_tokens  # it imports torch
+    from truetune.model.forward.packed import micro_batch_tokens  # it imports torch
 
     return micro_batch_tokens("cuda", True, info.sizes)
 

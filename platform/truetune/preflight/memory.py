@@ -11,12 +11,12 @@ import torch
 
 from truetune.data.prefixes import shared_with_previous
 from truetune.losses.objective import Objective, objective_class
-from truetune.model import quantised
-from truetune.model.forward import CHUNK_LOGITS
-from truetune.model.loading import Sizes
-from truetune.model.obstacles import PLAIN
-from truetune.model.packed_forward import PREFIX_ALLOWANCE, micro_batch_tokens
-from truetune.model.sampler import CACHED_NUMBERS, GROUP_ROWS, cached_per_token
+from truetune.model.forward.contract import CHUNK_LOGITS
+from truetune.model.forward.obstacles import PLAIN
+from truetune.model.forward.packed import PREFIX_ALLOWANCE, micro_batch_tokens
+from truetune.model.sampling.sampler import CACHED_NUMBERS, GROUP_ROWS, cached_per_token
+from truetune.model.weights import quantised
+from truetune.model.weights.loading import Sizes
 from truetune.threads import cores
 
 if TYPE_CHECKING:  # so that a GPU box with only torch can test the estimate

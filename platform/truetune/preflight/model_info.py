@@ -12,8 +12,8 @@ from truetune.job.model_files import ModelFiles
 from truetune.job.schema import Job, Lora, flatten
 
 if TYPE_CHECKING:
-    from truetune.model.loading import Sizes
-    from truetune.model.obstacles import Obstacle
+    from truetune.model.forward.obstacles import Obstacle
+    from truetune.model.weights.loading import Sizes
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class ModelInfo:
 
     def obstacle(self, longest: int) -> "Obstacle | None":
         """Returns what keeps the model from the fast path, if that shows before its weights are loaded."""
-        from truetune.model.obstacles import known_obstacle
+        from truetune.model.forward.obstacles import known_obstacle
 
         return known_obstacle(self.module, longest)
 
@@ -60,8 +60,8 @@ def read_model_info(
 
     from truetune.data.tokenize.loading import load_tokenizer, stop_ids
     from truetune.export.random_start import reshape
-    from truetune.model.dequantised import method_of
-    from truetune.model.loading import load_meta_model
+    from truetune.model.weights.dequantised import method_of
+    from truetune.model.weights.loading import load_meta_model
 
     key, allow = f"{base.section}.name", f"set {base.section}.trust_remote_code to true"
     problem = f"{key}: can't load the config and tokenizer of {base.name}"

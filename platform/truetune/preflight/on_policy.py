@@ -64,7 +64,7 @@ class OnPolicyJob:
 
     def training_plan(self, prompts: ExampleIndex, parts: tuple[Part, ...]) -> Plan:
         """By default a pack has as many answers as the sampler takes side by side. On CPUs there are two or more."""
-        from truetune.model.sampler import GROUP_ROWS  # it imports torch
+        from truetune.model.sampling.sampler import GROUP_ROWS  # it imports torch
 
         train, on_gpus = self.job.train, is_for_gpus(self.job, self.info)
         groups = train.batch_size * self.job.answers_per_prompt // GROUP_ROWS["cuda" if on_gpus else "cpu"]

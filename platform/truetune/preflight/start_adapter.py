@@ -95,7 +95,7 @@ class StartAdapter:
         """Raises unless the job trains just what the adapter holds. Returns any warnings."""
         assert job.lora
         name, weights = self.adapter.name, dict(info.module.named_parameters())
-        from truetune.model.lora import stored_name  # it imports torch
+        from truetune.model.weights.lora import stored_name  # it imports torch
 
         ours = {stored_name(key).removeprefix(PREFIX): tuple(x.shape) for key, x in weights.items() if ".lora_" in key}
         factors = self.adapter.factors.items()
@@ -123,7 +123,7 @@ class StartAdapter:
         """Raises unless the job trains the adapter's `modules_to_save`, and tied ones have one value."""
         from safetensors.torch import load
 
-        from truetune.model.lora import whole_weights
+        from truetune.model.weights.lora import whole_weights
 
         trained, name = whole_weights(info.module), self.adapter.name
         stored = load(self.weights) if self.adapter.copies else {}

@@ -22,7 +22,7 @@ FILES = {"tokens": re.compile(r"(train|val)-(first-)?[0-9a-f]{64}\.arrow"), "tea
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     kind: str
     path: Location
     files: int
@@ -31,7 +31,7 @@ class Entry:
     is_in_use: bool
 
 
-def own_entries() -> Iterator[Entry]:
+def own_entries() -> Iterator[CacheEntry]:
     """Yields this machine's token tables, compiled kernels, passed parity checks and copies of models at URIs."""
     from huggingface_hub import cached_assets_path
 
@@ -40,7 +40,7 @@ def own_entries() -> Iterator[Entry]:
         yield from filter(None, (_entry(kind, path) for path in root.glob(pattern)))
 
 
-def entries_in(folder: Location) -> Iterator[Entry]:
+def entries_in(folder: Location) -> Iterator[CacheEntry]:
     """Yields the token tables and the teacher's logits in a job's data.cache or distill.cache."""
     for path in (each for each in folder.glob("v*") if ENTRY.fullmatch(each.name)):
         names = files_in(path)
@@ -50,7 +50,7 @@ def entries_in(folder: Location) -> Iterator[Entry]:
             yield from filter(None, [_entry(kinds[0], path)])
 
 
-def _entry(kind: str, path: Location) -> Entry | None:
+def _entry(kind: str, path: Location) -> CacheEntry | None:
     stats = {}
     for name, file in ({path.name: path} if path.is_file() else files_in(path)).items():
         with suppress(FileNotFoundError):  # a running command has renamed its draft
@@ -59,4 +59,4 @@ def _entry(kind: str, path: Location) -> Entry | None:
         return None
     sizes = [stat.st_size for name, stat in stats.items() if not usage.is_marker(name)]
     used = max(stat.st_mtime for stat in stats.values())
-    return Entry(kind, path, len(sizes), sum(sizes), used, usage.is_in_use(path))
+    return CacheEntry(kind, path, len(sizes), sum(sizes), used, usage.is_in_use(path))

@@ -9,7 +9,7 @@ from truetune.job.base_model import fetch_weights, find_model
 from truetune.job.hashes import mismatches
 from truetune.job.model_files import ModelFiles
 from truetune.job.schema import Job, Model, Source
-from truetune.runs.checkpoints import Checkpoints
+from truetune.runs.checkpoints.store import Checkpoints
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import RunRecord, finished_record, pin_name
 from truetune.runs.sweeps import run_named

@@ -44,7 +44,7 @@ class Interpreter:
 
     def __init__(self, file_name: str = "") -> None:
         self._file_name = file_name
-        self._document: documents.Document | None = None
+        self._document: documents.LoggedDocument | None = None
         self._opened_at = 0.0  # when that began
         self.signal_count = 0
         self._shapes: dict[Hashable, Shape] = {}
@@ -136,7 +136,7 @@ class Interpreter:
     def _read_document(self, line: str, now: float) -> list[Event]:
         """Adds the line to the JSON value that spans lines, and returns its events once it ends."""
         if not self._document:
-            self._document, self._opened_at = documents.Document(), now
+            self._document, self._opened_at = documents.LoggedDocument(), now
         if self._document.take(line):
             return self._end_document(now) if self._document.depth <= 0 else []
         return self._end_document(now) + self._read_line(line, now, None)

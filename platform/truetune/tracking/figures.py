@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from truetune.errors import TruetuneError
-from truetune.runs.figures import Figure
 from truetune.runs.record import RunRecord
+from truetune.runs.results.figures import Figure
 from truetune.tracking import store
 from truetune.tracking.mlflow_run import search_runs
 

@@ -10,12 +10,12 @@ from truetune.export.merge.adapters import CONFIG, WEIGHTS
 from truetune.export.merge.quantisation import QUANTISATION
 from truetune.job.base_model import folder_pin
 from truetune.job.model_files import public_name
-from truetune.runs.card import code
 from truetune.runs.folder import read_json
-from truetune.runs.outputs import GGUF_FILE, require_whole
+from truetune.runs.outputs.files import GGUF_FILE, require_whole
 from truetune.runs.record import read_record, write_record
-from truetune.runs.registration import faults_of
-from truetune.runs.verdict import figure_prefix, has_validation, headline, is_dead, task_changes
+from truetune.runs.results.card import code
+from truetune.runs.results.registration import faults_of
+from truetune.runs.results.verdict import figure_prefix, has_validation, headline, is_dead, task_changes
 from truetune.storage.location import Location, files_in
 from truetune.tracking.mlflow_run import MlflowRun
 from truetune.tracking.review import NOTE

@@ -12,7 +12,7 @@ from ruamel.yaml import YAML
 from truetune.export.merge.writing import METADATA
 from truetune.job.schema import flatten
 from truetune.runs.folder import RunFolder, read_json
-from truetune.runs.outputs import require_whole
+from truetune.runs.outputs.files import require_whole
 from truetune.runs.record import RunRecord, read_record
 from truetune.signals.digest import PROBLEM_TYPES, Digest
 from truetune.signals.event import Event

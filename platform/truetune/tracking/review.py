@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from truetune.errors import counted
-from truetune.runs.answers import before_and_after
-from truetune.runs.card import code
 from truetune.runs.folder import RunFolder, read_json
 from truetune.runs.record import RunRecord
-from truetune.runs.summary import read_summary
-from truetune.runs.verdict import has_validation, headline, is_sampled, method_of, task_changes, verdict
+from truetune.runs.results.answers import before_and_after
+from truetune.runs.results.card import code
+from truetune.runs.results.summary import read_summary
+from truetune.runs.results.verdict import has_validation, headline, is_sampled, method_of, task_changes, verdict
 from truetune.signals.digest import Digest, Problem
 from truetune.signals.event import Event
 from truetune.tracking.rows import HELD_BACK, failure_to_send

@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from truetune.runs.card import code
 from truetune.runs.ranking import describe_lead, has_seeds
+from truetune.runs.results.card import code
 from truetune.tracking import store
 from truetune.tracking.review import description_tags
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from truetune.errors import InputError
 from truetune.job.grid import TRIALS
 from truetune.runs.failure import is_failure
-from truetune.runs.figures import read_figures
 from truetune.runs.folder import RunFolder, read_json, write_json
-from truetune.runs.outputs import restore_model
+from truetune.runs.outputs.files import restore_model
 from truetune.runs.record import read_record
-from truetune.runs.summary import read_summary
+from truetune.runs.results.figures import read_figures
+from truetune.runs.results.summary import read_summary
 from truetune.signals.log_files import LogReader
 from truetune.storage.uris import HIDDEN, without_credentials
 from truetune.tracking import store

@@ -4,16 +4,17 @@ from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from typing import Any
 
-from truetune.distributed.group import Group
+from truetune.distributed.group import ALONE, Group
 from truetune.losses.objective import objective_class
 from truetune.losses.router import WithRouterLoss, balancing_loss_of
 from truetune.losses.sampling import Sampling
 from truetune.losses.teacher import CachedTeacher, LiveTeacher, Teacher
 from truetune.model.device import Device
-from truetune.model.forward import EagerForward, Forward
-from truetune.model.loading import LoadedModel, load_model
-from truetune.model.obstacles import Obstacle
-from truetune.model.parity import choose_forward
+from truetune.model.forward.contract import EagerForward, Forward
+from truetune.model.forward.obstacles import Obstacle
+from truetune.model.forward.parity import choose_forward
+from truetune.model.sampling.sampler import ModelSampler
+from truetune.model.weights.loading import LoadedModel, load_model
 from truetune.train.config import TrainerConfig
 from truetune.train.device_metrics import DeviceMetrics
 from truetune.train.trainer import Trainer
@@ -22,14 +23,14 @@ Warn = Callable[[str], None]
 
 
 def build_trainer(
-    config: TrainerConfig, device: Device, recorded: Mapping[str, Any], warn: Warn
+    config: TrainerConfig, device: Device, recorded: Mapping[str, Any], warn: Warn, group: Group = ALONE
 ) -> tuple[Trainer, dict[str, Any]]:
     """Returns the trainer, and the environment that it computes in. `recorded` is the one that the run began in.
 
     Every worker calls it.
     """
-    device = device.without(Group.world().gather(list(device.kernels.fallbacks)))  # so that all compute alike
-    model = _loader(config)(config.model, device, config.lora, config.train.seed)
+    device = device.without(group.gather(list(device.kernels.fallbacks)))  # so that all compute alike
+    model = _loader(config)(config.model, device, config.lora, config.train.seed, group=group)
     forward, reason = _forward(model, device, config, recorded, "path", warn)
     device = forward.device  # without any kernel that failed
     environment = device.environment | {"path": forward.name, "path_reason": reason}
@@ -37,12 +38,14 @@ def build_trainer(
     def teacher() -> Teacher:
         if config.top_k:
             return CachedTeacher(config.top_k, device)
-        live, reason = load_teacher(config, device, warn, recorded)
+        live, reason = load_teacher(config, device, warn, recorded, group)
         environment.update(teacher_path=live.forward.name, teacher_path_reason=reason)
         environment.update(teacher_fallbacks=live.forward.device.environment["fallbacks"])
         return live
 
-    sampling = Sampling(config.task, config.train.seed, config.longest) if config.task else None
+    sampling = (
+        Sampling(config.task, ModelSampler(model, forward), config.train.seed, config.longest) if config.task else None
+    )
     objective = objective_class(config.objective_settings)(config.objective_settings, model, forward, teacher, sampling)
     if balancing_loss_of(model.module):
         objective = WithRouterLoss(objective)
@@ -57,12 +60,12 @@ def build_trainer(
 
 
 def load_teacher(
-    config: TrainerConfig, device: Device, warn: Warn, recorded: Mapping[str, Any] | None = None
+    config: TrainerConfig, device: Device, warn: Warn, recorded: Mapping[str, Any] | None = None, group: Group = ALONE
 ) -> tuple[LiveTeacher, str | None]:
     """Returns the teacher, and why it doesn't take the fast path."""
     assert config.teacher
     device = device.without((recorded or {}).get("teacher_fallbacks", "").split())
-    model = _loader(config)(config.teacher, device, frozen=True)
+    model = _loader(config)(config.teacher, device, frozen=True, group=group)
     forward, reason = _forward(model, device, config, recorded or {}, "teacher_path", warn)
     return LiveTeacher(forward, model.placement, config.teacher_ends), reason
 
@@ -70,7 +73,7 @@ def load_teacher(
 def _loader(config: TrainerConfig) -> Callable[..., LoadedModel]:
     if not config.shard:
         return load_model
-    from truetune.model.sharded_loading import load_sharded  # FSDP2 takes a second to import
+    from truetune.model.weights.sharded_loading import load_sharded  # FSDP2 takes a second to import
 
     return load_sharded
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from truetune.data.top_k import TopKFormat
 from truetune.job.model_files import ModelFiles
-from truetune.losses.sampling import Task
+from truetune.losses.sampling import RolloutTask
 from truetune.train.selection import Criterion
 
 if TYPE_CHECKING:
@@ -26,6 +26,6 @@ class TrainerConfig:
     teacher: ModelFiles | None = None
     top_k: TopKFormat | None = None  # if the teacher is cached, and then the trainer never loads it
     pins: Mapping[str, str] = field(default_factory=dict)  # by section; a model with one remembers its parity check
-    task: Task | None = None  # if the model writes the answers that it trains on
+    task: RolloutTask | None = None  # if the model writes the answers that it trains on
     criterion: Criterion = field(default_factory=Criterion)
     teacher_ends: tuple[int, ...] = ()  # the student's stop token and then the teacher's own, if they differ

@@ -7,11 +7,11 @@ import torch
 
 from truetune.data.examples import Step
 from truetune.data.prefixes import LEAST_SHARED
-from truetune.distributed.group import Group
+from truetune.distributed.group import ALONE, Group
 from truetune.kernels.packed_batch import shared_prefixes
-from truetune.model.architecture import head_width
 from truetune.model.device import Device
-from truetune.model.loading import LoadedModel
+from truetune.model.weights.architecture import head_width
+from truetune.model.weights.loading import LoadedModel
 
 # The makers' dense half-precision TFLOP/s. The first name that matches counts.
 PEAKS = {
@@ -52,14 +52,14 @@ class Cost:
             12 * config.num_hidden_layers * width,
         )
 
-    def of_step(self, step: Step) -> int:
+    def of_step(self, step: Step, group: Group = ALONE) -> int:
         """Returns the step's FLOPs over all workers, which all have to ask. A shared prefix counts once a pack."""
         tokens = pairs = 0
         for pack in step.packs:
             for example, shared in zip(pack.examples, shared_prefixes(pack.examples, LEAST_SHARED), strict=True):
                 own = len(example.tokens) - 1 - shared
                 tokens, pairs = tokens + own, pairs + own * shared + own * (own + 1) // 2
-        tokens, pairs = Group.world().combine([tokens, pairs])
+        tokens, pairs = group.combine([tokens, pairs])
         return tokens * self.per_token + step.supervised * self.per_supervised + pairs * self.per_pair
 
 
@@ -71,15 +71,15 @@ def peak_flops(gpu: str, precision: str) -> float | None:
 
 class DeviceMetrics:
     def __init__(self, model: LoadedModel, device: Device) -> None:
-        self._device, self._cost = device.torch_device, Cost.of(model)
+        self._device, self._cost, self._group = device.torch_device, Cost.of(model), model.placement.group
         self._peak = peak_flops(device.name, device.precision)
 
     def read(self, step: Step, seconds: float) -> dict[str, float]:
         """Returns the fullest GPU's memory in GiB, and the rate of arithmetic: `mfu` is in per cent of the peak."""
         names = ("allocated", "reserved", "max_allocated", "max_reserved")
         stats = torch.cuda.memory_stats(self._device)
-        group = Group.world()
+        group = self._group
         memory = group.combine([stats[f"{n}_bytes.all.{at}"] for at in ("current", "peak") for n in names[:2]], "MAX")
         figures = {f"{name}_gb": size / 2**30 for name, size in zip(names, memory, strict=True)}
-        rate = self._cost.of_step(step) / seconds / group.size
+        rate = self._cost.of_step(step, group) / seconds / group.size
         return figures | {"tflops": rate / 1e12} | ({"mfu": 100 * rate / self._peak} if self._peak else {})

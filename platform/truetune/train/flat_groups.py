@@ -13,19 +13,19 @@ NO_SIGNAL = (
 
 
 def count_flat_step(state: TrainState, result: StepResult) -> None:
-    state.flat_steps = state.flat_steps + 1 if result.sums.means.get("flat_groups") == 1 else 0
+    state.idle_steps = state.idle_steps + 1 if result.sums.means.get("flat_groups") == 1 else 0
 
 
 def is_flat_for_too_long(trainer: Trainer, state: TrainState) -> bool:
-    return state.flat_steps >= FLAT_STEPS and state.flat_steps * trainer.settings.batch_size >= FLAT_GROUPS
+    return state.idle_steps >= FLAT_STEPS and state.idle_steps * trainer.settings.batch_size >= FLAT_GROUPS
 
 
 def flat_warnings(trainer: Trainer, state: TrainState) -> list[str]:
     """Warns if GRPO learned nothing, or stopped early, because each prompt's answers all got the same reward."""
-    if state.flat_steps == state.step:
+    if state.idle_steps == state.step:
         return [f"The model is unchanged: in each step {NO_SIGNAL}"]
     return [
-        f"Training ended at step {state.step}: for {state.flat_steps} steps, every answer to a prompt got the "
+        f"Training ended at step {state.step}: for {state.idle_steps} steps, every answer to a prompt got the "
         "same reward. If it is high, the model has mastered these prompts. If not, start again with a lower "
         "train.learning_rate."
     ] * is_flat_for_too_long(trainer, state)
@@ -33,5 +33,5 @@ def flat_warnings(trainer: Trainer, state: TrainState) -> list[str]:
 
 def refuse_flat_start(trainer: Trainer, state: TrainState) -> None:
     """Raises if the run has been flat since its first step. Later on, there is a trained model to keep."""
-    if state.step == state.flat_steps and is_flat_for_too_long(trainer, state):
+    if state.step == state.idle_steps and is_flat_for_too_long(trainer, state):
         raise TruetuneError(f"grpo.rewards: in each of the first {state.step} steps, {NO_SIGNAL}")

@@ -17,7 +17,7 @@ from safetensors.torch import load, save_file
 from truetune.distributed.group import ALONE
 from truetune.distributed.shards import fill, own_rows, rows_of
 from truetune.errors import TruetuneError
-from truetune.model.lora import stored_name
+from truetune.model.weights.lora import stored_name
 from truetune.storage.location import Location
 from truetune.train.metric_sums import MetricSums
 from truetune.train.tensor_rows import TensorFile
@@ -26,7 +26,12 @@ from truetune.train.trainer import Trainer
 WEIGHTS, OPTIMIZER, STATE = "weights.safetensors", "optimizer.safetensors", "state.json"
 # Fields of TrainState and MetricSums that have other names in state.json.
 STORED_AS = {"validation_pending": "owes_validation", "epoch_end_pending": "owes_epoch_end"}
-STORED_AS |= {"epoch_sums": "epoch_tally", "count": "supervised", "metric_units": "term_units"}
+STORED_AS |= {
+    "idle_steps": "flat_steps",
+    "epoch_sums": "epoch_tally",
+    "count": "supervised",
+    "metric_units": "term_units",
+}
 PART_BYTES = 4 * 2**30  # pyarrow can't upload a file above 97.7 GiB, and an upload that fails begins again
 
 
@@ -42,7 +47,7 @@ class TrainState:
     epoch_sums: MetricSums = field(default_factory=MetricSums)
     epoch_seconds: float = 0.0
     history: list[dict[str, float]] = field(default_factory=list)  # each validation and each epoch's end
-    flat_steps: int = 0  # under GRPO, the latest steps in which every group's rewards were all equal
+    idle_steps: int = 0  # how many of the latest steps in a row taught nothing, by the objective's `StopRule`
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,15 @@ from torch import Tensor
 
 from truetune.data.examples import Example, Pack, Step
 from truetune.data.randomness import key
-from truetune.distributed.group import Group
 from truetune.distributed.reducer import StepGradient
 from truetune.errors import BadNumbers, quote
 from truetune.kernels.transfer import read_together
 from truetune.losses.objective import LossOutput, Objective
 from truetune.model.device import Device
-from truetune.model.forward import Forward
-from truetune.model.loading import LoadedModel
+from truetune.model.forward.contract import Forward
+from truetune.model.sampling.contract import Sampler
+from truetune.model.sampling.sampler import ModelSampler
+from truetune.model.weights.loading import LoadedModel
 from truetune.train.adamw import AdamW
 from truetune.train.device_metrics import DeviceMetrics
 from truetune.train.metric_sums import MAX_LOSS, MetricSums
@@ -57,7 +58,8 @@ class Trainer:
     before_update: Callable[[], object] = lambda: None  # waits for any thread that is reading the weights
 
     def __post_init__(self) -> None:
-        self.group = Group.world()
+        self.group = self.model.placement.group
+        self.sampler: Sampler = ModelSampler(self.model, self.forward)
         self.reducer = self.model.placement.reducer(self.device.kernels, self.packs_per_step, self.settings.exact)
         spares_vectors = self.settings.weight_decay_on == "matrices"
         self.optimizer = AdamW(self.reducer.weights, self.settings.weight_decay, self.settings.betas, spares_vectors)

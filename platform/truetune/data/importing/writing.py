@@ -33,7 +33,7 @@ class Written(NamedTuple):
     read: int
 
 
-class Entry(NamedTuple):
+class ImportedRow(NamedTuple):
     """What is kept in memory of a row that waits in a file."""
 
     draw: bytes  # a hash of the seed and the row's id
@@ -85,7 +85,7 @@ def _divided(
         for row in rows:
             label = labels.add(row)
             draw = _hash(f"{division.seed} {row.fields['id']}") if division.sample else b""
-            entries.append(Entry(draw, prompt_key(row), names.setdefault(label, label)))
+            entries.append(ImportedRow(draw, prompt_key(row), names.setdefault(label, label)))
             spool.write(_line(row.fields))
         if names.keys() - {""} and not labels.are_labels:
             entries = [entry._replace(label="") for entry in entries]
@@ -103,12 +103,12 @@ def _divided(
             yield split, entry.label, fields
 
 
-def _sample(entries: Sequence[Entry], size: int) -> list[Entry]:
+def _sample(entries: Sequence[ImportedRow], size: int) -> list[ImportedRow]:
     """Returns the entries with the lowest draws of each label, in proportion. If there is room, no label is lost."""
-    groups = defaultdict[str, list[Entry]](list)
+    groups = defaultdict[str, list[ImportedRow]](list)
     for entry in sorted(entries):
         groups[entry.label].append(entry)
-    taken, left, least = list[Entry](), len(entries), int(size >= len(groups))
+    taken, left, least = list[ImportedRow](), len(entries), int(size >= len(groups))
     for number, group in enumerate(sorted(groups.values(), key=len), 1):
         room = size - len(taken)
         share = max(least, round(room * len(group) / left))
@@ -117,7 +117,9 @@ def _sample(entries: Sequence[Entry], size: int) -> list[Entry]:
     return taken
 
 
-def _held_out(entries: Sequence[Entry], shares: Mapping[str, float], settled: Mapping[bytes, str]) -> dict[bytes, str]:
+def _held_out(
+    entries: Sequence[ImportedRow], shares: Mapping[str, float], settled: Mapping[bytes, str]
+) -> dict[bytes, str]:
     """Returns the split of each prompt that isn't trained on. A prompt with several labels counts under the first."""
     sizes, label = Counter(entry.prompt for entry in entries), dict[bytes, str]()
     for entry in entries:

@@ -154,7 +154,12 @@ def example_of(token_row: TokenRow) -> Example:
     """Returns the example in a table row."""
     rejected = None
     if token_row.get("rejected_mask"):
-        rejected = Example(token_row["id"], np.array(token_row["rejected_tokens"]), _mask(token_row["rejected_mask"]))
+        rejected = Example(
+            token_row["id"],
+            np.array(token_row["rejected_tokens"]),
+            _mask(token_row["rejected_mask"]),
+            shares_prompt=True,
+        )
     teacher = token_row.get("teacher_logprobs") or b""
     tokens, mask = np.array(token_row["tokens"]), _mask(token_row["supervised"])
     return Example(token_row["id"], tokens, mask, teacher, rejected, question=token_row.get("question") or "")

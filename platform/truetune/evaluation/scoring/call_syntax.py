@@ -84,7 +84,7 @@ class JsonArguments:
 
 
 @dataclass(frozen=True)
-class Pairs:
+class KeyValueSyntax:
     """Each argument is written by itself: `fly(height=3)`, or `<function=fly><parameter=height>3</parameter>`."""
 
     to_arguments: str
@@ -132,7 +132,7 @@ class Pairs:
 class CallSyntax:
     sign: str  # where it stands the model meant to call a tool, whether or not a well-formed call follows
     opening: str
-    form: JsonCall | JsonArguments | Pairs
+    form: JsonCall | JsonArguments | KeyValueSyntax
     names_twice: bool = False  # whether a header with the tool's name stands before the opening too
     reasoning_tags: tuple[str, str] = ("<think>", "</think>")
     opens_reasoning: bool = False  # whether the prompt does

@@ -65,7 +65,7 @@ FAMILIES = {
 
 
 @dataclass(frozen=True)
-class Converted:
+class GgufTensors:
     """One of the file's tensors."""
 
     name: str
@@ -134,7 +134,7 @@ class Architecture:
             found[own] = name
         return found
 
-    def tensors(self, stored: dict[str, Stored]) -> Iterator[Converted]:
+    def tensors(self, stored: dict[str, Stored]) -> Iterator[GgufTensors]:
         config, family, found = self.config, self.family, dict[str, dict[int, Stored]]()
         for own, name in self.names(stored).items():
             if not stored[own].is_float:
@@ -144,7 +144,7 @@ class Architecture:
         for name, parts in found.items():
             role, is_weight = name.split(".")[-2], name.endswith(".weight")
             heads = {"attn_q": config.num_attention_heads, "attn_k": self.settings["attention.head_count_kv"]}
-            yield Converted(
+            yield GgufTensors(
                 name,
                 [parts[number] for number in sorted(parts)],
                 heads=heads.get(role, 0) * family.rotates_pairs,

@@ -24,14 +24,14 @@ from truetune.data.tokenize.served_template import served_templates
 from truetune.errors import InputError, TruetuneError, quote
 from truetune.export.assets import own_stops
 from truetune.export.floats import narrow
-from truetune.export.gguf.architectures import Architecture, Converted, Unsupported
+from truetune.export.gguf.architectures import Architecture, GgufTensors, Unsupported
 from truetune.export.gguf.modelfile import OllamaPrompt, chat_prompt, modelfile, text_prompt
 from truetune.export.gguf.vocabulary import vocabulary
 from truetune.export.stored import Stored, blocks, tensors_of_model
 from truetune.job.model_files import ModelFiles
-from truetune.model.architecture import as_stored, loaded_as
-from truetune.model.dequantised import dense
-from truetune.model.loading import load_meta_model
+from truetune.model.weights.architecture import as_stored, loaded_as
+from truetune.model.weights.dequantised import dense
+from truetune.model.weights.loading import load_meta_model
 
 OWN_TYPES = {"f32": Type.F32, "f16": Type.F16, "bf16": Type.BF16, "q8_0": Type.Q8_0}
 QUANTISER, QUANTISER_TYPES = "llama-quantize", ("q6_k", "q5_k_m", "q4_k_m", "q4_0")
@@ -41,7 +41,7 @@ ELSEWHERE = "Convert the model's folder with convert_hf_to_gguf.py from llama.cp
 
 
 @dataclass(frozen=True)
-class Export:
+class GgufExport:
     """An export that has passed the checks that need no weights."""
 
     base: ModelFiles
@@ -74,7 +74,7 @@ class Export:
         return modelfile(file_name, self.ollama, self.stops).encode()
 
 
-def check_export(base: ModelFiles, config: Any, type: str, key: str, prompting: Prompting | None = None) -> Export:
+def check_export(base: ModelFiles, config: Any, type: str, key: str, prompting: Prompting | None = None) -> GgufExport:
     """Returns the export, or refuses it. It reads no weights, so a job can be checked before it trains.
 
     A model from no run has no `prompting`.
@@ -108,18 +108,18 @@ def check_export(base: ModelFiles, config: Any, type: str, key: str, prompting: 
         raise InputError(f"{key}: {base.name} can't be exported, since {cause}. {ELSEWHERE}") from None
     for name, source in served_templates(template, prompting, bos="").items():  # llama.cpp adds the BOS to a text
         keys["tokenizer.chat_template" if name == "default" else f"tokenizer.chat_template.{name}"] = source
-    return Export(
+    return GgufExport(
         base, type, key, architecture, module, keys, ollama, [keys["tokenizer.ggml.tokens"][x] for x in stops]
     )
 
 
-def _loaded_tensors(export: Export, unrounded: dict[str, Stored] | None = None) -> dict[str, Stored]:
+def _loaded_tensors(export: GgufExport, unrounded: dict[str, Stored] | None = None) -> dict[str, Stored]:
     """Returns the model's tensors, but for any that transformers ignores, such as an old buffer."""
     stored, parameters = unrounded or tensors_of_model(dense(export.base).folder), export.module.state_dict()
     return {name: stored[name] for name, (into, _) in loaded_as(export.module, stored).items() if into in parameters}
 
 
-def write_gguf(export: Export, name: str, file: Path, unrounded: dict[str, Stored] | None = None) -> None:
+def write_gguf(export: GgufExport, name: str, file: Path, unrounded: dict[str, Stored] | None = None) -> None:
     """Writes the file. `name` is the model's, which it holds. `unrounded` tensors take the place of its files' own."""
     try:
         tensors = list(export.architecture.tensors(_loaded_tensors(export, unrounded)))
@@ -138,7 +138,7 @@ def write_gguf(export: Export, name: str, file: Path, unrounded: dict[str, Store
         raise TruetuneError(f"{QUANTISER} failed: {quote(said, 300)}. Upgrade llama.cpp, or choose q8_0.")
 
 
-def _write(export: Export, tensors: list[Converted], type: str, name: str, file: Path) -> None:
+def _write(export: GgufExport, tensors: list[GgufTensors], type: str, name: str, file: Path) -> None:
     architecture, extra = export.architecture.family.architecture, export.architecture.extra_tensors
     writer = gguf.GGUFWriter(file, architecture)
     # By "phi3" in the name, llama.cpp knows a tokenizer whose special tokens swallow the spaces after them.
@@ -170,7 +170,7 @@ def _write(export: Export, tensors: list[Converted], type: str, name: str, file:
         writer.close()
 
 
-def _type_of(tensor: Converted, wanted: Type) -> Type:
+def _type_of(tensor: GgufTensors, wanted: Type) -> Type:
     if len(tensor.shape) < 2 or tensor.name.split(".")[-2] in ALWAYS_F32:
         return Type.F32
     return Type.F16 if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted

@@ -13,7 +13,7 @@ from truetune.export.stored import Shape, Stored, as_matrix, blocks
 Product = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
-class Change(Protocol):
+class WeightChange(Protocol):
     def apply(self, values: np.ndarray, rows: slice, product: Product) -> np.ndarray:
         """Returns the new fp32 values of those rows, and leaves `values` as they are."""
 
@@ -24,7 +24,7 @@ class Recipe:
 
     original: Stored  # the base model's tensor
     start: Stored  # the same, or an adapter's whole tensor, which replaces it and every earlier change
-    changes: tuple[Change, ...] = ()
+    changes: tuple[WeightChange, ...] = ()
     taken: np.ndarray | None = None  # the rows of `start`, if it is a parameter that the files split
     grown: Shape | None = None  # its shape, if it has more tokens than `start`; theirs start as zeros
 
@@ -36,7 +36,7 @@ class Recipe:
     def is_changed(self) -> bool:
         return bool(self.changes) or self.start is not self.original or bool(self.grown)
 
-    def then(self, change: Change) -> "Recipe":
+    def then(self, change: WeightChange) -> "Recipe":
         return replace(self, changes=(*self.changes, change))
 
     def started(self, rows: slice) -> np.ndarray:

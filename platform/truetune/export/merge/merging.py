@@ -60,7 +60,7 @@ def check_merge(base: ModelFiles, adapters: Sequence[Adapter], dtype: str | None
     named = base  # whose hashes are recorded, also if a dense copy is read
     started, config = time.monotonic(), read_object(base.folder / "config.json")
     if config.get("quantization_config"):
-        from truetune.model.dequantised import dense  # it imports more than a merge needs
+        from truetune.model.weights.dequantised import dense  # it imports more than a merge needs
 
         base = dense(base)
         config = read_object(base.folder / "config.json")

@@ -52,7 +52,7 @@ class Dequantised(Stored):
 def _there_and_back(tensor: Dequantised) -> np.ndarray:
     import torch
 
-    from truetune.model.quantised import InFile, Nf4
+    from truetune.model.weights.quantised import InFile, Nf4
 
     values = Nf4.of(InFile(tensor.file, tensor.name, tensor.transposed).read()).dense(torch.float32).numpy()
     return values.T if tensor.transposed else values

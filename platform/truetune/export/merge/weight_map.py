@@ -59,7 +59,7 @@ def _from_meta_model(model: Any, stored: dict[str, Stored]) -> WeightMap:
     import torch
     from transformers.pytorch_utils import Conv1D
 
-    from truetune.model.architecture import as_stored, loaded_as
+    from truetune.model.weights.architecture import as_stored, loaded_as
 
     state, renamed, converted = model.state_dict(), dict[str, str](), dict[str, set[str]]()
     for name, (parameter, by_converter) in loaded_as(model, stored).items():
@@ -112,7 +112,7 @@ def _split_pieces(model: Any, parameter: str, shape: Shape, stored: dict[str, St
     """Returns the pieces of a parameter that the files split, such as experts that the model keeps in one tensor."""
     import torch
 
-    from truetune.model.architecture import as_stored
+    from truetune.model.weights.architecture import as_stored
 
     # Converting a tensor of row numbers to the files' format shows where each row goes.
     # It has two columns, since a conversion may squeeze a single one away.

@@ -33,7 +33,7 @@ METADATA, LOG = "merge_metadata.json", "merge.log"
 
 
 @dataclass(frozen=True)
-class Report:
+class MergeReport:
     lines: list[str]
     warnings: list[str]  # those that only the writing could show
     overflows: int  # the values that were too large for the dtype
@@ -45,7 +45,7 @@ def write_merge(
     shard_bytes: int = SHARD_BYTES,
     product: Product = np.matmul,
     advance: Callable[[int], None] = lambda size: None,
-) -> Report:
+) -> MergeReport:
     """Writes the merged model into an empty folder. It calls `advance` with the bytes of each block."""
     rounding = Rounding()
 
@@ -64,7 +64,7 @@ def write_merge(
         return _write_report(merge, folder, inputs.result(), hashes, rounding)
 
 
-def _write_report(merge: Merge, folder: Path, inputs: Any, hashes: dict[str, str], rounding: Rounding) -> Report:
+def _write_report(merge: Merge, folder: Path, inputs: Any, hashes: dict[str, str], rounding: Rounding) -> MergeReport:
     """Writes merge.log and merge_metadata.json. `hashes` are of the files that were hashed as they were written."""
     files, base = files_in(folder), merge.base
     public = functools.partial(_without_local_paths, merge)
@@ -98,7 +98,7 @@ def _write_report(merge: Merge, folder: Path, inputs: Any, hashes: dict[str, str
     text = "".join(f"{line}\n" for line in [*lines, *(f"Warning: {each}" for each in metadata["warnings"])])
     (folder / LOG).write_text(public(text), "utf-8", "backslashreplace")
     (folder / METADATA).write_text(json.dumps(metadata, indent=2) + "\n")
-    return Report(lines, warnings, rounding.overflows)
+    return MergeReport(lines, warnings, rounding.overflows)
 
 
 def _without_local_paths(merge: Merge, text: str) -> str:

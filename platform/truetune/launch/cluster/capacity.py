@@ -10,7 +10,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from truetune.errors import InputError, private_part
 from truetune.job.schema import Cluster
 from truetune.launch import on_existing_cluster
-from truetune.launch.display import Display
+from truetune.session.display import Display
 from truetune.threads import cores
 
 Resources = dict[str, float]

@@ -22,23 +22,23 @@ from truetune.errors import BadNumbers, InputError, Stopped
 from truetune.evaluation.scoring.pool import Pool
 from truetune.job.schema import Cluster, Train
 from truetune.launch.cluster.visibility import SHARE_IT, this_node
-from truetune.launch.worker.answering import log_samples, task_metrics
-from truetune.launch.worker.checkpointer import Checkpointer
 from truetune.launch.worker.config import WorkerConfig
-from truetune.launch.worker.node_model import model_on_this_node
 from truetune.launch.worker.process_group import join_group
 from truetune.model.device import Device, choose_device, configure_torch
-from truetune.runs.best import go_back_to_kept, needed_checkpoint
-from truetune.runs.checkpoints import Checkpoints
+from truetune.runs.checkpoints.best import go_back_to_kept, needed_checkpoint
+from truetune.runs.checkpoints.start_logprobs import Reference
+from truetune.runs.checkpoints.store import Checkpoints
 from truetune.runs.environment import changes, library_versions
 from truetune.runs.event_log import EventLog
 from truetune.runs.failure import translate_errors
+from truetune.runs.outputs.shipping import ship
 from truetune.runs.record import RunRecord, read_record, write_record
-from truetune.runs.reference import Reference
-from truetune.runs.row_losses import write_row_losses
-from truetune.runs.shipping import ship
-from truetune.runs.summary import Metrics
-from truetune.runs.verdict import COLLAPSE, is_collapsing
+from truetune.runs.results.row_losses import write_row_losses
+from truetune.runs.results.summary import Metrics
+from truetune.runs.results.verdict import COLLAPSE, is_collapsing
+from truetune.session.answering import log_samples, task_metrics
+from truetune.session.checkpointer import Checkpointer
+from truetune.session.node_model import model_on_this_node
 from truetune.train.build import build_trainer
 from truetune.train.config import TrainerConfig
 from truetune.train.flat_groups import flat_warnings
@@ -76,7 +76,7 @@ def _train(config: WorkerConfig, log: EventLog) -> list[Metrics]:
     checkpoints = Checkpoints(folder, record.run_id)
     done = checkpoints.newest(log.warn, group, partial(needed_checkpoint, checkpoints, config.trainer))
     config = _with_scorers_here(replace(config, trainer=_with_models_here(config.trainer, record, group)))
-    trainer, environment = build_trainer(config.trainer, device, record.device or {}, log.warn)
+    trainer, environment = build_trainer(config.trainer, device, record.device or {}, log.warn, group)
     if record.pins.adapter:
         load_adapter(trainer, folder.start_adapter.read_bytes())
     _record_environment(config, record, environment, done, log, group)

@@ -17,7 +17,7 @@ _STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?')
 
 
 @dataclass(slots=True)
-class Document:
+class LoggedDocument:
     """The lines so far of a JSON value that is printed over several."""
 
     lines: list[str] = field(default_factory=list)

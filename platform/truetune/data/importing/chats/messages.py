@@ -16,7 +16,7 @@ from truetune.data.importing.chats.marks import (
     refuse_media_file,
     refuse_rejected,
 )
-from truetune.data.importing.chats.parts import Part, is_data, is_part, is_result_in_parts, parts_of
+from truetune.data.importing.chats.parts import MessagePart, is_data, is_part, is_result_in_parts, parts_of
 from truetune.data.importing.chats.tools import call_of
 from truetune.data.importing.fields import as_json, as_text, decoded, number_in
 from truetune.data.importing.unused import unused_in
@@ -125,7 +125,7 @@ class MessageReader:
         _add_parts(message, said)
         return results if results and not said else [*results, message]
 
-    def _calls(self, keys: Message, older: str) -> list[Part]:
+    def _calls(self, keys: Message, older: str) -> list[MessagePart]:
         """Takes a message's calls from its keys: from `tool_calls`, or from the `older` key that held them."""
         given = [decoded("tool_calls", keys.pop(key, None) or []) for key in (older, "tool_calls")]
         old, new = ([self._call(call) for call in (each if isinstance(each, list) else [each])] for each in given)
@@ -136,30 +136,32 @@ class MessageReader:
             )
         return old or new
 
-    def _call(self, call: Any) -> Part:
+    def _call(self, call: Any) -> MessagePart:
         if not isinstance(call, dict):
-            return Part("call", call, {})
+            return MessagePart("call", call, {})
         marks = {key.casefold(): value for key, value in call.items() if is_mark(key.casefold())}
         rest = {key: value for key, value in call.items() if key.casefold() not in marks}
-        return Part("call", call_of(rest), {key: value for key, value in marks.items() if key not in self._ignored})
+        return MessagePart(
+            "call", call_of(rest), {key: value for key, value in marks.items() if key not in self._ignored}
+        )
 
-    def _parts(self, role: str, content: Any, are_parts: bool) -> list[Part]:
+    def _parts(self, role: str, content: Any, are_parts: bool) -> list[MessagePart]:
         if content is None:
             return []
         if not isinstance(content, list | dict):
-            return [Part("text", as_text("content", content), {})]
+            return [MessagePart("text", as_text("content", content), {})]
         if role == "tool" and not is_result_in_parts(content):
-            return [Part("text", as_json("content", content), {})]
+            return [MessagePart("text", as_json("content", content), {})]
         if role in ("user", "assistant") and not are_parts and is_data(content, self._ignored):
             if self._literal:
-                return [Part("text", as_json("content", content), {})]
+                return [MessagePart("text", as_json("content", content), {})]
             raise RowError(
                 f"a message's content is {kind(content)}, {quote(content)}, and not text or its parts. "
                 "Make it a string; or pass --literal to train on its JSON."
             )
-        return parts_of(content, self._ignored) or [Part("text", "", {})]
+        return parts_of(content, self._ignored) or [MessagePart("text", "", {})]
 
-    def _read_marks(self, name: str, message: Message, extra: Message, parts: list[Part]) -> None:
+    def _read_marks(self, name: str, message: Message, extra: Message, parts: list[MessagePart]) -> None:
         """Sets an assistant's weight from its marks and those of its parts, and notes the keys that are dropped."""
         holders = [
             {key: value for key, value in each.items() if not is_empty(value)}
@@ -194,11 +196,11 @@ class MessageReader:
             message["weight"] = 0
 
 
-def _functions(calls: list[Part]) -> list[Any]:
+def _functions(calls: list[MessagePart]) -> list[Any]:
     return [call.value.get("function") if isinstance(call.value, dict) else call.value for call in calls]
 
 
-def _add_parts(message: Message, parts: list[Part]) -> None:
+def _add_parts(message: Message, parts: list[MessagePart]) -> None:
     order = [each for each, _ in groupby(part.kind for part in parts if part.kind == "call" or part.value.strip())]
     if order != [each for each in ("reasoning", "text", "call") if each in order]:
         raise RowError(

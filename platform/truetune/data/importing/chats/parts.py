@@ -15,13 +15,13 @@ Keys = dict[str, Any]
 _BESIDE_A_PART = ("thought", "thoughtsignature", "signature", "cachecontrol", "cachepoint")
 
 
-class Part(NamedTuple):
+class MessagePart(NamedTuple):
     kind: Kind
     value: Any  # text; a tool call; or the keys of a tool's message
     extra: Keys  # the keys that were not read, such as marks
 
 
-def parts_of(content: Any, ignored: Collection[str]) -> list[Part]:
+def parts_of(content: Any, ignored: Collection[str]) -> list[MessagePart]:
     """Returns the parts of a message's content, which is a list of them or just one."""
     parts = (_part(item, ignored) for item in (content if isinstance(content, list) else [content]))
     return [part for part in parts if part]
@@ -56,9 +56,9 @@ def _own_keys(part: Keys, ignored: Collection[str]) -> list[str]:
     return [key for key in filled if not (key in ignored or is_mark(key) or _plain(key) in _BESIDE_A_PART)]
 
 
-def _part(given: Any, ignored: Collection[str]) -> Part | None:
+def _part(given: Any, ignored: Collection[str]) -> MessagePart | None:
     if isinstance(given, str):
-        return Part("text", given, {})
+        return MessagePart("text", given, {})
     if not isinstance(given, dict):
         raise RowError(f"a message has a part that is {kind(given)}. Make it text, or an object with a type.")
     keys = {str(key).casefold(): value for key, value in given.items() if value is not None}
@@ -76,11 +76,11 @@ def _part(given: Any, ignored: Collection[str]) -> Part | None:
         value = keys.pop("json", None)
         if value is None:
             value, keys = {key: item for key, item in given.items() if key != "type"}, {}
-        return Part("text", as_json("json", without_nulls(value) if isinstance(value, Struct) else value), keys)
+        return MessagePart("text", as_json("json", without_nulls(value) if isinstance(value, Struct) else value), keys)
     if isinstance(inner := keys.get(str(name).casefold()), dict):
         del keys[str(name).casefold()]
         keys |= {key.casefold(): value for key, value in inner.items() if value is not None}
-    return Part(*ADAPTERS[_plain(name)](keys, ignored), keys)
+    return MessagePart(*ADAPTERS[_plain(name)](keys, ignored), keys)
 
 
 def _plain(name: Any) -> str:

@@ -10,7 +10,7 @@ from truetune.errors import InputError, private_part
 Lines = Iterator[tuple[int, list[Any]]]  # each row's number and cells
 
 
-class Merge(NamedTuple):
+class MergedRange(NamedTuple):
     name: str  # such as B2:B4
     left: int  # columns and rows count from 1, and both ends are included
     top: int
@@ -18,7 +18,7 @@ class Merge(NamedTuple):
     bottom: int
 
 
-def merges_in(sheet: Any) -> list[Merge]:
+def merges_in(sheet: Any) -> list[MergedRange]:
     from openpyxl.utils import range_boundaries
 
     merges = []
@@ -27,18 +27,18 @@ def merges_in(sheet: Any) -> list[Merge]:
         for _, element in iterparse(xml):
             if element.tag.endswith("}mergeCell"):
                 name = element.get("ref", "")
-                merges.append(Merge(name, *range_boundaries(name)))
+                merges.append(MergedRange(name, *range_boundaries(name)))
             element.clear()
     return merges
 
 
-def unmerged(source: SourceFile, lines: Lines, merges: list[Merge], header_line: int) -> Lines:
+def unmerged(source: SourceFile, lines: Lines, merges: list[MergedRange], header_line: int) -> Lines:
     """Yields the rows that have text of their own, from the header on, which is the first at or below `header_line`.
 
     A merged cell belongs to its first column. Under any other column's name it is unreadable.
     """
     waiting = sorted(merges, key=lambda merge: -merge.top)
-    texts: dict[Merge, Any] = {}  # of the merges that span the present row
+    texts: dict[MergedRange, Any] = {}  # of the merges that span the present row
     header: list[Any] = []
     for number, cells in lines:
         texts = {merge: text for merge, text in texts.items() if merge.bottom >= number}

@@ -84,8 +84,8 @@ class _LoadedJudge:
         from truetune.data.tokenize.row_tokenizer import added_bos
         from truetune.errors import refusing_model
         from truetune.model.device import choose_device, configure_torch, count_gpus
-        from truetune.model.loading import load_model
-        from truetune.model.parity import choose_forward
+        from truetune.model.forward.parity import choose_forward
+        from truetune.model.weights.loading import load_model
 
         logging.disable_progress_bar()
         files, model_pin = _find(judge.name, judge.revision)
@@ -162,9 +162,9 @@ class _LoadedJudge:
         return text
 
     def _decoder(self, longest: int) -> Any:
-        from truetune.model.decoders import CachedDecoder, OwnCacheDecoder
-        from truetune.model.packed_forward import PackedForward
-        from truetune.model.sampler import has_own_cache
+        from truetune.model.forward.packed import PackedForward
+        from truetune.model.sampling.decoders import CachedDecoder, OwnCacheDecoder
+        from truetune.model.sampling.sampler import has_own_cache
 
         if isinstance(self._forward, PackedForward) and not has_own_cache(self._model, self._forward, longest):
             return CachedDecoder(self._forward)

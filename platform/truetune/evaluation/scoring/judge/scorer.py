@@ -19,7 +19,7 @@ from truetune.storage.location import Location
 LONGEST_REASON = 2000  # characters
 
 
-class Source(Protocol):
+class VerdictSource(Protocol):
     """Where verdicts come from: a server, or a local model."""
 
     @property
@@ -36,7 +36,7 @@ class NotStored(InputError):
 class JudgeScorer:
     name, file, takes_groups = JUDGE, None, False
 
-    def __init__(self, source: Source, unstored: dict[str, Score] | None = None) -> None:
+    def __init__(self, source: VerdictSource, unstored: dict[str, Score] | None = None) -> None:
         self.source, self.pin = source, source.pin
         self._unstored = unstored or {}  # the scores that it got while it had no store, by their keys
         self._turns = WeakValueDictionary[str, threading.Lock]()  # a lock for each case that is being scored

@@ -23,7 +23,7 @@ from truetune.errors import InputError, first_line, quote
 from truetune.evaluation.scoring.attempt import Score, ScorerError
 from truetune.evaluation.scoring.judge.messages import Case, messages_for
 from truetune.evaluation.scoring.judge.throttle import POLL_S, Throttle
-from truetune.evaluation.scoring.judge.verdicts import Unreadable, read_verdict
+from truetune.evaluation.scoring.judge.verdicts import UnreadableReply, read_verdict
 from truetune.evaluation.scoring.place import RAISE_THE_LIMIT, Place
 from truetune.storage.loopback import is_loopback
 
@@ -149,7 +149,7 @@ class ServerJudge:
         reply = _reply_in(response.text)
         try:
             score = read_verdict(reply, case["answer"])
-        except Unreadable as cause:
+        except UnreadableReply as cause:
             raise Fault(f"replied {quote(reply, 200)}, which {cause}", NO_VERDICT) from None
         self._answered_at = time.monotonic()
         return score

@@ -17,7 +17,7 @@ _SENTENCE_END = re.compile(r"[.!](?!\d)|\n|\breason", re.IGNORECASE)
 _DECODER = json.JSONDecoder(strict=False)  # judges break lines inside strings
 
 
-class Unreadable(Exception):
+class UnreadableReply(Exception):
     """A reply holds no verdict that can be trusted. The text says why, and follows "the reply"."""
 
 
@@ -34,18 +34,18 @@ def read_verdict(reply: str, answer: str = "") -> Score:
     """Returns the verdict in a judge's reply. One that the judge merely quotes from the `answer` doesn't count."""
     text = _after_reasoning(reply.strip())
     if len(text) > LONGEST_REPLY:
-        raise Unreadable(f"is over {LONGEST_REPLY:,} characters")
+        raise UnreadableReply(f"is over {LONGEST_REPLY:,} characters")
     bare = _BARE.fullmatch(text)
     stated = [_Stated(_value(bare), None, True)] if bare else _stated_in(text)
     forged = {each.value for each in _stated_in(answer)}
     own = [each for each in stated if each.value not in forged] or [each for each in stated if each.opens_a_line]
     own = [each for each in own if each.reason is not None] or own  # prose beside a whole verdict is comment
     if not own:
-        raise Unreadable("has no score")
+        raise UnreadableReply("has no score")
     if len({each.value for each in own}) > 1:
-        raise Unreadable("has several scores")
+        raise UnreadableReply("has several scores")
     if own[-1].value is None:
-        raise Unreadable("has a score that is no number from 0 to 1")
+        raise UnreadableReply("has a score that is no number from 0 to 1")
     return Score(own[-1].value, own[-1].reason or text)
 
 

@@ -1,0 +1,1 @@
+"""Speed and memory beside other trainers. `make bench` runs the main ones."""

@@ -1,0 +1,12 @@
+"""PEFT's own merge: python -m benchmarks.merge_peer BASE ADAPTER OUTPUT"""
+
+import sys
+
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+base, adapter, output = sys.argv[1:]
+model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+PeftModel.from_pretrained(model, adapter).merge_and_unload().save_pretrained(output)
+AutoTokenizer.from_pretrained(base).save_pretrained(output)

@@ -1,0 +1,62 @@
+"""What the epochs and the learning rate do on a few hundred rows: SmolLM2-135M with the default LoRA, on three tasks.
+
+python -m benchmarks.small_data [TASK...]
+"""
+
+import csv
+import json
+import os
+import random
+import sys
+import tempfile
+from pathlib import Path
+
+from tests import bare, gsm8k, tiny
+from truetune.model.device import choose_device, configure_torch
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+SETTINGS = [(1, 2e-4), (3, 1e-3)]
+
+
+def banking77():
+    lines = Path(os.environ["TRUETUNE_TEST_DATA"], "banking77", "ten-train.jsonl").read_bytes().splitlines()
+    rows = [
+        tiny.row(str(n), f"{each['text']}\nIntent:", f" {each['category']}")
+        for n, each in enumerate(map(json.loads, lines))
+    ]
+    return rows[:300], rows[300:400], {"metrics": ["exact_match"]}
+
+
+def e2e():
+    with Path(os.environ["TRUETUNE_TEST_DATA"], "e2e-nlg", "devset.csv").open(newline="") as file:
+        described = list({each["mr"]: each["ref"] for each in csv.DictReader(file)}.items())  # one text to a prompt
+    random.Random(0).shuffle(described)
+    rows = [tiny.row(str(n), f"{facts}\n", text) for n, (facts, text) in enumerate(described)]
+    return rows[:200], rows[200:240], {"metrics": ["chrf"]}
+
+
+def maths():
+    rows = gsm8k.rows()
+    return rows[:100], rows[100:130], None
+
+
+TASKS = {"banking77": banking77, "e2e": e2e, "gsm8k": maths}
+
+
+def main(*tasks):
+    configure_torch(choose_device(False, "fp32")[0], threads=1, exact=True)
+    for epochs, rate in SETTINGS:
+        for task in tasks or TASKS:
+            train_rows, val_rows, scoring = TASKS[task]()
+            with tempfile.TemporaryDirectory() as scratch:
+                sections = {"lora": {}, "eval": scoring, "data": {"pair_tokens": "whole"}, "output": f"{scratch}/run"}
+                job = tiny.write_job(Path(scratch), MODEL, train_rows, val_rows, **sections)
+                engine = bare.engine(job, f"train.epochs={epochs}", f"train.learning_rate={rate}")
+                validations = engine.train("validation")
+            names = ["val_loss", *(f"val_{name}" for name in (scoring or {}).get("metrics", ()))]
+            curves = {name: [round(each[name], 3) for each in validations] for name in names}
+            print(f"{task}, {len(train_rows)} rows, {epochs} epochs at {rate:g}: {curves}", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

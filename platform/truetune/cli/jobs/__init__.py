@@ -1,0 +1,1 @@
+"""The commands that take a job file, and what they print."""

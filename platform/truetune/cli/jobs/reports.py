@@ -1,0 +1,186 @@
+"""The results that `check` and `train` print."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from rich.filesize import decimal
+
+from truetune.cli.jobs.next_command import generate_command
+from truetune.data.index import SplitIndex
+from truetune.data.mixture import parts_of
+from truetune.errors import counted, quote
+from truetune.job.model_files import ModelFiles
+from truetune.job.schema import Job
+from truetune.preflight.checks import CheckedData, Inputs
+from truetune.preflight.model_info import ModelInfo
+from truetune.runs.folder import RunFolder
+from truetune.runs.record import read_record
+from truetune.runs.results.registration import faults_of
+from truetune.runs.results.verdict import has_validation, task_changes, unshown
+from truetune.signals.log_files import LogReader
+from truetune.storage.location import locate
+from truetune.tracking.review import samples_in
+from truetune.train.selection import Criterion
+
+if TYPE_CHECKING:
+    from truetune.preflight.memory import MemoryEstimate
+
+PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+SHOWN_ANSWERS, SAMPLE_LINES = 3, {"prompt": "prompt", "target": "target", "answer": "after"}
+
+
+def parameters(total: int, trainable: int) -> str:
+    if trainable == total:
+        return f"{_count(total)} parameters, {_count(trainable)} trainable"
+    return f"{_count(total - trainable)} parameters + {_count(trainable)} trainable in LoRA = {_count(total)}"
+
+
+def _count(number: int) -> str:
+    unit, size = ("B", 1e9) if number >= 1e9 else ("M", 1e6) if number >= 1e6 else ("K", 1e3)
+    return f"{number / size:.2f}{unit}"
+
+
+def _named(base: ModelFiles) -> str:
+    return base.name + (f" at {base.revision}" if base.revision else "")
+
+
+def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: "MemoryEstimate", samples: int) -> str:
+    from truetune.cli.jobs import previews  # it imports torch, which a finished run has no need of
+
+    plan = data.training
+    lines = [
+        f"model: {_named(inputs.base)}"
+        + (", from scratch" if inputs.job.model.from_scratch else "")
+        + (", in 4 bits" if info.sizes.is_quantised else ""),
+        f"  {parameters(info.sizes.total - info.sizes.carried, info.sizes.trainable)}",
+    ]
+    if inputs.teacher and info.teacher:
+        lines += [f"teacher: {_named(inputs.teacher)}", f"  {_count(info.teacher.sizes.total)} parameters"]
+    if data.caches:
+        size, cache = sum(each.size for each in data.caches.values()), data.caches["train"]
+        there = sum(len(list(each.folder.glob("part-*"))) for each in data.caches.values())
+        lines += [
+            f"teacher cache: {cache.root}",
+            f"  size               {decimal(size)} ({size} bytes), for the top {cache.format.top_k} of each token",
+            f"  parts there        {there} of {sum(len(each.parts) for each in data.caches.values())}",
+        ]
+    for split, index in data.indexes.items():
+        examples = index.examples
+        lengths = np.percentile(examples.lengths, list(PERCENTILES.values()), method="inverted_cdf")
+        lines += [
+            f"{split}: {index.manifests}",
+            f"  examples           {len(examples)}",
+            f"  tokens             {examples.tokens.sum()}",
+            *([] if inputs.job.on_policy else [f"  supervised tokens  {examples.supervised.sum()}"]),
+            "  length             " + ", ".join(f"{n} {v}" for n, v in zip(PERCENTILES, lengths, strict=True)),
+            f"  rejections         {len(index.rejections)}",
+        ]
+        if split == "val" and data.seen_val_rows:
+            lines.append(f"  left out           {data.seen_val_rows}, whose prompts are in the training data")
+        lines += _mixture(index, inputs.job, plan.seed) if split == "train" else []
+    if "val" not in data.indexes:
+        lines.append(f"val: none, so nothing is validated, and {len(data.validation.examples)} train rows are measured")
+    lines.append(f"lengths of the train {'prompts' if inputs.job.on_policy else 'examples'}, in tokens:")
+    lines += previews.histogram(data.indexes["train"].examples.lengths)
+    lines += previews.samples(data.indexes["train"], info.tokenizer, samples)
+    lines += [
+        "plan:",
+        f"  steps              {plan.total_steps}",
+        f"  epochs             {plan.total_steps / plan.steps_per_epoch:.3g}",
+        f"  learning rate      {data.train.learning_rate:g}",
+        f"  batch size         {plan.batch_size}",
+        f"  packs per step     {plan.packs_per_step}",
+        f"  tokens per step    {'up to ' if inputs.job.on_policy else ''}{plan.tokens_per_step:.0f}",
+        f"  activations        {'computed again (activation checkpointing)' if estimate.checkpointing else 'kept'}",
+    ]
+    if task := data.policy_task:
+        count = inputs.job.answers_per_prompt
+        lines.append(f"  sampled answers    {count} to each prompt, of up to {task.max_new_tokens} tokens")
+        lines += [f"  rewards            {' + '.join(task.scorers.names)}"] if task.scorers else []
+    if scorers := data.tasks.task.scorers:
+        rows, room = counted(len(data.tasks.questions), "row"), data.tasks.task.max_new_tokens
+        lines.append(f"  task metrics       {', '.join(scorers.names)}, on {rows} of up to {room} new tokens")
+    for name, model in {"path": info, "teacher's path": info.teacher}.items():
+        if model:
+            why = model.obstacle(data.longest)
+            lines.append(
+                f"  {name:<18} "
+                + (f"{why.path}, because {why.reason}" if why else "fast, if it passes the parity check")
+            )
+    return "\n".join([*lines, *previews.memory(estimate)])
+
+
+def _mixture(index: SplitIndex, job: Job, seed: int | None) -> list[str]:
+    """Returns each manifest's share of the first epoch, unless there is nothing to mix."""
+    parts, pins = parts_of(index, job.data), job.data.splits["train"].values()
+    if len(parts) == 1 and parts[0].quota == parts[0].count:
+        return []
+    tokens = [int(index.examples.supervised[part.positions(1, seed)].sum()) for part in parts]
+    total = sum(part.quota for part in parts)
+    return ["mixture, in the first epoch:"] + [
+        f"  {pin.path}: {part.count} x {pin.repeat:g} = {part.quota} examples ({part.quota / total:.1%})"
+        + (f", {own} supervised tokens ({own / sum(tokens):.1%})" if any(tokens) else "")
+        for pin, part, own in zip(pins, parts, tokens, strict=True)
+    ]
+
+
+def describe_run(output: str, summary: dict[str, Any]) -> str:
+    folder = RunFolder(locate(output))
+    record = read_record(folder)
+    job, device = record.job, record.last_device
+    before, after = summary["initial_val"], summary["final_val"]
+    lines = [
+        f"{job.name}: {counted(summary['total_steps'], 'step')} in {summary['total_training_time_s']:.0f} s, "
+        + ("validated on" if has_validation(summary) else "not validated: the figures are of")
+        + f" {summary['validated_on']}",
+    ]
+    rows = {}
+    if summary["seen_val_rows"]:
+        rows["left out"] = f"{counted(summary['seen_val_rows'], 'validation row')} with a prompt of the training data"
+    if summary.get("stopped_early"):
+        patience = job.train.patience
+        causes = [f"after {patience} validations with no better {Criterion.of(job).metric}"] if patience else []
+        causes += ["once every group's rewards were equal"] if job.grpo else []
+        rows["stopped early"] = ", or ".join(causes)
+    if job.train.keep == "best":
+        rows["kept"] = f"step {summary['kept_step']}, the best by {Criterion.of(job).metric}"
+    for name, figures, change in task_changes(summary):
+        scored = summary["eval"]["metrics"][name]["change"]["rows"]
+        rows |= {name: f"{figures}, on {counted(scored, 'row')}", f"{name} change": change}
+    for name in (name for name in after if name not in rows and name not in unshown(after)):
+        # An objective's metric that training can't change, such as a teacher's loss, is shown once.
+        is_fixed = before.get(name) == after[name] and name not in ("loss", "perplexity", "accuracy")
+        earlier = "" if is_fixed or name not in before else f"{before[name]:.4f} -> "
+        rows["token accuracy" if name == "accuracy" else name] = f"{earlier}{after[name]:.4f}"
+    if summary.get("unstopped") is not None:
+        rows["never stopped"] = f"{summary['unstopped']:.1%} of the {'answers' if 'unstopped' in after else 'samples'}"
+    if (shipped := summary.get("shipped_val")) and shipped["loss"] != after["loss"]:
+        rows["as saved"] = f"reward {0 - shipped['loss']:.4f}" if job.grpo else f"loss {shipped['loss']:.4f}"
+        rows["as saved"] += "" if job.on_policy else f", token accuracy {shipped['accuracy']:.4f}"
+        rows["as saved"] += "".join(
+            f", {name} {shipped[name]:.4f}" for name, *_ in task_changes(summary) if name in shipped
+        )
+    rows["saved in fp32"] = summary.get("saved_in_fp32") or ""
+    if merges := summary.get("merged_val_loss"):
+        losses = ", ".join(f"{name} {loss:.4f}" for name, loss in merges.items())
+        rows["merged into"] = f"the {summary['merged_into']} base (val_loss: {losses})"
+    for name, entry in {"path": "path", "teacher's path": "teacher_path"}.items():
+        reason = device.get(f"{entry}_reason")
+        rows[name] = device.get(entry, "") + (f", because {reason}" if reason else "")
+    rows["kernels that fell back"] = device.get("teacher_fallbacks") or device.get("fallbacks", "")  # it has both
+    rows |= {"model": str(folder.model), "adapter": str(folder.adapter) if job.lora else ""}
+    rows["GGUF"] = str(folder.gguf) if job.export else ""
+    rows |= {"MLflow run": summary["mlflow_run_id"], "registered": record.registered or ""}
+    if job.mlflow.registered_model and not record.registered:
+        rows["not registered"] = ", and ".join(faults_of(summary).values())
+    if summary["still_improving"]:
+        more = f"max_steps={2 * summary['total_steps']}" if job.train.max_steps else f"epochs={2 * job.train.epochs}"
+        more += f" train.learning_rate={job.train.learning_rate:g}"  # a longer run may have a lower default
+        rows["still improving"] = f"the loss was still falling fast at the end. Try train.{more} with another output"
+    rows = {name: value for name, value in rows.items() if value}
+    width = max(map(len, rows)) + 1
+    lines += [f"  {name:<{width}} {value}" for name, value in rows.items()]
+    samples = samples_in(LogReader().new_events(folder.first_workers_logs()))
+    for sample in [each for each in samples if each["after"]][:SHOWN_ANSWERS]:
+        lines += [f"{name:>8}: {quote(sample[key], 200)}" for name, key in SAMPLE_LINES.items() if sample[key]]
+    return "\n".join([*lines, f"Next: {generate_command(output, record)}"])

@@ -1,0 +1,88 @@
+"""The output head, outside autograd, so that it can run on a few tokens at a time."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from truetune.kernels.logits import IDENTITY, LogitTransform
+from truetune.model.device import Device
+from truetune.model.forward.fused_linear import IS_DECODING
+from truetune.model.weights.token_rows import TokenRows, frozen_layer
+
+
+class Head:
+    """A model's last linear layer, and the scale and soft cap that follow it. Each forward pass makes its own."""
+
+    def __init__(self, model: PreTrainedModel, device: Device) -> None:
+        """Reads the scale and the cap from the config. The parity check tests that reading."""
+        self.module: Any = model.get_output_embeddings()
+        layer = frozen_layer(self.module)
+        config = model.config.get_text_config()
+        self.layer, self.device, self.vocabulary = layer, device, layer.out_features
+        cohere, granite = (getattr(config, name, None) or 1.0 for name in ("logit_scale", "logits_scaling"))
+        falcon = getattr(config, "lm_head_multiplier", 1.0)
+        self.transform = LogitTransform(cohere * falcon / granite, getattr(config, "final_logit_softcapping", None))
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        """Returns the layer's outputs for hidden[S, D], in the device's precision. `transform` makes them logits."""
+        (weight, bias), hidden = self._weights, hidden.to(self.device.dtype)
+        outputs = self.device.kernels.decode_linear(hidden, weight, bias) if IS_DECODING.get() else None
+        if outputs is None:
+            outputs = self.device.kernels.linear(hidden, weight, bias)
+        if rows := self._rows:
+            own_bias = None if bias is None else bias[rows.ids]
+            outputs.index_copy_(1, rows.ids, F.linear(hidden, rows.weight.to(hidden.dtype), own_bias))
+        return outputs
+
+    def backward(self, hidden: Tensor, grad: Tensor) -> Tensor:
+        """From the outputs' gradient, adds the layer's own to its `.grad` and returns that of `hidden`."""
+        hidden, grad = hidden.to(self.device.dtype), grad.to(self.device.dtype)
+        weight, bias = self.layer.weight, self.layer.bias
+        if weight.requires_grad and grad.dtype == weight.dtype and weight.grad is not None:
+            weight.grad.addmm_(grad.T, hidden)
+        elif weight.requires_grad:
+            _accumulate(weight, grad.T @ hidden)
+        if bias is not None and bias.requires_grad:
+            _accumulate(bias, grad.sum(0))
+        grad_hidden = self.device.kernels.linear(grad, self._weights[0].T)
+        if rows := self._rows:
+            of_rows = grad.index_select(1, rows.ids)
+            _accumulate(rows.weight, of_rows.T @ hidden)
+            grad_hidden.addmm_(of_rows, rows.weight.to(grad.dtype) - self._weights[0][rows.ids])
+        return grad_hidden
+
+    @property
+    def is_frozen(self) -> bool:
+        return not any(weight.requires_grad for weight in self.module.parameters()) and not self._rows
+
+    @functools.cached_property
+    def _rows(self) -> TokenRows | None:
+        return TokenRows.of(self.module)
+
+    @functools.cached_property
+    def _weights(self) -> tuple[Tensor, Tensor | None]:
+        dtype = self.device.dtype
+        return self.layer.weight.to(dtype), None if self.layer.bias is None else self.layer.bias.to(dtype)
+
+
+@dataclass(frozen=True)
+class IdentityHead:
+    """Stands in for a `Head` where the forward pass has computed the logits itself."""
+
+    vocabulary: int
+    transform = IDENTITY
+    is_frozen = True
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return hidden.clone()
+
+    def backward(self, hidden: Tensor, grad: Tensor) -> Tensor:
+        return grad
+
+
+def _accumulate(parameter: Tensor, grad: Tensor) -> None:
+    parameter.grad = grad.to(parameter.dtype) if parameter.grad is None else parameter.grad.add_(grad)

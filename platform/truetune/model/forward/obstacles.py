@@ -1,0 +1,58 @@
+"""What keeps a model from the packed forward pass and shows without its weights. The parity check finds the rest."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from truetune.errors import InputError, private_part
+from truetune.model.weights.architecture import text_body
+from truetune.model.weights.token_rows import frozen_layer
+
+# The paths, from the fastest on, by their names in run.json.
+FAST, UNSHARED, UNPACKED, PLAIN = "fast", "unshared", "unpacked", "plain"
+COSTS = {
+    UNSHARED: "computes shared prefixes anew",
+    UNPACKED: "runs one example at a time, with the fast path's kernels",
+    PLAIN: "takes the slower plain path",
+}
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    path: str  # the fastest that is left
+    reason: str
+
+    def warning(self, who: str, refuses_plain: bool) -> str:
+        """Returns what to tell the user, or raises it if the job refuses this path."""
+        if refuses_plain and self.path == PLAIN:
+            raise InputError(
+                f"train.require_fast_path: {who.lower()} would take the plain path, because {self.reason}. "
+                "Set it to false to train all the same, at several times the cost on a GPU."
+            )
+        return f"{who} {COSTS[self.path]}, because {self.reason}."
+
+
+def known_obstacle(model: Any, longest: int) -> Obstacle | None:
+    """Returns what keeps the model from the fast path on examples of up to `longest` tokens, if that is known."""
+    config, body = model.config.get_text_config(), text_body(model)
+    private_part("transformers:PreTrainedModel._can_set_attn_implementation")
+    if not body._can_set_attn_implementation():
+        return Obstacle(PLAIN, "it doesn't use transformers' attention interface")
+    if type(frozen_layer(model.get_output_embeddings())) is not nn.Linear:
+        return Obstacle(PLAIN, "its output head isn't a plain linear layer")
+    if longest > (getattr(config, "attention_chunk_size", None) or longest):
+        return Obstacle(PLAIN, "its attention works in chunks that are shorter than the longest example")
+    kinds = getattr(config, "layer_types", None) or ()
+    if "linear_attention" in kinds or any(isinstance(part, nn.Conv1d) for part in body.modules()):
+        return Obstacle(UNPACKED, "some of its layers carry a state from token to token")
+    # The rest differs only in examples that are longer than the parity check's.
+    if getattr(config, "attn_temperature_tuning", False):
+        return Obstacle(UNPACKED, "its attention is scaled by a token's position in the micro-batch")
+    rope = getattr(config, "rope_parameters", None) or {}
+    for settings in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        if settings.get("rope_type") in ("dynamic", "longrope"):
+            limit = settings.get("original_max_position_embeddings") or config.max_position_embeddings
+            if longest > limit:
+                return Obstacle(UNPACKED, "its rotary embedding would change with a pack's longest example")
+    return None

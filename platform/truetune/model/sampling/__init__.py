@@ -1,0 +1,1 @@
+"""Generates a model's answers to prompts."""

@@ -1,0 +1,1 @@
+"""A model's weights: loading them, adding LoRA, holding them in 4 bits, and rounding them for saving."""

@@ -1,0 +1,75 @@
+"""Finds the parts of a transformers model: its class, its text model, its experts and its tensors in the files."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import transformers
+from torch import Tensor, nn
+
+from truetune.errors import private_part
+from truetune.model.weights.token_rows import frozen_layer
+
+BODY = "forward_body"  # a sharded model's method for its layers without the head, which FSDP2 treats as a forward pass
+
+
+def auto_class(config: Any) -> Any:
+    """Returns the auto class that gives the checkpoint's own class, which may have a vision tower around its text."""
+    is_text_alone = (config.architectures or [""])[0].endswith("ForCausalLM") or hasattr(config, "auto_map")
+    has_more = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
+    if has_more and not (is_text_alone and _is_causal(config)):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def _is_causal(config: Any) -> bool:
+    own_code = getattr(config, "auto_map", {})
+    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in own_code
+
+
+def text_body(model: Any) -> Any:
+    """Returns the module that turns tokens into the head's input."""
+    if model.config.get_text_config() is model.config:
+        return model.base_model
+    decoder = model.get_decoder()
+    return getattr(decoder, "model", decoder) if decoder.get_output_embeddings() else decoder
+
+
+def carried_weights(model: Any) -> set[nn.Parameter]:
+    """Returns the weights outside the text model, such as a vision tower's. They are never trained."""
+    if not isinstance(model, transformers.PreTrainedModel) or model.config.get_text_config() is model.config:
+        return set()
+    parts = filter(None, [text_body(model), model.get_input_embeddings(), model.get_output_embeddings()])
+    return set(model.parameters()) - {weight for part in parts for weight in part.parameters()}
+
+
+def expert_stacks(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    """Yields the weights that hold one matrix for each of a layer's experts."""
+    for prefix, module in model.named_modules():
+        if "expert" in type(module).__name__.lower():
+            yield from (each for each in module.named_parameters(prefix, recurse=False) if each[1].ndim == 3)
+
+
+def loaded_as(model: Any, names: Iterable[str]) -> dict[str, tuple[str, bool]]:
+    """Returns the parameter that transformers loads each stored tensor into, and whether it is rearranged."""
+    rules_of = private_part("transformers.conversion_mapping:get_model_conversion_mapping")
+    rename, *kinds = map(_loading_part, ("rename_source_key", "WeightRenaming", "WeightConverter"))
+    state, rules = model.state_dict(), rules_of(model)
+    renamings, converters = ([rule for rule in rules if isinstance(rule, kind)] for kind in kinds)
+    found = {name: rename(name, renamings, converters, model.base_model_prefix, state) for name in names}
+    return {name: (parameter, bool(converter)) for name, (parameter, converter) in found.items()}
+
+
+def as_stored(model: Any, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Returns parameters as the model's files name and cut them."""
+    return _loading_part("revert_weight_conversion")(model, parameters)
+
+
+def _loading_part(name: str) -> Any:
+    return private_part(f"transformers.core_model_loading:{name}")
+
+
+def head_width(model: Any) -> int:
+    """Returns the width of the widest attention head. A config whose layers differ in it gives none."""
+    widths = [part.head_dim for part in text_body(model).modules() if isinstance(getattr(part, "head_dim", ""), int)]
+    heads = getattr(model.config.get_text_config(), "num_attention_heads", None) or 1
+    return max(widths, default=frozen_layer(model.get_input_embeddings()).weight.shape[-1] // heads)

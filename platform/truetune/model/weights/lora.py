@@ -1,0 +1,86 @@
+"""Has PEFT put LoRA into a model."""
+
+import warnings
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners import lora as peft_lora
+from torch import nn
+
+from truetune import compat
+from truetune.data.randomness import key
+from truetune.errors import InputError, refusing
+from truetune.job.model_files import ModelFiles
+from truetune.model.weights import lora_targets
+
+if TYPE_CHECKING:
+    from truetune.job.schema import Lora
+
+
+def add_lora(model: Any, lora: "Lora | None", base: ModelFiles, seed: int = 0) -> PeftModel | None:
+    """Puts LoRA layers into the model, with a start that follows the seed, and returns PEFT's wrapper."""
+    if lora is None:
+        return None
+    torch.manual_seed(key("start", seed))
+    modules, stacks = (base.peft_targets, []) if base.peft_targets else lora_targets.targets(model, lora, base)
+    saved = [
+        weight
+        for each in lora_targets.saved_modules(model, lora, base).values()
+        for weight in each.parameters(recurse=False)
+    ]
+    config = LoraConfig(
+        r=lora.r,
+        lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,  # type: ignore[arg-type]
+        lora_dropout=0 if stacks else lora.dropout,  # PEFT has none for experts, and then refuses it for all
+        target_modules=modules,
+        target_parameters=stacks or None,
+        exclude_modules=lora_targets.towers(model) if base.peft_targets else None,
+        trainable_token_indices=_token_rows(model, base, modules, set(saved)),
+        use_rslora=lora.use_rslora,
+        use_dora=lora.use_dora,
+        task_type="CAUSAL_LM",
+    )
+    fix = "Name linear or embedding layers in lora.target_modules."
+    quiet = warnings.catch_warnings(action="ignore", category=UserWarning)  # of transposed and tied layers: we cope
+    with refusing(f"lora: PEFT can't adapt {base.name}", fix, ValueError), quiet, compat.peft_without_bitsandbytes():
+        adapter = get_peft_model(model, config)
+    assert isinstance(adapter, PeftModel)
+    if not base.peft_targets:  # PEFT shortens a long list, to names that on loading it would take for the experts' too
+        adapter.peft_config["default"].target_modules = modules  # type: ignore[attr-defined]
+    for layer in model.modules() if stacks and lora.dropout else ():
+        if type(layer) is peft_lora.Linear:
+            layer.lora_dropout["default"] = nn.Dropout(lora.dropout)
+    for weight in saved:  # in place, where PEFT would copy them: so they stay tied, and on the fast path
+        weight.data = weight.data.float()
+        weight.requires_grad_()
+    return adapter
+
+
+def stored_name(name: str) -> str:
+    """Returns what an adapter's file calls one of the model's weights."""
+    return "base_model.model." + name.replace(".default", "").replace("magnitude_vector.weight", "magnitude_vector")
+
+
+def whole_weights(model: Any) -> dict[str, nn.Parameter]:
+    """Returns the weights that `modules_to_save` trains, tied ones under each of their names."""
+    weights = model.named_parameters(remove_duplicate=False)
+    return {name: weight for name, weight in weights if weight.requires_grad and ".default" not in name}
+
+
+def _token_rows(
+    model: Any, base: ModelFiles, targets: Iterable[str], saved: set[nn.Parameter]
+) -> dict[str, list[int]] | None:
+    """Returns PEFT's `trainable_token_indices`: for the embedding, and for the head unless it is tied to that."""
+    if not base.trained_tokens:
+        return None
+    names = {module: name for name, module in model.named_modules()}
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if any(lora_targets.matches(names[module], list(targets)) for module in (embedding, head)):
+        raise InputError(
+            "lora.target_modules: PEFT can't adapt the embedding or the head and also train the rows of "
+            "model.new_tokens. Leave those two out, or leave out lora."
+        )
+    ends = [embedding] if head.weight is embedding.weight else [embedding, head]
+    return {names[module]: list(base.trained_tokens) for module in ends if module.weight not in saved} or None

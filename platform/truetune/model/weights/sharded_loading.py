@@ -1,0 +1,114 @@
+"""Loads a model into FSDP2's shards, with no worker ever holding the whole."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor, Shard
+from transformers import PreTrainedModel
+
+from truetune.distributed.group import Group
+from truetune.distributed.sharding import Sharded
+from truetune.distributed.shards import local, rows_of
+from truetune.errors import InputError
+from truetune.job.model_files import ModelFiles
+from truetune.model.device import Device
+from truetune.model.weights.architecture import BODY, text_body
+from truetune.model.weights.dequantised import dense
+from truetune.model.weights.dora import reset_magnitudes
+from truetune.model.weights.loading import LoadedModel, choose_trained, load_weights
+from truetune.model.weights.token_rows import make_room
+
+if TYPE_CHECKING:
+    from truetune.job.schema import Lora
+
+
+def load_sharded(
+    base: ModelFiles, device: Device, lora: "Lora | None" = None, seed: int = 0, frozen: bool = False, *, group: Group
+) -> LoadedModel:
+    """Does what `load_model` does, with the same start, but keeps only this worker's rows. Every worker calls it."""
+    if device.torch_device.type == "mps":
+        raise InputError("cluster.shard: FSDP2 doesn't run on Apple's MPS. Set it to false.")
+    model, rows = _load_own_rows(dense(base), device.dtype if lora or frozen else torch.float32, group)
+    adapter = choose_trained(model, lora, base, seed, frozen)
+    mesh = DeviceMesh.from_group(group.handle or dist.group.WORLD, device.torch_device.type)  # type: ignore[arg-type]
+
+    def shard(unit: nn.Module, gathered_as: torch.dtype | None) -> None:
+        # FSDP2 takes whole tensors and keeps this worker's rows, so the others can be anything.
+        for weight in filter(rows.__contains__, unit.parameters()):
+            weight.data = torch.empty(weight.shape, dtype=weight.dtype, device=device.torch_device)
+            values = rows.pop(weight)
+            if own := _own_rows(weight, group):
+                weight.data[own.start : own.stop] = values
+        fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(gathered_as, cast_forward_inputs=False))
+
+    layers = list(_layers(model))
+    for layer in layers:
+        # Cast after the gather, every layer's copy would be kept for the backward pass.
+        shard(layer, None if device.precision == "fp32" else device.dtype)
+    shard(model, None)  # the embeddings, tied or not, the head and the last norm
+    reset_magnitudes(model)  # PEFT saw no values
+    setattr(model, BODY, text_body(model).__call__)
+    register_fsdp_forward_method(model, BODY)
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")  # we change none in place
+    return LoadedModel(model, Sharded(model, layers, group), adapter)
+
+
+def _load_own_rows(base: ModelFiles, dtype: torch.dtype, group: Group) -> tuple[PreTrainedModel, dict[Tensor, Tensor]]:
+    """Returns the model with weights that take no memory, and this worker's rows of each.
+
+    Where transformers finds a sharded weight, it reads only that shard, whatever the names and the
+    layout in the files.
+    """
+    mesh = DeviceMesh.from_group(group.handle or dist.group.WORLD, "cpu")  # type: ignore[arg-type]
+
+    def empty_shard(weight: Tensor) -> Tensor:
+        shard = weight.new_empty((len(_own_rows(weight, group)), *weight.shape[1:]))
+        return DTensor.from_local(shard, mesh, [Shard(0)], shape=weight.shape, stride=weight.stride())
+
+    def once_built(model: PreTrainedModel) -> None:
+        for name in (name for name, weight in model.named_parameters() if not weight.ndim):
+            raise InputError(f"cluster.shard: FSDP2 can't shard {name}, which is a single number. Set it to false.")
+        _replace_weights(model, empty_shard)
+        hooks.callback(model.register_state_dict_post_hook(hide_unowned).remove)
+
+    def hide_unowned(model: nn.Module, wanted: dict[str, Tensor], *_: object) -> None:
+        """Skips a stack of experts of which this worker has none, since transformers can't stack no tensors."""
+        for name, weight in model.named_parameters():
+            if weight.ndim == 3 and not _own_rows(weight, group):
+                weight._is_hf_initialized = True  # type: ignore[attr-defined]
+                del wanted[name]
+
+    with ExitStack() as hooks:
+        model = load_weights(base, dtype, once_built)
+    loaded = set(model.parameters())
+    make_room(model, base.trained_tokens)  # the matrices that it makes whole stay so, since PEFT reads their rows
+    replaced = _replace_weights(model, lambda x: torch.zeros((), dtype=x.dtype).expand(x.shape) if x in loaded else x)
+    return model, {new: local(old) for old, new in replaced.items() if old in loaded}
+
+
+def _replace_weights(model: nn.Module, make: Callable[[Tensor], Tensor]) -> dict[Tensor, nn.Parameter]:
+    """Replaces each weight with `make(weight)`, keeping ties, and returns the new weights by the old."""
+    replaced: dict[Tensor, nn.Parameter] = {}
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if weight not in replaced:
+                replaced[weight] = nn.Parameter(make(weight), weight.requires_grad)
+            setattr(module, name, replaced[weight])
+    return replaced
+
+
+def _own_rows(weight: Tensor, group: Group) -> range:
+    return rows_of(len(weight), group.rank, group.size)
+
+
+def _layers(module: nn.Module) -> Iterator[nn.Module]:
+    """Yields the members of the outermost module lists."""
+    for child in module.children():
+        yield from child if isinstance(child, nn.ModuleList) else _layers(child)

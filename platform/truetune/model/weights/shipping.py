@@ -1,0 +1,103 @@
+"""Turns a trained model, in place, into the one that is shipped: merged, and rounded to its files' dtype."""
+
+from collections.abc import Container
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+
+from truetune.distributed.shards import fill, local, whole
+from truetune.model.weights import dora
+from truetune.model.weights.loading import LoadedModel
+from truetune.model.weights.quantised import QuantisedLinear, quantised_layers
+from truetune.model.weights.rounding import DROPPED_BITS, round_stochastically
+from truetune.model.weights.token_rows import frozen_layer
+
+
+@torch.no_grad()
+def merge_and_round(model: LoadedModel, dtype: torch.dtype, kept: Container[str]) -> bool:
+    """Returns False, having done nothing, if a merge would untie the model. `kept` names the weights that stay fp32.
+
+    Every worker calls it. It leaves quantised layers to `merge_quantised`. The model can't be trained after it.
+    """
+    model.placement.release()
+    layers: list[Any] = [layer for layer in model.module.modules() if isinstance(layer, LoraLayer)]
+    ends = model.module.get_input_embeddings(), model.module.get_output_embeddings()
+    if any(end in layers for end in ends) and ends[0].weight is ends[1].weight:
+        return False
+    merged = [layer for layer in layers if not isinstance(layer.get_base_layer(), QuantisedLinear)]
+    for layer in merged:
+        _merge(layer, dtype)
+    with_trained_rows = {frozen_layer(end).weight for end in ends if hasattr(end, "token_adapter")}
+    for name, weight in model.placement.weights.items():
+        if name.replace(".base_layer", "") in kept or ".lora_" in name:
+            continue
+        is_trained = weight.requires_grad or weight in with_trained_rows
+        if weight.ndim == 1:  # a shard of a vector doesn't know its columns
+            fill(weight, rounded(whole(weight), dtype, is_trained))
+        else:
+            local(weight).copy_(rounded(local(weight), dtype, is_trained))
+    for layer in merged:
+        dora.reset_magnitudes(layer)
+    return True
+
+
+def merge_quantised(model: LoadedModel, dtype: torch.dtype, into_dense: bool) -> None:
+    """Has each quantised layer compute as it would be shipped, from the files' weight or from its own.
+
+    There is no room for the merged weights, so each call makes its own. The model can't be trained after it.
+    """
+    adapters = {each.get_base_layer(): each for each in model.module.modules() if isinstance(each, LoraLayer)}
+
+    @torch.no_grad()
+    def weight(layer: QuantisedLinear) -> Tensor:
+        assert layer.source and layer.held
+        with torch.autocast(layer.held.packed.device.type, enabled=False):
+            base = layer.source.read().to(layer.held.packed.device) if into_dense else layer.held.dense(torch.float32)
+            values = _merged(adapters[layer], base) if layer in adapters else base
+            if layer.source.transposed:  # the draws follow the file's columns
+                return rounded(values.T, dtype, layer in adapters).T.contiguous()
+            return rounded(values, dtype, layer in adapters).contiguous()
+
+    for layer in quantised_layers(model.module):
+        layer.instead = partial(weight, layer)
+        if layer in adapters:
+            adapters[layer].enable_adapters(False)
+
+
+def rounded(values: Tensor, dtype: torch.dtype, is_trained: bool = True) -> Tensor:
+    """Casts the values as a merge does: stochastically if they hold an update, and cut to fp16's largest."""
+    name, limit = str(dtype).removeprefix("torch."), torch.finfo(torch.float16).max
+    if dtype == torch.float16:
+        values = values.float().clamp(-limit, limit)
+    if is_trained and name in DROPPED_BITS and values.ndim:
+        columns = torch.arange(values.shape[-1], dtype=torch.int32, device=values.device)
+        values = round_stochastically(values.float().view(torch.int32), columns, name).view(torch.float32)
+    return values.to(dtype)
+
+
+def _merge(layer: Any, dtype: torch.dtype) -> None:
+    factors: list[nn.Module] = [layer.lora_A, layer.lora_B, layer.lora_embedding_A, layer.lora_embedding_B]
+    slots = [
+        (part, name, x)
+        for each in factors
+        for part in each.modules()
+        for name, x in part.named_parameters(recurse=False)
+    ]
+    for part, name, weight in slots:  # PEFT needs them whole
+        part.register_parameter(name, nn.Parameter(whole(weight)))
+    base: Tensor = layer.get_param() if hasattr(layer, "get_param") else layer.get_base_layer().weight
+    fill(base, rounded(_merged(layer, whole(base)), dtype))
+    for part, name, weight in slots:
+        part.register_parameter(name, weight)
+        local(weight).zero_()
+
+
+def _merged(layer: Any, base: Tensor) -> Tensor:
+    merged = base.float() + layer.get_delta_weight("default")
+    if (trained := dora.magnitudes(layer)) is not None:
+        lengths = dora.lengths(layer, merged)
+        merged *= whole(trained).view_as(lengths) / torch.where(lengths > 0, lengths, 1)
+    return merged

@@ -1,0 +1,84 @@
+"""The reference model's log-probabilities for preference tuning, which are computed once and kept with the run.
+
+The reference is the model before step 1, so the trainer computes them before it loads any checkpoint. They are
+stored in parts, and a part that is missing or damaged is computed again.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+
+from truetune.data.examples import Step
+from truetune.losses.preference import PreferenceLoss
+from truetune.runs.folder import RunFolder, write_json
+from truetune.storage.location import Location
+from truetune.train.trainer import Trainer
+
+FORMAT_VERSION = 1
+STEPS_PER_PART = 32
+Logprobs = dict[str, list[float]]  # by a pair's id: of its chosen answer, and of its rejected one
+
+
+@dataclass
+class Reference:
+    """The log-probabilities of one plan's pairs. A job that has no reference leaves it empty."""
+
+    folder: RunFolder
+    run_id: str
+    name: str  # train or val
+    logprobs: Logprobs = field(default_factory=dict)
+
+    def fill(
+        self, trainer: Trainer, count: int, steps: Iterable[Step], on_part: Callable[[int, int], None] = lambda *_: None
+    ) -> None:
+        """Loads or computes the pairs of `count` steps, in the packs that they have. Every worker calls it."""
+        objective, group, parts = trainer.objective, trainer.group, range(-(-count // STEPS_PER_PART))
+        assert isinstance(objective, PreferenceLoss)
+        stored = group.gather([self._read(part) for part in parts] if group.leads else [])
+        for logprobs in filter(None, stored):
+            self.logprobs |= logprobs
+        for part, some in groupby(() if all(stored) else steps, lambda step: (step.number - 1) // STEPS_PER_PART):
+            if stored[part]:
+                continue
+            if group.leads and part == 0:
+                on_part(0, len(parts))
+            own = [
+                (example.id, pair)
+                for step in some
+                for examples, sums in trainer.apply(step, objective.summed_logprobs)
+                for example, pair in zip(examples, sums.tolist(), strict=True)
+            ]
+            self.logprobs |= (logprobs := dict(sorted(group.gather(own))))
+            if group.leads:
+                self._write(part, logprobs)
+                on_part(part + 1, len(parts))
+
+    def attached(self, steps: Iterable[Step]) -> Iterator[Step]:
+        """Yields the steps with each pair's `reference_logprobs` filled in."""
+        for step in steps:
+            packs = [
+                replace(pack, examples=[replace(x, reference_logprobs=self.logprobs[x.id]) for x in pack.examples])
+                for pack in (step.packs if self.logprobs else ())
+            ]
+            yield replace(step, packs=packs) if packs else step
+
+    def _path(self, part: int) -> Location:
+        return self.folder.reference / f"{self.name}-{part:05d}.json"
+
+    def _write(self, part: int, logprobs: Logprobs) -> None:
+        text = json.dumps(logprobs)  # as a string, in which a NaN can wait for the step that will name its row
+        stored = {"format_version": FORMAT_VERSION, "sha256": self._sha256(part, text), "logprobs": text}
+        write_json(self._path(part), stored)
+
+    def _read(self, part: int) -> Logprobs | None:
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            stored = json.loads(self._path(part).read_bytes())
+            if (stored["format_version"], stored["sha256"]) == (FORMAT_VERSION, self._sha256(part, stored["logprobs"])):
+                return json.loads(stored["logprobs"])
+        return None
+
+    def _sha256(self, part: int, text: str) -> str:
+        return hashlib.sha256(f"{self.run_id} {self.name} {part} {text}".encode()).hexdigest()

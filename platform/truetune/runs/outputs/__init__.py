@@ -1,0 +1,1 @@
+"""Writes a run's adapter, model and GGUF file."""

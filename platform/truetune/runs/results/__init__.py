@@ -1,0 +1,1 @@
+"""A run's figures, the verdict on them, and the model card."""

@@ -1,0 +1,117 @@
+"""When a worker saves a checkpoint, and when it stops. All workers decide alike, between two steps."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+import ray
+import ray.train
+
+from truetune.data.examples import Step
+from truetune.errors import Stopped
+from truetune.evaluation.scoring.attempt import ScorerError
+from truetune.launch.worker.config import WorkerConfig
+from truetune.runs.checkpoints.store import Checkpoints
+from truetune.runs.checkpoints.writer import CheckpointWriter
+from truetune.runs.event_log import EventLog
+from truetune.train.state import TrainState
+from truetune.train.trainer import Trainer
+
+LISTEN_EVERY_S = 0.5  # for a stop or a preemption notice; each costs a call to an actor
+
+
+class Checkpointer:
+    def __init__(
+        self, trainer: Trainer, state: TrainState, store: Checkpoints, config: WorkerConfig, log: EventLog
+    ) -> None:
+        self._trainer, self._state, self._checkpoints = trainer, state, store
+        self._coordinator, self._log, self._leads = config.coordinator, log, trainer.group.leads
+        self._writer = CheckpointWriter(trainer, store, config.cluster.timeout_minutes)
+        self._unreported: int | None = None  # the step of a checkpoint that is being written
+        self._saved = self._progress()
+        self._saved_at = self._listened_at = time.monotonic()
+        self._preempted: set[str] = set()
+
+    def between(self, steps: Iterable[Step]) -> Iterator[Step]:
+        """Yields the same steps, of training or of validation, and before each saves or stops if it is time to."""
+        for step in steps:
+            self._save_or_stop()
+            yield step
+
+    @contextmanager
+    def around_scorers(self) -> Iterator[None]:
+        """Saves the last whole step if a scorer fails in the block, or is given up. All workers raise that together."""
+        try:
+            yield
+        except ScorerError as error:
+            self.save()
+            go_on = f"Then run the same command again, and the run goes on after step {self._state.step}."
+            raise ScorerError(f"{error} {go_on}", error.pin) from None
+        except Stopped:
+            self._stop()
+
+    def save(self) -> None:
+        """Saves, unless nothing has happened since the last checkpoint, and waits until it is written."""
+        self._start_saving()
+        self._finish_saving()
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _start_saving(self) -> None:
+        if self._state.step == 0 or self._progress() == self._saved:
+            return
+        self._finish_saving()
+        self._log.flush_to_disk()  # the steps up to here will never be logged again
+        self._writer.start(self._state)
+        self._unreported, self._saved, self._saved_at = self._state.step, self._progress(), time.monotonic()
+
+    def _finish_saving(self) -> None:
+        """Waits for the checkpoint that is being written, if any, and reports it."""
+        if self._unreported is None:
+            return
+        step, seconds, checkpoint = self._unreported, self._writer.finish(), None
+        if self._leads:
+            path = self._checkpoints.path(step)
+            self._log.write("checkpoint", "checkpoint", step=step, path=str(path), seconds=seconds)
+            checkpoint = ray.train.Checkpoint(path.address, path.filesystem)
+        ray.train.report({"step": step}, checkpoint, checkpoint_upload_mode=ray.train.CheckpointUploadMode.NO_UPLOAD)
+        self._unreported = None
+
+    def _progress(self) -> tuple[int, int]:
+        return self._state.step, len(self._state.history)
+
+    def _save_or_stop(self) -> None:
+        # Only the first worker's clock counts, or workers would disagree.
+        now, step, settings = time.monotonic(), self._state.step, self._trainer.settings
+        overdue = self._leads and now - self._saved_at >= 60 * settings.checkpoint_minutes
+        listens = self._leads and now - self._listened_at >= LISTEN_EVERY_S
+        stops = listens and ray.get(self._coordinator.stopping.remote())
+        flags = [overdue, listens, stops, self._writer.is_busy()]
+        overdue, listens, stops, is_writing = map(bool, self._trainer.group.combine(flags))
+        if not is_writing:
+            self._finish_saving()
+        if listens:
+            self._listened_at = now
+        # A step that the job asks to save, or the best so far, waits for its validation.
+        is_asked_for = settings.checkpoint_every and step % settings.checkpoint_every == 0
+        is_best = step == self._trainer.criterion.best_step(self._state.history)
+        is_due = (is_asked_for or is_best) and not self._state.validation_pending
+        if (listens and self._newly_preempted()) or (overdue and not is_writing) or is_due:
+            self._start_saving()
+        if stops:
+            self._stop()
+
+    def _stop(self) -> NoReturn:
+        self.save()
+        saved = f"after step {self._state.step}, which is saved" if self._state.step else "before the first step"
+        raise Stopped(f"Stopped {saved}. Run the same command again to carry on.") from None
+
+    def _newly_preempted(self) -> bool:
+        notice = ray.train.get_preemption_info()
+        nodes = set(notice.preempted_node_ids if notice else ()) - self._preempted
+        if nodes and self._leads:
+            self._log.warn("A worker's node is about to be taken away. Saving.", "system")
+        self._preempted |= nodes
+        return bool(nodes)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from truetune.api.data import batches, collate, load_manifest, tokenise
     from truetune.api.jobs import run_job
+    from truetune.api.session import Session
     from truetune.api.trainers import DistillationTrainer, LanguageModelTrainer
     from truetune.errors import InputError, ManifestError, TruetuneError
     from truetune.signals.interpreter import Interpreter
@@ -20,6 +21,7 @@ __all__ = [
     "Interpreter",
     "LanguageModelTrainer",
     "ManifestError",
+    "Session",
     "TruetuneError",
     "batches",
     "collate",
@@ -27,11 +29,13 @@ __all__ = [
     "run_job",
     "tokenise",
 ]
-_MODULES = ("errors", "signals.interpreter", "api.jobs", "api.data", "api.trainers")  # the quickest to import first
+# The quickest to import come first.
+_MODULES = ("errors", "signals.interpreter", "api.jobs", "api.data", "api.trainers", "api.session")
 
 
 def __getattr__(name: str) -> Any:
-    for module in _MODULES if name in __all__ else ():
-        if found := getattr(importlib.import_module(f"{__name__}.{module}"), name, None):
-            return found
+    if name in __all__:
+        for module in _MODULES:
+            if found := getattr(importlib.import_module(f"{__name__}.{module}"), name, None):
+                return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -9,7 +9,7 @@ from tests import bare, chat_shapes, tiny
 from tests.chat_shapes import CHATML, QWEN, assistant, row, user
 from tests.model.test_families import export
 from truetune.job.file import load_job
-from truetune.preflight.checks import check_inputs
+from truetune.preflight.inputs import check_inputs
 
 SWITCHED = QWEN + "{{ '<think>\n\n</think>\n\n' if add_generation_prompt and enable_thinking is false }}{{ note }}"
 TURNS = [user("a"), assistant("b"), user("c"), assistant("d")]

@@ -11,7 +11,7 @@ from tests import bare, chat_shapes, plain, tiny
 from tests.commands import truetune
 from tests.finished import read_json
 from truetune.job.file import load_job
-from truetune.preflight.checks import check_inputs
+from truetune.preflight.inputs import check_inputs
 from truetune.runs.checkpoints.best import go_back_to_kept, needed_checkpoint
 from truetune.runs.checkpoints.store import Checkpoints
 from truetune.runs.folder import RunFolder

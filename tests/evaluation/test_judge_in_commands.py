@@ -15,7 +15,7 @@ from tests.judge_server import Status, fickle, judge_server
 from truetune.errors import InputError
 from truetune.job.file import load_job
 from truetune.job.schema import Judge
-from truetune.preflight.checks import check_inputs
+from truetune.preflight.inputs import check_inputs
 from truetune.preflight.judges import with_its_folder
 
 SECRET = "sk-0123456789abcdef"

@@ -10,7 +10,7 @@ from tests import plain, tiny
 from truetune.errors import InputError
 from truetune.export.random_start import save_start
 from truetune.job.file import load_job
-from truetune.preflight.checks import check_inputs
+from truetune.preflight.inputs import check_inputs
 
 ANEW = "model.from_scratch=true"
 

@@ -22,7 +22,8 @@ from truetune.data.tokenize.cache import TokenCache
 from truetune.job.file import load_job
 from truetune.launch import datasets
 from truetune.launch.cluster.connect import ray_cluster
-from truetune.preflight.checks import check_data, check_inputs
+from truetune.preflight.data_checks import check_data
+from truetune.preflight.inputs import check_inputs
 
 manifest.CHUNK_BYTES, datasets.EXAMPLES_PER_TASK = 700, 14
 inputs = check_inputs(load_job(Path("job.yaml")), Path("job.yaml"))

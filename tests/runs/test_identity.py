@@ -9,7 +9,7 @@ import pytest
 from tests import bare, tiny
 from truetune.errors import InputError
 from truetune.job.file import load_job
-from truetune.preflight.checks import check_inputs
+from truetune.preflight.inputs import check_inputs
 
 RELEASE = Path(__file__).parents[1] / "compatibility" / "releases" / "0.2.0"
 

@@ -87,7 +87,7 @@ def collate(examples: Sequence[Example], pad_token_id: int = 0) -> dict[str, Any
     """
     if not examples:
         raise InputError("collate: there are no examples. Give it at least one.")
-    if any(example.rejected for example in examples):
+    if any(example.alternatives for example in examples):
         raise InputError(
             "collate: a batch has no place for a preference pair. Pass each pair's `sequences`, or run a job."
         )

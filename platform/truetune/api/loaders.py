@@ -132,7 +132,7 @@ class Loader:
             )
 
     def _read(self) -> Iterator[Batch]:
-        worker = f" of worker {self.group.rank}" * (self.group.size > 1)
+        worker = f" of worker {self.group.rank}" if self.group.size > 1 else ""
         self.rows = 0
         for number, item in enumerate(self.batches, 1):
             batch = read_batch(item, f"{self.name} batch {number}{worker}", self.pad_token_id)

@@ -1,8 +1,7 @@
 """The job's loop and objectives, for a caller's own `nn.Module` and `DataLoader`s."""
 
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -10,31 +9,35 @@ import torch.distributed as dist
 from pydantic import ValidationError
 from torch import nn
 
+from truetune.api.hooks import refuse_trainer_hooks
 from truetune.api.loaders import Loader
 from truetune.api.module_forward import ModuleForward
 from truetune.distributed.group import Group
 from truetune.distributed.placement import Placement
 from truetune.errors import InputError, nearest, quote
-from truetune.job.schema import FINE_TUNING_RATES, Blend, Section, Train
+from truetune.job.method import FINE_TUNING
+from truetune.job.schema import Blend, Train
+from truetune.job.section import Section
 from truetune.losses.cross_entropy import CrossEntropy
 from truetune.losses.distillation import Distillation
 from truetune.losses.objective import Objective
 from truetune.losses.teacher import LiveTeacher
-from truetune.model.device import NO_KERNELS, Device, choose_device, configure_torch, count_gpus
+from truetune.model.device import NO_KERNELS, Device, choose_device, count_gpus
 from truetune.model.weights.loading import LoadedModel
 from truetune.runs.results.summary import summarise
 from truetune.signals.event import TRAIN_SAMPLE
-from truetune.train import loop
+from truetune.train.loop import Loop, Report
 from truetune.train.state import TrainState
+from truetune.train.torch_settings import torch_borrowed
 from truetune.train.trainer import Trainer
 
 S = TypeVar("S", bound=Section)
 NOT_HERE = dict.fromkeys(["batch_size", "packs_per_step", "shuffle"], "The loader decides that") | dict.fromkeys(
-    ["checkpoint_every", "checkpoint_minutes"], "Only a job saves checkpoints"
+    ["checkpoint_every", "checkpoint_minutes"], "Only a job or a Session saves checkpoints"
 )
-NOT_HERE["require_fast_path"] = "Only a job has a fast path"
-NOT_HERE |= dict.fromkeys(["keep", "best_by", "patience"], "Only a job chooses among its steps")
-NOT_HERE["samples"] = "Only a job has a tokenizer to answer prompts with"
+NOT_HERE["require_fast_path"] = "Only a job or a Session has a fast path"
+NOT_HERE |= dict.fromkeys(["keep", "best_by", "patience"], "Only a job or a Session chooses among its steps")
+NOT_HERE["samples"] = "Only a job or a Session has a tokenizer to answer prompts with"
 
 
 class LanguageModelTrainer:
@@ -55,16 +58,17 @@ class LanguageModelTrainer:
         pad_token_id: int | None = None,
         **settings: Any,
     ) -> None:
+        refuse_trainer_hooks(self)
         self.model = _unwrapped(model)
         self.history: list[dict[str, float]] = []  # each step's metrics, in the last call of `train`
         if not any(weight.requires_grad for weight in self.model.parameters()):
             raise InputError("model: none of its parameters requires a gradient, so there is nothing to train.")
         if not (isinstance(gradient_accumulation_steps, int) and gradient_accumulation_steps >= 1):
             raise InputError(f"gradient_accumulation_steps is {quote(gradient_accumulation_steps)}. Make it 1 or more.")
-        for name in settings.keys() & NOT_HERE.keys():
+        if name := min(settings.keys() & NOT_HERE.keys(), default=None):
             raise InputError(f"{name} isn't a setting of a trainer. {NOT_HERE[name]}, so leave it out.")
         if all(weight.requires_grad for weight in self.model.parameters()):
-            settings.setdefault("learning_rate", FINE_TUNING_RATES[1])
+            settings.setdefault("learning_rate", FINE_TUNING.rates.every_weight)
         self._settings = _checked(Train, settings)
         self._accumulation, self._pad_token_id = gradient_accumulation_steps, pad_token_id
         self._device = _device(device, self._settings.precision)
@@ -73,31 +77,35 @@ class LanguageModelTrainer:
         self, train_loader: Iterable[Any], val_loader: Iterable[Any] | None = None, *, verbose: bool = False
     ) -> dict[str, Any]:
         """Returns what a run's summary.json holds. With `verbose`, the first worker prints a line for each epoch."""
-        with _torch_borrowed(self._device, self._settings.exact):
+        refuse_trainer_hooks(self)
+        with torch_borrowed(self._device, torch.get_num_threads(), self._settings.exact):
             return self._train(train_loader, val_loader, verbose)
 
     def _train(self, train_loader: Iterable[Any], val_loader: Iterable[Any] | None, verbose: bool) -> dict[str, Any]:
         settings, device, group, state = self._settings, self._device, Group.world(), TrainState()
         training = Loader(train_loader, "train_loader", self._pad_token_id, self._accumulation, group)
-        validation = (
-            training.sample() if val_loader is None else Loader(val_loader, "val_loader", self._pad_token_id, 1, group)
-        )
+        if val_loader is None:
+            validation = training.sample()
+        else:
+            validation = Loader(val_loader, "val_loader", self._pad_token_id, group=group)
         total_steps = settings.max_steps or settings.epochs * training.steps_per_epoch()
         self.history = []
         _make_ready(self.model, device, group)
-        model, forward = (
-            LoadedModel(self.model, Placement(self.model, group)),
-            ModuleForward(self.model, device, self._role),
-        )
+        model = LoadedModel(self.model, Placement(self.model, group))
+        forward = ModuleForward(self.model, device, self._role)
         packs = self._accumulation * group.size
         trainer = Trainer(model, forward, self._objective(model, forward), device, settings, total_steps, packs)
-        for report in loop.train(
-            trainer, state, training.epochs(settings.epochs, settings.max_steps), validation.steps
-        ):
+
+        def on_report(report: Report) -> None:
             if report.kind == "training_step":
                 self.history.append(report.metrics)
             elif report.kind == "training" and verbose and group.leads:
                 print(_describe(state.history[-2] | report.metrics, val_loader is not None), flush=True)
+
+        loop = Loop(trainer, state, validation.steps, on_report)
+        for step in loop.steps(training.epochs(settings.epochs, settings.max_steps)):
+            loop.forward_backward(step)
+            loop.optim_step()
         summary = summarise(state.history, val_loader is not None, *group.combine([validation.rows]))
         return summary | {"validated_on": summary["validated_on"].replace("val manifest", "val_loader")}
 
@@ -170,27 +178,12 @@ def _make_ready(model: nn.Module, device: Device, group: Group) -> None:
     for weight in model.parameters():
         if weight.requires_grad and weight.dtype in (torch.float16, torch.bfloat16):
             weight.data = weight.data.float()
-    for tensor in (*model.parameters(), *model.buffers()) if group.size > 1 else ():
+    if group.size == 1:
+        return
+    for tensor in (*model.parameters(), *model.buffers()):
         first = tensor.detach().contiguous()
         dist.broadcast(first, src=0)
         tensor.copy_(first)
-
-
-@contextmanager
-def _torch_borrowed(device: Device, exact: bool) -> Iterator[None]:
-    """Configures torch for training, and afterwards restores the caller's switches and random state."""
-    determinism, precision = torch.get_deterministic_debug_mode(), torch.get_float32_matmul_precision()
-    switches: Any = torch.utils.deterministic
-    fills = switches.fill_uninitialized_memory
-    configure_torch(device, torch.get_num_threads(), exact)
-    gpus = [] if device.torch_device.type == "cpu" else [device.torch_device]
-    try:
-        with torch.random.fork_rng(gpus, device_type=device.torch_device.type if gpus else "cuda"):
-            yield
-    finally:
-        torch.use_deterministic_algorithms(determinism > 0, warn_only=determinism == 1)
-        torch.set_float32_matmul_precision(precision)
-        switches.fill_uninitialized_memory = fills
 
 
 def _describe(epoch: dict[str, float], has_val: bool) -> str:

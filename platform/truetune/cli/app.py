@@ -138,27 +138,22 @@ def check(
     """
     loaded = _read_job(job, overrides)
 
-    from truetune.cli.jobs.reports import describe_plan
-    from truetune.data.tokenize.cache import TokenCache
-    from truetune.preflight.checks import check_data, check_inputs, path_warnings
+    from truetune.preflight.inputs import check_inputs
+    from truetune.preflight.planning import plan_run, tokenise_here
     from truetune.tracking.store import resolve_uri
 
     inputs = check_inputs(loaded, job)
     resolve_uri(loaded.mlflow.tracking_uri)
-    info = inputs.model_info()
-    cache = TokenCache.of(info.tokenizer, loaded.data.cache)
-    data = check_data(inputs, info, {split: cache.tables(each.chunks) for split, each in inputs.manifests.items()})
+    planned = plan_run(inputs, tokenise_here(inputs))
 
     from truetune.cli.jobs.previews import memory_warnings
-    from truetune.preflight.defaults import settle_defaults, small_pack_warnings
-    from truetune.preflight.memory import MemoryEstimate
+    from truetune.cli.jobs.reports import describe_plan
 
-    estimate = MemoryEstimate.of(settle_defaults(inputs.job, info, data), info, data)
-    on_gpus = small_pack_warnings(inputs.job, info, data.training) if estimate.device == "cuda" else []
-    warn([*data.warnings, *path_warnings(inputs.job, info, data), *on_gpus, *memory_warnings(estimate, memory)])
-    for note in data.notes:
+    estimate = planned.memory()
+    warn([*planned.warnings(estimate.device == "cuda"), *planned.path_warnings, *memory_warnings(estimate, memory)])
+    for note in planned.data.notes:
         print(note, file=sys.stderr)
-    print(describe_plan(inputs, info, data, estimate, samples))
+    print(describe_plan(inputs, planned.info, planned.data, estimate, samples))
 
 
 @app.command()

@@ -1,7 +1,7 @@
 """What a worker trains on: examples, in packs, in steps."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,23 +9,32 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Example:
-    """A row's tokens, or a preference pair's chosen and rejected ones. It is never split over micro-batches."""
+    """What the model reads of one row, and the named inputs of the loss. It is never split over micro-batches.
+
+    `loss_inputs` has the row's `metadata`, and whatever the job's method has asked for, under that module's own name:
+    a prompt's `question`, a cached teacher's `teacher_top_k`, or the `start_logprobs` of the model before step 1.
+    """
 
     id: str
     tokens: np.ndarray  # [L]
     supervised: np.ndarray  # [L], true where the model must predict the token
-    teacher_logprobs: bytes = field(default=b"", repr=False)  # as a teacher cache stores them
-    rejected: "Example | None" = None
-    reference_logprobs: Sequence[float] = (0.0, 0.0)  # of a pair's two answers
-    question: str = field(default="", repr=False)  # of a prompt for the model to answer: its `Question`, as JSON
-    shares_prompt: bool = False  # whether it answers the same prompt as the example before it
+    # Other answers to the same prompt, which the loss needs at the same time, such as a pair's rejected one.
+    alternatives: tuple["Example", ...] = ()
+    shares_prompt: bool = False  # whether the sequence before it has the same prompt, which is then computed once
+    loss_inputs: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    def with_inputs(self, **more: Any) -> "Example":
+        """Returns a copy with more `loss_inputs`."""
+        return replace(self, loss_inputs={**self.loss_inputs, **more})
 
     @property
     def sequences(self) -> list["Example"]:
-        return [self, self.rejected] if self.rejected else [self]
+        """Every sequence that the model runs on: this example, and then its alternatives."""
+        return [self, *self.alternatives]
 
     @property
     def targets(self) -> np.ndarray:
+        """The supervised tokens, in order."""
         return self.tokens[1:][self.supervised[1:]]
 
 
@@ -48,7 +57,7 @@ class Step:
     tokens: int
     supervised: int
     packs: Sequence[Pack]
-    rejected: int = 0  # how many of the supervised tokens are of rejected answers
+    in_alternatives: int = 0  # how many of the supervised tokens are in the examples' `alternatives`
     source: str = ""  # its manifest's name, in a validation over several
     # Of the answers that all workers have sampled for it: each metric's total and count, and a few to show.
     measured: Mapping[str, tuple[float, int]] = field(default_factory=dict)

@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
+from truetune.data.examples import Example
 from truetune.data.manifest import Manifests
 from truetune.data.prefixes import telling
 from truetune.data.rows import TEXT, Row, parse_row
-from truetune.data.tokenize.tables import INDEX_SCHEMA, KINDS, id_hash
+from truetune.data.tokenize.row_tokenizer import RowTokenizer
+from truetune.data.tokenize.tables import INDEX_SCHEMA, KINDS, encode_rows, example_of, id_hash
 from truetune.errors import ManifestError, quote
 from truetune.job.schema import Data
 
@@ -67,6 +69,12 @@ class SplitIndex:
 
     def rows_at(self, rows: Iterable[int]) -> Iterator[Row]:
         return (parse_row(line, self.manifests.split) for line in self.manifests.lines(rows))
+
+    def example_at(self, position: int, tokenizer: RowTokenizer) -> Example:
+        """Reads and tokenises the example that is at `position` in the token tables."""
+        row = self.row_of(position)
+        [token_rows] = encode_rows([self.row_at(row)], tokenizer)
+        return example_of(token_rows[position - self.line_starts[row]])
 
     def row_of(self, position: int) -> int:
         """Returns the manifest row that the example at `position` in the token tables came from."""

@@ -12,9 +12,9 @@ from truetune.data.plan import PlannedStep
 from truetune.data.tokenize.tables import EXAMPLE_SCHEMA, TokenRow, example_of
 
 KEPT_BYTES = 2**26
-_EXAMPLE = pa.struct([*EXAMPLE_SCHEMA, ("teacher_logprobs", pa.large_binary())])
+_EXAMPLE = pa.struct([*EXAMPLE_SCHEMA, ("teacher_top_k", pa.large_binary())])
 _PACK = pa.struct([("index", pa.int32()), ("examples", pa.list_(_EXAMPLE))])
-_COUNTS = [(name, pa.int64()) for name in ("number", "epoch", "examples", "tokens", "supervised", "rejected")]
+_COUNTS = [(name, pa.int64()) for name in ("number", "epoch", "examples", "tokens", "supervised", "in_alternatives")]
 SHARE_SCHEMA = pa.schema([*_COUNTS, ("ends_epoch", pa.bool_()), ("source", pa.string()), ("packs", pa.list_(_PACK))])
 
 
@@ -59,7 +59,7 @@ def gather_share(
     assigned = [(step, step.packs_of(rank, workers)) for step in steps]
     rows = [row for step, own in assigned for index in own for row in step.packs[index].rows.tolist()]
     entries = zip(tables.token_rows(rows), read_teacher(rows) if read_teacher else [b""] * len(rows), strict=True)
-    examples = (token_row | {"teacher_logprobs": entry} for token_row, entry in entries)
+    examples = (token_row | {"teacher_top_k": entry} for token_row, entry in entries)
     shares = [
         {
             "number": step.number,
@@ -69,7 +69,7 @@ def gather_share(
             "examples": sum(map(len, step.packs)),
             "tokens": sum(int(pack.tokens.sum()) for pack in step.packs),
             "supervised": sum(int(pack.supervised.sum()) for pack in step.packs),
-            "rejected": sum(int(pack.rejected.sum()) for pack in step.packs),
+            "in_alternatives": sum(int(pack.rejected.sum()) for pack in step.packs),
             "packs": [{"index": index, "examples": list(islice(examples, len(step.packs[index])))} for index in own],
         }
         for step, own in assigned

@@ -28,12 +28,13 @@ class TopKFormat:
         """Returns the records that came with the example. One with no id is a sharded worker's filler."""
         if not example.id:
             return np.zeros(len(example.targets), self.record)
-        if not belongs_to(example, example.teacher_logprobs):
+        entry = example.loss_inputs.get("teacher_top_k", b"")
+        if not belongs_to(example, entry):
             raise TruetuneError(
                 f"distill.cache: the entry of the example {quote(example.id)} changed or vanished during the run. "
                 "Run the same command again, which repairs the cache and carries on."
             )
-        return np.frombuffer(example.teacher_logprobs[:-CHECKSUM_BYTES], self.record)
+        return np.frombuffer(entry[:-CHECKSUM_BYTES], self.record)
 
 
 def belongs_to(example: Example, entry: bytes | memoryview) -> bool:

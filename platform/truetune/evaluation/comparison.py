@@ -9,7 +9,8 @@ from typing import Any
 from truetune.errors import counted
 from truetune.evaluation.intervals import Interval, change, describe, interval
 from truetune.evaluation.task import UNSTOPPED, ScoredRow
-from truetune.train.selection import Directions, better
+from truetune.job.method import Directions
+from truetune.train.selection import better
 
 
 @dataclass

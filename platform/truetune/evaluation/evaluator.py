@@ -45,7 +45,7 @@ def encode(row: Row, task: Task) -> tuple[list[Example], Question]:
     token_rows = next(encode_rows([row], tokenizer))
     if "rejection" in token_rows[0]:
         raise RowError(f"the row is {token_rows[0]['length']:,} tokens, and the model takes {most:,}. Delete the row.")
-    examples = [replace(example_of(each), rejected=None) for each in token_rows if not tokenizer.prompts_only]
+    examples = [replace(example_of(each), alternatives=()) for each in token_rows if not tokenizer.prompts_only]
     return examples, replace(Question.of(row, token_rows[0 if is_text else -1], tokenizer), id=row.id)
 
 
@@ -82,8 +82,8 @@ class Evaluator:
         logprobs = [self._forward(some).logprobs().cpu().numpy() for some in micro_batches]
         counts = [sum(len(example.targets) for example in some) for some in examples]
         losses = [-each.sum() for each in np.split(np.concatenate([[], *logprobs]), np.cumsum(counts[:-1], dtype=int))]
-        for row in (row for row, loss in zip(rows, losses, strict=True) if not np.isfinite(loss)):
-            raise TruetuneError(f"{self._name}: its loss on the row {quote(row.id)} is NaN. Check its weights.")
+        if broken := [row for row, loss in zip(rows, losses, strict=True) if not np.isfinite(loss)]:
+            raise TruetuneError(f"{self._name}: its loss on the row {quote(broken[0].id)} is NaN. Check its weights.")
         answers = self._task.answer(self._sampler, questions) if self._task.max_new_tokens else {}
         return [
             Answered(replace(question, prompt=[], target=[]), answers.get(index), float(loss), count)

@@ -12,7 +12,7 @@ from typing import TypedDict
 import numpy as np
 
 from truetune.data.randomness import key, mix
-from truetune.train.selection import Better
+from truetune.job.method import Better
 
 MOST_DRAWS, FEWEST_DRAWS, NUMBERS = 20_000, 2_000, 2**21  # as many draws as that many random numbers allow
 FEWEST_ROWS = 10  # with distinct prompts; below this, no change is called more than noise
@@ -105,11 +105,21 @@ def gain_of(difference: Change, better: Better | None) -> int:
     return sign_of(difference) * {"higher": 1, "lower": -1, None: 0}[better]
 
 
+def has_too_few_rows(difference: Change) -> bool:
+    """Returns whether some rows have changed, but too few were scored for any verdict."""
+    return bool(difference["changed"]) and difference["prompts"] < FEWEST_ROWS
+
+
+def with_interval(difference: Change) -> str:
+    """Returns such as "+0.1200 (95% interval +0.0500 to +0.1900)"."""
+    return "{mean:+.4f} (95% interval {low:+.4f} to {high:+.4f})".format_map(difference)
+
+
 def verdict(difference: Change, better: Better | None) -> str:
     """Returns in words how a later model compares with an earlier."""
     if not difference["changed"]:
         return "the same on every row"
-    if difference["prompts"] < FEWEST_ROWS:
+    if has_too_few_rows(difference):
         return "too few rows to tell from noise"
     if not (sign := sign_of(difference)):
         return "within noise"
@@ -119,5 +129,4 @@ def verdict(difference: Change, better: Better | None) -> str:
 
 def describe(difference: Change, better: Better | None) -> str:
     """Returns a difference such as "+0.1200 (95% interval +0.0500 to +0.1900): better, by more than noise"."""
-    figures = "{mean:+.4f} (95% interval {low:+.4f} to {high:+.4f})".format_map(difference)
-    return f"{figures}: {verdict(difference, better)}"
+    return f"{with_interval(difference)}: {verdict(difference, better)}"

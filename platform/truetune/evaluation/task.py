@@ -100,7 +100,7 @@ class Task:
 
     def scored_examples(self, prompts: Sequence[Example], answers: Sequence[Answers]) -> list[list[ScoredRow]]:
         """As `judged`, for the prompts of a training step."""
-        return self.judged([Question.from_json(prompt.question, []) for prompt in prompts], answers)
+        return self.judged([Question.from_json(prompt.loss_inputs["question"], []) for prompt in prompts], answers)
 
     def working_for(self, store: Location | None, should_stop: Callable[[], bool] = bool) -> "Task":
         """Returns the task with scorers that keep what must be kept in `store`, and that heed a request to stop."""

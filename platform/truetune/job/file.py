@@ -12,7 +12,8 @@ from pydantic_core import ErrorDetails
 from truetune.errors import InputError, nearest, quote
 from truetune.job.document import MAX_DEPTH, Document, Key, parse, read_text
 from truetune.job.other_names import hint
-from truetune.job.schema import Job, Section
+from truetune.job.schema import Job
+from truetune.job.section import Section
 from truetune.job.submission import why_not_uploaded
 from truetune.job.variables import refuse_variables
 from truetune.storage.location import redacted
@@ -28,21 +29,28 @@ def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
     document = parse(read_text(path), str(path))
     if not isinstance(document.values, dict):
         raise InputError(f"{path}: holds no keys. A job file needs name, model.name and data.train.")
-    values = document.values | _bare_sections(document)
+    return validated_job(document.values | _bare_sections(document), overrides, str(path), document)
+
+
+def validated_job(
+    values: dict[str, Any], overrides: Sequence[str], origin: str, document: Document | None = None
+) -> Job:
+    """Applies the overrides to `values`, in place, and validates them. An error names `origin`, and any line in it."""
     overridden = {_override(values, text): text for text in overrides}
     try:
         job = Job.model_validate(values)
-        refuse_variables(job, str(path))
+        refuse_variables(job, origin)
         return job
     except ValidationError as errors:
         # A mistyped key also leaves the right one missing, and the typo is what to report.
         error = min(errors.errors(), key=lambda error: error["type"] != "extra_forbidden")
     key = tuple(map(str, error["loc"]))
-    line = document.line(key)
-    where = f"{path} line {line}" if line else str(path)
+    line = document.line(key) if document else None
+    where = f"{origin} line {line}" if line else origin
+    is_in_file = document is not None and key in document.nodes
     for other, text in overridden.items():
-        if key[: len(other)] == other or (other[: len(key)] == key and key not in document.nodes):
-            where = f"{path}, override {_quoted(text)}"
+        if key[: len(other)] == other or (other[: len(key)] == key and not is_in_file):
+            where = f"{origin}, override {_quoted(text)}"
     raise InputError(f"{where}: {_explain(key, error)}")
 
 

@@ -20,10 +20,7 @@ def pin_job(path: Path) -> dict[str, tuple[str | None, str]]:
     job = load_job(path)
     pins: dict[Key, str] = {}
     for name, pin in job.data.pins.items():
-        try:
-            pins[*name.split("."), "sha256"] = hash_file(manifest_at(pin.path))
-        except OSError as error:
-            raise unreadable(f"{name}.path", pin.path, error) from None
+        pins[*name.split("."), "sha256"] = hash_manifest(name, pin.path)
     for section, source in job.sources.items():
         if revision := find_model(source, section).revision:
             pins[*section.split("."), "revision"] = revision
@@ -37,6 +34,14 @@ def pin_job(path: Path) -> dict[str, tuple[str | None, str]]:
         with refusing(f"{path}: can't be written", "Pin a copy of it.", OSError):
             LocalPath(path).resolve().write_atomically(text.encode())
     return {".".join(key): (old[".".join(key)], value) for key, value in pins.items()}
+
+
+def hash_manifest(key: str, path: str) -> str:
+    """Returns the pin of the manifest that the job's `key`, such as data.train, names."""
+    try:
+        return hash_file(manifest_at(path))
+    except OSError as error:
+        raise unreadable(f"{key}.path", path, error) from None
 
 
 def manifest_at(path: str) -> Location:

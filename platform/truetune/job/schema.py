@@ -3,18 +3,13 @@
 import json
 import math
 import re
-import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
-from urllib.parse import urlsplit
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     TypeAdapter,
     ValidationError,
@@ -24,58 +19,27 @@ from pydantic import (
 )
 
 from truetune.errors import InputError
-from truetune.storage.location import locate, redacted
+from truetune.job.method import FINE_TUNING, Alarm, Better, Directions, Method, Rates, Rollouts
+from truetune.job.section import (
+    Count,
+    LocationName,
+    MayChange,
+    ObjectiveSection,
+    Pattern,
+    Pinned,
+    Section,
+    Text,
+    short_names,
+    web_address,
+)
+from truetune.storage.location import locate
 
 Split = Literal["train", "val"]
 TEACHER = "distill.teacher"
 JUDGE = "judge"  # the metric's name
 NEW_TOKENS = 256  # the default length of an answer that has no reference to go by
-FINE_TUNING_RATES = 2e-4, 2e-5  # the default learning rates, with LoRA and for every weight
 FROM_SCRATCH_RATE = 6e-4
 SIMPO_BETA = 2.0
-
-
-def _one_line(text: str) -> str:
-    if not text.strip() or any(unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp") for char in text):
-        raise ValueError("it must be one line of text, not empty")
-    return text
-
-
-def _short_names(path: str) -> str:
-    if any(len(name.encode()) > 255 for name in path.split("/")):
-        raise ValueError("it must be shorter, since a file's or a folder's name has at most 255 bytes")
-    return path
-
-
-def _location(name: str) -> str:
-    if redacted(name) != name:
-        raise ValueError("it must hold no credentials, which belong in the environment")
-    if name.lower().startswith(("http://", "https://")):
-        raise ValueError("it must be a path or a storage URI such as s3://bucket/folder, not a web address")
-    return str(Path(name).expanduser()) if name.startswith("~/") else name
-
-
-def _web_address(url: str) -> str:
-    if re.search("[@?#]", url) or redacted(url) != url:
-        raise ValueError("it must hold no credentials or query, since a key belongs in TRUETUNE_JUDGE_API_KEY")
-    with suppress(ValueError):
-        parts = urlsplit(url)
-        if re.fullmatch(r"https?://[^\s\\]+", url) and parts.hostname and parts.port != 0:
-            return url
-    raise ValueError("it must be a web address, such as http://127.0.0.1:8080/v1")
-
-
-T = TypeVar("T")
-# Every key makes the model, and so can't change on a resume, but those that are marked as one of these.
-NOT_IDENTITY = "not part of a run's identity"
-NOT_INHERITED = "not taken from the record when a resumed job leaves it out"
-MayChange = Annotated[T, NOT_IDENTITY, NOT_INHERITED]  # it changes no byte, or the run's environment records it
-Pinned = Annotated[T, NOT_IDENTITY]  # it says where something is, whose hash takes its place
-
-Text = Annotated[str, Field(max_length=4096), AfterValidator(_one_line)]
-LocationName = Annotated[Text, AfterValidator(_location), AfterValidator(_short_names)]
-Count = Annotated[int, Field(ge=1, lt=2**31)]
-Pattern = Annotated[str, Field(min_length=1, max_length=4096)]
 
 
 def _comma_separated(value: Any) -> Any:
@@ -84,7 +48,14 @@ def _comma_separated(value: Any) -> Any:
 
 ScorerNames = Annotated[list[Text], Field(min_length=1, max_length=50), BeforeValidator(_comma_separated)]
 MetricNames = Annotated[list[Text], Field(max_length=50), BeforeValidator(_comma_separated)]
-SAMPLED_METRICS = ("ce_loss", "entropy", "answer_length", "cut_off")  # of a model's own answers
+# The metrics of answers that the model has sampled, and the figures that then only say how sure it is of its own tokens.
+SAMPLED_METRICS: dict[str, Better | None] = {
+    "ce_loss": "lower",
+    "entropy": None,
+    "answer_length": None,
+    "cut_off": "lower",
+}
+SELF_CONFIDENCE = ("perplexity", "accuracy", "ce_loss", "logprob_gap")
 
 
 def _function_names(scorers: list[str]) -> list[str]:
@@ -92,30 +63,8 @@ def _function_names(scorers: list[str]) -> list[str]:
 
 
 def own_metrics(scorers: list[str]) -> list[str]:
-    """Returns the names of those that are the user's functions."""
+    """Returns the names of the scorers that are the user's own functions."""
     return _function_names([scorer for scorer in scorers if ":" in scorer])
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
-
-    def with_defaults(self, **defaults: Any) -> Self:
-        """Returns a copy with these values for the keys that the job leaves out. They still count as left out."""
-        taken = {name: value for name, value in defaults.items() if name not in self.model_fields_set}
-        return self.model_construct(set(self.model_fields_set), **dict(self) | taken)
-
-    def identity(self, prefix: str = "") -> dict[str, Any]:
-        """Returns the settings that make the model, by their dotted keys. Those that are null are left out."""
-        settings: dict[str, Any] = {}
-        for name, field in type(self).model_fields.items():
-            value = getattr(self, name)
-            if value is None or NOT_IDENTITY in field.metadata:
-                continue
-            if isinstance(value, Section):
-                settings |= value.identity(f"{prefix}{name}.")
-            else:
-                settings[prefix + name] = json.dumps(value, sort_keys=True) if isinstance(value, dict) else value
-        return settings
 
 
 class Source(Section):
@@ -311,7 +260,7 @@ class Lora(Section):
         names = value.split(",") if isinstance(value, str) else value
         if not (isinstance(names, list) and names and all(isinstance(name, str) for name in names)):
             raise ValueError(
-                f"it must be {'all-linear or ' * is_target}a list of module names, such as [q_proj, v_proj]"
+                f"it must be {'all-linear or ' if is_target else ''}a list of module names, such as [q_proj, v_proj]"
             )
         return sorted({name.strip() for name in names})
 
@@ -332,7 +281,7 @@ class Blend(Section):
     """The KL term's weight, from 0 to 1. Cross-entropy has the rest."""
 
 
-class Distill(Blend):
+class Distill(Blend, ObjectiveSection):
     teacher: Source
     """A model with the student's tokenizer."""
     top_k: Count | None = None
@@ -352,20 +301,62 @@ class Distill(Blend):
         return value
 
     @property
-    def objective(self) -> str:
-        return "truetune.losses." + ("reverse_kl:ReverseKL" if self.on_policy else "distillation:Distillation")
+    def method(self) -> Method:
+        metrics: dict[str, Better | None] = {"kl_loss": "lower", "teacher_agreement": "higher", "teacher_loss": None}
+        if self.on_policy:
+            return Method(
+                "truetune.losses.reverse_kl:ReverseKL",
+                title="on-policy distillation",
+                rows="prompts",
+                teacher=self.teacher,
+                rollouts=Rollouts("distill", self.max_new_tokens),
+                metrics=metrics | SAMPLED_METRICS | {"logprob_gap": None},
+                unshown=(*SELF_CONFIDENCE, "kl_loss"),  # which is the loss
+            )
+        if self.top_k:
+            metrics["top_k_mass"] = None
+        return Method("truetune.losses.distillation:Distillation", teacher=self.teacher, metrics=metrics)
+
+    def definition_of(self, metric: str, identity: dict[str, Any], prefix: str) -> dict[str, Any]:
+        if not self.on_policy and metric not in self.method.metrics:  # the metric is plain cross-entropy's
+            return {}
+        keys = ["distill.on_policy", TEACHER, f"{TEACHER}.quantize", "distill.top_k"]
+        if self.on_policy:
+            keys.append("distill.max_new_tokens")
+        elif metric in ("kl_loss", "top_k_mass"):
+            keys.append("distill.temperature")
+        return {key: identity.get(key) for key in keys}
+
+    def warnings(self) -> list[str]:
+        return [
+            f"distill.{name} is not used: on policy, the loss is the reverse KL at temperature 1."
+            for name, field in Blend.model_fields.items()
+            if self.on_policy and getattr(self, name) not in (1, field.default)
+        ]
+
+
+class Loss(ObjectiveSection):
+    function: Text
+    """`file.py:function`. It takes an example's `logprobs` and `metadata`, and returns its loss."""
 
     @property
-    def metrics(self) -> tuple[str, ...]:
-        """Those that its validations add."""
-        more = SAMPLED_METRICS if self.on_policy else ("top_k_mass",) * bool(self.top_k)
-        return "kl_loss", "teacher_agreement", "teacher_loss", *more
+    def method(self) -> Method:
+        return Method(
+            "truetune.losses.own_loss:OwnLoss",
+            title="custom",
+            functions={"loss.function": self.function},
+            takes_own_loss=True,
+        )
+
+    def identity(self, prefix: str = "") -> dict[str, Any]:
+        """Leaves out the file's path, since its hash takes that place."""
+        return {f"{prefix}function": self.function.rpartition(":")[2]}
+
+    def definition_of(self, metric: str, identity: dict[str, Any], prefix: str) -> dict[str, Any]:
+        return {}  # a validation measures cross-entropy, whatever the function
 
 
-class Grpo(Section):
-    objective: ClassVar = "truetune.losses.grpo:GrpoLoss"
-    on_policy: ClassVar = True
-    rates: ClassVar = 1e-5, 1e-6  # as FINE_TUNING_RATES
+class Grpo(ObjectiveSection):
     rewards: ScorerNames
     """Scorers, as in `eval.metrics`. An answer's reward is their sum."""
     group_size: int = Field(default=8, ge=2, le=1024)
@@ -378,21 +369,43 @@ class Grpo(Section):
     """As `eval.answer`: the part of an answer, and of a reference, that is scored."""
 
     @property
-    def metrics(self) -> tuple[str, ...]:
-        """Those that its validations add."""
-        return "reward", *(f"rewards/{name}" for name in _function_names(self.rewards)), *SAMPLED_METRICS
+    def method(self) -> Method:
+        parts = [f"rewards/{name}" for name in _function_names(self.rewards)]
+        rewards: dict[str, Better | None] = dict.fromkeys(["reward", *parts], "higher")
+        return Method(
+            "truetune.losses.grpo:GrpoLoss",
+            title="GRPO",
+            rows="prompts",
+            rollouts=Rollouts("grpo", self.max_new_tokens, self.group_size, self.rewards, self.answer),
+            rates=Rates(lora=1e-5, every_weight=1e-6),
+            metrics=rewards | SAMPLED_METRICS,
+            headline="reward",
+            unshown=(*SELF_CONFIDENCE, "loss", *(parts if len(parts) == 1 else ())),
+            stop_reason="once every group's rewards were equal",
+        )
+
+    def definition_of(self, metric: str, identity: dict[str, Any], prefix: str) -> dict[str, Any]:
+        definition = super().definition_of(metric, identity, prefix)
+        del definition["grpo.group_size"]  # a validation samples one answer to each prompt
+        return definition
 
     def identity(self, prefix: str = "") -> dict[str, Any]:
-        """A file's hash takes the place of its path."""
+        """Leaves out the paths of the rewards' files, since their hashes take that place."""
         return super().identity(prefix) | {f"{prefix}rewards": _function_names(self.rewards)}
 
 
-class Preference(Section):
-    objective: ClassVar = "truetune.losses.preference:PreferenceLoss"
-    metrics: ClassVar = ("reward_accuracy", "reward_margin", "chosen_reward", "rejected_reward", "ce_loss")
-    rates: ClassVar = 5e-5, 1e-6  # as FINE_TUNING_RATES
+COLLAPSE = Alarm(
+    "ce_loss",
+    rise=math.log(2),  # a token's probability has halved
+    message="The chosen answers' log-probability is collapsing: a token of theirs is under half as likely as at the "
+    "start, so the model is leaving both answers behind. Lower train.learning_rate, or set preference.sft_weight, as "
+    "to 0.2.",
+)
+
+
+class Preference(ObjectiveSection):
     loss: Literal["dpo", "ipo", "simpo"] = "dpo"
-    """`simpo` has no reference model."""
+    """`simpo` doesn't compare the model with its start."""
     beta: float = Field(default=0.1, ge=0.001, le=100)
     """Scales the rewards. Higher keeps the model nearer its start. For `simpo` the default is 2."""
     gamma: float = Field(default=0.5, ge=0, le=100)
@@ -407,6 +420,40 @@ class Preference(Section):
             raise ValueError("for ipo, whose first loss is 1 / (2 beta) squared, it must be 0.01 or more")
         return value
 
+    @property
+    def method(self) -> Method:
+        return Method(
+            "truetune.losses.preference:PreferenceLoss",
+            title=self.loss.upper(),
+            rows="pairs",
+            needs_start_logprobs=self.loss != "simpo",
+            rates=Rates(lora=5e-5, every_weight=1e-6),
+            metrics={
+                "reward_accuracy": "higher",
+                "reward_margin": "higher",
+                "chosen_reward": "higher",
+                "rejected_reward": "lower",
+                "ce_loss": "lower",
+            },
+            highlights={"reward_accuracy": "It prefers the chosen answer in {} of the pairs."},
+            alarm=COLLAPSE,
+        )
+
+    def definition_of(self, metric: str, identity: dict[str, Any], prefix: str) -> dict[str, Any]:
+        if metric in ("token_accuracy", "ce_loss", "perplexity"):
+            return {}
+        keys = ["preference.loss"]
+        if metric == "loss":
+            keys += ["preference.gamma", "preference.sft_weight"]
+        if metric != "reward_accuracy":
+            keys.append("preference.beta")
+        if self.method.needs_start_logprobs:
+            keys += ["model", "model.adapter", "model.quantize"]
+        definition = {key: identity.get(key) for key in keys}
+        if self.loss == "ipo" and metric != "loss":
+            definition["preference.loss"] = "dpo"  # the two have the same rewards
+        return definition
+
 
 class Eval(Section):
     metrics: ScorerNames
@@ -416,7 +463,7 @@ class Eval(Section):
     rows: Count = 200
     """How many evenly spaced validation rows are answered."""
     max_new_tokens: Count | None = None
-    """Where an answer is cut off. Left out: half as much again as the longest reference, and 8.
+    """Where an answer is cut off. Left out: 1.5 times the longest reference's tokens, plus 8.
 
     Where the model trains on its own answers, it is their limit.
     """
@@ -439,7 +486,7 @@ class Eval(Section):
         return sorted(set(names))
 
     @property
-    def directions(self) -> dict[str, Literal["higher", "lower"] | None]:
+    def directions(self) -> Directions:
         """Which way each of the user's own metrics is better, where the job says."""
         return {
             name: "lower" if name in self.lower_is_better else "higher" if name in self.higher_is_better else None
@@ -452,7 +499,7 @@ class Judge(Section):
     """The name that the server knows it by; or with no `url`, a hub id, a folder or a run."""
     rubric: str = Field(min_length=1, max_length=20_000)
     """What makes an answer good, in your own words."""
-    url: Annotated[Text, AfterValidator(_web_address)] | None = None
+    url: Annotated[Text, AfterValidator(web_address)] | None = None
     """An OpenAI-compatible server, such as `http://127.0.0.1:8080/v1`. Its key is in `TRUETUNE_JUDGE_API_KEY`."""
     revision: Text | None = None
     """The commit of a judge from the hub. Left out: the latest. A run records it and keeps to it."""
@@ -549,7 +596,7 @@ class Cluster(Section):
     Left out: as many as the packs and the GPUs allow, or with none the cores. Sharded, one for each GPU.
     """
     cpus_per_worker: Count = 1
-    """Also the number of threads. More workers of one are faster, and take more memory."""
+    """Also the number of threads. Several workers with one thread each are faster, and take more memory."""
     gpus_per_worker: int | None = Field(default=None, ge=0, le=1)
     """0 or 1. Left out: 1 if there are GPUs."""
     shard: bool = False
@@ -606,7 +653,7 @@ def _may_be_empty(section: type[Section]) -> BeforeValidator:
 class Job(Section):
     """A Truetune job."""
 
-    name: MayChange[Annotated[Text, AfterValidator(_short_names)]] = Field(max_length=200)
+    name: MayChange[Annotated[Text, AfterValidator(short_names)]] = Field(max_length=200)
     """The run's name, in MLflow too."""
     output: MayChange[LocationName | None] = None
     """The run folder: a path or a URI. Left out: `runs/` and the name."""
@@ -622,6 +669,8 @@ class Job(Section):
     """With it, the model learns to prefer each row's chosen answer to its rejected one."""
     grpo: Grpo | None = None
     """With it, the model samples answers to each prompt, and learns from those that score above the others."""
+    loss: Loss | None = None
+    """With it, the model learns by a loss of your own."""
     eval: MayChange[Eval | None] = None
     """With it, each validation has the model answer rows, and scores the answers."""
     scoring: MayChange[Annotated[Scoring, _may_be_empty(Scoring)]] = Scoring()
@@ -658,7 +707,7 @@ class Job(Section):
             object.__setattr__(self, "output", f"runs/{self.name}")
         if self.model.adapter and self.lora is None:
             object.__setattr__(self, "lora", Lora())
-        if self.lora and self.on_policy:
+        if self.lora and self.method.rollouts:
             object.__setattr__(self, "lora", self.lora.with_defaults(dropout=0.0))
         if self.preference and self.preference.loss == "simpo":
             object.__setattr__(self, "preference", self.preference.with_defaults(beta=SIMPO_BETA))
@@ -673,11 +722,10 @@ class Job(Section):
     def _usual_rate(self) -> float:
         if self.model.from_scratch:
             return FROM_SCRATCH_RATE
-        with_lora, every_weight = next((each.rates for _, each in self if hasattr(each, "rates")), FINE_TUNING_RATES)
-        return with_lora if self.lora else every_weight
+        return self.method.rates.lora if self.lora else self.method.rates.every_weight
 
     def identity(self, prefix: str = "") -> dict[str, Any]:
-        """Where validations choose the model, when they happen and what they score is a part of it."""
+        """Adds when validations happen and what they score, if they can decide which model the run makes."""
         settings = super().identity(prefix)
         if self.train.selects and self.train.eval_every:
             settings["train.eval_every"] = self.train.eval_every
@@ -690,35 +738,42 @@ class Job(Section):
         return settings
 
     @property
-    def objective_settings(self) -> Section | None:
-        """The section whose `objective` names a class in `losses/`. With none, the loss is cross-entropy."""
-        sections = {name: section for name, section in self if hasattr(section, "objective")}
-        if len(sections) > 1:
-            raise InputError(f"The sections {' and '.join(sections)} each choose the loss. Keep one of them.")
-        return next(iter(sections.values()), None)
+    def objective_key(self) -> str | None:
+        """The name of the section that chooses the loss. With none, the loss is cross-entropy."""
+        names = [name for name, section in self if isinstance(section, ObjectiveSection)]
+        if len(names) > 1:
+            raise InputError(f"The sections {' and '.join(names)} each choose the loss. Keep one of them.")
+        return names[0] if names else None
 
     @property
-    def on_policy(self) -> Grpo | Distill | None:
-        """The section that has the model write the answers that it trains on, if there is one."""
-        return next((section for _, section in self if getattr(section, "on_policy", False)), None)
+    def objective_settings(self) -> ObjectiveSection | None:
+        return getattr(self, self.objective_key) if self.objective_key else None
+
+    @property
+    def method(self) -> Method:
+        """What the job's objective needs and reports."""
+        return self.objective_settings.method if self.objective_settings else FINE_TUNING
+
+    @property
+    def directions(self) -> Directions:
+        """Which way each metric of the objective, and each of the user's own, is better."""
+        return {**self.method.metrics, **(self.eval.directions if self.eval else {})}
+
+    @property
+    def cached_teacher(self) -> Distill | None:
+        """The `distill` section, if its teacher runs once, into a cache."""
+        return self.distill if self.distill and self.distill.top_k else None
 
     @property
     def uses_judge(self) -> bool:
-        return JUDGE in [*(self.eval.metrics if self.eval else ()), *(self.grpo.rewards if self.grpo else ())]
-
-    @property
-    def answers_per_prompt(self) -> int:
-        return getattr(self.on_policy, "group_size", 1)
-
-    @property
-    def has_reference(self) -> bool:
-        """Whether its loss compares the model with itself before the first step."""
-        return self.preference is not None and self.preference.loss != "simpo"
+        metrics = self.eval.metrics if self.eval else ()
+        rewards = self.method.rollouts.rewards if self.method.rollouts else ()
+        return JUDGE in metrics or JUDGE in rewards
 
     @property
     def sources(self) -> dict[str, Source]:
         """The models that it reads, by their sections."""
-        return {"model": self.model} | ({TEACHER: self.distill.teacher} if self.distill else {})
+        return {"model": self.model} | ({TEACHER: self.method.teacher} if self.method.teacher else {})
 
     def with_source(self, section: str, **values: Any) -> Self:
         if section == TEACHER:

@@ -53,7 +53,7 @@ class ByRank(ray.train.DataConfig):
         self, datasets: dict[str, ray.data.Dataset], world_size: int, **_: Any
     ) -> list[dict[str, ray.data.DataIterator]]:
         """Makes the workers' datasets, anew in each attempt, when the first of its workers asks for one."""
-        first = {"train": ray.get(self._coordinator.first_step.remote()), "val": 1, "reference": 1}
+        first = {"train": ray.get(self._coordinator.first_step.remote()), "val": 1, "start": 1}
         return [
             {name: self._plan_datasets[name].dataset(rank, world_size, first[name]).iterator() for name in datasets}
             for rank in range(world_size)
@@ -62,13 +62,13 @@ class ByRank(ray.train.DataConfig):
 
 def fit(config: WorkerConfig, plan_datasets: dict[str, PlanDataset], display: Display) -> list[Metrics]:
     """Runs the workers, shows their progress, and has them save on Ctrl-C."""
-    with display.following(config.folder), saving_on_signals(lambda: [config.coordinator], display.say):
+    with display.following(config.session.folder), saving_on_signals(lambda: [config.coordinator], display.say):
         return train(config, plan_datasets)
 
 
 def train(config: WorkerConfig, plan_datasets: dict[str, PlanDataset]) -> list[Metrics]:
     """Trains to the end or to a pause, through the loss of workers. Returns what the summary needs."""
-    folder = config.folder
+    folder = config.session.folder
     (folder.checkpoints / SNAPSHOT).unlink(missing_ok=True)
     trainer = _trainer(config, plan_datasets)
     try:
@@ -79,7 +79,7 @@ def train(config: WorkerConfig, plan_datasets: dict[str, PlanDataset]) -> list[M
         ) from None
     except ray.train.WorkerGroupError as error:
         raise TruetuneError(
-            f"{describe_loss(error.worker_failures)}, and the {config.cluster.max_restarts} restarts of "
+            f"{describe_loss(error.worker_failures)}, and the {config.session.cluster.max_restarts} restarts of "
             f"cluster.max_restarts are used up. See {folder.logs}. {CARRY_ON}"
         ) from None
     except ray.exceptions.RayError as error:
@@ -97,7 +97,7 @@ def _trainer(config: WorkerConfig, plan_datasets: dict[str, PlanDataset]) -> Any
 
     # A worker can report one checkpoint for each poll by the controller, which by default takes 2 s.
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
-    cluster, folder = config.cluster, config.folder
+    cluster, folder = config.session.cluster, config.session.folder
     return Uninterrupted(
         _work,
         train_loop_config={"config": config},

@@ -1,79 +1,72 @@
-"""Turns checked inputs into all that the workers need: tokens, plans and their config."""
+"""Tokenises and checks a job's data on Ray, and turns the result into all that the workers need."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from truetune.data.tokenize.cache import TokenCache
 from truetune.errors import InputError
-from truetune.job.schema import Job, Split
+from truetune.job.schema import Split
 from truetune.launch import on_existing_cluster
-from truetune.launch.cluster.capacity import size_workers
+from truetune.launch.cluster import capacity, visibility
 from truetune.launch.coordinator import Coordinator, on_this_node
 from truetune.launch.datasets import PlanDataset, TokenisedSplit, tokenise_manifests
+from truetune.launch.teacher_cache import fill_caches
 from truetune.launch.worker.config import WorkerConfig
 from truetune.model.device import cpu_bf16_obstacle
-from truetune.preflight.checks import CheckedData, Inputs, check_data, path_warnings, trainer_config
-from truetune.preflight.defaults import settle_defaults, small_pack_warnings
-from truetune.preflight.memory import MemoryEstimate
-from truetune.preflight.model_info import ModelInfo
+from truetune.preflight.inputs import Inputs
+from truetune.preflight.planning import PlannedRun, plan_run
+from truetune.session.config import SessionConfig
 from truetune.session.display import Display
+from truetune.session.driver import begin_run, show_findings
 
 
 @dataclass(frozen=True)
 class Prepared:
-    job: Job  # with all that it left out filled in
-    data: CheckedData
+    """A run whose workers can start."""
+
+    planned: PlannedRun
     config: WorkerConfig
     plan_datasets: dict[str, PlanDataset]
 
 
-def check_on_ray(
-    inputs: Inputs, info: ModelInfo, display: Display, runs: int = 1
-) -> tuple[Job, CheckedData, dict[Split, TokenisedSplit]]:
-    """Tokenises, and makes the last checks. Returns the job with its defaults, for a cluster that `runs` share."""
-    cache = TokenCache.of(info.tokenizer, inputs.job.data.cache)
-    tokens = {
-        split: inputs.memo.get(
-            "tokens", tokenise_manifests, each, cache, key=(split, str(each), each.sha256, cache.key)
-        )
-        for split, each in inputs.manifests.items()
-    }
-    data = check_data(inputs, info, {split: each.index_tables() for split, each in tokens.items()})
-    path_warnings(inputs.job, info, data)  # for its refusal: the workers will warn
-    job = settle_defaults(inputs.job, info, data)
-    job = job.model_copy(
-        update={"cluster": size_workers(job.cluster, data.training.packs_per_step, display.warn, runs)}
-    )
-    is_here = not (job.cluster.gpus_per_worker or on_existing_cluster())
-    if is_here and job.train.precision == "bf16-cpu" and (obstacle := cpu_bf16_obstacle()):
+def check_on_ray(inputs: Inputs, display: Display, runs: int = 1) -> tuple[PlannedRun, dict[Split, TokenisedSplit]]:
+    """Tokenises the data, makes the last checks and sizes the workers. `runs` sweep trials share the cluster."""
+    cache = TokenCache.of(inputs.model_info().tokenizer, inputs.job.data.cache)
+    tokens = {}
+    for split, manifests in inputs.manifests.items():
+        key = split, str(manifests), manifests.sha256, cache.key
+        tokens[split] = inputs.memo.get("tokens", tokenise_manifests, manifests, cache, key=key)
+    planned = plan_run(inputs, {split: each.index_tables() for split, each in tokens.items()})
+    cluster = capacity.size_workers(planned.job.cluster, planned.data.training.packs_per_step, display.warn, runs)
+    planned = planned.on(cluster)
+    computes_here = not (cluster.gpus_per_worker or on_existing_cluster())
+    if computes_here and planned.job.train.precision == "bf16-cpu" and (obstacle := cpu_bf16_obstacle()):
         raise InputError(obstacle)
-    on_gpus = small_pack_warnings(inputs.job, info, data.training) if job.cluster.gpus_per_worker else []
-    for warning in (*data.warnings, *on_gpus):
-        display.warn(warning)
-    for note in data.notes:
-        display.say(note)
-    return job, data, tokens
+    show_findings(planned, display)
+    return planned, tokens
 
 
-def prepare(inputs: Inputs, info: ModelInfo, display: Display, runs: int = 1) -> Prepared:
-    """Tokenises and checks the data on Ray, and returns all that the workers need to train."""
-    job, data, tokens = check_on_ray(inputs, info, display, runs)
-    display.event(
-        "config",
-        total_parameters=info.sizes.total - info.sizes.carried,
-        trainable_parameters=info.sizes.trainable,
-        examples=len(data.training.examples),
-        task_metrics=["reward_accuracy"] * bool(job.preference) + (inputs.scorers.names if inputs.scorers else []),
-        total_steps=data.training.total_steps,
-        tokens_per_step=data.training.tokens_per_step,
-        on_policy=bool(job.on_policy),
-    )
-    plan_datasets = {
-        name: PlanDataset.of(plan, tokens[split].tables(), data.caches.get(split))
-        for name, (plan, split) in data.plans.items()
+def prepare(inputs: Inputs, display: Display, on_record: Callable[[], None], runs: int = 1) -> Prepared:
+    """Tokenises the data, records the run and fills the teacher cache.
+
+    It calls `on_record` once the run is on record. `runs` is the number of sweep trials that share the cluster.
+    """
+    if on_existing_cluster():
+        visibility.check_nodes(inputs)
+    planned, tokens = check_on_ray(inputs, display, runs)
+    caches = planned.data.caches
+    plan_datasets: dict[str, PlanDataset] = {
+        name: PlanDataset.of(plan, tokens[split].tables(), caches.get(split))
+        for name, (plan, split) in planned.data.plans.items()
     }
-    trainer, advice = trainer_config(inputs, job, data), MemoryEstimate.of(job, info, data).advice()
-    steps = (data.plans["reference"][0].total_steps, data.validation.total_steps) if data.has_reference else None
-    config = WorkerConfig(
-        trainer, job.cluster, inputs.folder, on_this_node(Coordinator), data.tasks, "val" in data.indexes, steps, advice
-    )
-    return Prepared(job, data, config, plan_datasets)
+    coordinator = on_this_node(Coordinator)
+    begin_run(planned, display, on_record)
+    session = SessionConfig.of(planned)
+    if caches:
+        # The other trials wait for the teacher too, so this stage takes their share of the cluster.
+        cluster = session.cluster
+        workers = max(cluster.most_workers, min(cluster.most_workers * runs, capacity.useful_workers(cluster)))
+        wider = replace(session, cluster=cluster.model_copy(update={"workers": workers}))
+        environments = fill_caches(WorkerConfig(wider, coordinator), caches, plan_datasets, display)
+        session = replace(session, cache_environments=environments)
+    return Prepared(planned, WorkerConfig(session, coordinator), plan_datasets)

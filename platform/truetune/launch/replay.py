@@ -5,8 +5,9 @@ from truetune.errors import InputError
 from truetune.evaluation.scoring.judge.scorer import NotStored, ReplayedJudge
 from truetune.job.schema import JUDGE
 from truetune.launch.run import make_model
-from truetune.preflight.checks import check_inputs
+from truetune.preflight.inputs import check_inputs
 from truetune.runs.checkpoints.store import Checkpoints
+from truetune.runs.departures import refuse_departed
 from truetune.runs.environment import changes, library_versions
 from truetune.runs.failure import translate_errors
 from truetune.runs.folder import RunFolder, read_json
@@ -20,6 +21,7 @@ from truetune.storage.location import copy_tree
 def replay(folder: RunFolder, after_step: int, workers: int | None, display: Display) -> Finding:
     """Retrains from the checkpoint of `after_step` (0 is the start), without MLflow. Returns the files that differ."""
     record, scratch = finished_record(folder), RunFolder(folder.scratch("replay"))
+    refuse_departed(folder, record, "Run that program again with another output, or leave out --replay.")
     checkpoints = Checkpoints(folder, record.run_id)
     if after_step and after_step not in checkpoints.steps():
         choices = ", ".join(map(str, [0, *checkpoints.steps()]))

@@ -13,7 +13,7 @@ from truetune.runs.failure import lasting_cause
 
 class RestartsOnlyIfItHelps(ray.train.UserCallback):
     def __init__(self, config: WorkerConfig) -> None:
-        self._folder, self._coordinator = config.folder, config.coordinator
+        self._folder, self._coordinator = config.session.folder, config.coordinator
 
     def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
         for error in worker_exceptions.values():

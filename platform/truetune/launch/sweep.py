@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,8 @@ from typing import Any
 from truetune.job.grid import TRIALS, Trial, blaming
 from truetune.job.schema import Cluster
 from truetune.launch.cluster.connect import ray_cluster
-from truetune.launch.run import run_job, with_store
-from truetune.preflight.checks import Inputs, check_inputs
+from truetune.launch.run import run_job
+from truetune.launch.sweep_context import Sweep, trial_inputs
 from truetune.preflight.comparability import require_comparable
 from truetune.preflight.earlier_trials import place_trials
 from truetune.preflight.memo import Memo
@@ -21,32 +20,10 @@ from truetune.runs.folder import RunFolder, read_json
 from truetune.runs.ranking import Ranking
 from truetune.runs.sweeps import FINISHED, WAITING, Standing
 from truetune.session.display import Display
+from truetune.session.driver import with_store
 from truetune.session.milestones import record_tracking
 from truetune.tracking.sweep_run import publish_sweep
 from truetune.tracking.sync import tracked
-
-
-@dataclass(frozen=True)
-class Sweep:
-    trials: Sequence[Trial]  # the grid's, and then any others that earlier commands ran to their end
-    job_path: Path
-    folder: RunFolder  # the job's output, which may hold a run too
-    entry: dict[str, str]  # its id and its name, for its trials' records
-    display: Display
-    memo: Memo
-
-    @property
-    def grid(self) -> list[int]:
-        """The numbers of the trials that this command asks for."""
-        return [number for number, trial in enumerate(self.trials) if not trial.is_earlier]
-
-    def inputs(self, number: int) -> Inputs:
-        return _inputs(self.trials[number], self.job_path, self.memo)
-
-
-def _inputs(trial: Trial, job_path: Path, memo: Memo) -> Inputs:
-    with blaming(trial):
-        return check_inputs(with_store(trial.job)[0], job_path, memo)
 
 
 def run_sweep(
@@ -56,7 +33,7 @@ def run_sweep(
     folder, (job, uri) = RunFolder(sweeps.folder_of(grid[0]).path.parent.parent), with_store(grid[0].job)
     folder.path.check_writable("output")
     memo = Memo()
-    inputs_of = partial(_inputs, job_path=job_path, memo=memo)
+    inputs_of = partial(trial_inputs, job_path=job_path, memo=memo)
     placed, earlier = place_trials(grid, inputs_of)
     trials = [*placed, *earlier]
     require_comparable(trials, inputs_of)
@@ -139,7 +116,8 @@ def _check_on_ray(sweep: Sweep) -> int:
             if (needs := repr(inputs.job.cluster)) not in has_room:
                 capacity.wait_for_room(inputs.job.cluster, sweep.display)
                 has_room.add(needs)
-            cluster = check_on_ray(inputs, inputs.model_info(), sweep.display, len(numbers))[0].cluster
+            planned, _ = check_on_ray(inputs, sweep.display, len(numbers))
+        cluster = planned.job.cluster
         at_once = min(at_once, capacity.useful_workers(cluster) // cluster.most_workers)
     return max(1, at_once)
 

@@ -1,9 +1,7 @@
 """The Ray Data stage that runs a teacher once. It checks the parts that are there, and makes the rest."""
 
-import functools
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
@@ -14,13 +12,13 @@ from truetune.data.teacher_cache import TeacherCache
 from truetune.errors import InputError, TruetuneError, first_line
 from truetune.job.schema import Split
 from truetune.launch import WORKER_ENVIRONMENT
+from truetune.launch.cluster.visibility import this_node
 from truetune.launch.datasets import PlanDataset
 from truetune.launch.worker.config import WorkerConfig
-from truetune.runs.environment import Environment, library_versions
+from truetune.runs.environment import Environment
 from truetune.runs.failure import translate_errors
-from truetune.runs.record import read_record
 from truetune.session.display import Display
-from truetune.session.node_model import model_on_this_node
+from truetune.session.teacher_parts import TeacherRunner
 from truetune.storage import usage
 
 CARRY_ON = "Run the same command again: it keeps the parts that are done."
@@ -55,7 +53,7 @@ def _outcomes(
     config: WorkerConfig, plan_datasets: Mapping[str, PlanDataset], parts: list[tuple[Split, int]]
 ) -> Iterator[dict[str, Any]]:
     """Yields each part's outcome as it is done. There is a task for each worker, with a worker's resources."""
-    cluster = config.cluster
+    cluster = config.session.cluster
     count = min(cluster.most_workers, len(parts))
     dataset = ray.data.from_items([{"share": share} for share in range(count)], override_num_blocks=count)
     dataset.context.execution_options.preserve_order = False
@@ -84,42 +82,31 @@ def _work(
         task = _Task(config, ray.get(config.coordinator.count.remote(f"teacher {share}")))
         for split, part in shares[share]:
             try:
-                with translate_errors(config.folder):
+                with translate_errors(config.session.folder):
                     outcome = task.fill(plan_datasets[split], part)
             except TruetuneError as error:  # as data, it stays one message
                 outcome = {"error": str(error), "is_input": isinstance(error, InputError)}
             yield {"outcome": [json.dumps(outcome)]}
 
 
-@dataclass
 class _Task:
-    config: WorkerConfig
-    attempt: int  # Ray Data would run a lost task again for ever
-    warnings: list[str] = field(default_factory=list)
+    """Fills one share of the parts, in a process of its own."""
+
+    def __init__(self, config: WorkerConfig, attempt: int) -> None:
+        """`attempt` counts how often Ray Data has started this share, which it would do for ever."""
+        self._restarts, self._attempt = config.session.cluster.max_restarts, attempt
+        self._warnings: list[str] = []
+        self._teacher = TeacherRunner(config.session, this_node(), self._warnings.append)
 
     def fill(self, plan_dataset: PlanDataset, part: int) -> dict[str, Any]:
         cache, tables = ray.get([plan_dataset.cache, plan_dataset.tables])
         environment, made = cache.fill(part, tables, self._compute)
-        return {"environment": environment, "made": made, "warnings": self.warnings}
+        return {"environment": environment, "made": made, "warnings": self._warnings}
 
     def _compute(self, examples: list[Example]) -> tuple[Iterator[bytes], Environment]:
-        (teacher, environment), trainer = self._teacher, self.config.trainer
-        return teacher.encode_top_k(examples, trainer.objective_settings.temperature, trainer.top_k), environment
-
-    @functools.cached_property
-    def _teacher(self) -> tuple[Any, Environment]:
-        from truetune.model.device import choose_device, configure_torch
-        from truetune.train.build import load_teacher
-
-        cluster, trainer, record = self.config.cluster, self.config.trainer, read_record(self.config.folder)
-        if self.attempt > cluster.max_restarts + 1:
+        if self._attempt > self._restarts + 1:
             raise TruetuneError(
-                f"The teacher's process was lost, and the {cluster.max_restarts} restarts of cluster.max_restarts "
+                f"The teacher's process was lost, and the {self._restarts} restarts of cluster.max_restarts "
                 f"are used up. Each process holds the whole teacher, so check the nodes' memory. {CARRY_ON}"
             )
-        threads = cluster.cpus_per_worker
-        device, _ = choose_device(bool(cluster.gpus_per_worker), trainer.train.precision, record.device, threads)
-        configure_torch(device, threads, exact=True)
-        trainer = replace(trainer, shard=False, teacher=trainer.teacher and model_on_this_node(trainer.teacher, record))
-        teacher, _ = load_teacher(trainer, device, self.warnings.append)
-        return teacher, {"device": teacher.forward.device.environment, "versions": library_versions()}
+        return self._teacher(examples)

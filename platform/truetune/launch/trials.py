@@ -12,7 +12,7 @@ import time
 from contextlib import ExitStack, redirect_stdout, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ray
 from ray import tune
@@ -20,21 +20,18 @@ from ray import tune
 from truetune.errors import BadNumbers, Stopped, TruetuneError, first_line
 from truetune.launch import fit
 from truetune.launch.coordinator import on_this_node
-from truetune.launch.run import finish_run, start_run, with_store
+from truetune.launch.prepare import Prepared, prepare
 from truetune.launch.stopping import saving_on_signals
+from truetune.launch.sweep_context import Sweep
 from truetune.runs import sweeps
 from truetune.runs.failure import failure_recorded, translate_errors
 from truetune.runs.record import note_trial, read_record
 from truetune.runs.sweeps import FAILED, WAITING, Standing
 from truetune.session.display import Display
+from truetune.session.driver import finish_run, with_store
 from truetune.signals.event import Event
 from truetune.tracking.sync import tracked
 from truetune.train.selection import Criterion
-
-if TYPE_CHECKING:
-    from truetune.launch.prepare import Prepared
-    from truetune.launch.sweep import Sweep
-    from truetune.preflight.checks import Inputs
 
 ENVIRONMENT = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # ours saves a checkpoint first
@@ -68,15 +65,16 @@ def _train(config: dict[str, int], mailbox: Any, environment: dict[str, str]) ->
 
 @dataclass(frozen=True)
 class _Running:
-    inputs: "Inputs"
-    prepared: "Prepared"
+    """A trial that has started. `until_the_end` holds its lock and its MLflow run."""
+
+    prepared: Prepared
     until_the_end: ExitStack
 
 
 class Round(tune.Callback):
     """Trains some trials to a share of their steps."""
 
-    def __init__(self, sweep: "Sweep", numbers: list[int], share: float, at_once: int) -> None:
+    def __init__(self, sweep: Sweep, numbers: list[int], share: float, at_once: int) -> None:
         self._sweep, self._numbers, self._share, self._at_once = sweep, numbers, share, min(at_once, len(numbers))
         self._mailbox, self._stopping = on_this_node(Mailbox), threading.Event()
         self._running: dict[int, _Running] = {}
@@ -113,7 +111,7 @@ class Round(tune.Callback):
             return self._fail(number, error)
         if self._stopping.is_set():
             running.prepared.config.coordinator.stop.remote()
-        steps = running.prepared.data.training.total_steps
+        steps = running.prepared.planned.data.training.total_steps
         config = replace(running.prepared.config, pause_at=math.ceil(steps * self._share) if self._share < 1 else None)
         ray.get(self._mailbox.swap.remote(number, (config, running.prepared.plan_datasets)))
 
@@ -136,14 +134,14 @@ class Round(tune.Callback):
                 stack.enter_context(failure_recorded(folder))
                 stack.enter_context(translate_errors(folder))
 
-            prepared = start_run(inputs, display, track, self._at_once)
+            prepared = prepare(inputs, display, track, self._at_once)
             stack.enter_context(display.following(folder))
-            return _Running(inputs, prepared, stack.pop_all())
+            return _Running(prepared, stack.pop_all())
 
     def _end(self, number: int, outcome: Any) -> None:
         if not (running := self._running.pop(number, None)):
             return self._fail(number, outcome) if outcome else None
-        left, folder = ray.get(self._mailbox.swap.remote(number)), running.inputs.folder
+        left, folder = ray.get(self._mailbox.swap.remote(number)), running.prepared.planned.inputs.folder
         outcome = outcome or left
         try:
             with running.until_the_end:
@@ -153,12 +151,12 @@ class Round(tune.Callback):
                     raise outcome
                 if outcome[-1].pop("paused", None):
                     pauses = notes.pauses if (notes := read_record(folder).sweep) else {}
-                    step, steps = outcome[-1]["step"], running.prepared.data.training.total_steps
+                    step, steps = outcome[-1]["step"], running.prepared.planned.data.training.total_steps
                     share = step / steps if step > math.ceil(steps * self._share) else self._share
                     note_trial(folder, pauses=pauses | {str(self._share): outcome[-1] | {"share": share}})
                 else:
                     display = self._sweep.display.warnings_only(f"{self._sweep.trials[number].label}: ")
-                    finish_run(running.inputs, running.prepared.data, outcome, display)
+                    finish_run(running.prepared.planned, outcome, display)
         except Stopped:
             return
         except TruetuneError as error:
@@ -166,7 +164,7 @@ class Round(tune.Callback):
         finally:
             ray.kill(running.prepared.config.coordinator)
         if (found := self._standing(number)).score is not None:
-            metric = Criterion.of(running.inputs.job).metric
+            metric = Criterion.of(running.prepared.planned.job).metric
             self._sweep.display.say(
                 f"{self._sweep.trials[number].label}: {metric} {found.score:.4f} at step {found.step}"
             )
@@ -200,7 +198,7 @@ class Round(tune.Callback):
             elif event.event_type == "training_step" and "raw_message" not in data:
                 if time.monotonic() - shown_at > PROGRESS_EVERY_S:
                     shown_at = time.monotonic()
-                    name = "reward" if "reward" in data else "loss"
+                    name = self._sweep.trials[number].job.method.headline
                     shared.say(f"{label}: step {data['step']}/{steps}, {name} {data[name]:.4f}")
             elif event.event_type in ("warning", "state_change"):
                 shared.show(event)  # which shows what all trials say just once

@@ -5,7 +5,7 @@ default: minus each token's advantage, averaged over the step's sampled tokens.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,12 +15,40 @@ from torch import Tensor
 
 from truetune.data.examples import Example, Step
 from truetune.kernels.transfer import to_device
-from truetune.losses.objective import LossOutput
-from truetune.losses.on_policy import OnPolicy, Rollout, Sampled, logprob_gaps, total
+from truetune.losses.objective import LossOutput, StopRule
+from truetune.losses.on_policy import OnPolicy, Rollout, answered, logprob_gaps, total
 from truetune.model.forward.contract import ForwardOutput
 from truetune.model.sampling.contract import Answer
 
 EPSILON = 1e-4  # added to a group's deviation
+FLAT_STEPS, FLAT_GROUPS = 20, 160  # a run stops once so many steps in a row, and so many groups, were all flat
+NO_SIGNAL = (
+    "every answer to a prompt got the same reward, so there was nothing to learn from. If that reward is high, use "
+    "harder prompts. If it is low, fine-tune the model first, add a reward that gives partial credit, or raise "
+    "grpo.group_size or grpo.max_new_tokens. The run's rollouts.json in MLflow shows the answers."
+)
+
+
+class FlatGroups(StopRule):
+    """Ends a run whose groups stay flat: all the answers to a prompt get the same reward."""
+
+    def is_idle(self, metrics: Mapping[str, float]) -> bool:
+        return metrics["flat_groups"] == 1
+
+    def is_met(self, idle_steps: int, batch_size: int) -> bool:
+        return idle_steps >= FLAT_STEPS and idle_steps * batch_size >= FLAT_GROUPS
+
+    def failure(self, steps: int) -> str:
+        return f"grpo.rewards: in each of the first {steps} steps, {NO_SIGNAL}"
+
+    def warning(self, idle_steps: int, steps: int) -> str:
+        if idle_steps == steps:
+            return f"The model is unchanged: in each step {NO_SIGNAL}"
+        return (
+            f"Training ended at step {steps}: for {idle_steps} steps, every answer to a prompt got the same reward. "
+            "If it is high, the model has mastered these prompts. If not, start again with a lower "
+            "train.learning_rate."
+        )
 
 
 class GrpoLoss(OnPolicy):
@@ -31,6 +59,7 @@ class GrpoLoss(OnPolicy):
     """
 
     metrics = ("logprob_gap",)
+    stop_rule = FlatGroups()
     chunk_scale = 3
 
     def rollout(self, step: Step, is_training: bool) -> Step:
@@ -40,9 +69,9 @@ class GrpoLoss(OnPolicy):
     def start_step(self, step: Step) -> None:
         self._share_run = step.supervised / step.measured["answer_length"][0]  # the trainer divides by those it runs
 
-    def loss_and_backward(self, output: ForwardOutput, examples: Sequence[Sampled]) -> LossOutput:
-        temperature, counts = self.settings.temperature, [len(each.logprobs) for each in examples]
-        by_token = np.repeat([self._share_run * each.weight for each in examples], counts)
+    def loss_and_backward(self, output: ForwardOutput, examples: Sequence[Example]) -> LossOutput:
+        temperature, counts = self.settings.temperature, [len(each.targets) for each in examples]
+        by_token = np.repeat([self._share_run * each.loss_inputs["weight"] for each in examples], counts)
         weights = to_device(by_token.astype(np.float32), output.targets.device)
 
         def chunk_loss(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
@@ -65,11 +94,14 @@ def advantages(rewards: Sequence[float | None]) -> list[float]:
 
 def _group(prompt: Example, answers: list[Answer], scored: list[dict[str, Any]]) -> Rollout:
     rewards, measured = _rewards(scored)
-    gains, distinct = advantages(rewards), dict[tuple[int, ...], Sampled]()
+    gains, distinct = advantages(rewards), dict[tuple[int, ...], Example]()
     for answer, gain in zip(answers, gains, strict=True):  # equal answers are run once
         earlier = distinct.get(tuple(answer.tokens))
-        distinct[tuple(answer.tokens)] = Sampled.of(prompt, answer, gain + (earlier.weight if earlier else 0))
-    kept = [distinct[tokens] for tokens in sorted(distinct) if distinct[tokens].weight]  # sorted, they share openings
+        distinct[tuple(answer.tokens)] = answered(
+            prompt, answer, gain + (earlier.loss_inputs["weight"] if earlier else 0)
+        )
+    # In sorted order, neighbours share the longest openings.
+    kept = [distinct[tokens] for tokens in sorted(distinct) if distinct[tokens].loss_inputs["weight"]]
     shown = [
         {name: row[name] for name in ("prompt", "answer", "reference")}
         | {"reward": reward, "advantage": gain}

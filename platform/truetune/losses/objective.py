@@ -1,19 +1,21 @@
 """The contract of an objective: what a model is trained to minimise.
 
-A new one is a subclass in a file of its own, and a section in `job/schema.py` that names it.
+A new one is a subclass in a file of its own, and a section in `job/schema.py` whose `Method` names it.
 """
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from truetune.data.examples import Example, Step
+from truetune.job.method import FINE_TUNING
+from truetune.job.user_code import UserFunction
 from truetune.losses.sampling import Sampling
 from truetune.losses.teacher import Teacher
 from truetune.model.forward.contract import Forward, ForwardOutput
@@ -30,6 +32,7 @@ class LossOutput:
 
     @staticmethod
     def join(parts: list["LossOutput"]) -> "LossOutput":
+        """Concatenates the results of several micro-batches."""
         metrics = {name: torch.cat([part.metrics[name] for part in parts]) for name in parts[0].metrics}
         losses, correct = torch.cat([part.losses for part in parts]), torch.cat([part.correct for part in parts])
         return LossOutput(losses, correct, metrics)
@@ -39,8 +42,28 @@ class LossOutput:
         return [self.losses, self.correct, *self.metrics.values()]
 
     def with_tensors(self, tensors: Iterator[Tensor]) -> "LossOutput":
-        """Returns a copy with the next few of these in place of its `tensors`."""
+        """Returns a copy that takes its tensors from the iterator, in the order of the property `tensors`."""
         return LossOutput(next(tensors), next(tensors), {name: next(tensors) for name in self.metrics})
+
+
+class StopRule(ABC):
+    """Ends a run that has nothing left to learn from. The loop counts the idle steps in a row, across resumes too."""
+
+    @abstractmethod
+    def is_idle(self, metrics: Mapping[str, float]) -> bool:
+        """Returns whether a step with these metrics taught the model nothing."""
+
+    @abstractmethod
+    def is_met(self, idle_steps: int, batch_size: int) -> bool:
+        """Returns whether the run should end after so many idle steps in a row."""
+
+    @abstractmethod
+    def failure(self, steps: int) -> str:
+        """Returns the error of a run that has met the rule with no step but idle ones."""
+
+    @abstractmethod
+    def warning(self, idle_steps: int, steps: int) -> str:
+        """Returns the warning for a run that the rule has ended, or that was idle in all of its `steps`."""
 
 
 @dataclass
@@ -52,14 +75,27 @@ class Objective(ABC):
     forward: Forward
     load_teacher: Callable[[], Teacher] | None = None  # for a job that has one
     sampling: Sampling | None = None  # for a job whose model writes its own answers
+    functions: Mapping[str, UserFunction] = field(default_factory=dict)  # those that its `Method` names
 
     # A subclass may change these.
     metrics = tuple[str, ...]()  # the names in `LossOutput.metrics`; if `ce_loss` is one, perplexity is taken from it
     validation_metric = "loss"  # the one that is reported as `val_loss`
     filler = (Example("", np.array([0, 0]), np.array([False, True])),)  # a dummy micro-batch for an idle sharded worker
-    chunk_scale = 1  # for memory: a chunk has so many times CHUNK_LOGITS logits,
-    logit_copies = 1.5  # and the loss holds so many fp32 tensors of that size,
-    is_one_kernel = False  # unless it is `ForwardOutput.cross_entropy`, which on CUDA needs only the head's outputs
+    stop_rule: ClassVar[StopRule | None] = None
+
+    # These three go into the memory estimate.
+    chunk_scale = 1  # the head runs on chunks of so many times CHUNK_LOGITS logits
+    logit_copies = 1.5  # the loss holds so many fp32 tensors of a chunk's size
+    is_one_kernel = False  # true if the loss is the cross-entropy kernel alone, which on CUDA needs no fp32 copy
+
+    @classmethod  # noqa: B027
+    def check(cls, functions: Mapping[str, UserFunction], example: Example, vocabulary: int) -> None:
+        """Raises an InputError, before any weights load, if the loss would fail on a training example."""
+
+    @classmethod
+    def whole_logit_copies(cls, functions: Mapping[str, UserFunction]) -> float:
+        """Returns how many fp32 copies of a whole example's logits the loss holds. Most work on chunks, and hold none."""
+        return 0
 
     def rollout(self, step: Step, is_training: bool) -> Step:
         """Returns the step with the examples to run, which may be the model's own answers. Every worker calls it."""
@@ -77,8 +113,15 @@ class Objective(ABC):
         return examples
 
     def run(self, examples: Sequence[Example], grad_scale: float | None) -> ForwardOutput:
-        """Runs the model on a micro-batch."""
-        return self.forward(examples, grad_scale)
+        """Runs the model on a micro-batch: each example, followed by its alternatives."""
+        return self.forward([each for example in examples for each in example.sequences], grad_scale)
+
+    def summed_logprobs(self, examples: Sequence[Example]) -> list[list[float]]:
+        """Returns the log-probability of each example's sequences, rounded just as in a training step."""
+        logprobs, _, _ = self.run(examples, None).sequence_logprobs(self.chunk_scale)
+        counts = [len(each.targets) for example in examples for each in example.sequences]
+        sums = iter(torch.stack([each.sum() for each in logprobs.split(counts)]).tolist())
+        return [[next(sums) for _ in example.sequences] for example in examples]
 
     def divisor(self, step: Step) -> int:
         """Returns what the step's summed losses and metrics are divided by. By default, its supervised tokens."""
@@ -90,5 +133,5 @@ class Objective(ABC):
 
 
 def objective_class(settings: Any) -> type[Objective]:
-    """Returns the class that a job's section names. With no section, it is cross-entropy."""
-    return pkgutil.resolve_name(settings.objective if settings else "truetune.losses.cross_entropy:CrossEntropy")
+    """Returns the class that a job's objective section names. With no section, it is cross-entropy."""
+    return pkgutil.resolve_name((settings.method if settings else FINE_TUNING).objective)

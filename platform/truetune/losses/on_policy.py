@@ -25,25 +25,21 @@ SHOWN_ANSWERS, SHOWN_CHARACTERS = 8, 2000  # of one prompt in each step
 Measured = dict[str, tuple[float, int]]  # each metric's total and count
 
 
-@dataclass(frozen=True)
-class Sampled(Example):
-    """A prompt followed by an answer, whose tokens are the supervised ones."""
+def answered(prompt: Example, answer: Answer, weight: float = 1.0) -> Example:
+    """Returns the prompt followed by a sampled answer, whose tokens are the supervised ones.
 
-    logprobs: Sequence[float] = (0.0,)  # the sampler's
-    weight: float = 0.0  # of its log-probability in the loss
-
-    @staticmethod
-    def of(prompt: Example, answer: Answer, weight: float = 1.0) -> "Sampled":
-        tokens = np.append(prompt.tokens[:-1], answer.tokens)
-        supervised = np.arange(len(tokens)) >= len(prompt.tokens) - 1
-        return Sampled(prompt.id, tokens, supervised, logprobs=answer.logprobs, weight=weight)
+    Its `loss_inputs` are the `sampled_logprobs` of those tokens, and the `weight` of their sum in the loss.
+    """
+    tokens = np.append(prompt.tokens[:-1], answer.tokens)  # a prompt's last token only holds the answer's place
+    supervised = np.arange(len(tokens)) >= len(prompt.tokens) - 1
+    return Example(prompt.id, tokens, supervised, loss_inputs={"sampled_logprobs": answer.logprobs, "weight": weight})
 
 
 @dataclass(frozen=True)
 class Rollout:
     """One prompt's sampled answers, as examples to train on, metrics and rows for MLflow."""
 
-    examples: Sequence[Sampled]  # those that the model is to run on
+    examples: Sequence[Example]  # those that the model is to run on
     measured: Measured
     shown: list[dict[str, Any]]
 
@@ -54,7 +50,7 @@ Learn = Callable[[Example, list[Answer], list[dict[str, Any]]], Rollout]  # of a
 class OnPolicy(Objective):
     """An objective whose examples are prompts until `rollout`."""
 
-    filler = (Sampled("", Objective.filler[0].tokens, Objective.filler[0].supervised),)
+    filler = (Objective.filler[0].with_inputs(sampled_logprobs=[0.0], weight=0.0),)
 
     def sample_step(self, step: Step, is_training: bool, count: int, temperature: float, learn: Learn) -> Step:
         """Samples `count` answers to each prompt, and returns the step with the examples that `learn` makes of them."""
@@ -147,10 +143,10 @@ def _joined(step: Step, outcomes: dict[int, list[Any]], group: Group) -> Step:
 
 
 def _trained(rollout: Rollout) -> int:
-    return sum(len(each.logprobs) for each in rollout.examples)
+    return sum(len(each.targets) for each in rollout.examples)
 
 
-def logprob_gaps(losses: Tensor, examples: Sequence[Sampled]) -> Tensor:
+def logprob_gaps(losses: Tensor, examples: Sequence[Example]) -> Tensor:
     """Returns how far the trainer's log-probability of each token, which is minus its loss, is from the sampler's."""
-    sampled = np.concatenate([each.logprobs for each in examples], dtype=np.float32)
+    sampled = np.concatenate([each.loss_inputs["sampled_logprobs"] for each in examples], dtype=np.float32)
     return (losses + to_device(sampled, losses.device)).abs()

@@ -1,7 +1,7 @@
 """Preference tuning on pairs of answers: DPO, IPO and SimPO, as TRL defines them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -14,44 +14,38 @@ from truetune.losses.objective import LossOutput, Objective
 from truetune.model.forward.contract import ForwardOutput
 
 [_DUMMY] = Objective.filler
+NO_START = (0.0, 0.0)  # in place of the `start_logprobs`, for SimPO and for a filler
 
 
 @dataclass
 class PreferenceLoss(Objective):
-    """An example is a chosen answer with its `rejected` one. Losses and metrics are means over pairs.
+    """An example is a chosen answer whose one alternative is the rejected answer. Losses and metrics are means over pairs.
 
     `ce_loss` and `accuracy` are of the chosen answers, and are means over their tokens in the step.
     """
 
     chunk_scale = 3
     is_one_kernel = True
-    filler = (Example("", _DUMMY.tokens, _DUMMY.supervised, rejected=_DUMMY),)
+    filler = (replace(_DUMMY, alternatives=(replace(_DUMMY, shares_prompt=True),)),)
 
     def __post_init__(self) -> None:
-        self.metrics, self._per_token = ("accuracy", *self.settings.metrics), 1.0
+        self.metrics, self._per_token = ("accuracy", *self.settings.method.metrics), 1.0
 
     def divisor(self, step: Step) -> int:
         return step.examples
 
     def start_step(self, step: Step) -> None:
-        self._per_token = step.examples / (step.supervised - step.rejected)
-
-    def run(self, examples: Sequence[Example], grad_scale: float | None) -> ForwardOutput:
-        return self.forward([each for example in examples for each in example.sequences], grad_scale)
-
-    def summed_logprobs(self, examples: Sequence[Example]) -> Tensor:
-        """Returns each pair's log-probabilities of its two answers, [N, 2], rounded just as in training."""
-        return _sums(self.run(examples, None).sequence_logprobs(self.chunk_scale)[0], examples)
+        self._per_token = step.examples / (step.supervised - step.in_alternatives)
 
     def loss_and_backward(self, output: ForwardOutput, examples: Sequence[Example]) -> LossOutput:
         logprobs, correct, backward = output.sequence_logprobs(self.chunk_scale)
-        counts, reference = (
-            to_device(np.array(values, np.float32), logprobs.device)
-            for values in zip(*((_counts([each]), each.reference_logprobs) for each in examples), strict=True)
-        )
+        device = logprobs.device
+        counts = to_device(np.array([_counts([each]) for each in examples], np.float32), device)
+        at_start = [each.loss_inputs.get("start_logprobs", NO_START) for each in examples]
+        start = to_device(np.array(at_start, np.float32), device)
         sums = _sums(logprobs, examples).requires_grad_()
         with torch.enable_grad():
-            losses, rewards = self._losses(sums, reference, counts)
+            losses, rewards = self._losses(sums, start, counts)
             ce_losses = -sums[:, 0] * self._per_token
             losses = losses + self.settings.sft_weight * ce_losses
             [grad] = torch.autograd.grad(losses.sum(), sums)
@@ -68,12 +62,12 @@ class PreferenceLoss(Objective):
         }
         return LossOutput(losses.detach(), chosen > rejected, metrics)
 
-    def _losses(self, sums: Tensor, reference: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    def _losses(self, sums: Tensor, start: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the losses[N] and the rewards[N, 2], from arguments of [N, 2]."""
         kind, beta = self.settings.loss, self.settings.beta
-        rewards = beta * (sums / counts if kind == "simpo" else sums - reference)
+        rewards = beta * (sums / counts if kind == "simpo" else sums - start)
         if kind == "ipo":
-            chosen, rejected = ((sums - reference) / counts).T
+            chosen, rejected = ((sums - start) / counts).T
             return (chosen - rejected - 1 / (2 * beta)).square(), rewards
         return -F.logsigmoid(rewards[:, 0] - rewards[:, 1] - self.settings.gamma * (kind == "simpo")), rewards
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from truetune.data.examples import Example, Step
 from truetune.losses.distillation import Distillation
 from truetune.losses.objective import LossOutput
-from truetune.losses.on_policy import OnPolicy, Rollout, Sampled, logprob_gaps
+from truetune.losses.on_policy import OnPolicy, Rollout, answered, logprob_gaps
 from truetune.model.forward.contract import ForwardOutput
 from truetune.model.sampling.contract import Answer
 
@@ -27,7 +27,7 @@ class ReverseKL(OnPolicy, Distillation):
         self.metrics = ("kl_loss", "teacher_agreement", "teacher_loss", "logprob_gap")
 
     def rollout(self, step: Step, is_training: bool) -> Step:
-        return self.sample_step(step, is_training, 1, 1.0, _answered)
+        return self.sample_step(step, is_training, 1, 1.0, _rollout_of)
 
     def prepare(self, examples: Sequence[Example]) -> Any:
         return self.teacher(examples, 1.0), examples
@@ -55,6 +55,6 @@ class ReverseKL(OnPolicy, Distillation):
         return replace(joined, metrics=joined.metrics | {"logprob_gap": gaps})
 
 
-def _answered(prompt: Example, answers: list[Answer], scored: list[dict[str, Any]]) -> Rollout:
+def _rollout_of(prompt: Example, answers: list[Answer], scored: list[dict[str, Any]]) -> Rollout:
     shown = [{name: row[name] for name in ("prompt", "answer", "reference", "id")} for row in scored]
-    return Rollout([Sampled.of(prompt, answer) for answer in answers], {}, shown)
+    return Rollout([answered(prompt, answer) for answer in answers], {}, shown)

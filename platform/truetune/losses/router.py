@@ -29,6 +29,11 @@ def balancing_loss_of(model: Any) -> Any:
     return function if router_weight(model.config) else None
 
 
+def with_router_loss(objective: Objective) -> Objective:
+    """Returns the objective with the router's loss added, if the model's config asks for one."""
+    return WithRouterLoss(objective) if balancing_loss_of(objective.model.module) else objective
+
+
 def check_takes_router_loss(objective: type[Objective]) -> None:
     """Raises unless the objective is a plain loss over tokens, which leaves these steps to `WithRouterLoss`."""
     for step in ("divisor", "rollout", "start_step", "run"):
@@ -61,7 +66,9 @@ class WithRouterLoss(Objective):
 
     def run(self, examples: Sequence[Example], grad_scale: float | None) -> ForwardOutput:
         """Feeds each example's last token too, which predicts nothing but is routed."""
-        longer = [Example(x.id, np.append(x.tokens, 0), np.append(x.supervised, False)) for x in examples]
+        longer = [
+            replace(x, tokens=np.append(x.tokens, 0), supervised=np.append(x.supervised, False)) for x in examples
+        ]
         return self.forward(longer, grad_scale, routers=True)
 
     def loss_and_backward(self, output: ForwardOutput, prepared: Any) -> LossOutput:

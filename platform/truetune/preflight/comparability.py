@@ -4,12 +4,14 @@ import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from truetune.data.tokenize.cache import TokenCache
 from truetune.errors import InputError, quote
 from truetune.evaluation.task import UNSTOPPED
 from truetune.job.grid import Trial, blaming
 from truetune.job.schema import TEACHER
-from truetune.preflight.checks import CheckedData, Inputs, check_data
+from truetune.preflight.checked_data import CheckedData
+from truetune.preflight.data_checks import check_data
+from truetune.preflight.inputs import Inputs
+from truetune.preflight.planning import tokenise_here
 from truetune.train.selection import Criterion
 
 Settings = dict[str, Any]  # a part of a run's identity
@@ -44,26 +46,16 @@ def _ranks_by_task(inputs: Inputs) -> bool:
 def _definition(inputs: Inputs) -> Settings:
     """Returns the settings that define the figure: with another value of any, the same model would score otherwise."""
     job, metric = inputs.job, Criterion.of(inputs.job).metric.removeprefix("val_")
-    keys, settings = ["train.best_by", "train.best_by.better", "data.val.sha256"], dict(inputs.identity)
-    if job.grpo and metric == "reward":
-        settings["train.best_by"] = "val_loss"  # the default, which stands for the reward
+    keys = ["train.best_by", "train.best_by.better", "data.val.sha256"]
+    of_objective: Settings = {}
     if _ranks_by_task(inputs):
         keys += ["eval.answer", "eval.rows", "eval.max_new_tokens", f"eval.metrics.{metric}"]
-    elif job.grpo:
-        keys += [key for key in settings if key.startswith("grpo.") and key != "grpo.group_size"]
-    elif job.distill and (job.distill.on_policy or metric in job.distill.metrics):  # otherwise it is cross-entropy
-        keys += ["distill.on_policy", TEACHER, f"{TEACHER}.quantize", "distill.top_k"]
-        keys += ["distill.max_new_tokens"] if job.distill.on_policy else []
-        keys += ["distill.temperature"] if not job.distill.on_policy and metric in ("kl_loss", "top_k_mass") else []
-    elif job.preference and metric not in ("token_accuracy", "ce_loss", "perplexity"):
-        keys += ["preference.loss"]
-        if metric == "loss":
-            keys += ["preference.gamma", "preference.sft_weight"]
-        elif job.has_reference:
-            settings["preference.loss"] = "dpo"  # whose rewards are those of ipo too
-        keys += ["preference.beta"] if metric != "reward_accuracy" else []
-        keys += ["model", "model.adapter", "model.quantize"] if job.has_reference else []
-    return {key: settings.get(key) for key in keys}
+    elif section := job.objective_settings:
+        of_objective = section.definition_of(metric, inputs.identity, f"{job.objective_key}.")
+    definition = {key: inputs.identity.get(key) for key in keys} | of_objective
+    if metric == job.method.headline:
+        definition["train.best_by"] = "val_loss"  # the default, which stands for a method's headline
+    return definition
 
 
 def _reading(inputs: Inputs) -> Settings:
@@ -75,9 +67,7 @@ def _reading(inputs: Inputs) -> Settings:
 def data_of(trial: Trial, inputs: Inputs) -> CheckedData:
     """Tokenises and checks a trial's data in this process. The tokens are cached for its run."""
     with blaming(trial):
-        info = inputs.model_info()
-        cache = TokenCache.of(info.tokenizer, inputs.job.data.cache)
-        return check_data(inputs, info, {name: cache.tables(each.chunks) for name, each in inputs.manifests.items()})
+        return check_data(inputs, inputs.model_info(), tokenise_here(inputs))
 
 
 def _scored(trial: Trial, inputs: Inputs) -> object:

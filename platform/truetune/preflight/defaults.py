@@ -1,14 +1,11 @@
 """The defaults that follow from a job's model and its data. None follows from the machine that the job lands on."""
 
 import math
-from typing import TYPE_CHECKING
 
 from truetune.data.plan import Plan, training_plan
 from truetune.job.schema import Job
+from truetune.preflight.checked_data import CheckedData
 from truetune.preflight.model_info import ModelInfo
-
-if TYPE_CHECKING:
-    from truetune.preflight.checks import CheckedData
 
 MOST_KEPT = 24 * 2**30  # bytes of activations on a GPU, before `auto` turns activation checkpointing on
 GPU_WEIGHTS = 10**9  # a model of this size is taken to be for GPUs, unless its job says otherwise
@@ -22,7 +19,7 @@ def for_data_size(job: Job, examples: int) -> Job:
     `examples` is the size of an epoch. A model that learns from preferences or from its own answers keeps its defaults.
     """
     steps = math.ceil(examples / job.train.batch_size)
-    if job.preference or job.on_policy or max(steps, job.train.max_steps or 0) >= ENOUGH_STEPS:
+    if job.method.rows != "targets" or max(steps, job.train.max_steps or 0) >= ENOUGH_STEPS:
         return job
     train = job.train.with_defaults(learning_rate=SMALL_DATA_RATE) if job.lora else job.train
     if not job.train.max_steps:
@@ -45,7 +42,7 @@ def gpu_pack_tokens(info: ModelInfo) -> int:
 def small_pack_warnings(job: Job, info: ModelInfo, plan: Plan) -> list[str]:
     """Returns a warning, for a job that has landed on GPUs, if its default packs were sized for CPUs."""
     packs = training_plan(plan.examples, job.train, gpu_pack_tokens(info)).packs_per_step
-    if packs >= plan.packs_per_step or job.on_policy:
+    if packs >= plan.packs_per_step or job.method.rollouts:
         return []
     return [
         f"Packs of about {plan.tokens_per_step / plan.packs_per_step:,.0f} tokens leave a GPU partly idle. They were "
@@ -53,7 +50,7 @@ def small_pack_warnings(job: Job, info: ModelInfo, plan: Plan) -> list[str]:
     ]
 
 
-def settle_defaults(job: Job, info: ModelInfo, data: "CheckedData") -> Job:
+def settle_defaults(job: Job, info: ModelInfo, data: CheckedData) -> Job:
     """Returns the job with its epochs, rate and packs filled in, and with activation checkpointing either on or off."""
     from truetune.preflight.memory import MemoryEstimate  # it imports torch
 

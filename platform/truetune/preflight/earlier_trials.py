@@ -10,8 +10,8 @@ from typing import Any
 from truetune.errors import InputError
 from truetune.job.grid import SEED, Trial
 from truetune.job.schema import TEACHER, Job, flatten
-from truetune.preflight.checks import Inputs
 from truetune.preflight.comparability import data_of
+from truetune.preflight.inputs import Inputs
 from truetune.runs.folder import RunFolder
 from truetune.runs.identity import as_recorded
 from truetune.runs.record import read_record

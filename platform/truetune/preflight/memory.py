@@ -21,7 +21,7 @@ from truetune.threads import cores
 
 if TYPE_CHECKING:  # so that a GPU box with only torch can test the estimate
     from truetune.job.schema import Job
-    from truetune.preflight.checks import CheckedData
+    from truetune.preflight.checked_data import CheckedData
     from truetune.preflight.model_info import ModelInfo
 
 GIB = 2**30
@@ -60,6 +60,7 @@ class MemoryEstimate:
     sampled: int = 0  # the numbers in the sampler's key-value cache, where the model writes its own answers
     from_scratch: bool = False
     batch_size: int | None = None
+    whole_logits: float = 0  # bytes, for a loss that needs all of an example's logits at once
 
     @staticmethod
     def of(job: "Job", info: "ModelInfo", data: "CheckedData", here: bool = True) -> "MemoryEstimate":
@@ -80,8 +81,8 @@ class MemoryEstimate:
         has_mask = on_gpu and (is_old or not is_half) and (shared.any() or getattr(config, "sliding_window", None))
         has_mask = has_mask or any(hasattr(part, "sinks") for part in info.module.modules())
         device = "cuda" if on_gpu else "cpu"
-        per_pack = math.ceil(plan.batch_size / plan.packs_per_step) * job.answers_per_prompt
-        answers = min(GROUP_ROWS[device], per_pack) if job.on_policy else 0
+        per_pack = math.ceil(plan.batch_size / plan.packs_per_step) * job.method.answers_per_prompt
+        answers = min(GROUP_ROWS[device], per_pack) if job.method.rollouts else 0
         return MemoryEstimate(
             info.sizes,
             info.teacher.sizes if info.teacher and not data.caches else None,
@@ -89,7 +90,7 @@ class MemoryEstimate:
             device=device,
             fused=not (on_gpu or is_half),
             frozen_bytes=2 if is_half else 4,
-            longest=data.longest if job.on_policy else int(plan.examples.tokens.max()),
+            longest=data.longest if job.method.rollouts else int(plan.examples.tokens.max()),
             most_lengths=int(np.percentile(plan.examples.lengths, 90, method="inverted_cdf")),
             pack_tokens=0 if obstacle else math.ceil(1.25 * unshared / plan.packs_per_step),  # steps differ
             prefix=int(shared.max()),
@@ -104,6 +105,7 @@ class MemoryEstimate:
             sampled=min(CACHED_NUMBERS[device], answers * data.longest * cached_per_token(info.module)),
             from_scratch=job.model.from_scratch,
             batch_size=plan.batch_size,
+            whole_logits=4 * data.whole_logit_copies * int(plan.examples.supervised.max()) * info.sizes.vocabulary,
         )
 
     @property
@@ -116,6 +118,8 @@ class MemoryEstimate:
             "activations": max(self._activations(), self.sampled * self.frozen_bytes),
             "process": PROCESS[self.device],
         }
+        if self.whole_logits:
+            parts["the loss's logits"] = self.whole_logits
         if self.teacher:
             parts["teacher"] = self._frozen(replace(self.teacher, trainable=0)) / shares + self._gathered(self.teacher)
         parts["weights"] += self._gathered(student)
@@ -181,7 +185,7 @@ class MemoryEstimate:
             adapted = replace(self.student, total=total + added, trainable=added)
             yield "lora.r=16", replace(self, student=adapted)
         if not (self.shard or self.from_scratch):
-            with_lora = "lora.r=16 " * self.student.trains_every_weight
+            with_lora = "lora.r=16 " if self.student.trains_every_weight else ""
             student = adapted if with_lora else self.student
             yield f"{with_lora}model.quantize=nf4", replace(self, student=replace(student, is_quantised=True))
         if self.teacher and not self.shard:

@@ -31,7 +31,7 @@ class ModelInfo:
 
     def for_job(self, job: Job) -> "ModelInfo":
         """Returns it with a tokenizer that reads rows as the job asks."""
-        is_whole, prompts_only = job.data.pair_tokens == "whole", bool(job.on_policy)
+        is_whole, prompts_only = job.data.pair_tokens == "whole", job.method.rows == "prompts"
         return replace(self, tokenizer=replace(self.tokenizer, whole_pairs=is_whole, prompts_only=prompts_only))
 
     @property

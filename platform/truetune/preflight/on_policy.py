@@ -9,16 +9,18 @@ from truetune.data.plan import Plan, training_plan, validation_plan
 from truetune.data.tokenize.question import Question
 from truetune.evaluation.scoring.scorers import Scorer, Scorers
 from truetune.evaluation.task import Task
-from truetune.job.schema import Blend, Job
+from truetune.job.schema import Job
 from truetune.preflight.defaults import is_for_gpus
 from truetune.preflight.model_info import ModelInfo
 
 
 def find_rewards(job: Job, resumes: bool = False, judge: Scorer | None = None) -> Scorers | None:
-    if not job.grpo:
+    """Returns the scorers whose sum is a sampled answer's reward, if the job's method has any."""
+    rollouts = job.method.rollouts
+    if not (rollouts and rollouts.rewards):
         return None
-    keys = "grpo.rewards", "grpo.answer"
-    return Scorers.of(job.grpo.rewards, job.grpo.answer, keys, job.scoring, judge, tries_judge=not resumes)
+    keys = f"{rollouts.section}.rewards", f"{rollouts.section}.answer"
+    return Scorers.of(rollouts.rewards, rollouts.answer, keys, job.scoring, judge, tries_judge=not resumes)
 
 
 def _questions(index: SplitIndex) -> Iterator[Question]:
@@ -32,16 +34,18 @@ class OnPolicyJob:
     task: Task
 
     @staticmethod
-    def of(job: Job, info: ModelInfo, rewards: Scorers | None) -> "OnPolicyJob":
-        assert job.on_policy
+    def of(job: Job, info: ModelInfo, rewards: Scorers | None) -> "OnPolicyJob | None":
+        """Returns None unless the job's model writes its own answers."""
+        if not (rollouts := job.method.rollouts):
+            return None
         context = min((each.context for each in (info, info.teacher) if each and each.context), default=None)
-        return OnPolicyJob(
-            job, info, Task(info.tokenizer, info.all_stops, context, job.on_policy.max_new_tokens, rewards)
-        )
+        return OnPolicyJob(job, info, Task(info.tokenizer, info.all_stops, context, rollouts.max_new_tokens, rewards))
 
     def check(self, indexes: Iterable[SplitIndex]) -> list[str]:
         """Raises if the rewards can't score some row, and returns warnings."""
-        warnings = self._unused_settings()
+        warnings = []
+        if self.job.lora and self.job.lora.dropout:
+            warnings.append("lora.dropout is not used: the model that learns must be the one that wrote the answers.")
         if not self.task.scorers:
             return warnings
         for index in indexes:
@@ -49,17 +53,9 @@ class OnPolicyJob:
             if too_long := sum(len(each.target) > self.task.max_new_tokens for each in _questions(index)):
                 warnings.append(
                     f"{index.manifests}: {too_long:,} of the {len(index.questions):,} references are longer than "
-                    f"grpo.max_new_tokens ({self.task.max_new_tokens}), so such an answer would be cut off. Raise it."
+                    f"{self.job.objective_key}.max_new_tokens ({self.task.max_new_tokens}), so such an answer would be "
+                    "cut off. Raise it."
                 )
-        return warnings
-
-    def _unused_settings(self) -> list[str]:
-        job, warnings = self.job, []
-        if job.lora and job.lora.dropout:
-            warnings.append("lora.dropout is not used: the model that learns must be the one that wrote the answers.")
-        for name, field in Blend.model_fields.items() if job.distill else ():
-            if getattr(job.distill, name) not in (1, field.default):
-                warnings.append(f"distill.{name} is not used: on policy, the loss is the reverse KL at temperature 1.")
         return warnings
 
     def training_plan(self, prompts: ExampleIndex, parts: tuple[Part, ...]) -> Plan:
@@ -67,14 +63,14 @@ class OnPolicyJob:
         from truetune.model.sampling.sampler import GROUP_ROWS  # it imports torch
 
         train, on_gpus = self.job.train, is_for_gpus(self.job, self.info)
-        groups = train.batch_size * self.job.answers_per_prompt // GROUP_ROWS["cuda" if on_gpus else "cpu"]
+        groups = train.batch_size * self.job.method.answers_per_prompt // GROUP_ROWS["cuda" if on_gpus else "cpu"]
         packs = train.packs_per_step or 1 << max(groups, 1 if on_gpus else 2).bit_length() - 1
-        examples = self._answered(prompts, self.job.answers_per_prompt)
+        examples = self._answered(prompts, self.job.method.answers_per_prompt)
         return training_plan(examples, train.model_copy(update={"packs_per_step": packs}), None, parts)
 
     def validation_plan(self, prompts: ExampleIndex | None, training: Plan, parts: tuple[Part, ...]) -> Plan:
         """A step has as many answers as one of training, with one to each prompt."""
-        wider = replace(training, batch_size=training.batch_size * self.job.answers_per_prompt)
+        wider = replace(training, batch_size=training.batch_size * self.job.method.answers_per_prompt)
         return validation_plan(None if prompts is None else self._answered(prompts, 1), wider, parts)
 
     def _answered(self, prompts: ExampleIndex, count: int) -> ExampleIndex:

@@ -13,7 +13,7 @@ from truetune.evaluation.scoring.scorers import Scorer, Scorers
 from truetune.evaluation.task import UNSTOPPED, Task
 from truetune.job.schema import Job
 from truetune.preflight.model_info import ModelInfo
-from truetune.train.selection import Criterion, named
+from truetune.train.selection import Criterion
 
 SAMPLE_TOKENS = 48
 FREE_SAMPLE_TOKENS = 512  # for a model that isn't taught to answer at its references' length
@@ -42,13 +42,14 @@ def find_scorers(job: Job, resumes: bool = False, judge: Scorer | None = None) -
     scorers = None
     if job.eval:
         scorers = Scorers.of(with_companions(job.eval.metrics), job.eval.answer, keys, job.scoring, judge, not resumes)
-    of_objective = getattr(job.objective_settings, "metrics", ())
-    for name in set(of_objective).intersection(scorers.names if scorers else ()):
-        raise InputError(f"eval.metrics: this job's loss has a metric {name} too. Rename the function.")
+    of_objective = list(job.method.metrics)
+    if scorers and (taken := [name for name in scorers.names if name in of_objective]):
+        raise InputError(f"eval.metrics: this job's loss has a metric {taken[0]} too. Rename the function.")
     names = ["loss", "perplexity", "accuracy", *of_objective, *([*scorers.names, UNSTOPPED] if scorers else ())]
     if len(sources := short_names(job.data, "val")) > 1:
         names += [f"loss_{name}" for name in sources]
-    known, criterion = list(named({f"val_{name}": 0 for name in names}, bool(job.grpo))), Criterion.of(job)
+    known = list(job.method.shown({f"val_{name}": 0 for name in names}))
+    criterion = Criterion.of(job)
     if criterion.metric not in known:
         match = nearest(f"val_{job.train.best_by.removeprefix('val_')}", known)
         raise InputError(
@@ -69,12 +70,13 @@ def choose_tasks(
     """Chooses among the validation `examples`, and tries the scorers on one of them."""
     task = Task(info.tokenizer, info.all_stops, info.context, SAMPLE_TOKENS)
     samples = choose_questions(index, examples, info.tokenizer, job.train.samples)
-    room_to_stop = FREE_SAMPLE_TOKENS if job.preference else SAMPLE_TOKENS
+    room_to_stop = FREE_SAMPLE_TOKENS if job.method.rows == "pairs" else SAMPLE_TOKENS
     if not (job.eval and scorers):
         return RunTasks(task, samples, (), room_to_stop)
     questions = choose_questions(index, examples, info.tokenizer, job.eval.rows)
     task = replace(task, scorers=scorers)
     task.check(questions)
-    usual = job.on_policy.max_new_tokens if job.on_policy else usual_room([len(each.target) for each in questions])
+    rollouts = job.method.rollouts
+    usual = rollouts.max_new_tokens if rollouts else usual_room([len(each.target) for each in questions])
     room = job.eval.max_new_tokens or usual
     return RunTasks(replace(task, max_new_tokens=room), samples, questions, SAMPLE_TOKENS)

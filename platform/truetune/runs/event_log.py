@@ -7,16 +7,18 @@ import os
 import re
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from truetune.signals.event import TRAIN_SAMPLE, Event
 from truetune.storage.location import Location
-from truetune.train.selection import named
 
 
 class EventLog:
-    def __init__(self, folder: Location, name: str) -> None:
+    def __init__(self, folder: Location, name: str, echo: Callable[[Event], None] = lambda event: None) -> None:
+        """Opens the files `name`.jsonl and `name`.log in the folder. `echo` is also given each event."""
+        self._echo = echo
         self._open = ExitStack()
         # `flush_to_disk` returns once the events would survive the loss of this machine.
         files, self.flush_to_disk = self._open.enter_context(folder.logs([f"{name}.jsonl", f"{name}.log"]))
@@ -33,15 +35,17 @@ class EventLog:
                 os.dup2(file.fileno(), descriptor)
 
     def write(self, component: str, event_type: str, **data: Any) -> None:
-        self._events.write(Event(time.time(), component, event_type, data).to_json().encode() + b"\n")
+        event = Event(time.time(), component, event_type, data)
+        self._events.write(event.to_json().encode() + b"\n")
         self._events.flush()
+        self._echo(event)
 
     def measured(self, metrics: dict[str, float], is_validation: bool) -> None:
         """Logs a validation's `val_` metrics. Those of a sample of train rows get a name of their own."""
         if is_validation:
-            self.write("evaluator", "validation", **named(metrics))
+            self.write("evaluator", "validation", **metrics)
         else:
-            renamed = {re.sub("^val_", f"{TRAIN_SAMPLE}_", name): value for name, value in named(metrics).items()}
+            renamed = {re.sub("^val_", f"{TRAIN_SAMPLE}_", name): value for name, value in metrics.items()}
             self.write("evaluator", TRAIN_SAMPLE, **renamed)
 
     def warn(self, message: str, component: str = "trainer") -> None:

@@ -27,7 +27,7 @@ class RunFolder:
     rejections = _entry("rejections.jsonl")
     logs = _entry("logs")
     checkpoints = _entry("checkpoints")
-    reference = _entry("reference")
+    start_logprobs = _entry("reference")
     answers = _entry("answers")
     losses = _entry("losses")
     scores = _entry("scores")  # a judge's, so that none is asked for twice
@@ -73,7 +73,10 @@ class RunFolder:
             try:
                 stack.enter_context(self.path.lock(keep_if))
             except Held:
-                raise InputError(f"{self.path}: another command is using this run. Wait for it, {other}") from None
+                raise InputError(
+                    f"{self.path}: another command is using this run, or a Session that is still open. Wait for it, "
+                    f"close that, {other}"
+                ) from None
             except StorageError as error:
                 raise InputError(str(error)) from None
             except OSError as error:

@@ -7,7 +7,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from truetune.errors import InputError, quote
-from truetune.job.schema import JUDGE, NOT_INHERITED, Job, Scoring, Section, flatten
+from truetune.job.schema import JUDGE, Job, Scoring, flatten
+from truetune.job.section import NOT_INHERITED, Section
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import CorrectedScorer, RunRecord
 

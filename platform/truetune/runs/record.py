@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -56,6 +56,7 @@ class Pins(Entry):
     adapter: IfAny[PinnedAdapter] = None  # that the run went on from
     chat_template: IfAny[PinnedFile] = None
     scorers: dict[str, PinnedFile] = {}  # by file.py:function
+    functions: dict[str, PinnedFile] = {}  # that the objective calls, by their keys in the job
 
     @property
     def manifests(self) -> dict[str, PinnedManifest]:
@@ -86,6 +87,14 @@ class CorrectedScorer(Entry):
     corrected: str  # and since
 
 
+class Departure(Entry):
+    """Something that a Session's caller did and that the job doesn't say, with the first step at which it did."""
+
+    what: Literal["loss", "examples", "accumulation", "rate", "end"]
+    step: int
+    pin: IfAny[str] = None  # of a loss function; a loss with none is a return to the job's own
+
+
 class RunRecord(Entry):
     format_version: int = FORMAT_VERSION
     run_id: str = Field(default_factory=lambda: uuid.uuid4().hex)
@@ -107,6 +116,7 @@ class RunRecord(Entry):
     changes: list[str] = []  # of the environment since step 1
     failed_scorer: IfAny[str] = None  # the pin of a scorer that ended the latest attempt, and so may be corrected
     corrected_scorers: list[CorrectedScorer] = []
+    departures: list[Departure] = []  # with any, the job alone no longer names the model
     warnings: list[str] = []
     outputs: dict[str, Hashes] = {}  # of adapter/, model/ and gguf/, once the run is finished
     saved_in_fp32: IfAny[str] = None  # why, if the model is saved so although its base and its job don't say so
@@ -170,7 +180,7 @@ def earlier_record(folder: RunFolder) -> RunRecord | None:
         folder.answers,
         folder.losses,
         folder.scores,
-        folder.reference,
+        folder.start_logprobs,
         folder.start,
         folder.adapter,
         folder.model,

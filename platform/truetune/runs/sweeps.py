@@ -11,7 +11,7 @@ from truetune.job.grid import TRIALS, Trial
 from truetune.runs.folder import RunFolder, read_json, write_json
 from truetune.runs.record import read_record
 from truetune.storage.location import Location, locate
-from truetune.train.selection import Criterion, named
+from truetune.train.selection import Criterion
 
 FORMAT_VERSION = 1
 SWEEP = "sweep.json"
@@ -45,12 +45,14 @@ def standing(trial: Trial, share: float = 1) -> Standing:
     folder, metric = folder_of(trial), Criterion.of(trial.job).metric
     notes = read_record(folder).sweep if folder.record.exists() else None
     if notes and (paused := notes.pauses.get(str(share))):
-        return Standing(STOPPED, named(paused)[metric], int(paused["step"]), share=paused.get("share", share))
+        return Standing(
+            STOPPED, trial.job.method.shown(paused)[metric], int(paused["step"]), share=paused.get("share", share)
+        )
     if folder.summary.exists():
         summary = read_json(folder.summary)
         if summary["diverged"]:
             return Standing(DIVERGED, cause="Its model predicts nothing.")
-        final = named({f"val_{name}": value for name, value in summary["final_val"].items()})
+        final = trial.job.method.shown({f"val_{name}": value for name, value in summary["final_val"].items()})
         return Standing(FINISHED, final.get(metric), summary["kept_step"])
     if notes and notes.diverged:
         return Standing(DIVERGED, cause=notes.diverged)

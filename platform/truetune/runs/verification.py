@@ -39,9 +39,12 @@ def recorded_job(record: RunRecord) -> Job:
         job = job.with_values("model", adapter=_current_path(adapter.name, str(job.model.adapter)))
     files = {metric: pin.file for metric, pin in record.pins.scorers.items()}
     if job.eval:
-        job = job.with_values("eval", metrics=[_current_scorer(each, files) for each in job.eval.metrics])
-    if job.grpo:
-        job = job.with_values("grpo", rewards=[_current_scorer(each, files) for each in job.grpo.rewards])
+        job = job.with_values("eval", metrics=[_current_function(each, files) for each in job.eval.metrics])
+    if (rollouts := job.method.rollouts) and rollouts.rewards:
+        job = job.with_values(rollouts.section, rewards=[_current_function(each, files) for each in rollouts.rewards])
+    for key, named in job.method.functions.items():
+        section, _, name = key.partition(".")
+        job = job.with_values(section, **{name: _current_function(named, {named: record.pins.functions[key].file})})
     for split, pins in job.data.splits.items():
         found = [
             pin.model_copy(update={"path": _current_path(record.pins.manifests[pin_name(key)].file, pin.path)})
@@ -60,7 +63,7 @@ def recorded_base(record: RunRecord) -> ModelFiles:
     return base
 
 
-def _current_scorer(metric: str, files: dict[str, str]) -> str:
+def _current_function(metric: str, files: dict[str, str]) -> str:
     named, _, function = metric.rpartition(":")
     return f"{_current_path(files[metric], named)}:{function}" if metric in files else metric
 
@@ -86,6 +89,9 @@ def verify(folder: RunFolder) -> Iterator[Finding]:
     for metric, scorer in record.pins.scorers.items():
         path = locate(_current_path(scorer.file, metric.rpartition(":")[0]))
         yield Finding("scorer", str(path), mismatches(path.parent, {path.name: str(scorer.sha256)}))
+    for key, named in job.method.functions.items():
+        path = locate(named.rpartition(":")[0])
+        yield Finding(key, str(path), mismatches(path.parent, {path.name: str(record.pins.functions[key].sha256)}))
     for name, recorded in record.outputs.items():
         path = folder.path / name
         # Loaders act on what they find: a stray adapter_config.json in model/ changes the model.

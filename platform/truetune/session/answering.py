@@ -31,9 +31,8 @@ def log_samples(tasks: RunTasks, trainer: Trainer, log: EventLog, when: str) -> 
     task, group, own = replace(tasks.task, max_new_tokens=room), trainer.group, {}
     try:
         own = task.answer(trainer.sampler, tasks.samples, group)
-    except (
-        Exception
-    ) as error:  # no run is lost for the sake of its samples, unless others wait for this worker's shards
+    except Exception as error:
+        # No run is lost for the sake of its samples, unless others wait for this worker's shards.
         if trainer.model.placement.shard_group.size > 1:
             raise
         log.warn(f"The model gave no sample answers ({first_line(error)}).", "model")
@@ -44,7 +43,7 @@ def log_samples(tasks: RunTasks, trainer: Trainer, log: EventLog, when: str) -> 
             unstopped.append(tokens[-1] not in task.stops)
         if group.leads:
             target = task.tokenizer.decode(each.target[: SAMPLE_TOKENS if each.reference is None else None])
-            texts = {"prompt": "…" * (len(each.asked) > SHOWN) + each.asked[-SHOWN:], "target": target[:SHOWN]}
+            texts = {"prompt": ("…" if len(each.asked) > SHOWN else "") + each.asked[-SHOWN:], "target": target[:SHOWN]}
             output = task.tokenizer.decode(tokens[:SAMPLE_TOKENS])
             log.write("model", "inference", when=when, id=each.id, **texts, output=output)
     is_telling = unstopped and not trainer.objective.sampling  # there a reference says nothing of an answer's length

@@ -5,38 +5,37 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-import ray
-import ray.train
-
 from truetune.data.examples import Step
 from truetune.errors import Stopped
 from truetune.evaluation.scoring.attempt import ScorerError
-from truetune.launch.worker.config import WorkerConfig
 from truetune.runs.checkpoints.store import Checkpoints
 from truetune.runs.checkpoints.writer import CheckpointWriter
 from truetune.runs.event_log import EventLog
+from truetune.session.host import Host
 from truetune.train.state import TrainState
 from truetune.train.trainer import Trainer
 
-LISTEN_EVERY_S = 0.5  # for a stop or a preemption notice; each costs a call to an actor
+LISTEN_EVERY_S = 0.5  # for a stop or a preemption notice; under Ray, each costs a call to an actor
 
 
 class Checkpointer:
+    """Saves the trainer and its `state` when that is due. Every worker makes one, and makes the same calls."""
+
     def __init__(
-        self, trainer: Trainer, state: TrainState, store: Checkpoints, config: WorkerConfig, log: EventLog
+        self, trainer: Trainer, state: TrainState, store: Checkpoints, host: Host, log: EventLog, timeout_minutes: float
     ) -> None:
         self._trainer, self._state, self._checkpoints = trainer, state, store
-        self._coordinator, self._log, self._leads = config.coordinator, log, trainer.group.leads
-        self._writer = CheckpointWriter(trainer, store, config.cluster.timeout_minutes)
+        self._host, self._log, self._leads = host, log, trainer.group.leads
+        self._writer = CheckpointWriter(trainer, store, timeout_minutes)
         self._unreported: int | None = None  # the step of a checkpoint that is being written
         self._saved = self._progress()
         self._saved_at = self._listened_at = time.monotonic()
         self._preempted: set[str] = set()
 
     def between(self, steps: Iterable[Step]) -> Iterator[Step]:
-        """Yields the same steps, of training or of validation, and before each saves or stops if it is time to."""
+        """Yields the same steps, such as a validation's, and before each saves or stops if it is time to."""
         for step in steps:
-            self._save_or_stop()
+            self.save_or_stop()
             yield step
 
     @contextmanager
@@ -71,23 +70,23 @@ class Checkpointer:
         """Waits for the checkpoint that is being written, if any, and reports it."""
         if self._unreported is None:
             return
-        step, seconds, checkpoint = self._unreported, self._writer.finish(), None
+        step, seconds = self._unreported, self._writer.finish()
+        path = self._checkpoints.path(step)
         if self._leads:
-            path = self._checkpoints.path(step)
             self._log.write("checkpoint", "checkpoint", step=step, path=str(path), seconds=seconds)
-            checkpoint = ray.train.Checkpoint(path.address, path.filesystem)
-        ray.train.report({"step": step}, checkpoint, checkpoint_upload_mode=ray.train.CheckpointUploadMode.NO_UPLOAD)
+        self._host.on_checkpoint(step, path)
         self._unreported = None
 
     def _progress(self) -> tuple[int, int]:
         return self._state.step, len(self._state.history)
 
-    def _save_or_stop(self) -> None:
+    def save_or_stop(self) -> None:
+        """Starts a checkpoint if one is due. If the run has been asked to stop, saves and raises Stopped."""
         # Only the first worker's clock counts, or workers would disagree.
         now, step, settings = time.monotonic(), self._state.step, self._trainer.settings
         overdue = self._leads and now - self._saved_at >= 60 * settings.checkpoint_minutes
         listens = self._leads and now - self._listened_at >= LISTEN_EVERY_S
-        stops = listens and ray.get(self._coordinator.stopping.remote())
+        stops = listens and self._host.should_stop()
         flags = [overdue, listens, stops, self._writer.is_busy()]
         overdue, listens, stops, is_writing = map(bool, self._trainer.group.combine(flags))
         if not is_writing:
@@ -109,8 +108,7 @@ class Checkpointer:
         raise Stopped(f"Stopped {saved}. Run the same command again to carry on.") from None
 
     def _newly_preempted(self) -> bool:
-        notice = ray.train.get_preemption_info()
-        nodes = set(notice.preempted_node_ids if notice else ()) - self._preempted
+        nodes = self._host.preempted_nodes() - self._preempted
         if nodes and self._leads:
             self._log.warn("A worker's node is about to be taken away. Saving.", "system")
         self._preempted |= nodes

@@ -1,19 +1,19 @@
 """What the driver writes into a run folder as a run starts and as it finishes."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from truetune.data.index import prompts_by_id
 from truetune.data.plan import Plan
 from truetune.data.prompting import PROMPTING
 from truetune.errors import InputError
-from truetune.job.base_model import find_model, hash_model
+from truetune.job.base_model import hash_model
 from truetune.job.hashes import hash_files, mismatches
-from truetune.job.model_files import SMALL_FILES, WEIGHT_FILES, ModelFiles
+from truetune.job.model_files import SMALL_FILES, WEIGHT_FILES
 from truetune.job.named_template import BUILT_IN
-from truetune.job.schema import Job, Source
-from truetune.preflight.checks import CheckedData, Inputs
+from truetune.job.schema import Job
+from truetune.preflight.checked_data import CheckedData
+from truetune.preflight.inputs import Inputs
 from truetune.preflight.model_info import ModelInfo
 from truetune.preflight.prompting import prompting_of
 from truetune.runs.folder import RunFolder, write_json
@@ -67,6 +67,10 @@ def _pins(inputs: Inputs, data: CheckedData, earlier: RunRecord | None) -> Pins:
     for scorer in (each for some in (inputs.scorers, inputs.rewards) if some for each in some.each if each.file):
         pin = {"file": str(locate(str(scorer.file)).resolve()), "sha256": scorer.pin}
         pins.setdefault("scorers", {})[f"{scorer.file}:{scorer.name}"] = pin
+    pins["functions"] = {
+        key: {"file": str(locate(function.file).resolve()), "sha256": function.pin}
+        for key, function in inputs.functions.items()
+    }
     pins["adapter"] = inputs.adapter and inputs.adapter.pin
     for section, base in inputs.models.items():
         files = inputs.model_hashes.get(section) or inputs.memo.get("hashes", hash_model, base)
@@ -94,8 +98,8 @@ def _used(job: Job, info: ModelInfo, plan: Plan) -> dict[str, float]:
     }
 
 
-def write_start(inputs: Inputs, config: Any) -> ModelFiles:
-    """Writes a from-scratch run's random weights, once, and returns them as its base model on every node."""
+def write_start(inputs: Inputs, config: Any) -> None:
+    """Writes a from-scratch run's random weights, unless its folder has them already."""
     from truetune.export.random_start import save_start
 
     folder, record = inputs.folder, read_record(inputs.folder)
@@ -104,8 +108,6 @@ def write_start(inputs: Inputs, config: Any) -> ModelFiles:
             save_start(config, inputs.base, inputs.job.train.seed, draft)
             files = hash_files(draft, SMALL_FILES + WEIGHT_FILES)
         write_record(folder, record, start=files)
-    start = find_model(Source(name=str(folder.start), trust_remote_code=inputs.base.trust_remote_code))
-    return replace(start, dtype=inputs.base.dtype)
 
 
 def record_finish(folder: RunFolder, info: ModelInfo, data: CheckedData, history: Sequence[Metrics]) -> list[str]:
@@ -121,10 +123,13 @@ def record_finish(folder: RunFolder, info: ModelInfo, data: CheckedData, history
     summary |= {"loss_change": None} | loss_results(folder, summary["kept_step"], prompts_by_id(data.validated))
     summary["saved_in_fp32"] = record.saved_in_fp32
     summary["seen_val_rows"] = data.seen_val_rows
-    summary["still_improving"] = has_val and is_still_improving(folder, history, summary)
-    summary["diverged"] = is_dead(summary, info.sizes.vocabulary)
+    summary["still_improving"] = has_val and is_still_improving(folder, history, summary, record.job.method)
+    summary["diverged"] = is_dead(summary, record.job.method, info.sizes.vocabulary)
     summary["loss_improved"] &= not summary["diverged"]
-    made, warnings = [path for path in (folder.adapter, folder.model) if path.exists()], list(result_warnings(summary))
+    made, warnings = (
+        [path for path in (folder.adapter, folder.model) if path.exists()],
+        list(result_warnings(summary, record.job)),
+    )
     for path in made:
         (path / PROMPTING).write_atomically(record.prompting.to_json().encode())
         (path / CARD).write_atomically(card(record, summary, path == folder.adapter).encode())

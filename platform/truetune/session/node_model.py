@@ -9,19 +9,20 @@ from truetune.job.base_model import fetch_weights, find_model
 from truetune.job.hashes import mismatches
 from truetune.job.model_files import ModelFiles
 from truetune.job.schema import Source
-from truetune.launch.cluster.visibility import this_node
 from truetune.runs.record import RunRecord
 
 REPORT_EVERY_S = 1.0
 
 
-def model_on_this_node(base: ModelFiles, record: RunRecord, fetches: bool = True, group: Group = ALONE) -> ModelFiles:
+def model_on_this_node(
+    base: ModelFiles, record: RunRecord, node: str, fetches: bool = True, group: Group = ALONE
+) -> ModelFiles:
     """Returns the model with this node's folder. One worker of each node `fetches`, and the rest wait for it.
 
     It fetches on a thread, and keeps telling the group that it is busy, so that no wait nears the group's timeout.
     """
     thread = ThreadPoolExecutor(1, "model")
-    fetching = [thread.submit(_fetch_and_check, base, record)] if fetches else []
+    fetching = [thread.submit(_fetch_and_check, base, record, node)] if fetches else []
     thread.shutdown(wait=False)
     while True:
         done, busy = wait(fetching, REPORT_EVERY_S)
@@ -31,16 +32,16 @@ def model_on_this_node(base: ModelFiles, record: RunRecord, fetches: bool = True
             return _find(base)
 
 
-def _fetch_and_check(base: ModelFiles, record: RunRecord) -> None:
+def _fetch_and_check(base: ModelFiles, record: RunRecord, node: str) -> None:
     try:
         here = _find(base)
         fetch_weights(here)
     except (InputError, StorageError) as error:
-        raise type(error)(f"On {this_node()}: {error}") from None
+        raise type(error)(f"On {node}: {error}") from None
     start = record.start if base.section == "model" else None
     if faults := mismatches(here.folder, start or record.pins.models[base.section].files):
         raise InputError(
-            f"{base.section}.name: on {this_node()}, {here.folder} isn't the model that the run began "
+            f"{base.section}.name: on {node}, {here.folder} isn't the model that the run began "
             f"with: {faults[0]}. Put that model back; or, if the folder is a cache, delete it."
         )
 

@@ -1,9 +1,10 @@
 """Reads back the lines that `Event.to_json` writes, as Truetune's workers do. Nothing about them is guessed."""
 
+from dataclasses import replace
 from typing import Any
 
+from truetune.job.method import FINE_TUNING
 from truetune.signals.event import Event, is_finite
-from truetune.train.selection import named
 
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 
@@ -20,7 +21,8 @@ def as_event(given: dict[str, Any]) -> Event | None:
     if event.has_metrics:
         data.update({name: float(value) for name, value in data.items() if value in _NOT_FINITE})
         if _has_earlier_names(data):
-            event.data = named(data)
+            is_reward = any("rewards/" in name for name in data)  # those logs say in no other way that they are GRPO's
+            event.data = replace(FINE_TUNING, headline="reward" if is_reward else "loss").shown(data)
     return event
 
 

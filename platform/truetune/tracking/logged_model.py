@@ -15,7 +15,7 @@ from truetune.runs.outputs.files import GGUF_FILE, require_whole
 from truetune.runs.record import read_record, write_record
 from truetune.runs.results.card import code
 from truetune.runs.results.registration import faults_of
-from truetune.runs.results.verdict import figure_prefix, has_validation, headline, is_dead, task_changes
+from truetune.runs.results.verdict import figure_prefix, has_validation, is_dead, task_changes
 from truetune.storage.location import Location, files_in
 from truetune.tracking.mlflow_run import MlflowRun
 from truetune.tracking.review import NOTE
@@ -56,7 +56,8 @@ def log_run_model(run: MlflowRun, summary: dict[str, Any]) -> None:
     folder, record, step = run.folder, read_record(run.folder), summary["kept_step"]
     if summary["diverged"] is None and (config := folder.model / "config.json").exists():
         settings = read_json(config)
-        summary = summary | {"diverged": is_dead(summary, settings.get("text_config", settings).get("vocab_size", 1))}
+        vocabulary = settings.get("text_config", settings).get("vocab_size", 1)
+        summary = summary | {"diverged": is_dead(summary, record.job.method, vocabulary)}
     scratch, files = folder.scratch("package"), record.outputs.get("model")
     upload = ModelUpload(
         run.client, run.experiment_id, run.id, folder.model, scratch, record.versions, record.prompting, files
@@ -66,11 +67,12 @@ def log_run_model(run: MlflowRun, summary: dict[str, Any]) -> None:
     about = f"{code(public_name(pins.model.name))} as the run {code(record.job.name)} trained it."
     figures = summary.get("shipped_val") or summary["final_val"]
     split = "Validation" if has_validation(summary) else "Train"
-    (measure, first), (_, last) = headline(summary["initial_val"]), headline(summary["final_val"] | figures)
-    about += f" {split} {measure} {first:.4f} → {last:.4f}."
-    shown = {measure: last, "perplexity": figures["perplexity"], "token_accuracy": figures["accuracy"]}
-    shown |= {name: figures[name] for name, _, _ in task_changes(summary) if name in figures}
-    about += "".join(f" {name} {moved.replace('->', '→')}." for name, moved, _ in task_changes(summary))
+    method = record.job.method
+    first, last = method.headline_of(summary["initial_val"]), method.headline_of(summary["final_val"] | figures)
+    about += f" {split} {method.headline} {first:.4f} → {last:.4f}."
+    shown = {method.headline: last, "perplexity": figures["perplexity"], "token_accuracy": figures["accuracy"]}
+    shown |= {each.name: figures[each.name] for each in task_changes(summary) if each.name in figures}
+    about += "".join(f" {each.name} {each.figures.replace('->', '→')}." for each in task_changes(summary))
     verdicts, prefix = dict.fromkeys(faults_of(summary), "true"), figure_prefix(summary)
     run.client.set_logged_model_tags(model.model_id, {NOTE: about} | {f"truetune.{name}": "true" for name in verdicts})
     run.tag(verdicts)

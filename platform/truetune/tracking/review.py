@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from truetune.errors import counted
+from truetune.runs.departures import describe_departures
 from truetune.runs.folder import RunFolder, read_json
 from truetune.runs.record import RunRecord
 from truetune.runs.results.answers import before_and_after
 from truetune.runs.results.card import code
 from truetune.runs.results.summary import read_summary
-from truetune.runs.results.verdict import has_validation, headline, is_sampled, method_of, task_changes, verdict
+from truetune.runs.results.verdict import has_validation, method_of, task_changes, verdict
 from truetune.signals.digest import Digest, Problem
 from truetune.signals.event import Event
 from truetune.tracking.rows import HELD_BACK, failure_to_send
@@ -114,20 +115,19 @@ def describe_run(
     if folder.summary.exists():
         summary = read_summary(folder)
         before, after = summary["initial_val"], summary["final_val"]
-        tasks = "".join(f"{name} {figures.replace('->', '→')}; " for name, figures, _ in task_changes(summary))
-        if "reward_accuracy" in after:
-            tasks += f"reward accuracy {after['reward_accuracy']:.1%}; "
+        tasks = "".join(f"{each.name} {each.figures.replace('->', '→')}; " for each in task_changes(summary))
+        tasks += "".join(f"{name.replace('_', ' ')} {after[name]:.1%}; " for name in job.method.highlights)
         kept = summary["kept_step"]
-        (name, first), (_, last) = headline(before), headline(after)
-        _, shipped = headline(after | (summary.get("shipped_val") or {}))
+        first, last = job.method.headline_of(before), job.method.headline_of(after)
+        shipped = job.method.headline_of(after | (summary.get("shipped_val") or {}))
         other = (
             f"answers of {before['answer_length']:.1f} → {after['answer_length']:.1f} tokens"
-            if is_sampled(after)
+            if job.method.rollouts
             else f"token accuracy {before['accuracy']:.1%} → {after['accuracy']:.1%}"
         )
         split = "validation" if has_validation(summary) else "train"
         yield (
-            f"**{verdict(summary)}:** {tasks}{split} {name} {first:.4f} → {last:.4f}"
+            f"**{verdict(summary, job.method)}:** {tasks}{split} {job.method.headline} {first:.4f} → {last:.4f}"
             + (f" ({shipped:.4f} as saved)" if shipped != last else "")
             + f", {other}, "
             f"in {counted(summary['total_steps'], 'step')} and {summary['total_training_time_s']:,.0f} s"
@@ -163,7 +163,7 @@ def describe_run(
         memory = f", in {peak:,} MiB a worker" if peak else ""
         yield f"- **Ran on:** {code(device['name'])} in {device['precision']}; lately {speed:,.0f} tokens/s{memory}"
     if folder.summary.exists() and summary.get("eval"):
-        yield from (f"- **Change in {name}:** {change}" for name, _, change in task_changes(summary))
+        yield from (f"- **Change in {each.name}:** {each.in_words}" for each in task_changes(summary))
     if tables is None:
         why = "`mlflow.rows` is false" if job.mlflow.rows is False else "this store may be on another machine"
         yield (
@@ -174,12 +174,15 @@ def describe_run(
     else:
         if tables[ANSWERS]:
             yield f"- **Scored answers,** those that got worse first: Artifacts, {ANSWERS}"
-        if job.on_policy:
+        if job.method.rollouts:
             yield f"- **Answers that it trained on,** step by step: Artifacts, {ROLLOUTS}"
         if tables[SAMPLES]:
             yield f"- **Answers** before and after: Artifacts, {SAMPLES}"
     yield from _problems(problems)
-    yield f"- **Reproduce:** download {JOB} from Artifacts, and run `truetune train {JOB} output=runs/again`"
+    if record.departures:
+        yield f"- **Reproduce:** run the same program again. {describe_departures(record)}"
+    else:
+        yield f"- **Reproduce:** download {JOB} from Artifacts, and run `truetune train {JOB} output=runs/again`"
 
 
 def describe_log(paths: Sequence[str], digest: Digest, problems: list[Problem]) -> Iterator[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from truetune.distributed.group import ALONE, Group
 from truetune.losses.objective import objective_class
-from truetune.losses.router import WithRouterLoss, balancing_loss_of
+from truetune.losses.router import with_router_loss
 from truetune.losses.sampling import Sampling
 from truetune.losses.teacher import CachedTeacher, LiveTeacher, Teacher
 from truetune.model.device import Device
@@ -43,16 +43,22 @@ def build_trainer(
         environment.update(teacher_fallbacks=live.forward.device.environment["fallbacks"])
         return live
 
-    sampling = (
-        Sampling(config.task, ModelSampler(model, forward), config.train.seed, config.longest) if config.task else None
-    )
-    objective = objective_class(config.objective_settings)(config.objective_settings, model, forward, teacher, sampling)
-    if balancing_loss_of(model.module):
-        objective = WithRouterLoss(objective)
-    gpu = DeviceMetrics(model, device) if device.torch_device.type == "cuda" else None
-    plan = config.total_steps, config.packs_per_step
+    sampling = None
+    if config.task:
+        sampling = Sampling(config.task, ModelSampler(model, forward), config.train.seed, config.longest)
+    settings = config.objective_settings
+    objective = objective_class(settings)(settings, model, forward, teacher, sampling, config.functions)
     trainer = Trainer(
-        model, forward, objective, device, config.train, *plan, gpu, overlaps_sum=True, criterion=config.criterion
+        model,
+        forward,
+        with_router_loss(objective),
+        device,
+        config.train,
+        config.total_steps,
+        config.packs_per_step,
+        device_metrics=DeviceMetrics(model, device) if device.torch_device.type == "cuda" else None,
+        overlaps_sum=True,
+        criterion=config.criterion,
     )
     if any(files and files.quantize for files in (config.model, config.teacher)):
         environment["quantiser"] = f"bitsandbytes {version('bitsandbytes')}"

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from truetune.data.top_k import TopKFormat
 from truetune.job.model_files import ModelFiles
+from truetune.job.user_code import UserFunction
 from truetune.losses.sampling import RolloutTask
 from truetune.train.selection import Criterion
 
@@ -28,4 +29,5 @@ class TrainerConfig:
     pins: Mapping[str, str] = field(default_factory=dict)  # by section; a model with one remembers its parity check
     task: RolloutTask | None = None  # if the model writes the answers that it trains on
     criterion: Criterion = field(default_factory=Criterion)
+    functions: Mapping[str, UserFunction] = field(default_factory=dict)  # the user's, by their keys in the job
     teacher_ends: tuple[int, ...] = ()  # the student's stop token and then the teacher's own, if they differ

@@ -56,7 +56,8 @@ class Cost:
         """Returns the step's FLOPs over all workers, which all have to ask. A shared prefix counts once a pack."""
         tokens = pairs = 0
         for pack in step.packs:
-            for example, shared in zip(pack.examples, shared_prefixes(pack.examples, LEAST_SHARED), strict=True):
+            sequences = [each for example in pack.examples for each in example.sequences]
+            for example, shared in zip(sequences, shared_prefixes(sequences, LEAST_SHARED), strict=True):
                 own = len(example.tokens) - 1 - shared
                 tokens, pairs = tokens + own, pairs + own * shared + own * (own + 1) // 2
         tokens, pairs = group.combine([tokens, pairs])

@@ -33,15 +33,17 @@ class MetricSums:
         return MetricSums(loss, int(output.correct.sum()), count, dict(zip(output.metrics, metrics, strict=True)))
 
     def __add__(self, other: "MetricSums") -> "MetricSums":
-        terms = other.metric_units | {
-            name: n + other.metric_units.get(name, 0) for name, n in self.metric_units.items()
-        }
+        terms = {name: self._units_of(name) + other._units_of(name) for name in other.metric_units | self.metric_units}
         loss, correct = self.loss_units + other.loss_units, self.correct + other.correct
         measured = dict(self.measured)
         for name, (total, count) in other.measured.items():
             earlier = measured.get(name, (0.0, 0))
             measured[name] = earlier[0] + total, earlier[1] + count
         return MetricSums(loss, correct, self.count + other.count, terms, measured)
+
+    def _units_of(self, metric: str) -> int:
+        """Returns a metric's sum. Where no `ce_loss` is reported, the loss itself is the cross-entropy."""
+        return self.metric_units.get(metric, self.loss_units if metric == "ce_loss" else 0)
 
     def all_reduce(self, group: Group, metrics: Sequence[str]) -> "MetricSums":
         """Returns the sums of all workers. `metrics` are the names, which a worker with no pack hasn't seen."""

@@ -34,7 +34,26 @@ LOSS_SCALE_PATIENCE = 2000  # steps without an overflow before the scale doubles
 
 
 @dataclass(frozen=True)
+class StepPart:
+    """A step's examples as they were run, which may be the model's own answers, and their sums over all workers."""
+
+    step: Step
+    sums: MetricSums
+
+
+@dataclass(frozen=True)
+class Backward:
+    """A gradient that waits for its update. It is a view of the reducer's memory, which the next step reuses."""
+
+    parts: tuple[StepPart, ...]  # one for each call of `forward_backward` that has added to it
+    gradient: StepGradient
+    norm: float | None  # None after an fp16 overflow, when the gradient is of no use
+
+
+@dataclass(frozen=True)
 class StepResult:
+    """What an optimizer step has done."""
+
     sums: MetricSums  # of all workers, from before the update
     lr: float
     grad_norm: float | None  # before clipping; None if an fp16 overflow skipped the update
@@ -68,39 +87,64 @@ class Trainer:
         if self.settings.activation_checkpointing is True:  # not "auto", which a job has settled by now
             self.model.checkpoint_activations()
 
-    def step(self, step: Step) -> StepResult:
-        """Runs this worker's packs, sums the gradients of all workers' packs, and updates the weights.
+    def forward_backward(
+        self, step: Step, objective: Objective | None = None, earlier: Backward | None = None
+    ) -> Backward:
+        """Runs this worker's packs, and sums the gradients of all workers' packs. An `earlier` gradient is added.
 
-        After any sampling, it reads from the device once, before the update. Until then the host only queues work.
+        `objective` takes the place of the trainer's own. After any sampling, this reads from the device just once, at
+        its end. Until then the host only queues work.
         """
-        step = self.objective.rollout(step, is_training=True)
-        self.model.set_training(dropout=not self.objective.sampling)  # or it wouldn't be the model that answered
+        objective = objective or self.objective
+        earlier_values = earlier.gradient.flat.clone() if earlier else None
+        parts = earlier.parts if earlier else ()
+        step = objective.rollout(step, is_training=True)
+        self.model.set_training(dropout=not objective.sampling)  # or it wouldn't be the model that answered
         self.reducer.start_step(self.loss_scale)
-        divisor, when = self.objective.divisor(step), f"Step {step.number}"
-        self.objective.start_step(step)
+        divisor = objective.divisor(step)
+        objective.start_step(step)
+        when = f"{step.number}.{len(parts)}" if parts else step.number  # each call draws its own dropout
         outputs, bounds = [], []
         for pack in step.packs:
-            self.device.seed(key("dropout", self.settings.seed, step.number, pack.index))
-            outputs.append(self._run_pack(pack, self.loss_scale / divisor, is_last=pack is step.packs[-1]))
+            self.device.seed(key("dropout", self.settings.seed, when, pack.index))
+            outputs.append(self._run_pack(objective, pack, self.loss_scale / divisor, is_last=pack is step.packs[-1]))
             bounds.append(self.reducer.end_pack())
-        self.reducer.run_fillers(lambda: self._run_micro_batch(self.objective.filler, grad_scale=0.0))
+        self.reducer.run_fillers(lambda: self._run_micro_batch(objective, objective.filler, grad_scale=0.0))
         gradient = self.reducer.reduce()
+        if earlier and earlier_values is not None:
+            gradient = self.reducer.added(gradient, earlier_values, earlier.gradient.by_weight)
         outputs, (squares, *bounds) = _to_cpu(outputs, [gradient.squares, *bounds])
 
-        sums = self._sum_over_workers(*_add_up(step.packs, outputs), divisor, when)
-        sums = replace(sums, measured=step.measured)
-        lr = learning_rate(self.settings, step.number, self.total_steps)
-        bad_packs = [
-            pack for pack, bound in zip(step.packs, bounds, strict=True) if not self.reducer.is_in_range(bound)
-        ]
-        if not self.group.any(bad_packs):
-            norm = self.reducer.norm(squares)
-            return StepResult(sums, lr, self._update(gradient, norm, lr), step)
-        if self.loss_scale <= 1:
-            examples = [example for pack in bad_packs for example in pack.examples]
-            raise self._bad_numbers(f"{when}: a gradient is NaN or over {self.reducer.limit:,.0f}", examples)
-        self.loss_scale, self.steps_at_scale = self.loss_scale / 2, 0
-        return StepResult(sums, lr, None, step)
+        own, bad_losses = _add_up(step.packs, outputs)
+        sums = self._sum_over_workers(objective, own, bad_losses, divisor, f"Step {step.number}")
+        parts = (*parts, StepPart(step, replace(sums, measured=step.measured)))
+        if self._has_overflowed(step, bounds) or (earlier and earlier.norm is None):
+            return Backward(parts, gradient, norm=None)
+        return Backward(parts, gradient, self.reducer.norm(squares))
+
+    def optim_step(self, backward: Backward, lr: float | None = None) -> StepResult:
+        """Clips the gradient and updates the weights, by default at the schedule's rate.
+
+        After an fp16 overflow it leaves the weights alone, and halves the loss scale.
+        """
+        steps = [part.step for part in backward.parts]
+        step = replace(
+            steps[0],
+            tokens=sum(each.tokens for each in steps),
+            supervised=sum(each.supervised for each in steps),
+            packs=[pack for each in steps for pack in each.packs],
+        )
+        sums = sum((part.sums for part in backward.parts[1:]), backward.parts[0].sums)
+        if lr is None:
+            lr = learning_rate(self.settings, step.number, self.total_steps)
+        if backward.norm is None:
+            self.loss_scale, self.steps_at_scale = self.loss_scale / 2, 0
+            return StepResult(sums, lr, None, step)
+        return StepResult(sums, lr, self._update(backward.gradient, backward.norm, lr), step)
+
+    def step(self, step: Step) -> StepResult:
+        """Takes a whole step: the backward pass, and then the update."""
+        return self.optim_step(self.forward_backward(step))
 
     def evaluate(self, steps: Iterable[Step], after_step: int, by_example: ExampleLosses | None = None) -> MetricSums:
         """Returns the sums over all workers' packs of the validation `steps`. It adds this worker's to `by_example`."""
@@ -110,8 +154,10 @@ class Trainer:
             step = self.objective.rollout(planned, is_training=False)
             divisor += self.objective.divisor(step)
             self.objective.start_step(step)
-            outputs = [self._run_pack(pack, grad_scale=None) for pack in step.packs]
-            self.reducer.run_fillers(lambda: self._run_micro_batch(self.objective.filler, grad_scale=None))
+            outputs = [self._run_pack(self.objective, pack, grad_scale=None) for pack in step.packs]
+            self.reducer.run_fillers(
+                lambda: self._run_micro_batch(self.objective, self.objective.filler, grad_scale=None)
+            )
             outputs = _to_cpu(outputs)[0]
             own, bad = _add_up(step.packs, outputs)
             if by_example is not None:
@@ -119,7 +165,7 @@ class Trainer:
                 for pack, output in zip(step.packs, outputs, strict=True):
                     by_example |= _by_example(pack, output.metrics.get(self.objective.validation_metric, output.losses))
             sums, bad_losses = sums + replace(own, measured=step.measured), bad_losses + bad
-        total = self._sum_over_workers(sums, bad_losses, divisor, f"Validation after step {after_step}")
+        total = self._sum_over_workers(self.objective, sums, bad_losses, divisor, f"Validation after step {after_step}")
         return replace(total, measured=sums.measured)
 
     def apply(self, step: Step, function: Callable[[Sequence[Example]], T]) -> list[tuple[Sequence[Example], T]]:
@@ -132,20 +178,36 @@ class Trainer:
         self.reducer.run_fillers(lambda: function(self.objective.filler))
         return results
 
-    def _run_pack(self, pack: Pack, grad_scale: float | None, is_last: bool = False) -> LossOutput:
-        outputs, micro_batches = [], list(self.objective.micro_batches(pack.examples))
+    def _run_pack(
+        self, objective: Objective, pack: Pack, grad_scale: float | None, is_last: bool = False
+    ) -> LossOutput:
+        outputs, micro_batches = [], list(objective.micro_batches(pack.examples))
         for number, examples in enumerate(micro_batches, 1):
             self.reducer.start_micro_batch(self.overlaps_sum and is_last and number == len(micro_batches))
-            outputs.append(self._run_micro_batch(examples, grad_scale))
+            outputs.append(self._run_micro_batch(objective, examples, grad_scale))
         return LossOutput.join(outputs)
 
-    def _run_micro_batch(self, examples: Sequence[Example], grad_scale: float | None) -> LossOutput:
+    def _run_micro_batch(
+        self, objective: Objective, examples: Sequence[Example], grad_scale: float | None
+    ) -> LossOutput:
         """Returns the losses. With a `grad_scale`, also adds that multiple of their gradient to the step's."""
-        prepared = self.objective.prepare(examples)
-        output = self.objective.loss_and_backward(self.objective.run(examples, grad_scale), prepared)
+        prepared = objective.prepare(examples)
+        output = objective.loss_and_backward(objective.run(examples, grad_scale), prepared)
         if grad_scale is not None:
             self.reducer.add_gradient()
         return output
+
+    def _has_overflowed(self, step: Step, bounds: Sequence[Tensor]) -> bool:
+        """Returns whether any worker's pack had a gradient out of range. Only fp16 can recover from that: else, raises."""
+        bad_packs = [
+            pack for pack, bound in zip(step.packs, bounds, strict=True) if not self.reducer.is_in_range(bound)
+        ]
+        if not self.group.any(bad_packs):
+            return False
+        if self.loss_scale <= 1:
+            cause = f"Step {step.number}: a gradient is NaN or over {self.reducer.limit:,.0f}"
+            raise self._bad_numbers(cause, [example for pack in bad_packs for example in pack.examples])
+        return True
 
     def _update(self, gradient: StepGradient, norm: float, lr: float) -> float:
         """Clips the step's gradient and applies it. Returns its norm before clipping."""
@@ -160,9 +222,11 @@ class Trainer:
             self.loss_scale, self.steps_at_scale = self.loss_scale * 2, 0
         return float(rounded)
 
-    def _sum_over_workers(self, own: MetricSums, bad_losses: list[Example], planned: int, when: str) -> MetricSums:
+    def _sum_over_workers(
+        self, objective: Objective, own: MetricSums, bad_losses: list[Example], planned: int, when: str
+    ) -> MetricSums:
         """Returns the sums of all workers. If something is missing all of them raise, so none is left waiting."""
-        total = own.all_reduce(self.group, self.objective.metrics)
+        total = own.all_reduce(self.group, objective.metrics)
         if total.count == planned:
             return total
         if self.group.any(bad_losses):

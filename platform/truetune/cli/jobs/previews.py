@@ -9,7 +9,6 @@ from truetune.data.examples import Example
 from truetune.data.index import SplitIndex
 from truetune.data.plan import evenly_spaced
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
-from truetune.data.tokenize.tables import encode_rows, example_of
 from truetune.errors import quote
 from truetune.model.device import cpu_bf16_obstacle
 from truetune.preflight.memory import GIB, MemoryEstimate
@@ -21,19 +20,19 @@ STRETCHES = 12
 
 def samples(index: SplitIndex, tokenizer: RowTokenizer, count: int) -> Iterator[str]:
     """Yields lines that show evenly spaced examples, decoded from the very tokens that would be trained on."""
-    yield from ["samples, with the supervised tokens in ⟦ ⟧:"] if count else []
+    if count:
+        yield "samples, with the supervised tokens in ⟦ ⟧:"
     for position in evenly_spaced(index.examples, count).rows.tolist():
-        row = index.row_of(position)
-        example = example_of(next(encode_rows([index.row_at(row)], tokenizer))[position - index.line_starts[row]])
+        example = index.example_at(position, tokenizer)
         yield f"  {index.where(position)}, id {quote(example.id)}"
         for label, each in zip(
-            ["chosen:   ", "rejected: "] if example.rejected else [""], example.sequences, strict=True
+            ["chosen:   ", "rejected: "] if example.alternatives else [""], example.sequences, strict=True
         ):
             yield f"    {label}{_marked(each, tokenizer)}"
 
 
 def _marked(example: Example, tokenizer: RowTokenizer) -> str:
-    if example.question:
+    if "question" in example.loss_inputs:
         return f"{_visible(tokenizer.decode(example.tokens[:-1].tolist()))}⟦the model's own answer⟧"
     stretches = []
     for supervised, pairs in groupby(
@@ -41,7 +40,7 @@ def _marked(example: Example, tokenizer: RowTokenizer) -> str:
     ):
         text = _visible(tokenizer.decode([token for token, _ in pairs]))
         stretches.append(f"⟦{text}⟧" if supervised else text)
-    return "".join(stretches[:STRETCHES]) + " […]" * (len(stretches) > STRETCHES)
+    return "".join(stretches[:STRETCHES]) + (" […]" if len(stretches) > STRETCHES else "")
 
 
 def _visible(text: str) -> str:

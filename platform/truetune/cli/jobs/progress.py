@@ -11,7 +11,6 @@ from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
 from truetune.cli.bars import ProgressBar
 from truetune.cli.jobs.reports import parameters
 from truetune.errors import counted
-from truetune.runs.results.verdict import is_sampled
 from truetune.signals.event import Event
 
 PIPE_LINES = 10  # of steps, and as many of validations
@@ -26,6 +25,7 @@ class RunDisplay:
         self._task = self._bar.add_task("")
         self._total_steps = 1
         self._metrics: list[str] = []
+        self._headline, self._is_sampled = "loss", False
         self._times = deque[float](maxlen=RECENT_STEPS)
         self._is_warm = False
         self._shown: dict[str, int] = {}
@@ -46,6 +46,7 @@ class RunDisplay:
             case "config":
                 self._total_steps = data["total_steps"]
                 self._metrics = data["task_metrics"]
+                self._headline, self._is_sampled = data["headline"], data["on_policy"]
                 self._print_once(
                     f"{parameters(data['total_parameters'], data['trainable_parameters'])}; "
                     f"{counted(data['examples'], 'example')} in {counted(data['total_steps'], 'step')}, "
@@ -79,7 +80,7 @@ class RunDisplay:
         self._is_warm = True
         if len(self._times) >= LEAST_STEPS:
             left = f", {timedelta(seconds=round(statistics.median(self._times) * (self._total_steps - step)))} left"
-        name = "reward" if "reward" in data else "loss"  # GRPO's loss says nothing
+        name = self._headline
         figures = f"{name} {data[name]:.4f}, {data['tokens_per_sec']:.0f} tokens/s{left}"
         if not self._bar.disable:
             self._bar.update(self._task, total=self._total_steps, completed=step, description=figures)
@@ -90,9 +91,9 @@ class RunDisplay:
 
     def _measured(self, data: dict[str, Any], prefix: str) -> None:
         figures = {name.removeprefix(f"{prefix}_"): value for name, value in data.items()}
-        name = "loss" if "loss" in figures else "reward"
+        name = self._headline
         shown = [f"{prefix}_{name} {figures[name]:.4f}", f"token accuracy {figures['token_accuracy']:.1%}"]
-        if is_sampled(figures):
+        if self._is_sampled:
             shown[1] = f"answers of {figures['answer_length']:.1f} tokens"
         shown += [f"{name} {figures[name]:.4f}" for name in self._metrics if name in figures]
         self._print_once(f"step {data['step']}: {', '.join(shown)}")

@@ -11,12 +11,13 @@ from truetune.data.mixture import parts_of
 from truetune.errors import counted, quote
 from truetune.job.model_files import ModelFiles
 from truetune.job.schema import Job
-from truetune.preflight.checks import CheckedData, Inputs
+from truetune.preflight.checked_data import CheckedData
+from truetune.preflight.inputs import Inputs
 from truetune.preflight.model_info import ModelInfo
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import read_record
 from truetune.runs.results.registration import faults_of
-from truetune.runs.results.verdict import has_validation, task_changes, unshown
+from truetune.runs.results.verdict import has_validation, task_changes
 from truetune.signals.log_files import LogReader
 from truetune.storage.location import locate
 from truetune.tracking.review import samples_in
@@ -71,7 +72,7 @@ def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: 
             f"{split}: {index.manifests}",
             f"  examples           {len(examples)}",
             f"  tokens             {examples.tokens.sum()}",
-            *([] if inputs.job.on_policy else [f"  supervised tokens  {examples.supervised.sum()}"]),
+            *([] if inputs.job.method.rollouts else [f"  supervised tokens  {examples.supervised.sum()}"]),
             "  length             " + ", ".join(f"{n} {v}" for n, v in zip(PERCENTILES, lengths, strict=True)),
             f"  rejections         {len(index.rejections)}",
         ]
@@ -80,7 +81,7 @@ def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: 
         lines += _mixture(index, inputs.job, plan.seed) if split == "train" else []
     if "val" not in data.indexes:
         lines.append(f"val: none, so nothing is validated, and {len(data.validation.examples)} train rows are measured")
-    lines.append(f"lengths of the train {'prompts' if inputs.job.on_policy else 'examples'}, in tokens:")
+    lines.append(f"lengths of the train {'prompts' if inputs.job.method.rollouts else 'examples'}, in tokens:")
     lines += previews.histogram(data.indexes["train"].examples.lengths)
     lines += previews.samples(data.indexes["train"], info.tokenizer, samples)
     lines += [
@@ -90,13 +91,18 @@ def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: 
         f"  learning rate      {data.train.learning_rate:g}",
         f"  batch size         {plan.batch_size}",
         f"  packs per step     {plan.packs_per_step}",
-        f"  tokens per step    {'up to ' if inputs.job.on_policy else ''}{plan.tokens_per_step:.0f}",
+        f"  tokens per step    {'up to ' if inputs.job.method.rollouts else ''}{plan.tokens_per_step:.0f}",
         f"  activations        {'computed again (activation checkpointing)' if estimate.checkpointing else 'kept'}",
     ]
     if task := data.policy_task:
-        count = inputs.job.answers_per_prompt
+        count = inputs.job.method.answers_per_prompt
         lines.append(f"  sampled answers    {count} to each prompt, of up to {task.max_new_tokens} tokens")
         lines += [f"  rewards            {' + '.join(task.scorers.names)}"] if task.scorers else []
+    for key, function in inputs.functions.items():
+        lines.append(f"  {key:<18} {function.file}:{function.name}, SHA-256 {function.pin}")
+    if estimate.whole_logits:
+        size = f"{estimate.whole_logits / 2**20:,.0f} MiB"
+        lines.append(f"  logits             a whole example's at once, which takes {size} more, and is slower")
     if scorers := data.tasks.task.scorers:
         rows, room = counted(len(data.tasks.questions), "row"), data.tasks.task.max_new_tokens
         lines.append(f"  task metrics       {', '.join(scorers.names)}, on {rows} of up to {room} new tokens")
@@ -140,14 +146,14 @@ def describe_run(output: str, summary: dict[str, Any]) -> str:
     if summary.get("stopped_early"):
         patience = job.train.patience
         causes = [f"after {patience} validations with no better {Criterion.of(job).metric}"] if patience else []
-        causes += ["once every group's rewards were equal"] if job.grpo else []
+        causes += [job.method.stop_reason] if job.method.stop_reason else []
         rows["stopped early"] = ", or ".join(causes)
     if job.train.keep == "best":
         rows["kept"] = f"step {summary['kept_step']}, the best by {Criterion.of(job).metric}"
-    for name, figures, change in task_changes(summary):
-        scored = summary["eval"]["metrics"][name]["change"]["rows"]
-        rows |= {name: f"{figures}, on {counted(scored, 'row')}", f"{name} change": change}
-    for name in (name for name in after if name not in rows and name not in unshown(after)):
+    for change in task_changes(summary):
+        rows[change.name] = f"{change.figures}, on {counted(change.difference['rows'], 'row')}"
+        rows[f"{change.name} change"] = change.in_words
+    for name in (name for name in after if name not in rows and name not in ("unstopped", *job.method.unshown)):
         # An objective's metric that training can't change, such as a teacher's loss, is shown once.
         is_fixed = before.get(name) == after[name] and name not in ("loss", "perplexity", "accuracy")
         earlier = "" if is_fixed or name not in before else f"{before[name]:.4f} -> "
@@ -155,10 +161,10 @@ def describe_run(output: str, summary: dict[str, Any]) -> str:
     if summary.get("unstopped") is not None:
         rows["never stopped"] = f"{summary['unstopped']:.1%} of the {'answers' if 'unstopped' in after else 'samples'}"
     if (shipped := summary.get("shipped_val")) and shipped["loss"] != after["loss"]:
-        rows["as saved"] = f"reward {0 - shipped['loss']:.4f}" if job.grpo else f"loss {shipped['loss']:.4f}"
-        rows["as saved"] += "" if job.on_policy else f", token accuracy {shipped['accuracy']:.4f}"
+        rows["as saved"] = f"{job.method.headline} {job.method.headline_of(shipped):.4f}"
+        rows["as saved"] += "" if job.method.rollouts else f", token accuracy {shipped['accuracy']:.4f}"
         rows["as saved"] += "".join(
-            f", {name} {shipped[name]:.4f}" for name, *_ in task_changes(summary) if name in shipped
+            f", {each.name} {shipped[each.name]:.4f}" for each in task_changes(summary) if each.name in shipped
         )
     rows["saved in fp32"] = summary.get("saved_in_fp32") or ""
     if merges := summary.get("merged_val_loss"):

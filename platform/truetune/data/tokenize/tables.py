@@ -48,6 +48,7 @@ INDEX_SCHEMA = pa.schema(
 EXAMPLE_SCHEMA = pa.schema(
     [
         ("id", pa.string()),
+        ("metadata", pa.string()),  # the row's, as JSON; null if it has none
         ("question", pa.string()),
         ("rejected_tokens", pa.list_(pa.int32())),  # null, but in a preference pair
         ("rejected_mask", pa.binary()),
@@ -121,8 +122,9 @@ def encode_rows(rows: Sequence[Row], tokenizer: RowTokenizer) -> Iterator[list[T
             example_hash, token_rows = _hash(of_prompt + _content(row)), _rows_of(row, sequences(row), tokenizer)
         of_id, kind = id_hash(row.id), KINDS.index(CHAT if chat else TEXT if row.prompt is None else PAIR)
         of_any_spelling = prompt_hash(row)
+        metadata = json.dumps(row.metadata) if row.metadata else None
         for position, token_row in enumerate(token_rows):
-            token_row.update(id_hash=of_id, prompt_hash=of_any_spelling, example_hash=example_hash)
+            token_row.update(id_hash=of_id, prompt_hash=of_any_spelling, example_hash=example_hash, metadata=metadata)
             token_row["kind"], token_row["starts_line"] = kind, not position
         yield token_rows
 
@@ -152,17 +154,14 @@ def _exact_prompt_hash(row: Row) -> bytes:
 
 def example_of(token_row: TokenRow) -> Example:
     """Returns the example in a table row."""
-    rejected = None
+    alternatives = []
     if token_row.get("rejected_mask"):
-        rejected = Example(
-            token_row["id"],
-            np.array(token_row["rejected_tokens"]),
-            _mask(token_row["rejected_mask"]),
-            shares_prompt=True,
-        )
-    teacher = token_row.get("teacher_logprobs") or b""
+        tokens, mask = np.array(token_row["rejected_tokens"]), _mask(token_row["rejected_mask"])
+        alternatives.append(Example(token_row["id"], tokens, mask, shares_prompt=True))
+    loss_inputs = {name: token_row[name] for name in ("question", "teacher_top_k") if token_row.get(name)}
+    loss_inputs["metadata"] = json.loads(token_row.get("metadata") or "{}")
     tokens, mask = np.array(token_row["tokens"]), _mask(token_row["supervised"])
-    return Example(token_row["id"], tokens, mask, teacher, rejected, question=token_row.get("question") or "")
+    return Example(token_row["id"], tokens, mask, tuple(alternatives), loss_inputs=loss_inputs)
 
 
 def _mask(flags: bytes | list[bool]) -> np.ndarray:
@@ -172,7 +171,7 @@ def _mask(flags: bytes | list[bool]) -> np.ndarray:
 def whole_pair(prompt: str, target: str, tokenizer: RowTokenizer) -> tuple[list[int], list[int]]:
     """Returns the tokens that a pipeline gives the prompt, and those that a model should write after them."""
     first, second = tokenizer.continuation(prompt, target, "target")
-    return [tokenizer.bos_id] * (tokenizer.bos_id is not None) + first, second  # type: ignore[return-value]
+    return (first if tokenizer.bos_id is None else [tokenizer.bos_id, *first]), second
 
 
 def _table(token_rows: list[TokenRow]) -> pa.Table:

@@ -2,47 +2,36 @@
 
 import asyncio
 import functools
-import hashlib
 import inspect
 import math
 import numbers
 import re
-import sys
-import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from types import ModuleType
 from typing import Any
 
-from truetune.errors import first_line, quote
+from truetune.errors import quote
 from truetune.evaluation.scoring.attempt import Attempt, Score, ScorerError
+from truetune.job.user_code import UserFunction, describe_error
 
 MAX_SCORE = 1e100  # so that no sum overflows
 KEYWORDS = ("prompt", "answer", "reference", "metadata", "reasoning", "messages")
 THINK_END = "</think>"
 
 
-@dataclass(frozen=True)
-class Function:
-    """A function in a user's file. It carries the file's text, so that it reaches every node with no shared disk."""
+class ScoringFunction(UserFunction):
+    """A user's function that scores answers."""
 
-    name: str
-    file: str
-    source: bytes = field(repr=False)
-
-    @property
-    def pin(self) -> str:
-        return hashlib.sha256(self.source).hexdigest()
+    error_kind = ScorerError
 
     def load(self) -> bool:
         """Runs the file, and returns whether the function takes a batch."""
-        return not {"completions", "completion_ids"}.isdisjoint(_parameters(self._function))
+        return not {"completions", "completion_ids"}.isdisjoint(_parameters(self.resolve()))
 
     def score(self, attempts: Sequence[Attempt]) -> list[Score]:
         """Scores one answer, or if the function takes a batch, one prompt's answers."""
         where = f"{self.file}:{self.name}, on the row {quote(attempts[0].id)},"
         if not self.load():
-            offered = _keywords(attempts[0], _looks_for_the_tag(self._function))
+            offered = _keywords(attempts[0], _looks_for_the_tag(self.resolve()))
             return [Score(self._number(self._call(offered, where), where))]
         values = self._call(_batch_keywords(attempts), where)
         if (
@@ -55,15 +44,8 @@ class Function:
             )
         return [Score(None if value is None else self._number(value, where)) for value in values]
 
-    @property
-    def _function(self) -> Callable[..., Any]:
-        function = getattr(_module(self.file, self.source), self.name, None)
-        if not callable(function):
-            raise ScorerError(f"{self.file}: has no function {self.name}. Correct the name.")
-        return function
-
     def _call(self, offered: dict[str, Any], where: str) -> Any:
-        parameters = _parameters(self._function)
+        parameters = _parameters(self.resolve())
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         for name, each in parameters.items():
             if (
@@ -75,10 +57,10 @@ class Function:
                 fix += f" If {name} is a column, import the rows with --keep {name}." if self.load() else ""
                 raise ScorerError(f"{where} names {name}, which it can't be given. {fix}", self.pin)
         try:
-            result = self._function(**{name: x for name, x in offered.items() if takes_any or name in parameters})
+            result = self.resolve()(**{name: x for name, x in offered.items() if takes_any or name in parameters})
             return _event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
         except BaseException as error:  # also sys.exit(), and a cancelled task
-            raise ScorerError(f"{where} raised {_described(error, self.file)}. Correct it.", self.pin) from None
+            raise ScorerError(f"{where} raised {describe_error(error, self.file)}. Correct it.", self.pin) from None
 
     def _number(self, value: Any, where: str) -> float:
         if getattr(value, "ndim", None) == 0:  # a scalar of NumPy's or torch's
@@ -134,17 +116,6 @@ def _looks_for_the_tag(function: Callable[..., Any]) -> bool:
 
 
 @functools.cache
-def _module(file: str, source: bytes) -> ModuleType:
-    module = ModuleType(f"truetune_scorer_{hashlib.sha256(source).hexdigest()[:16]}")
-    module.__file__, sys.modules[module.__name__] = file, module
-    try:
-        exec(compile(source, file, "exec"), vars(module))
-    except BaseException as error:
-        raise ScorerError(f"{file}: loading it raised {_described(error, file)}. Correct it.") from None
-    return module
-
-
-@functools.cache
 def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return dict(inspect.signature(function).parameters)
 
@@ -164,8 +135,3 @@ def _shown(value: object) -> str:
         return quote(value)
     except (TypeError, ValueError):  # such as a dict whose keys JSON can't hold
         return f"a {type(value).__name__}"
-
-
-def _described(error: BaseException, file: str) -> str:
-    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-    return f"{type(error).__name__}{f' at line {lines[-1]}' if lines else ''} ({first_line(error)})"

@@ -13,17 +13,14 @@ from typing import Protocol, TypeVar
 
 from truetune.errors import InputError, Stopped, nearest, quote, refusing, require_extra
 from truetune.evaluation.scoring.attempt import Attempt, Score, ScorerError, picked_out
-from truetune.evaluation.scoring.functions import Function
+from truetune.evaluation.scoring.functions import ScoringFunction
 from truetune.evaluation.scoring.judge.scorer import JudgeScorer, ReplayedJudge
 from truetune.evaluation.scoring.metrics import METRICS, first_fault, score_with, set_up
 from truetune.evaluation.scoring.place import Place
 from truetune.job.schema import JUDGE, Scoring
-from truetune.storage.location import locate
 
 T = TypeVar("T")
-MAX_BYTES = 2**20  # of a function's file
 TAKEN = ["loss", "perplexity", "accuracy", "unstopped", "name", "model", "id", "answer", "reference", "prompt"]
-TAKEN += ["ce_loss", "reward_margin", "reward_accuracy", "logprob_gap", "cut_off"]  # by which a summary knows its loss
 TAKEN += ["token_accuracy", "reasons"]
 CHECKED_TOGETHER = 256  # rows
 LONGEST_BARE = 100  # characters of a reference that may stand for itself where the answer's pattern finds nothing
@@ -63,7 +60,7 @@ class BuiltIn:
 
 @dataclass(frozen=True)
 class Own:
-    function: Function
+    function: ScoringFunction
     name: str
     file: str
     pin: str
@@ -215,16 +212,12 @@ def _find(metric: str, key: str, settings: Scoring) -> Scorer:
             f"{key}: {quote(name)} can't be a metric's name, which is in ASCII and is none of Truetune's own. "
             "Rename the function."
         )
-    fix = "Check the path." if file.endswith(".py") else f"Name a .py file, which may be `from {file} import {name}`."
-    with refusing(f"{key}: {file} can't be read", fix, OSError), locate(file).open("rb") as opened:
-        function = Function(name, file, opened.read(MAX_BYTES + 1))
-    if len(function.source) > MAX_BYTES:
-        raise InputError(f"{key}: {file} is over 1 MiB, the limit. Check the path.")
+    function = ScoringFunction.read(metric, key)
     return Own(function, name, file, function.pin, _takes_groups(function, settings.timeout_seconds))
 
 
 @functools.cache
-def _takes_groups(function: Function, seconds: float) -> bool:
+def _takes_groups(function: ScoringFunction, seconds: float) -> bool:
     """Loads the file, once for all of a sweep's trials."""
     place = Place(Scoring(timeout_seconds=seconds))
     try:

@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from truetune.errors import InputError, StorageError
 from truetune.launch.cluster.capacity import room, worker_needs
-from truetune.preflight.checks import Inputs
+from truetune.preflight.inputs import Inputs
 from truetune.storage.location import Location, locate
 
 SHARE_IT = "Use storage that every node reaches: a URI such as s3://bucket/folder, or a disk that all of them mount."
@@ -28,8 +28,8 @@ def check_nodes(inputs: Inputs) -> None:
     }
     output = {"output": inputs.folder.path / name}
     cache = {}
-    if job.distill and job.distill.top_k:
-        cache["distill.cache"] = locate(str(job.distill.cache)).absolute() / name
+    if job.cached_teacher:
+        cache["distill.cache"] = locate(str(job.cached_teacher.cache)).absolute() / name
     needs, checks = worker_needs(job.cluster), []
     try:
         for marker in (output | cache).values():

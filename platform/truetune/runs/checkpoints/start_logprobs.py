@@ -1,7 +1,7 @@
-"""The reference model's log-probabilities for preference tuning, which are computed once and kept with the run.
+"""Each answer's log-probability under the model before step 1, which TRL calls the reference model's.
 
-The reference is the model before step 1, so the trainer computes them before it loads any checkpoint. They are
-stored in parts, and a part that is missing or damaged is computed again.
+The trainer computes them once, before it loads any checkpoint, and they are kept with the run. They are stored in
+parts, and a part that is missing or damaged is computed again.
 """
 
 import hashlib
@@ -11,8 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
-from truetune.data.examples import Step
-from truetune.losses.preference import PreferenceLoss
+from truetune.data.examples import Pack, Step
 from truetune.runs.folder import RunFolder, write_json
 from truetune.storage.location import Location
 from truetune.train.trainer import Trainer
@@ -23,8 +22,8 @@ Logprobs = dict[str, list[float]]  # by a pair's id: of its chosen answer, and o
 
 
 @dataclass
-class Reference:
-    """The log-probabilities of one plan's pairs. A job that has no reference leaves it empty."""
+class StartLogprobs:
+    """The log-probabilities of one plan's pairs. A job whose method doesn't need them leaves it empty."""
 
     folder: RunFolder
     run_id: str
@@ -36,11 +35,12 @@ class Reference:
     ) -> None:
         """Loads or computes the pairs of `count` steps, in the packs that they have. Every worker calls it."""
         objective, group, parts = trainer.objective, trainer.group, range(-(-count // STEPS_PER_PART))
-        assert isinstance(objective, PreferenceLoss)
         stored = group.gather([self._read(part) for part in parts] if group.leads else [])
         for logprobs in filter(None, stored):
             self.logprobs |= logprobs
-        for part, some in groupby(() if all(stored) else steps, lambda step: (step.number - 1) // STEPS_PER_PART):
+        if all(stored):
+            return
+        for part, some in groupby(steps, lambda step: (step.number - 1) // STEPS_PER_PART):
             if stored[part]:
                 continue
             if group.leads and part == 0:
@@ -49,7 +49,7 @@ class Reference:
                 (example.id, pair)
                 for step in some
                 for examples, sums in trainer.apply(step, objective.summed_logprobs)
-                for example, pair in zip(examples, sums.tolist(), strict=True)
+                for example, pair in zip(examples, sums, strict=True)
             ]
             self.logprobs |= (logprobs := dict(sorted(group.gather(own))))
             if group.leads:
@@ -57,16 +57,15 @@ class Reference:
                 on_part(part + 1, len(parts))
 
     def attached(self, steps: Iterable[Step]) -> Iterator[Step]:
-        """Yields the steps with each pair's `reference_logprobs` filled in."""
+        """Yields the steps with `start_logprobs` among each example's `loss_inputs`, if any were computed."""
         for step in steps:
-            packs = [
-                replace(pack, examples=[replace(x, reference_logprobs=self.logprobs[x.id]) for x in pack.examples])
-                for pack in (step.packs if self.logprobs else ())
-            ]
-            yield replace(step, packs=packs) if packs else step
+            yield replace(step, packs=[self._attach(pack) for pack in step.packs]) if self.logprobs else step
+
+    def _attach(self, pack: Pack) -> Pack:
+        return replace(pack, examples=[x.with_inputs(start_logprobs=self.logprobs[x.id]) for x in pack.examples])
 
     def _path(self, part: int) -> Location:
-        return self.folder.reference / f"{self.name}-{part:05d}.json"
+        return self.folder.start_logprobs / f"{self.name}-{part:05d}.json"
 
     def _write(self, part: int, logprobs: Logprobs) -> None:
         text = json.dumps(logprobs)  # as a string, in which a NaN can wait for the step that will name its row

@@ -9,13 +9,13 @@ import torch
 from truetune.export.shipped import as_trained, note_quantisation, validate_as_shipped
 from truetune.export.trained import export_trained, shipped_dtype
 from truetune.job.model_files import ModelFiles
+from truetune.job.schema import Job
 from truetune.runs.checkpoints.best import load_checkpoint
 from truetune.runs.checkpoints.store import Checkpoints
 from truetune.runs.record import read_record, write_record
 from truetune.runs.results.summary import Metrics
 from truetune.runs.results.verdict import LARGE_LOSS, largest_loss
 from truetune.train.loop import Validation
-from truetune.train.selection import Directions
 from truetune.train.state import TrainState
 from truetune.train.trainer import Trainer
 
@@ -42,7 +42,7 @@ def ship(
     export(base)
     figures = validate_as_shipped(trainer, base, kept, validation, task_metrics)
     record = read_record(folder)
-    if cause := _why_fp32(trainer, base, kept, figures, record.job.eval.directions if record.job.eval else {}):
+    if cause := _why_fp32(trainer, base, kept, figures, record.job):
         figures = as_trained(kept, model.sizes.is_quantised)
         if not model.adapter:  # the validation has rounded its weights
             load_checkpoint(trainer, checkpoints, kept.step)
@@ -53,9 +53,7 @@ def ship(
     return figures
 
 
-def _why_fp32(
-    trainer: Trainer, base: ModelFiles, kept: TrainState, figures: Metrics, directions: Directions
-) -> str | None:
+def _why_fp32(trainer: Trainer, base: ModelFiles, kept: TrainState, figures: Metrics, job: Job) -> str | None:
     """Returns why the model must be saved in fp32 and not in the base's dtype, if it must. A job's own dtype stands."""
     dtype = shipped_dtype(base)
     if base.dtype or dtype == torch.float32:
@@ -68,5 +66,5 @@ def _why_fp32(
         {key.removeprefix("val_"): value for key, value in point.items()} for point in (validations[0], validations[-1])
     )
     saved = {key.removeprefix("shipped_"): value for key, value in figures.items() if key.startswith("shipped_")}
-    share, figure = largest_loss(before, after, saved, directions)
+    share, figure = largest_loss(before, after, saved, job)
     return f"rounding to {name} would shift its {figure} by {share:.0%} of the gain" if share > LARGE_LOSS else None

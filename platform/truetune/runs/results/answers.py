@@ -5,9 +5,10 @@ from typing import Any
 from truetune.errors import InputError
 from truetune.evaluation.intervals import change, interval
 from truetune.evaluation.task import UNSTOPPED, ScoredRow, Task
+from truetune.job.method import Directions
 from truetune.runs.folder import RunFolder, read_json, write_json
 from truetune.runs.record import read_record
-from truetune.train.selection import Directions, better
+from truetune.train.selection import better
 
 FORMAT_VERSION = 1
 Pairs = list[tuple[ScoredRow, ScoredRow]]  # each row before training, and after

@@ -9,8 +9,9 @@ from typing import Any
 from truetune.data.prompting import Prompting
 from truetune.errors import counted
 from truetune.job.model_files import public_name
+from truetune.runs.departures import describe_departures
 from truetune.runs.record import RunRecord
-from truetune.runs.results.verdict import has_validation, headline, is_sampled, method_of, task_changes
+from truetune.runs.results.verdict import has_validation, method_of, task_changes
 from truetune.train.selection import Criterion
 
 CARD = "README.md"
@@ -40,6 +41,7 @@ def card(record: RunRecord, summary: dict[str, Any], is_adapter: bool) -> str:
         lines += [f"- Teacher: {code(public_name(pins.teacher.name))}, pin {code(pins.teacher.pin)}"]
     lines += [f"- The adapter is merged into the {summary['merged_into']} base"] if summary.get("merged_into") else []
     lines += [f"- Went on from the adapter {code(public_name(pins.adapter.name))}"] if pins.adapter else []
+    lines += [f"- {describe_departures(record)}"] if record.departures else []
     for split, pin in ((key.partition(".")[0], pin) for key, pin in pins.manifests.items()):
         size = counted(pin.examples, "example")
         lines += [f"- {split.capitalize()}: {code(public_name(pin.file))}, {size}, SHA-256 {code(pin.sha256)}"]
@@ -127,6 +129,7 @@ def _literal(value: Any) -> str:
 
 def _results(record: RunRecord, summary: dict[str, Any]) -> Iterator[str]:
     examples, final = counted(summary["val_examples"], "example"), summary["final_val"]
+    method = record.job.method
     if has_validation(summary) and record.job.data.seen_prompts == "keep":
         yield f"On {examples} of the validation data. It may have been trained on their prompts."
     elif has_validation(summary):
@@ -134,21 +137,21 @@ def _results(record: RunRecord, summary: dict[str, Any]) -> Iterator[str]:
     else:
         yield f"On {examples} that it was trained on. No rows were held out, so new ones may go worse."
     metrics = list((summary.get("eval") or {"metrics": {}})["metrics"])
-    columns = [headline(final)[0], "token accuracy", *map(code, metrics)]
+    columns = [method.headline, "token accuracy", *map(code, metrics)]
     yield from ["", f"| | {' | '.join(columns)} |", f"| {' | '.join('---' for _ in ['', *columns])} |"]
     for name, key in {"Before": "initial_val", "After": "final_val", "As `model/` is saved": "shipped_val"}.items():
         if figures := summary.get(key):
-            cells = [name, f"{headline(final | figures)[1]:.4f}", f"{figures['accuracy']:.1%}"]
+            cells = [name, f"{method.headline_of(final | figures):.4f}", f"{figures['accuracy']:.1%}"]
             cells += [f"{figures[metric]:.4f}" if metric in figures else "" for metric in metrics]
             yield f"| {' | '.join(cells)} |"
     if summary.get("saved_in_fp32"):
         yield from ["", f"`model/` is in fp32, since {summary['saved_in_fp32']}."]
-    if is_sampled(final):
+    if method.rollouts:
         yield from ["", "Those are of the answers that the model sampled."]
-    if "reward_accuracy" in summary["final_val"]:
-        yield from ["", f"It prefers the chosen answer in {summary['final_val']['reward_accuracy']:.1%} of the pairs."]
-    for name, figures, change in task_changes(summary):
+    for name, sentence in method.highlights.items():
+        yield from ["", sentence.format(f"{final[name]:.1%}")]
+    for change in task_changes(summary):
         yield from [
             "",
-            f"{code(name)} on {counted(summary['eval']['rows'], 'row')}: {figures}. The change is {change}.",
+            f"{code(change.name)} on {counted(summary['eval']['rows'], 'row')}: {change.figures}. The change is {change.in_words}.",
         ]

@@ -5,22 +5,22 @@ from statistics import fmean
 from typing import Any
 
 from truetune.evaluation.scoring.metrics import METRICS
+from truetune.job.method import Method
 from truetune.runs.folder import RunFolder
 from truetune.runs.results.summary import Metrics
-from truetune.runs.results.verdict import is_sampled
 from truetune.signals.log_files import LogReader
 from truetune.train.selection import better
 
 FAST, LEAST = 0.1, 0.02  # a fall is fast if it is this share of the loss, and at least this much
 
 
-def is_still_improving(folder: RunFolder, history: Sequence[Metrics], summary: dict[str, Any]) -> bool:
+def is_still_improving(folder: RunFolder, history: Sequence[Metrics], summary: dict[str, Any], method: Method) -> bool:
     """Compares the last validation with the latest one in the run's first two thirds.
 
     A run of one epoch may have no such validation. Its steps' losses stand in: each is of rows that were new to it.
     """
     steps, final = summary["total_steps"], summary["final_val"]
-    if summary["kept_step"] != steps or is_sampled(final) or not summary["loss_improved"]:
+    if summary["kept_step"] != steps or method.rollouts or not summary["loss_improved"]:
         return False
     if (metrics := (summary.get("eval") or {}).get("metrics")) and all(_is_perfect(name, final) for name in metrics):
         return False

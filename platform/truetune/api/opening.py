@@ -1,0 +1,143 @@
+"""The driver's part of opening a Session: it checks the job, locks the run's folder and puts the run on record."""
+
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import torch.distributed as dist
+
+from truetune.api.jobs import GivenJob, read_job
+from truetune.distributed.group import Group
+from truetune.errors import InputError, TruetuneError, printable
+from truetune.model.device import count_gpus
+from truetune.preflight.inputs import Inputs, check_inputs
+from truetune.preflight.planning import PlannedRun, plan_run, tokenise_here
+from truetune.runs.environment import Environment
+from truetune.runs.event_log import EventLog
+from truetune.runs.failure import failure_recorded
+from truetune.session.config import SessionConfig
+from truetune.session.display import Display
+from truetune.session.driver import begin_run, reopen, show_findings, with_store
+from truetune.session.host import LocalHost
+from truetune.session.teacher_parts import TeacherRunner
+from truetune.signals.event import Event
+from truetune.storage import usage
+from truetune.storage.location import locate
+from truetune.tracking.sync import tracked
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class OpenRun:
+    """A run that is on record, with all that a `WorkerSession` is made from."""
+
+    planned: PlannedRun
+    config: SessionConfig
+    host: LocalHost
+    log: EventLog
+
+
+def on_stderr(verbose: bool) -> Display:
+    """Returns a display that prints each warning once, and if `verbose` each note too."""
+    printed = set[str]()
+
+    def show(event: Event) -> None:
+        prefix = {"warning": "Warning: ", "state_change": "" if verbose else None}.get(event.event_type)
+        if prefix is not None and (message := event.data.get("message")) and message not in printed:
+            printed.add(message)
+            print(prefix + printable(message), file=sys.stderr)
+
+    return Display(show)
+
+
+def together(group: Group, work: Callable[[], T]) -> T:
+    """Runs `work` on every worker. If it raises a TruetuneError on any, all raise, so that none is left waiting."""
+    try:
+        result = work()
+    except TruetuneError as error:
+        group.gather([error])
+        raise
+    if errors := group.gather(list[TruetuneError]()):
+        raise errors[0]
+    return result
+
+
+def on_first_worker(group: Group, work: Callable[[], object]) -> None:
+    """Runs `work` on the first worker, while the others wait for it and share its error."""
+    together(group, work if group.leads else lambda: None)
+
+
+def open_run(
+    job: GivenJob, overrides: Sequence[str], track: bool, display: Display, group: Group, resources: ExitStack
+) -> OpenRun:
+    """Every worker calls it. The lock, the MLflow run and the log last until `resources` is closed."""
+
+    def check() -> tuple[Inputs, str]:
+        loaded, path = read_job(job, overrides)
+        loaded, uri = with_store(loaded)
+        return check_inputs(loaded, path, for_session=True), uri
+
+    inputs, uri = together(group, check)
+    folder = inputs.folder
+    if any(each != (str(folder.path), inputs.identity) for each in group.gather([(str(folder.path), inputs.identity)])):
+        raise InputError("job: the workers have different jobs or outputs. Give each the same, with absolute paths.")
+    on_first_worker(group, lambda: resources.enter_context(folder.lock()))
+    tables = together(group, lambda: {split: list(each) for split, each in tokenise_here(inputs).items()})
+    planned = _on_these_workers(together(group, lambda: plan_run(inputs, tables)), group)
+
+    def follow() -> None:
+        if track:
+            resources.enter_context(tracked(folder, uri, display.warn))
+        resources.enter_context(failure_recorded(folder))
+
+    def begin() -> None:
+        if not reopen(inputs, display):
+            show_findings(planned, display)
+            begin_run(planned, display, on_record=follow)
+        elif track:
+            resources.enter_context(tracked(folder, uri, display.warn))
+
+    on_first_worker(group, begin)
+    if group.any(not folder.record.exists()):
+        raise InputError(f"output: not every worker sees {folder.path}. Name a URI, or a disk that all of them mount.")
+    config, host = SessionConfig.of(planned), LocalHost.of(planned.data, tables, group)
+    if planned.data.caches and not folder.summary.exists():
+        own = together(group, lambda: _fill_teacher_caches(config, host, display))
+        config = replace(config, cache_environments=group.gather(own))
+    return OpenRun(planned, config, host, _open_log(config, host, display, resources))
+
+
+def _on_these_workers(planned: PlannedRun, group: Group) -> PlannedRun:
+    """Returns the run with the workers that the program has. Without torch.distributed there is nothing to shard."""
+    cluster = planned.job.cluster
+    gpus = min(1, count_gpus()) if cluster.gpus_per_worker is None else cluster.gpus_per_worker
+    here = {"workers": group.size, "gpus_per_worker": gpus, "shard": cluster.shard and dist.is_initialized()}
+    return planned.on(cluster.model_copy(update=here))
+
+
+def _fill_teacher_caches(config: SessionConfig, host: LocalHost, display: Display) -> list[Environment]:
+    """Makes this worker's share of the missing parts, and returns the environments that its share was computed in."""
+    teacher, group, environments = TeacherRunner(config, host.node, display.warn), host.group, []
+    for split, cache in host.data.caches.items():
+        usage.use(cache.folder)
+        display.say(f"Filling the teacher cache in {cache.root}.")
+        for part in cache.parts[group.rank :: group.size]:
+            environment, _ = cache.fill(part, host.tables[split], teacher)
+            environments.append(environment)
+    return environments
+
+
+def _open_log(config: SessionConfig, host: LocalHost, display: Display, resources: ExitStack) -> EventLog:
+    """Opens this worker's log of a new attempt. A finished run has no more attempts, so its log is thrown away."""
+    folder, group = config.folder, host.group
+    [attempt] = group.gather([folder.last_attempt() + 1] if group.leads else [])
+    logs = folder.attempt_logs(attempt)
+    if folder.summary.exists():
+        logs = locate(resources.enter_context(tempfile.TemporaryDirectory()))
+    log = resources.enter_context(closing(EventLog(logs, f"worker-{group.rank}", echo=display.show)))
+    log.write("system", "state_change", state="started")
+    return log

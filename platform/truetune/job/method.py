@@ -1,0 +1,90 @@
+"""What an objective declares about itself, so that no other code has to ask which objective is running.
+
+An objective's section in `schema.py` returns its `Method`. This module imports neither torch nor pydantic.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from truetune.job.schema import Source
+
+Better = Literal["higher", "lower"]
+Directions = Mapping[str, Better | None]  # which way each metric is better; None if neither way is
+
+
+@dataclass(frozen=True)
+class Rates:
+    """A method's default learning rates."""
+
+    lora: float
+    every_weight: float
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """How the model writes the answers that it trains on."""
+
+    section: str  # the job's section with these settings, for messages and pins
+    max_new_tokens: int
+    per_prompt: int = 1
+    rewards: Sequence[str] = ()  # scorers, named as in eval.metrics
+    answer: str | None = None  # a pattern that picks out the part of an answer that they score
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """A warning for a run in which a validation metric rises by more than `rise` over its value at step 0."""
+
+    metric: str
+    rise: float
+    message: str
+
+
+@dataclass(frozen=True)
+class Method:
+    """An objective's declaration. The defaults are those of supervised fine-tuning."""
+
+    objective: str  # the `Objective` subclass that computes the loss, as module:Class
+    title: str = ""  # what the model card calls the loss, such as DPO
+
+    # What it needs.
+    rows: Literal["targets", "pairs", "prompts"] = "targets"  # answers to imitate, chosen and rejected ones, or none
+    teacher: "Source | None" = None
+    needs_start_logprobs: bool = False  # each answer's log-probability under the model before step 1
+    rollouts: Rollouts | None = None
+    functions: Mapping[str, str] = field(default_factory=dict)  # the user's file.py:function, by its key in the job
+    rates: Rates = Rates(lora=2e-4, every_weight=2e-5)
+    takes_own_loss: bool = False  # whether a Session's `loss=` can take the objective's place
+
+    # What it reports.
+    metrics: Directions = field(default_factory=dict)  # what a validation has besides loss, perplexity and accuracy
+    headline: Literal["loss", "reward"] = "loss"  # under "reward", the loop's validation loss is minus the reward
+    unshown: Collection[str] = ()  # figures that a report leaves out, since they would repeat another or mislead
+    highlights: Mapping[str, str] = field(default_factory=dict)  # shares to show early, each with a sentence for {}
+    alarm: Alarm | None = None
+    stop_reason: str = ""  # ends "stopped early ...", if the objective has a `StopRule`
+
+    @property
+    def answers_per_prompt(self) -> int:
+        return self.rollouts.per_prompt if self.rollouts else 1
+
+    def shown(self, figures: Mapping[str, float]) -> dict[str, float]:
+        """Returns the loop's figures under the names that people see, in logs, in MLflow and in train.best_by."""
+        renamed = {}
+        for name, value in figures.items():
+            if self.headline == "reward" and name.startswith("val_loss"):
+                renamed[name.replace("val_loss", "val_reward", 1)] = 0 - value  # `-value` could give minus zero
+            elif name in ("accuracy", "val_accuracy"):
+                renamed[name.replace("accuracy", "token_accuracy")] = value
+            else:
+                renamed[name] = value
+        return renamed
+
+    def headline_of(self, figures: Mapping[str, float]) -> float:
+        """Returns the value that a run is judged by, from one of its summary's validations."""
+        return 0 - figures["loss"] if self.headline == "reward" else figures["loss"]
+
+
+FINE_TUNING = Method("truetune.losses.cross_entropy:CrossEntropy", takes_own_loss=True)

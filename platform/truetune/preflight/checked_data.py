@@ -1,0 +1,59 @@
+"""What is known of a job's data once every row has passed its checks."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from truetune.data.index import SplitIndex
+from truetune.data.plan import Plan
+from truetune.data.teacher_cache import TeacherCache
+from truetune.evaluation.task import Task
+from truetune.job.schema import Split, Train
+from truetune.preflight.tasks import RunTasks
+
+# "start" takes each training example once, for the log-probabilities of the model before step 1.
+PlanName = Literal["train", "start", "val"]
+
+
+@dataclass(frozen=True)
+class CheckedData:
+    """The examples of each split, the plans that read them, and what the checks have found."""
+
+    train: Train  # with the defaults that follow from the data's size
+    indexes: dict[Split, SplitIndex]
+    seen_val_rows: int  # left out, since their prompts are in the training data
+    inherited_prompts: list[str]  # as the run's record has them
+    training: Plan
+    validation: Plan
+    warnings: list[str]
+    notes: list[str]  # of what the run does by itself
+    caches: dict[Split, TeacherCache]  # under distill.top_k
+    teacher_ends: tuple[int, ...]  # as `TrainerConfig.teacher_ends`
+    trained_tokens: tuple[int, ...]  # the new ones, and under LoRA any stop token that the base doesn't know as one
+    tasks: RunTasks
+    needs_start_logprobs: bool
+    policy_task: Task | None  # if the model writes the answers that it trains on
+    whole_logit_copies: float  # as `Objective.whole_logit_copies`
+
+    @property
+    def plans(self) -> dict[PlanName, tuple[Plan, Split]]:
+        """Every pass that the run makes over its data, each with the split that it reads."""
+        plans: dict[PlanName, tuple[Plan, Split]] = {"train": (self.training, "train")}
+        if self.needs_start_logprobs:
+            plans["start"] = self.training.each_once(), "train"
+        plans["val"] = self.validation, "val" if "val" in self.indexes else "train"
+        return plans
+
+    @property
+    def validated(self) -> SplitIndex:
+        """The split that validation reads."""
+        return self.indexes.get("val") or self.indexes["train"]
+
+    @property
+    def longest(self) -> int:
+        """The longest example's length, with any answer that the model may write."""
+        return max(int(plan.examples.lengths.max()) for plan in (self.training, self.validation))
+
+    @property
+    def rejections(self) -> list[str]:
+        """The lines of rejections.jsonl: one for each overlength row that is left out."""
+        return [line for index in self.indexes.values() for line in index.rejections]

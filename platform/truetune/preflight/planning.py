@@ -1,0 +1,60 @@
+"""Makes every check that needs the tokens, and fills in the job's defaults. `check`, `train` and a Session share it."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from truetune.data.tokenize.cache import TokenCache
+from truetune.job.schema import Cluster, Job, Split
+from truetune.preflight.checked_data import CheckedData
+from truetune.preflight.data_checks import check_data
+from truetune.preflight.defaults import settle_defaults, small_pack_warnings
+from truetune.preflight.inputs import Inputs
+from truetune.preflight.model_info import ModelInfo
+
+if TYPE_CHECKING:
+    from truetune.preflight.memory import MemoryEstimate
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    """All that is known of a run before any weights load."""
+
+    inputs: Inputs
+    info: ModelInfo
+    data: CheckedData
+    job: Job  # with the defaults that follow from the model and the data
+    path_warnings: list[str]  # for each model that is known to take a slower forward pass; the workers repeat them
+
+    def on(self, cluster: Cluster) -> "PlannedRun":
+        """Returns the run with the workers and GPUs that it has been given."""
+        return replace(self, job=self.job.model_copy(update={"cluster": cluster}))
+
+    def warnings(self, on_gpus: bool) -> list[str]:
+        """Returns the warnings of the data and of the plan."""
+        of_packs = small_pack_warnings(self.inputs.job, self.info, self.data.training) if on_gpus else []
+        return [*self.data.warnings, *of_packs]
+
+    def memory(self) -> "MemoryEstimate":
+        from truetune.preflight.memory import MemoryEstimate  # it imports torch
+
+        return MemoryEstimate.of(self.job, self.info, self.data)
+
+
+def plan_run(inputs: Inputs, tables: Mapping[Split, Iterable[pa.Table]]) -> PlannedRun:
+    """Checks the job's data, given each split's token tables in file order, and returns the run as it will be."""
+    info = inputs.model_info()
+    data = check_data(inputs, info, tables)
+    path_warnings = []
+    for who, model in {"This model": info, "The teacher": info.teacher}.items():
+        if model and (obstacle := model.obstacle(data.longest)):
+            path_warnings.append(obstacle.warning(who, inputs.job.train.require_fast_path))  # which may raise
+    return PlannedRun(inputs, info, data, settle_defaults(inputs.job, info, data), path_warnings)
+
+
+def tokenise_here(inputs: Inputs) -> dict[Split, Iterator[pa.Table]]:
+    """Returns each split's token tables, which this process makes, or takes from the cache, as they are read."""
+    cache = TokenCache.of(inputs.model_info().tokenizer, inputs.job.data.cache)
+    return {split: cache.tables(manifests.chunks) for split, manifests in inputs.manifests.items()}

@@ -1,0 +1,58 @@
+"""What every worker of a run is told. It imports no torch, since processes that only pass it on unpickle it too."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from truetune.job.base_model import find_model
+from truetune.job.schema import Cluster, Source
+from truetune.preflight.planning import PlannedRun
+from truetune.preflight.tasks import RunTasks
+from truetune.runs.environment import Environment
+from truetune.runs.folder import RunFolder
+from truetune.train.config import TrainerConfig
+from truetune.train.selection import Criterion
+
+
+@dataclass(frozen=True)
+class SessionConfig:
+    trainer: TrainerConfig
+    cluster: Cluster  # with its workers and GPUs filled in
+    folder: RunFolder
+    tasks: RunTasks
+    has_val: bool  # if not, a sample of the train rows is measured in its place
+    # How many steps the "start" plan and the "val" plan have, if the loss needs the start's log-probabilities.
+    start_steps: tuple[int, int] | None = None
+    memory_advice: str | None = None  # for when a worker runs out of memory
+    cache_environments: Sequence[Environment] = ()  # those that the teacher cache was computed in
+
+    @staticmethod
+    def of(planned: PlannedRun) -> "SessionConfig":
+        """Returns the config of a run that has been put on record."""
+        inputs, job, data = planned.inputs, planned.job, planned.data
+        model = replace(inputs.base, trained_tokens=data.trained_tokens)
+        if job.model.from_scratch:  # its base is the random weights that `begin_run` has written
+            start = find_model(Source(name=str(inputs.folder.start), trust_remote_code=model.trust_remote_code))
+            model = replace(start, dtype=model.dtype)
+        trainer = TrainerConfig(
+            model=model,
+            lora=job.lora,
+            train=job.train,
+            objective_settings=job.objective_settings,
+            shard=job.cluster.shard,
+            total_steps=data.training.total_steps,
+            packs_per_step=data.training.packs_per_step,
+            longest=data.longest,
+            teacher=inputs.teacher,
+            top_k=data.caches["train"].format if data.caches else None,
+            task=data.policy_task,
+            criterion=Criterion.of(job),
+            functions=inputs.functions,
+            teacher_ends=data.teacher_ends,
+        )
+        start_steps = None
+        if data.needs_start_logprobs:
+            start_plan, _ = data.plans["start"]
+            start_steps = start_plan.total_steps, data.validation.total_steps
+        has_val = "val" in data.indexes
+        advice = planned.memory().advice()
+        return SessionConfig(trainer, job.cluster, inputs.folder, data.tasks, has_val, start_steps, advice)

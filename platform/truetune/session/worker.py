@@ -1,0 +1,237 @@
+"""One worker's part of a run, from the newest checkpoint to the trained weights' files.
+
+Ray's workers drive a `WorkerSession`, and `truetune.Session` is one that also does the driver's part:
+
+    for step in session.steps():
+        session.forward_backward(step)
+        session.optim_step()
+    history = session.ship()
+"""
+
+import resource
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
+
+from truetune.data.examples import Step
+from truetune.distributed.group import Group
+from truetune.evaluation.scoring.pool import Pool
+from truetune.model.device import choose_device
+from truetune.preflight.checked_data import PlanName
+from truetune.runs.checkpoints.best import go_back_to_kept, needed_checkpoint
+from truetune.runs.checkpoints.start_logprobs import StartLogprobs
+from truetune.runs.checkpoints.store import Checkpoints
+from truetune.runs.event_log import EventLog
+from truetune.runs.failure import translate_errors
+from truetune.runs.outputs.shipping import ship
+from truetune.runs.record import RunRecord, read_record
+from truetune.runs.results.row_losses import write_row_losses
+from truetune.runs.results.summary import Metrics, read_summary
+from truetune.runs.results.verdict import new_alarm
+from truetune.session.answering import log_samples, task_metrics
+from truetune.session.checkpointer import Checkpointer
+from truetune.session.config import SessionConfig
+from truetune.session.host import Host
+from truetune.session.loading import record_environment, with_models_here, with_scorers_here
+from truetune.storage.location import Location
+from truetune.train.build import build_trainer
+from truetune.train.loop import Loop, Report, validate
+from truetune.train.state import TrainState, load_adapter, load_state
+from truetune.train.torch_settings import torch_borrowed
+
+
+class WorkerSession:
+    """Trains a run that is on record. Every worker of the `group` makes one, and then makes the same calls."""
+
+    def __init__(self, config: SessionConfig, host: Host, group: Group, log: EventLog) -> None:
+        """Loads the model and the newest whole checkpoint. A finished run gets the weights that it kept."""
+        record = read_record(config.folder)
+        self._host, self._log, self._method = host, log, record.job.method
+        self._checkpoints = Checkpoints(config.folder, record.run_id)
+        self._was_finished = config.folder.summary.exists()
+        cluster, precision = config.cluster, config.trainer.train.precision
+        device, warnings = choose_device(
+            bool(cluster.gpus_per_worker), precision, record.device, cluster.cpus_per_worker
+        )
+        for warning in warnings:
+            log.warn(warning)
+        self._borrow_torch = partial(torch_borrowed, device, cluster.cpus_per_worker, config.trainer.train.exact)
+        with ExitStack() as resources, self._borrow_torch():
+            needs = partial(needed_checkpoint, self._checkpoints, config.trainer)
+            done = (
+                self._kept_step(config, group)
+                if self._was_finished
+                else self._checkpoints.newest(log.warn, group, needs)
+            )
+            config = replace(config, trainer=with_models_here(config.trainer, record, host, group))
+            self.config = with_scorers_here(config, resources.enter_context(closing(Pool())), device, host)
+            self.trainer, self.environment = build_trainer(
+                self.config.trainer, device, record.device or {}, log.warn, group
+            )
+            if record.pins.adapter:
+                load_adapter(self.trainer, config.folder.start_adapter.read_bytes())
+            if not self._was_finished:
+                self._begin(record, done)
+            self._start_logprobs = self._fill_start_logprobs()  # before a checkpoint changes the weights
+            self.state = load_state(self.trainer, self._checkpoints.path(done)) if done else TrainState()
+            self._checkpointer = resources.enter_context(self._new_checkpointer(self.state))
+            self._loop = Loop(
+                self.trainer,
+                self.state,
+                validation=lambda: self._checkpointer.between(self.planned_steps("val")),
+                on_report=self._report,
+                task_metrics=partial(task_metrics, self.config.tasks, self.trainer, config.folder),
+            )
+            self._resources = resources.pop_all()
+
+    def steps(self) -> Iterator[Step]:
+        """Yields the job's steps that are still to be taken, each with this worker's packs."""
+        if self._was_finished:
+            return
+        has_steps = self.state.step < self.trainer.total_steps
+        steps = self._loop.steps(self.planned_steps("train", self.state.step + 1) if has_steps else ())
+        while True:
+            with self._working():  # and not while the caller has the step
+                step = next(steps, None)
+            if step is None:
+                return
+            yield step
+
+    def forward_backward(self, step: Step) -> Metrics:
+        """Computes the step's gradient, and returns its `loss` and its other metrics."""
+        with self._working():
+            return self._method.shown(self._loop.forward_backward(step))
+
+    def optim_step(self, lr: float | None = None) -> Metrics:
+        """Updates the weights, then validates and saves if that is due. Returns the step's metrics."""
+        with self._working():
+            metrics = self._loop.optim_step(lr)
+            if not self.is_done:
+                self._checkpointer.save_or_stop()
+        return self._method.shown(metrics)
+
+    def evaluate(self) -> Metrics:
+        """Returns the `val_` metrics of the model as it is now. They stay out of the history, so they choose no step."""
+        with self._working():
+            return self._method.shown(self._measure())
+
+    def save(self) -> Location | None:
+        """Writes a checkpoint, waits for it, and returns its folder. Before the first step there is none."""
+        with self._working():
+            self._checkpointer.save()
+        return self._checkpoints.path(self.state.step) if self.state.step else None
+
+    @property
+    def is_done(self) -> bool:
+        """Whether the job's steps, or its patience, have run out."""
+        return self.state.step >= self.trainer.total_steps or self._loop.stops_early
+
+    def pause(self) -> Metrics:
+        """Saves, and returns the validation by which a sweep judges the run so far."""
+        state = self.state
+        with self._working():
+            self._loop.catch_up()
+            self._checkpointer.save()
+            metrics = next((each for each in state.history if each["step"] == state.step and "val_loss" in each), None)
+            if not metrics:
+                metrics = {"step": state.step, "epoch": state.epoch} | self._measure(keeps_answers=True)
+                if self.trainer.group.leads:
+                    self._log.measured(self._method.shown(metrics), self.config.has_val)
+        return metrics
+
+    def ship(self) -> list[Metrics]:
+        """Ends training, and writes the kept step's `adapter/` or `model/`. Returns the history for the summary."""
+        trainer, tasks = self.trainer, self.config.tasks
+        with self._working():
+            self._loop.end_epoch()
+            self._checkpointer.save()
+        if warning := self._loop.idle_warning:
+            self._log.warn(warning)
+        with self._borrow_torch(), translate_errors(self.config.folder, self.config.memory_advice):
+            kept = go_back_to_kept(trainer, self.state, self._checkpoints)
+            ending = {"kept_step": kept.step} | log_samples(tasks, trainer, self._log, "after")
+            self._log.write("trainer", "state_change", state="trained", peak_memory_mb=_peak_memory_mb())
+            validation = partial(self.planned_steps, "val")
+            as_saved = partial(task_metrics, tasks, trainer)
+            ending |= ship(trainer, self.config.trainer.model, kept, self._checkpoints, validation, as_saved)
+        return [*self.state.history, ending]
+
+    def close(self) -> None:
+        """Waits for a checkpoint that is being written, and ends the scorers' processes."""
+        self._resources.close()
+
+    def planned_steps(self, plan: PlanName, first: int = 1) -> Iterable[Step]:
+        """Returns this worker's share of a plan's steps from `first` on, with all that the loss needs of them."""
+        return self._start_logprobs[plan].attached(self._host.steps(plan, first))
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """Surrounds all work with the model: sets torch up for it, and turns its errors into advice."""
+        folder, advice = self.config.folder, self.config.memory_advice
+        with self._borrow_torch(), translate_errors(folder, advice), self._checkpointer.around_scorers():
+            yield
+
+    def _kept_step(self, config: SessionConfig, group: Group) -> int:
+        """Returns the step that a finished run has kept, or 0 if its checkpoint is gone or damaged."""
+        step = read_summary(config.folder)["kept_step"]
+        return 0 if self._checkpoints.faults(step, group) else step
+
+    def _begin(self, record: RunRecord, done: int) -> None:
+        """Records and logs the start of an attempt that goes on after the step `done`."""
+        group = self.trainer.group
+        record_environment(self.config, record, self.environment, done > 0, self._log, group)
+        if not done:
+            log_samples(self.config.tasks, self.trainer, self._log, "before")
+        elif group.leads:
+            self._log.write("checkpoint", "state_change", step=done, message=f"Resuming after step {done}.")
+        self._host.begin(done + 1)
+
+    def _fill_start_logprobs(self) -> dict[PlanName, StartLogprobs]:
+        """Loads or computes the log-probabilities of the model before step 1, if the loss needs them."""
+        train, val = (StartLogprobs(self.config.folder, self._checkpoints.run_id, name) for name in ("train", "val"))
+
+        def say(done: int, parts: int) -> None:
+            if done * 10 // parts > (done - 1) * 10 // parts:
+                self._log.write(
+                    "trainer", "state_change", message=f"Log-probabilities at the start: {done / parts:.0%}"
+                )
+
+        if self.config.start_steps:
+            train_steps, val_steps = self.config.start_steps
+            with self._new_checkpointer(TrainState()) as stops:  # at step 0 it saves nothing, but it heeds a stop
+                train.fill(self.trainer, train_steps, stops.between(self._host.steps("start")), say)
+                val.fill(self.trainer, val_steps, stops.between(self._host.steps("val")))
+        return {"train": train, "start": train, "val": val}
+
+    def _new_checkpointer(self, state: TrainState) -> closing[Checkpointer]:
+        timeout = self.config.cluster.timeout_minutes
+        return closing(Checkpointer(self.trainer, state, self._checkpoints, self._host, self._log, timeout))
+
+    def _measure(self, keeps_answers: bool = False) -> Metrics:
+        """Validates the model as it is, outside the history."""
+        folder = self.config.folder if keeps_answers else None
+        scores = partial(task_metrics, self.config.tasks, self.trainer, folder)
+        return validate(self.trainer, self.state.step, partial(self.planned_steps, "val"), scores)
+
+    def _report(self, report: Report) -> None:
+        """Writes what the loop has measured into the run's log and folder. The first worker does it for all."""
+        if not self.trainer.group.leads:
+            return
+        metrics = self._method.shown(report.metrics)
+        if report.kind == "validation":
+            self._log.measured(metrics, self.config.has_val)
+            write_row_losses(self.config.folder, self.state.step, report.losses)
+            if alarm := new_alarm(self.state.history, self._method):
+                self._log.warn(alarm)
+        elif report.kind == "training_step":
+            self._log.write("trainer", report.kind, **metrics, peak_memory_mb=_peak_memory_mb())
+        else:
+            self._log.write("trainer", report.kind, **metrics)
+        if report.answers:
+            self._log.write("model", "inference", step=self.state.step, answers=report.answers)
+
+
+def _peak_memory_mb() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // (2**20 if sys.platform == "darwin" else 2**10)

@@ -7,7 +7,7 @@ ON_OLDEST ?= cuda kernels distributed model losses train export job data cli tra
 SIDE_BY_SIDE := --numprocesses 2 --dist loadgroup
 export PATH := $(PATH):$(CURDIR)/.venv/programs/bin
 
-.PHONY: setup demo test test-all test-cuda test-oldest gpu-report lint bench bench-gpu bench-counts reference chaos several-nodes
+.PHONY: setup demo test test-all test-cuda test-oldest gpu-report lint bench bench-gpu bench-counts generated chaos several-nodes
 
 # Every install and download happens here, once.
 setup: $(READY)
@@ -64,7 +64,7 @@ bench-counts: setup
 	$(BIN)/python -m benchmarks.gpu_counts
 
 # The JSON Schema, the tables of keys and of families, and the list of what is public.
-reference: setup
+generated: setup
 	$(BIN)/python -m tools.key_tables
 	$(BIN)/python -m tools.surface
 	$(BIN)/python -m tools.family_table

@@ -1,4 +1,4 @@
-"""A snapshot of all that the docs let a user's program name. `make reference` writes it to surface.txt."""
+"""A snapshot of all that the docs let a user's program name. `make generated` writes it to surface.txt."""
 
 import inspect
 from pathlib import Path

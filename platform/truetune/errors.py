@@ -15,7 +15,17 @@ class TruetuneError(Exception):
 
 
 class InputError(TruetuneError):
-    """The input is wrong. The message names the place, the cause and the fix. Exit status 2."""
+    """The input is wrong. Exit status 2.
+
+    The message reads `place: problem. fix`. A caller that needs one of those parts reads its field, and never cuts
+    up the message. If only `problem` is given, it is the whole message, and names the place and the fix itself.
+    """
+
+    def __init__(self, problem: str, fix: str = "", place: str = "") -> None:
+        super().__init__(message_of(problem, fix, place))
+        self.problem = problem
+        self.fix = fix
+        self.place = place
 
 
 class ManifestError(InputError):
@@ -38,6 +48,12 @@ class Stopped(TruetuneError):
     """A signal ended the run, and nothing is wrong with it."""
 
 
+def message_of(problem: str, fix: str = "", place: str = "") -> str:
+    """Returns an error's message, `place: problem. fix`, without the parts that are empty."""
+    message = f"{place}: {problem}" if place else problem
+    return f"{message}. {fix}" if fix else message
+
+
 def quote(value: object, limit: int = 60) -> str:
     """Returns a user's value for a message: JSON, short, on one line, with no control codes."""
     text = json.dumps(value, ensure_ascii=False, default=str)
@@ -53,7 +69,7 @@ def printable(text: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     """Returns such as "1 row" or "1,200 rows"."""
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
@@ -72,7 +88,7 @@ def refusing(problem: str, fix: str, *kinds: type[Exception]) -> Iterator[None]:
     try:
         yield
     except kinds as error:
-        raise InputError(f"{problem} ({getattr(error, 'strerror', None) or first_line(error)}). {fix}") from None
+        raise InputError(f"{problem} ({getattr(error, 'strerror', None) or first_line(error)})", fix) from None
 
 
 @contextmanager
@@ -83,7 +99,7 @@ def refusing_model(name: str, problem: str, fix: str, allow: str = "pass --trust
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise InputError(f"{name} runs code of its own. Read it, then {allow}.") from None
-        raise InputError(f"{problem} ({first_line(error)}). {fix}") from None
+        raise InputError(f"{problem} ({first_line(error)})", fix) from None
 
 
 def require_extra(extra: str, package: str, purpose: str) -> None:

@@ -99,7 +99,7 @@ def train_beside_a_plain_loop(tmp_path, base, family, lora, **sections):
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_a_family(tmp_path, folder_of, family, lora):
     engine, changed = train_beside_a_plain_loop(tmp_path, folder_of(family), family, lora)
-    assert family_table.documented()[family] == family_table.row_of(engine), "Run `make reference`."
+    assert family_table.documented()[family] == family_table.row_of(engine), "Run `make generated`."
     assert engine.environment["fallbacks"] == ""
     assert changed and not any(map(NOT_TEXT.search, changed))
     assert not any(map(NOT_TEXT.search, engine.trainer.model.trained))

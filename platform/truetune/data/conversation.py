@@ -96,10 +96,10 @@ def _message(given: Any, where: str) -> Message:
 
 def _call(call: Any, where: str) -> dict[str, Any]:
     function = _function(call, where)
-    for key in function.keys() - {"name", "arguments", "id", "type"}:
-        raise RowError(f'{where} has the unknown field {quote(key)}. A function has a "name" and "arguments".')
-    for key in call.keys() & {"arguments", "parameters", "args"}:
-        raise RowError(f"{where} has {key} beside its function. Move it into function.arguments.")
+    if unknown := function.keys() - {"name", "arguments", "id", "type"}:
+        raise RowError(f'{where} has the unknown field {quote(min(unknown))}. A function has a "name" and "arguments".')
+    if misplaced := call.keys() & {"arguments", "parameters", "args"}:
+        raise RowError(f"{where} has {min(misplaced)} beside its function. Move it into function.arguments.")
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):  # as OpenAI's files have them; a template would quote them a second time
         try:

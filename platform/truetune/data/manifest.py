@@ -66,7 +66,8 @@ class Manifests:
     each: tuple[Manifest, ...]
 
     def __str__(self) -> str:
-        return self.each[0].path + f" and {len(self.each) - 1} more" * (len(self.each) > 1)
+        first, *others = self.each
+        return f"{first.path} and {len(others)} more" if others else first.path
 
     @property
     def chunks(self) -> list[Chunk]:

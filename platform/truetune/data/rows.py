@@ -119,8 +119,11 @@ def _answered(row: dict[str, Any], name: str) -> Conversation:
 def _required(row: dict[str, Any], name: str) -> Any:
     if name not in row:
         version = row.get("schema_version") or next((kind for key, kind in _TELLING.items() if key in row), PAIR)
-        fix = " `truetune data import` makes a manifest of another file." * (name == "schema_version")
-        fix += f' For a prompt alone, the schema_version is "{PROMPT}".' * (name == "target")
+        fix = ""
+        if name == "schema_version":
+            fix = " `truetune data import` makes a manifest of another file."
+        elif name == "target":
+            fix = f' For a prompt alone, the schema_version is "{PROMPT}".'
         raise RowError(
             f'the field "{name}" is missing. A row needs "schema_version": "{version}", {NEEDS[version]}.{fix}'
         )

@@ -5,14 +5,26 @@ import math
 from collections import Counter
 from typing import Any, NoReturn
 
-from truetune.errors import quote
+from truetune.errors import ManifestError, message_of, quote
 
 MAX_DEPTH = 64
 TOO_DEEP = f"the row is nested over {MAX_DEPTH} deep, the limit. Flatten it."
 
 
 class RowError(Exception):
-    """An invalid row. The message gives the cause and the fix; the caller adds the file and the line."""
+    """An invalid row. The message reads `problem. fix`; the caller adds the file and the line.
+
+    If only `problem` is given, it is the whole message, and says the fix itself.
+    """
+
+    def __init__(self, problem: str, fix: str = "") -> None:
+        super().__init__(message_of(problem, fix))
+        self.problem = problem
+        self.fix = fix
+
+    def at(self, place: str) -> ManifestError:
+        """Returns the error for the user, given the row's place, such as `train.jsonl line 41`."""
+        return ManifestError(self.problem, self.fix, place)
 
 
 def parse_object(line: bytes) -> dict[str, Any]:

@@ -15,9 +15,18 @@ from truetune.job.schema import Model, Source
 from truetune.storage.location import AnyPath, locate
 
 
-def find_model(model: Source, section: str = "model") -> ModelFiles:
-    """Resolves the revision and fetches everything but the weights."""
+def find_model(
+    model: Source, section: str = "model", *, name_setting: str | None = None, revision_setting: str | None = None
+) -> ModelFiles:
+    """Resolves a model's revision and fetches everything but its weights.
+
+    Errors name the `section`'s keys, such as `model.name` and `model.revision`. If the user gave the model in another
+    way, `name_setting` and `revision_setting` say what to call those instead, such as `--base-model`.
+    """
     base = ModelFiles(model.name, model.revision, Path(), model.trust_remote_code, section, quantize=model.quantize)
+    base = replace(
+        base, name_setting=name_setting or f"{section}.name", revision_setting=revision_setting or f"{section}.revision"
+    )
     if isinstance(model, Model):
         template = model.chat_template and _find_template(model.chat_template)
         base = replace(base, has_weights=not model.from_scratch, new_tokens=tuple(model.new_tokens), dtype=model.dtype)
@@ -26,7 +35,7 @@ def find_model(model: Source, section: str = "model") -> ModelFiles:
     if "://" in model.name or folder.is_dir():
         if not (folder / "config.json").is_file():
             raise InputError(
-                f"{section}.name: the folder {folder} has no config.json. Name a folder that transformers' "
+                f"{base.name_setting}: the folder {folder} has no config.json. Name a folder that transformers' "
                 "save_pretrained wrote, such as a run's model/."
             )
         if base.has_weights:
@@ -43,11 +52,10 @@ def _find_template(name: str) -> str:
     if not names_a_model(name):
         return read_template(name)
     try:
-        lender = find_model(Model(name=name, from_scratch=True))  # which needs no weights
+        # With from_scratch, the model needs no weights.
+        lender = find_model(Model(name=name, from_scratch=True), name_setting="model.chat_template")
     except (InputError, StorageError) as error:
-        raise type(error)(
-            f"{error} Or name chatml, plain or a .jinja file.".replace("model.name", "model.chat_template", 1)
-        ) from None
+        raise type(error)(f"{error} Or name chatml, plain or a .jinja file.") from None
     if not (template := template_in(lender.folder)):
         raise InputError(f"model.chat_template: {quote(name, 300)} has no chat template. Name a model that has one.")
     return template
@@ -68,11 +76,8 @@ def fetch_weights(base: ModelFiles) -> None:
 
 def fetch_adapter(name: str) -> Path:
     """Downloads an adapter from the hub, and returns its folder."""
-    adapter = ModelFiles(name, None, Path(), section="adapter")
-    try:
-        return download_matching(adapter, [*SMALL_FILES, "adapter_model.safetensors"])
-    except (InputError, StorageError) as error:
-        raise type(error)(str(error).replace("adapter.name", "--adapters", 1)) from None
+    adapter = ModelFiles(name, None, Path(), section="adapter", name_setting="--adapters")
+    return download_matching(adapter, [*SMALL_FILES, "adapter_model.safetensors"])
 
 
 def is_hub_adapter(name: str) -> bool:
@@ -95,6 +100,6 @@ def _require_weights(base: ModelFiles, folder: AnyPath) -> None:
     if not any(folder.glob(WEIGHT_FILES[0])):
         anew = " To train it from its config, set model.from_scratch to true." if base.section == "model" else ""
         raise InputError(
-            f"{base.section}.name: {base.name} has no model.safetensors, and pickled weights aren't loaded. "
+            f"{base.name_setting}: {base.name} has no model.safetensors, and pickled weights aren't loaded. "
             f"Save it again with transformers' save_pretrained and name that folder.{anew}"
         )

@@ -18,6 +18,7 @@ MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
 MAX_VALUES = 10_000
 MERGE = "tag:yaml.org,2002:merge"  # of `<<`, which takes in the keys of other sections
+UNDEFINED_ALIAS = "found undefined alias"  # how ruamel.yaml's message starts; the alias's name follows
 
 Key = tuple[str, ...]
 
@@ -46,7 +47,11 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path} line {line}: the bytes aren't UTF-8. Save the file as UTF-8.") from None
 
 
-def parse(text: str, source: str) -> Document:
+def parse(text: str, source: str, may_hold_secrets: bool = False) -> Document:
+    """Returns the YAML's values and their places. `source` is what errors call the text.
+
+    YAML takes a password that starts with a star for an alias. If the text `may_hold_secrets`, errors name no alias.
+    """
     nodes: dict[Key, tuple[Any, Any]] = {}
     count = 0
     too_large = InputError(
@@ -87,8 +92,11 @@ def parse(text: str, source: str) -> Document:
     except RecursionError:
         raise too_large from None
     except MarkedYAMLError as error:
+        problem = error.problem
+        if may_hold_secrets and problem.startswith(UNDEFINED_ALIAS):
+            problem = UNDEFINED_ALIAS
         raise InputError(
-            f"{source} line {error.problem_mark.line + 1}: not valid YAML ({error.problem}). "
+            f"{source} line {error.problem_mark.line + 1}: not valid YAML ({problem}). "
             "Indent with spaces, and put quotes around a value that holds a colon or a bracket."
         ) from None
     except YAMLError as error:

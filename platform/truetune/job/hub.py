@@ -96,8 +96,8 @@ def _matching(names: list[str], patterns: list[str]) -> list[str]:
 
 
 def _ask(base: ModelFiles, request: Callable[[], T], retries: bool = True) -> T:
-    where = f"{base.section}.name: {quote(base.name, 300)}"
-    return ask_hub(Repository(base.name, base.revision, where, f"{base.section}.revision"), request, retries)
+    where = f"{base.name_setting}: {quote(base.name, 300)}"
+    return ask_hub(Repository(base.name, base.revision, where, base.revision_setting), request, retries)
 
 
 def ask_hub(asked: Repository, request: Callable[[], T], retries: bool = True) -> T:

@@ -15,7 +15,7 @@ class ModelFiles:
     revision: str | None  # the hub's commit; None for a folder
     folder: Path  # on this machine; holds the config and the tokenizer, and the weights after `fetch_weights`
     trust_remote_code: bool = False
-    section: str = "model"  # of the job file, for messages
+    section: str = "model"  # of the job file
     has_weights: bool = True  # False if only its config and tokenizer are used
     chat_template: str | None = None  # the text of one that the job names in place of the tokenizer's own
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict, hash=False)
@@ -25,11 +25,14 @@ class ModelFiles:
     # A resumed run's own LoRA targets, which go to PEFT unchanged, if they aren't those that `lora` gives today.
     peft_targets: str | list[str] | None = field(default=None, hash=False)
     quantize: str | None = None  # the format that its frozen linear layers are held in
+    # What messages call the job's keys, or the command's arguments, that gave the name and the revision.
+    name_setting: str = field(default="model.name", compare=False)
+    revision_setting: str = field(default="model.revision", compare=False)
 
     @property
     def patterns(self) -> list[str]:
         """The files that can affect training."""
-        return SMALL_FILES + WEIGHT_FILES * self.has_weights
+        return SMALL_FILES + WEIGHT_FILES if self.has_weights else SMALL_FILES
 
 
 def public_name(name: str) -> str:

@@ -1,4 +1,4 @@
-"""What a command learns of the models that it is to ask, and of its rows, before it loads any weights."""
+"""Finds the models that a command is to ask, and checks the rows against each, before any weights are loaded."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,6 +9,7 @@ from truetune.data.manifest import Chunk, Manifest, open_manifest
 from truetune.data.prompting import Prompting, prompting_in
 from truetune.data.rows import Row, parse_row
 from truetune.data.strict_json import RowError
+from truetune.data.tokenize.chat_template import ChatTemplateError
 from truetune.data.tokenize.question import Question
 from truetune.errors import InputError, ManifestError
 from truetune.evaluation.evaluator import Candidate, encode
@@ -25,6 +26,7 @@ from truetune.preflight.named_models import find_named, run_of
 
 
 def open_unpinned(path: str) -> Manifest:
+    """Opens the manifest that `--data` names. It has no pin, so it is hashed as it is now."""
     try:
         return open_manifest("val", ManifestPin(path=path, sha256=hash_file(manifest_at(path))), None)
     except OSError as error:
@@ -32,17 +34,21 @@ def open_unpinned(path: str) -> Manifest:
 
 
 def rows_of(chunks: Sequence[Chunk]) -> Iterator[tuple[str, Row]]:
-    """Yields each row, held out or not, with its place."""
+    """Yields the place, such as `test.jsonl line 3`, and the row of each line. Held-out rows aren't refused."""
     for chunk in chunks:
         for number, line in enumerate(chunk.lines(), chunk.first_line):
+            place = f"{chunk.path} line {number}"
             try:
-                yield f"{chunk.path} line {number}", parse_row(line, None)
+                yield place, parse_row(line, None)
             except RowError as error:
-                raise ManifestError(f"{chunk.path} line {number}: {error}") from None
+                raise error.at(place) from None
 
 
 def saved_prompting(name: str, files: ModelFiles) -> Prompting | None:
-    """Returns how a MODEL argument was trained to be asked. A run of an earlier release has that only in its record."""
+    """Returns how the model that a MODEL argument names was trained to be asked, or None if that is unknown.
+
+    It is read from the model's files. A run of an earlier release has it only in the run's record.
+    """
     record = run_of(name)
     return prompting_in(files.folder) or (record.prompting if record else None)
 
@@ -50,64 +56,91 @@ def saved_prompting(name: str, files: ModelFiles) -> Prompting | None:
 def find_candidates(
     names: Sequence[str], scorers: Scorers, chat_template: str | None, trust_remote_code: bool, copies: ExitStack
 ) -> list[Candidate]:
-    """Returns the models. Each is prompted as it was trained; one from no run, as the first trained one was."""
-    found, records = [find_named(name, trust_remote_code, copies) for name in names], list(map(run_of, names))
-    promptings = list(map(saved_prompting, names, found))
+    """Returns a candidate for each MODEL argument, with the tokenizer and the stop tokens to ask it with.
+
+    A model that a run made is asked as it was trained. Any other model is asked as the first trained model in `names`
+    is, so that their scores can be compared. `copies` keeps the temporary folders of merged adapters.
+    """
+    found = [find_named(name, trust_remote_code, copies) for name in names]
+    records = [run_of(name) for name in names]
+    promptings = [saved_prompting(name, files) for name, files in zip(names, found, strict=True)]
+    first_record = next(filter(None, records), None)
+    first_prompting = next(filter(None, promptings), None)
+    template = chat_template and read_template(chat_template)
     candidates = []
-    for name, files, record, own in zip(names, found, records, promptings, strict=True):
-        run, prompting = record or next(filter(None, records), None), own or next(filter(None, promptings), None)
-        files = replace(files, section="MODEL", chat_template=chat_template and read_template(chat_template))
-        max_seq_len = (run.job.data if run else Data.model_construct()).max_seq_len
-        try:
-            info = read_model_info(replace(files, new_tokens=tuple(own.new_tokens) if own else ()), max_seq_len)
-        except InputError as error:
-            raise InputError(str(error).replace("MODEL.name", "MODEL", 1)) from None
+    for name, files, own_record, own_prompting in zip(names, found, records, promptings, strict=True):
+        record = own_record or first_record
+        prompting = own_prompting or first_prompting
+        files = replace(files, section="MODEL", chat_template=template)
+        max_seq_len = (record.job.data if record else Data.model_construct()).max_seq_len
+        new_tokens = tuple(own_prompting.new_tokens) if own_prompting else ()
+        info = read_model_info(replace(files, new_tokens=new_tokens), max_seq_len)
         tokenizer = replace(info.tokenizer, whole_pairs=prompting is None or prompting.pair_tokens == "whole")
         candidates.append(Candidate(name, files, Task(tokenizer, info.all_stops, info.context, 0, scorers)))
-    for lender, lent in zip(candidates, promptings, strict=True):
-        if lent and lender.task.tokenizer.template:
-            is_chosen = lent.replaces_template or lent.chat_template_kwargs
-            return [
-                each if own or (each.task.tokenizer.template and not is_chosen) else _with_template(each, lender.task)
-                for each, own in zip(candidates, promptings, strict=True)
-            ]
-    return candidates
+    return _share_template(candidates, promptings)
+
+
+def _share_template(candidates: list[Candidate], promptings: Sequence[Prompting | None]) -> list[Candidate]:
+    """Returns the candidates, with the first trained model's chat template given to models that no run made.
+
+    Such a model keeps a template of its own, unless the trained model's job chose a template or its arguments.
+    """
+    pairs = list(zip(candidates, promptings, strict=True))
+    lenders = [(each.task, prompting) for each, prompting in pairs if prompting and each.task.tokenizer.template]
+    if not lenders:
+        return candidates
+    lender, lenders_prompting = lenders[0]
+    job_chose_template = lenders_prompting.replaces_template or lenders_prompting.chat_template_kwargs
+    shared = []
+    for candidate, prompting in pairs:
+        keeps_its_own = prompting or (candidate.task.tokenizer.template and not job_chose_template)
+        shared.append(candidate if keeps_its_own else _with_template(candidate, lender))
+    return shared
 
 
 def _with_template(candidate: Candidate, lender: Task) -> Candidate:
-    """Returns the model with a run's chat template, if the run's tokenizer is its own or grew from it."""
-    own = candidate.task.tokenizer
-    if not own.backend.get_vocab().items() <= lender.tokenizer.backend.get_vocab().items():
+    """Returns the candidate with the lender's chat template and stop tokens.
+
+    The candidate is unchanged unless each of its tokens has the same id in the lender's tokenizer.
+    """
+    tokenizer = candidate.task.tokenizer
+    if not tokenizer.backend.get_vocab().items() <= lender.tokenizer.backend.get_vocab().items():
         return candidate
     stops = tuple(dict.fromkeys(candidate.task.stops + lender.stops))
-    task = replace(candidate.task, tokenizer=replace(own, template=lender.tokenizer.template), stops=stops)
+    task = replace(candidate.task, tokenizer=replace(tokenizer, template=lender.tokenizer.template), stops=stops)
     return replace(candidate, task=task)
 
 
 def check_rows(
     candidate: Candidate, rows: Iterable[tuple[str, Row]], max_new_tokens: int | None, answers: bool
 ) -> Candidate:
-    """Raises for a row that the model can't be scored on. Returns the candidate with its lengths filled in."""
-    task, longest, longest_target, ids = candidate.task, 0, 0, dict[str, str]()
+    """Checks that the model can be scored on every row, and returns the candidate with its lengths filled in.
+
+    The lengths are those of the longest example and of the longest answer allowed. `rows` are as `rows_of` yields
+    them. `answers` says whether the model will write answers, or only have its loss measured.
+    """
+    task = candidate.task
+    longest = longest_target = 0
+    place_of_id: dict[str, str] = {}
 
     def questions() -> Iterator[Question]:
         nonlocal longest, longest_target
-        for where, row in rows:
-            if (first := ids.setdefault(row.id, where)) != where:
-                raise ManifestError(f"{where}: its id is already on {first}. Give each row its own id.")
+        for place, row in rows:
+            if (first := place_of_id.setdefault(row.id, place)) != place:
+                raise ManifestError(f"its id is already on {first}", "Give each row its own id.", place)
             try:
                 examples, question = encode(row, task)
             except RowError as error:
-                message = str(error).replace("model.chat_template", "--chat-template")
-                raise ManifestError(f"{where}: for {candidate.name}, {message}") from None
+                fix = error.fix_with("--chat-template") if isinstance(error, ChatTemplateError) else error.fix
+                raise ManifestError(f"for {candidate.name}, {error.problem}", fix, place) from None
             if not (examples or answers):
-                raise InputError(f"{where}: the row is a prompt alone, which has no loss. Add a --metric, or --output.")
+                raise InputError("the row is a prompt alone, which has no loss", "Add a --metric, or --output.", place)
             longest = max(longest, len(question.prompt) + 1, *(len(example.tokens) for example in examples))
             longest_target = max(longest_target, len(question.target))
             yield question
 
     unread = questions()
     task.check(unread)
-    deque(unread, maxlen=0)  # with no scorers, that has read none
+    deque(unread, maxlen=0)  # reads the rest: a task with no scorers reads no question
     room = (max_new_tokens or usual_room([longest_target])) if answers else 0
     return replace(candidate, task=replace(task, max_new_tokens=room), longest=longest)

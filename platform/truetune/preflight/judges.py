@@ -12,7 +12,10 @@ from truetune.storage.location import locate
 
 
 def with_its_folder(judge: Judge) -> Judge:
-    """Returns the settings with a run's model folder in place of the run, if the judge is one."""
+    """Returns a judge's settings, with `model` changed to the run's model folder if it names a run.
+
+    Raises if it names an adapter, or a run that has only an adapter.
+    """
     if judge.url:
         return judge
     path = locate(judge.model)
@@ -28,7 +31,10 @@ def with_its_folder(judge: Judge) -> Judge:
 
 
 def find_judge(job: Job, memo: Memo) -> tuple[Job, JudgeScorer | None]:
-    """Returns the job with the commit of a judge from the hub filled in, and the judge if the job uses one."""
+    """Returns the job, and the scorer for its judge, or None for the scorer if the job uses no judge.
+
+    If the judge is a model on the hub, the returned job has its commit in `scoring.judge.revision`.
+    """
     if not (job.scoring.judge and job.uses_judge):
         return job, None
     judge = memo.get("judge", JudgeScorer.of, with_its_folder(job.scoring.judge))

@@ -16,23 +16,28 @@ from truetune.storage.location import locate
 
 @dataclass(frozen=True)
 class TrainedPrompts:
-    hashes: set[bytes]
-    warnings: list[str]  # of runs whose data can't be read any more
+    """The prompts that some models were trained on."""
+
+    hashes: set[bytes]  # the `prompt_hash` of each
+    warnings: list[str]  # one for each run whose data can't be read any more
 
 
 def starts_of(job: Job) -> list[str]:
-    """Returns the names of the model and of any adapter that a job goes on from."""
+    """Returns the names of the model and of any adapter that a job starts from. A job from scratch has none."""
     return [] if job.model.from_scratch else [name for name in (job.model.name, job.model.adapter) if name]
 
 
 def prompts_in(job: Job, split: Split) -> Iterator[bytes]:
-    """Yields the hash of each prompt in a split of a recorded job's data. Raises if that is gone or has changed."""
+    """Yields the hash of each prompt in a split of a job's data. Raises if a manifest is gone or has changed."""
     for pin in job.data.splits.get(split, {}).values():
         yield from (prompt_hash(row) for _, row in rows_of(open_manifest(split, pin, None).chunks))
 
 
 def trained_prompts(models: Sequence[str]) -> TrainedPrompts:
-    """Reads the training data of every run behind the models. A model that no run made adds nothing."""
+    """Returns the training prompts of the runs that made the models, and of the runs that those started from.
+
+    A model that no run made adds no prompts.
+    """
     found = TrainedPrompts(set(), [])
     for name, job in _jobs_behind(models, set()):
         try:
@@ -45,15 +50,20 @@ def trained_prompts(models: Sequence[str]) -> TrainedPrompts:
 
 
 def _jobs_behind(models: Sequence[str], visited: set[str]) -> Iterator[tuple[str, Job]]:
+    """Yields the name and the job of each run that led to the models. `visited` collects the ids of runs yielded."""
     for name in models:
         if (record := _record_of(name)) and record.run_id not in visited:
             visited.add(record.run_id)
-            yield name, (job := recorded_job(record))
+            job = recorded_job(record)
+            yield name, job
             yield from _jobs_behind(starts_of(job), visited)
 
 
 def _record_of(name: str) -> RunRecord | None:
-    """As `run_of`, but the name may also be a checkpoint or an unfinished run, as model.adapter may."""
+    """Returns the record of the run that `name` points to, or None if it points to no run.
+
+    Unlike `run_of`, it also takes a checkpoint or an unfinished run, since model.adapter may name either.
+    """
     path = locate(name).absolute()
     run = run_folder_of(str(path.parent.parent) if path.parent.name == "checkpoints" else name)
     return read_record(run) if run else None

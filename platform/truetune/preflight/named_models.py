@@ -21,14 +21,19 @@ from truetune.storage.location import locate
 
 
 def run_folder_of(name: str) -> RunFolder | None:
-    """Returns the run that a name is, or whose model or adapter it is."""
+    """Returns the folder of the run that `name` points to, directly or by its model/ or adapter/; otherwise None."""
     path = locate(name)
-    places = [run_named(path), *([RunFolder(path.parent)] if path.name in ("model", "adapter") else [])]
-    return next((run for run in places if run.record.is_file()), None)
+    runs = [run_named(path)]
+    if path.name in ("model", "adapter"):
+        runs.append(RunFolder(path.parent))
+    return next((run for run in runs if run.record.is_file()), None)
 
 
 def run_of(name: str) -> RunRecord | None:
-    """Returns that run's record. A run that is named itself must be finished."""
+    """Returns the record of the run that `name` points to, or None if it points to no run.
+
+    Raises if `name` is the run's own folder, and the run hasn't finished.
+    """
     if not (run := run_folder_of(name)):
         return None
     return read_record(run) if run.path == locate(name).parent else finished_record(run)
@@ -40,8 +45,9 @@ def find_named(name: str, trust_remote_code: bool, copies: ExitStack, revision: 
     dtype: str | None = "F32"
     if (run := run_named(path)).record.is_file():
         record = finished_record(run)
-        path = run.model if "model" in record.outputs else run.adapter  # as of a sweep's other trials
-        name, dtype = str(path), SHORT_NAMES.get(record.saved_dtype or "")
+        path = run.model if "model" in record.outputs else run.adapter  # a sweep merges only its best trial
+        name = str(path)
+        dtype = SHORT_NAMES.get(record.saved_dtype or "")
     if (path / CONFIG).is_file() or (path.is_local and not path.exists() and is_hub_adapter(name)):
         from truetune.export.merge.merging import check_merge
         from truetune.export.merge.writing import write_merge
@@ -59,38 +65,45 @@ def find_named(name: str, trust_remote_code: bool, copies: ExitStack, revision: 
 
 
 def refuse_another_base(base: ModelFiles, adapters: Sequence[str]) -> None:
-    """Raises if one of the adapters is a run's, and that run trained on other files than the base's.
+    """Raises if a run trained one of the adapters on a model whose files differ from those of `base`.
 
-    A later adapter may also have been trained on the model of an earlier one's run.
+    An adapter may also have been trained on the merged model of a run that is earlier in `adapters`.
     """
     records = {name: record for name in adapters if (record := run_of(name))}
-    known = [hash_model(base)] if records else []
+    allowed_bases = [hash_model(base)] if records else []
     for name, record in records.items():
-        faults = [_first_difference(record.pins.model.files, files) for files in known]
-        if all(faults):
+        differences = [_first_difference(record.pins.model.files, files) for files in allowed_bases]
+        if all(differences):
             raise InputError(
-                f"{name}: was trained on {record.pins.model.name}, whose {faults[0]} is not that of {base.name}. "
-                "Name the base that it was trained on; or, to put it on another, copy its adapter out of the run."
+                f"{name}: was trained on {record.pins.model.name}, whose {differences[0]} is not that of "
+                f"{base.name}. Name the base that it was trained on; or, to put it on another, copy its adapter out "
+                "of the run."
             )
-        known += [record.outputs["model"]] if "model" in record.outputs else []
+        if "model" in record.outputs:
+            allowed_bases.append(record.outputs["model"])
 
 
 def _first_difference(recorded: dict[str, str], found: dict[str, str]) -> str | None:
-    """Returns a file that differs. A copy of a model may lack a small file that the original had, but no weights."""
-    telling = (name for name in recorded if name in found or name.endswith(".safetensors"))
-    return next((name for name in telling if found.get(name) != recorded[name]), None)
+    """Returns the name of the first file whose recorded hash isn't the one found, or None if all agree.
+
+    A missing file is a difference only if it holds weights: a copy of a model may lack a small file.
+    """
+    compared = (name for name in recorded if name in found or name.endswith(".safetensors"))
+    return next((name for name in compared if found.get(name) != recorded[name]), None)
 
 
 def find_base(name: str, revision: str | None, trust_remote_code: bool, argument: str) -> ModelFiles:
-    """Returns a base model's files, with its weights fetched. An error names the command's `argument`."""
+    """Returns a base model's files, with its weights fetched. `argument` is what errors call the model's name."""
     try:
-        base = find_model(Source(name=name, revision=revision, trust_remote_code=trust_remote_code), "base")
+        source = Source(name=name, revision=revision, trust_remote_code=trust_remote_code)
+        base = find_model(source, "base", name_setting=argument, revision_setting="--revision")
         fetch_weights(base)
     except ValidationError as errors:
-        raise InputError(f"{argument}: {errors.errors()[0]['msg'].removeprefix('Value error, ')}.") from None
-    except (InputError, StorageError) as error:  # it names a job file's keys, and not the command's arguments
-        message = str(error).replace("base.name", argument, 1).replace("base.revision", "--revision", 1)
-        raise InputError(message) from None
+        first = errors.errors()[0]
+        problem = first.get("ctx", {}).get("error", first["msg"])  # our validator's own error, or else pydantic's
+        raise InputError(f"{argument}: {problem}.") from None
+    except StorageError as error:
+        raise InputError(str(error)) from None
     return base
 
 
@@ -99,7 +112,8 @@ def find_adapter(name: str, copies: ExitStack) -> Adapter:
     folder = locate(name)
     run = run_named(folder)
     if run.record.is_file():
-        folder, recorded = run.adapter, finished_record(run).outputs.get("adapter")
+        folder = run.adapter
+        recorded = finished_record(run).outputs.get("adapter")
         if not recorded:
             raise InputError(
                 f"{name}: the run trained every weight, so it has no adapter. Its model is in {run.model}."

@@ -16,18 +16,22 @@ from truetune.data.tokenize.chat_template import TODAY, ChatTemplate
 from truetune.job.schema import Job
 from truetune.storage.location import Location
 
-READ_ROWS = 200  # evenly spaced
+READ_ROWS = 200  # how many rows of a manifest are looked at
 
 
 def prompting_of(job: Job, train: SplitIndex, template: ChatTemplate | None = None) -> Prompting:
-    """Returns how the job's model is to be asked. `template` is the chat template that it trains under."""
+    """Returns how the job's model is to be asked. `template` is the chat template that it trains under.
+
+    A system prompt or a list of tools that most of the sampled conversations share becomes the model's default. If
+    most have one but they share none, it is listed as `varying`.
+    """
     is_chat = CHAT in train.kinds
     positions = evenly_spaced(train.examples, READ_ROWS).rows.tolist() if is_chat or job.data.prompt_template else []
     rows = list(train.rows_at(sorted({train.row_of(position) for position in positions})))
     settings = [settings_of(row.conversation) for row in rows if row.conversation]
-    found = {name: [each[name] for each in settings] for name in ("system", "tools")}
-    shared = {name: _majority(values) for name, values in found.items()}
-    varying = [name for name, values in found.items() if not shared[name] and 2 * values.count(None) < len(values)]
+    values_of = {name: [each[name] for each in settings] for name in ("system", "tools")}
+    shared = {name: _majority(values) for name, values in values_of.items()}
+    varying = [name for name, values in values_of.items() if not shared[name] and 2 * values.count(None) < len(values)]
     writes_date = template and any("strftime_now" in source for source in template.sources.values())
     return Prompting.model_validate(
         {
@@ -50,20 +54,27 @@ def prompting_of(job: Job, train: SplitIndex, template: ChatTemplate | None = No
 def settings_of(chat: Conversation) -> dict[str, Any]:
     """Returns a conversation's `system` prompt and its `tools`. Either may be None."""
     first = chat.messages[0]
-    return {"system": first["content"] or None if first["role"] == "system" else None, "tools": chat.tools}
+    system = first["content"] if first["role"] == "system" else None
+    return {"system": system or None, "tools": chat.tools}
 
 
 def sample_conversation(manifest: Location, prompting: Prompting) -> Conversation | None:
-    """Returns a manifest's first conversation that has all that varied in training, or else its first of any kind."""
+    """Returns a conversation from a manifest's first rows to take a system prompt and tools from, or None.
+
+    It is the first that has every setting in `prompting.varying`, or else simply the first.
+    """
     with manifest.open("rb") as file:
         rows = [parse_row(line.removeprefix(codecs.BOM_UTF8), None) for line in islice(file, READ_ROWS)]
     chats = [row.conversation for row in rows if row.conversation]
-    whole = [chat for chat in chats if all(settings_of(chat)[name] for name in prompting.varying)]
-    return next(iter(whole or chats), None)
+    complete = [chat for chat in chats if all(settings_of(chat)[name] for name in prompting.varying)]
+    return next(iter(complete or chats), None)
 
 
 def _literal_braces(template: str, rows: list[Row]) -> list[str]:
-    """Returns what a prompt's template has in braces and most prompts have too, which therefore is no field."""
+    """Returns the parts of a prompt template that look like a `{field}` but are literal text.
+
+    A part is literal if most of the rows' prompts still hold it, braces and all.
+    """
     prompts = [
         " ".join(message["content"] for message in row.conversation.messages) if row.conversation else row.prompt or ""
         for row in rows

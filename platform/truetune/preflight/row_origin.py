@@ -1,4 +1,4 @@
-"""Tells what the rows of `truetune eval` are to a run, so that only rows that are new to it are called test rows."""
+"""Tells whether the rows of `truetune eval` were in a run's data, so that only new rows are called test rows."""
 
 from truetune.data.tokenize.tables import prompt_hash
 from truetune.errors import ManifestError
@@ -8,26 +8,29 @@ from truetune.preflight.seen_rows import ChosenRows
 from truetune.runs.record import RunRecord
 from truetune.runs.verification import recorded_job
 
-CHANCE_OVERLAP = 0.05  # a test set may share so many of its prompts with the validation set, as public ones do
+CHANCE_OVERLAP = 0.05  # the share of a test set's prompts that may be validation prompts too, as in public sets
 
 
 def origin_of(rows: ChosenRows, record: RunRecord) -> str:
-    """Returns `test`, `val` or `train`; `mixed` for rows of several kinds; `unchecked` if the run's data is gone."""
+    """Returns which split of the run's data the rows came from: `train`, `val`, or `test` if from neither.
+
+    It returns `mixed` for rows of several origins, and `unchecked` if the run's data is gone or has changed.
+    """
     for name, pin in record.pins.manifests.items():
-        if pin.sha256 == rows.manifest.sha256:  # training's come first
+        if pin.sha256 == rows.manifest.sha256:  # the training manifests are listed first, so they win
             return name.partition(".")[0]
     prompts = [prompt_hash(row) for _, row in rows]
     try:
         may_be_trained_on = rows.seen > len(rows.left_out) or rows.warnings
-        trained_on = _share_in(record, "train", prompts) if may_be_trained_on else 0
-        validated_on = _share_in(record, "val", prompts)
+        train_share = _share_in(record, "train", prompts) if may_be_trained_on else 0
+        val_share = _share_in(record, "val", prompts)
     except ManifestError:  # a run refuses rows that are marked as test rows, so those can't have been in its data
         return "test" if all(row.metadata.get("source_split") == "test" for _, row in rows) else "unchecked"
-    if trained_on == 1:
+    if train_share == 1:
         return "train"
-    if validated_on == 1:
+    if val_share == 1:
         return "val"
-    return "mixed" if trained_on or validated_on > CHANCE_OVERLAP else "test"
+    return "mixed" if train_share or val_share > CHANCE_OVERLAP else "test"
 
 
 def _share_in(record: RunRecord, split: Split, prompts: list[bytes]) -> float:

@@ -1,4 +1,4 @@
-"""A job file that is ready to run on manifests that were just imported."""
+"""Writes a job file that is ready to run on manifests that were just imported."""
 
 import json
 from collections.abc import Mapping
@@ -23,23 +23,28 @@ def starter_job(
     prompt_template: str | None,
     has_preferences: bool = False,
 ) -> tuple[str, list[str]]:
-    """Returns a job file's text, and what its reader should know. `drafts` are where the manifests are for now.
+    """Returns the text of a job file for the manifests, and warnings for the user.
 
-    It tokenises them, to find a chat template that can render every row and a length that holds every row.
+    `pins` has the manifests' final paths, and `drafts` the temporary files that hold them until the import ends. The
+    manifests are tokenised, to find a chat template that can render every row and a length that holds every row.
     """
-    faults, longest, usual_length = list[str](), 0, Data.model_fields["max_seq_len"].default
+    usual_length = Data.model_fields["max_seq_len"].default
+    longest = 0
+    refusals: list[ManifestError] = []  # one for each template that failed, the model's own first
     for template in (None, *BUILT_IN):
         info = read_model_info(replace(base, chat_template=template and read_template(template)), usual_length, Lora())
         try:
             longest = longest_row(info, pins, drafts)
             break
         except ManifestError as error:
-            faults.append(str(error))
+            refusals.append(error)
     notes = []
     if not longest:
-        template, notes = None, [f"`truetune check` will refuse this job: {faults[0]}"]
+        template = None
+        notes.append(f"`truetune check` will refuse this job: {refusals[0]}")
     elif template:
-        notes = [f"The job sets model.chat_template to {template}, since on {faults[0].partition('. ')[0]}."]
+        first = refusals[0]
+        notes.append(f"The job sets model.chat_template to {template}, since on {first.place}: {first.problem}.")
     length = max(longest, usual_length)
     if info.context and length > info.context:
         length = info.context
@@ -49,12 +54,15 @@ def starter_job(
                 "Set data.overlength to exclude, or choose another model."
             )
     lines = [f"name: {_quoted(name)}", "model:", f"  name: {_quoted(model)}"]
-    lines += [f"  revision: {_quoted(base.revision)}"] if base.revision else []
-    lines += [f"  chat_template: {template}"] if template else []
+    if base.revision:
+        lines.append(f"  revision: {_quoted(base.revision)}")
+    if template:
+        lines.append(f"  chat_template: {template}")
     lines.append("data:  # a relative path starts at the directory that the command runs in")
     for split, pin in pins.items():
         lines += [f"  {split}:", f"    path: {_quoted(pin.path)}", f'    sha256: "{pin.sha256}"']
-    lines += [f"  prompt_template: {_quoted(prompt_template)}"] if prompt_template else []
+    if prompt_template:
+        lines.append(f"  prompt_template: {_quoted(prompt_template)}")
     lines += [f"  max_seq_len: {length}", "lora: {r: 16, alpha: 32}  # leave out to train every weight"]
     if has_preferences:
         lines.append("preference: {loss: dpo}  # start from a model that is already fine-tuned")
@@ -63,8 +71,12 @@ def starter_job(
 
 
 def longest_row(info: ModelInfo, pins: Mapping[Split, ManifestPin], drafts: Mapping[Split, Path]) -> int:
-    """Returns the most tokens in an example of the manifests that are, for now, at `drafts`."""
-    cache, longest = TokenCache.of(info.tokenizer, None), 0
+    """Returns the number of tokens in the manifests' longest example.
+
+    Each manifest is read from its temporary file in `drafts`, but errors call it by its final path in `pins`.
+    """
+    cache = TokenCache.of(info.tokenizer, None)
+    longest = 0
     for split, pin in pins.items():
         chunks = open_manifest(split, pin.model_copy(update={"path": str(drafts[split])}), None).chunks
         for table in cache.tables([replace(chunk, path=pin.path) for chunk in chunks]):
@@ -73,4 +85,5 @@ def longest_row(info: ModelInfo, pins: Mapping[Split, ManifestPin], drafts: Mapp
 
 
 def _quoted(text: str) -> str:
+    """Returns the text as a YAML string in double quotes."""
     return json.dumps(text, ensure_ascii=False)

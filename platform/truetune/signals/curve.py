@@ -135,9 +135,11 @@ class Curve:
         """Returns whether this is the last validation again, as from another rank, and if so drops its figures."""
         figures = {name: data[name] for name in HELD_OUT_METRICS & data.keys()}
         last, self._validation = self._validation, figures | {"step": data["step"]}
-        for name in figures if last == self._validation else ():
+        if last != self._validation:
+            return False
+        for name in figures:
             del data[name]
-        return last == self._validation
+        return True
 
     def _place_reward(self, shape: Shape, data: Data) -> None:
         """Gives a step to a reward that has none, and no loss beside it."""
@@ -167,9 +169,10 @@ class Curve:
             self._buffering.drawn(self._step, self.bar_erased)
         if self._stepless and not self._buffering.is_on:
             # A bar skips steps, but is drawn afresh after whatever is printed above it.
-            for earlier in self._stepless if shape.is_bar and self.bar_erased and not self._had_step else ():
-                earlier["step"] = max(earlier["step"], self._step)
-                self._val_step = earlier["step"] if "val_loss" in earlier else self._val_step
+            if shape.is_bar and self.bar_erased and not self._had_step:
+                for earlier in self._stepless:
+                    earlier["step"] = max(earlier["step"], self._step)
+                    self._val_step = earlier["step"] if "val_loss" in earlier else self._val_step
             self._stepless = []
         self._from_bar, self.bar_erased = shape.is_bar, False
         if shape.is_bar and step == total and self._point is None and "loss" not in data and not self._rewards.last:

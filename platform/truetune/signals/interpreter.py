@@ -117,7 +117,9 @@ class Interpreter:
             if events is not None:
                 return events
         events = self._read_text(text, line.rstrip(_TRAILING), worker, level and topics.LEVELS.get(level), now)
-        for event in events if worker or logger else ():
+        if not (worker or logger):
+            return events
+        for event in events:
             if worker:
                 event.data["worker"] = worker
             if logger and found and (found["piped"] or logger in topics.COMPONENTS):
@@ -174,8 +176,9 @@ class Interpreter:
         events, table.doubts = _warnings(table.doubts, now), []
         for run, record in records:
             own = self._read_mapping(record, run or worker, None, now, line[:MAX_TEXT], table.outranked)
-            for event in own if run else ():
-                event.data[COMPARED_RUN] = run
+            if run:
+                for event in own:
+                    event.data[COMPARED_RUN] = run
             events += own
         return events
 

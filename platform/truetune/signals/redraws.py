@@ -65,8 +65,9 @@ class Redraws:
         if is_point and figures == was_figures:
             # A line for each epoch, or for each validation, may well measure the same again.
             self._is_sticky |= step == was_step + 1 if epoch is None else epoch == was_epoch
-            for name in figures if self._is_sticky else ():
-                del data[name]
+            if self._is_sticky:
+                for name in figures:
+                    del data[name]
         self._beside_step = step, epoch, figures
 
 

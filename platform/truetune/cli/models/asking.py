@@ -102,8 +102,7 @@ def _chat_text(prompt: str, settings: dict[str, Any], template: ChatTemplate) ->
     try:
         text = template.render(messages, tools, prompting=True)
     except RowError as error:
-        cause = str(error).partition(". Change")[0]
-        raise InputError(f"PROMPT: {cause}. Change --system or --tools, or pass --no-chat.") from None
+        raise InputError(error.problem, "Change --system or --tools, or pass --no-chat.", place="PROMPT") from None
     if tools and tools[0]["function"]["name"] not in text:
         raise InputError("--tools: the model's chat template has no place for tools. Pass --no-tools.")
     return text

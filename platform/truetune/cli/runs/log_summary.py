@@ -35,7 +35,8 @@ def describe_log(digest: Digest) -> Iterator[str]:
     if mixed := [_printable(name) for name, series in curves.items() if series.returns]:
         yield f"Steps repeat in {', '.join(mixed)}: the log holds a resume, or several runs or workers."
     if others := [f"{_printable(name)} {value:.5g}" for name, value in digest.latest.items() if name not in curves]:
-        yield "latest: " + ", ".join(others[:METRICS]) + ", ..." * (len(others) > METRICS)
+        more = ", ..." if len(others) > METRICS else ""
+        yield "latest: " + ", ".join(others[:METRICS]) + more
     for problem in digest.problems[:PROBLEMS]:
         where = "" if problem.step is None else f" at step {problem.step}"
         times = f", {problem.count:,} times" if problem.count > 1 else ""

@@ -115,4 +115,5 @@ def _batches(paths: Sequence[Location], options: LogsOptions) -> Iterator[list[E
                 raise InputError(f"{path}: can't be read ({error.strerror}). {advice}") from None
             except UnicodeError:
                 raise InputError(f"{path}: isn't {options.encoding} text. Correct --encoding.") from None
-        time.sleep(POLL_S * bool(left))
+        if left:
+            time.sleep(POLL_S)

@@ -43,7 +43,9 @@ def fields_named(
 
 def prompt_key(body: Any) -> str | None:
     """Returns the key of the prompt, if a value is a request's body: it has messages, or a model and a text."""
-    for key in REQUEST_KEYS if isinstance(body, dict) else ():
+    if not isinstance(body, dict):
+        return None
+    for key in REQUEST_KEYS:
         if is_conversation(body.get(key)) or ("model" in body and key != "messages" and isinstance(body.get(key), str)):
             return key
     return None

@@ -101,7 +101,8 @@ class Conversion:
         except InputError:
             self.is_cut_short = True
         if not self.layouts:
-            within = f" of the split {quote(self._options.reading.split)}" * bool(self._options.reading.split)
+            split = self._options.reading.split
+            within = f" of the split {quote(split)}" if split else ""
             raise InputError(f"{self._files[0]}: holds no rows{within}. Check the file.")
 
     @property
@@ -206,7 +207,7 @@ class Conversion:
         if layout and not all(causes):
             return layout
         names = list(dict.fromkeys(name for values in readable for name in names_in(values)))
-        listed = ", ".join(map(quote, names[:40])) + ", ..." * (len(names) > 40)
+        listed = ", ".join(map(quote, names[:40])) + (", ..." if len(names) > 40 else "")
         is_table = format_of(source, self._options.reading) in ("csv", "tsv", "xlsx")
         hint = " If the header is lower in the file, pass --header-line." if is_table else ""
         raise InputError(
@@ -232,7 +233,9 @@ class Conversion:
             raise RowError(f"id {quote(row.id)} is on an earlier line. Give each row its own id.")
         if row.id != "?":
             self._own_ids.add(row.id)
-        name = digest.hex() + f"-{count}" * (count > 1) if row.id == "?" else row.id
+            name = row.id
+        else:
+            name = f"{digest.hex()}-{count}" if count > 1 else digest.hex()
         row.fields["id"] = self._options.id_prefix + name
         return True
 
@@ -272,7 +275,9 @@ def _expand(source_row: SourceRow, layout: Layout) -> list[SourceRow]:
         items = list(spread(source_row.values, layout.fields))
     except RowError as error:
         return [source_row._replace(fault=str(error))]
-    return [SourceRow(source_row.where + f", entry {n}" * (len(items) > 1), item) for n, item in enumerate(items, 1)]
+    if len(items) == 1:
+        return [SourceRow(source_row.where, items[0])]
+    return [SourceRow(f"{source_row.where}, entry {number}", item) for number, item in enumerate(items, 1)]
 
 
 def _missing_field(layout: Layout, values: dict[str, Any], options: CellOptions) -> str | None:

@@ -226,8 +226,10 @@ def names_in(values: Mapping[str, Any], prefix: str = "") -> Iterable[str]:
         value = value[0] if isinstance(value, list) and value and isinstance(value[0], dict) else value
         if isinstance(value, dict) and value:
             yield from names_in(value, f"{prefix}{key}.")
+        elif isinstance(value, list):
+            yield f"{prefix}{key}.0"
         else:
-            yield f"{prefix}{key}" + ".0" * isinstance(value, list)
+            yield f"{prefix}{key}"
 
 
 def _subscript(holder: Any, step: str) -> str | int | None:

@@ -59,7 +59,7 @@ class Pairs:
             return prompt
         more = cells.optional("input")
         if self.as_chat:
-            return prompt + f"\n\n{more}" * bool(more)
+            return f"{prompt}\n\n{more}" if more else prompt
         return (ALPACA_WITH_INPUT if more else ALPACA).format(instruction=prompt, input=more)
 
 
@@ -74,12 +74,12 @@ class Chats:
 
     def row(self, cells: Cells) -> Fields:
         messages = cells.messages(self.column)
-        if messages and messages[-1]["role"] != "assistant":
-            for key in filter(_ANSWER.fullmatch, cells.unread()):
-                raise RowError(
-                    f"the conversation's last answer may be in {quote(key)}. "
-                    f"Pass --prompt {self.column} --target {key}, or else --ignore {key}."
-                )
+        lacks_answer = messages and messages[-1]["role"] != "assistant"
+        if lacks_answer and (key := next(filter(_ANSWER.fullmatch, cells.unread()), None)):
+            raise RowError(
+                f"the conversation's last answer may be in {quote(key)}. "
+                f"Pass --prompt {self.column} --target {key}, or else --ignore {key}."
+            )
         system, turns = cells.system(), cells.history(is_known=False)
         return chat(cells, system, with_history(turns, messages))
 

@@ -44,7 +44,7 @@ def recognise(sample: Sequence[dict[str, Any]], as_chat: bool) -> Layout | None:
         )
         or any(Cells(values, CellOptions(), Notes()).has_tools() for values in sample)
     )
-    for answers in (each for each in PREFERENCE_COLUMNS if set(each) <= columns.keys()):
+    if answers := next((each for each in PREFERENCE_COLUMNS if set(each) <= columns.keys()), None):
         prompt = next((name for name in PREFERENCE_PROMPTS if name in columns and name not in answers), None)
         chosen, rejected = map(Template.of, answers)
         return Preferences(Template.of(prompt) if prompt else None, chosen, rejected, as_chat, is_known=True)
@@ -52,11 +52,12 @@ def recognise(sample: Sequence[dict[str, Any]], as_chat: bool) -> Layout | None:
     if len(others) == 1 and _holds_prompts(sample, column := min(others), columns[column]):
         return Prompts(Template.of(column), as_chat)
     chats = [name for name in CHAT_COLUMNS if name in columns]
-    for column in (name for name in chats if name != "contents" or _holds_messages(columns[name])):
-        return Chats(CHAT_COLUMNS[column], column)
+    if chat := next((name for name in chats if name != "contents" or _holds_messages(columns[name])), None):
+        return Chats(CHAT_COLUMNS[chat], chat)
     for (prompt, target), name in PAIR_COLUMNS.items():
         if {prompt, target} <= columns.keys():
-            return Pairs(name + " messages" * _holds_messages(columns[target]), prompt, target, as_chat)
+            title = f"{name} messages" if _holds_messages(columns[target]) else name
+            return Pairs(title, prompt, target, as_chat)
     if len(others) == 1:
         [column] = others
         if _holds_messages(columns[column]):

@@ -75,7 +75,8 @@ class RowMarks:
 
     def refuse_withdrawn(self, cells: Cells) -> None:
         """Raises if a row that can't be read was cancelled or discarded, which is then why it has no answer."""
-        for found in filter(self._feedback.withdraws, unused_in(cells.values, cells.routes, self._ignored)):
+        unused = unused_in(cells.values, cells.routes, self._ignored)
+        if found := next(filter(self._feedback.withdraws, unused), None):
             raise _rejection(found, cells)
 
     def _refuse_lost_text(self, found: Unused, used: Collection[str]) -> None:

@@ -14,7 +14,7 @@ from truetune.data.conversation import Conversation, Message
 from truetune.data.strict_json import RowError
 from truetune.errors import first_line, private_part, quote
 
-TEMPLATE_FIX = "Set model.chat_template to chatml, plain or a .jinja file."
+TEMPLATE_FIX = "Set {setting} to chatml, plain or a .jinja file."
 TODAY = datetime(2024, 7, 26)  # for templates that write the date; Llama 3's own default
 MARKER = "7301958246"  # digits survive any escaping or change of case
 QUESTION = {"role": "user", "content": "a"}
@@ -23,6 +23,24 @@ CALL = {"role": "assistant", "content": ""}
 CALL_ID = "abcdefghi"  # of the length that Mistral's templates demand
 RESULT = {"role": "tool", "content": "c", "name": "b", "tool_call_id": CALL_ID}
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+
+class ChatTemplateError(RowError):
+    """A row can't be used under this chat template, and another template may do.
+
+    `advice` is the fix, with `{setting}` in place of the job's key or the command's flag that names a template.
+    """
+
+    def __init__(self, problem: str, advice: str = TEMPLATE_FIX) -> None:
+        super().__init__(problem, advice.format(setting="model.chat_template"))
+        self.advice = advice
+
+    def __reduce__(self) -> tuple[type["ChatTemplateError"], tuple[str, str]]:
+        return ChatTemplateError, (self.problem, self.advice)
+
+    def fix_with(self, setting: str) -> str:
+        """Returns the fix for a user who names a template with `setting`, such as `--chat-template`."""
+        return self.advice.format(setting=setting)
 
 
 @dataclass(frozen=True)
@@ -91,9 +109,9 @@ class ChatTemplate:
         try:
             return compiled(source).render(self.variables | given, strftime_now=TODAY.strftime)
         except Exception as error:  # a template is a program, and can fail in any way
-            raise RowError(
-                f"the chat template fails on it: {quote(first_line(error), 200)}. Change the row, or the template. "
-                + TEMPLATE_FIX
+            raise ChatTemplateError(
+                f"the chat template fails on it: {quote(first_line(error), 200)}",
+                f"Change the row, or the template. {TEMPLATE_FIX}",
             ) from None
 
     @cached_property
@@ -117,10 +135,10 @@ class ChatTemplate:
         if token := self._last_shared_token(last, earlier) or next(iter(self._leading_tokens(last)), None):
             return Stop(token)
         if last.strip() or not (tokens := self._leading_tokens(earlier)):
-            raise RowError(
+            raise ChatTemplateError(
                 f"the chat template ends an answer with {quote(last)}, which isn't a special token of this tokenizer, "
-                "so the model couldn't learn when to stop. Add it to model.new_tokens, "
-                "or set model.chat_template to plain."
+                "so the model couldn't learn when to stop",
+                "Add it to model.new_tokens, or set {setting} to plain.",
             )
         return Stop(tokens[0], tokens[0])
 
@@ -151,8 +169,8 @@ class ChatTemplate:
             iter(self._special.findall(text)), None
         ):
             raise RowError(
-                f"the conversation holds the special token {quote(found)}, which would be read as the "
-                "template's own. Delete it or spell it otherwise."
+                f"the conversation holds the special token {quote(found)}, which would be read as the template's own",
+                "Delete it or spell it otherwise.",
             )
 
     @cached_property
@@ -185,11 +203,9 @@ class ChatTemplate:
         return next((token for token in reversed(shared) if token not in opens_turns or token == shared[0]), None)
 
 
-def uncertain(position: int, why: str) -> RowError:
+def uncertain(position: int, why: str) -> ChatTemplateError:
     """Returns the error for a message whose supervised tokens can't be told from the rest."""
-    return RowError(
-        f"under this chat template, message {position + 1} can't be masked with certainty: {why}. {TEMPLATE_FIX}"
-    )
+    return ChatTemplateError(f"under this chat template, message {position + 1} can't be masked with certainty: {why}")
 
 
 def _call(value: str, count: int = 1) -> Message:

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from truetune.data.conversation import Conversation
 from truetune.data.strict_json import RowError
-from truetune.data.tokenize.chat_template import TEMPLATE_FIX, ChatTemplate
+from truetune.data.tokenize.chat_template import ChatTemplate, ChatTemplateError
 from truetune.data.tokenize.turns import Turn, Turns
 from truetune.errors import quote
 from truetune.job.model_files import ModelFiles
@@ -81,7 +81,7 @@ class RowTokenizer:
         Each turn's prompt has the tokens that a server would give it, and all after those is supervised.
         """
         if self.template is None:
-            raise RowError(f"the row is a conversation, but the model has no chat template. {TEMPLATE_FIX}")
+            raise ChatTemplateError("the row is a conversation, but the model has no chat template")
         turns, text = self._turns.of(conversation)
         [whole], examples = self._encode_checked([text]), list[ChatExample]()
         for turn in reversed(turns):
@@ -108,7 +108,7 @@ class RowTokenizer:
         second = alone[len(separator) :]
         self.check(field, second, self.teacher.continuation(prompt, answer, field)[1] if self.teacher else second)
         if self.backend.decode(first + second, False) != self.backend.decode(both, False):
-            raise RowError(f"the tokenizer can't keep the prompt and the {field} apart. End the prompt otherwise.")
+            raise RowError(f"the tokenizer can't keep the prompt and the {field} apart", "End the prompt otherwise.")
         return first, second
 
     def _encode_turn(self, turn: Turn) -> tuple[list[int], list[int]]:
@@ -116,9 +116,7 @@ class RowTokenizer:
         assert self.template
         prompt, answer = self.continuation(turn.prompt, turn.answer, "conversation")
         if not answer or self.backend.id_to_token(answer[-1]) not in self.template.stop_tokens:
-            raise RowError(
-                f"the tokenizer doesn't keep the template's role headers and turn ends apart. {TEMPLATE_FIX}"
-            )
+            raise ChatTemplateError("the tokenizer doesn't keep the template's role headers and turn ends apart")
         return prompt, prompt + answer
 
     def _encode_checked(self, texts: list[str], field: str = "conversation") -> list[list[int]]:
@@ -130,23 +128,23 @@ class RowTokenizer:
     def check(self, field: str, tokens: list[int], teachers: list[int]) -> None:
         """Raises if `tokens` can't be trained on, or differ from `teachers`, the teacher's tokens for the same text."""
         if not tokens:
-            raise RowError(f"the {field} encodes to no token. Fill it in or delete the row.")
+            raise RowError(f"the {field} encodes to no token", "Fill it in or delete the row.")
         if field != "conversation" and self.eos_id in tokens:
             fix = "Give each document its own row" if field == "text" else "Delete it"
             eos = self.backend.id_to_token(self.eos_id)
             fix += ": one is appended for you."
             fix += " If the prompt is in a chat's markup, import the rows with --chat." if field == "prompt" else ""
-            raise RowError(f"the {field} holds the EOS token {quote(eos)}. {fix}")
+            raise RowError(f"the {field} holds the EOS token {quote(eos)}", fix)
         if self._outgrows_model and max(tokens) >= self.vocab_size:
             raise RowError(
                 f"the {field} holds the token {quote(self.backend.id_to_token(max(tokens)))} (id {max(tokens)}), "
-                f"but a model of this job has only {self.vocab_size} embeddings. "
-                "Delete the token, or use a model that fits its tokenizer."
+                f"but a model of this job has only {self.vocab_size} embeddings",
+                "Delete the token, or use a model that fits its tokenizer.",
             )
         if teachers is not tokens and teachers != tokens:
             raise RowError(
-                f"in the {field}, {self.difference(tokens, teachers)}. "
-                "Change the text, or use a teacher with the student's tokenizer."
+                f"in the {field}, {self.difference(tokens, teachers)}",
+                "Change the text, or use a teacher with the student's tokenizer.",
             )
 
     def difference(self, ours: list[int], teachers: list[int]) -> str:

@@ -38,7 +38,9 @@ class Tags:
 
     def around(self, reasoning: str, is_open: bool = False) -> str:
         """Returns the reasoning in its tags. If the prompt has opened it, only the rest."""
-        return f"{self.opening}\n" * (not is_open) + f"{reasoning}\n" * bool(reasoning) + self.closing + self.gap
+        opening = "" if is_open else f"{self.opening}\n"
+        inside = f"{reasoning}\n" if reasoning else ""
+        return opening + inside + self.closing + self.gap
 
 
 THINK = Tags("<think>", "</think>", "\n\n")

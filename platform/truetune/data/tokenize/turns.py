@@ -8,7 +8,7 @@ from functools import cached_property
 
 from truetune.data.conversation import Conversation, Message
 from truetune.data.strict_json import RowError
-from truetune.data.tokenize.chat_template import ANSWER, MARKER, QUESTION, TEMPLATE_FIX, ChatTemplate, uncertain
+from truetune.data.tokenize.chat_template import ANSWER, MARKER, QUESTION, ChatTemplate, ChatTemplateError, uncertain
 from truetune.data.tokenize.marked import MarkedConversation
 from truetune.data.tokenize.thinking import THINK, Tags, with_reasoning_apart
 from truetune.errors import quote
@@ -38,7 +38,9 @@ class Turns:
         whole = self._render(conversation.messages, conversation)
         self._check_parts(conversation)
         if not (turns := list(self._turns(conversation))):
-            raise RowError("no assistant message answers a user, so the template can't prompt for any. Add a question.")
+            raise RowError(
+                "no assistant message answers a user, so the template can't prompt for any", "Add a question."
+            )
         return turns, whole
 
     @cached_property
@@ -93,8 +95,8 @@ class Turns:
         for text in (message["content"].strip(), message.get("reasoning_content", "").strip()):
             if (found := next(filter(text.__contains__, telling), None)) and text not in answer:
                 raise RowError(
-                    f"the chat template would cut message {position + 1} at the {quote(found)} in it. "
-                    "Put reasoning only at the start of an answer, and spell any other mention otherwise."
+                    f"the chat template would cut message {position + 1} at the {quote(found)} in it",
+                    "Put reasoning only at the start of an answer, and spell any other mention otherwise.",
                 )
         return Turn(position, prompt, answer[: answer.index(stop.token) + len(stop.token)])
 
@@ -112,8 +114,9 @@ class Turns:
         is_closed = bool(tags and tags.closing in tail)
         if reasoning and is_closed:
             raise RowError(
-                f"message {position + 1} has reasoning, but the chat template's prompt turns reasoning off. Turn it on "
-                "in model.chat_template_kwargs, as with {enable_thinking: true} or {thinking: true}, or delete it."
+                f"message {position + 1} has reasoning, but the chat template's prompt turns reasoning off",
+                "Turn it on in model.chat_template_kwargs, as with {enable_thinking: true} or {thinking: true}, "
+                "or delete it.",
             )
         if text.startswith(prompt):
             answer = text[len(prompt) :]
@@ -150,6 +153,6 @@ class Turns:
                     is_past = 0 <= owner < turn.position
                     is_aside = "reasoning" in what or ("text" in what and "tool_calls" in marked.messages[owner])
                     if not (is_past and is_aside):
-                        raise RowError(f"the chat template would drop {what}. {TEMPLATE_FIX}")
+                        raise ChatTemplateError(f"the chat template would drop {what}")
         if len(self._passed) < MOST_REMEMBERED:
             self._passed.add(key)

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from truetune.errors import Stopped
 from truetune.evaluation.scoring.attempt import ScorerError
-from truetune.evaluation.scoring.pool import NoResult, Pool
+from truetune.evaluation.scoring.pool import NoResult, Pool, TimedOut
 from truetune.job.schema import Scoring
 from truetune.storage.location import Location
 
@@ -29,9 +29,11 @@ class Place:
         """Runs `work` in a scorer's process. `what` opens the message if that gives no result."""
         try:
             return self.pool.call(work, self.settings.timeout_seconds, setup)
-        except NoResult as cause:
+        except TimedOut as cause:
             fix = "Correct it, or raise the time limit, scoring.timeout_seconds or --timeout."
-            raise ScorerError(f"{what} {cause}. {fix if 'took' in str(cause) else 'Correct it.'}", pin) from None
+            raise ScorerError(f"{what} {cause}. {fix}", pin) from None
+        except NoResult as cause:
+            raise ScorerError(f"{what} {cause}. Correct it.", pin) from None
 
     def with_one_process(self) -> "Place":
         """Returns a place whose calls take turns in one process, for a scorer that holds a model."""

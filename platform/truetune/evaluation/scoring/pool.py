@@ -28,6 +28,10 @@ class NoResult(Exception):
     """A call ran out of time, or its process ended. The text says which, and follows the scorer's name."""
 
 
+class TimedOut(NoResult):
+    """A call ran out of time."""
+
+
 class _Killed(NoResult):
     pass
 
@@ -135,7 +139,7 @@ class _Process:
         try:
             self._requests.send(call)
             if not self._requests.poll(seconds):
-                raise NoResult(f"took over {seconds:g} s")
+                raise TimedOut(f"took over {seconds:g} s")
             outcome = self._requests.recv()
         except (EOFError, OSError):
             with suppress(subprocess.TimeoutExpired):

@@ -25,10 +25,7 @@ class Converted:
 
 
 def convert(path: Path, gpus: int, columns_of: trl.ColumnsOf) -> Converted:
-    try:
-        values = parse(read_text(path), str(path)).values
-    except InputError as error:  # YAML takes a password that starts with a star for an alias, and quotes it
-        raise InputError(re.sub(r"(?<=undefined alias) .*(?=\)\. )", "", str(error))) from None
+    values = parse(read_text(path), str(path), may_hold_secrets=True).values
     title, name = _trainer(path, values), re.sub(r"[^\w.-]+", "-", path.stem)[:100].strip(".-") or "job"
     draft = Draft({}, name, {"name": name} | training.DEFAULTS)
     draft.theirs = draft.public(as_section(str(path), values))

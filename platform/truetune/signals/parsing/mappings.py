@@ -75,7 +75,8 @@ def numbers_of(given: dict[str, Any]) -> tuple[dict[str, float], dict[str, Any],
         elif kind is not float and not (kind is int and abs(value) < 1e300):
             rest[f"{key}_text" if key in KNOWN else key] = value
             if kind is dict:
-                message += f" {key[:40]}" * (key.lower() in CONFIG.split())
+                if key.lower() in CONFIG.split():
+                    message += f" {key[:40]}"
                 numbers |= {
                     f"{key}/{name}": item for name, item in value.items() if type(item) is float or is_finite(item)
                 }

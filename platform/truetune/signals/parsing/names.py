@@ -92,10 +92,13 @@ def meaning_of(label: str, unit: str = "", split: str = "") -> Meaning | None:
     if words[-1:] == ["steps"] and words[-2:-1] in (["current"], ["cur"], ["global"]):
         words[-1] = "step"
     split = split_of(words, split)
-    is_val, rest = bool(split), [word for word in words if word not in HELD_OUT]
-    prefix, core = f"{split}_" * is_val, "".join(word for word in rest if word not in NEUTRAL)
+    is_val = bool(split)
+    rest = [word for word in words if word not in HELD_OUT]
+    prefix = f"{split}_" if is_val else ""
+    core = "".join(word for word in rest if word not in NEUTRAL)
     # Training's curve is of single steps, and validation's is of means.
-    rank = 2 * (not ({"step", "batch"} if is_val else MEANS).isdisjoint(words))
+    unwanted = {"step", "batch"} if is_val else MEANS
+    rank = 0 if unwanted.isdisjoint(words) else 2
     loss = (core.removesuffix("loss") or core).replace("crossentropy", "ce")
     if loss in LOSSES:
         if "loss" in words and "value" in words[: words.index("loss")]:  # unlike "loss value"

@@ -58,7 +58,7 @@ def is_learned(extra: Mapping[str, Any], what: str) -> bool | None:
 
 def refuse_rejected(extra: Mapping[str, Any], ignored: Collection[str]) -> None:
     """Raises if the extra keys of an assistant's message say that people rejected it."""
-    for found in filter(Feedback().rejects, unused_in(extra, (), ignored)):
+    if found := next(filter(Feedback().rejects, unused_in(extra, (), ignored)), None):
         raise RowError(
             f"an assistant's message has {quote(found.path)}: {quote(found.value)}, which marks it as a bad one. "
             f"{way_on(found.name_to_ignore(), 'weight: 0')}"

@@ -169,8 +169,9 @@ class MessageReader:
         ]
         for holder in holders:
             refuse_media(holder, "a message")
-            for found in unused_in(holder, (), self._ignored) if holder and message["role"] == "user" else ():
-                refuse_media_file(found, "a message")
+            if holder and message["role"] == "user":
+                for found in unused_in(holder, (), self._ignored):
+                    refuse_media_file(found, "a message")
             # A mark that asks to learn a user's words is not followed.
             followed = [
                 key
@@ -184,7 +185,8 @@ class MessageReader:
         if holders[0] and whole is not False:
             refuse_rejected(holders[0], self._ignored)
         own = [is_learned(holder, "a part of an assistant's message") for holder in holders[1:]]
-        own += [None] * bool(not parts or "reasoning_content" in message)
+        if not parts or "reasoning_content" in message:
+            own.append(None)  # text that is in no part has no mark of its own
         learned = {whole is not False if each is None else each for each in own}
         if len(learned) > 1 or (whole is False and True in learned):
             key = next(key for holder in holders[1:] for key in holder if key in LEARN_WHEN)

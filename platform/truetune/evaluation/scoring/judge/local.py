@@ -51,11 +51,10 @@ class LocalJudge:
 def _find(name: str, revision: str | None) -> tuple[ModelFiles, str]:
     """Returns the model's files on this machine, and their pin."""
     try:
-        files = find_model(Source(name=name, revision=revision), "scoring.judge")
+        files = find_model(Source(name=name, revision=revision), "scoring.judge", name_setting=KEY)
         fetch_weights(files)
     except (InputError, StorageError) as error:
-        message = str(error).replace("scoring.judge.name", KEY, 1)
-        raise type(error)(f"{message} If a server has the judge, add scoring.judge.url or --judge-url.") from None
+        raise type(error)(f"{error} If a server has the judge, add scoring.judge.url or --judge-url.") from None
     return files, files.revision or folder_pin(hash_model(files))
 
 

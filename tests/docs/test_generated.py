@@ -6,7 +6,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from tests.commands import ROOT
-from tools import key_tables as reference
+from tools import key_tables
 from truetune.errors import InputError
 from truetune.job.file import load_job
 
@@ -15,15 +15,15 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_the_schema_file_and_the_table_of_keys_are_current(cli):
-    for path, text in reference.made().items():
-        assert path.read_text() == text, "Run `make reference`."
+    for path, text in key_tables.made().items():
+        assert path.read_text() == text, "Run `make generated`."
     assert cli("schema").stdout == (ROOT / "jobs" / "job.schema.json").read_text()
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("jobs/*.yaml")), ids=lambda path: path.name)
 def test_an_editor_accepts_every_job(path):
     assert path.read_text().startswith("# yaml-language-server: $schema=job.schema.json\n")
-    jsonschema.validate(YAML(typ="safe").load(path), reference.SCHEMA)
+    jsonschema.validate(YAML(typ="safe").load(path), key_tables.SCHEMA)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_an_editor_accepts_every_job(path):
 )
 def test_an_editor_and_the_command_agree(tmp_path, change, valid):
     (path := tmp_path / "job.yaml").write_text(json.dumps(LEAST | change))
-    assert jsonschema.Draft202012Validator(reference.SCHEMA).is_valid(LEAST | change) == valid
+    assert jsonschema.Draft202012Validator(key_tables.SCHEMA).is_valid(LEAST | change) == valid
     if valid:
         load_job(path)
     else:

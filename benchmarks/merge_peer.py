@@ -6,7 +6,12 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-base, adapter, output = sys.argv[1:]
-model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
-PeftModel.from_pretrained(model, adapter).merge_and_unload().save_pretrained(output)
-AutoTokenizer.from_pretrained(base).save_pretrained(output)
+
+def main(base, adapter, output):
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    PeftModel.from_pretrained(model, adapter).merge_and_unload().save_pretrained(output)
+    AutoTokenizer.from_pretrained(base).save_pretrained(output)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

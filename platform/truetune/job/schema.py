@@ -1,4 +1,4 @@
-"""The keys of a job file. `make reference` turns them and their docstrings into the JSON Schema and the manual."""
+"""The keys of a job file. `make generated` turns them and their docstrings into the JSON Schema and the manual."""
 
 import json
 import math

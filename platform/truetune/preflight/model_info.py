@@ -63,7 +63,7 @@ def read_model_info(
     from truetune.model.weights.dequantised import method_of
     from truetune.model.weights.loading import load_meta_model
 
-    key, allow = f"{base.section}.name", f"set {base.section}.trust_remote_code to true"
+    key, allow = base.name_setting, f"set {base.section}.trust_remote_code to true"
     problem = f"{key}: can't load the config and tokenizer of {base.name}"
     with refusing_model(f"{key}: {base.name}", problem, "Name a model that has both.", allow):
         config = AutoConfig.from_pretrained(base.folder, trust_remote_code=base.trust_remote_code)

@@ -41,7 +41,7 @@ def _fetch_and_check(base: ModelFiles, record: RunRecord, node: str) -> None:
     start = record.start if base.section == "model" else None
     if faults := mismatches(here.folder, start or record.pins.models[base.section].files):
         raise InputError(
-            f"{base.section}.name: on {node}, {here.folder} isn't the model that the run began "
+            f"{base.name_setting}: on {node}, {here.folder} isn't the model that the run began "
             f"with: {faults[0]}. Put that model back; or, if the folder is a cache, delete it."
         )
 

@@ -10,7 +10,7 @@ from truetune.errors import InputError
 from truetune.storage.local import LocalPath
 from truetune.storage.outputs import Output, check_places, drafting
 
-PACKAGE = Path(__file__).parents[1]
+PACKAGE = Path(__file__).parents[2]
 IN_CHECKOUT = "platform/truetune"
 PATTERNS = (
     "jobs/*.yaml",

@@ -17,7 +17,6 @@ from truetune.data.rows import CHAT, PAIR, TEXT, Row, parse_row
 from truetune.data.strict_json import RowError, canonical
 from truetune.data.tokenize.question import Question
 from truetune.data.tokenize.row_tokenizer import ChatExample, RowTokenizer
-from truetune.errors import ManifestError
 
 TokenRow = dict[str, Any]  # one table row
 KINDS = [PAIR, CHAT, TEXT]  # a preference row or a prompt alone counts as a pair or a conversation
@@ -70,7 +69,7 @@ def tokenise(chunk: Chunk, tokenizer: RowTokenizer) -> pa.Table:
         for position in range(len(rows)):  # noqa: B007
             token_rows += next(encoded)
     except RowError as error:
-        raise ManifestError(f"{chunk.path} line {chunk.first_line + position}: {error}") from None
+        raise error.at(f"{chunk.path} line {chunk.first_line + position}") from None
     return _table(token_rows)
 
 

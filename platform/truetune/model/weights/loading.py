@@ -138,7 +138,7 @@ def load_model(
 
 def load_meta_model(base: ModelFiles, config: Any, lora: "Lora | None") -> LoadedModel:
     """Builds the modules with no weights, to check the job against."""
-    problem = f"{base.section}.name: {base.name} can't be built as a causal language model"
+    problem = f"{base.name_setting}: {base.name} can't be built as a causal language model"
     fix = "Name another model." if base.has_weights else "Check model.config."
     with torch.device("meta"):
         with refusing(problem, fix, ValueError, RuntimeError, TypeError, LookupError, ArithmeticError):
@@ -175,7 +175,7 @@ def load_weights(
             once_built(model)
 
         loader = type(kind.__name__, (kind,), {"__init__": build, "__module__": kind.__module__})
-    problem = f"{base.section}.name: the weights of {base.name} can't be read"
+    problem = f"{base.name_setting}: the weights of {base.name} can't be read"
     with refusing(problem, "Fetch them again.", OSError, SafetensorError):
         model, report = loader.from_pretrained(
             base.folder,
@@ -191,7 +191,7 @@ def load_weights(
     # transformers fills these with random numbers and carries on.
     if unfilled := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
         raise InputError(
-            f"{base.section}.name: {base.name} has no weights of the right shape for {len(unfilled)} tensors, such as "
+            f"{base.name_setting}: {base.name} has no weights of the right shape for {len(unfilled)} tensors, such as "
             f"{unfilled[0]}. Name a whole causal language model whose config.json fits its weights."
         )
     return model

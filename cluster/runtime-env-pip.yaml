@@ -17,6 +17,7 @@ pip:
   - jsonschema==4.26.0
   - liger-kernel==0.8.7
   - math-verify==0.9.0
+  - ml-dtypes==0.7.0
   - mlflow==3.18.2
   - numpy==2.4.6
   - openpyxl==3.1.5
@@ -32,6 +33,7 @@ pip:
   - ruamel.yaml==0.19.1
   - sacrebleu==2.6.0
   - safetensors==0.8.0
+  - tenacity==9.2.1
   - threadpoolctl==3.8.0
   - tokenizers==0.23.3
   - torch==2.13.0

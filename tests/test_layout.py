@@ -5,7 +5,8 @@ import sys
 
 PROGRAM = """
 import importlib, pkgutil, sys
-sys.modules.update(dict.fromkeys(["pydantic", "ruamel", "pyarrow", "ray", "mlflow"]))  # importing these now fails
+absent = ["pydantic", "ruamel", "pyarrow", "ray", "mlflow", "tenacity", "ml_dtypes"]
+sys.modules.update(dict.fromkeys(absent))  # importing these now fails
 for folder in ("kernels", "model", "losses", "distributed", "train"):
     package = importlib.import_module(f"truetune.{folder}")
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):

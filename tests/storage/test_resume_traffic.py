@@ -21,7 +21,7 @@ from truetune.job.schema import Model
 from truetune.runs.checkpoints.store import Checkpoints
 from truetune.runs.folder import RunFolder
 from truetune.train import state, tensor_rows
-from truetune.train.tensor_rows import TensorFile
+from truetune.train.tensor_rows import Rows, TensorFile
 
 
 def downloaded(proxy):
@@ -70,11 +70,11 @@ def test_only_the_wanted_rows_are_downloaded(proxy, proxied, remote):
         torch.ones(()),
     )
     proxy.sent.clear()
-    file.fill([("a", 40, rows), ("b", 5, others), ("step", 0, step)])
+    file.fill([Rows("a", 40, rows), Rows("b", 5, others), Rows("step", 0, step)])
     assert (rows.tolist(), others.tolist(), step) == (tensors["a"][40:50].tolist(), tensors["b"][5:].tolist(), 3)
     assert downloaded(proxy) == 40_000 + 4 + 4
     with pytest.raises(ValueError, match=r"a has the shape \[100, 1000\]"):
-        file.fill([("a", 95, rows)])
+        file.fill([Rows("a", 95, rows)])
 
 
 def test_a_group_downloads_each_byte_once(proxy, proxied, remote, monkeypatch):
@@ -91,7 +91,7 @@ def test_a_group_downloads_each_byte_once(proxy, proxied, remote, monkeypatch):
             barrier.wait()
             return gathered
 
-        file.fill([("a", 0, target := torch.zeros(45, 1000))], SimpleNamespace(rank=rank, size=3, gather=gather))
+        file.fill([Rows("a", 0, target := torch.zeros(45, 1000))], SimpleNamespace(rank=rank, size=3, gather=gather))
         return target
 
     with ThreadPoolExecutor(3) as pool:

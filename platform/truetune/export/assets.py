@@ -10,15 +10,13 @@ from typing import Any
 
 from truetune.data.prompting import PROMPTING, Prompting
 from truetune.errors import refusing_model
-from truetune.export.stored import read_object
 from truetune.job.model_files import LICENCE_FILES, ModelFiles
+from truetune.storage.json_objects import read_object
 
-CONFIG, GENERATION, TOKENIZER_CONFIG, TEMPLATE = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-)
+CONFIG = "config.json"
+GENERATION = "generation_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+TEMPLATE = "chat_template.jinja"
 VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
 SETTINGS = (TOKENIZER_CONFIG, "special_tokens_map.json")
 TEMPLATES = ("chat_template.*", "additional_chat_templates/*.jinja")
@@ -72,7 +70,8 @@ def inherited(base: ModelFiles, changes: dict[str, Any]) -> ModelAssets:
     assets = ModelAssets.of(base.folder, [*INHERITED, *code])
     config.pop("transformers_weights", None)  # ours have the usual names
     if GENERATION not in assets.files:
-        ids, keys = (config.get("text_config") or {}) | config, ("bos_token_id", "eos_token_id", "pad_token_id")
+        ids = (config.get("text_config") or {}) | config
+        keys = ("bos_token_id", "eos_token_id", "pad_token_id")
         assets |= ModelAssets(
             texts={GENERATION: json.dumps({key: ids[key] for key in keys if ids.get(key) is not None})}
         )
@@ -100,8 +99,9 @@ def with_pad_token(assets: ModelAssets, folder: Path, base: ModelFiles) -> Model
     with refusing_model(f"{folder}:", f"{folder}: the tokenizer can't be loaded", "Save it again."):
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=base.trust_remote_code)
     pad = {"pad_token": tokenizer.pad_token or tokenizer.eos_token}
-    for name in (name for name in SETTINGS if name == TOKENIZER_CONFIG or "pad_token" in assets.read(name)):
-        assets = assets.with_json(name, assets.read(name) | pad)
+    for name in SETTINGS:
+        if name == TOKENIZER_CONFIG or "pad_token" in assets.read(name):
+            assets = assets.with_json(name, assets.read(name) | pad)
     return assets
 
 

@@ -22,7 +22,8 @@ def reshape(config: Any, base: ModelFiles, changes: dict[str, Any] | None) -> An
     if not changes:
         return config
     known = sorted(name for name in config.to_dict() if name[0] != "_" and name != "model_type")
-    for name in changes.keys() - known:
+    if unknown := changes.keys() - known:
+        name = min(unknown)
         match = config.attribute_map.get(name) or nearest(name, known)
         fix = f"Did you mean {match}?" if match else "Use the keys of its config.json."
         raise InputError(f"model.config: {base.name} has no setting {quote(name)}. {fix}")

@@ -24,7 +24,7 @@ from truetune.train.loop import Validation
 from truetune.train.state import TrainState
 from truetune.train.trainer import Trainer
 
-FIGURES = ("loss", "perplexity", "accuracy", "reward_margin")  # those of them that the objective has
+FIGURES = ("loss", "perplexity", "accuracy", "reward_margin")  # each is reported if the objective has it
 
 
 def validate_as_shipped(
@@ -34,18 +34,22 @@ def validate_as_shipped(
     steps: Validation,
     task_metrics: Callable[[], dict[str, float]] = dict,
 ) -> dict[str, float]:
-    """Returns the figures, as `shipped_loss` and so on, if they can be known. It spoils the trainer's weights.
+    """Returns the validation figures of the model as it is saved, such as `shipped_loss`, or {} if there are none.
 
-    Under QLoRA they are those of the better merge, and it adds the loss of each: `dense_loss` and `dequantised_loss`.
-    There it samples nothing, which would make every layer anew for each token.
+    It rounds the trainer's weights in place, so training can't go on afterwards. Under QLoRA the figures are the better
+    merge's, and `dense_loss` and `dequantised_loss` are added. Nothing is sampled then, since that would rebuild every
+    layer for each token.
     """
-    model, dtype, is_quantised = trainer.model, shipped_dtype(base), bool(quantised_layers(trainer.model.module))
+    model = trainer.model
+    dtype = shipped_dtype(base)
+    is_quantised = bool(quantised_layers(model.module))
     if dtype == torch.float32 and not is_quantised:
         return as_trained(state, is_quantised)
     if (is_quantised and trainer.objective.sampling) or not merge_and_round(model, dtype, fp32_weights(model, base)):
         return {}
     found = {}
-    for merge in (DENSE, DEQUANTISED) if is_quantised else (DENSE,):
+    merges = [DENSE, DEQUANTISED] if is_quantised else [DENSE]
+    for merge in merges:
         merge_quantised(model, dtype, merge == DENSE)
         with suppress(BadNumbers):  # the run is done, and its files are written
             means = trainer.evaluate(steps(), state.step).means
@@ -59,7 +63,7 @@ def validate_as_shipped(
 
 
 def as_trained(state: TrainState, is_quantised: bool) -> dict[str, float]:
-    """Returns the figures of a model that is saved in fp32, and into the base that it was trained on: its last ones."""
+    """Returns the last validation's figures as `shipped_*`, for a model that is saved exactly as it was trained."""
     last = next(point for point in reversed(state.history) if "val_loss" in point)
     figures = {f"shipped_{name.removeprefix('val_')}": last[name] for name in last if name.startswith("val_")}
     return figures | ({f"{DEQUANTISED}_loss": last["val_loss"]} if is_quantised else {})

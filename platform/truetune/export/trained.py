@@ -28,6 +28,7 @@ from truetune.model.weights.dequantised import dense
 from truetune.model.weights.loading import LoadedModel
 from truetune.model.weights.lora import stored_name, whole_weights
 from truetune.model.weights.shipping import rounded
+from truetune.storage.tensor_files import OutputTensor
 from truetune.train import tensor_rows
 
 DTYPES = tensor_rows.DTYPES | {"I64": torch.int64, "I32": torch.int32, "U8": torch.uint8, "BOOL": torch.bool}
@@ -35,8 +36,12 @@ DTYPES = tensor_rows.DTYPES | {"I64": torch.int64, "I32": torch.int32, "U8": tor
 
 def export_trained(model: LoadedModel, base: ModelFiles, folder: Path | None) -> None:
     """Writes the adapter, if there is one, or the model. Every worker calls it, and one gives a folder."""
-    if folder or model.placement.is_sharded:  # whose other workers take part in each gather
-        (_export_adapter if model.adapter else _export_model)(model, base, folder)
+    if not folder and not model.placement.is_sharded:  # a sharded model's other workers take part in each gather
+        return
+    if model.adapter:
+        _export_adapter(model, base, folder)
+    else:
+        _export_model(model, base, folder)
 
 
 def _export_adapter(model: LoadedModel, base: ModelFiles, folder: Path | None) -> None:
@@ -45,7 +50,8 @@ def _export_adapter(model: LoadedModel, base: ModelFiles, folder: Path | None) -
     saved = {stored_name(name): whole(weight) for name, weight in whole_weights(model.module).items()}
     if folder:
         config = adapter.peft_config["default"]
-        config.base_model_name_or_path, config.revision = base.name, base.revision
+        config.base_model_name_or_path = base.name
+        config.revision = base.revision
         config.target_modules = sorted(config.target_modules)
         adapter.save_pretrained(str(folder), save_embedding_layers=False, state_dict=weights)
         if saved:
@@ -67,14 +73,16 @@ def _add_whole_modules(saved: dict[str, Tensor], config: Any, folder: Path) -> N
 
 def _export_model(model: LoadedModel, base: ModelFiles, folder: Path | None) -> None:
     """Writes the base's tensors, under their names and in their dtypes, with one layer gathered at a time."""
-    layers, stored, base = _by_layer(model), _stored(base), dense(base)
+    layers = _by_layer(model)
+    stored = _stored(base)
+    base = dense(base)
     outputs, sources = _plan(model, layers, stored, base.dtype and SHORT_NAMES[base.dtype])
 
     @functools.lru_cache(maxsize=1)
     def gathered(layer: str) -> dict[str, Tensor]:
         return as_stored(model.module, {name: whole(each) for name, each in layers[layer].items()})
 
-    def content(output: writer.OutputTensor) -> np.ndarray:
+    def content(output: OutputTensor) -> np.ndarray:
         if output.name not in sources:
             return stored[output.name].raw(slice(None)).reshape(-1)
         layer, name = sources[output.name]
@@ -93,14 +101,18 @@ def _export_model(model: LoadedModel, base: ModelFiles, folder: Path | None) -> 
 
 def _plan(
     model: LoadedModel, layers: dict[str, dict[str, Tensor]], stored: dict[str, Stored], dtype: str | None
-) -> tuple[list[writer.OutputTensor], dict[str, tuple[str, str]]]:
-    """Returns the tensors to write, and for each its layer and its name there. The others are copied from the base."""
+) -> tuple[list[OutputTensor], dict[str, tuple[str, str]]]:
+    """Returns the tensors to write, and the layer and name in the model of each one that the model holds.
+
+    Any other tensor is copied from the base's files.
+    """
     made: dict[str, tuple[str, Tensor]] = {}
     for layer, tensors in layers.items():
         shapes = {name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in tensors.items()}
         made |= {name: (layer, each) for name, each in as_stored(model.module, shapes).items()}
     # The files may call a tensor otherwise than transformers would, as without its prefix, or hold a tied one twice.
-    state, known_as = model.module.state_dict(keep_vars=True), {name: name for name in stored if name in made}
+    state = model.module.state_dict(keep_vars=True)
+    known_as = {name: name for name in stored if name in made}
     firsts = {tensor: name for tensors in layers.values() for name, tensor in tensors.items()}
     unloaded = []  # such as the layers for multi-token prediction, which are copied as they are
     for name, (parameter, is_converted) in loaded_as(model.module, stored.keys() - made.keys()).items():
@@ -109,14 +121,15 @@ def _plan(
         elif not is_converted:
             [known_as[name]] = as_stored(model.module, {firsts[state[parameter]]: torch.empty(0)})
     known_as |= {name: name for name in made.keys() - set(known_as.values())}
-    kept, names = writer.kept_in_fp32(list(stored.values())), {kind: name for name, kind in DTYPES.items()}
+    kept = writer.kept_in_fp32(list(stored.values()))
+    names = {kind: name for name, kind in DTYPES.items()}
     outputs = []
     for name, source in known_as.items():
         tensor = made[source][1]
         own = stored[name].dtype if name in stored else names[tensor.dtype]
         own = dtype if dtype and tensor.is_floating_point() and name not in kept else own
-        outputs.append(writer.OutputTensor(name, own, tuple(tensor.shape), tensor.to(DTYPES[own]).nbytes))
-    outputs += [writer.OutputTensor(each.name, each.dtype, each.shape, each.size) for each in unloaded]
+        outputs.append(OutputTensor(name, own, tuple(tensor.shape), tensor.to(DTYPES[own]).nbytes))
+    outputs += [OutputTensor(each.name, each.dtype, each.shape, each.size) for each in unloaded]
     return outputs, {name: (made[source][0], source) for name, source in known_as.items()}
 
 
@@ -129,7 +142,8 @@ def _configs(module: Any, base: ModelFiles, folder: Path) -> ModelAssets:
         return assets
     kind = next(each for each in type(module).__mro__ if not each.__name__.startswith("FSDP"))
     config = copy.deepcopy(module.config)
-    config.architectures, config.dtype = [kind.__name__], shipped_dtype(base)
+    config.architectures = [kind.__name__]
+    config.dtype = shipped_dtype(base)
     if module.is_remote_code():
         custom_object_save(object.__new__(kind), folder, config=config)
     return assets.with_json(CONFIG, json.loads(config.to_json_string()))

@@ -22,7 +22,8 @@ BACKEND = "tokenizer.json"
 
 def trained_assets(base: ModelFiles) -> ModelAssets:
     """Returns the tokenizer with the job's template and tokens, and a greedy generation config with its stop tokens."""
-    tokenizer, assets = load_tokenizer(base), ModelAssets.of(base.folder, TOKENIZER_FILES)
+    tokenizer = load_tokenizer(base)
+    assets = ModelAssets.of(base.folder, TOKENIZER_FILES)
     if base.chat_template or base.chat_template_kwargs:
         assets = _with_template(assets, base, tokenizer.chat_template)
     elif tokenizer.chat_template and not (TEMPLATE in assets.files or "chat_template" in assets.read(TOKENIZER_CONFIG)):
@@ -33,8 +34,9 @@ def trained_assets(base: ModelFiles) -> ModelAssets:
         kind = type(tokenizer).__name__.replace("TokenizersBackend", "PreTrainedTokenizerFast")  # as 4.57 knows it too
         assets = assets.with_json(TOKENIZER_CONFIG, settings | {"tokenizer_class": kind})
     generation = greedy(inherited(base, {}).read(GENERATION))
-    own = generation.get("eos_token_id")
-    stops = own if isinstance(own, list) else [] if own is None else [own]
+    stops = generation.get("eos_token_id")
+    if not isinstance(stops, list):
+        stops = [] if stops is None else [stops]
     if more := [stop for stop in stop_ids(tokenizer) if stop not in stops]:
         generation["eos_token_id"] = [*stops, *more]
     assets |= ModelAssets.of(base.folder, [GENERATION])
@@ -55,7 +57,9 @@ def _with_template(assets: ModelAssets, base: ModelFiles, template: Any) -> Mode
 
 
 def _with_tokens(assets: ModelAssets, backend: dict[str, Any]) -> ModelAssets:
-    added, settings = backend["added_tokens"], assets.read(TOKENIZER_CONFIG)
+    """Returns the assets with the added tokens of `backend`, the content of a tokenizer.json."""
+    added = backend["added_tokens"]
+    settings = assets.read(TOKENIZER_CONFIG)
     if "added_tokens_decoder" in settings:  # which transformers then goes by
         listed = {str(token["id"]): {key: token[key] for key in token if key != "id"} for token in added}
         assets = assets.with_json(TOKENIZER_CONFIG, settings | {"added_tokens_decoder": listed})

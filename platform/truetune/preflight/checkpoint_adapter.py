@@ -18,12 +18,14 @@ from truetune.storage.location import Location, locate
 
 @dataclass(frozen=True)
 class LoraCheckpoint:
+    """An undamaged checkpoint of a run that trains LoRA."""
+
     record: RunRecord  # of its run
     path: Location
 
     @staticmethod
     def named(name: str) -> "LoraCheckpoint | None":
-        """Returns the checkpoint that a name is, or the newest whole one if it is an unfinished run; else None."""
+        """Returns the checkpoint at this path, or an unfinished run's newest whole one. For other names, None."""
         path = locate(name).absolute()
         is_step = path.parent.name == "checkpoints"
         run = RunFolder(path.parent.parent if is_step else path)
@@ -58,7 +60,8 @@ class LoraCheckpoint:
         info = read_model_info(base, job.data.max_seq_len, job.lora)
         stops = {} if info.adapted_ends[0] else unseen_stops(job, base, info, self.record.kinds)
         base = replace(base, trained_tokens=(*info.new_tokens, *stops.values()))
-        model, weights = load_meta_model(base, copy.deepcopy(info.config), job.lora), saved_weights(self.path)
+        model = load_meta_model(base, copy.deepcopy(info.config), job.lora)
+        weights = saved_weights(self.path)
         if missing := model.trained.keys() - weights.keys():
             raise InputError(
                 f"{self.path}: it has no {min(missing)}. Run its job again to finish it, and name the run."

@@ -19,7 +19,7 @@ from truetune.job.schema import Job, Lora
 from truetune.preflight.checkpoint_adapter import LoraCheckpoint
 from truetune.preflight.model_info import ModelInfo
 from truetune.preflight.named_models import find_adapter, run_of
-from truetune.runs.record import PinnedAdapter
+from truetune.runs.record import PinnedAdapter, RunRecord
 from truetune.runs.sweeps import run_named
 from truetune.runs.verification import recorded_job
 from truetune.storage.location import locate
@@ -30,6 +30,8 @@ MERGE_IT = "Merge it with `truetune merge`, and name the result as model.name."
 
 @dataclass(frozen=True)
 class StartAdapter:
+    """The adapter that a job's LoRA starts from, with its weights in memory."""
+
     adapter: Adapter  # whose files may be gone by now
     weights: bytes = field(repr=False)
     chat_template: str | None
@@ -38,28 +40,32 @@ class StartAdapter:
 
     @staticmethod
     def of(name: str, base: ModelFiles) -> "StartAdapter":
+        """Reads the adapter, run or checkpoint that `name` names. Raises if no job on `base` can train it further."""
         with ExitStack() as copies:
             try:
                 checkpoint = LoraCheckpoint.named(name)
                 adapter = _of_checkpoint(name, checkpoint, copies) if checkpoint else find_adapter(name, copies)
             except InputError as error:
                 raise InputError(f"{KEY}: {error}") from None
-            weights, template = (adapter.folder / WEIGHTS).read_bytes(), template_in(adapter.folder)
+            weights = (adapter.folder / WEIGHTS).read_bytes()
+            template = template_in(adapter.folder)
             is_qlora = bool(checkpoint.record.job.model.quantize if checkpoint else quantisation_in(adapter.folder))
-        settings, files = (
-            adapter.settings,
-            checkpoint.files if checkpoint else {WEIGHTS: hashlib.sha256(weights).hexdigest()},
-        )
-        path, parent = (
-            (checkpoint.path, checkpoint.record) if checkpoint else (run_named(locate(name)).path, run_of(name))
-        )
+        settings = adapter.settings
+        if checkpoint:
+            files = checkpoint.files
+            path = checkpoint.path
+            parent: RunRecord | None = checkpoint.record
+        else:
+            files = {WEIGHTS: hashlib.sha256(weights).hexdigest()}
+            path = run_named(locate(name)).path
+            parent = run_of(name)
         variants = {name: getattr(settings, name) for name in ("rank_pattern", "alpha_pattern", "target_parameters")}
         odd = [each for key, each in adapter.copies.items() if each.name != PREFIX + key]
         variants["tensors of the base"] = adapter.in_place or odd
-        for variant in filter(variants.get, variants):
-            raise InputError(f"{KEY}: {name} has {variant}, which a job can't train on. {MERGE_IT}")
+        if used := [variant for variant, value in variants.items() if value]:
+            raise InputError(f"{KEY}: {name} has {used[0]}, which a job can't train on. {MERGE_IT}")
         if other := made_for_another(adapter, base):
-            raise InputError(f"{KEY}: {other.rpartition('. ')[0]}. Set model.name and model.revision to its base.")
+            raise InputError(f"{KEY}: {other.problem}. Set model.name and model.revision to its base.")
         pin: dict[str, Any] = {
             "name": str(path.resolve()) if path.exists() else name,
             "pin": hashlib.sha256(json.dumps([settings.r, settings.lora_alpha]).encode() + weights).hexdigest(),
@@ -70,17 +76,19 @@ class StartAdapter:
 
     def applied_to(self, job: Job) -> Job:
         """Returns the job with the adapter's rank, scale, kind and targets. Raises if `lora` sets others."""
-        lora, settings = job.lora or Lora(), self.adapter.settings
+        lora = job.lora or Lora()
+        settings = self.adapter.settings
         own: dict[str, Any] = {"r": settings.r, "alpha": float(settings.lora_alpha)}
         own |= {"use_rslora": settings.use_rslora, "use_dora": settings.use_dora}
-        for name in (name for name in own if name in lora.model_fields_set and getattr(lora, name) != own[name]):
+        if conflicts := [name for name in own if name in lora.model_fields_set and getattr(lora, name) != own[name]]:
+            name = conflicts[0]
             ours, theirs = (json.dumps(each).removesuffix(".0") for each in (getattr(lora, name), own[name]))
             raise InputError(f"lora.{name} is {ours}, but that of {self.adapter.name} is {theirs}. Leave it out.")
         if "target_modules" not in lora.model_fields_set and not lora.exclude_modules:
             is_narrowed = settings.layers_to_transform is not None or settings.exclude_modules
             is_listed = isinstance(settings.target_modules, list) and not is_narrowed
             modules = [module for module, _ in self.adapter.factors]
-            own["target_modules"] = sorted(settings.target_modules or () if is_listed else modules)
+            own["target_modules"] = sorted(settings.target_modules or ()) if is_listed else sorted(modules)
         if not lora.modules_to_save:
             own["modules_to_save"] = sorted({name.rpartition(".")[0] for name in self.adapter.copies}) or None
         return job.model_copy(update={"lora": lora.model_copy(update=own)})
@@ -94,13 +102,15 @@ class StartAdapter:
     def check(self, job: Job, base: ModelFiles, info: ModelInfo, trained_tokens: tuple[int, ...]) -> list[str]:
         """Raises unless the job trains just what the adapter holds. Returns any warnings."""
         assert job.lora
-        name, weights = self.adapter.name, dict(info.module.named_parameters())
+        name = self.adapter.name
+        weights = dict(info.module.named_parameters())
         from truetune.model.weights.lora import stored_name  # it imports torch
 
         ours = {stored_name(key).removeprefix(PREFIX): tuple(x.shape) for key, x in weights.items() if ".lora_" in key}
         factors = self.adapter.factors.items()
         theirs = {f"{module}.{part}": each.shape for (module, _), parts in factors for part, each in parts.items()}
-        for key in (key for key in sorted(ours.keys() | theirs.keys()) if ours.get(key) != theirs.get(key)):
+        if different := [key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key)]:
+            key = min(different)
             raise InputError(
                 f"{KEY}: {key} is {theirs.get(key, 'absent')} in {name}, whose targets are "
                 f"{quote(self.adapter.settings.target_modules, 200)}, but {ours.get(key, 'absent')} in this job, whose "
@@ -109,7 +119,9 @@ class StartAdapter:
             )
         self._check_whole_modules(info)
         rows = self.adapter.settings.trainable_token_indices or []
-        for ids in rows.values() if isinstance(rows, dict) else filter(None, [rows]):
+        if isinstance(rows, list):  # PEFT takes one list of ids, or one for each module
+            rows = {"embedding": rows} if rows else {}
+        for ids in rows.values():
             if tuple(ids) != trained_tokens:
                 raise InputError(
                     f"{KEY}: {name} trained the rows of the tokens {ids}, and this job would train those of "
@@ -125,7 +137,8 @@ class StartAdapter:
 
         from truetune.model.weights.lora import whole_weights
 
-        trained, name = whole_weights(info.module), self.adapter.name
+        trained = whole_weights(info.module)
+        name = self.adapter.name
         stored = load(self.weights) if self.adapter.copies else {}
         for key, copy in self.adapter.copies.items():
             if key not in trained or tuple(trained[key].shape) != copy.shape:
@@ -140,7 +153,8 @@ class StartAdapter:
 
 def _of_checkpoint(name: str, checkpoint: LoraCheckpoint, copies: ExitStack) -> Adapter:
     """Returns the checkpoint as an adapter, in a folder that lasts as long as `copies`."""
-    model, template = recorded_job(checkpoint.record).model, None
+    model = recorded_job(checkpoint.record).model
+    template = None
     if model.adapter and not model.chat_template and "model.chat_template" in checkpoint.record.identity:
         template = StartAdapter.of(model.adapter, find_model(model)).chat_template  # its run took this one over
     folder = Path(copies.enter_context(TemporaryDirectory(prefix=".truetune-")))

@@ -1,4 +1,8 @@
-"""A file or folder in one of pyarrow's file systems, with as much of `Path`'s interface as a run needs."""
+"""A file or folder in one of pyarrow's file systems, with as much of `Path`'s interface as a run needs.
+
+It is built on pyarrow and not on obstore, since Ray Train takes only a pyarrow file system, and obstore reads AWS
+profiles only through boto3 and has no HDFS.
+"""
 
 import errno
 import functools
@@ -138,8 +142,11 @@ class ArrowPath:
             self._request(lambda store: thread.submit(send, store).result())
 
     def unlink(self, missing_ok: bool = False) -> None:
-        with suppress(*[FileNotFoundError] * missing_ok):
+        try:
             self._read(lambda store: store.delete_file(self.address))
+        except FileNotFoundError:
+            if not missing_ok:
+                raise
 
     def remove_tree(self) -> None:
         with suppress(FileNotFoundError):
@@ -170,7 +177,7 @@ class ArrowPath:
         return self._request(lambda store: store.get_file_info(FileSelector(self.address, True, recursive)))
 
     def _read(self, request: Callable[[Any], T]) -> T:
-        """As `_request`, for one that needs the file to be there: if it isn't, a refusal is FileNotFoundError too."""
+        """Returns the result of a request that needs this file. A refusal for a missing file is FileNotFoundError."""
         try:
             return self._request(request)
         except Refused:
@@ -181,7 +188,8 @@ class ArrowPath:
 
     def _request(self, request: Callable[[Any], T]) -> T:
         """Returns the result of `request(file system)`, waiting out an outage. Its errors are turned into ours."""
-        store, server = _connect(self.root, self.options)[0], (self.root, self.options)
+        store, _ = _connect(self.root, self.options)
+        server = (self.root, self.options)
 
         def once() -> T:
             try:
@@ -203,6 +211,8 @@ class ArrowPath:
 
 
 class _Reader(io.RawIOBase):
+    """An open file in a store, each of whose reads waits out an outage."""
+
     def __init__(self, path: ArrowPath) -> None:
         self._path = path
         self._file = path._read(lambda store: store.open_input_file(path.address))

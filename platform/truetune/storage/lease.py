@@ -37,7 +37,8 @@ def lease(path: ArrowPath) -> Iterator[None]:
     if _read(path) != name:
         raise Held
     path = replace(path, retries=False)  # a write that waited out an outage could land on a successor's
-    renewals, lost = itertools.count(), threading.Event()
+    renewals = itertools.count()
+    lost = threading.Event()
 
     def renew() -> None:
         if lost.is_set():
@@ -64,12 +65,15 @@ def _heeding_interrupts() -> Iterator[None]:
     """Lets an interrupt through in a command that a script started in the background, where SIGINT is ignored."""
     with ExitStack() as stack:
         if signal.getsignal(signal.SIGINT) == signal.SIG_IGN and threading.current_thread() is threading.main_thread():
-            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGINT, signal.SIG_IGN)
         yield
 
 
 def _wait_until_free(path: ArrowPath) -> None:
-    first, deadline = _read(path), time.monotonic() + ABANDONED_AFTER_S
+    """Returns once the lease is gone or abandoned. Raises Held if its holder renews it meanwhile."""
+    first = _read(path)
+    deadline = time.monotonic() + ABANDONED_AFTER_S
     while first and time.monotonic() < deadline:
         time.sleep(RENEW_EVERY_S / 4)
         if not (now := _read(path)):

@@ -60,7 +60,8 @@ class LocalPath(PosixPath):
     def new_file(self, shared: bool = True) -> Iterator[Path]:
         """Yields a local name whose file replaces this one if the block ends well. `shared` allows other writers."""
         self.parent.mkdir(parents=True, exist_ok=True)
-        draft = self.with_name(f".{self.name}{f'.{uuid.uuid4().hex}' * shared}.partial")
+        writer = f".{uuid.uuid4().hex}" if shared else ""
+        draft = self.with_name(f".{self.name}{writer}.partial")
         try:
             yield draft
             _flush(draft)
@@ -117,7 +118,7 @@ class LocalPath(PosixPath):
 
     @contextmanager
     def logs(self, names: list[str]) -> Iterator[tuple[list[Path], Callable[[], None]]]:
-        """Yields local files to append to, and a function that returns once the first would survive this machine."""
+        """Yields local log files to append to, and a function that makes the first file's content durable."""
         self.mkdir(parents=True, exist_ok=True)
         yield [self / name for name in names], lambda: _flush(self / names[0])
 
@@ -132,7 +133,10 @@ class LocalPath(PosixPath):
 
     @contextmanager
     def lock(self, keep_if: str) -> Iterator[None]:
-        """Keeps others out of this folder, or raises Held. If it makes it, it stays only with the file `keep_if`."""
+        """Locks this folder for the block, or raises Held.
+
+        Folders that had to be made for the lock are removed afterwards, unless the block wrote the file `keep_if`.
+        """
         made = [path for path in (self, *self.parents) if not path.exists()]
         self.mkdir(parents=True, exist_ok=True)
         try:

@@ -25,7 +25,8 @@ class _Log:
 @contextmanager
 def shipping(files: list[Path], folder: ArrowPath) -> Iterator[Callable[[], None]]:
     """Ships the files during the block and at its end. Yields a function that returns once all they hold is stored."""
-    logs, lock = [_Log(file) for file in files], threading.Lock()
+    logs = [_Log(file) for file in files]
+    lock = threading.Lock()
 
     def ship() -> None:
         with lock:
@@ -52,4 +53,5 @@ def _ship(log: _Log, folder: ArrowPath) -> None:
     (folder / name).write_bytes(content)
     log.shipped = log.start + len(content)
     if len(content) >= PART_BYTES and content.endswith(b"\n"):
-        log.part, log.start = log.part + 1, log.shipped
+        log.part += 1
+        log.start = log.shipped

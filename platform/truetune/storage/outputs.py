@@ -49,7 +49,7 @@ def refusal(*outputs: Output) -> InputError:
 
 
 def check_places(outputs: Sequence[Output], inputs: Mapping[Location, str]) -> None:
-    """Refuses what even --overwrite doesn't allow. `inputs` has what a message calls each file that is read."""
+    """Refuses an output that is an input, a folder or unwritable. `inputs` has each input's name for messages."""
     taken = {path.resolve(): name for path, name in inputs.items()}
     for output in outputs:
         flag, path = output.flag, output.path
@@ -81,7 +81,7 @@ def drafting(outputs: Sequence[Output]) -> Iterator[list[Path]]:
 
 @contextmanager
 def streaming(output: Output) -> Iterator[Callable[[bytes], None]]:
-    """As `drafting`, for content that comes slowly. Yields a function to append it, which refuses at once."""
+    """Yields a function that appends to the output's draft, and raises as soon as a protected file would change."""
     with drafting([output]) as [draft], draft.open("wb") as new, ExitStack() as stack:
         old = stack.enter_context(output.path.open("rb")) if output.is_protected() else None
 

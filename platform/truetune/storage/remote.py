@@ -15,7 +15,7 @@ from truetune.storage.log_shipper import shipping
 
 
 class RemotePath(ArrowPath):
-    """It has the operations of `LocalPath`, where they are described."""
+    """A file or folder in an object store. `LocalPath` has the same operations, and describes them."""
 
     is_local = False
     poll_seconds = 2.0
@@ -43,7 +43,8 @@ class RemotePath(ArrowPath):
     @contextmanager
     def local_copy(self) -> Iterator[Path]:
         with self.scratch_folder() as scratch:
-            for file in [self] if self.is_file() else filter(ArrowPath.is_file, self.glob("**/*")):
+            files = [self] if self.is_file() else [path for path in self.glob("**/*") if path.is_file()]
+            for file in files:
                 copy = scratch / self.name / file.key.relative_to(self.key)
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 file.download(copy)

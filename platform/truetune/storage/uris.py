@@ -57,7 +57,9 @@ class Uri:
         return [part for part in (self.login, *values, self.rest) if part]
 
     def _joined(self, login: str, options: list[str]) -> str:
-        return f"{self.scheme}://{login and f'{login}@'}{self.place}{'?' if options else ''}{'&'.join(options)}"
+        prefix = f"{login}@" if login else ""
+        query = "?" + "&".join(options) if options else ""
+        return f"{self.scheme}://{prefix}{self.place}{query}"
 
 
 def split_uri(uri: str) -> Uri:
@@ -68,9 +70,11 @@ def split_uri(uri: str) -> Uri:
     if not _SERVERS.match(scheme) and re.fullmatch(container + (_HOST if container else "[^:@]*"), place.split("/")[0]):
         return Uri(scheme, "", place, _split_options(options))
     # Any @ may be the one that ends the login. The host is known only if just one choice leaves a valid address.
-    is_web, readings = scheme.lower().startswith("http"), []
+    is_web = scheme.lower().startswith("http")
+    readings = []
     for start in (0, *(found.end() for found in re.finditer("@", rest))):
-        login, found = rest[:start].removesuffix("@"), _SERVER_PLACE.fullmatch(rest, start)
+        login = rest[:start].removesuffix("@")
+        found = _SERVER_PLACE.fullmatch(rest, start)
         if found and (is_web or not ("@" in found["place"] or "/" in login.partition(":")[0])):
             readings.append(Uri(scheme, login, found["place"], _split_options(found["options"]), found["rest"] or ""))
     return readings[0] if len(readings) == 1 else Uri(scheme, "", HIDDEN, rest=rest)

@@ -5,13 +5,13 @@ import logging
 import os
 import re
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
+import tenacity
 from filelock import FileLock
 
 from truetune.errors import InputError, TruetuneError, first_line, quote, refusing
@@ -63,19 +63,24 @@ def database_of(uri: str) -> Path | None:
 
 
 def uri_of(database: Path) -> str:
+    """Returns the tracking URI of a SQLite file."""
     return SQLITE + re.sub("[%?#]", lambda found: f"%{ord(found[0]):02X}", str(database))
 
 
 def retrying(action: Callable[[], None]) -> None:
     """Runs the action, and again after each of a few pauses if a server or its proxy answers that it is busy."""
-    for pause in PAUSES_S:
-        try:
-            return action()
-        except Exception as error:  # MLflow and its HTTP library name the status only in their messages
-            if isinstance(error, InputError) or not BUSY.search(str(error)):
-                raise
-        time.sleep(pause)
-    return action()
+    with_retries = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_says_busy),
+        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, PAUSES_S)),
+        stop=tenacity.stop_after_attempt(len(PAUSES_S) + 1),
+        reraise=True,
+    )
+    with_retries(action)
+
+
+def _says_busy(error: BaseException) -> bool:
+    """Returns whether an error is a busy server's. MLflow and its HTTP library name the status only in their text."""
+    return not isinstance(error, InputError) and BUSY.search(str(error)) is not None
 
 
 @contextmanager
@@ -112,7 +117,8 @@ def open_client(uri: str) -> "MlflowClient":
 
 def connect(uri: str, experiment: str) -> tuple["MlflowClient", str]:
     """Returns a client and the experiment's id. Creates the store and the experiment if they don't exist."""
-    client, database = open_client(uri), database_of(uri)
+    client = open_client(uri)
+    database = database_of(uri)
     from mlflow import MlflowException
 
     found = client.get_experiment_by_name(experiment)

@@ -14,19 +14,21 @@ from typing import Any
 import torch
 from safetensors.torch import load, save_file
 
-from truetune.distributed.group import ALONE
+from truetune.distributed.group import ALONE, Group
 from truetune.distributed.shards import fill, own_rows, rows_of
 from truetune.errors import TruetuneError
 from truetune.model.weights.lora import stored_name
 from truetune.storage.location import Location
+from truetune.storage.tensor_files import cut_into_parts
 from truetune.train.metric_sums import MetricSums
-from truetune.train.tensor_rows import TensorFile
+from truetune.train.tensor_rows import Rows, TensorFile
 from truetune.train.trainer import Trainer
 
 WEIGHTS, OPTIMIZER, STATE = "weights.safetensors", "optimizer.safetensors", "state.json"
 # Fields of TrainState and MetricSums that have other names in state.json.
-STORED_AS = {"validation_pending": "owes_validation", "epoch_end_pending": "owes_epoch_end"}
-STORED_AS |= {
+STORED_AS = {
+    "validation_pending": "owes_validation",
+    "epoch_end_pending": "owes_epoch_end",
     "idle_steps": "flat_steps",
     "epoch_sums": "epoch_tally",
     "count": "supervised",
@@ -58,15 +60,16 @@ class Snapshot:
     """
 
     tensors: dict[str, dict[str, torch.Tensor]]  # by file
-    state: str | None  # the first worker's
+    state: str | None  # the text of state.json, which only the first worker writes
 
     @staticmethod
     def of(trainer: Trainer, state: TrainState) -> "Snapshot":
-        group, optimizer = trainer.model.placement.shard_group, trainer.optimizer
+        group = trainer.model.placement.shard_group
+        optimizer = trainer.optimizer
         moments = {f"{name}/{kind}": tensor for name, each in optimizer.state.items() for kind, tensor in each.items()}
         tensors = {
-            _file(file, group.rank, group.size): {name: each.detach().cpu().contiguous() for name, each in some.items()}
-            for file, some in ((WEIGHTS, optimizer.weights), (OPTIMIZER, moments))
+            _shard_name(WEIGHTS, group.rank, group.size): _on_host(optimizer.weights),
+            _shard_name(OPTIMIZER, group.rank, group.size): _on_host(moments),
         }
         progress = asdict(state, dict_factory=_stored)
         scaler = {"scale": trainer.loss_scale, "steps_at_scale": trainer.steps_at_scale}
@@ -75,11 +78,24 @@ class Snapshot:
 
     def write(self, folder: Path) -> None:
         for name, tensors in self.tensors.items():
-            parts = _cut(tensors)
+            parts = cut_into_parts(tensors.items(), lambda named: named[1].nbytes, PART_BYTES)
+            metadata = {"parts": str(len(parts))} if len(parts) > 1 else None
             for number, part in enumerate(parts, 1):
-                save_file(part, folder / _part(name, number), {"parts": str(len(parts))} if parts[1:] else None)
+                save_file(dict(part), folder / _part_name(name, number), metadata)
         if self.state:
             (folder / STATE).write_text(self.state)
+
+
+@dataclass(frozen=True)
+class _Overlap:
+    """The rows of a weight that are both in a saved shard and held by this worker."""
+
+    first_saved: int  # where they start in the saved shard's tensor
+    held: slice  # where they are in this worker's tensor
+
+    def rows(self, key: str, tensor: torch.Tensor) -> Rows:
+        """Returns the request to read these rows of the saved tensor `key` into this worker's `tensor`."""
+        return Rows(key, self.first_saved, torch.atleast_1d(tensor)[self.held])
 
 
 @torch.no_grad()
@@ -88,31 +104,15 @@ def load_state(trainer: Trainer, folder: Location) -> TrainState:
 
     A sharded worker reads only its own rows. Unsharded ones, which all need everything, share a download.
     """
-    stored, optimizer = json.loads((folder / STATE).read_bytes()), trainer.optimizer
-    shards, names = stored.get("shards", 1), {_in_text_model(name): name for name in optimizer.weights}
+    stored = json.loads((folder / STATE).read_bytes())
+    shards = stored.get("shards", 1)
     readers = ALONE if folder.is_local or trainer.model.placement.is_sharded else trainer.group
     for rank in range(shards):
-        overlaps = {name: (row, ours) for name, row, ours in _overlaps(trainer, rank, shards)}
-        if not overlaps:
-            continue
-        missing = set(overlaps)
-        for file in _parts(folder, _file(WEIGHTS, rank, shards)):
-            keys = {name: key for key in file.entries if (name := names.get(_in_text_model(key), "")) in overlaps}
-            file.fill([(key, *_rows(optimizer.weights[name], *overlaps[name])) for name, key in keys.items()], readers)
-            missing -= set(keys)
-        if missing:
-            raise TruetuneError(f"{folder}: it has no {min(missing)}. Resume with the release that wrote it.")
-        for file in _parts(folder, _file(OPTIMIZER, rank, shards)):
-            wanted = []
-            for key in file.entries:
-                name, _, kind = key.rpartition("/")
-                name = names.get(_in_text_model(name), "")  # 0.2.0 kept a tower's too, which no text can train
-                if name and kind == "step":  # for a weight of which this worker has no rows, too
-                    wanted.append((key, 0, optimizer.state_of(name)[kind]))
-                elif name in overlaps:
-                    wanted.append((key, *_rows(optimizer.state_of(name)[kind], *overlaps[name])))
-            file.fill(wanted, readers)
-    trainer.loss_scale, trainer.steps_at_scale = stored["loss_scaler"]["scale"], stored["loss_scaler"]["steps_at_scale"]
+        if overlaps := _overlaps(trainer, rank, shards):
+            _load_weights(trainer, folder, _shard_name(WEIGHTS, rank, shards), overlaps, readers)
+            _load_moments(trainer, folder, _shard_name(OPTIMIZER, rank, shards), overlaps, readers)
+    trainer.loss_scale = stored["loss_scaler"]["scale"]
+    trainer.steps_at_scale = stored["loss_scaler"]["steps_at_scale"]
     state = _restored(TrainState, stored["progress"])
     return replace(state, epoch_sums=_restored(MetricSums, state.epoch_sums))
 
@@ -128,15 +128,17 @@ def load_adapter(trainer: Trainer, content: bytes) -> None:
 
 def saved_weights(folder: Location) -> dict[str, Callable[[], torch.Tensor]]:
     """Returns, for each weight in a checkpoint, a function that reads it whole from however many shards it has."""
-    shards, files = json.loads((folder / STATE).read_bytes()).get("shards", 1), dict[str, list[TensorFile]]()
-    for file in (part for rank in range(shards) for part in _parts(folder, _file(WEIGHTS, rank, shards))):
-        for name in file.entries:
-            files.setdefault(name, []).append(file)
+    shards = json.loads((folder / STATE).read_bytes()).get("shards", 1)
+    files: dict[str, list[TensorFile]] = {}
+    for rank in range(shards):
+        for file in _parts(folder, _shard_name(WEIGHTS, rank, shards)):
+            for name in file.entries:
+                files.setdefault(name, []).append(file)
 
     def read(name: str) -> torch.Tensor:
-        pieces = [torch.empty(file.entries[name]["shape"]) for file in files[name]]
+        pieces = [torch.empty(file.entries[name].shape) for file in files[name]]
         for file, piece in zip(files[name], pieces, strict=True):
-            file.fill([(name, 0, piece)])
+            file.fill([Rows(name, 0, piece)])
         return torch.cat(pieces) if pieces[0].ndim else pieces[0]
 
     return {name: partial(read, name) for name in files}
@@ -144,6 +146,10 @@ def saved_weights(folder: Location) -> dict[str, Callable[[], torch.Tensor]]:
 
 def saved_history(folder: Location) -> list[dict[str, float]]:
     return json.loads((folder / STATE).read_bytes())["progress"]["history"]
+
+
+def _on_host(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
 
 
 def _in_text_model(name: str) -> str:
@@ -161,46 +167,69 @@ def _restored(kind: Any, stored: dict[str, Any]) -> Any:
     return kind(**{names[key]: value for key, value in stored.items()})
 
 
-def _overlaps(trainer: Trainer, rank: int, shards: int) -> Iterator[tuple[str, int, slice]]:
-    """Yields the rows of each weight that a saved shard and this worker both hold: the first in that, and ours."""
+def _overlaps(trainer: Trainer, rank: int, shards: int) -> dict[str, _Overlap]:
+    """Returns, by weight, the rows that this worker holds and that worker `rank` of `shards` saved."""
+    overlaps = {}
     for name, weight in trainer.model.trained.items():
         if not weight.ndim:
-            yield name, 0, slice(1)
+            overlaps[name] = _Overlap(first_saved=0, held=slice(1))
             continue
-        theirs, ours = rows_of(len(weight), rank, shards), own_rows(weight)
-        first, last = max(theirs.start, ours.start), min(theirs.stop, ours.stop)
-        if first < last:
-            yield name, first - theirs.start, slice(first - ours.start, last - ours.start)
+        saved = rows_of(len(weight), rank, shards)
+        held = own_rows(weight)
+        start, stop = max(saved.start, held.start), min(saved.stop, held.stop)
+        if start < stop:
+            overlaps[name] = _Overlap(
+                first_saved=start - saved.start, held=slice(start - held.start, stop - held.start)
+            )
+    return overlaps
 
 
-def _rows(tensor: torch.Tensor, stored_row: int, ours: slice) -> tuple[int, torch.Tensor]:
-    """Returns an overlap as `TensorFile.fill` takes it."""
-    return stored_row, torch.atleast_1d(tensor)[ours]
+def _load_weights(
+    trainer: Trainer, folder: Location, file_name: str, overlaps: dict[str, _Overlap], readers: Group
+) -> None:
+    """Reads this worker's rows of the weights from one saved shard."""
+    weights = trainer.optimizer.weights
+    names = {_in_text_model(name): name for name in weights}
+    missing = set(overlaps)
+    for file in _parts(folder, file_name):
+        keys = {name: key for key in file.entries if (name := names.get(_in_text_model(key), "")) in overlaps}
+        file.fill([overlaps[name].rows(key, weights[name]) for name, key in keys.items()], readers)
+        missing -= set(keys)
+    if missing:
+        raise TruetuneError(f"{folder}: it has no {min(missing)}. Resume with the release that wrote it.")
 
 
-def _cut(tensors: dict[str, torch.Tensor]) -> list[dict[str, torch.Tensor]]:
-    """Returns the tensors in parts of at most PART_BYTES. A larger tensor has a part to itself."""
-    parts: list[dict[str, torch.Tensor]] = [{}]
-    size = 0
-    for name, tensor in tensors.items():
-        if parts[-1] and size + tensor.nbytes > PART_BYTES:
-            parts.append({})
-            size = 0
-        parts[-1][name] = tensor
-        size += tensor.nbytes
-    return parts
+def _load_moments(
+    trainer: Trainer, folder: Location, file_name: str, overlaps: dict[str, _Overlap], readers: Group
+) -> None:
+    """Reads this worker's rows of the optimizer's moments, and each weight's count of steps, from one saved shard."""
+    optimizer = trainer.optimizer
+    names = {_in_text_model(name): name for name in optimizer.weights}
+    for file in _parts(folder, file_name):
+        wanted = []
+        for key in file.entries:
+            saved_name, _, kind = key.rpartition("/")
+            name = names.get(_in_text_model(saved_name))
+            if not name:  # 0.2.0 also saved the moments of a vision tower, which no text can train
+                continue
+            if kind == "step":  # also for a weight of which this worker has no rows
+                wanted.append(Rows(key, 0, optimizer.state_of(name)[kind]))
+            elif name in overlaps:
+                wanted.append(overlaps[name].rows(key, optimizer.state_of(name)[kind]))
+        file.fill(wanted, readers)
 
 
 def _parts(folder: Location, name: str) -> Iterator[TensorFile]:
     """Yields each part of a checkpoint's file."""
-    yield (first := TensorFile(folder / name))
+    first = TensorFile(folder / name)
+    yield first
     for number in range(2, int(first.metadata.get("parts", 1)) + 1):
-        yield TensorFile(folder / _part(name, number))
+        yield TensorFile(folder / _part_name(name, number))
 
 
-def _part(name: str, number: int) -> str:
+def _part_name(name: str, number: int) -> str:
     return name if number == 1 else name.replace(".", f".part-{number:04d}.")
 
 
-def _file(name: str, rank: int, shards: int) -> str:
+def _shard_name(name: str, rank: int, shards: int) -> str:
     return name if shards == 1 else name.replace(".", f"-{rank + 1:05d}-of-{shards:05d}.")

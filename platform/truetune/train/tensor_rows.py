@@ -1,7 +1,6 @@
 """Reads chosen rows of a safetensors file's tensors. In an object store, only those rows are downloaded."""
 
 import itertools
-import json
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from truetune.distributed.group import ALONE, Group
 from truetune.storage.location import Location
+from truetune.storage.tensor_files import read_header, read_range
 
 READ_BYTES = 16 * 2**20
 ROUND_BYTES = 256 * 2**20  # the most that a group reads before its members exchange what they have read
@@ -28,24 +28,31 @@ class _Piece:
     target: Tensor
 
 
+@dataclass(frozen=True)
+class Rows:
+    """Some of a stored tensor's rows, and the tensor to read them into."""
+
+    name: str  # of the stored tensor
+    first: int  # the first row to read
+    target: Tensor  # its length is the number of rows
+
+
 class TensorFile:
-    """A safetensors file's header. The library's own reader needs the whole file on a disk."""
+    """A safetensors file, on a disk or in an object store, from which rows are read into torch's tensors."""
 
     def __init__(self, path: Location) -> None:
+        header = read_header(path)
         self.path = path
-        with path.open("rb", buffering=2**16) as file:
-            length = int.from_bytes(file.read(8), "little")
-            self.entries: dict[str, Any] = json.loads(file.read(length))
-        self.metadata: dict[str, str] = self.entries.pop("__metadata__", {})
-        self._data_start = 8 + length
+        self.entries = header.entries
+        self.metadata = header.metadata
 
-    def fill(self, wanted: Iterable[tuple[str, int, Tensor]], group: Group = ALONE) -> None:
-        """For each (name, row, target), fills the target with the named tensor's rows from that one on.
+    def fill(self, wanted: Iterable[Rows], group: Group = ALONE) -> None:
+        """Reads the wanted rows into their targets.
 
         A group's members must want the same rows. Each reads a share of them, and passes it to the others.
         """
         limit = min(READ_BYTES, ROUND_BYTES // group.size)
-        pieces = [piece for name, row, target in wanted for piece in self._pieces(name, row, target, limit)]
+        pieces = [piece for rows in wanted for piece in self._pieces(rows, limit)]
         reads = list(_joined(sorted(pieces, key=lambda piece: piece.start), limit))
         with self.path.open("rb", buffering=0) as file:
             for first in range(0, len(reads), group.size):
@@ -53,30 +60,31 @@ class TensorFile:
                 own = [self._read(file, share) for share in shares[group.rank : group.rank + 1]]
                 for share, content in zip(shares, group.gather(own), strict=True):
                     for piece in share:
-                        offset, count = piece.start - share[0].start, piece.target.numel()
-                        values = torch.frombuffer(content, dtype=piece.dtype, count=count, offset=offset)
+                        offset = piece.start - share[0].start
+                        values = torch.frombuffer(content, dtype=piece.dtype, count=piece.target.numel(), offset=offset)
                         piece.target.copy_(values.view(piece.target.shape))
 
-    def _pieces(self, name: str, row: int, target: Tensor, limit: int) -> Iterator[_Piece]:
-        entry, target = self.entries[name], torch.atleast_1d(target)
-        dtype, (rows, *rest) = DTYPES[entry["dtype"]], entry["shape"] or [1]
-        if rest != list(target.shape[1:]) or row + len(target) > rows:
-            raise ValueError(f"{self.path}: {name} has the shape {entry['shape']}, which isn't the model's.")
+    def _pieces(self, rows: Rows, limit: int) -> Iterator[_Piece]:
+        """Yields the byte ranges that hold the rows, each of at most `limit` bytes or else of one row."""
+        entry = self.entries[rows.name]
+        target = torch.atleast_1d(rows.target)
+        row_count, *row_shape = entry.shape or (1,)
+        if row_shape != list(target.shape[1:]) or rows.first + len(target) > row_count:
+            raise ValueError(f"{self.path}: {rows.name} has the shape {list(entry.shape)}, which isn't the model's.")
         if not target.numel():
             return
-        row_bytes = math.prod(rest) * dtype.itemsize
-        start = self._data_start + entry["data_offsets"][0] + row * row_bytes
-        for some in target.split(max(1, limit // row_bytes)):
-            yield _Piece(start, start := start + len(some) * row_bytes, dtype, some)
+        dtype = DTYPES[entry.dtype]
+        row_bytes = math.prod(row_shape) * dtype.itemsize
+        start = entry.start + rows.first * row_bytes
+        for block in target.split(max(1, limit // row_bytes)):
+            stop = start + len(block) * row_bytes
+            yield _Piece(start, stop, dtype, block)
+            start = stop
 
-    def _read(self, file: Any, pieces: list[_Piece]) -> bytearray:
+    def _read(self, opened: Any, pieces: list[_Piece]) -> bytearray:
+        """Returns the bytes of adjacent pieces."""
         content = bytearray(pieces[-1].stop - pieces[0].start)
-        file.seek(pieces[0].start)
-        rest = memoryview(content)
-        while rest:
-            if not (count := file.readinto(rest)):
-                raise ValueError(f"{self.path}: the file ends before its tensors do.")
-            rest = rest[count:]
+        read_range(self.path, opened, pieces[0].start, memoryview(content))
         return content
 
 

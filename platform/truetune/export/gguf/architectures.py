@@ -13,7 +13,8 @@ import gguf
 import numpy as np
 
 from truetune.errors import quote
-from truetune.export.stored import Shape, Stored
+from truetune.export.stored import Stored
+from truetune.storage.tensor_files import Shape
 
 GELU = "gelu_pytorch_tanh"
 OUTSIDE_THE_TEXT = re.compile(r"vision_(tower|model)|multi_modal_projector|\.connector\.")
@@ -76,7 +77,8 @@ class GgufTensors:
 
     @property
     def shape(self) -> Shape:
-        return (len(self.parts),) * ("_exps" in self.name) + self.parts[0].shape[:: -1 if self.transposed else 1]
+        shape = self.parts[0].shape[::-1] if self.transposed else self.parts[0].shape
+        return (len(self.parts), *shape) if "_exps" in self.name else shape
 
     def values(self) -> np.ndarray:
         values = np.stack([part.read().T if self.transposed else part.read() for part in self.parts])
@@ -100,9 +102,11 @@ class Architecture:
         self.head_width = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         fixed = {"hidden_act": "silu"} | self.family.fixed
         if self.family.norms_add_one:  # llama.cpp knows the 27B models, whose scale differs, by their depth
-            is_27b, _ = text.num_hidden_layers == {"gemma2": 46}.get(text.model_type, 62), fixed.pop("hidden_act")
+            is_27b = text.num_hidden_layers == (46 if text.model_type == "gemma2" else 62)
+            del fixed["hidden_act"]
             fixed["query_pre_attn_scalar"] = text.hidden_size // text.num_attention_heads if is_27b else self.head_width
-            every, layers = self.family.full_attention_every, range(1, text.num_hidden_layers + 1)
+            every = self.family.full_attention_every
+            layers = range(1, text.num_hidden_layers + 1)
             fixed["layer_types"] = ["sliding_attention" if layer % every else "full_attention" for layer in layers]
         for name, value in fixed.items():
             if getattr(text, name, value) != value:
@@ -115,7 +119,9 @@ class Architecture:
 
     def names(self, own_names: Iterable[str]) -> dict[str, str]:
         """Returns llama.cpp's name for each tensor that the file needs, by its name in the model's files."""
-        config, architecture, found = self.config, self.family.architecture, {}
+        config = self.config
+        architecture = self.family.architecture
+        found = {}
         [kind] = [kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
         known = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
         for own in own_names:
@@ -135,26 +141,32 @@ class Architecture:
         return found
 
     def tensors(self, stored: dict[str, Stored]) -> Iterator[GgufTensors]:
-        config, family, found = self.config, self.family, dict[str, dict[int, Stored]]()
+        """Yields the GGUF file's tensors, each with the stored tensors that it is made of."""
+        config = self.config
+        family = self.family
+        found: dict[str, dict[int, Stored]] = {}  # by llama.cpp's name, and then by expert
         for own, name in self.names(stored).items():
             if not stored[own].is_float:
                 raise Unsupported(f"its {quote(own, 200)} is stored as {stored[own].dtype}")
             expert = re.search(r"(?<=\.experts)\.(\d+)", own)
             found.setdefault(name, {})[int(expert[1]) if expert else 0] = stored[own]
         for name, parts in found.items():
-            role, is_weight = name.split(".")[-2], name.endswith(".weight")
+            role = name.split(".")[-2]
+            is_weight = name.endswith(".weight")
             heads = {"attn_q": config.num_attention_heads, "attn_k": self.settings["attention.head_count_kv"]}
             yield GgufTensors(
                 name,
                 [parts[number] for number in sorted(parts)],
-                heads=heads.get(role, 0) * family.rotates_pairs,
+                heads=heads.get(role, 0) if family.rotates_pairs else 0,
                 transposed=config.model_type == "gpt2" and is_weight and name.startswith("blk.") and "norm" not in role,
-                offset=family.norms_add_one and role.endswith("norm"),
+                offset=1 if family.norms_add_one and role.endswith("norm") else 0,
             )
 
     def _add_sizes(self) -> None:
-        config, is_gpt2 = self.config, self.config.model_type == "gpt2"
-        context, window = config.max_position_embeddings, getattr(config, "sliding_window", 0) or 0
+        config = self.config
+        is_gpt2 = config.model_type == "gpt2"
+        context = config.max_position_embeddings
+        window = getattr(config, "sliding_window", 0) or 0
         slides = window and "sliding_attention" in getattr(config, "layer_types", ["sliding_attention"])
         self.settings |= {
             "context_length": min(context, window) if slides and not self.family.full_attention_every else context,
@@ -166,10 +178,11 @@ class Architecture:
             "attention.head_count_kv": getattr(config, "num_key_value_heads", None) or config.num_attention_heads,
             "attention.key_length": self.head_width,
             "attention.value_length": self.head_width,
-            f"attention.layer_norm_{'rms_' * (not is_gpt2)}epsilon": config.layer_norm_epsilon
-            if is_gpt2
-            else config.rms_norm_eps,
         }
+        if is_gpt2:
+            self.settings["attention.layer_norm_epsilon"] = config.layer_norm_epsilon
+        else:
+            self.settings["attention.layer_norm_rms_epsilon"] = config.rms_norm_eps
         for key, name in self.family.keys.items():
             if (value := getattr(config, name, None)) is not None:
                 self.settings[key] = float(value) if "scale" in key or "cap" in key else value
@@ -177,13 +190,13 @@ class Architecture:
     def _add_rope(self) -> None:
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-        config, rope = self.config, self.config.rope_parameters
+        config = self.config
+        rope = config.rope_parameters
         if "sliding_attention" in rope:
-            self.settings["rope.freq_base_swa"], rope = (
-                float(rope["sliding_attention"]["rope_theta"]),
-                rope["full_attention"],
-            )
-        kind, width = rope["rope_type"], int(self.head_width * rope.get("partial_rotary_factor", 1))
+            self.settings["rope.freq_base_swa"] = float(rope["sliding_attention"]["rope_theta"])
+            rope = rope["full_attention"]
+        kind = rope["rope_type"]
+        width = int(self.head_width * rope.get("partial_rotary_factor", 1))
         self.settings |= {"rope.freq_base": float(rope["rope_theta"]), "rope.dimension_count": width}
         original = rope.get("original_max_position_embeddings")
         is_plain_yarn = not any(rope.get(name) for name in ("attention_factor", "mscale", "beta_fast", "beta_slow"))
@@ -197,4 +210,5 @@ class Architecture:
             self.settings["rope.scaling.attn_factor"] = float(ROPE_INIT_FUNCTIONS[kind](config, "cpu")[1])
         elif kind not in ("default", "dynamic"):  # the second differs only past the context
             raise Unsupported(f"its rotary embedding is scaled by {quote(rope, 200)}, which isn't converted here")
-        self.settings |= {"rope.scaling.original_context_length": original} if kind in ("yarn", "longrope") else {}
+        if kind in ("yarn", "longrope"):
+            self.settings["rope.scaling.original_context_length"] = original

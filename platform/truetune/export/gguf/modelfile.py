@@ -57,10 +57,12 @@ def chat_prompt(template: ChatTemplate, prompting: Prompting, bos: str) -> Ollam
     if not instructed or instructed[2] != asking:  # it has no place for a system prompt, so that opens the question
         instructed = [opening, "\n\n", asking]
     before_system, after_system = _text(instructed[0].removeprefix(bos)), _text(instructed[1])
-    system, by_default = prompting.system, _text(opening.removeprefix(bos))
+    system = prompting.system
+    by_default = _text(opening.removeprefix(bos))
     if system and not _can_be_quoted(system):
         text = template.render([{"role": "system", "content": system}, _message("user", 0)], prompting.tools, True)
-        system, by_default = None, _text(text.rpartition(f"{MARK}0")[0].removeprefix(bos))
+        system = None
+        by_default = _text(text.rpartition(f"{MARK}0")[0].removeprefix(bos))
     start = f"{{{{ if .System }}}}{before_system}{{{{ .System }}}}{after_system}{{{{ else }}}}{by_default}{{{{ end }}}}"
     question = _filled(".Content", prompting.form) + _text(asking)
     longer = around("user", "assistant", "user", "assistant", "user") or []

@@ -44,13 +44,12 @@ def vocabulary(
     tokens, types = [f"[PAD{row}]" for row in range(rows)], [TokenType.UNUSED] * rows
     for token, row in (each for each in model["vocab"].items() if each[1] < rows):
         is_byte = model.get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", token)
-        tokens[row], types[row] = token, TokenType.BYTE if is_byte else TokenType.NORMAL
+        tokens[row] = token
+        types[row] = TokenType.BYTE if is_byte else TokenType.NORMAL
     for added in (each for each in spec["added_tokens"] if each["id"] < rows):
         is_control = (added["special"] and added["content"] not in shown) or added["id"] in stops
-        tokens[added["id"]], types[added["id"]] = (
-            added["content"],
-            TokenType.CONTROL if is_control else TokenType.USER_DEFINED,
-        )
+        tokens[added["id"]] = added["content"]
+        types[added["id"]] = TokenType.CONTROL if is_control else TokenType.USER_DEFINED
     merges = [each.split(" ") if isinstance(each, str) else each for each in model["merges"]]
     keys: dict[str, Any] = {"tokens": tokens, "token_type": list(map(int, types)), "add_bos_token": adds_bos}
     if model.get("byte_fallback"):  # SentencePiece, which joins the pieces that score best first
@@ -58,7 +57,7 @@ def vocabulary(
         scores = [-float(ranks[token]) if token in ranks else UNMERGED for token in tokens]
         # llama.cpp adds a space both at the start and after a special token, or at neither. A chat has only the second.
         before = next((x["content"] for x in spec["added_tokens"] if (opening or "").startswith(x["content"])), "")
-        first = backend.encode(f"{before}a", add_special_tokens=False).tokens[bool(before)]
+        first = backend.encode(f"{before}a", add_special_tokens=False).tokens[1 if before else 0]
         keys |= {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": first.startswith("▁")}
         keys["tokens"] = [
             x.replace("▁", " ") if kind == TokenType.USER_DEFINED else x for x, kind in zip(tokens, types, strict=True)
@@ -73,9 +72,11 @@ def vocabulary(
 
 
 def _split_name(backend: Any, model: dict[str, Any]) -> str:
+    """Returns llama.cpp's name for the way that this tokenizer splits a text into words."""
     pieces = backend.pre_tokenizer.pre_tokenize_str(PROBE) if backend.pre_tokenizer and backend.decoder else []
     split = "|".join(backend.decoder.decode([piece]) for piece, _ in pieces)
-    for name in (name for name in SPLITS if SPLITS[name] == split):
-        # llama.cpp ties one setting to the name: whether a word that is a token is taken whole.
-        return "dbrx" if name == "llama-bpe" and not model.get("ignore_merges") else name
-    raise Unsupported("its tokenizer splits a text into words in a way that isn't known here")
+    name = next((name for name, known in SPLITS.items() if known == split), None)
+    if name is None:
+        raise Unsupported("its tokenizer splits a text into words in a way that isn't known here")
+    # llama.cpp ties one setting to the name: whether a word that is a token is taken whole.
+    return "dbrx" if name == "llama-bpe" and not model.get("ignore_merges") else name

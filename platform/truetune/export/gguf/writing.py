@@ -88,11 +88,13 @@ def check_export(base: ModelFiles, config: Any, type: str, key: str, prompting: 
             f"{key}: {type} needs {QUANTISER}, which isn't on the PATH. Install llama.cpp, from conda-forge or "
             "Homebrew, or choose q8_0."
         )
-    tokenizer, rows = load_tokenizer(base), config.get_text_config().vocab_size
+    tokenizer = load_tokenizer(base)
+    rows = config.get_text_config().vocab_size
     stops = [stop for stop in dict.fromkeys([*stop_ids(tokenizer), *own_stops(base, config)]) if stop < rows]
     template = ChatTemplate.of(tokenizer)
     asked = prompting or Prompting(chat=bool(template))
-    chat, opening = template if asked.chat else None, None
+    chat = template if asked.chat else None
+    opening = None
     with suppress(RowError):
         opening = chat.render([QUESTION], prompting=True) if chat else None
     adds_bos = added_bos(tokenizer) is not None and asked.takes_bos
@@ -100,7 +102,8 @@ def check_export(base: ModelFiles, config: Any, type: str, key: str, prompting: 
     # llama.cpp prints no special token, and a new one is part of an answer unless it is the template's.
     shown = [token for token in asked.new_tokens if token not in str(tokenizer.chat_template)]
     try:
-        architecture, keys = Architecture(config), vocabulary(tokenizer, rows, stops, adds_bos, shown, opening)
+        architecture = Architecture(config)
+        keys = vocabulary(tokenizer, rows, stops, adds_bos, shown, opening)
         module = load_meta_model(replace(base, quantize=None, trained_tokens=()), copy.deepcopy(config), None).module
         architecture.names(as_stored(module, dict(module.named_parameters())))
         ollama = chat_prompt(chat, asked, tokenizer.bos_token if adds_bos else "") if chat else text_prompt(asked)
@@ -115,7 +118,8 @@ def check_export(base: ModelFiles, config: Any, type: str, key: str, prompting: 
 
 def _loaded_tensors(export: GgufExport, unrounded: dict[str, Stored] | None = None) -> dict[str, Stored]:
     """Returns the model's tensors, but for any that transformers ignores, such as an old buffer."""
-    stored, parameters = unrounded or tensors_of_model(dense(export.base).folder), export.module.state_dict()
+    stored = unrounded or tensors_of_model(dense(export.base).folder)
+    parameters = export.module.state_dict()
     return {name: stored[name] for name, (into, _) in loaded_as(export.module, stored).items() if into in parameters}
 
 
@@ -129,7 +133,8 @@ def write_gguf(export: GgufExport, name: str, file: Path, unrounded: dict[str, S
         return _write(export, tensors, export.type, name, file)
     with TemporaryDirectory(prefix=".truetune-", dir=file.parent) as scratch:
         exact = {"BF16": "bf16", "F16": "f16"}.get(tensors[0].parts[0].dtype, "f32")  # so that it is rounded only once
-        _write(export, tensors, exact, name, whole := Path(scratch, "unquantised.gguf"))
+        whole = Path(scratch, "unquantised.gguf")
+        _write(export, tensors, exact, name, whole)
         done = subprocess.run(
             [QUANTISER, whole.absolute(), file.absolute(), export.type], capture_output=True, errors="replace"
         )
@@ -139,7 +144,8 @@ def write_gguf(export: GgufExport, name: str, file: Path, unrounded: dict[str, S
 
 
 def _write(export: GgufExport, tensors: list[GgufTensors], type: str, name: str, file: Path) -> None:
-    architecture, extra = export.architecture.family.architecture, export.architecture.extra_tensors
+    architecture = export.architecture.family.architecture
+    extra = export.architecture.extra_tensors
     writer = gguf.GGUFWriter(file, architecture)
     # By "phi3" in the name, llama.cpp knows a tokenizer whose special tokens swallow the spaces after them.
     is_phi3 = architecture == "phi3" and export.tokenizer_keys["tokenizer.ggml.model"] == "llama"

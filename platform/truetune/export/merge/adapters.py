@@ -10,7 +10,8 @@ import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt, ValidationError
 
 from truetune.errors import InputError, quote
-from truetune.export.stored import Stored, blocks, read_object, tensors_in
+from truetune.export.stored import Stored, blocks, tensors_in
+from truetune.storage.json_objects import read_object
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."  # of each tensor's name
@@ -128,7 +129,9 @@ def _read_settings(path: Path) -> Settings:
             "trained on a changed base. Save it as plain LoRA with PEFT's path_initial_model_for_weight_conversion; "
             "or, if --base-model is that changed base, set init_lora_weights to true."
         )
-    for key in (key for key, value in config.items() if value and key not in HARMLESS):
+    for key, value in config.items():
+        if not value or key in HARMLESS:
+            continue
         if key in UNMERGEABLE:
             raise InputError(f"{path}: {key} is set: {UNMERGEABLE[key]}. Keep it as an adapter.")
         if key.startswith("use_") or key.endswith("_config"):

@@ -18,9 +18,9 @@ from truetune.export.assets import (
     with_prompting,
 )
 from truetune.export.merge.adapters import Adapter
-from truetune.export.stored import read_object
 from truetune.job.model_files import ModelFiles
 from truetune.job.named_template import template_in
+from truetune.storage.json_objects import read_object
 
 
 def merged_assets(
@@ -28,7 +28,8 @@ def merged_assets(
 ) -> tuple[ModelAssets, Adapter | None]:
     """Returns the assets, and the adapter that the tokenizer is from, if any.
 
-    Each is that of the last adapter that has one, or else the base's. But a tokenizer with more tokens wins.
+    Each file comes from the last adapter that has it, or else from the base. Of the adapters' tokenizers, the one with
+    the most tokens is taken.
     """
     owners = [adapter for adapter in reversed(adapters) if ModelAssets.of(adapter.folder, VOCABULARIES).files]
     owner = max(owners, key=lambda adapter: token_count(adapter.folder), default=None)
@@ -42,10 +43,11 @@ def merged_assets(
     if sentencepiece.files and token_count(source) == token_count(base.folder):
         assets = sentencepiece | assets
     folders = [*(adapter.folder for adapter in reversed(adapters)), base.folder]
-    for folder in folders if not template_in(source) else ():
-        if template := template_in(folder):
-            assets |= ModelAssets(ModelAssets.of(folder, TEMPLATES[1:]).files, {TEMPLATE: template})
-            break
+    if not template_in(source):
+        for folder in folders:
+            if template := template_in(folder):
+                assets |= ModelAssets(ModelAssets.of(folder, TEMPLATES[1:]).files, {TEMPLATE: template})
+                break
     for adapter in adapters:
         assets |= ModelAssets.of(adapter.folder, [GENERATION])
     prompting = next(filter(None, (prompting_in(adapter.folder) for adapter in reversed(adapters))), None)

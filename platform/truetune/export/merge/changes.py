@@ -8,7 +8,8 @@ from typing import Protocol
 
 import numpy as np
 
-from truetune.export.stored import Shape, Stored, as_matrix, blocks
+from truetune.export.stored import Stored, as_matrix, blocks
+from truetune.storage.tensor_files import Shape
 
 Product = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
@@ -30,7 +31,9 @@ class Recipe:
 
     @property
     def shape(self) -> Shape:
-        return self.grown or self.start.shape if self.taken is None else self.original.shape
+        if self.taken is not None:
+            return self.original.shape
+        return self.grown or self.start.shape
 
     @property
     def is_changed(self) -> bool:
@@ -42,7 +45,8 @@ class Recipe:
     def started(self, rows: slice) -> np.ndarray:
         """Returns those rows in fp32, before any change."""
         if self.grown:
-            (count, width), stored = as_matrix(self.grown), as_matrix(self.start.shape)[0]
+            count, width = as_matrix(self.grown)
+            stored, _ = as_matrix(self.start.shape)
             first, last, _ = rows.indices(count)
             values = self.start.read(slice(min(first, stored), min(last, stored)))
             return np.pad(values, [(0, last - first - len(values)), (0, width - values.shape[1])])

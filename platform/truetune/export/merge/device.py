@@ -19,7 +19,8 @@ def choose_product(device_map: str) -> Product:
         return np.matmul
     import torch
 
-    index, count = int(named[1] or 0), torch.cuda.device_count()
+    index = int(named[1] or 0)
+    count = torch.cuda.device_count()
     if index < count:
         return torch_product(f"cuda:{index}")
     if named[0] == "auto":

@@ -19,10 +19,11 @@ from truetune.export.merge.quantisation import DEQUANTISED, QUANTISATION, as_tra
 from truetune.export.merge.recipes import Recipes
 from truetune.export.merge.tensors import outputs_of
 from truetune.export.merge.weight_map import weight_map_of
-from truetune.export.stored import read_object, tensors_of_model
-from truetune.export.writer import OutputTensor
+from truetune.export.stored import tensors_of_model
 from truetune.job.hashes import hash_files
 from truetune.job.model_files import SMALL_FILES, ModelFiles
+from truetune.storage.json_objects import read_object
+from truetune.storage.tensor_files import OutputTensor
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,19 @@ class Merge:
         return {"base_model": hash_files(self.base.folder, [*SMALL_FILES, *self.base_files]), "adapters": adapters}
 
 
+@dataclass(frozen=True)
+class OtherBase:
+    """An adapter was made for another base than the one that it is used with."""
+
+    problem: str
+    fix: str  # for a user of `truetune merge`
+
+
 def check_merge(base: ModelFiles, adapters: Sequence[Adapter], dtype: str | None) -> Merge:
     """Returns the merge, or refuses it. `dtype` is safetensors' name of the output's; None keeps the base's."""
     named = base  # whose hashes are recorded, also if a dense copy is read
-    started, config = time.monotonic(), read_object(base.folder / "config.json")
+    started = time.monotonic()
+    config = read_object(base.folder / "config.json")
     if config.get("quantization_config"):
         from truetune.model.weights.dequantised import dense  # it imports more than a merge needs
 
@@ -80,7 +90,8 @@ def check_merge(base: ModelFiles, adapters: Sequence[Adapter], dtype: str | None
     changes |= {"tie_word_embeddings": False} if weight_map.tied and not recipes.tied else {}
     changes |= {"vocab_size": recipes.vocabulary} if recipes.vocabulary else {}
     assets, owner = merged_assets(base, adapters, changes)
-    warnings = [warning for adapter in adapters if (warning := made_for_another(adapter, base))] + recipes.warnings
+    mismatches = [made_for_another(adapter, base) for adapter in adapters]
+    warnings = [f"{other.problem}. {other.fix}" for other in mismatches if other] + recipes.warnings
     if recipes.vocabulary and not owner:
         warnings.append(
             f"The vocabulary is now {recipes.vocabulary:,} tokens, but no adapter brings a tokenizer, so the output "
@@ -99,11 +110,13 @@ def check_merge(base: ModelFiles, adapters: Sequence[Adapter], dtype: str | None
     return Merge(named, adapters, recipes.tensors, outputs, assets, owner, changes, warnings, files, started)
 
 
-def made_for_another(adapter: Adapter, base: ModelFiles) -> str | None:
-    """Returns a warning if the adapter names another base, or another revision of it."""
+def made_for_another(adapter: Adapter, base: ModelFiles) -> OtherBase | None:
+    """Returns the mismatch if the adapter names another base, or another revision of it."""
     name, revision = adapter.settings.base_model_name_or_path, adapter.settings.revision
     if name and name.casefold() != base.name.casefold() and os.path.realpath(name) != str(base.folder.resolve()):
-        return f"{adapter.name} was made for {quote(name, 300)}, not {base.name}. Check that they are one model."
+        problem = f"{adapter.name} was made for {quote(name, 300)}, not {base.name}"
+        return OtherBase(problem, fix="Check that they are one model.")
     if revision and base.revision and re.fullmatch("[0-9a-f]{40}", revision) and revision != base.revision:
-        return f"{adapter.name} was made for the revision {revision}, and not for {base.revision}. Pass --revision."
+        problem = f"{adapter.name} was made for the revision {revision}, and not for {base.revision}"
+        return OtherBase(problem, fix="Pass --revision.")
     return None

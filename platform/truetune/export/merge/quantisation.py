@@ -59,8 +59,9 @@ def _there_and_back(tensor: Dequantised) -> np.ndarray:
 
 
 def as_trained_against(stored: dict[str, Stored], note: Quantisation, adapter: str) -> dict[str, Stored]:
-    """Returns the base's tensors, with those that were quantised as they came back."""
-    for name in (name for name in note.tensors if name not in stored or len(stored[name].shape) != 2):
+    """Returns the base's tensors, with each one that the adapter's run quantised rounded through 4 bits."""
+    if missing := [name for name in note.tensors if name not in stored or len(stored[name].shape) != 2]:
+        name = missing[0]
         raise InputError(f"{adapter}: was trained on a base with the matrix {quote(name, 200)}. Name that base.")
     return stored | {name: Dequantised(**vars(stored[name]), transposed=flag) for name, flag in note.tensors.items()}
 

@@ -8,7 +8,8 @@ from truetune.errors import InputError, quote
 from truetune.export.merge.adapters import Adapter
 from truetune.export.merge.changes import LowRank, Magnitudes, NewRows, Offset, Recipe
 from truetune.export.merge.weight_map import WeightMap
-from truetune.export.stored import Shape, Stored
+from truetune.export.stored import Stored
+from truetune.storage.tensor_files import Shape
 
 OTHER_BASE = "Check that the adapter was made for this base."
 DORA, LORA_BIAS = "lora_magnitude_vector", "lora_B.bias"
@@ -18,15 +19,16 @@ class Recipes:
     """The recipe for each merged tensor. An added adapter acts on the result of those before it, as in PEFT."""
 
     def __init__(self, weight_map: WeightMap, stored: dict[str, Stored]) -> None:
-        self._weight_map, self._shapes = weight_map, dict(weight_map.shapes)
+        self._weight_map = weight_map
+        self._shapes = dict(weight_map.shapes)
         self._recipes = {name: Recipe(tensor, tensor) for name, tensor in stored.items()}
         self._tied_parameters = weight_map.by_token[:2] if weight_map.tied else []
         self._tied_tensors = [weight_map.pieces(parameter)[0].name for parameter in self._tied_parameters]
         self._left_out = [name for name in self._tied_tensors if name not in stored]
         present = [name for name in self._tied_tensors if name in stored]
+        if self._left_out and not present:
+            raise InputError(f"The base model's files have no {quote(self._left_out[0], 200)}. Fetch it again.")
         for name in self._left_out:
-            if not present:
-                raise InputError(f"The base model's files have no {quote(name, 200)}. Fetch it again.")
             self._recipes[name] = self._recipes[present[0]]
         self.warnings: list[str] = []
         self.tied = weight_map.tied
@@ -86,13 +88,15 @@ class Recipes:
                 )
 
     def _add_token_rows(self, adapter: Adapter, module: str, tensor: Stored) -> None:
-        parameter, ids = f"{module}.weight", adapter.settings.trainable_token_indices
+        parameter = f"{module}.weight"
+        ids = adapter.settings.trainable_token_indices
         count, *width = self._shape(adapter, parameter, tensor)
         if isinstance(ids, dict):  # a tied head has the embedding's
             owners = [module, *(name.removesuffix(".weight") for name in self._tied_parameters[:1])]
             ids = next((ids[key] for owner in owners for key in ids if owner.endswith(key)), None)
         if ids and max(ids) >= count and len({index for index in ids if index >= count}) == max(ids) + 1 - count:
-            self._grow(count := max(ids) + 1)
+            count = max(ids) + 1
+            self._grow(count)
         if not ids or not all(0 <= index < count for index in ids):
             raise adapter.error(
                 f"trainable_token_indices doesn't name rows of the {count:,} in {parameter}. {OTHER_BASE}"
@@ -117,7 +121,8 @@ class Recipes:
         any_part = next(iter(parts.values()))
         is_embedding = any(part.startswith("lora_embedding") for part in parts)
         needed = ["lora_embedding_A", "lora_embedding_B"] if is_embedding else ["lora_A.weight", "lora_B.weight"]
-        needed += [DORA] * adapter.settings.use_dora
+        if adapter.settings.use_dora:
+            needed.append(DORA)
         if odd := sorted((parts.keys() - {LORA_BIAS}) ^ set(needed)):
             fault = f"has no use for {odd[0]}" if odd[0] in parts else f"lacks {odd[0]}"
             raise adapter.error(f"by its config, {quote(module, 200)} {fault}. Save the adapter again.")
@@ -129,7 +134,7 @@ class Recipes:
             )
         can_be_transposed = len(shape) == 3 or pattern_key == module
         transposed = is_embedding or (can_be_transposed and parameter in self._weight_map.transposed)
-        outputs, inputs = shape[:-3:-1] if transposed else shape[-2:]
+        outputs, inputs = (shape[-1], shape[-2]) if transposed else (shape[-2], shape[-1])
         rank, scale = adapter.settings.rank_and_scale(pattern_key)
         experts = shape[0] if len(shape) == 3 else 1
         a, b = (parts[part] for part in needed[:2])
@@ -173,7 +178,8 @@ class Recipes:
 
     def _warn_of_gaps(self, adapter: Adapter) -> None:
         """Warns of targeted modules that the adapter has nothing for, as when it was made for a shallower model."""
-        settings, changed = adapter.settings, adapter.parameters
+        settings = adapter.settings
+        changed = adapter.parameters
         if settings.layers_to_transform is not None or settings.exclude_modules or settings.modules_to_save:
             return
         kinds = {re.sub(r"\d+", "", name) for name in changed}

@@ -8,13 +8,16 @@ import numpy as np
 
 from truetune.export.floats import STORED_AS, narrow, widen
 from truetune.export.merge.changes import Product, Recipe
-from truetune.export.writer import OutputTensor, kept_in_fp32
+from truetune.export.writer import kept_in_fp32
+from truetune.storage.tensor_files import OutputTensor
 
 
 @dataclass(frozen=True)
 class Rounding:
-    update: float = 0  # its sum of squares
-    kept: float = 0  # its dot product with the change that the rounded weights show
+    """What rounding did to the adapters' update of some weights."""
+
+    update: float = 0  # the update's sum of squares
+    kept: float = 0  # the update's dot product with the change that the rounded weights show
     overflows: int = 0
 
     def __add__(self, other: "Rounding") -> "Rounding":

@@ -13,8 +13,9 @@ import numpy as np
 
 from truetune.errors import InputError, refusing_model
 from truetune.export.merge.adapters import Adapter
-from truetune.export.stored import Shape, Stored
+from truetune.export.stored import Stored
 from truetune.job.model_files import ModelFiles
+from truetune.storage.tensor_files import Shape
 
 # Their linear layers keep a weight as [in, out], which a square one doesn't show.
 CONV1D_TYPES = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
@@ -61,7 +62,9 @@ def _from_meta_model(model: Any, stored: dict[str, Stored]) -> WeightMap:
 
     from truetune.model.weights.architecture import as_stored, loaded_as
 
-    state, renamed, converted = model.state_dict(), dict[str, str](), dict[str, set[str]]()
+    state = model.state_dict()
+    renamed: dict[str, str] = {}  # each parameter's name in the files
+    converted: dict[str, set[str]] = {}  # the tensors from which transformers assembles a parameter
     for name, (parameter, by_converter) in loaded_as(model, stored).items():
         if by_converter:
             converted.setdefault(parameter, set()).add(name)

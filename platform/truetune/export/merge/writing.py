@@ -22,10 +22,11 @@ from truetune.export.merge.merging import Merge
 from truetune.export.merge.quantisation import quantisation_in
 from truetune.export.merge.tensors import Rounding, merged_block
 from truetune.export.stored import blocks
-from truetune.export.writer import SHARD_BYTES, OutputTensor, split_into_files, write_model
+from truetune.export.writer import SHARD_BYTES, split_into_files, write_model
 from truetune.job.hashes import hash_file
 from truetune.job.model_files import public_name
 from truetune.storage.location import files_in
+from truetune.storage.tensor_files import OutputTensor
 from truetune.threads import in_order
 
 FORMAT_VERSION = 1
@@ -51,8 +52,12 @@ def write_merge(
 
     def contents(outputs: list[OutputTensor]) -> Iterator[np.ndarray]:
         nonlocal rounding
-        work = ((merge.recipes[each.name], each.dtype, rows) for each in outputs for rows in blocks(each.shape))
-        for block, lost in in_order(lambda each: merged_block(*each, product), work):
+        work = (
+            functools.partial(merged_block, merge.recipes[output.name], output.dtype, rows, product)
+            for output in outputs
+            for rows in blocks(output.shape)
+        )
+        for block, lost in in_order(lambda compute: compute(), work):
             rounding += lost
             yield block
             advance(block.nbytes)
@@ -66,7 +71,8 @@ def write_merge(
 
 def _write_report(merge: Merge, folder: Path, inputs: Any, hashes: dict[str, str], rounding: Rounding) -> MergeReport:
     """Writes merge.log and merge_metadata.json. `hashes` are of the files that were hashed as they were written."""
-    files, base = files_in(folder), merge.base
+    files = files_in(folder)
+    base = merge.base
     public = functools.partial(_without_local_paths, merge)
     warnings = list(_warnings(rounding, merge.dtype))
     metadata: dict[str, Any] = {

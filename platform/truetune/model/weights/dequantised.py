@@ -5,6 +5,7 @@ import re
 import shutil
 from dataclasses import replace
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
@@ -17,7 +18,7 @@ from truetune.storage.local import LocalPath
 
 METHODS = ("bitsandbytes", "fp8", "mxfp4")  # those that transformers undoes with no other package
 SCALES = re.compile(r"scale|absmax|quant_state|SCB")
-NOT_OF_WEIGHTS = re.compile(r"(input|activation|\b[kv]|kv)_scale|\bmtp\b")  # nor of any that the model has
+NOT_OF_WEIGHTS = re.compile(r"(input|activation|\b[kv]|kv)_scale|\bmtp\b")  # scales of no weight that is loaded
 
 
 def method_of(config: dict[str, Any], base: ModelFiles) -> str | None:
@@ -26,7 +27,8 @@ def method_of(config: dict[str, Any], base: ModelFiles) -> str | None:
         return None
     settings = settings if isinstance(settings, dict) else {}
     is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
-    if (method := settings.get("quant_method", is_bitsandbytes and METHODS[0])) in METHODS:
+    method = settings.get("quant_method", "bitsandbytes" if is_bitsandbytes else None)
+    if method in METHODS:
         return method
     raise InputError(
         f"{base.name}: is quantised with {quote(method)}, and only bitsandbytes, FP8 and MXFP4 can be undone here. "
@@ -35,7 +37,7 @@ def method_of(config: dict[str, Any], base: ModelFiles) -> str | None:
 
 
 def dense(base: ModelFiles) -> ModelFiles:
-    """Returns the same model in a folder of dense weights. The first call on a machine holds it all in memory."""
+    """Returns the same model in a folder of dense weights. Making that folder holds the whole model in memory."""
     config = json.loads((base.folder / "config.json").read_bytes())
     if not (base.has_weights and (method := method_of(config, base))):
         return base
@@ -46,15 +48,22 @@ def dense(base: ModelFiles) -> ModelFiles:
         if not (entry / "dense").exists():
             with (entry / "dense").new_folder() as draft:
                 _save_dense(base, method, draft)
-                for path in (path for pattern in SMALL_FILES + LICENCE_FILES for path in base.folder.glob(pattern)):
-                    if not path.name.endswith(".index.json") and path.is_file():
-                        shutil.copyfile(path, draft / path.name)
+                _copy_small_files(base.folder, draft)
                 del config["quantization_config"]
                 (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     return replace(base, folder=entry / "dense")
 
 
-def _save_dense(base: ModelFiles, method: str, folder: Any) -> None:
+def _copy_small_files(source: Path, target: Path) -> None:
+    """Copies a model's configs, tokenizer and licence, but not the index of its weights."""
+    for pattern in SMALL_FILES + LICENCE_FILES:
+        for path in source.glob(pattern):
+            if path.is_file() and not path.name.endswith(".index.json"):
+                shutil.copyfile(path, target / path.name)
+
+
+def _save_dense(base: ModelFiles, method: str, folder: Path) -> None:
+    """Loads a quantised model with transformers, and saves it in `folder` with dense weights."""
     import transformers
 
     from truetune.model.weights.architecture import auto_class

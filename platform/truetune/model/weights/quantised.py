@@ -1,7 +1,7 @@
 """QLoRA's frozen base: linear layers whose weights are held in bitsandbytes' NF4, and made whole for each use."""
 
 import functools
-import json
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,7 @@ from truetune import compat
 from truetune.job.model_files import ModelFiles
 from truetune.model.weights.architecture import loaded_as
 from truetune.model.weights.lora_targets import linear_layers, saved_modules
+from truetune.storage.tensor_files import model_entries
 
 if TYPE_CHECKING:
     from truetune.job.schema import Lora
@@ -28,6 +29,8 @@ CPU_PART = 2**21  # weights made dense at a time; past malloc's threshold, each 
 
 @dataclass(frozen=True)
 class Nf4:
+    """A matrix in 4 bits: two codes to a byte, and a scale for each BLOCK weights."""
+
     packed: Tensor
     scales: Tensor
     shape: tuple[int, int]
@@ -41,15 +44,13 @@ class Nf4:
         return torch.ops.bitsandbytes.dequantize_4bit(self.packed, self.scales, BLOCK, "nf4", self.shape, dtype)
 
     def parts(self) -> Iterator[tuple[slice, "Nf4"]]:
-        """Yields runs of rows, each of whole blocks. A GPU takes all at once."""
+        """Yields the matrix in runs of rows that hold whole blocks, each with its slice. On a GPU there is one run."""
         rows, width = self.shape
         step = BLOCK * max(1, CPU_PART // (BLOCK * width)) if self.packed.device.type == "cpu" else rows
         for first in range(0, rows, step):
             last = min(rows, first + step)
-            codes, scales = (
-                self.packed[first * width // 2 : -(-last * width // 2)],
-                self.scales[first * width // BLOCK : -(-last * width // BLOCK)],
-            )
+            codes = self.packed[first * width // 2 : math.ceil(last * width / 2)]
+            scales = self.scales[first * width // BLOCK : math.ceil(last * width / BLOCK)]
             yield slice(first, last), Nf4(codes, scales, (last - first, width))
 
 
@@ -62,7 +63,7 @@ class InFile:
     transposed: bool  # as [in, out]
 
     def read(self) -> Tensor:
-        """Returns it as [out, in]. The file is opened anew, so that its pages don't add up in this process."""
+        """Returns the weight as [out, in]. The file is opened anew, so that its pages don't add up in this process."""
         with safe_open(self.file, "pt") as tensors:
             weight = tensors.get_tensor(self.name)
         return weight.T if self.transposed else weight
@@ -77,7 +78,8 @@ class QuantisedLinear(nn.Linear):
         nn.Module.__init__(self)
         self.out_features, self.in_features = layer.weight.shape[:: -1 if isinstance(layer, Conv1D) else 1]
         self.register_parameter("bias", layer.bias)
-        self.source, self.dtype = source, dtype
+        self.source = source
+        self.dtype = dtype
         self.held: Nf4 | None = None
         self.instead: Callable[[], Tensor] | None = None  # makes the weight, once training is over
 
@@ -92,14 +94,14 @@ class QuantisedLinear(nn.Linear):
         return unfilled
 
     def times(self, x: Tensor, linear: Callable[..., Tensor], backward: bool = False) -> Tensor:
-        """Returns `linear(x, weight)`, or `backward` that with its transpose, with little of it dense at a time."""
+        """Returns `linear(x, weight)`, or if `backward` `linear(x, weight.T)`. Few rows are dense at a time."""
         if self.instead or not self.held:
             return linear(x, self.weight.T if backward else self.weight)
         if backward:
             products = (linear(x[..., rows].contiguous(), part.dense(self.dtype).T) for rows, part in self.held.parts())
             return functools.reduce(Tensor.add_, products)
         columns = [linear(x, part.dense(self.dtype)) for _, part in self.held.parts()]
-        return torch.cat(columns, -1) if columns[1:] else columns[0]
+        return torch.cat(columns, -1) if len(columns) > 1 else columns[0]
 
     def forward(self, x: Tensor) -> Tensor:
         out = _Matmul.apply(x.to(self.dtype), self)
@@ -107,7 +109,7 @@ class QuantisedLinear(nn.Linear):
 
 
 class _Matmul(torch.autograd.Function):
-    """Makes the weight again for the backward pass, where autograd would keep it."""
+    """A QuantisedLinear's product. Its backward pass makes the dense weight again, which autograd would keep."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: QuantisedLinear) -> Tensor:
@@ -134,14 +136,15 @@ def empty_layers(model: Any, lora: "Lora | None", base: ModelFiles, dtype: torch
 
     A layer stays as it is unless the files hold its weight as one tensor of its shape.
     """
-    stored = _stored_shapes(base.folder) if has_files else {}
+    stored = model_entries(base.folder) if has_files else {}
     names = {parameter: name for name, (parameter, is_cut) in loaded_as(model, stored).items() if not is_cut}
     for path in quantisable(model, lora, base):
-        layer, name = model.get_submodule(path), names.get(f"{path}.weight", "")
+        layer = model.get_submodule(path)
+        name = names.get(f"{path}.weight")
         if not has_files:
             model.set_submodule(path, QuantisedLinear(layer, None, dtype))
-        elif name and stored[name][1] == list(layer.weight.shape):
-            source = InFile(stored[name][0], name, isinstance(layer, Conv1D))
+        elif name and stored[name].shape == tuple(layer.weight.shape):
+            source = InFile(stored[name].file, name, isinstance(layer, Conv1D))
             model.set_submodule(path, QuantisedLinear(layer, source, dtype))
 
 
@@ -154,14 +157,3 @@ def fill_layers(model: nn.Module, device: torch.device) -> None:
 
 def quantised_layers(model: nn.Module) -> list[QuantisedLinear]:
     return [module for module in model.modules() if isinstance(module, QuantisedLinear)]
-
-
-def _stored_shapes(folder: Path) -> dict[str, tuple[Path, list[int]]]:
-    """Returns each tensor's file and shape, from the files that transformers would load."""
-    files, found = {"model.safetensors"}, dict[str, tuple[Path, list[int]]]()
-    if not (folder / "model.safetensors").exists():
-        files = set(json.loads((folder / "model.safetensors.index.json").read_bytes())["weight_map"].values())
-    for file in sorted(files):
-        with safe_open(folder / file, "pt") as tensors:
-            found |= {name: (folder / file, tensors.get_slice(name).get_shape()) for name in tensors.offset_keys()}
-    return found

@@ -29,7 +29,9 @@ class Unrounded(Stored):
     values: Callable[[slice], np.ndarray]
 
     def read(self, rows: slice = slice(None)) -> np.ndarray:
-        return self.values(slice(*rows.indices(as_matrix(self.shape)[0])[:2]))
+        count, _ = as_matrix(self.shape)
+        first, last, _ = rows.indices(count)
+        return self.values(slice(first, last))
 
 
 def unrounded_tensors(
@@ -55,6 +57,7 @@ def unrounded_tensors(
 
 
 def _merged(folder: RunFolder, copies: ExitStack) -> dict[str, Callable[[slice], np.ndarray]]:
+    """Returns, for each tensor of a LoRA run's model, a function that merges some of its rows anew in fp32."""
     record = finished_record(folder)
     recorded = {name: sha256 for name, sha256 in record.outputs["adapter"].items() if name != CARD}
     if faults := mismatches(folder.adapter, recorded):
@@ -67,17 +70,20 @@ def _merged(folder: RunFolder, copies: ExitStack) -> dict[str, Callable[[slice],
 def _checkpointed(
     folder: RunFolder, model: ModelFiles, stored: dict[str, Stored]
 ) -> dict[str, Callable[[slice], np.ndarray]]:
+    """Returns, for each trained tensor, a function that reads some of its rows from the kept step's checkpoint."""
     from transformers import AutoConfig  # these import torch
 
     from truetune.model.weights.architecture import as_stored, loaded_as
     from truetune.model.weights.loading import load_meta_model
     from truetune.train.state import saved_weights
 
-    checkpoints, step = Checkpoints(folder, finished_record(folder).run_id), read_summary(folder)["kept_step"]
+    checkpoints = Checkpoints(folder, finished_record(folder).run_id)
+    step = read_summary(folder)["kept_step"]
     if damage := checkpoints.damage(step):
         raise InputError(f"in {checkpoints.path(step)}, {damage}")
     config = AutoConfig.from_pretrained(model.folder, trust_remote_code=model.trust_remote_code)
-    module, weights = load_meta_model(model, config, None).module, saved_weights(checkpoints.path(step))
+    module = load_meta_model(model, config, None).module
+    weights = saved_weights(checkpoints.path(step))
     # A tied matrix is in the checkpoint under its first name.
     first_names = {weight: name for name, weight in module.named_parameters()}
     saved_as = {name: first_names[weight] for name, weight in module.named_parameters(remove_duplicate=False)}

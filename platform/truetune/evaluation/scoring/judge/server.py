@@ -3,11 +3,9 @@
 import hashlib
 import json
 import os
-import random
 import re
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -17,6 +15,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import requests
+import tenacity
 from requests.adapters import HTTPAdapter
 
 from truetune.errors import InputError, first_line, quote
@@ -26,6 +25,7 @@ from truetune.evaluation.scoring.judge.throttle import POLL_S, Throttle
 from truetune.evaluation.scoring.judge.verdicts import UnreadableReply, read_verdict
 from truetune.evaluation.scoring.place import RAISE_THE_LIMIT, Place
 from truetune.storage.loopback import is_loopback
+from truetune.storage.retries import jittered
 
 T = TypeVar("T")
 KEY, OPENAI_KEY = "TRUETUNE_JUDGE_API_KEY", "OPENAI_API_KEY"
@@ -48,8 +48,6 @@ FORMATS: list[dict[str, Any]] = [  # a server gets the first that it doesn't ref
     {"response_format": {"type": "json_object"}},
     {},
 ]
-
-_jitter = random.SystemRandom()  # keeps calls apart, and leaves the seeded generator alone
 
 
 @dataclass(frozen=True)
@@ -75,7 +73,8 @@ class Fault(Exception):
 
     def __init__(self, text: str, kind: Kind, retry_after: float = 0) -> None:
         super().__init__(text)
-        self.kind, self.retry_after = kind, retry_after
+        self.kind = kind
+        self.retry_after = retry_after  # the seconds that the server asked us to wait
 
 
 @dataclass(frozen=True)
@@ -105,13 +104,21 @@ def key_for(url: str) -> str | None:
 
 
 class ServerJudge:
-    """Threads may share it. It carries the command's key to the workers, and no repr shows that."""
+    """A judge at an OpenAI-compatible server, which threads may share.
+
+    Its pickle carries the command's API key to the workers. Its repr doesn't show the key.
+    """
 
     def __init__(self, url: str, model: str, rubric: str, key: str | None = None) -> None:
-        self._url, self._model, self._rubric, self._key = endpoint_of(url), model, rubric, key or key_for(url)
+        self._url = endpoint_of(url)
+        self._model = model
+        self._rubric = rubric
+        self._key = key or key_for(url)
         self.pin = hashlib.sha256(json.dumps(["server", model, rubric]).encode()).hexdigest()
-        self._format, self._takes_temperature = 0, True  # as the server last took them
-        self._answered_at, self._throttle = 0.0, Throttle()
+        self._format = 0  # the index in FORMATS that the server last took
+        self._takes_temperature = True
+        self._answered_at = 0.0  # when the server last gave any thread a verdict
+        self._throttle = Throttle()
         self._session = requests.Session()
         self._session.trust_env = not is_loopback(url)  # a proxy mustn't see what is meant for this machine
         self._session.mount(self._url, HTTPAdapter(pool_maxsize=1024))
@@ -124,24 +131,45 @@ class ServerJudge:
 
         A fault that may pass gets a second try, and more until the server has given no verdict for the time limit.
         """
-        began, faults = time.monotonic(), Counter[Kind]()
-        while True:
+        began = time.monotonic()
+        backoff = tenacity.wait_exponential(multiplier=FIRST_PAUSE_S, max=LONGEST_PAUSE_S)
+        faults: list[Fault] = []  # one for each try so far
+
+        def count(kind: Kind) -> int:
+            return sum(fault.kind == kind for fault in faults)
+
+        def try_once() -> Score:
             try:
-                return self._try(case, RETRY_TEMPERATURE if faults[NO_VERDICT] else 0, place)
+                return self._try(case, RETRY_TEMPERATURE if count(NO_VERDICT) else 0, place)
             except Fault as fault:
-                faults[fault.kind] += 1
-                tries = faults.total()
-                usual = min(FIRST_PAUSE_S * 2 ** min(tries - 1, 10), LONGEST_PAUSE_S)
-                pause = fault.retry_after + usual * _jitter.uniform(0.5, 1)
-                waited = time.monotonic() + pause - max(began, self._answered_at)
-                is_late = tries > 1 and waited > place.settings.timeout_seconds
-                if faults[fault.kind] >= fault.kind.tries or is_late or fault.retry_after > LONGEST_RETRY_AFTER_S:
-                    count = f", at the last of {tries} tries" if tries > 1 else ""
-                    message = f"{what} got no score: {self._url} {fault}{count}. {fault.kind.fix}"
-                    raise ScorerError(message, self.pin if fault.kind.blames_the_judge else None) from None
-            _wait(Future(), pause, place)
+                faults.append(fault)
+                raise
+
+        def should_give_up(state: tenacity.RetryCallState) -> bool:
+            last = faults[-1]
+            without_verdict_s = time.monotonic() + state.upcoming_sleep - max(began, self._answered_at)
+            is_late = len(faults) > 1 and without_verdict_s > place.settings.timeout_seconds
+            return count(last.kind) >= last.kind.tries or is_late or last.retry_after > LONGEST_RETRY_AFTER_S
+
+        def pause(seconds: float) -> None:
+            _wait(Future(), seconds, place)  # unlike time.sleep, it ends once the score is no longer wanted
+
+        with_retries = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(Fault),
+            wait=lambda state: faults[-1].retry_after + jittered(backoff(state)),
+            stop=should_give_up,
+            sleep=pause,
+            reraise=True,
+        )
+        try:
+            return with_retries(try_once)
+        except Fault as fault:
+            tries = f", at the last of {len(faults)} tries" if len(faults) > 1 else ""
+            message = f"{what} got no score: {self._url} {fault}{tries}. {fault.kind.fix}"
+            raise ScorerError(message, self.pin if fault.kind.blames_the_judge else None) from None
 
     def _try(self, case: Case, temperature: float, place: Place) -> Score:
+        """Asks for the verdict once. Raises Fault if there is none."""
         request = {"model": self._model, "messages": messages_for(self._rubric, REPLY, case)}
         response = self._negotiate(request, temperature, place)
         if response.status != 200:
@@ -205,7 +233,7 @@ class ServerJudge:
         return request
 
     def _without_key(self, text: str) -> str:
-        """A short key, such as the "x" that local servers are given, is no secret and may be a part of any word."""
+        """Returns the text with stars for the API key. A short key, such as "x", is no secret, and is left."""
         return text.replace(self._key, "***") if self._key and len(self._key) >= 8 else text
 
 
@@ -219,9 +247,14 @@ def _fault_of(response: Response) -> Fault:
     with suppress(ValueError, LookupError, TypeError):
         said = json.loads(said)["error"]["message"]
     wait_of = f" and asked for a wait of {response.retry_after:.0f} s" if response.retry_after >= 1 else ""
-    kind = BUSY if status == 429 else DOWN if status >= 500 or status in (408, 409) else REFUSED
     if status == 500 and str(said).startswith("Failed to parse"):  # llama-server, of what its model wrote
         kind = NO_VERDICT
+    elif status == 429:
+        kind = BUSY
+    elif status >= 500 or status in (408, 409):
+        kind = DOWN
+    else:
+        kind = REFUSED
     return Fault(f"answered HTTP {status} ({quote(said, 300)}){wait_of}", kind, response.retry_after)
 
 

@@ -11,11 +11,16 @@ POLL_S = 0.05  # between looks at whether the score is still wanted
 
 
 class Throttle:
-    """It lets every request through until one runs out of time while the server was answering others."""
+    """Limits how many requests are under way at once.
+
+    There is no limit until a request runs out of time while the server is answering others.
+    """
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._most, self._under_way, self._answers = math.inf, 0, 0
+        self._most = math.inf  # requests that may be under way
+        self._under_way = 0
+        self._answers = 0  # requests that have ended in time
 
     @contextmanager
     def turn(self, place: Place) -> Iterator[None]:

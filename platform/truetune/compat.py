@@ -1,6 +1,6 @@
-"""What differs between the supported releases (torch 2.11 to 2.13, transformers 5.17 to 5.27), and careful imports.
+"""Hides the differences between supported releases of torch and transformers, and controls bitsandbytes' import.
 
-`make test-oldest` runs the other side of each branch.
+The releases are torch 2.11 to 2.13 and transformers 5.17 to 5.27. `make test-oldest` runs the branches for the oldest.
 """
 
 import functools
@@ -22,7 +22,10 @@ reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduc
 
 
 def varlen_attention(*arguments: Any, scale: float, window_size: tuple[int, int]) -> Tensor:
-    """Calls torch's `varlen_attn`, with fewer key heads than query heads allowed. Older releases always allow it."""
+    """Calls torch's `varlen_attn`, allowing fewer key heads than query heads.
+
+    Newer releases need `enable_gqa` for that. Older ones always allow it, and lack the argument.
+    """
     from torch.nn.attention import varlen  # slow to import
 
     attend: Any = varlen.varlen_attn
@@ -32,8 +35,9 @@ def varlen_attention(*arguments: Any, scale: float, window_size: tuple[int, int]
 
 def reset_fsdp(root: Any) -> None:
     """Frees what an FSDP2 model has gathered, and forgets any forward pass whose backward pass hasn't come."""
-    if not (state := private_part("torch.distributed.fsdp:FSDPModule._get_fsdp_state")(root))._is_root:
-        return  # it learns that in its first forward pass
+    state = private_part("torch.distributed.fsdp:FSDPModule._get_fsdp_state")(root)
+    if not state._is_root:  # FSDP2 sets this in the first forward pass, so there is nothing to reset yet
+        return
     if hasattr(root, "reset_iter_state"):
         root.reset_iter_state()
     else:
@@ -42,13 +46,17 @@ def reset_fsdp(root: Any) -> None:
 
 
 def checkpoint_activations(model: torch.nn.Module) -> None:
-    """Turns on a transformers model's activation checkpointing, which older releases name after gradients."""
+    """Turns on a transformers model's activation checkpointing, which older releases call gradient checkpointing."""
     enable: Any = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable()
 
 
 def save_dequantised(model: Any, folder: Any) -> None:
-    """Saves a model that was loaded from quantised weights. Older releases would undo that with all else they did."""
+    """Saves a model that transformers dequantised while loading it, with its weights dense.
+
+    On saving, releases before 5.27 try to reverse every conversion that loading made, the dequantisation too. So there
+    the model's list of conversions is cleared first.
+    """
     if tuple(map(int, version("transformers").split(".")[:2])) < (5, 27):
         model._weight_conversions = None
     model.save_pretrained(folder)
@@ -56,7 +64,11 @@ def save_dequantised(model: Any, folder: Any) -> None:
 
 @functools.cache
 def bitsandbytes() -> Any:
-    """Imports bitsandbytes, and returns its functions. On a processor with bf16, it would fetch code from the hub."""
+    """Imports and returns `bitsandbytes.functional`.
+
+    The `kernels` package is hidden during the import. Otherwise, on a processor with bf16, bitsandbytes would use that
+    package to fetch code from the hub.
+    """
     require_extra("qlora", "bitsandbytes", "A model in 4 bits")
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     with _hidden("kernels"):
@@ -65,7 +77,11 @@ def bitsandbytes() -> Any:
 
 @contextmanager
 def peft_without_bitsandbytes() -> Iterator[None]:
-    """Keeps PEFT from importing it during the block, which takes a second or two. It gets none of its layers."""
+    """Keeps PEFT from importing bitsandbytes during the block, which saves a second or two.
+
+    PEFT doesn't need it, since our models have none of bitsandbytes' layers. Afterwards PEFT's cached answer is
+    cleared, so that other code in the process can find the package.
+    """
     from peft.import_utils import is_bnb_4bit_available, is_bnb_available
 
     try:
@@ -78,10 +94,12 @@ def peft_without_bitsandbytes() -> Iterator[None]:
 
 @contextmanager
 def _hidden(package: str) -> Iterator[None]:
-    """Has a package seem not to be installed during the block."""
-    loaded, sys.modules[package] = sys.modules.get(package), None  # type: ignore[assignment]
+    """Makes `package` look as if it weren't installed during the block."""
+    loaded = sys.modules.get(package)
+    sys.modules[package] = None  # type: ignore[assignment]
     try:
         yield
     finally:
         del sys.modules[package]
-        sys.modules.update({package: loaded} if loaded else {})
+        if loaded:
+            sys.modules[package] = loaded

@@ -1,4 +1,4 @@
-"""Runs work on threads: side by side, where libraries release Python's lock, or again and again."""
+"""Runs work on threads: a parallel map for code that releases the GIL, and a call that repeats in the background."""
 
 import os
 import threading
@@ -14,11 +14,15 @@ THREADS = 3
 
 
 def cores() -> int:
+    """Returns the number of CPU cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def in_order(work: Callable[[T], R], items: Iterable[T], threads: int = THREADS) -> Iterator[R]:
-    """Yields `work(item)` for each item, from threads. Unlike an executor's `map`, it holds few results at a time."""
+    """Yields `work(item)` for each item, in the items' order, computing on `threads` threads.
+
+    Unlike an executor's `map`, it runs only about `threads` items ahead of the caller, so few results are in memory.
+    """
     ahead: deque[Future[R]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for item in items:
@@ -30,7 +34,7 @@ def in_order(work: Callable[[T], R], items: Iterable[T], threads: int = THREADS)
 
 @contextmanager
 def repeating(work: Callable[[], object], seconds: float) -> Iterator[None]:
-    """Calls `work` from a thread every so many seconds during the block, which waits for the last call to end."""
+    """Calls `work` on a background thread every `seconds` during the block. Leaving waits for a running call to end."""
     ended = threading.Event()
 
     def repeat() -> None:

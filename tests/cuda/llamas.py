@@ -13,7 +13,6 @@ from transformers import AttentionInterface, AttentionMaskInterface, AutoConfig,
 
 from tests import core
 from truetune import compat
-from truetune.distributed.group import Group
 from truetune.distributed.shards import rows_of
 from truetune.kernels.transfer import to_device
 from truetune.losses.objective import objective_class
@@ -54,16 +53,15 @@ def random_weights(device):
             config = AutoConfig.from_pretrained(base.folder)
             return AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="eager")
 
-    def own_rows(base, dtype):
-        model, group = whole(base, dtype), (torch.distributed.get_rank(), torch.distributed.get_world_size())
+    def own_rows(base, dtype, group):
+        model = whole(base, dtype)
         make_room(model, base.trained_tokens)
-        spans = {weight: rows_of(len(weight), *group) for weight in model.parameters()}
+        spans = {weight: rows_of(len(weight), group.rank, group.size) for weight in model.parameters()}
         return model, {weight: weight.data[rows.start : rows.stop] for weight, rows in spans.items()}
 
     with (
-        mock.patch(
-            "truetune.model.weights.sharded_loading._load_own_rows", own_rows
-        ),  # first, since it imports the other
+        # This patch comes first, so that sharded_loading is imported before `load_weights` is replaced.
+        mock.patch("truetune.model.weights.sharded_loading._load_own_rows", own_rows),
         mock.patch("truetune.model.weights.loading.load_weights", whole),
     ):
         yield
@@ -88,7 +86,7 @@ def estimate(trainer, config, steps):
         most_lengths=config.longest,
         pack_tokens=max(sum(len(each.tokens) for each in pack.examples) for step in steps for pack in step.packs),
         prefix=0,
-        workers=Group.world().size,
+        workers=trainer.model.placement.group.size,
         shard=config.shard,
         exact=config.train.exact,
         checkpointing=config.train.activation_checkpointing,

@@ -1,4 +1,4 @@
-"""The cuda column against the reference: on a GPU, or on the CPU under `TRITON_INTERPRET=1`."""
+"""The CUDA kernels against torch's: on a GPU, or on the CPU under `TRITON_INTERPRET=1`."""
 
 import os
 

@@ -9,6 +9,7 @@ import torch
 from tests import core, plain, tiny
 from tests.cuda.devices import FALLBACKS, HAS_GPU, device_of, needs_gpu
 from truetune.data.top_k import TopKFormat
+from truetune.distributed.group import Group
 from truetune.kernels.table import TORCH_KERNELS
 from truetune.model.device import Device
 from truetune.model.weights.loading import load_model
@@ -49,7 +50,8 @@ def start(folder, device, **settings):
         teacher, _ = load_teacher(replace(config, shard=False), device, print)
         entries = teacher.encode_top_k(examples, core.DISTILL.temperature, config.top_k)
         examples = [replace(each, teacher_logprobs=entry) for each, entry in zip(examples, entries, strict=True)]
-    return *build_trainer(config, device, {}, print), core.steps_of(examples, BATCH_SIZE, packs=2)
+    trainer, environment = build_trainer(config, device, {}, print, Group.world())
+    return trainer, environment, core.steps_of(examples, BATCH_SIZE, packs=2)
 
 
 def assert_follows(trainer, steps, expected):

@@ -56,7 +56,7 @@ def test_the_sum_is_right():
 
 
 @pytest.mark.parametrize("size", [1, 1e-9, 1e-13, 0])
-def test_the_c_kernel_gives_the_references_bits(size):
+def test_the_c_kernel_gives_torchs_bits(size):
     gradients = [gradient * size for gradient in gradients_of_many_sizes()]
     assert torch.equal(total(gradients, kernels=cpu_kernels(compiled=True)), total(gradients))
 

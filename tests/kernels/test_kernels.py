@@ -1,4 +1,4 @@
-"""The reference and CPU kernels against torch in double precision, at sizes around the edge of every tile."""
+"""The torch and CPU kernels against the same maths in double precision, at sizes around the edge of every tile."""
 
 import os
 import subprocess
@@ -194,7 +194,7 @@ def test_a_faulty_kernel_of_the_sampler_is_left_out_with_a_warning(name, monkeyp
 
 
 @pytest.mark.parametrize("count", [1, 1025, 2**18 + 3])
-def test_the_sums_kernels_give_the_references_bytes(count):
+def test_the_sums_kernels_give_torchs_bytes(count):
     total = torch.randint(-(2**50), 2**50, (count,), generator=torch.Generator().manual_seed(0))
     expected = TORCH_KERNELS.from_fixed_point(total, 2.0**-44)
     assert cpu.from_fixed_point(total, 2.0**-44).equal(expected)

@@ -1,1 +1,1 @@
-"""Sums over workers that don't depend on their number, and sharding."""
+"""Training on several workers: a gradient sum that is the same for any number of them, and sharded weights."""

@@ -1,4 +1,7 @@
-"""The workers that compute something together. torch is imported on use, so checking a checkpoint needs none."""
+"""`Group`, a small wrapper of torch.distributed's collective calls that also works for a single process.
+
+torch is imported on first use, so code that only checks a checkpoint doesn't load it.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +13,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Group:
-    """All of torch.distributed's workers, or this process alone. Every member has to make the same calls."""
+    """A set of workers that communicate: all of torch.distributed's, or this process alone.
+
+    The methods that communicate are collective: every member must make the same calls in the same order.
+    """
 
     rank: int = 0
     size: int = 1
@@ -18,45 +24,52 @@ class Group:
 
     @staticmethod
     def world() -> "Group":
+        """Returns the group of all workers if torch.distributed is initialised, and otherwise this process alone."""
         dist = _torch().distributed
         return Group(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else ALONE
 
     @property
     def leads(self) -> bool:
+        """Whether this worker has rank 0."""
         return self.rank == 0
 
     def for_another_thread(self, timeout_minutes: float) -> "Group":
-        """Returns the same workers, with calls that can't be mistaken for this group's. All of them make it at once."""
+        """Returns a new group of the same workers, for use on a background thread. Every member must call this.
+
+        The new group has its own gloo process group, so its calls are never matched with those of the main thread.
+        """
         if self.size == 1:
             return self
-        timeout = timedelta(minutes=timeout_minutes)  # torch wouldn't take it from this group
+        timeout = timedelta(minutes=timeout_minutes)  # a new process group doesn't inherit the timeout
         return replace(self, handle=_torch().distributed.new_group(backend="gloo", timeout=timeout))
 
     def all_reduce(self, tensor: T, op: str = "SUM") -> T:
-        """Combines the members' tensors in place, and returns the result."""
+        """Reduces the members' tensors in place with `op`, the name of a torch `ReduceOp`, and returns the tensor."""
         if self.size > 1:
             dist = _torch().distributed
             dist.all_reduce(tensor, getattr(dist.ReduceOp, op), self.handle)
         return tensor
 
     def combine(self, counts: Sequence[int], op: str = "SUM") -> list[int]:
-        """Returns each count's sum over the members, or with "MAX" its largest."""
+        """Returns the element-wise sum of the members' lists of integers, or with `op="MAX"` their maximum."""
         torch = _torch()
-        # A caller's group may have no gloo.
+        # A process group that the user made may have only NCCL, which can't reduce tensors on the CPU.
         on_gpu = self.size > 1 and torch.distributed.get_backend(self.handle) == "nccl"
         return self.all_reduce(torch.tensor(counts, dtype=torch.int64, device="cuda" if on_gpu else "cpu"), op).tolist()
 
     def any(self, flag: object) -> bool:
+        """Returns whether `flag` is true on at least one member."""
         return self.combine([bool(flag)]) != [0]
 
     def gather(self, items: list[T]) -> list[T]:
-        """Returns all members' items, in the order of their ranks."""
+        """Returns the members' lists of picklable items joined into one, in the order of their ranks."""
         gathered = [items] * self.size
         if self.size > 1:
             _torch().distributed.all_gather_object(gathered, items, self.handle)
         return [item for some in gathered for item in some]
 
     def wait(self) -> None:
+        """Blocks until every member has called `wait`."""
         self.gather([])
 
 

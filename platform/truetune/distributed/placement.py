@@ -1,4 +1,4 @@
-"""How a model's weights are spread over the workers. `sharding.py` has the other way."""
+"""How a model's weights are spread over the workers: replicated here, or sharded by the subclass in `sharding.py`."""
 
 from torch import nn
 
@@ -9,7 +9,7 @@ from truetune.kernels.table import Kernels
 
 
 class Placement:
-    """Replicated weights: every worker holds all of them."""
+    """A model's weights when they are replicated, so that every worker holds all of them."""
 
     is_sharded = False
     shard_group = ALONE  # the workers that hold one copy of the weights between them
@@ -20,10 +20,12 @@ class Placement:
 
     @property
     def trained(self) -> dict[str, nn.Parameter]:
+        """The weights that require a gradient, by name."""
         return {name: weight for name, weight in self.weights.items() if weight.requires_grad}
 
     def release(self) -> None:
-        """Frees whatever a forward pass gathered, if its backward pass won't come."""
+        """Frees the weights that a forward pass gathered, when no backward pass will follow. Only sharding has any."""
 
     def reducer(self, kernels: Kernels, packs_per_step: int, exact: bool) -> Reducer:
+        """Returns a new Reducer that sums the trained weights' gradients over `group`."""
         return ReplicatedReducer(dict(self.trained), kernels, packs_per_step, exact, self.group)

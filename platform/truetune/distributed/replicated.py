@@ -1,4 +1,4 @@
-"""The gradient sum of workers that each hold all weights."""
+"""The Reducer for replicated weights, where every worker holds the whole model."""
 
 import re
 from contextlib import ExitStack
@@ -12,19 +12,22 @@ from truetune.distributed.group import ALONE, Group
 from truetune.distributed.reducer import Reducer, StepGradient
 from truetune.kernels.table import Kernels
 
-BUCKET = 2**22  # the fewest elements in one all-reduce
+BUCKET = 2**22  # a bucket is closed once it has this many elements
 
 
 class ReplicatedReducer(Reducer):
-    """Each worker adds up its own packs. In its last backward pass, it all-reduces each bucket that is complete.
+    """Adds up this worker's gradients locally, and all-reduces the sum once in each step.
 
-    All workers send the buckets in one order, in which a backward pass usually completes them.
+    The weights are divided into buckets. During the worker's last backward pass, each bucket is sent as soon as all its
+    gradients have arrived. All workers send the buckets in one fixed order, which is the order in which a backward pass
+    usually completes them.
     """
 
     def __init__(
         self, weights: dict[str, Tensor], kernels: Kernels, packs_per_step: int, exact: bool, group: Group = ALONE
     ) -> None:
-        # The layers from the last on; then the rest, since the head's gradient doesn't come through autograd.
+        # Numbered layers come first, from the last one back. The other weights follow, because the head's gradient
+        # doesn't come through autograd, so no hook says when it is complete.
         order = list(reversed(weights))
         order.sort(key=lambda name: not re.search(r"\.\d+\.", name))
         super().__init__(
@@ -35,13 +38,14 @@ class ReplicatedReducer(Reducer):
             if not self._buckets or self._spans[name].start - self._stretch(self._buckets[-1]).start >= BUCKET:
                 self._buckets.append([])
             self._buckets[-1].append(name)
-        self._sent: list[Any] = []  # an all-reduce for each of the first buckets
-        self._complete, self._hooks = set[Tensor](), ExitStack()
+        self._sent: list[Any] = []  # the handles of the all-reduces that have started, in the buckets' order
+        self._complete: set[Tensor] = set()  # the weights whose gradient has arrived in the last backward pass
+        self._hooks = ExitStack()
 
     def start_step(self, loss_scale: float) -> None:
         super().start_step(loss_scale)
         self._hooks.close()
-        for weight in self.weights.values():  # a backward pass that was interrupted has left some
+        for weight in self.weights.values():  # an interrupted backward pass may have left gradients
             weight.grad = None
 
     def start_micro_batch(self, is_last: bool = False) -> None:
@@ -67,6 +71,7 @@ class ReplicatedReducer(Reducer):
         return super().reduce()
 
     def _send_complete(self, weight: Tensor) -> None:
+        """Notes that the weight's gradient has arrived, then adds and sends the next buckets that are complete."""
         self._complete.add(weight)
         for bucket in self._buckets[len(self._sent) :]:
             if not all(self.weights[name] in self._complete for name in reversed(bucket)):
@@ -83,5 +88,6 @@ class ReplicatedReducer(Reducer):
         self._sent.append(dist.all_reduce(self._total[self._stretch(bucket)], group=self._group.handle, async_op=True))
 
     def _own_share(self, flat: Tensor) -> Tensor:
+        """Returns this worker's equal part of the sum, since all workers hold all of it. An empty part is one zero."""
         share = flat.tensor_split(self._group.size)[self._group.rank]
         return share if len(share) else flat.new_zeros(1)

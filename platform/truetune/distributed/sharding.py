@@ -1,9 +1,10 @@
-"""Weights that FSDP2 has sharded by rows, and the sum of their gradients.
+"""The Placement and the Reducer for weights that FSDP2 has sharded by rows.
 
-FSDP2 gathers the weights and frees them. The gradients are taken from it, a layer at a time,
-because its own reduction adds floats, in an order that depends on the number of workers.
+FSDP2 gathers the weights and frees them, but doesn't reduce the gradients: it would add floats, in an order that
+depends on the number of workers. ShardedReducer takes the gradients from it instead, a layer at a time.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -22,13 +23,19 @@ BUCKET = {"cpu": 2**20, "cuda": 2**26}  # elements in one transfer
 
 
 class Sharded(Placement):
-    """Each worker holds its own rows of every weight. A unit, which is a layer or the root, is gathered at one go."""
+    """A model's weights when each worker holds only its own rows of each.
+
+    FSDP2 gathers the weights one unit at a time. A unit is a layer, or the root module with all remaining weights.
+    """
 
     is_sharded = True
 
     def __init__(self, root: Any, layers: list[Any], group: Group) -> None:
-        super().__init__(root, group)  # the shards, which leave the module while it computes
-        self.root, self.layers, self.shard_group = root, layers, group
+        # This keeps the shards in `weights`. While the module computes, FSDP2 swaps them for the gathered weights.
+        super().__init__(root, group)
+        self.root = root
+        self.layers = layers
+        self.shard_group = group
 
     def release(self) -> None:
         compat.reset_fsdp(self.root)
@@ -38,17 +45,20 @@ class Sharded(Placement):
 
 
 class ShardedReducer(Reducer):
-    """Sends each unit's gradient to its owners while the next is computed. A worker keeps only its own rows' sum.
+    """Sums sharded gradients, so that each worker keeps the sum for only its own rows.
 
-    Workers gather each unit together, so all of them run the same number of micro-batches, if need be fillers.
+    Each unit's gradient is sent to its owners while the backward pass computes the next unit's. Workers gather each
+    unit together, so all must run the same number of micro-batches. A worker with too few runs dummy ones, called
+    fillers, whose gradients are discarded.
     """
 
     def __init__(self, sharded: Sharded, kernels: Kernels, packs_per_step: int, exact: bool) -> None:
-        self._sharded, self._gathered = sharded, _gathered_weights(sharded)
-        # As in FSDP2, every worker has room for as many rows as the first.
+        self._sharded = sharded
+        self._gathered = _gathered_weights(sharded)
+        # As in FSDP2, every worker's share is padded to the number of rows that rank 0 has.
         workers = sharded.shard_group.size
         whole = {name: weight for weights in self._gathered.values() for name, weight in weights.items()}
-        sizes = {name: -(-len(weight) // workers) * weight.shape[1:].numel() for name, weight in whole.items()}
+        sizes = {name: math.ceil(len(weight) / workers) * weight.shape[1:].numel() for name, weight in whole.items()}
         weights = {name: local(weight) for name, weight in sharded.trained.items()}
         super().__init__(weights, sizes, kernels, packs_per_step, exact, sharded.group)
         self._exchange = Exchange(self._group, self._add)
@@ -62,7 +72,7 @@ class ShardedReducer(Reducer):
         super().start_step(loss_scale)
         self._current = None
         for weights in self._gathered.values():
-            for weight in weights.values():  # a backward pass that raised, as a parity check's may, has left some
+            for weight in weights.values():  # a backward pass that raised, as in a parity check, may have left one
                 weight.grad = None
 
     def start_micro_batch(self, is_last: bool = False) -> None:
@@ -71,8 +81,8 @@ class ShardedReducer(Reducer):
         self._anyone_works(here=True)
 
     def add_gradient(self) -> None:
-        self._enter(self._sharded.root)
-        self._enter(None)
+        self._enter(self._sharded.root)  # sends the first layer's gradient
+        self._enter(None)  # sends the root's
         self._exchange.finish()
         if any(weight.grad is not None for weights in self._gathered.values() for weight in weights.values()):
             raise RuntimeError("A layer got a gradient after its turn in the backward pass")
@@ -84,28 +94,36 @@ class ShardedReducer(Reducer):
         self._sharded.release()
 
     def _anyone_works(self, here: bool) -> bool:
-        """Returns whether some worker is starting a real micro-batch. All workers ask before each of theirs."""
+        """Returns whether any worker is starting a real micro-batch. `here` says whether this worker is.
+
+        Every worker calls it before each micro-batch, real or filler.
+        """
         return self._group.any(here)
 
     def _watch_backward(self, layer: nn.Module, _inputs: object, output: Any) -> None:
+        """A forward hook that arranges for `_enter(layer)` to be called when the backward pass reaches the layer."""
         hidden = output[0] if isinstance(output, tuple | list) else output
         if hidden.requires_grad:
             hidden.register_hook(lambda _: self._enter(layer))
 
     def _enter(self, unit: nn.Module | None) -> None:
-        """Sends the unit that the backward pass leaves: autograd is done with it when it reaches the one before."""
+        """Notes that the backward pass has reached `unit`, and sends the gradient of the unit that it has just left."""
         if self._current is not None and self._gathered[self._current]:
             self._send(self._current)
         self._current = unit
 
     @torch.no_grad()
     def _send(self, unit: nn.Module) -> None:
-        weights, workers = self._gathered[unit], self._group.size
+        """Takes a unit's gradients, and starts to send each worker its rows of them, in buckets of limited size."""
+        weights = self._gathered[unit]
+        workers = self._group.size
         if self._is_filler:
             for weight in weights.values():
                 weight.grad = None
-        grads, stretch = self._take(weights.items()), self._stretch(list(weights))
-        width, dtype = max(1, BUCKET[self._total.device.type] // workers), next(iter(weights.values())).dtype
+        grads = self._take(weights.items())
+        stretch = self._stretch(list(weights))
+        width = max(1, BUCKET[self._total.device.type] // workers)  # elements for each worker in one transfer
+        dtype = next(iter(weights.values())).dtype
         self._exchange.advance()
         for start in range(stretch.start, stretch.stop, width):
             stop = min(start + width, stretch.stop)
@@ -117,12 +135,16 @@ class ShardedReducer(Reducer):
                     elements = slice(first - span.start, last - span.start)
                     _copy_shares(grad, span.stop - span.start, elements, shares[:, first - start : last - start])
             self._exchange.start(shares, self._total[start:stop])
-            if unit is self._sharded.root:  # it is large, and no computing is left to overlap with
+            if unit is self._sharded.root:  # the root is large, and no computing is left to overlap with
                 self._exchange.finish()
 
 
 def _copy_shares(flat: Tensor, share: int, elements: slice, target: Tensor) -> None:
-    """Cuts `flat` into shares of `share` elements, and copies the `elements` of each into its row of target[W, N]."""
+    """Copies a slice of each worker's share of a flat gradient into that worker's row of target[workers, N].
+
+    `flat` is cut into shares of `share` elements, of which the last may be short. `elements` is the slice to take from
+    each share.
+    """
     full = len(flat) // share
     target[:full] = flat[: full * share].view(full, share)[:, elements]
     rest = flat[full * share :][elements]
@@ -131,7 +153,10 @@ def _copy_shares(flat: Tensor, share: int, elements: slice, target: Tensor) -> N
 
 
 def _gathered_weights(sharded: Sharded) -> dict[nn.Module, dict[str, Tensor]]:
-    """Returns the whole weights that each unit trains. FSDP2 keeps these objects, and frees only their memory."""
+    """Returns each unit's trained weights in their gathered form, by name. These receive the gradients.
+
+    The tensors stay valid between passes: FSDP2 frees only their memory, and keeps the objects.
+    """
     prefixes = {module: name for name, module in sharded.root.named_modules()}
     gathered = {}
     for unit in (sharded.root, *sharded.layers):

@@ -1,6 +1,7 @@
-"""Tries the kernels of the loss, the gradient sum and the sampler against the reference, and that the layers' run.
+"""Tests a device's kernels before training, by comparing their results on fixed inputs with torch's.
 
-It involves no other worker, so one that lacks a library finds out here. The parity check judges the layers' numbers.
+The test involves no other worker, so a worker that lacks a library finds out before the others wait for it. The layers'
+kernels get only a loose test here: `model/forward/parity.py` checks their numbers inside the real model.
 """
 
 from collections.abc import Callable
@@ -14,25 +15,30 @@ from truetune.kernels.key_values import KeyValues
 from truetune.kernels.logits import IDENTITY, LogitTransform
 from truetune.kernels.table import TORCH_KERNELS, Kernels
 
-WIDTH = 9008  # over two of Triton's blocks
+WIDTH = 9008  # of the test inputs: more than two of Triton's blocks
 
 
 def failing_kernels(
     kernels: Kernels, device: torch.device, dtype: torch.dtype, trials: "Trials | None" = None
 ) -> dict[str, str]:
-    """Returns why each kernel that can't be trusted on this device can't, by its name."""
+    """Tests each kernel that `trials` names, and returns the reason for each failure, by the kernel's name.
+
+    A kernel fails if it raises, gives different bytes on two calls, or differs from torch's version by more than its
+    tolerance. Each is tried in `dtype` and in fp32. `trials` defaults to TRIALS.
+    """
     draws = torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(0)).to(device)
     failing = {}
     for name, (trial, tolerance) in (trials or TRIALS).items():
         try:
-            for values in (draws.to(each) for each in dict.fromkeys([dtype, torch.float32])):
-                expected, first, second = (
-                    trial(each, values.clone()).cpu() for each in (TORCH_KERNELS, kernels, kernels)
-                )
+            for tried_dtype in dict.fromkeys([dtype, torch.float32]):  # without repeats
+                values = draws.to(tried_dtype)
+                expected = trial(TORCH_KERNELS, values.clone()).cpu()
+                first = trial(kernels, values.clone()).cpu()
+                second = trial(kernels, values.clone()).cpu()
                 if not first.equal(second):
                     failing[name] = "it gave other bytes the second time"
                 elif not ((first - expected).abs() <= tolerance * (expected.abs() + tolerance)).all():
-                    failing[name] = "its results differ from the reference's"
+                    failing[name] = "its results differ from torch's"
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # such as a missing Triton, or no C compiler for its launcher
@@ -41,7 +47,9 @@ def failing_kernels(
 
 
 def _cross_entropy(kernels: Kernels, values: Tensor) -> Tensor:
-    targets, results = torch.arange(4, device=values.device) * (WIDTH // 4), []
+    """Returns the kernel's losses, likeliest tokens and gradients in one vector, without and with a soft cap."""
+    targets = torch.arange(4, device=values.device) * (WIDTH // 4)
+    results = []
     values[:2, 3000::3000] = 6  # ties for the likeliest token
     for transform in (IDENTITY, LogitTransform(0.5, 4.0)):
         grad = values * 2
@@ -52,7 +60,7 @@ def _cross_entropy(kernels: Kernels, values: Tensor) -> Tensor:
 
 def _add_fixed_point(kernels: Kernels, values: Tensor) -> Tensor:
     total = torch.arange(WIDTH, device=values.device)
-    for scale in (2.0**44, 64.0):  # at the second there are ties to round
+    for scale in (2.0**44, 64.0):  # at a scale of 64, some values fall halfway between two integers
         kernels.add_fixed_point(total, values.clone(), scale)
         kernels.add_fixed_point(total, values[:1].clone(), scale)
     return total
@@ -63,37 +71,49 @@ def _sums_of_squares(kernels: Kernels, values: Tensor) -> Tensor:
 
 
 def _largest_magnitude(kernels: Kernels, values: Tensor) -> Tensor:
-    values[1, -1], values[3, 77] = -9, torch.nan
+    """Returns the kernel's results for rows without a NaN and for rows with one. A NaN result becomes -1."""
+    values[1, -1] = -9
+    values[3, 77] = torch.nan
     return torch.stack([kernels.largest_magnitude(list(rows)) for rows in (values[:3], values)]).nan_to_num(-1)
 
 
 def _layer_trial(name: str, kernels: Kernels, values: Tensor) -> Tensor:
-    """Returns the sizes of a layer kernel's result and of its gradient."""
+    """Runs a layer kernel forward and backward. Returns its output's sum of squares and its gradient's norm."""
     x = values[:, :128].reshape(1, 2, 4, 64).requires_grad_()
     angles = values[None, :, :32].repeat(1, 1, 2)
-    arguments = {"rms_norm": (x, values[0, :64], 0.1), "swiglu": (x * 2, x + 1)}
-    arguments["rotary"] = x * 2, x + 1, angles.cos(), angles.sin()
+    arguments = {
+        "rms_norm": (x, values[0, :64], 0.1),
+        "swiglu": (x * 2, x + 1),
+        "rotary": (x * 2, x + 1, angles.cos(), angles.sin()),
+    }
     with torch.enable_grad():
         result = torch.cat([*getattr(kernels, name)(*arguments[name])]).float().square().sum()
     return torch.stack([result.detach(), torch.autograd.grad(result, x)[0].float().norm()])
 
 
 def _decode(kernels: Kernels, values: Tensor) -> Tensor:
-    """Three rows of unequal lengths, with five shared tokens and two query heads to each key head."""
+    """Runs the decode kernel on 3 rows of unequal lengths, with 5 shared tokens and 2 query heads for each key head."""
     shared_keys, shared_values = values[0, :480].view(2, 2, 5, 24)
-    cache = KeyValues(shared_keys, shared_values, *values[1, :5760].view(2, 3, 2, 20, 24))
+    own_keys, own_values = values[1, :5760].view(2, 3, 2, 20, 24)
+    cache = KeyValues(shared_keys, shared_values, own_keys, own_values)
     return kernels.decode(values[2, :288].view(1, 4, 3, 24), cache, torch.tensor([5, 24, 11]), 25, 0.2, None)
 
 
 def _decode_linear(kernels: Kernels, values: Tensor) -> Tensor:
-    x, weight, bias = values[0, :760].view(19, 40), values[1, :1480].view(37, 40), values[2, :37]
-    a, b = values[3, :120].view(3, 40), values[3, 120:231].view(37, 3)
+    """Runs the sampler's linear kernel with LoRA. Where the kernel returns None, computes the same in torch."""
+    x = values[0, :760].view(19, 40)
+    weight = values[1, :1480].view(37, 40)
+    bias = values[2, :37]
+    a = values[3, :120].view(3, 40)
+    b = values[3, 120:231].view(37, 3)
     found = kernels.decode_linear(x, weight, bias, a, b, 0.5)
     return x @ weight.T + bias + 0.5 * x @ a.T @ b.T if found is None else found
 
 
-Trials = dict[str, tuple[Callable[[Kernels, Tensor], Tensor], float]]  # with the relative error that each is allowed
-SAMPLERS_TRIALS: Trials = {"decode": (_decode, 1e-2), "decode_linear": (_decode_linear, 1e-2)}  # for a CPU
+# By a kernel's name: a function that runs the kernel on random values[4, WIDTH], and the relative error allowed.
+Trials = dict[str, tuple[Callable[[Kernels, Tensor], Tensor], float]]
+# The sampler's kernels, which only a CPU has its own versions of.
+SAMPLERS_TRIALS: Trials = {"decode": (_decode, 1e-2), "decode_linear": (_decode_linear, 1e-2)}
 TRIALS: Trials = {
     "cross_entropy": (_cross_entropy, 1e-2),
     "add_fixed_point": (_add_fixed_point, 0),

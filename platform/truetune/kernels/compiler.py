@@ -1,4 +1,4 @@
-"""Compiles the C in c/ for this processor on first use, keeps it in the cache, and calls it."""
+"""Compiles the C kernels in c/ for this processor on first use, caches the library, and calls its functions."""
 
 import ctypes
 import functools
@@ -26,18 +26,23 @@ _FOR_C: dict[type, Any] = {int: ctypes.c_long, bool: ctypes.c_long, float: ctype
 
 
 class NotCompiled(Exception):
-    """Why there are no kernels."""
+    """The C kernels couldn't be compiled or loaded. The message is the compiler's first error, if it gave one."""
 
 
 @dataclass(frozen=True)
 class Library:
+    """The compiled C kernels, loaded into this process."""
+
     functions: ctypes.CDLL
-    compiler: str  # its version, which is part of what makes the bytes
+    compiler: str  # the compiler's version, which a run records because the trained weights depend on it
 
 
 @functools.cache
 def library() -> Library:
-    """Returns the kernels. If the compiler has no OpenMP, as Apple's hasn't, each runs on one thread."""
+    """Returns the C kernels, compiling them if the cache lacks them. Raises NotCompiled if that fails.
+
+    If the compiler has no OpenMP, as Apple's hasn't, each kernel runs on one thread.
+    """
     with suppress(NotCompiled):
         return _compiled("-fopenmp")
     return _compiled()
@@ -49,11 +54,13 @@ def use_threads(count: int) -> None:
 
 
 def _compiled(*flags: str) -> Library:
+    """Builds and loads the library with these extra flags. It is cached by command, processor and source."""
     compiler = os.environ.get("CC") or "cc"
     source = "".join(path.read_text("utf-8") for path in SOURCES)
     try:
         command = [*shlex.split(compiler), *FLAGS, *flags, "-x", "c", "-"]
-        macros = _run([*command, "-dM", "-E"], "")  # they name the compiler, and what the processor can do
+        # The predefined macros identify the compiler and the processor's instruction sets.
+        macros = _run([*command, "-dM", "-E"], "")
         name = hashlib.sha256(repr((command, sorted(macros.splitlines()), source)).encode()).hexdigest()[:32]
         file = cached_assets_path("truetune", "kernels", "compiled") / f"{name}.so"
         if not file.exists():
@@ -61,7 +68,8 @@ def _compiled(*flags: str) -> Library:
                 _run([*command, "-lm", "-o", f"{scratch}/kernels.so"], source)
                 LocalPath(file).write_atomically(Path(scratch, "kernels.so").read_bytes(), shared=True)
         functions = ctypes.CDLL(str(file))
-        usage.use(LocalPath(file))  # after loading, which closes the file and so would end the lock on it
+        # Mark the file as in use only now: loading closes the file, which would release the lock that marks it.
+        usage.use(LocalPath(file))
         return Library(functions, "".join(re.findall(r'__VERSION__ "(.*)"', macros)) or compiler)
     except (OSError, ValueError, subprocess.CalledProcessError) as error:
         faults = re.findall(r".*error.*", getattr(error, "stderr", ""))
@@ -69,7 +77,11 @@ def _compiled(*flags: str) -> Library:
 
 
 def call(function: str, *arguments: Tensor | float | None) -> int:
-    """Calls a C function. A tensor goes as its address, an int as a long, a float as a double; no shape is checked."""
+    """Calls a C function of the library by name, and returns its integer result, if it has one.
+
+    A tensor is passed as its address, None as a null pointer, an int as a long and a float as a double. Nothing checks
+    shapes or dtypes here, so the caller must.
+    """
     converted = [_FOR_C.get(type(each), _address)(each) for each in arguments]
     return getattr(library().functions, function)(*converted)
 

@@ -1,5 +1,6 @@
-"""The operations that have a version for CPUs, mostly the C in c/, in fp32. `torch_ops.py` says what each computes."""
+"""The CPU versions of the kernels, most of which call the fp32 C code in c/. `torch_ops.py` defines each operation."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -16,20 +17,28 @@ from truetune.kernels.packed_batch import PackedBatch
 def attention(
     query: Tensor, key: Tensor, value: Tensor, batch: PackedBatch, scale: float, window: int | None, **options: float
 ) -> Tensor:
+    """Runs causal attention in C, or by `torch_ops.attention` in the cases that the C code lacks.
+
+    Those cases are any of the `options`, values whose width differs from the queries', and a window that hides tokens.
+    """
     if options or query.shape[-1] != value.shape[-1] or max(batch.key_lengths) > (window or torch.inf):
         return torch_ops.attention(query, key, value, batch, scale, window, **options)
-    by_token = (states[0].transpose(0, 1).contiguous() for states in (query, key, value))
-    return Attention.apply(*by_token, batch, float(scale))[None]
+    query, key, value = (states[0].transpose(0, 1).contiguous() for states in (query, key, value))
+    return Attention.apply(query, key, value, batch, float(scale))[None]
 
 
 class Attention(torch.autograd.Function):
-    """query[T, H, D] and key, value[T, K, D] into [T, H, D]. It reads a shared prefix where it lies."""
+    """Causal attention in C, under autograd: takes query[T, H, D] and key, value[T, K, D], and returns [T, H, D].
+
+    Examples that share a prefix read its keys and values from one place, so no tensor holds copies of them.
+    """
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, batch: PackedBatch, scale: float) -> Tensor:
         assert query.dtype == key.dtype == value.dtype == torch.float32 and len(query) == sum(batch.query_lengths)
         assert key.shape == value.shape and query.shape[::2] == key.shape[::2] and query.shape[1] % key.shape[1] == 0
-        out, totals = torch.empty_like(query), query.new_empty(query.shape[:2])
+        out = torch.empty_like(query)
+        totals = query.new_empty(query.shape[:2])  # [T, H], the log of each softmax's denominator
         _each_example("attend", batch, scale, query, key, value, out, totals)
         ctx.save_for_backward(query, key, value, out, totals)
         ctx.batch, ctx.scale = batch, scale
@@ -37,33 +46,56 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, *_ = saved = ctx.saved_tensors
-        grads = torch.empty_like(query), torch.zeros_like(key), torch.zeros_like(value)
-        _each_example("attend_backward", ctx.batch, ctx.scale, *saved, grad.contiguous(), *grads)
-        return *grads, None, None
+        query, key, value, out, totals = ctx.saved_tensors
+        grad_query, grad_key, grad_value = torch.empty_like(query), torch.zeros_like(key), torch.zeros_like(value)
+        _each_example(
+            "attend_backward",
+            ctx.batch,
+            ctx.scale,
+            query,
+            key,
+            value,
+            out,
+            totals,
+            grad.contiguous(),
+            grad_query,
+            grad_key,
+            grad_value,
+        )
+        return grad_query, grad_key, grad_value, None, None
 
 
 def _each_example(function: str, batch: PackedBatch, scale: float, query: Tensor, key: Tensor, *more: Tensor) -> None:
-    heads, groups, width = query.shape[1], *key.shape[1:]
+    """Calls a C attention function once for each example of the batch. `more` are its tensors that follow `key`."""
+    heads = query.shape[1]
+    _, groups, width = key.shape
     scratch = query.new_empty(groups * call("attention_scratch", max(batch.key_lengths), width))
     for span in batch.spans:
-        shape = len(span.indices), span.shared, span.indices, heads, groups, width
-        call(function, *shape, scale, query, key, *more, scratch)
+        length = len(span.indices)
+        call(function, length, span.shared, span.indices, heads, groups, width, scale, query, key, *more, scratch)
 
 
 def decode(
     query: Tensor, cache: KeyValues, positions: Tensor, longest: int, scale: float, window: int | None, **options: Any
 ) -> Tensor:
-    rows, (_, groups, places, width) = len(positions), cache.keys.shape
+    """Runs attention for each row's newest token in C. Falls back to torch in the same cases as `attention`."""
+    rows = len(positions)
+    _, groups, places, width = cache.keys.shape
     if options or width != cache.values.shape[-1] or longest > (window or longest):
         return torch_ops.decode(query, cache, positions, longest, scale, window, **options)
     by_group = query[0].unflatten(0, (groups, -1)).transpose(1, 2).contiguous()  # [K, B, G, D]
     assert by_group.dtype == cache.keys.dtype == torch.float32 and longest - cache.shared <= places
-    out, each = torch.empty_like(by_group), by_group.shape[2]
-    sizes = rows, groups, each, width, cache.shared, places, longest
+    heads_per_group = by_group.shape[2]
+    out = torch.empty_like(by_group)
     call(
         "decode",
-        *sizes,
+        rows,
+        groups,
+        heads_per_group,
+        width,
+        cache.shared,
+        places,
+        longest,
         float(scale),
         positions,
         by_group,
@@ -72,17 +104,20 @@ def decode(
         cache.keys,
         cache.values,
         out,
-        query.new_empty((rows + 1) * each * longest),
+        query.new_empty((rows + 1) * heads_per_group * longest),  # scratch for the scores
     )
     return out.transpose(0, 1).flatten(1, 2)[None]
 
 
 class RMSNorm(torch.autograd.Function):
+    """RMSNorm over the last dimension, in C, under autograd."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         assert x.dtype == weight.dtype == torch.float32 and x.shape[-1:] == weight.shape
         x = x.contiguous()
-        out, inverses = torch.empty_like(x), x.new_empty(x.shape[:-1])
+        out = torch.empty_like(x)
+        inverses = x.new_empty(x.shape[:-1])  # 1 over each row's root mean square
         call("norm", inverses.numel(), len(weight), x, weight, float(eps), out, inverses)
         ctx.save_for_backward(x, weight, inverses)
         return out
@@ -90,16 +125,22 @@ class RMSNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, inverses = ctx.saved_tensors
-        grads = torch.empty_like(x), torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
-        call("norm_backward", inverses.numel(), len(weight), x, weight, inverses, grad.contiguous(), *grads)
-        return *grads, None
+        grad_x = torch.empty_like(x)
+        grad_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        call(
+            "norm_backward", inverses.numel(), len(weight), x, weight, inverses, grad.contiguous(), grad_x, grad_weight
+        )
+        return grad_x, grad_weight, None
 
 
 def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the queries and keys with the rotary embedding applied, in C."""
     return Rotary.apply(query, cos.float(), sin.float()), Rotary.apply(key, cos.float(), sin.float())
 
 
 class Rotary(torch.autograd.Function):
+    """The rotary embedding of x[1, H, T, D], in C, under autograd. `cos` and `sin` get no gradient."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
@@ -113,13 +154,16 @@ class Rotary(torch.autograd.Function):
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
     assert x.dtype == torch.float32
-    rows = x.transpose(1, 2).contiguous()  # as a projection left it, so this copies nothing
+    rows = x.transpose(1, 2).contiguous()  # the layout that a projection's output has, so usually no copy
     out = torch.empty_like(rows)
-    call("rotate", *rows.shape[1:], rows, cos.contiguous(), sin.contiguous(), backward, out)
+    _, tokens, heads, width = rows.shape
+    call("rotate", tokens, heads, width, rows, cos.contiguous(), sin.contiguous(), backward, out)
     return out.transpose(1, 2)
 
 
 class SwiGLU(torch.autograd.Function):
+    """Computes `silu(gate) * up` in C, under autograd."""
+
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         assert gate.dtype == up.dtype == torch.float32 and gate.shape == up.shape
@@ -132,77 +176,97 @@ class SwiGLU(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
-        grads = torch.empty_like(gate), torch.empty_like(up)
-        call("gate_backward", gate.numel(), gate, up, grad.contiguous(), *grads)
-        return grads
+        grad_gate, grad_up = torch.empty_like(gate), torch.empty_like(up)
+        call("gate_backward", gate.numel(), gate, up, grad.contiguous(), grad_gate, grad_up)
+        return grad_gate, grad_up
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Returns `x @ weight.T + bias`, computed by the oneDNN library that comes with torch."""
     # A private operator, the only route to oneDNN that doesn't copy its operands.
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 def native_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if x.stride(1) != 1:  # a weight's gradient, on which MKL is the faster
+    """Returns `x @ weight.T + bias`, computed by our C matmul unless `x` is transposed."""
+    if x.stride(1) != 1:  # `x` is transposed when a weight's gradient is computed, and MKL is faster at that
         return torch.nn.functional.linear(x, weight, bias)
     return matmul(x, weight.T, None if bias is None else bias.repeat(len(x), 1))
 
 
 def matmul(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
-    (rows, depth), columns = a.shape, b.shape[1]
+    """Returns `a @ b` for fp32 matrices of any strides, in C. If `onto` is given, adds the product to it in place."""
+    rows, depth = a.shape
+    columns = b.shape[1]
     out = a.new_empty(rows, columns) if onto is None else onto
     assert a.dtype == b.dtype == out.dtype == torch.float32 and len(b) == depth
     assert out.shape == (rows, columns) and out.is_contiguous()
     if not depth:  # an expert that got no token
         return out.zero_() if onto is None else out
-    call("matmul", rows, columns, depth, a, *a.stride(), b, *b.stride(), out, onto is not None)
+    call(
+        "matmul", rows, columns, depth, a, a.stride(0), a.stride(1), b, b.stride(0), b.stride(1), out, onto is not None
+    )
     return out
 
 
 def decode_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor | None = None, b: Tensor | None = None, scale: float = 1.0
 ) -> Tensor | None:
-    """Returns None for a weight that lies transposed, as GPT-2's do."""
-    (rows, depth), rank, given = x.shape, 0 if a is None else len(a), (weight, bias, a, b)
-    if not all(each is None or (each.is_contiguous() and each.dtype == torch.float32) for each in given):
+    """Returns `x @ weight.T + bias + scale * x @ a.T @ b.T`, in C that is tuned for the sampler's few rows.
+
+    Returns None unless every weight is contiguous and fp32; GPT-2's, for example, are stored transposed. The caller
+    then uses the ordinary linear kernel.
+    """
+    rows, depth = x.shape
+    rank = 0 if a is None else len(a)
+    given = [each for each in (weight, bias, a, b) if each is not None]
+    if not all(each.is_contiguous() and each.dtype == torch.float32 for each in given):
         return None
     assert x.dtype == torch.float32 and weight.shape[1] == depth
-    out, scratch = x.new_empty(rows, len(weight)), x.new_empty((depth + rank) * (rows + -rows % 16))
-    call("few_rows", rows, len(weight), depth, rank, x.contiguous(), *given, float(scale), out, scratch)
+    padded_rows = rows + -rows % 16  # rounded up to a multiple of 16
+    out = x.new_empty(rows, len(weight))
+    scratch = x.new_empty((depth + rank) * padded_rows)
+    call("few_rows", rows, len(weight), depth, rank, x.contiguous(), weight, bias, a, b, float(scale), out, scratch)
     return out
 
 
-# NumPy's argmax is vectorised, where torch's isn't.
+# torch's cross-entropy with NumPy's argmax, which on a CPU is vectorised and so faster than torch's.
 torch_cross_entropy = partial(torch_ops.cross_entropy, argmax=lambda x: torch.from_numpy(x.numpy().argmax(-1)))
 
 
 def cross_entropy(
     outputs: Tensor, targets: Tensor, transform: LogitTransform = IDENTITY, grad_scale: float = 1.0
 ) -> tuple[Tensor, Tensor]:
+    """Runs `torch_ops.cross_entropy` in C if `outputs` are contiguous fp32 and need no transform, and else in torch."""
     if transform != IDENTITY or outputs.dtype != torch.float32 or not outputs.is_contiguous():
         return torch_cross_entropy(outputs, targets, transform, grad_scale)
     assert targets.dtype == torch.int64 and targets.shape == outputs.shape[:1]
     assert not len(targets) or 0 <= targets.min() <= targets.max() < outputs.shape[1]
-    losses, likeliest = outputs.new_empty(len(targets)), torch.empty_like(targets)
-    call("cross_entropy", *outputs.shape, outputs, targets.contiguous(), float(grad_scale), losses, likeliest)
+    rows, vocabulary = outputs.shape
+    losses = outputs.new_empty(len(targets))
+    likeliest = torch.empty_like(targets)
+    call("cross_entropy", rows, vocabulary, outputs, targets.contiguous(), float(grad_scale), losses, likeliest)
     return losses, likeliest
 
 
 def add_fixed_point(total: Tensor, values: Tensor, scale: float) -> None:
+    """Adds each row of `values[K, N] * scale`, rounded to integers, to the int64 total[N], in C."""
     assert (total.dtype, values.dtype, total.shape) == (torch.int64, torch.float32, values.shape[1:])
     for row in values.contiguous():
         call("add_fixed_point", len(total), row, float(scale), total)
 
 
 def from_fixed_point(total: Tensor, unit: float) -> Tensor:
+    """Returns the int64 total[N] times `unit`, in fp32. The result overwrites the first half of `total`'s memory."""
     assert total.dtype == torch.int64 and total.is_contiguous()
     call("from_fixed_point", len(total), total, float(unit))
     return total.view(torch.float32)[: len(total)]
 
 
 def sums_of_squares(values: Tensor, scale: Tensor) -> Tensor:
+    """Rounds each `(values * scale)²` to an integer, and returns their int64 sum for each slice of `values`, in C."""
     assert values.dtype == torch.float32 and values.is_contiguous()
     size = torch_ops.slice_size(values)
-    sums = torch.empty(-(-len(values) // size), dtype=torch.int64)
+    sums = torch.empty(math.ceil(len(values) / size), dtype=torch.int64)
     call("sums_of_squares", len(values), size, values, float(scale), sums)
     return sums

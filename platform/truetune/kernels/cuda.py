@@ -1,7 +1,7 @@
-"""The operations that have a version for CUDA. `torch_ops.py` says what each computes.
+"""The CUDA versions of the kernels. `torch_ops.py` defines each operation.
 
-They are torch's or Liger's where those exist, and none of these uses atomics once torch is told to be deterministic.
-Liger and Triton are imported on use, so that a kernel that lacks them fails its check like any other.
+They come from torch or Liger where those have one. None uses atomics once torch is told to be deterministic. Liger and
+Triton are imported on first use, so a missing library only makes its kernels fail their check.
 """
 
 import functools
@@ -17,49 +17,64 @@ from truetune.errors import private_part, require_extra
 from truetune.kernels import torch_ops
 from truetune.kernels.packed_batch import PackedBatch
 
-FLASH_WIDTHS = {*range(8, 193, 8), 256}  # of a head; some GPUs have no backward pass for those in between
+# The head widths that go to the flash kernel. Some GPUs have no backward pass for widths between 192 and 256.
+FLASH_WIDTHS = {*range(8, 193, 8), 256}
 
 
 def flash_attention(
     query: Tensor, key: Tensor, value: Tensor, batch: PackedBatch, scale: float, window: int | None, **options: float
 ) -> Tensor:
-    """Runs all examples in one call of torch's flash kernel. An example's queries line up with its last keys."""
+    """Runs causal attention for all of a micro-batch's examples in one call of torch's flash kernel.
+
+    An example with a shared prefix has fewer queries than keys, and the kernel aligns its queries with its last keys.
+    Inputs that the kernel can't take go to `torch_ops.attention`.
+    """
     width = query.shape[-1]
     if options or value.itemsize != 2 or width != value.shape[-1] or width not in FLASH_WIDTHS:
         return torch_ops.attention(query, key, value, batch, scale, window, **options)
-    # The rotary embedding may have widened the queries and keys, and autocast doesn't know this operator.
+    # The rotary embedding may have made the queries and keys fp32, and autocast doesn't cast for this operator.
     query, key, value = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
-    states = query, batch.unshared(key, 0), batch.unshared(value, 0)
-    bounds = *batch.starts, max(batch.query_lengths), max(batch.key_lengths)
-    before = -1 if window is None or window >= max(batch.key_lengths) else window - 1
-    return compat.varlen_attention(*states, *bounds, scale=scale, window_size=(before, 0))[None]
+    key, value = batch.unshared(key, 0), batch.unshared(value, 0)
+    query_starts, key_starts = batch.starts
+    longest_query, longest_key = max(batch.query_lengths), max(batch.key_lengths)
+    before = -1 if window is None or window >= longest_key else window - 1  # earlier tokens in sight; -1 is all
+    return compat.varlen_attention(
+        query, key, value, query_starts, key_starts, longest_query, longest_key, scale=scale, window_size=(before, 0)
+    )[None]
 
 
 @functools.cache
 def _liger(function: str) -> Any:
+    """Imports one of Liger's autograd functions, named as `module:class`, and returns its `apply`."""
     require_extra("gpu", "liger_kernel", "It")
     return private_part(f"liger_kernel.ops.{function}").apply
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    # "gemma" computes in fp32 throughout. In place, the backward pass would overwrite a residual's gradient.
+    """Returns the RMSNorm of `x`, by Liger's kernel."""
+    # The casting mode "gemma" computes in fp32 throughout. False turns off the in-place backward pass, which
+    # would overwrite the gradient of the residual stream.
     return _liger("rms_norm:LigerRMSNormFunction")(x, weight, eps, 0.0, "gemma", False)
 
 
 def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Overwrites `query` and `key`, and reads only the first half of `cos` and `sin`, which the second repeats."""
+    """Applies the rotary embedding by Liger's kernel, which overwrites `query` and `key`.
+
+    The kernel reads only the first half of `cos` and `sin`, and assumes that the second half repeats it.
+    """
     return _liger("rope:LigerRopeFunction")(query, key, cos, sin)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """Returns `silu(gate) * up`, by Liger's kernel."""
     return _liger("swiglu:LigerSiLUMulFunction")(gate, up)
 
 
 def largest_magnitude(tensors: Sequence[Tensor]) -> Tensor:
-    """Takes many tensors in each launch."""
+    """Returns the largest absolute value in any of the tensors, reading many tensors in each kernel launch."""
     return torch.nn.utils.get_total_norm(tensors, torch.inf).float()
 
 
 def in_triton(name: str) -> Callable[..., Any]:
-    """Returns a function that calls the one of this name in `triton_kernels.py`."""
+    """Returns a wrapper of the function `name` in `triton_kernels.py`. Triton is imported on the first call."""
     return lambda *arguments: getattr(import_module("truetune.kernels.triton_kernels"), name)(*arguments)

@@ -1,4 +1,4 @@
-"""A micro-batch as the model and its attention take it: examples end to end, with a shared prefix only once."""
+"""A micro-batch laid out for the model: its examples end to end with no padding, and each shared prefix only once."""
 
 import functools
 import itertools
@@ -15,26 +15,36 @@ from truetune.kernels.transfer import to_device
 
 @dataclass(frozen=True)
 class Span:
-    """Where one example's tokens lie in the batch. Its last token is only ever a target, so it isn't fed in."""
+    """Where one example's tokens lie in a PackedBatch.
+
+    Of an example's L tokens the last is only ever a target, so only L - 1 are in the batch.
+    """
 
     indices: Tensor  # [L - 1], into the batch's T tokens, on the CPU
-    shared: int  # so many of them are earlier examples' too; the rest are its own, and lie side by side
+    shared: int  # how many leading tokens are an earlier example's too; the rest are its own, and contiguous
 
 
 @dataclass(frozen=True)
 class PackedBatch:
-    spans: list[Span]
+    """The tensors of one micro-batch, whose examples form a single row of T tokens with S supervised targets."""
+
+    spans: list[Span]  # one for each example
     inputs: Tensor  # [1, T]
-    positions: Tensor  # [1, T], each token's within its example
-    predicting: Tensor  # [S], the token whose output predicts each target; a shared one may occur twice
-    predicting_once: Tensor  # the same tokens, sorted and without repeats
+    positions: Tensor  # [1, T], each token's position within its example
+    predicting: Tensor  # [S], the index of the token that predicts each target; a shared token may occur twice
+    predicting_once: Tensor  # the same indices, sorted and without repeats
     targets: Tensor  # [S], the supervised tokens
 
     @staticmethod
     def of(examples: Sequence[Example], device: torch.device, least_shared: int | None = None) -> "PackedBatch":
-        """Packs the examples. Neighbours share a prefix of `least_shared` tokens or more; with None, none."""
+        """Packs the examples, and copies the batch to the device.
+
+        An example reuses the prefix that it has in common with the previous example, if that is at least `least_shared`
+        tokens long. With None, nothing is shared.
+        """
         spans, inputs, positions, predicting = [], [], [], []
-        indices, total = np.arange(0), 0
+        indices = np.arange(0)  # of the previous example's tokens
+        total = 0
         for example, shared in zip(examples, shared_prefixes(examples, least_shared), strict=True):
             own = example.tokens[shared:-1]
             indices = np.concatenate([indices[:shared], total + np.arange(len(own))])
@@ -47,22 +57,31 @@ class PackedBatch:
         def tensor(parts: list[np.ndarray]) -> Tensor:
             return to_device(np.concatenate(parts, dtype=np.int64), device)
 
-        once, targets = [np.unique(np.concatenate(predicting))], [example.targets for example in examples]
         return PackedBatch(
-            spans, tensor(inputs)[None], tensor(positions)[None], *map(tensor, (predicting, once, targets))
+            spans,
+            inputs=tensor(inputs)[None],
+            positions=tensor(positions)[None],
+            predicting=tensor(predicting),
+            predicting_once=tensor([np.unique(np.concatenate(predicting))]),
+            targets=tensor([example.targets for example in examples]),
         )
 
     @functools.cached_property
     def query_lengths(self) -> list[int]:
+        """The number of tokens that each example adds to the batch, which leaves out a shared prefix."""
         return [len(span.indices) - span.shared for span in self.spans]
 
     @functools.cached_property
     def key_lengths(self) -> list[int]:
+        """The number of tokens that each example attends to, which includes a shared prefix."""
         return [len(span.indices) for span in self.spans]
 
     @functools.cached_property
     def starts(self) -> list[Tensor]:
-        """Two of [N + 1], on the device: where each example's queries start, and where its `unshared` keys do."""
+        """The running totals of `query_lengths` and of `key_lengths`, from 0, as two int32 tensors on the device.
+
+        The flash kernel finds each example's queries, and its `unshared` keys, by these offsets.
+        """
         sums = (np.cumsum([0, *counts], dtype=np.int32) for counts in (self.query_lengths, self.key_lengths))
         return [to_device(each, self.inputs.device) for each in sums]
 
@@ -71,7 +90,7 @@ class PackedBatch:
         return states if self.query_lengths == self.key_lengths else states.index_select(dim, self._key_indices)
 
     def by_example(self, layers: Sequence[Tensor]) -> list[tuple[Tensor, ...]]:
-        """Cuts each layer's values[T, N] into its examples', a shared prefix and all."""
+        """Regroups values[T, N] of each layer by example: `result[example][layer]` includes any shared prefix."""
         return list(zip(*(self.unshared(each, 0).split(self.key_lengths) for each in layers), strict=True))
 
     @functools.cached_property
@@ -80,9 +99,11 @@ class PackedBatch:
 
 
 def shared_prefixes(examples: Sequence[Example], least: int | None) -> Iterator[int]:
-    """Yields how many tokens each example takes from the one before it. Each keeps at least one of its own.
+    """Yields, for each example, how many leading tokens it reuses from the previous example.
 
-    Answers to one prompt, such as a chosen and a rejected one, share it however short it is.
+    A common prefix is reused if it has at least `least` tokens, or at any length if both examples answer one prompt, as
+    a chosen and a rejected answer do. With `least` None, nothing is reused. Every example keeps at least one input
+    token of its own.
     """
     yield 0
     for before, example in itertools.pairwise(examples):

@@ -1,4 +1,4 @@
-"""The table of operations, and which version of each a device gets."""
+"""`Kernels`, the table of operations that the model calls, and the functions that fill it in for a CPU or a GPU."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -10,12 +10,16 @@ from torch import Tensor
 from truetune.kernels import cpu, cuda, torch_ops
 from truetune.kernels.compiler import library
 
+# The kernels inside the model's layers, which the parity check tests and can replace with torch's one by one.
 LAYER_KERNELS = ("attention", "rms_norm", "rotary", "swiglu", "lora_matmul")
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """One version of each operation, by default the reference's. Each must give the same bytes every time."""
+    """The function to call for each operation. The defaults are torch's, and `torch_ops.py` documents them.
+
+    Every version must give the same bytes each time that it gets the same inputs.
+    """
 
     attention: Callable[..., Tensor] = torch_ops.attention
     decode: Callable[..., Tensor] = torch_ops.decode
@@ -30,19 +34,19 @@ class Kernels:
     from_fixed_point: Callable[[Tensor, float], Tensor] = torch_ops.from_fixed_point
     sums_of_squares: Callable[[Tensor, Tensor], Tensor] = torch_ops.sums_of_squares
     largest_magnitude: Callable[[Sequence[Tensor]], Tensor] = torch_ops.largest_magnitude
-    # The rest is for a run's record.
-    matmul: str = "torch"
-    compiler: str = "none"
-    fallbacks: tuple[str, ...] = ()  # the operations that failed a check, and are the reference's
+    # The other fields describe the choice of kernels, which a run records.
+    matmul: str = "torch"  # the key of `linear` in CPU_LINEARS
+    compiler: str = "none"  # the version of the C compiler, or of Triton and Liger; "none" without compiled kernels
+    fallbacks: tuple[str, ...] = ()  # the operations that failed a check, and now use torch's version
 
     def has_own(self, name: str) -> bool:
-        """Whether this operation is other than the reference's."""
+        """Returns whether the operation `name` uses a version other than torch's."""
         return getattr(self, name) is not getattr(TORCH_KERNELS, name)
 
     def without(self, names: Iterable[str]) -> "Kernels":
-        """Returns the kernels with these operations fallen back to the reference's."""
-        own = {name: getattr(TORCH_KERNELS, name) for name in names if self.has_own(name)}
-        return replace(self, **own, fallbacks=tuple(sorted({*self.fallbacks, *own})))
+        """Returns a copy that uses torch's version of the named operations, and lists the changes in `fallbacks`."""
+        changed = {name: getattr(TORCH_KERNELS, name) for name in names if self.has_own(name)}
+        return replace(self, **changed, fallbacks=tuple(sorted({*self.fallbacks, *changed})))
 
 
 TORCH_KERNELS = Kernels()
@@ -50,8 +54,12 @@ CPU_LINEARS = {"torch": TORCH_KERNELS.linear, "onednn": cpu.onednn_linear, "nati
 
 
 def cuda_kernels(compiled: bool, has_flash: bool) -> Kernels:
-    """Returns a GPU's kernels: with those in Triton if `compiled`. The flash kernel needs Ampere or later."""
-    kernels = Kernels(cuda.flash_attention if has_flash else torch_ops.attention)
+    """Returns the kernels for a CUDA GPU.
+
+    `compiled` adds our Triton kernels and Liger's. `has_flash` says that the GPU can run flash attention, which needs
+    Ampere or later.
+    """
+    kernels = Kernels(attention=cuda.flash_attention if has_flash else torch_ops.attention)
     if not compiled:
         return kernels
     installed = (each for name in ("triton", "liger-kernel") for each in distributions(name=name))
@@ -69,7 +77,11 @@ def cuda_kernels(compiled: bool, has_flash: bool) -> Kernels:
 
 
 def cpu_kernels(compiled: bool, recorded_matmul: str | None = None) -> Kernels:
-    """Returns a CPU's kernels: with those in C if `compiled`, which may raise NotCompiled."""
+    """Returns the kernels for a CPU.
+
+    `compiled` adds the C kernels, and raises NotCompiled if they can't be built. `recorded_matmul` is the matmul that a
+    resumed run began with.
+    """
     matmul = _choose_matmul(compiled, recorded_matmul)
     kernels = Kernels(linear=CPU_LINEARS[matmul], cross_entropy=cpu.torch_cross_entropy, matmul=matmul)
     if not compiled:
@@ -92,19 +104,25 @@ def cpu_kernels(compiled: bool, recorded_matmul: str | None = None) -> Kernels:
 
 
 def processor() -> str:
-    """Returns the CPU's model and instruction set. The libraries choose their code by both."""
+    """Returns the CPU's model and instruction set. Both decide which code the math libraries run."""
     return f"{torch.cpu.get_capabilities()['cpu_name']} {torch.backends.cpu.get_cpu_capability()}".strip()
 
 
 def _choose_matmul(compiled: bool, recorded: str | None) -> str:
-    """Chooses by the kind of processor, never by timing: the choice is part of what makes the bytes.
+    """Returns the name of the fp32 matmul to use: the `recorded` one if possible, or the fastest for this processor.
 
-    torch sends fp32 matmuls to MKL, which is the fastest on Intel's processors. On AMD's it leaves AVX-512
-    unused, which oneDNN in the same wheel doesn't, and with AVX2 it is a little behind our own.
+    The choice follows the kind of processor and never a timing, because it changes the trained bytes. torch's default
+    is MKL, which is the fastest on Intel's processors. On AMD's, MKL leaves AVX-512 unused, so oneDNN is faster there;
+    with only AVX2, our own C is slightly faster than MKL.
     """
     vectors = torch.backends.cpu.get_cpu_capability()
     if vectors not in ("AVX2", "AVX512") or not torch.backends.mkldnn.is_available():
         return "torch"
-    best = "torch" if processor().startswith("Intel") else "onednn" if vectors == "AVX512" else "native"
+    if processor().startswith("Intel"):
+        best = "torch"
+    elif vectors == "AVX512":
+        best = "onednn"
+    else:
+        best = "native"
     matmul = recorded or best
     return "torch" if matmul == "native" and not compiled else matmul

@@ -1,4 +1,4 @@
-"""Each operation in plain torch. These define what a kernel computes, and run wherever there is no other version."""
+"""Each operation in plain torch. These define what a kernel must compute, and run wherever no faster version does."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,15 +11,16 @@ from truetune.kernels.key_values import KeyValues
 from truetune.kernels.logits import IDENTITY, LogitTransform
 from truetune.kernels.packed_batch import PackedBatch
 
-SINK_WIDTH = 8  # CUDA's kernels take heads in multiples of this
+SINK_WIDTH = 8  # the dimensions that a sink adds to a head: CUDA's kernels need widths in multiples of 8
 
 
 def attention(
     query: Tensor, key: Tensor, value: Tensor, batch: PackedBatch, scale: float, window: int | None, **options: Any
 ) -> Tensor:
-    """Causal attention within each example: query[1, H, T, D] and key, value[1, K, T, D] into [1, T, H, D].
+    """Returns causal attention within each example of a packed batch.
 
-    A token sees the last `window` tokens, or all. `options` are the layer's `softcap`, `dropout` and `sinks`.
+    It takes query[1, H, T, D] and key, value[1, K, T, D], and returns [1, T, H, D]. A token sees the last `window`
+    tokens of its example, or with None all of them. `options` are the layer's `softcap`, `dropout` and `sinks`.
     """
     if query.is_cuda or "softcap" in options:  # on CUDA, grouped heads would send SDPA to its quadratic kernel
         key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
@@ -38,8 +39,9 @@ def _attend(
     dropout: float = 0,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Attention for one example, whose queries are those of its last tokens."""
-    own, length, grouped = query.shape[2], key.shape[2], query.shape[1] != key.shape[1]
+    """Returns attention for one example. With a shared prefix, only the example's last tokens have queries."""
+    own, length = query.shape[2], key.shape[2]  # the numbers of queries and of keys
+    grouped = query.shape[1] != key.shape[1]
     if not softcap and sinks is None and own == length and (window is None or window >= length):
         return F.scaled_dot_product_attention(query, key, value, None, dropout, True, scale=scale, enable_gqa=grouped)
     mask = torch.ones(own, length, dtype=torch.bool, device=query.device)
@@ -51,15 +53,21 @@ def _attend(
         mask = F.pad(mask, (0, 1), value=True)
         out = F.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale, enable_gqa=grouped)
         return out[..., :-SINK_WIDTH]
-    if not softcap:  # which SDPA lacks
+    if not softcap:
         return F.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale, enable_gqa=grouped)
+    # SDPA has no soft cap, so this case is written out.
     scores = torch.tanh(query @ key.transpose(2, 3) * (scale / softcap)) * softcap
     weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype)
     return F.dropout(weights, dropout) @ value
 
 
 def _with_sink(query: Tensor, key: Tensor, value: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Adds a token with no value, whose key meets each head's queries at scores[H] in a dimension of its own."""
+    """Returns query, key and value with an attention sink appended as one more token.
+
+    A sink takes part of the softmax's weight and has a value of zero. Every head is widened by SINK_WIDTH dimensions.
+    In the first new dimension the sink's key is 1 and each query is its head's entry of scores[H], so their product is
+    that score.
+    """
     extra = F.pad(scores.view(1, -1, 1, 1).to(query.dtype), (0, SINK_WIDTH - 1))
     key, value = (F.pad(states, (0, SINK_WIDTH, 0, 1)) for states in (key, value))
     key[:, :, -1, -SINK_WIDTH] = 1
@@ -76,11 +84,14 @@ def decode(
     softcap: float = 0,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Attention for one new token of each of B rows: query[1, H, B, D] into [1, B, H, D].
+    """Returns attention for the newest token of each of B rows, over the keys and values in `cache`.
 
-    The tokens are at positions[B], which are below `longest`, and are in the cache already.
+    It takes query[1, H, B, D] and returns [1, B, H, D]. The new tokens must already be in the cache, at positions[B].
+    `longest` is the length of the longest row.
     """
-    rows, groups, shared = len(positions), cache.keys.shape[1], cache.shared
+    rows = len(positions)
+    groups = cache.keys.shape[1]
+    shared = cache.shared
     keys, values = (held[:rows, :, : longest - shared] for held in (cache.keys, cache.values))
     query = (query[0].transpose(0, 1) * scale).unflatten(1, (groups, -1)).to(keys.dtype)  # [B, K, G, D]
     scores = torch.cat([torch.einsum("bkgd,kpd->bkgp", query, cache.shared_keys), query @ keys.mT], -1).float()
@@ -100,7 +111,10 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """The rotary embedding of query[1, H, T, D] and key[1, K, T, D] by cos and sin[1, T, D]. It pairs D's halves."""
+    """Applies the rotary embedding to query[1, H, T, D] and key[1, K, T, D], given cos and sin[1, T, D].
+
+    As in Llama, dimension `i` of a head rotates together with dimension `i + D / 2`.
+    """
 
     def rotate(x: Tensor) -> Tensor:
         first, second = x.chunk(2, -1)
@@ -116,12 +130,16 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 def decode_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor | None = None, b: Tensor | None = None, scale: float = 1.0
 ) -> Tensor | None:
-    """Returns `x @ weight.T + bias + scale * x @ a.T @ b.T` for a sampler's few rows; or None, for the usual way."""
+    """Returns None, which tells the caller to use the ordinary linear kernel.
+
+    Other versions return `x @ weight.T + bias + scale * x @ a.T @ b.T`, by code that is tuned for the few rows that the
+    sampler feeds at a time. `a` and `b` are LoRA's matrices.
+    """
     return None
 
 
 def lora_matmul(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
-    """Returns `a @ b`, added to `onto` if that is given, where one size is LoRA's rank."""
+    """Returns `a @ b`, or adds it to `onto` in place. One of the dimensions is LoRA's rank, and so is small."""
     return a @ b if onto is None else onto.addmm_(a, b)
 
 
@@ -132,12 +150,15 @@ def cross_entropy(
     grad_scale: float = 1.0,
     argmax: Callable[[Tensor], Tensor] = lambda logits: logits.argmax(-1),
 ) -> tuple[Tensor, Tensor]:
-    """Returns each row's loss and likeliest token, from a head's outputs[S, V]. Of equals the first counts.
+    """Returns each row's cross-entropy loss and likeliest token, from a head's outputs[S, V].
 
-    It overwrites `outputs` with `grad_scale` times the gradient of the summed loss.
+    It overwrites `outputs` with `grad_scale` times the gradient of the summed loss. If several tokens are equally
+    likely, the lowest id counts as the likeliest.
     """
-    logits, rows = transform.apply(outputs), torch.arange(len(targets), device=targets.device)
-    slope, likeliest = transform.slope(logits), argmax(logits)
+    logits = transform.apply(outputs)
+    rows = torch.arange(len(targets), device=targets.device)
+    slope = transform.slope(logits)
+    likeliest = argmax(logits)
     logits.sub_(logits[rows, likeliest, None])
     margins = logits[rows, targets]
     totals = logits.exp_().sum(-1)
@@ -147,7 +168,7 @@ def cross_entropy(
 
 
 def add_fixed_point(total: Tensor, values: Tensor, scale: float) -> None:
-    """Adds each row of `values[K, N] * scale`, rounded to whole numbers, to the int64 total[N]. It may spoil them."""
+    """Adds each row of `values[K, N] * scale`, rounded to integers, to the int64 total[N]. May overwrite `values`."""
     size = slice_size(total)
     for row in values:
         for part, some in zip(total.split(size), row.split(size), strict=True):
@@ -155,20 +176,24 @@ def add_fixed_point(total: Tensor, values: Tensor, scale: float) -> None:
 
 
 def from_fixed_point(total: Tensor, unit: float) -> Tensor:
-    """Returns the int64 total[N] times `unit`, in fp32. It may do so in the memory of `total`."""
-    flat, size = torch.empty_like(total, dtype=torch.float32), slice_size(total)
+    """Returns the int64 total[N] times `unit`, in fp32. Other versions may overwrite `total` with the result."""
+    flat = torch.empty_like(total, dtype=torch.float32)
+    size = slice_size(total)
     for units, values in zip(total.split(size), flat.split(size), strict=True):
         torch.mul(units, unit, out=values)
     return flat
 
 
 def sums_of_squares(values: Tensor, scale: Tensor) -> Tensor:
-    """Rounds each `(values[N] * scale)²` to a whole number, and returns int64 sums of at most `slice_size` of them."""
+    """Rounds each `(values[N] * scale)²` to an integer, and returns int64 partial sums of these squares.
+
+    Each partial sum covers at most `slice_size` values, so the caller can choose a `scale` at which none overflows.
+    """
     return torch.stack([(some * scale).square_().round_().long().sum() for some in values.split(slice_size(values))])
 
 
 def largest_magnitude(tensors: Sequence[Tensor]) -> Tensor:
-    """Returns the largest absolute value in any of the tensors, in fp32; NaN if there is one."""
+    """Returns the largest absolute value in any of the tensors, in fp32, or NaN if any value is NaN."""
     return torch.stack([extreme.float() for each in tensors for extreme in each.aminmax()]).abs().max()
 
 

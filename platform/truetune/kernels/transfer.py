@@ -1,6 +1,7 @@
-"""Copies between the host and a GPU that don't stall it.
+"""Copies data between the host and a GPU with as little waiting as possible.
 
-The host runs ahead of a GPU, queueing work, until it reads a result or copies from memory that isn't pinned.
+The host queues work ahead of the GPU. It has to wait for that queue whenever it reads a result, or copies from memory
+that isn't pinned.
 """
 
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ def to_device(values: np.ndarray, device: torch.device) -> Tensor:
 
 
 def read_together(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Returns the tensors on the host, in a single read from a GPU."""
+    """Returns the tensors on the CPU. If all are on a GPU, they are joined as bytes and copied in one read."""
     if not (tensors and all(each.is_cuda for each in tensors)):
         return [each.cpu() for each in tensors]
     raw = [each.reshape(-1).view(torch.uint8) for each in tensors]

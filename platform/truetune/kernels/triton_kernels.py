@@ -1,10 +1,10 @@
-"""Our own Triton kernels, for what no library has. `reference.py` says what each computes.
+"""Our own Triton kernels, for the operations that no library has. `torch_ops.py` defines each operation.
 
-None uses atomics or autotuning, so each gives the same bytes every time.
+No kernel uses atomics or autotuning, so each gives the same bytes every time.
 """
 
 # mypy: disable-error-code="no-untyped-def"
-# In a kernel, Triton takes every annotation for a type of its own.
+# The kernels' arguments aren't annotated, because Triton would read each annotation as one of its own types.
 
 import torch
 import triton
@@ -15,19 +15,25 @@ from truetune.kernels.logits import IDENTITY, LogitTransform
 
 BLOCK = 4096
 OPTIONS = {"BLOCK": BLOCK, "num_warps": 8}
-AS_WRITTEN = {"enable_fp_fusion": False}  # each product is rounded, as in the reference
+AS_WRITTEN = {"enable_fp_fusion": False}  # each product is rounded, as in torch's version
 
 
 def cross_entropy(
     outputs: Tensor, targets: Tensor, transform: LogitTransform = IDENTITY, grad_scale: float = 1.0
 ) -> tuple[Tensor, Tensor]:
-    """Reads each row twice and writes it once, in the dtype that it has. Liger's would read from the device."""
+    """Returns each row's loss and likeliest token, and overwrites `outputs` with their gradient.
+
+    The kernel reads each row twice and writes it once, with no fp32 copy. Liger's cross-entropy isn't used because it
+    makes the host wait for a read from the GPU.
+    """
     assert outputs.stride(1) == targets.stride(0) == 1 and len(outputs) == len(targets)
-    losses, likeliest = outputs.new_empty(len(targets), dtype=torch.float32), torch.empty_like(targets)
-    numbers = float(transform.scale), float(transform.cap or 0), float(grad_scale * transform.scale)
-    shape = outputs.stride(0), outputs.shape[1]
+    losses = outputs.new_empty(len(targets), dtype=torch.float32)
+    likeliest = torch.empty_like(targets)
+    stride, width = outputs.stride(0), outputs.shape[1]
+    scale, cap = float(transform.scale), float(transform.cap or 0)
+    factor = float(grad_scale * transform.scale)
     _cross_entropy[(len(targets),)](
-        outputs, targets, losses, likeliest, *shape, *numbers, bool(transform.cap), **OPTIONS
+        outputs, targets, losses, likeliest, stride, width, scale, cap, factor, bool(transform.cap), **OPTIONS
     )
     return losses, likeliest
 
@@ -36,11 +42,14 @@ def cross_entropy(
 def _cross_entropy(
     outputs, targets, losses, likeliest, stride, width, scale, cap, factor, CAPPED: tl.constexpr, BLOCK: tl.constexpr
 ):
+    """Handles one row: a first pass finds the softmax's denominator, and a second writes the gradient."""
     row = tl.program_id(0).to(tl.int64)
     outputs += row * stride
     target = tl.load(targets + row)
     largest = tl.full((), -3e38, tl.float32)  # finite, so that a block of minus infinities adds nothing
-    total, chosen, best = tl.zeros((), tl.float32), tl.zeros((), tl.float32), tl.zeros((), tl.int32)
+    total = tl.zeros((), tl.float32)  # the sum of exp(logit - largest) so far
+    chosen = tl.zeros((), tl.float32)  # the target's logit
+    best = tl.zeros((), tl.int32)  # the likeliest token so far
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         logits = _load_logits(outputs, columns, width, scale, cap, CAPPED)
@@ -63,6 +72,7 @@ def _cross_entropy(
 
 @triton.jit
 def _load_logits(outputs, columns, width, scale, cap, CAPPED: tl.constexpr):
+    """Loads a block of a row as fp32 logits, scaled and capped. Columns past the row's end are minus infinity."""
     logits = tl.load(outputs + columns, columns < width, 0.0).to(tl.float32) * scale
     if CAPPED:
         logits = cap * (2 * tl.sigmoid(2 * logits / cap) - 1)  # tanh
@@ -70,6 +80,7 @@ def _load_logits(outputs, columns, width, scale, cap, CAPPED: tl.constexpr):
 
 
 def add_fixed_point(total: Tensor, values: Tensor, scale: float) -> None:
+    """Adds each row of `values[K, N] * scale`, rounded to integers, to the int64 total[N]."""
     assert total.dtype == torch.int64 and total.is_contiguous() and values.shape[1:] == total.shape
     grid = (triton.cdiv(len(total), BLOCK),)
     _add_fixed_point[grid](total, values.contiguous(), len(total), float(scale), len(values), **OPTIONS, **AS_WRITTEN)
@@ -86,6 +97,7 @@ def _add_fixed_point(total, values, length, scale, ROWS: tl.constexpr, BLOCK: tl
 
 
 def sums_of_squares(values: Tensor, scale: Tensor) -> Tensor:
+    """Rounds each `(values * scale)²` to an integer, and returns their int64 sum for each block of `values`."""
     sums = values.new_empty(triton.cdiv(len(values), BLOCK), dtype=torch.int64)
     _sums_of_squares[(len(sums),)](values.contiguous(), scale, sums, len(values), **OPTIONS, **AS_WRITTEN)
     return sums
@@ -100,7 +112,10 @@ def _sums_of_squares(values, scale, sums, length, BLOCK: tl.constexpr):
 
 @triton.jit
 def _round(x):
-    """Rounds fp32 to int64, with ties to even. From 2^23 on every fp32 is whole, so adding that much rounds."""
+    """Rounds fp32 to int64, with ties to even.
+
+    Every fp32 from 2^23 on is an integer, so adding 2^23 and subtracting it again rounds a smaller number.
+    """
     size = tl.abs(x)
     size = tl.where(size < 8388608.0, (size + 8388608.0) - 8388608.0, size)
     return tl.where(x < 0, -size, size).to(tl.int64)

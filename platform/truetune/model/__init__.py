@@ -1,1 +1,1 @@
-"""Loading a model with LoRA, its forward passes, the parity check between them, and the sampler."""
+"""The model: loading it with LoRA, its forward passes, the parity check that compares them, and the sampler."""

@@ -13,11 +13,13 @@ from truetune.kernels.compiler import NotCompiled, use_threads
 from truetune.kernels.table import TORCH_KERNELS, Kernels, cpu_kernels, cuda_kernels, processor
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-NO_KERNELS = {"compiler": "none"}  # as `recorded`, for a caller that has no use for compiled kernels
+NO_KERNELS = {"compiler": "none"}  # pass it as `recorded` to `choose_device`, to skip the compiled kernels
 
 
 @dataclass(frozen=True)
 class Device:
+    """A torch device, together with the precision and the kernels to compute with on it."""
+
     torch_device: torch.device
     precision: str = "fp32"
     kernels: Kernels = TORCH_KERNELS
@@ -28,19 +30,26 @@ class Device:
 
     @property
     def name(self) -> str:
+        """The model name of the CUDA GPU, or else of the processor."""
         if self.torch_device.type == "cuda":
             return torch.cuda.get_device_name(self.torch_device)
         return processor()
 
     @property
     def environment(self) -> dict[str, Any]:
-        """What the bytes depend on, as a run records it."""
-        device = {"type": self.torch_device.type, "name": self.name, "precision": self.precision}
-        kernels = {"matmul": self.kernels.matmul, "compiler": self.kernels.compiler}
-        return device | kernels | {"fallbacks": " ".join(self.kernels.fallbacks), "threads": torch.get_num_threads()}
+        """The facts about this device that the trained bytes depend on, in the form that a run records."""
+        return {
+            "type": self.torch_device.type,
+            "name": self.name,
+            "precision": self.precision,
+            "matmul": self.kernels.matmul,
+            "compiler": self.kernels.compiler,
+            "fallbacks": " ".join(self.kernels.fallbacks),
+            "threads": torch.get_num_threads(),
+        }
 
     def without(self, kernels: Iterable[str]) -> "Device":
-        """Returns the device with these kernels fallen back to the reference's."""
+        """Returns a copy of the device that uses torch's version of the named kernels."""
         return replace(self, kernels=self.kernels.without(kernels))
 
     def seed(self, seed: int) -> None:
@@ -50,24 +59,32 @@ class Device:
             torch.get_device_module(self.torch_device).manual_seed(seed)
 
     def autocast(self) -> torch.autocast:
+        """Returns a context that autocasts to the device's precision. In fp32 it turns autocast off."""
         return torch.autocast(self.torch_device.type, self.dtype, enabled=self.precision != "fp32")
 
 
 def count_gpus() -> int:
+    """Returns the number of CUDA GPUs. With none, Apple's MPS counts as 1 if it is available."""
     return torch.cuda.device_count() or int(torch.backends.mps.is_available())
 
 
 def choose_device(
     use_gpu: bool, precision: str, recorded: Mapping[str, Any] | None = None, threads: int = 1
 ) -> tuple[Device, list[str]]:
-    """Returns the device, with the kernels of the `recorded` environment where it has them, and any warnings."""
+    """Returns the device to compute on, with tested kernels, and a list of warnings for the user.
+
+    `precision` is the job's `train.precision`. `recorded` is the `Device.environment` that a resumed run began with,
+    whose choice of kernels is repeated where possible. `threads` is how many threads the C kernels use.
+    """
     recorded = recorded or {}
-    compiled, fallbacks = recorded.get("compiler") != "none", recorded.get("fallbacks", "").split()
+    compiled = recorded.get("compiler") != "none"
+    fallbacks = recorded.get("fallbacks", "").split()
     if use_gpu and torch.cuda.is_available():
-        compiled = compiled or recorded.get("type") == "cpu"  # a missing C compiler says nothing of a GPU's kernels
+        # A run that began on a CPU with no C compiler can still use a GPU's compiled kernels.
+        compiled = compiled or recorded.get("type") == "cpu"
         device = _cuda_device(precision.removesuffix("-cpu"), compiled).without(fallbacks)
         failing = failing_kernels(device.kernels, device.torch_device, device.dtype) if compiled else {}
-        return device.without(failing), [fallback_warning(*each) for each in failing.items()]
+        return device.without(failing), [fallback_warning(kernel, reason) for kernel, reason in failing.items()]
     if use_gpu and not torch.backends.mps.is_available():
         raise InputError(
             "cluster.gpus_per_worker is 1, but torch finds no GPU. Install a CUDA build of torch, or set it to 0."
@@ -75,12 +92,13 @@ def choose_device(
     if precision == "bf16-cpu" and not use_gpu:
         if obstacle := cpu_bf16_obstacle():
             raise InputError(obstacle)
-        return Device(torch.device("cpu"), "bf16", cpu_kernels(False, "torch")), []  # the C kernels are of fp32
+        return Device(torch.device("cpu"), "bf16", cpu_kernels(False, "torch")), []  # the C kernels are fp32 only
     warnings = []
     if precision not in ("auto", "fp32"):
-        has_way = precision == "bf16" and not use_gpu and not cpu_bf16_obstacle()
-        way = " This processor has bf16: set it to bf16-cpu." * has_way
-        warnings.append(f"train.precision is {precision}, which needs CUDA. Training in fp32.{way}")
+        warning = f"train.precision is {precision}, which needs CUDA. Training in fp32."
+        if precision == "bf16" and not use_gpu and not cpu_bf16_obstacle():
+            warning += " This processor has bf16: set it to bf16-cpu."
+        warnings.append(warning)
     if use_gpu:
         return Device(torch.device("mps")), warnings
     try:
@@ -94,12 +112,14 @@ def choose_device(
         )
     device = Device(torch.device("cpu"), kernels=kernels).without(fallbacks)
     failing = failing_kernels(device.kernels, device.torch_device, torch.float32, SAMPLERS_TRIALS)
-    return device.without(failing), warnings + [fallback_warning(*each) for each in failing.items()]
+    warnings += [fallback_warning(kernel, reason) for kernel, reason in failing.items()]
+    return device.without(failing), warnings
 
 
 def cpu_bf16_obstacle() -> str | None:
-    """Returns why this processor shouldn't compute in bf16, unless it has instructions for that."""
-    if any(map(torch.cpu.get_capabilities().get, ["avx512_bf16", "amx_bf16"])):
+    """Returns an error message if this processor has no bf16 instructions, and otherwise None."""
+    capabilities = torch.cpu.get_capabilities()
+    if capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"):
         return None
     return (
         f"train.precision is bf16-cpu, but this processor ({processor()}) has neither AVX-512 BF16 nor AMX, "
@@ -108,6 +128,7 @@ def cpu_bf16_obstacle() -> str | None:
 
 
 def _cuda_device(precision: str, compiled: bool) -> Device:
+    """Returns the current CUDA GPU. The precision "auto" becomes bf16 if the GPU has it, and otherwise fp32."""
     has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     if precision == "bf16" and not has_bf16:
         raise InputError(f"train.precision is bf16, which {torch.cuda.get_device_name()} lacks. Use fp16 or fp32.")
@@ -118,13 +139,18 @@ def _cuda_device(precision: str, compiled: bool) -> Device:
 
 
 def fallback_warning(kernel: str, reason: str) -> str:
+    """Returns the warning that a kernel failed its check, and was replaced with torch's version."""
     return f"The {kernel} kernel failed its check, so torch's slower operators take its place: {reason}."
 
 
 def configure_torch(device: Device, threads: int, exact: bool) -> None:
-    """Sets torch's process-wide switches. The number of threads is part of what makes the bytes."""
+    """Sets torch's process-wide options: the number of threads, TF32 and, with `exact`, deterministic algorithms.
+
+    The trained bytes depend on the number of threads.
+    """
     torch.set_num_threads(threads)
-    # oneDNN compiles code for each new shape and keeps 1,024 of them, near a gigabyte. A micro-batch needs a dozen.
+    # oneDNN compiles code for each new shape, and by default caches 1,024 shapes, which takes nearly a gigabyte.
+    # A micro-batch needs about a dozen.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "32")
     if device.torch_device.type == "cuda":

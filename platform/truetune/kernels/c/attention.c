@@ -1,31 +1,38 @@
-/* Causal attention for one example, whose tokens lie at `indices` among a micro-batch's. Follows rows.c.
+/* Causal attention: forward, backward, and for the sampler. Uses the definitions of matmul.c and rows.c.
 
-   The first `shared` belong to earlier examples too, and have their outputs already. The others lie side by side.
-   Queries and outputs are [T][heads][width], keys and values [T][groups][width], and `totals` is [T][heads]. */
+   `attend` and `attend_backward` handle one example, whose `length` tokens lie at `indices` among a micro-batch's T.
+   The first `shared` tokens also belong to an earlier example, which computed their outputs. The rest are contiguous.
+   `groups` is the number of key heads, each of which serves heads / groups query heads.
+   Queries and outputs are [T][heads][width], and keys and values [T][groups][width].
+   `totals`, [T][heads], holds the log of each softmax's denominator. */
 
-#define QUERIES 24 /* at a time */
+#define QUERIES 24 /* how many queries are handled at a time */
 
+/* Rounds `count` up to a multiple of PANEL. */
 INLINE long padded(long count) { return (count + PANEL - 1) / PANEL * PANEL; }
 
-/* How many floats of scratch either function needs for each group of heads. */
+/* Returns how many floats of scratch `attend` and `attend_backward` need for each group of heads. */
 long attention_scratch(long length, long width) {
     return 6 * padded(length) * padded(width) + 2 * QUERIES * padded(length) + QUERIES * padded(width);
 }
 
-/* One thread uses the same scratch for every group, which keeps it in the cache. */
+/* Returns a group's part of the scratch. With one thread, all groups reuse the first part, which stays in the cache. */
 INLINE float *own_scratch(float *scratch, long group, long length, long width) {
-    return scratch + (threads > 1) * group * attention_scratch(length, width);
+    return scratch + (threads > 1 ? group * attention_scratch(length, width) : 0);
 }
 
+/* Copies the rows of `from` at `indices` into the contiguous to[length][width]. */
 static void collect(long length, const long *indices, const float *from, long stride, long width, float *to) {
     for (long t = 0; t < length; t++) memcpy(to + t * width, from + indices[t] * stride, 4 * width);
 }
 
+/* The reverse of `collect`: adds the contiguous from[length][width] to the rows of `to` at `indices`. */
 static void add_back(long length, const long *indices, const float *from, long width, float *restrict to, long stride) {
     for (long t = 0; t < length; t++)
         for (long i = 0; i < width; i++) to[indices[t] * stride + i] += from[t * width + i];
 }
 
+/* The forward pass. Writes the rows of `out` and `totals` for the example's own tokens. */
 void attend(long length, long shared, const long *indices, long heads, long groups, long width, double scale,
             const float *query, const float *key, const float *value, float *out, float *totals, float *scratch) {
     long span = padded(length), size = span * padded(width), stride = heads * width;
@@ -49,7 +56,7 @@ void attend(long length, long shared, const long *indices, long heads, long grou
     }
 }
 
-/* Writes the example's rows of grad_query, and adds to grad_key and grad_value. */
+/* The backward pass. Writes the example's own rows of grad_query, and adds to grad_key and grad_value. */
 void attend_backward(long length, long shared, const long *indices, long heads, long groups, long width, double scale,
                      const float *query, const float *key, const float *value, const float *out, const float *totals,
                      const float *grad, float *grad_query, float *grad_key, float *grad_value, float *scratch) {
@@ -91,14 +98,17 @@ void attend_backward(long length, long shared, const long *indices, long heads, 
     }
 }
 
-/* Attention for one new token of each row, at `positions`, from a key-value cache whose rows have `places`.
+/* Computes attention for the newest token of each row, over a key-value cache (see key_values.py).
 
-   Queries and outputs are [groups][rows][each][width]. `scores` is scratch for rows + 1 times each * span. */
+   The new tokens are at `positions`. The cache holds `shared` tokens for all rows, and has `places` for each row's own.
+   `each` is the number of query heads for each key head, and `span` the length of the longest row.
+   Queries and outputs are [groups][rows][each][width]. `scores` is scratch of (rows + 1) * each * span floats. */
 void decode(long rows, long groups, long each, long width, long shared, long places, long span, double scale,
             const long *positions, const float *query, const float *shared_keys, const float *shared_values,
             const float *keys, const float *values, float *restrict out, float *restrict scores) {
     long all = rows * each;
-    float *restrict first = scores + each * span; /* of the shared tokens, [all][shared], as one product */
+    /* The scores of the shared tokens, [all][shared], which one matmul computes for all rows. */
+    float *restrict first = scores + each * span;
     for (long g = 0; g < groups; g++, query += all * width, out += all * width) {
         if (shared) matmul(all, shared, width, query, width, 1, shared_keys + g * shared * width, 1, width, first, 0);
         memset(out, 0, 4 * all * width);

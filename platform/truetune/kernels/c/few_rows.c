@@ -1,10 +1,11 @@
-/* A linear layer, with any LoRA, on the few rows that a sampler feeds at a time. It goes on from matmul.c.
+/* A linear layer, with or without LoRA, for the few rows that the sampler feeds at a time. Uses matmul.c's definitions.
 
-   Such a product waits for its weights to come from memory. So they are read once, where they lie, while the next
-   are fetched, and it is the rows that are laid out: side by side, a vector for each input. */
+   With few rows, the time goes into reading the weights from memory. So the weights are read once, in place, while
+   the next ones are prefetched. The rows are copied instead, transposed, so that a vector holds one input feature
+   of LANES rows. */
 #define PASS 2 /* vectors of rows at a time */
 
-/* sums += w[height][depth] x[depth][count], where x has `across` vectors for each input. */
+/* Adds w[height][depth] x[depth][count] to `sums`. x has `across` vectors for each input feature. */
 INLINE void stream(int height, int count, long depth, const float *w, const vector *x, long across,
                    vector sums[TILE_ROWS][PASS]) {
     _Pragma("GCC unroll 2") for (long p = 0; p < depth; p++) {
@@ -14,9 +15,11 @@ INLINE void stream(int height, int count, long depth, const float *w, const vect
     }
 }
 
+/* One product of the layer: weights w[][depth] and their transposed inputs x. */
 typedef struct { const float *w; long depth; const vector *x; } term;
 
-/* to[height][count] = the sum of two terms' products, for their weights' rows from `first` on. */
+/* Writes the base's product plus LoRA's to to[height][count]: for `height` outputs from `first` on,
+   and `count` vectors of rows from `at` on. */
 INLINE void block(int height, int count, long first, term base, term lora, long at, long across, vector (*to)[PASS]) {
     vector sums[TILE_ROWS][PASS] = {0};
     stream(height, count, base.depth, base.w + first * base.depth, base.x + at, across, sums);
@@ -25,6 +28,7 @@ INLINE void block(int height, int count, long first, term base, term lora, long 
         UNROLLED for (int j = 0; j < count; j++) to[i][j] = sums[i][j];
 }
 
+/* Defines a function for one shape of block, so that each shape has all the registers to itself. */
 #define BLOCK(name, height, count)                                                                      \
     static __attribute__((noinline)) void name(long first, term base, term lora, long at, long across, \
                                                vector(*to)[PASS]) {                                     \
@@ -34,12 +38,13 @@ BLOCK(tall_two, TILE_ROWS, 2)
 BLOCK(tall_one, TILE_ROWS, 1)
 BLOCK(flat_one, 1, 1)
 
-/* out[i][n], which is strided, = scale * both terms' products + any bias[n]. */
+/* Computes the strided out[rows][columns] = scale * (the base's product + LoRA's) + bias. `bias` may be null. */
 static void outputs(long rows, long columns, term base, term lora, const float *bias, float scale, float *out,
                     long out_row, long out_column) {
     long across = (rows + LANES - 1) / LANES, whole = columns / TILE_ROWS;
     PARALLEL for (long part = 0; part < whole + columns % TILE_ROWS; part++) {
-        long height = part < whole ? TILE_ROWS : 1, first = part < whole ? part * TILE_ROWS : part + whole * (TILE_ROWS - 1);
+        long height = part < whole ? TILE_ROWS : 1;
+        long first = part < whole ? part * TILE_ROWS : part + whole * (TILE_ROWS - 1);
         for (long at = 0, count; at < across; at += count) {
             vector sums[TILE_ROWS][PASS];
             count = height == 1 ? 1 : least(PASS, across - at);
@@ -52,12 +57,13 @@ static void outputs(long rows, long columns, term base, term lora, const float *
     }
 }
 
-/* out[rows][columns] = x[rows][depth] w.T + bias + scale * x a.T b.T, with a[rank][depth] and b[columns][rank].
-   `scratch` has room for depth + rank times the rows, rounded up to 16. */
+/* Computes out[rows][columns] = x[rows][depth] w.T + bias + scale * x a.T b.T.
+   LoRA's matrices are a[rank][depth] and b[columns][rank]; without LoRA, `rank` is 0.
+   `scratch` must hold (depth + rank) * R floats, where R is `rows` rounded up to a multiple of 16. */
 void few_rows(long rows, long columns, long depth, long rank, const float *x, const float *w, const float *bias,
               const float *a, const float *b, double scale, float *out, float *scratch) {
     long padded = (rows + LANES - 1) / LANES * LANES;
-    float *low = scratch + depth * padded;
+    float *low = scratch + depth * padded; /* for scale * x a.T, transposed */
     memset(scratch, 0, 4 * (depth + rank) * padded);
     for (long i = 0; i < rows; i++)
         for (long p = 0; p < depth; p++) scratch[p * padded + i] = x[i * depth + p];

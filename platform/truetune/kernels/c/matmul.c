@@ -1,11 +1,16 @@
-/* Matrix products in fp32. A strided operand x has x[i][j] at x + i * x_row + j * x_column.
+/* Matrix products in fp32. compiler.py joins the files of this folder into one source, and this one comes first.
 
-   In all these files, threads only share out whole results, so their number changes no byte. */
+   A strided operand x has x[i][j] at x + i * x_row + j * x_column. To compute c = a b, a block of b is first copied
+   into "panels": contiguous strips of PANEL columns. A "tile" of c, a few rows by a few panels, is then summed in
+   registers. `depth` is the dimension that is summed over.
+
+   In all these files, each output value is computed by one thread, so the number of threads changes no byte. */
 #include <string.h>
 #ifdef __AVX__
 #include <immintrin.h>
 #endif
 
+/* LANES is the number of floats in a vector register. A full tile has TILE_ROWS rows and TILE_PANELS panels. */
 #ifdef __AVX512F__
 #define LANES 16
 #define TILE_ROWS 8
@@ -19,7 +24,7 @@
 #define TILE_ROWS 4
 #define TILE_PANELS 1
 #endif
-#define PANEL 16 /* columns */
+#define PANEL 16 /* columns in a panel */
 #define VECTORS (PANEL / LANES)
 #define BLOCK_DEPTH 576 /* a block of panels stays in the L2 cache */
 #define BLOCK_COLUMNS 96
@@ -39,7 +44,7 @@ typedef float vector __attribute__((vector_size(4 * LANES), aligned(4)));
 
 INLINE long least(long a, long b) { return a < b ? a : b; }
 
-/* to[i][j] = from[j][i] for eight of each, where the rows of `to` are a panel's. */
+/* Transposes an 8 x 8 block: to[i][j] = from[j][i]. The row strides are `apart` in `from` and PANEL in `to`. */
 INLINE void transpose(const float *from, long apart, float *restrict to) {
 #ifdef __AVX__
     UNROLLED for (int half = 0; half < 8; half += 4) {
@@ -60,7 +65,7 @@ INLINE void transpose(const float *from, long apart, float *restrict to) {
 #endif
 }
 
-/* b[depth][columns] into panels[columns / PANEL][depth][PANEL], with zeros after the last column. */
+/* Copies b[depth][columns] into panels[columns / PANEL][depth][PANEL], with zeros after the last column. */
 static void lay_out(long depth, long columns, const float *b, long b_row, long b_column, float *restrict panels) {
     long whole = columns / PANEL * PANEL;
     if (b_column == 1)
@@ -83,10 +88,12 @@ static void lay_out(long depth, long columns, const float *b, long b_row, long b
             panels[whole * depth + p * PANEL + j - whole] = j < columns ? b[p * b_row + j * b_column] : 0;
 }
 
-/* What the next block will read. A tile asks for `pace` bytes of it in each round, so that it arrives meanwhile. */
+/* The state of prefetching. `next` points into the next block of b, and a tile advances it by `pace` bytes at each
+   step along the depth, so that block reaches the cache while this one is multiplied. */
 typedef struct { const char *next; long pace; } ahead;
 
-/* c = some rows of a times `count` panels that lie `apart`, summed in registers; or, with `add`, c += that. */
+/* Computes one tile in registers: `rows` rows of a times `count` panels, which are `apart` floats from each other.
+   Writes the result to c or, with `add`, adds it to c. */
 INLINE void tile(int rows, int count, long depth, const float *a, long a_row, long a_column, const float *panel,
                  long apart, float *c, long c_row, int add, ahead *fetch) {
     const char *next = fetch->next;
@@ -101,7 +108,8 @@ INLINE void tile(int rows, int count, long depth, const float *a, long a_row, lo
         __builtin_prefetch(next + p * pace, 0, 2);
         UNROLLED for (int i = 0; i < rows; i++)
             UNROLLED for (int j = 0; j < count * VECTORS; j++)
-                sums[i][j] += a[i * a_row + p * a_column] * ((const vector *)(panel + j / VECTORS * apart + p * PANEL))[j % VECTORS];
+                sums[i][j] += a[i * a_row + p * a_column] *
+                              ((const vector *)(panel + j / VECTORS * apart + p * PANEL))[j % VECTORS];
     }
     UNROLLED for (int i = 0; i < rows; i++)
         UNROLLED for (int j = 0; j < count * VECTORS; j++) {
@@ -110,7 +118,8 @@ INLINE void tile(int rows, int count, long depth, const float *a, long a_row, lo
         }
 }
 
-/* Each shape is a function of its own. Side by side in one, they would run out of registers. */
+/* Defines a function for one shape of tile. Inlined into a single function, the shapes would run out of registers.
+   The "along" versions need a's rows to be contiguous, and the "down" versions its columns. */
 #define TILE(name, rows, count, row, column)                                                                  \
     static __attribute__((noinline)) void name(long depth, const float *a, long a_row, long a_column,         \
                                                const float *panel, long apart, float *c, long c_row, int add, \
@@ -125,11 +134,13 @@ TILE(four, 4, 1, a_row, a_column)
 TILE(three, 3, 1, a_row, a_column)
 TILE(one, 1, 1, a_row, a_column)
 
-/* c = a[rows][depth] times the first `depth` rows of the panels; or, with `add`, c += that. */
+/* Multiplies a[rows][depth] by the first `depth` rows of the panels, tile by tile. Each panel has `panel_depth` rows.
+   Writes the result to c or, with `add`, adds it to c. */
 static void multiply_fetching(long rows, long columns, long depth, const float *a, long a_row, long a_column,
                               const float *panels, long panel_depth, float *c, long c_row, int add, ahead *fetch) {
     while (rows) {
-        int leaves_few = TILE_ROWS == 6 && (rows == 7 || rows == 8); /* which two tiles of four or three do faster */
+        /* 7 or 8 rows are faster as two tiles of 3 or 4 rows than as a full tile and single rows. */
+        int leaves_few = TILE_ROWS == 6 && (rows == 7 || rows == 8);
         int full = rows >= TILE_ROWS && !leaves_few && (a_row == 1 || a_column == 1);
         int height = full ? TILE_ROWS : rows >= 3 ? least(rows, 4) : 1;
         __typeof__(one) *wide = a_column == 1 ? wide_along : wide_down;
@@ -143,40 +154,51 @@ static void multiply_fetching(long rows, long columns, long depth, const float *
             float edge[TILE_ROWS * PANEL];
             some(depth, a, a_row, a_column, panels + j * panel_depth, 0, edge, PANEL, 0, fetch);
             for (int i = 0; i < height; i++)
-                for (long l = j; l < columns; l++) c[i * c_row + l] = edge[i * PANEL + l - j] + (add ? c[i * c_row + l] : 0);
+                for (long l = j; l < columns; l++)
+                    c[i * c_row + l] = edge[i * PANEL + l - j] + (add ? c[i * c_row + l] : 0);
         }
-        rows -= height, a += height * a_row, c += height * c_row;
+        rows -= height;
+        a += height * a_row;
+        c += height * c_row;
     }
 }
 
+/* multiply_fetching with nothing to prefetch: it is given an arbitrary valid address and a pace of 0. */
 #define multiply(...) multiply_fetching(__VA_ARGS__, &(ahead){(const char *)&threads, 0})
 
-/* c[rows][columns] = a[rows][depth] b[depth][columns]; or, with `add`, c += that. On this thread alone. */
+/* Computes c[rows][columns] = a[rows][depth] b[depth][columns] on the calling thread. With `add`, adds it to c. */
 static void product(long rows, long columns, long depth, const float *a, long a_row, long a_column, const float *b,
                     long b_row, long b_column, float *c, long c_row, long add) {
     float panels[BLOCK_DEPTH * BLOCK_COLUMNS] __attribute__((aligned(64)));
     long blocks = (depth + BLOCK_DEPTH - 1) / BLOCK_DEPTH, deepest = (depth + blocks - 1) / blocks;
-    /* The walk down a transposed a touches a cache line for each row, and the next tile needs them again. */
+    /* In a transposed a, each step along the depth touches a new cache line, which the next tile needs again.
+       A shallow block keeps those lines in the cache. */
     if (a_column != 1) deepest = least(deepest, 64);
     long widest = BLOCK_DEPTH * BLOCK_COLUMNS / deepest / PANEL * PANEL;
-    if (rows <= 64 && b_row == 1) widest = TILE_PANELS * PANEL; /* so that they are used while in the nearest cache */
-    /* A transposed b, such as a layer's weight, has each block of columns in one stretch of memory. */
-    long rounds = (rows + TILE_ROWS - 1) / TILE_ROWS, pace = b_row == 1 && rows ? (4 * TILE_PANELS * PANEL + rounds - 1) / rounds : 0;
+    /* With few rows, a narrow block lets the panels be used while they are still in the L1 cache. */
+    if (rows <= 64 && b_row == 1) widest = TILE_PANELS * PANEL;
+    /* Only a transposed b, such as a layer's weight, is prefetched: each of its blocks of columns is contiguous. */
+    long rounds = (rows + TILE_ROWS - 1) / TILE_ROWS;
+    long pace = b_row == 1 && rows ? (4 * TILE_PANELS * PANEL + rounds - 1) / rounds : 0;
     for (long j = 0; j < columns; j += widest) {
-        ahead fetch = {(const char *)(b + (j + widest < columns) * (j + widest) * b_column), j + widest < columns ? pace : 0};
+        int has_next = j + widest < columns;
+        ahead fetch = {(const char *)(has_next ? b + (j + widest) * b_column : b), has_next ? pace : 0};
         for (long p = 0; p < depth; p += deepest) {
             long deep = least(deepest, depth - p), wide = least(widest, columns - j);
             lay_out(deep, wide, b + p * b_row + j * b_column, b_row, b_column, panels);
-            multiply_fetching(rows, wide, deep, a + p * a_column, a_row, a_column, panels, deep, c + j, c_row, add || p, &fetch);
+            multiply_fetching(rows, wide, deep, a + p * a_column, a_row, a_column, panels, deep, c + j, c_row,
+                              add || p, &fetch);
         }
     }
 }
 
-/* As `product`, into a contiguous c. Each thread takes some of its columns or, if those are few, of its rows. */
+/* Computes c = a b on all threads, into a contiguous c. With `add`, adds the product to c.
+   The threads divide c's columns among them, or its rows if it has few columns. */
 void matmul(long rows, long columns, long depth, const float *a, long a_row, long a_column, const float *b, long b_row,
             long b_column, float *c, long add) {
     int by_columns = columns >= 4 * PANEL * threads;
-    long whole = by_columns ? columns : rows, share = (whole + threads * 48 - 1) / (threads * 48) * 48; /* whole tiles */
+    long whole = by_columns ? columns : rows;
+    long share = (whole + threads * 48 - 1) / (threads * 48) * 48; /* 48 is a multiple of a full tile's sides */
     PARALLEL for (long thread = 0; thread < threads; thread++) {
         long first = thread * share, count = least(share, whole - first), i = by_columns ? 0 : first, j = first - i;
         if (count > 0)

@@ -1,22 +1,26 @@
-/* What a layer does to each row between its matmuls, in one sweep each. Follows matmul.c. */
+/* The kernels that work row by row or element by element: RMSNorm, the rotary embedding, SwiGLU, cross-entropy and
+   the fixed-point gradient sum. Uses matmul.c's definitions. */
 #include <math.h>
 
 #define SIMD _Pragma("omp simd")
-/* A loop over elements. Its blocks are the same on any number of threads, and so is what a vector leaves over. */
+/* A parallel, vectorised loop over `count` elements. Its blocks have a fixed size, so the same elements fall to the
+   scalar end of the loop on any number of threads. */
 #define EACH(i, count) \
     PARALLEL for (long block = 0; block < count; block += 4096) \
         SIMD for (long i = block; i < least(block + 4096, count); i++)
 
-/* e to the x, within two units in the last place, in a form that compilers vectorise. NaN stays NaN. */
+/* Returns e^x, within two units in the last place, in a form that compilers vectorise. NaN stays NaN. */
 INLINE float exponential(float x) {
-    x = x < -64.f ? -64.f : x > 64.f ? 64.f : x; /* past that, products would be denormal, which is slow */
-    union { float value; unsigned bits; } power = {x * 1.44269504f + 12582912.f}; /* the sum rounds to a whole number */
+    x = x < -64.f ? -64.f : x > 64.f ? 64.f : x; /* beyond 64, later products would be denormal, and slow */
+    /* e^x = 2^n e^r, where n = round(x / ln 2). Adding 1.5 * 2^23 does the rounding, and leaves n in the low bits. */
+    union { float value; unsigned bits; } power = {x * 1.44269504f + 12582912.f};
     float n = power.value - 12582912.f, r = x - n * 0.693359375f + n * 2.12194440e-4f;
     float high = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
     power.bits = (power.bits + 127) << 23;
     return (1 + r * (1 + r * (0.5f + r * (1.f / 6 + r * high)))) * power.value;
 }
 
+/* Returns the sum of a vector's lanes. */
 INLINE float across(vector sums) {
     float total = 0;
     UNROLLED for (int l = 0; l < LANES; l++) total += sums[l];
@@ -47,7 +51,7 @@ INLINE float sum(long count, const float *values) {
     return total;
 }
 
-/* Each value becomes its softmax at this scale. Returns the log of the softmax's denominator. */
+/* Replaces the values with softmax(scale * values). Returns the log of the softmax's denominator. */
 INLINE float softmax(long count, float *restrict values, float scale) {
     float top = largest(count, values);
     for (long i = 0; i < count; i++) values[i] = exponential((values[i] - top) * scale);
@@ -57,7 +61,7 @@ INLINE float softmax(long count, float *restrict values, float scale) {
     return top * scale + logf(total);
 }
 
-/* RMSNorm. `inverses` keeps each row's factor for the backward pass. */
+/* Computes RMSNorm of x[rows][width]. Saves 1 over each row's root mean square in `inverses`, for the backward pass. */
 void norm(long rows, long width, const float *x, const float *weight, double eps, float *restrict out,
           float *restrict inverses) {
     PARALLEL for (long t = 0; t < rows; t++) {
@@ -67,7 +71,7 @@ void norm(long rows, long width, const float *x, const float *weight, double eps
     }
 }
 
-/* `grad_weight` is null, or zeros to add to. */
+/* RMSNorm's backward pass. Writes grad_x, and adds to grad_weight unless that is null. */
 void norm_backward(long rows, long width, const float *x, const float *weight, const float *inverses, const float *grad,
                    float *restrict grad_x, float *restrict grad_weight) {
     PARALLEL for (long t = 0; t < rows; t++) {
@@ -81,7 +85,8 @@ void norm_backward(long rows, long width, const float *x, const float *weight, c
         for (long i = 0; i < width; i++) grad_weight[i] += grad[t * width + i] * x[t * width + i] * inverses[t];
 }
 
-/* The rotary embedding of x[rows][heads][width] by cos and sin[rows][width], or its transpose. */
+/* Applies the rotary embedding to x[rows][heads][width], given cos and sin[rows][width].
+   With `backward`, applies the transposed rotation, which turns the output's gradient into the input's. */
 void rotate(long rows, long heads, long width, const float *x, const float *cos, const float *sin, long backward,
             float *restrict out) {
     long half = width / 2;
@@ -97,11 +102,12 @@ void rotate(long rows, long heads, long width, const float *x, const float *cos,
     }
 }
 
-/* silu(gate) * up */
+/* Computes out = silu(gate) * up. */
 void gate(long count, const float *gate, const float *up, float *restrict out) {
     EACH(i, count) out[i] = gate[i] / (1 + exponential(-gate[i])) * up[i];
 }
 
+/* Computes the gradients of `gate` and `up` from `grad`, the gradient of silu(gate) * up. */
 void gate_backward(long count, const float *gate, const float *up, const float *grad, float *restrict grad_gate,
                    float *restrict grad_up) {
     EACH(i, count) {
@@ -111,7 +117,7 @@ void gate_backward(long count, const float *gate, const float *up, const float *
     }
 }
 
-/* Each row's loss and likeliest token. Its logits become `scale` times their gradient. */
+/* Writes each row's loss and likeliest token, and overwrites its logits with `scale` times their gradient. */
 void cross_entropy(long rows, long width, float *logits, const long *targets, double scale, float *losses,
                    long *likeliest) {
     PARALLEL for (long t = 0; t < rows; t++) {
@@ -120,7 +126,7 @@ void cross_entropy(long rows, long width, float *logits, const long *targets, do
         while (first < width - 1 && row[first] != top) first++;
         likeliest[t] = first;
         SIMD for (long i = 0; i < width; i++) row[i] = exponential(row[i] - top);
-        double total = 0; /* in fp32, the likeliest token would round the others away */
+        double total = 0; /* in an fp32 sum, the largest term would swallow the small ones */
         for (long i = 0; i < width; i += 256) total += sum(least(256, width - i), row + i);
         float weight = factor / total, target = (row[targets[t]] / total - 1) * scale;
         SIMD for (long i = 0; i < width; i++) row[i] *= weight;
@@ -129,7 +135,7 @@ void cross_entropy(long rows, long width, float *logits, const long *targets, do
     }
 }
 
-/* total += round(values * scale). A value out of range adds nonsense, and the caller then discards the sum. */
+/* Adds round(values * scale) to `total`. A value out of range corrupts the sum; the caller detects and discards it. */
 void add_fixed_point(long count, const float *values, double scale, unsigned long *restrict total) {
     EACH(i, count) total[i] += (long)rintf(values[i] * (float)scale);
 }
@@ -144,13 +150,13 @@ void from_fixed_point(long count, long *total, double unit) {
     }
 }
 
-/* For each `size` values, the sum of round((value * scale)^2). Each term is below 2^51. */
+/* Writes the sum of round((value * scale)^2) for each slice of `size` values. Each term must be below 2^51. */
 void sums_of_squares(long count, long size, const float *values, double scale, long *sums) {
     PARALLEL for (long start = 0; start < count; start += size) {
         long total = 0;
         for (long i = start; i < least(start + size, count); i++) {
             float scaled = values[i] * (float)scale, square = scaled * scaled;
-            union { double value; long bits; } whole = {square + 0x1p52}; /* the sum rounds to a whole number */
+            union { double value; long bits; } whole = {square + 0x1p52}; /* adding 2^52 rounds to an integer */
             total += whole.bits & ((1L << 52) - 1);
         }
         sums[start / size] = total;

@@ -1,1 +1,1 @@
-"""The forward passes, and the check that chooses among them. `contract.py` says what each must do."""
+"""The forward passes, and the parity check that chooses among them. `contract.py` defines their interface."""

@@ -1,5 +1,6 @@
-"""The contract of a forward pass, and the eager one. `packed_forward.py` has the fast one."""
+"""The interface of a forward pass (`Forward` and `ForwardOutput`), and the eager one. `packed.py` has the fast one."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,43 +15,48 @@ from truetune.model.device import Device
 from truetune.model.forward.head import Head, IdentityHead
 
 T = TypeVar("T")
-CHUNK_LOGITS = {"cpu": 2**23, "mps": 2**25, "cuda": 2**27}  # so that a micro-batch's logits never exist all at once
+# The head computes about this many logits at a time, so that a micro-batch's logits are never all in memory.
+CHUNK_LOGITS = {"cpu": 2**23, "mps": 2**25, "cuda": 2**27}
 
 
 @dataclass(frozen=True)
 class ForwardOutput:
-    """A model's predictions of a micro-batch's S supervised tokens, in order, and the way back for a gradient.
+    """The result of a forward pass on a micro-batch, from which a loss gets logits and runs the backward pass.
 
-    A loss over tokens calls `cross_entropy` or `apply_loss`.
-    A loss over whole sequences calls `sequence_logprobs`.
+    It holds the hidden states that predict the S supervised tokens, in order, and computes their logits a chunk at a
+    time. A loss over tokens calls `cross_entropy` or `apply_loss`, and a loss over whole sequences calls
+    `sequence_logprobs`. In training these overwrite `hidden` with its gradient, so an output can be used only once.
     """
 
     hidden: Tensor  # [S, D], which `head` turns into logits; with an IdentityHead, the logits[S, V] themselves
     head: Head | IdentityHead
     targets: Tensor  # [S]
     device: Device
-    grad_scale: float | None  # multiplies every gradient that is sent back; None if none is wanted
+    grad_scale: float | None  # multiplies every gradient; None if there is to be no backward pass
     router_logits: Sequence[tuple[Tensor, ...]] = ()  # if asked for: for each example, each layer's [L - 1, experts]
-    other_loss: Tensor | None = None  # a scalar from the same forward pass, whose gradient goes back with the rest
+    other_loss: Tensor | None = None  # a scalar from the same forward pass, backpropagated along with the loss
 
     @torch.no_grad()
     def logits(self, rows: slice) -> Tensor:
-        """Returns the fp32 logits of some of the tokens."""
+        """Returns the fp32 logits of the supervised tokens in `rows`, outside autograd."""
         return self.head.transform.apply(self.head(self.hidden[rows]))
 
     def chunks(self, scale: int = 1) -> list[slice]:
         """Splits the tokens evenly into chunks of about `scale` times CHUNK_LOGITS logits, or fewer."""
-        tokens, limit = len(self.targets), scale * CHUNK_LOGITS[self.hidden.device.type]
-        count = -(-tokens * self.head.vocabulary // limit)
-        size = -(-tokens // count)
+        tokens = len(self.targets)
+        limit = scale * CHUNK_LOGITS[self.hidden.device.type]
+        count = math.ceil(tokens * self.head.vocabulary / limit)
+        size = math.ceil(tokens / count)
         return [slice(start, start + size) for start in range(0, tokens, size)]
 
     def apply_loss(self, loss: Callable[[Tensor, slice], T], chunk_scale: int = 1) -> list[T]:
-        """Returns `loss(logits, rows)` for each chunk, and in training runs the backward pass, which ends this output.
+        """Calls `loss(logits, rows)` on each chunk of tokens and returns the results. In training, also backpropagates.
 
-        `loss` must overwrite its logits with their gradient. That goes through the head while the chunk is at hand.
+        `loss` must overwrite `logits` with the loss's gradient with respect to them. That gradient goes back through
+        the head at once, so only one chunk's logits exist at a time. `chunk_scale` multiplies the size of a chunk.
         """
-        transform, grad_scale = self.head.transform, self.grad_scale
+        transform = self.head.transform
+        grad_scale = self.grad_scale
 
         def of_outputs(outputs: Tensor, rows: slice) -> tuple[T, Tensor]:
             logits = transform.apply(outputs)
@@ -60,7 +66,11 @@ class ForwardOutput:
         return self._each_chunk(of_outputs, chunk_scale)
 
     def cross_entropy(self, chunk_scale: int = 1) -> tuple[Tensor, Tensor]:
-        """Does `apply_loss(cross_entropy_in_place)` in one kernel, with no fp32 logits, and joins the results."""
+        """Returns each target's loss, [S], and whether it was the likeliest token. In training, also backpropagates.
+
+        It computes what `apply_loss(cross_entropy_in_place)` would, in one kernel that needs no fp32 copy of the
+        logits.
+        """
         grad_scale = 1.0 if self.grad_scale is None else self.grad_scale
 
         def of_outputs(outputs: Tensor, rows: slice) -> tuple[tuple[Tensor, Tensor], Tensor]:
@@ -72,22 +82,29 @@ class ForwardOutput:
 
     @torch.no_grad()
     def _each_chunk(self, of_outputs: Callable[[Tensor, slice], tuple[T, Tensor]], chunk_scale: int) -> list[T]:
-        """`of_outputs` takes the head's outputs for some rows, and returns a result and their gradient."""
-        results, grad_hidden = [], self.hidden.detach()  # each chunk's gradient takes the place of its rows
+        """Runs the head and `of_outputs` on each chunk and returns the results. In training, also backpropagates.
+
+        `of_outputs(outputs, rows)` takes the head's outputs for a chunk, and returns a result and the outputs'
+        gradient.
+        """
+        results = []
+        grad_hidden = self.hidden.detach()  # shares memory: each chunk's gradient overwrites its hidden states
         for rows in self.chunks(chunk_scale):
             result, grad = of_outputs(self.head(self.hidden[rows]), rows)
             results.append(result)
             if self.grad_scale is not None:
                 grad_hidden[rows] = self.head.backward(self.hidden[rows], grad)
-            del grad  # before the next chunk is made, or the layers' gradients
+            del grad  # free it before the next chunk's outputs, or the layers' gradients, are allocated
         if self.grad_scale is not None:
-            other = [] if self.other_loss is None or not self.other_loss.requires_grad else [self.other_loss]
-            scales = [torch.full_like(each, self.grad_scale) for each in other]
-            torch.autograd.backward([self.hidden, *other], [grad_hidden, *scales])
+            tensors, grads = [self.hidden], [grad_hidden]
+            if self.other_loss is not None and self.other_loss.requires_grad:
+                tensors.append(self.other_loss)
+                grads.append(torch.full_like(self.other_loss, self.grad_scale))
+            torch.autograd.backward(tensors, grads)
         return results
 
     def cross_entropy_in_place(self, logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-        """Returns each token's loss and whether it was predicted, and overwrites `logits` with their gradient."""
+        """Returns each target's loss and whether it was the likeliest. Overwrites `logits` with their gradient."""
         losses, likeliest = self.device.kernels.cross_entropy(logits, self.targets[rows])
         return losses, likeliest == self.targets[rows]
 
@@ -97,17 +114,21 @@ class ForwardOutput:
 
     @torch.no_grad()
     def sequence_logprobs(self, chunk_scale: int = 1) -> tuple[Tensor, Tensor, Callable[[Tensor], None]]:
-        """Returns each target's log-probability, whether it was predicted, and a function for the backward pass.
+        """Returns each target's log-probability, whether it was the likeliest token, and a `backward` function.
 
-        That takes a loss's gradient[S] with respect to the log-probabilities. A frozen head is run just once: each
-        token's gradient goes through it now, and is scaled then.
+        Call `backward(grad)` with the loss's gradient[S] with respect to the log-probabilities.
+
+        A trained head runs a second time in `backward`. A frozen head runs only once: each token's gradient goes back
+        through it now, and `backward` only scales the result by `grad`.
         """
-        is_early = self.grad_scale is not None and self.head.is_frozen
-        grad_hidden, results = self.hidden.detach(), []  # each chunk's gradient takes the place of its rows
+        head_runs_once = self.grad_scale is not None and self.head.is_frozen
+        results = []
+        grad_hidden = self.hidden.detach()  # shares memory: each chunk's gradient overwrites its hidden states
+        scale = self.grad_scale or 1.0
         for rows in self.chunks(chunk_scale):
-            outputs, scale = self.head(self.hidden[rows]), self.grad_scale or 1.0
+            outputs = self.head(self.hidden[rows])
             results.append(self.device.kernels.cross_entropy(outputs, self.targets[rows], self.head.transform, scale))
-            if is_early:
+            if head_runs_once:
                 grad_hidden[rows] = self.head.backward(self.hidden[rows], outputs)
             del outputs
 
@@ -116,8 +137,10 @@ class ForwardOutput:
                 self.cross_entropy_in_place(logits, rows)
                 logits.mul_(-grad[rows, None])
 
-            if is_early:
-                self.hidden.backward(grad_hidden.mul_(-grad[:, None] * bool(self.grad_scale)))
+            if head_runs_once:
+                # `grad_hidden` already includes the gradient scale, unless that is 0, as it is in a filler.
+                remaining_scale = 1 if self.grad_scale else 0
+                self.hidden.backward(grad_hidden.mul_(-grad[:, None] * remaining_scale))
             elif self.grad_scale is not None:
                 self.apply_loss(scaled, chunk_scale)
 
@@ -128,18 +151,22 @@ class ForwardOutput:
 class Forward(ABC):
     """A way to run a model on examples. It keeps no state between calls."""
 
-    name: str  # the "path" of run.json and of messages
+    name: str  # what run.json and messages call this forward pass's "path", such as "fast" or "plain"
     device: Device
 
     def micro_batches(self, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
-        """Splits a pack's examples into those that one call takes. By default, one at a time."""
+        """Splits a pack's examples into micro-batches, one for each call. By default, each example is on its own."""
         return ([example] for example in examples)
 
     @abstractmethod
     def __call__(
         self, examples: Sequence[Example], grad_scale: float | None = None, routers: bool = False
     ) -> ForwardOutput:
-        """Runs one micro-batch. With a `grad_scale`, it keeps what a backward pass needs. See `router_logits` too."""
+        """Runs the model on one micro-batch.
+
+        With a `grad_scale`, the output can run a backward pass, whose gradients are multiplied by that scale. With
+        `routers`, the output includes the `router_logits` of a mixture of experts.
+        """
 
 
 class EagerForward(Forward):
@@ -148,7 +175,8 @@ class EagerForward(Forward):
     name = "plain"
 
     def __init__(self, module: nn.Module, device: Device) -> None:
-        self._module, self.device = module, device
+        self._module = module
+        self.device = device
 
     def __call__(
         self, examples: Sequence[Example], grad_scale: float | None = None, routers: bool = False
@@ -157,6 +185,7 @@ class EagerForward(Forward):
         with torch.set_grad_enabled(grad_scale is not None), self.device.autocast():
             outputs = [self._module(input_ids=each.inputs, use_cache=False) for each in batches]
             parts = [output.logits[0, each.predicting] for output, each in zip(outputs, batches, strict=True)]
-            logits, targets = torch.cat(parts).float(), torch.cat([each.targets for each in batches])
-        routed = [output.router_logits for output in outputs if routers]
+            logits = torch.cat(parts).float()
+            targets = torch.cat([each.targets for each in batches])
+        routed = [output.router_logits for output in outputs] if routers else []
         return ForwardOutput(logits, IdentityHead(logits.shape[-1]), targets, self.device, grad_scale, routed)

@@ -1,6 +1,7 @@
-"""Finds a model's norms, rotary embeddings and gated MLPs that compute just what a kernel does.
+"""Replaces a model's norms, rotary embeddings and gated MLPs with our kernels, where they compute the same thing.
 
-Norms and rotations are recognised by trying them, and a gated MLP by its parts. The parity check then tests the whole.
+A norm or a rotary embedding is recognised by running it on test values, and a gated MLP by the attributes that its
+`forward` uses. The parity check then tests the whole model.
 """
 
 import copy
@@ -17,12 +18,13 @@ from torch import Tensor
 from truetune.kernels import torch_ops
 from truetune.kernels.table import Kernels
 
-ROTARY = "apply_rotary_pos_emb"  # what transformers' attention layers call, from their own files
+ROTARY = "apply_rotary_pos_emb"  # the global function that attention layers call in transformers' model files
+# The attributes that the `forward` of a Llama-style MLP uses.
 GATED = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
 
 def fused_layer(module: Any, kernels: Kernels) -> Callable[..., Any] | None:
-    """Returns a replacement for the module's `forward` that uses a kernel, if there is one."""
+    """Returns a replacement for the module's `forward` that uses one of the kernels, or None if none applies."""
     forward = inspect.unwrap(type(module).forward)
     names = set(forward.__code__.co_names)
     if type(module).__name__.endswith("RMSNorm") and kernels.has_own("rms_norm"):
@@ -30,7 +32,8 @@ def fused_layer(module: Any, kernels: Kernels) -> Callable[..., Any] | None:
     if names == GATED and type(module.act_fn).__name__ in ("SiLU", "SiLUActivation") and kernels.has_own("swiglu"):
         return lambda x: module.down_proj(kernels.swiglu(module.gate_proj(x), module.up_proj(x)))
     if ROTARY in names and kernels.has_own("rotary") and _rotates_halves(forward.__globals__.get(ROTARY)):
-        # The layer's own code, with globals of its own, so that no other model is touched.
+        # Run the layer's own code with a copy of its globals, in which the rotary function is ours.
+        # Patching transformers' module instead would affect every other model in the process.
         scope = forward.__globals__ | {ROTARY: partial(_fused_rotary, forward.__globals__[ROTARY], kernels)}
         function = FunctionType(forward.__code__, scope, None, forward.__defaults__, forward.__closure__)
         return MethodType(function, module)
@@ -38,34 +41,46 @@ def fused_layer(module: Any, kernels: Kernels) -> Callable[..., Any] | None:
 
 
 def _fused_norm(module: Any, kernels: Kernels) -> Callable[[Tensor], Tensor] | None:
+    """Returns a `forward` that uses the RMSNorm kernel, or None if the module gives other results in a test."""
     with suppress(Exception), torch.no_grad():  # a norm of another kind can fail in any way
-        [width], eps = module.weight.shape, getattr(module, "variance_epsilon", None) or module.eps
-        trial, weight = copy.copy(module), _test_values(width)
-        vars(trial)["weight"] = weight  # it hides the parameter, from this copy alone
-        x = _test_values(2, width) * torch.tensor([[1], [eps**0.5]])
+        if len(inspect.signature(module.forward).parameters) != 1:
+            return None
+        [width] = module.weight.shape
+        eps = getattr(module, "variance_epsilon", None) or module.eps
+        weight = _test_values(width)
+        trial = copy.copy(module)
+        vars(trial)["weight"] = weight  # shadows the parameter in this copy only
+        x = _test_values(2, width) * torch.tensor([[1], [eps**0.5]])  # the second row is small enough to test `eps`
         found = type(module).forward(trial, x)
-        for offset in (0, 1) if len(inspect.signature(module.forward).parameters) == 1 else ():  # Gemma's adds 1
-            if torch.allclose(found, torch_ops.rms_norm(x, weight + offset, eps), atol=1e-5):
-                return lambda x: kernels.rms_norm(x, module.weight.float() + 1 if offset else module.weight, eps)
+        if torch.allclose(found, torch_ops.rms_norm(x, weight, eps), atol=1e-5):
+            return lambda x: kernels.rms_norm(x, module.weight, eps)
+        if torch.allclose(found, torch_ops.rms_norm(x, weight + 1, eps), atol=1e-5):  # Gemma adds 1 to the weight
+            return lambda x: kernels.rms_norm(x, module.weight.float() + 1, eps)
     return None
 
 
 def _rotates_halves(function: Any) -> bool:
-    inputs, cos, sin = [_test_values(1, heads, 3, 8) for heads in (2, 1)], *_test_values(2, 1, 3, 8)
-    with suppress(Exception):  # as for norms
-        pairs = zip(function(*inputs, cos, sin), torch_ops.rotary(inputs[0], inputs[1], cos, sin), strict=True)
+    """Returns whether a model's rotary function gives the same results as `torch_ops.rotary` on test values."""
+    query, key = _test_values(1, 2, 3, 8), _test_values(1, 1, 3, 8)
+    cos, sin = _test_values(2, 1, 3, 8)
+    with suppress(Exception):  # a function of another kind can fail in any way
+        pairs = zip(function(query, key, cos, sin), torch_ops.rotary(query, key, cos, sin), strict=True)
         return all(torch.allclose(found, expected, atol=1e-5) for found, expected in pairs)
     return False
 
 
 def _test_values(*shape: int) -> Tensor:
+    """Returns fixed, irregular values between -1 and 1, without using a random generator."""
     return torch.arange(1, torch.Size(shape).numel() + 1).square().sin().view(shape)
 
 
 def _fused_rotary(
     own: Any, kernels: Kernels, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *more: Any, **options: Any
 ) -> Any:
-    """Rotates query[1, H, T, D] and key[1, K, T, D], and leaves any other kind of call to the model's `own`."""
+    """Applies the rotary kernel to query[1, H, T, D] and key[1, K, T, D].
+
+    A call with other shapes or further arguments goes to `own`, the model's original function.
+    """
     fits = all(len(x) == 1 and cos.shape == sin.shape == (1, *x.shape[2:]) for x in (query, key))
     if more or options or not fits or cos.requires_grad:
         return own(query, key, cos, sin, *more, **options)

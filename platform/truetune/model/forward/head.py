@@ -1,4 +1,4 @@
-"""The output head, outside autograd, so that it can run on a few tokens at a time."""
+"""The model's output head, with a backward pass of its own, so that it can run on a chunk of tokens at a time."""
 
 import functools
 from dataclasses import dataclass
@@ -15,21 +15,29 @@ from truetune.model.weights.token_rows import TokenRows, frozen_layer
 
 
 class Head:
-    """A model's last linear layer, and the scale and soft cap that follow it. Each forward pass makes its own."""
+    """A model's last linear layer, with the scale and soft cap that follow it, run outside autograd.
+
+    It caches its weights in the device's precision, so each forward pass makes a new Head.
+    """
 
     def __init__(self, model: PreTrainedModel, device: Device) -> None:
-        """Reads the scale and the cap from the config. The parity check tests that reading."""
+        """Reads the logits' scale and soft cap from the model's config. The parity check verifies them."""
         self.module: Any = model.get_output_embeddings()
-        layer = frozen_layer(self.module)
+        self.layer = frozen_layer(self.module)
+        self.device = device
+        self.vocabulary = self.layer.out_features
         config = model.config.get_text_config()
-        self.layer, self.device, self.vocabulary = layer, device, layer.out_features
-        cohere, granite = (getattr(config, name, None) or 1.0 for name in ("logit_scale", "logits_scaling"))
-        falcon = getattr(config, "lm_head_multiplier", 1.0)
-        self.transform = LogitTransform(cohere * falcon / granite, getattr(config, "final_logit_softcapping", None))
+        cohere_factor = getattr(config, "logit_scale", None) or 1.0
+        falcon_factor = getattr(config, "lm_head_multiplier", 1.0)
+        granite_divisor = getattr(config, "logits_scaling", None) or 1.0
+        self.transform = LogitTransform(
+            scale=cohere_factor * falcon_factor / granite_divisor, cap=getattr(config, "final_logit_softcapping", None)
+        )
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """Returns the layer's outputs for hidden[S, D], in the device's precision. `transform` makes them logits."""
-        (weight, bias), hidden = self._weights, hidden.to(self.device.dtype)
+        weight, bias = self._weights
+        hidden = hidden.to(self.device.dtype)
         outputs = self.device.kernels.decode_linear(hidden, weight, bias) if IS_DECODING.get() else None
         if outputs is None:
             outputs = self.device.kernels.linear(hidden, weight, bias)
@@ -39,7 +47,7 @@ class Head:
         return outputs
 
     def backward(self, hidden: Tensor, grad: Tensor) -> Tensor:
-        """From the outputs' gradient, adds the layer's own to its `.grad` and returns that of `hidden`."""
+        """Returns the gradient of `hidden`, given the outputs' `grad`. Adds to the `.grad` of any trained weights."""
         hidden, grad = hidden.to(self.device.dtype), grad.to(self.device.dtype)
         weight, bias = self.layer.weight, self.layer.bias
         if weight.requires_grad and grad.dtype == weight.dtype and weight.grad is not None:
@@ -50,21 +58,25 @@ class Head:
             _accumulate(bias, grad.sum(0))
         grad_hidden = self.device.kernels.linear(grad, self._weights[0].T)
         if rows := self._rows:
-            of_rows = grad.index_select(1, rows.ids)
-            _accumulate(rows.weight, of_rows.T @ hidden)
-            grad_hidden.addmm_(of_rows, rows.weight.to(grad.dtype) - self._weights[0][rows.ids])
+            grad_of_rows = grad.index_select(1, rows.ids)
+            _accumulate(rows.weight, grad_of_rows.T @ hidden)
+            # The matmul above used the frozen rows of these tokens, so add the trained rows' difference from them.
+            grad_hidden.addmm_(grad_of_rows, rows.weight.to(grad.dtype) - self._weights[0][rows.ids])
         return grad_hidden
 
     @property
     def is_frozen(self) -> bool:
+        """Whether no part of the head is trained, not even the rows of new tokens."""
         return not any(weight.requires_grad for weight in self.module.parameters()) and not self._rows
 
     @functools.cached_property
     def _rows(self) -> TokenRows | None:
+        """The trained rows that replace some of the frozen matrix's, if there are any."""
         return TokenRows.of(self.module)
 
     @functools.cached_property
     def _weights(self) -> tuple[Tensor, Tensor | None]:
+        """The layer's weight and bias, in the device's precision."""
         dtype = self.device.dtype
         return self.layer.weight.to(dtype), None if self.layer.bias is None else self.layer.bias.to(dtype)
 

@@ -24,13 +24,17 @@ from truetune.model.weights.loading import LoadedModel, Sizes
 from truetune.model.weights.token_rows import fused_embedding
 
 PACKED = "truetune_packed"  # our name in transformers' attention interface
-# A device is at full speed well before its limit, so a longer micro-batch would only hold more activations.
+# The base limits on a micro-batch's tokens. A device reaches full speed well below its limit, so a longer
+# micro-batch would only hold more activations.
 MICRO_BATCH_TOKENS = {"cpu": 384, "mps": 4096, "cuda": 16384}
-# On CUDA the limit falls as the model grows: a micro-batch has about so many tokens times layers times width.
-CUDA_STATES, CUDA_LEAST_TOKENS = 2**28, 4096
-PREFIX_ALLOWANCE = 3  # a micro-batch may pass its limit by so many times a shared prefix, rather than compute it again
-OPTIONS = {"softcap": "softcap", "dropout": "dropout", "s_aux": "sinks"}  # transformers' names, and the kernels'
-# Arguments that transformers' own eager attention ignores too. It learns a window from the mask.
+# On CUDA the limit falls as the model grows, so that tokens * layers * width stays near CUDA_STATES.
+CUDA_STATES = 2**28
+CUDA_LEAST_TOKENS = 4096
+# To avoid computing a shared prefix again, a micro-batch may exceed its limit by this many times the prefix's length.
+PREFIX_ALLOWANCE = 3
+# The options of attention that the kernels take: transformers' name for each, and the kernels' name.
+OPTIONS = {"softcap": "softcap", "dropout": "dropout", "s_aux": "sinks"}
+# Arguments that are safe to ignore, as transformers' eager attention does. It takes the window from the mask.
 HARMLESS = {
     "position_ids",
     "cache_position",
@@ -42,22 +46,30 @@ HARMLESS = {
 
 
 def micro_batch_tokens(device_type: str, compiled: bool, sizes: Sizes) -> int:
-    """Returns the limit. A CPU's C kernels keep about half as much for each token, so they get more."""
+    """Returns the limit on a micro-batch's tokens, for a model of these sizes on this kind of device.
+
+    With `compiled` kernels a CPU's limit is 2.5 times as high, because they keep about half as much for each token.
+    """
     most = MICRO_BATCH_TOKENS[device_type]
     if device_type == "cuda":
         return min(most, max(CUDA_LEAST_TOKENS, CUDA_STATES // (sizes.layers * sizes.width)))
-    return most * (5 if compiled else 2) // 2
+    return most * 5 // 2 if compiled else most
 
 
 class PackedForward(Forward):
-    """Runs examples end to end with no padding, a shared prefix once, and the head on supervised tokens only.
+    """Runs a micro-batch's examples end to end in one row, with no padding and with our kernels.
 
-    It changes how the model computes until `remove` is called. If it can't be made, it leaves the model as it was.
+    A shared prefix is computed once, and the head runs only on the tokens that predict a target. The constructor
+    patches the model, and `remove()` undoes the patches. If the constructor raises, the model is left as it was.
     """
 
     def __init__(self, loaded: LoadedModel, device: Device, path: str = FAST, least_shared: int = LEAST_SHARED) -> None:
-        """On the FAST path, a prefix of `least_shared` tokens or more is computed once. UNPACKED examples go alone."""
-        self.name, self.least_shared = path, least_shared if path == FAST else None
+        """Patches the model for `path`, which is FAST, UNSHARED or UNPACKED.
+
+        On the FAST path, consecutive examples share a common prefix of at least `least_shared` tokens.
+        """
+        self.name = path
+        self.least_shared = least_shared if path == FAST else None
         self._model = model = loaded.module
         body = text_body(model)
         self.device = device
@@ -67,7 +79,8 @@ class PackedForward(Forward):
             model.set_attn_implementation(PACKED)
             if body.config._attn_implementation != PACKED:
                 raise NotImplementedError("transformers wouldn't change its attention")
-            if device.precision == "bf16":  # trained embeddings are fp32, which every layer's input would then be
+            # Trained embeddings are fp32. Without this cast, every layer's input would be fp32 too.
+            if device.precision == "bf16":
                 undo.enter_context(model.get_input_embeddings().register_forward_hook(lambda _, __, x: x.bfloat16()))
             layers = getattr(body, "layers", None)
             for module in model.modules():
@@ -80,15 +93,23 @@ class PackedForward(Forward):
             self.remove = undo.pop_all().close
 
     def micro_batches(self, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
-        """Yields runs of examples within the limit and the prefix allowance. A longer example goes alone."""
+        """Splits a pack into micro-batches of consecutive examples that fit the token limit.
+
+        A shared prefix counts once, and raises the limit by PREFIX_ALLOWANCE times its length. An example that is over
+        the limit by itself gets its own micro-batch, as does every example on the UNPACKED path.
+        """
         start = tokens = 0
         sharing = shared_prefixes([each for example in examples for each in example.sequences], self.least_shared)
         for index, example in enumerate(examples):
+            # `shared` tokens are reused from the previous example, and `within` between this example's own sequences.
             shared, *within = (next(sharing) for _ in example.sequences)
             length = sum(len(each.tokens) for each in example.sequences) - sum(within)
-            if tokens and (self.name == UNPACKED or tokens + length - shared > self._limit + PREFIX_ALLOWANCE * shared):
+            fits = tokens + length - shared <= self._limit + PREFIX_ALLOWANCE * shared
+            if tokens and (self.name == UNPACKED or not fits):
                 yield examples[start:index]
-                start, tokens, shared = index, 0, 0
+                start = index
+                tokens = 0
+                shared = 0  # the new micro-batch computes the prefix again
             tokens += length - shared
         yield examples[start:]
 
@@ -97,7 +118,8 @@ class PackedForward(Forward):
     ) -> ForwardOutput:
         if self.name == UNPACKED and len(examples) > 1:  # a preference pair
             parts = [self([example], grad_scale) for example in examples]
-            hidden, targets = torch.cat([part.hidden for part in parts]), torch.cat([part.targets for part in parts])
+            hidden = torch.cat([part.hidden for part in parts])
+            targets = torch.cat([part.targets for part in parts])
             return replace(parts[-1], hidden=hidden, targets=targets)
         batch = PackedBatch.of(examples, self.device.torch_device, self.least_shared)
         return self.run(batch, self.device.kernels.attention, grad_scale, routers)
@@ -109,29 +131,42 @@ class PackedForward(Forward):
         grad_scale: float | None = None,
         routers: bool = False,
     ) -> ForwardOutput:
-        """Runs a packed micro-batch. Each attention layer in turn calls `attention`, as it would the kernel."""
-        device, body = self.device, getattr(self._model, BODY, None) or text_body(self._model)
-        ours: dict[str, Any] = {"batch": batch, "attention_kernel": attention}  # transformers hands these to each layer
-        ours |= {"output_router_logits": True} if routers else {}
+        """Runs the model on a batch that is already packed.
+
+        Each attention layer calls `attention`, which has the attention kernel's signature. The sampler passes a
+        function that also fills or reads its key-value cache.
+        """
+        device = self.device
+        body = getattr(self._model, BODY, None) or text_body(self._model)
+        # transformers passes these keywords on to each layer, and so to `packed_attention`.
+        keywords: dict[str, Any] = {"batch": batch, "attention_kernel": attention}
+        if routers:
+            keywords["output_router_logits"] = True
         # With no mask, transformers would read the positions from the device, to see whether they are packed.
-        no_padding = {"attention_mask": torch.ones_like(batch.inputs, dtype=torch.bool)}
+        mask = torch.ones_like(batch.inputs, dtype=torch.bool)
         with torch.set_grad_enabled(grad_scale is not None), device.autocast():
-            output = body(input_ids=batch.inputs, position_ids=batch.positions, use_cache=False, **ours, **no_padding)
+            output = body(
+                input_ids=batch.inputs, position_ids=batch.positions, attention_mask=mask, use_cache=False, **keywords
+            )
             hidden = output.last_hidden_state.squeeze(0).index_select(0, batch.predicting)
             routed = batch.by_example(output.router_logits) if routers else ()
         return ForwardOutput(hidden, Head(self._model, device), batch.targets, device, grad_scale, routed)
 
 
 def _last_layer(layer: Any, *arguments: Any, **options: Any) -> Any:
-    """Runs the last layer with its MLP on only the tokens that predict a target, since only the head follows it."""
-    if "batch" not in options:  # the sampler's fallback calls the model itself
+    """Runs the model's last layer, skipping its MLP for the tokens that predict no target.
+
+    Only the head follows this layer, and it never reads those tokens.
+    """
+    if "batch" not in options:  # OwnCacheDecoder calls the model directly, with no packed batch
         return type(layer).forward(layer, *arguments, **options)
     read = options["batch"].predicting_once
 
     def mlp(x: Tensor) -> Tensor:
         return torch.zeros_like(x).index_copy_(1, read, layer.mlp(x.index_select(1, read)).to(x.dtype))
 
-    # A twin of the layer for this call alone, which activation checkpointing keeps for the backward pass.
+    # Swap the MLP in a shallow copy of the layer. The layer itself can't be patched just for this call, because
+    # activation checkpointing runs it again in the backward pass.
     twin = object.__new__(type(layer))
     vars(twin).update(vars(layer), mlp=mlp)
     return type(layer).forward(twin, *arguments, **options)
@@ -139,15 +174,18 @@ def _last_layer(layer: Any, *arguments: Any, **options: Any) -> Any:
 
 @dataclass(frozen=True)
 class Window:
-    """Stands in for a layer's mask: causal, over the last `size` tokens or, with None, all of them.
+    """Stands in for a layer's attention mask: each token sees the last `size` tokens, or with None all earlier ones.
 
-    The eager model learns each layer's window from its mask alone, so we take it from there too.
+    transformers' eager attention learns a layer's window only from its mask, so the mask is our source too.
     """
 
     size: int | None
 
     def __getitem__(self, index: Any) -> "Window":
-        """Gemma 4 cuts its masks down to the queries that it needs, which in training are all."""
+        """Allows indexing that keeps the whole mask, and refuses any other.
+
+        Gemma 4 slices its masks to the queries that it needs, and in training it needs all of them.
+        """
         if not all(each is ... or (isinstance(each, slice) and not (each.start or each.stop)) for each in index):
             raise NotImplementedError("its layers attend from only some of the tokens")
         return self
@@ -165,14 +203,19 @@ def packed_attention(
     scaling: float | None = None,
     **given: Any,
 ) -> tuple[Tensor, None]:
-    """Passes a call from one of the model's attention layers on to the kernel."""
-    # What a kernel ignored might be too faint for the parity check to see.
+    """Passes a call from one of the model's attention layers on to `attention_kernel`.
+
+    This is the function that transformers' attention interface knows as PACKED.
+    """
+    # Refuse unknown arguments: the effect of ignoring one might be too small for the parity check to see.
     if unknown := sorted(name for name in given.keys() - HARMLESS - OPTIONS.keys() if given[name] is not None):
         raise NotImplementedError(f"its attention takes {unknown[0]}, which ours doesn't know")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    options = {
-        ours: given[name] for name, ours in OPTIONS.items() if torch.is_tensor(given.get(name)) or given.get(name)
-    }
+    options = {}
+    for name, kernels_name in OPTIONS.items():
+        option = given.get(name)
+        if torch.is_tensor(option) or option:  # None and 0 mean that the option is off
+            options[kernels_name] = option
     return attention_kernel(query, key, value, batch, scale, attention_mask.size, **options), None
 
 

@@ -1,5 +1,10 @@
-"""The parity check: a model trains packed only after that has given its own eager losses and gradients."""
+"""The parity check, which chooses a model's forward pass before training.
 
+It runs a few made-up examples, called probes, through both the packed forward pass and the model's own eager one. The
+packed pass is used only if the losses and gradients agree.
+"""
+
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -25,27 +30,33 @@ from truetune.model.forward.packed import PackedForward
 from truetune.model.forward.passed_checks import PassedCheck
 from truetune.model.weights.loading import LoadedModel
 
-# Each probe example's length, and how many of its tokens it shares with the one before.
+# Two sets of probes. Each pair is a probe's length, and how many tokens it shares with the previous probe.
 SHORT = ((13, 0), (6, 0), (9, 4), (7, 3))
-LONG = ((136, 0), (76, 70))  # past the tiles of 64 and 128 that kernels work in; repeated where examples are shorter
-# The relative error that is allowed in losses. The inputs' gradient gets 10 times as much, and each weight's 20.
+LONG = ((136, 0), (76, 70))  # longer than the tiles of 64 and 128 tokens that kernels work in
+# The relative error allowed in losses. The input gradient is allowed 10 times as much, and each weight's 20 times.
 TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 1e-2, "bf16": 3e-2}
 
 
 class ParityError(Exception):
-    """Why the packed forward pass can't be trusted with a model."""
+    """The packed forward pass disagrees with the eager model. The message says how."""
 
 
 @dataclass(frozen=True)
 class _Measurement:
+    """The losses and gradients that one forward pass gives for a set of probes."""
+
     losses: Tensor  # [S]
-    inputs: Tensor  # [T]
-    input_gradient: Tensor  # [T, D]
+    inputs: Tensor  # [T], the token ids
+    input_gradient: Tensor  # [T, D], with respect to the tokens' embeddings
     weight_gradients: dict[str, Tensor]  # this worker's rows, each projected by `_project`
 
     @property
     def token_gradient(self) -> Tensor:
-        """The input gradient summed by token id, since a shared prefix gets that of all its examples."""
+        """The input gradient, summed for each token id.
+
+        This makes the passes comparable: the packed pass has a shared prefix once, with all its examples' gradients
+        added up, and the eager pass has it once for each example.
+        """
         tokens, indices = self.inputs.unique(return_inverse=True)
         return torch.zeros(len(tokens), self.input_gradient.shape[1]).index_add_(0, indices, self.input_gradient)
 
@@ -53,30 +64,35 @@ class _Measurement:
 def choose_forward(
     model: LoadedModel, device: Device, longest: int, warn: Callable[[str], object] = print, name: object = None
 ) -> tuple[Forward, str | None]:
-    """Returns the fastest forward pass that passes the check, and why a faster one didn't.
+    """Returns the fastest forward pass that passes the parity check, and the reason if that isn't the fast path.
 
-    If kernels are at fault, it goes without those alone, and warns. `longest` is the length of the job's longest
-    example. Every worker calls it, and all get the same answer. With a `name` that identifies the model and how it
-    is loaded, a clean pass is remembered.
+    If only some kernels are at fault, they are replaced with torch's and `warn` is called for each. `longest` is the
+    length of the job's longest example. `name` identifies the model and how it was loaded; if it is given, a check with
+    no failure is remembered, and skipped the next time. Every worker must call this, and all get the same answer.
     """
-    obstacle, paths = known_obstacle(model.module, longest), [FAST, UNSHARED, UNPACKED]
+    obstacle = known_obstacle(model.module, longest)
     reason = obstacle.reason if obstacle else None
     if obstacle and obstacle.path == PLAIN:
         return EagerForward(model.module, device), reason
-    paths = paths[paths.index(obstacle.path) if obstacle else 0 :]
+    paths = [FAST, UNSHARED, UNPACKED]
+    if obstacle:
+        paths = paths[paths.index(obstacle.path) :]
     passed = PassedCheck.of(name, device.environment, paths[0], min(longest, LONG[0][0])) if name else None
-    if passed and not model.placement.group.any(not passed.exists()):
+    if passed and not model.placement.group.any(not passed.exists()):  # it has passed on every worker's machine
         return PackedForward(model, device, paths[0]), reason
-    own = list(filter(device.kernels.has_own, LAYER_KERNELS))
+    own = [kernel for kernel in LAYER_KERNELS if device.kernels.has_own(kernel)]
     with _probing(model):
         check = _Check(model, device, longest)
         for path in paths:
-            failure, faults = check.failure(device, path), dict[str, str]()
+            failure = check.failure(device, path)
+            faults: list[str] = []
             if failure and own and not check.failure(device.without(own), path):
-                for index, name in enumerate(own):  # each joins those that have passed
-                    if fault := check.failure(device.without([*faults, *own[index + 1 :]]), path):
-                        faults[name] = fault
-                        warn(fallback_warning(name, fault))
+                # The path passes with torch's kernels. Add ours back one at a time, to find those at fault.
+                for index, kernel in enumerate(own):
+                    untried = own[index + 1 :]
+                    if fault := check.failure(device.without(faults + untried), path):
+                        faults.append(kernel)
+                        warn(fallback_warning(kernel, fault))
                 failure = None
             if not failure:
                 if passed and path == paths[0] and not faults:
@@ -87,17 +103,20 @@ def choose_forward(
 
 
 class _Check:
-    """The probes, and what the eager model gives for them."""
+    """Measures the eager model on the probes once, and compares packed forward passes with those results."""
 
     def __init__(self, model: LoadedModel, device: Device, longest: int) -> None:
         is_tf32 = (device.torch_device.type, device.precision) == ("cuda", "fp32")
-        self._model, self._tolerance = model, TOLERANCES["tf32" if is_tf32 else device.precision]
-        # They are judged apart, or the long ones would dilute a fault in the first few tokens.
-        self._probes = [_probes(model.module, shapes, longest) for shapes in (SHORT, LONG * -(-LONG[0][0] // longest))]
+        self._model = model
+        self._tolerance = TOLERANCES["tf32" if is_tf32 else device.precision]
+        # Probes are cut to `longest`. The long ones are then repeated, so that a micro-batch still spans several tiles.
+        repeats = math.ceil(LONG[0][0] / longest)
+        # The two sets are compared separately, or the long probes would dilute a fault in the first few tokens.
+        self._probes = [_probes(model.module, shapes, longest) for shapes in (SHORT, LONG * repeats)]
         self._expected = [_measure(EagerForward(model.module, device), model, examples) for examples in self._probes]
 
     def failure(self, device: Device, path: str) -> str | None:
-        """Returns how the packed forward pass fails with the device's kernels, if it does."""
+        """Returns why the packed forward pass fails on `path` with the device's kernels, or None if it passes."""
         try:
             self._run(device, path)
             return None
@@ -111,7 +130,9 @@ class _Check:
         return reason
 
     def _run(self, device: Device, path: str) -> None:
-        model, short = self._model, self._probes[0]
+        """Runs every part of the check, raising at the first that fails. The model is left unpatched."""
+        model = self._model
+        short = self._probes[0]
         _check_head(model.module, Head(model.module, device), self._tolerance, model.placement.group)
         packed = PackedForward(model, device, path, least_shared=2)  # it shares even the probes' short prefixes
         try:
@@ -125,8 +146,10 @@ class _Check:
 
 
 def _probes(module: PreTrainedModel, shapes: tuple[tuple[int, int], ...], longest: int) -> list[Example]:
-    """Returns examples of hashed tokens, cut to `longest`."""
-    vocabulary, tokens, examples = module.config.get_text_config().vocab_size, list[int](), []
+    """Returns a probe of pseudo-random tokens for each (length, shared) pair in `shapes`, cut to `longest` tokens."""
+    vocabulary = module.config.get_text_config().vocab_size
+    tokens: list[int] = []
+    examples = []
     for i, (length, shared) in enumerate(shapes):
         tokens = tokens[:shared] + [key("parity", i, j) % vocabulary for j in range(shared, length)]
         prompt = max(2, min(length, longest) // 8)
@@ -136,7 +159,11 @@ def _probes(module: PreTrainedModel, shapes: tuple[tuple[int, int], ...], longes
 
 @contextmanager
 def _probing(model: LoadedModel) -> Iterator[None]:
-    """Turns dropout off, and fills LoRA's zero matrices, which would hide any fault in its matmuls."""
+    """Prepares the model for the check during the block, and restores its weights afterwards.
+
+    Dropout is turned off. LoRA's matrices that are all zeros get random values, since zeros would hide any fault in
+    LoRA's matmuls.
+    """
     zeros = [weight for weight in model.trained.values() if model.adapter and not whole(weight).any()]
     generator = torch.Generator().manual_seed(0)
     model.module.eval()
@@ -152,27 +179,32 @@ def _probing(model: LoadedModel) -> Iterator[None]:
 
 
 def _measure(forward: Forward, model: LoadedModel, examples: list[Example]) -> _Measurement:
-    """Runs the examples forward and backward, from a fixed seed."""
-    probes: list[tuple[Tensor, Tensor]] = []
+    """Runs the examples forward and backward from a fixed seed, and returns their losses and gradients."""
+    taps: list[tuple[Tensor, Tensor]] = []  # for each call of the embedding: its token ids, and the zeros added
 
-    def add_probe(_module: object, inputs: tuple[Tensor, ...], embedded: Tensor) -> Tensor:
-        probes.append((inputs[0], torch.zeros_like(embedded, requires_grad=True)))
-        return embedded + probes[-1][1]
+    def add_tap(_module: object, inputs: tuple[Tensor, ...], embedded: Tensor) -> Tensor:
+        """Adds zeros to the embeddings, whose `.grad` will be the embeddings' gradient even if those are frozen."""
+        zeros = torch.zeros_like(embedded, requires_grad=True)
+        taps.append((inputs[0], zeros))
+        return embedded + zeros
 
     for weight in model.trained.values():
         weight.grad = None
     torch.manual_seed(0)
-    with model.module.get_input_embeddings().register_forward_hook(add_probe):
+    with model.module.get_input_embeddings().register_forward_hook(add_tap):
         outputs = (forward(some, grad_scale=1.0) for some in forward.micro_batches(examples))
         losses = torch.cat([output.cross_entropy()[0] for output in outputs])
-    found = [(ids.flatten(), probe.grad.flatten(0, -2).float()) for ids, probe in probes if probe.grad is not None]
+    found = [(ids.flatten(), zeros.grad.flatten(0, -2).float()) for ids, zeros in taps if zeros.grad is not None]
     found = found or [(torch.empty(0, dtype=torch.int64), torch.empty(0, 0))]  # a model that bypasses its embedding
     inputs, gradient = (torch.cat(parts).cpu() for parts in zip(*found, strict=True))
     return _Measurement(losses, inputs, gradient, {name: _project(w.grad) for name, w in model.trained.items()})
 
 
 def _project(gradient: Tensor | None) -> Tensor:
-    """Multiplies gradient[..., N] by a fixed random [N, 4], which keeps any fault and little of the memory."""
+    """Shrinks this worker's rows of gradient[..., N] to [..., 4], by multiplying them with a fixed random matrix.
+
+    The result takes little memory, and a wrong gradient almost surely still gives a different one.
+    """
     if gradient is None:
         return torch.zeros(())
     rows = local(gradient).float()
@@ -183,14 +215,16 @@ def _project(gradient: Tensor | None) -> Tensor:
 
 
 def _compare(actual: _Measurement, expected: _Measurement, tolerance: float, group: Group, when: str = "") -> None:
+    """Raises ParityError if two measurements differ in their losses, input gradients or any weight's gradient."""
     _require_close(f"losses{when}", actual.losses, expected.losses, tolerance, group)
     _require_close(f"input gradients{when}", actual.token_gradient, expected.token_gradient, 10 * tolerance, group)
-    if not expected.weight_gradients:  # a teacher
+    if not expected.weight_gradients:  # a frozen model, such as a teacher
         return
     pairs = zip(actual.weight_gradients.values(), expected.weight_gradients.values(), strict=True)
     squares = torch.tensor([[(ours - theirs).square().sum(), theirs.square().sum()] for ours, theirs in pairs])
     errors, norms = group.all_reduce(squares).sqrt().T
-    # Each weight is judged by itself, with a floor: the true gradient of some, such as a key's bias, is zero.
+    # Each weight's error is relative to its own gradient's norm, plus a tenth of the median norm.
+    # That floor is needed because the true gradient of some weights, such as a key's bias, is zero.
     errors = errors / (norms + 0.1 * norms[norms > 0].median().nan_to_num(1))
     if not errors.max() <= 20 * tolerance:
         name = list(expected.weight_gradients)[int(errors.argmax())]
@@ -198,13 +232,18 @@ def _compare(actual: _Measurement, expected: _Measurement, tolerance: float, gro
 
 
 def _require_close(what: str, actual: Tensor, expected: Tensor, tolerance: float, group: Group) -> None:
+    """Raises ParityError on every worker if, on any of them, the relative error is NaN or over `tolerance`."""
     error, norm = float((actual.float() - expected.float()).norm()), float(expected.float().norm())
     if group.any(not error <= tolerance * norm):
         raise ParityError(f"its {what} differ from the eager model's by {error / (norm or 1):.1e}")
 
 
 def _check_isolation(packed: PackedForward, model: LoadedModel, examples: list[Example]) -> None:
-    """Requires that an example with no loss gets no gradient. A leak can be too faint to show in the losses."""
+    """Raises ParityError if the examples of a micro-batch can see each other.
+
+    The first example is given no targets, so any gradient that reaches its tokens has leaked from another example. Such
+    a leak can be too small to show in the losses.
+    """
     first = replace(examples[0], supervised=np.zeros_like(examples[0].supervised))
     gradient = _measure(packed, model, [first, *examples[1:]]).input_gradient
     if model.placement.group.any(gradient[: len(first.tokens) - 1].any()):
@@ -212,7 +251,10 @@ def _check_isolation(packed: PackedForward, model: LoadedModel, examples: list[E
 
 
 class _SameMaskDropout(nn.Module):
-    """Draws the fused LoRA layer's mask. Since it is no `nn.Dropout`, that layer leaves the work to PEFT."""
+    """Dropout that draws the same masks as the fused LoRA layer does.
+
+    It isn't an `nn.Dropout`, so a layer that has it isn't fused, and runs PEFT's own code.
+    """
 
     def __init__(self, p: float) -> None:
         super().__init__()
@@ -227,7 +269,9 @@ def _check_dropout(packed: PackedForward, model: LoadedModel, examples: list[Exa
     """Compares the fused LoRA layers with PEFT's own, with dropout on and the same masks."""
     layers: list[Any] = [module for module in model.module.modules() if hasattr(module, "lora_dropout")]
     layers = [layer for layer in layers if isinstance(layer.lora_dropout["default"], nn.Dropout)]
-    dropouts = {layer.train(): layer.lora_dropout["default"] for layer in layers}
+    dropouts = {layer: layer.lora_dropout["default"] for layer in layers}
+    for layer in layers:
+        layer.train()
     try:
         if dropouts:
             actual = _measure(packed, model, examples)
@@ -242,7 +286,10 @@ def _check_dropout(packed: PackedForward, model: LoadedModel, examples: list[Exa
 
 @torch.no_grad()
 def _check_head(module: PreTrainedModel, head: Head, tolerance: float, group: Group) -> None:
-    """Sends large logits through the model's last lines, where small ones would hide a soft cap."""
+    """Raises ParityError unless `head.transform` scales and caps logits as the model's own code does.
+
+    The head's output is replaced with values from -100 to 100, because a soft cap barely changes small ones.
+    """
     ramp = torch.linspace(-100, 100, head.layer.out_features, device=head.device.torch_device)
     inputs = torch.zeros((1, 2), dtype=torch.int64, device=head.device.torch_device)
     with (

@@ -19,23 +19,29 @@ CHECKED_CODE = ("compat.py", "distributed/*.py", "kernels/*.py", "kernels/c/*.c"
 
 @dataclass(frozen=True)
 class PassedCheck:
-    """An empty file, whose name is a hash of all that the check depends on."""
+    """A record that a parity check passed: an empty file in the cache, named by a hash of the check's conditions."""
 
     name: str
 
     @staticmethod
     def of(*conditions: object) -> "PassedCheck":
-        """`conditions` name the model and the environment. Our own code and the libraries are added to them."""
+        """Returns the record for these conditions, whether or not it exists yet.
+
+        `conditions` identify the model and the environment. The hash also covers our own source code and the versions
+        of torch, transformers and PEFT.
+        """
         libraries = [version(name) for name in ("torch", "transformers", "peft")]
         text = json.dumps([conditions, libraries, _code()], default=repr)
         return PassedCheck(f"v{FORMAT_VERSION}-{hashlib.sha256(text.encode()).hexdigest()[:32]}")
 
     def exists(self) -> bool:
+        """Returns whether the check has passed on this machine. An unreadable cache counts as no."""
         with suppress(OSError):
             return self._path.exists()
         return False
 
     def record(self) -> None:
+        """Records that the check passed, if the cache can be written."""
         with suppress(OSError):  # a read-only cache only costs time
             self._path.touch()
 
@@ -48,5 +54,6 @@ class PassedCheck:
 
 @functools.cache
 def _code() -> list[str]:
+    """Returns the text of each source file that the check's result depends on."""
     package = Path(__file__).parents[2]
     return [path.read_text("utf-8") for pattern in CHECKED_CODE for path in sorted(package.glob(pattern))]

@@ -1,4 +1,7 @@
-"""Two ways to run a model a token at a time: with our key-value cache, and with the model's own."""
+"""Decoders, which run a model one token at a time: one with our key-value cache, and one with the model's own.
+
+Both are context managers with the methods `start`, `advance` and `drop`. A row is one answer in progress.
+"""
 
 import inspect
 from collections.abc import Sequence
@@ -21,17 +24,26 @@ from truetune.model.forward.packed import PackedForward
 
 
 class CachedDecoder(ExitStack):
-    """Runs a group's rows side by side in the packed forward pass. Their common opening is computed and kept once."""
+    """Decodes several rows as one batch, using the packed forward pass and our key-value cache.
+
+    The prefix that all prompts have in common is computed and cached once.
+    """
 
     def __init__(self, forward: PackedForward) -> None:
         super().__init__()
-        self._forward, self._device = forward, forward.device.torch_device
+        self._forward = forward
+        self._device = forward.device.torch_device
         self._layers: list[KeyValues] = []
         self._lengths: list[int] = []  # how many tokens each row has been fed
 
     def start(self, prompts: Sequence[Sequence[int]], room: int) -> Tensor:
-        """Forgets any earlier group, and returns the logits[B, V] that follow each prompt."""
-        self._layers, self._lengths = [], [len(prompt) for prompt in prompts]
+        """Starts a new batch with a row for each prompt, and returns the logits[B, V] of each row's first new token.
+
+        `room` is the most tokens that any row will be fed afterwards.
+        """
+        self._layers = []
+        self._lengths = [len(prompt) for prompt in prompts]
+        # Each prompt gets a dummy token as its only target, so the head runs on just the prompt's last token.
         examples = [
             Example("", np.array([*each, 0]), np.arange(len(each) + 1) == len(each), shares_prompt=each == before)
             for before, each in pairwise([(), *prompts])
@@ -45,9 +57,10 @@ class CachedDecoder(ExitStack):
         return self._forward.run(batch, attend).logits(slice(None))
 
     def advance(self, tokens: list[int]) -> Tensor:
-        """Feeds a token to each row, and returns the logits that follow."""
+        """Feeds one token to each row, and returns the logits[B, V] of each row's next token."""
         inputs, positions = (to_device(np.array(each), self._device) for each in (tokens, self._lengths))
-        rows, layers = torch.arange(len(tokens), device=self._device), iter(self._layers)
+        rows = torch.arange(len(tokens), device=self._device)
+        layers = iter(self._layers)
         self._lengths = [length + 1 for length in self._lengths]
 
         def attend(query: Tensor, key: Tensor, value: Tensor, _: PackedBatch, *more: Any, **options: Any) -> Tensor:
@@ -55,7 +68,14 @@ class CachedDecoder(ExitStack):
             cache.append(key, value, rows, positions)
             return self._forward.device.kernels.decode(query, cache, positions, max(self._lengths), *more, **options)
 
-        batch = PackedBatch([], inputs[None], positions[None], rows, rows, inputs)
+        batch = PackedBatch(
+            spans=[],
+            inputs=inputs[None],
+            positions=positions[None],
+            predicting=rows,
+            predicting_once=rows,
+            targets=inputs,
+        )
         before = IS_DECODING.set(True)
         try:
             return self._forward.run(batch, attend).logits(slice(None))
@@ -63,7 +83,7 @@ class CachedDecoder(ExitStack):
             IS_DECODING.reset(before)
 
     def drop(self, row: int) -> None:
-        """Ends a row. The last row takes its place."""
+        """Removes a finished row from the batch, and moves the last row into its place."""
         length = self._lengths.pop()
         if row < len(self._lengths):
             self._lengths[row] = length
@@ -72,34 +92,52 @@ class CachedDecoder(ExitStack):
 
 
 class OwnCacheDecoder(ExitStack):
-    """Runs one row in the model's own cached forward pass. It is used inside `with`."""
+    """Decodes a single row with the model's own forward pass and cache, for models that CachedDecoder can't run.
+
+    Making one switches the model to eager attention. Leaving its `with` block switches the model back.
+    """
 
     def __init__(self, module: Any, device: Device) -> None:
         super().__init__()
-        self._module, self._device, self._cache = module, device, dict[str, Any]()
-        self._takes, self._tokens = inspect.signature(module.forward).parameters, list[int]()
-        if (attention := module.config._attn_implementation) != "eager":  # ours knows nothing of that cache
+        self._module = module
+        self._device = device
+        self._parameters = inspect.signature(module.forward).parameters
+        self._cache: dict[str, Any] = {}  # the model's cache, under the keyword that its `forward` takes it by
+        self._tokens: list[int] = []  # all that the row has been fed
+        attention = module.config._attn_implementation
+        if attention != "eager":  # our attention can't use the model's cache
             self.callback(module.set_attn_implementation, attention)
             module.set_attn_implementation("eager")
 
     def start(self, prompts: Sequence[Sequence[int]], room: int) -> Tensor:
-        [prompt], self._cache, self._tokens = prompts, {}, []
+        """Starts a new row from the only prompt in `prompts`, and returns the logits[1, V] of its first new token."""
+        [prompt] = prompts
+        self._cache = {}
+        self._tokens = []
         return self.advance(list(prompt))
 
     def advance(self, tokens: list[int]) -> Tensor:
-        """A model that hands back no cache is fed all its tokens again."""
+        """Feeds `tokens` to the row, and returns the logits[1, V] of its next token.
+
+        A model that returns no cache is fed the whole row again on each call.
+        """
         first = len(self._tokens) if self._cache else 0
         self._tokens += tokens
         inputs = to_device(np.array([self._tokens[first:]]), self._device.torch_device)
-        optional = {"position_ids": torch.arange(first, len(self._tokens), device=inputs.device)[None]}
-        known = {name: each for name, each in (optional | {"logits_to_keep": 1}).items() if name in self._takes}
+        positions = torch.arange(first, len(self._tokens), device=inputs.device)[None]
+        optional = {"position_ids": positions, "logits_to_keep": 1}
+        known = {name: value for name, value in optional.items() if name in self._parameters}
         with self._device.autocast():
             output = self._module(input_ids=inputs, use_cache=True, **self._cache, **known)
-        held = (name for name in ("past_key_values", "cache_params", "state", "cache") if name in output)
-        self._cache = {"cache" if "cache" in self._takes else name: output[name] for name in held}  # its newer name
+        # Families name their cache differently. Where `forward` has the newer keyword `cache`, it is passed as that.
+        self._cache = {}
+        for name in ("past_key_values", "cache_params", "state", "cache"):
+            if name in output:
+                self._cache["cache" if "cache" in self._parameters else name] = output[name]
         return output.logits[:, -1].float()
 
     def drop(self, row: int) -> None:
+        """Ends the row, and frees its cache."""
         self._cache = {}
 
 

@@ -9,11 +9,16 @@ from torch import Tensor, nn
 from truetune.errors import private_part
 from truetune.model.weights.token_rows import frozen_layer
 
-BODY = "forward_body"  # a sharded model's method for its layers without the head, which FSDP2 treats as a forward pass
+# The name of the method that runs a sharded model without its head. FSDP2 is told to treat it as a forward pass.
+BODY = "forward_body"
 
 
 def auto_class(config: Any) -> Any:
-    """Returns the auto class that gives the checkpoint's own class, which may have a vision tower around its text."""
+    """Returns the transformers auto class to load a model of this config with.
+
+    That is AutoModelForImageTextToText if the checkpoint has other parts around its text model, such as a vision tower,
+    and otherwise AutoModelForCausalLM.
+    """
     is_text_alone = (config.architectures or [""])[0].endswith("ForCausalLM") or hasattr(config, "auto_map")
     has_more = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
     if has_more and not (is_text_alone and _is_causal(config)):
@@ -22,12 +27,13 @@ def auto_class(config: Any) -> Any:
 
 
 def _is_causal(config: Any) -> bool:
+    """Returns whether AutoModelForCausalLM can load this config, with transformers' code or the model's own."""
     own_code = getattr(config, "auto_map", {})
     return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in own_code
 
 
 def text_body(model: Any) -> Any:
-    """Returns the module that turns tokens into the head's input."""
+    """Returns the text model without its head: the module that turns tokens into the last hidden states."""
     if model.config.get_text_config() is model.config:
         return model.base_model
     decoder = model.get_decoder()
@@ -50,17 +56,24 @@ def expert_stacks(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
 
 
 def loaded_as(model: Any, names: Iterable[str]) -> dict[str, tuple[str, bool]]:
-    """Returns the parameter that transformers loads each stored tensor into, and whether it is rearranged."""
+    """Maps tensor names in the model's files to the parameters that transformers loads them into.
+
+    Each value is the parameter's name, and whether loading rearranges the tensor, as when it stacks experts.
+    """
     rules_of = private_part("transformers.conversion_mapping:get_model_conversion_mapping")
-    rename, *kinds = map(_loading_part, ("rename_source_key", "WeightRenaming", "WeightConverter"))
-    state, rules = model.state_dict(), rules_of(model)
-    renamings, converters = ([rule for rule in rules if isinstance(rule, kind)] for kind in kinds)
+    rename = _loading_part("rename_source_key")
+    renaming_class = _loading_part("WeightRenaming")
+    converter_class = _loading_part("WeightConverter")
+    state = model.state_dict()
+    rules = rules_of(model)
+    renamings = [rule for rule in rules if isinstance(rule, renaming_class)]
+    converters = [rule for rule in rules if isinstance(rule, converter_class)]
     found = {name: rename(name, renamings, converters, model.base_model_prefix, state) for name in names}
     return {name: (parameter, bool(converter)) for name, (parameter, converter) in found.items()}
 
 
 def as_stored(model: Any, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Returns parameters as the model's files name and cut them."""
+    """Returns the parameters with the names and layout of the model's files, undoing what loading converted."""
     return _loading_part("revert_weight_conversion")(model, parameters)
 
 
@@ -69,7 +82,11 @@ def _loading_part(name: str) -> Any:
 
 
 def head_width(model: Any) -> int:
-    """Returns the width of the widest attention head. A config whose layers differ in it gives none."""
+    """Returns the width of the model's widest attention head.
+
+    It is read from the layers, because a config gives no single width if the layers differ. If no layer states a width,
+    it is the embedding's width divided by the number of heads.
+    """
     widths = [part.head_dim for part in text_body(model).modules() if isinstance(getattr(part, "head_dim", ""), int)]
     heads = getattr(model.config.get_text_config(), "num_attention_heads", None) or 1
     return max(widths, default=frozen_layer(model.get_input_embeddings()).weight.shape[-1] // heads)

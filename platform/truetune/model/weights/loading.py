@@ -29,86 +29,106 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Sizes:
-    total: int  # weights
+    """A model's dimensions and counts of parameters, for estimates of memory and for sizing micro-batches."""
+
+    total: int  # all parameters
     trainable: int
-    carried: int  # the weights outside the text model
-    ends: int  # the weights of the embeddings and the head
-    traffic: int  # the numbers that enter or leave the layers' matrices for one token
+    carried: int  # the parameters outside the text model, such as a vision tower's
+    ends: int  # the parameters of the embedding and the head
+    traffic: int  # the inputs plus outputs of all the layers' matrices, for one token
     layers: int
-    width: int
+    width: int  # of the embedding
     vocabulary: int
-    heads: int  # of attention
-    linear: int = 0  # the weights that can be held in 4 bits
+    heads: int  # attention heads in a layer
+    linear: int = 0  # the parameters that are, or could be, held in 4 bits
     is_quantised: bool = False
 
     @property
     def trains_every_weight(self) -> bool:
+        """Whether the whole text model is trained, as in full fine-tuning."""
         return self.trainable == self.total - self.carried
 
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """A model in memory, with how its weights are spread over the workers, and PEFT's wrapper if it has LoRA."""
+
     module: Any  # transformers' model, with the LoRA layers in place; or the module of the Python API's caller
     placement: Placement
     adapter: PeftModel | None = None
 
     @property
     def trained(self) -> dict[str, torch.nn.Parameter]:
+        """The weights that require a gradient, by name."""
         return self.placement.trained
 
     def checkpoint_activations(self) -> None:
-        """Keeps each layer's input only, and computes the rest again in the backward pass, with the same dropout."""
+        """Turns on activation checkpointing, or raises InputError if the model doesn't support it.
+
+        Only each layer's input is then kept. The backward pass recomputes the rest, with the same dropout masks.
+        """
         if not getattr(self.module, "supports_gradient_checkpointing", False):
             raise InputError("train.activation_checkpointing: this model doesn't support it. Set it to false.")
         compat.checkpoint_activations(self.module)
 
     def set_training(self, dropout: bool) -> None:
-        """Puts the model in training mode. With no `dropout` it computes as in evaluation, but keeps checkpointing."""
+        """Prepares the model for training steps, with or without dropout.
+
+        Without `dropout` the model is put in evaluation mode. Layers that checkpoint their activations keep their own
+        `training` flag, because transformers checkpoints only when that is set.
+        """
         if not (dropout and self.module.training):
             self.module.train(dropout)
-        for layer in () if dropout else self.module.modules():
+        if dropout:
+            return
+        for layer in self.module.modules():
             if getattr(layer, "gradient_checkpointing", False):
-                layer.training = (
-                    True  # and not its parts. A few families drop in the layer itself, by a rate of its own
-                )
-                vars(layer).update({x: 0.0 for x, rate in vars(layer).items() if "drop" in x and type(rate) is float})
+                layer.training = True  # unlike `train()`, this leaves the layer's submodules in evaluation mode
+                # A few families apply dropout in the layer itself, at a rate that is one of its attributes.
+                rates = [name for name, value in vars(layer).items() if "drop" in name and type(value) is float]
+                for name in rates:
+                    setattr(layer, name, 0.0)
 
     def matrices(self) -> Iterator[tuple[str, torch.Tensor, int]]:
-        """Yields the layers' weight matrices, each with how many a token meets: one, or some of a stack of experts."""
-        model, config = self.module, self.module.config.get_text_config()
+        """Yields (name, weight, count) for each weight matrix in the text model's layers.
+
+        `count` is how many of the weight's matrices a token passes through: 1, or for a stack of experts the number of
+        experts per token. Embeddings and the head are left out. A quantised layer yields a meta tensor of its shape.
+        """
+        model = self.module
+        config = model.config.get_text_config()
         ends: list[Any] = [model.get_input_embeddings(), model.get_output_embeddings()]
         tables = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
-        apart = {weight for module in filter(None, ends + tables) for weight in module.parameters()}
-        apart |= carried_weights(model)
-        experts = getattr(config, "num_experts_per_tok", None)
+        left_out = {weight for module in filter(None, ends + tables) for weight in module.parameters()}
+        left_out |= carried_weights(model)
+        experts_per_token = getattr(config, "num_experts_per_tok", None) or 1
         for name, weight in model.named_parameters():
-            if weight.ndim > 1 and weight not in apart:
-                yield name, weight, (experts or 1) if weight.ndim == 3 else 1
+            if weight.ndim > 1 and weight not in left_out:
+                yield name, weight, experts_per_token if weight.ndim == 3 else 1
         for layer in quantised_layers(model):
             yield "quantised", torch.empty(layer.out_features, layer.in_features, device="meta"), 1
 
     @property
     def sizes(self) -> Sizes:
-        traffic = sum(sum(weight.shape[-2:]) * met for name, weight, met in self.matrices() if "lora_" not in name)
-        vocabulary, width = frozen_layer(self.module.get_input_embeddings()).weight.shape
+        """The model's dimensions and counts of parameters. They are those of the whole model, even if it is sharded."""
         config = self.module.config.get_text_config()
-        layers, heads = getattr(config, "num_hidden_layers", None) or 1, getattr(config, "num_attention_heads", 0)
-        total, trained = (sum(map(torch.numel, each.values())) for each in (self.placement.weights, self.trained))
-        tied, carried = getattr(config, "tie_word_embeddings", False), carried_weights(self.module)
+        vocabulary, width = frozen_layer(self.module.get_input_embeddings()).weight.shape
+        is_tied = getattr(config, "tie_word_embeddings", False)
+        base_matrices = [(weight, count) for name, weight, count in self.matrices() if "lora_" not in name]
         quantised = sum(layer.out_features * layer.in_features for layer in quantised_layers(self.module))
-        linear = sum(x.numel() for name, x, _ in self.matrices() if x.ndim == 2 and "lora_" not in name)
+        linear = sum(weight.numel() for weight, _ in base_matrices if weight.ndim == 2)
         return Sizes(
-            total + quantised,
-            trained,
-            sum(map(torch.numel, carried)),
-            vocabulary * width * (2 - tied),
-            traffic,
-            layers,
-            width,
-            vocabulary,
-            heads,
-            quantised or linear,
-            bool(quantised),
+            total=sum(weight.numel() for weight in self.placement.weights.values()) + quantised,
+            trainable=sum(weight.numel() for weight in self.trained.values()),
+            carried=sum(weight.numel() for weight in carried_weights(self.module)),
+            ends=vocabulary * width * (1 if is_tied else 2),
+            traffic=sum(sum(weight.shape[-2:]) * count for weight, count in base_matrices),
+            layers=getattr(config, "num_hidden_layers", None) or 1,
+            width=width,
+            vocabulary=vocabulary,
+            heads=getattr(config, "num_attention_heads", 0),
+            linear=quantised or linear,
+            is_quantised=bool(quantised),
         )
 
 
@@ -120,16 +140,22 @@ def load_model(
     frozen: bool = False,
     group: Group = ALONE,
 ) -> LoadedModel:
-    """Loads a model onto the device. Trained weights are fp32, and frozen ones are in the device's precision."""
-    base, dtype = dense(base), device.dtype if lora or frozen else torch.float32
-    module = load_weights(
-        base, dtype, partial(empty_layers, lora=lora, base=base, dtype=dtype, has_files=True) if base.quantize else None
-    )
+    """Loads a whole model onto the device, adding LoRA if `lora` is given.
+
+    Trained weights are fp32, and frozen ones are in the device's precision. `seed` decides LoRA's initial values. With
+    `frozen`, as for a teacher, no weight of the base is trained. `group` is the workers that train the model together.
+    """
+    base = dense(base)
+    dtype = device.dtype if lora or frozen else torch.float32
+    once_built = partial(empty_layers, lora=lora, base=base, dtype=dtype, has_files=True) if base.quantize else None
+    module = load_weights(base, dtype, once_built)
     make_room(module, base.trained_tokens)
-    adapter = choose_trained(module, lora, base, seed, frozen)  # on the CPU, so that it starts alike on any device
+    adapter = choose_trained(module, lora, base, seed, frozen)  # on the CPU, so LoRA starts alike on any device
     torch.nn.Module.to(module, device.torch_device)
     for weight in module.parameters():
-        if weight.data_ptr() % 64:  # mapped from its file; MKL's rounding may follow alignment, and shards are aligned
+        # A weight that is mapped from its file may be unaligned, and MKL's rounding can depend on alignment.
+        # A copy is aligned, as shards are, so both ways of loading give the same bytes.
+        if weight.data_ptr() % 64:
             weight.data = weight.data.clone()
     fill_layers(module, device.torch_device)
     reset_magnitudes(module)
@@ -137,7 +163,7 @@ def load_model(
 
 
 def load_meta_model(base: ModelFiles, config: Any, lora: "Lora | None") -> LoadedModel:
-    """Builds the modules with no weights, to check the job against."""
+    """Builds the model on the meta device, where weights take no memory, so that a job can be checked against it."""
     problem = f"{base.section}.name: {base.name} can't be built as a causal language model"
     fix = "Name another model." if base.has_weights else "Check model.config."
     with torch.device("meta"):
@@ -153,7 +179,10 @@ def load_meta_model(base: ModelFiles, config: Any, lora: "Lora | None") -> Loade
 def choose_trained(
     model: PreTrainedModel, lora: "Lora | None", base: ModelFiles, seed: int = 0, frozen: bool = False
 ) -> PeftModel | None:
-    """Leaves only the text model's weights trainable, or its LoRA's, or none. Returns PEFT's wrapper, if any."""
+    """Sets which weights are trained, and returns PEFT's wrapper if it adds LoRA.
+
+    With `lora`, the adapter is trained. Otherwise the whole text model is, or with `frozen` nothing.
+    """
     carried = carried_weights(model)
     for weight in model.parameters():
         weight.requires_grad_(not frozen and weight not in carried)
@@ -163,10 +192,14 @@ def choose_trained(
 def load_weights(
     base: ModelFiles, dtype: torch.dtype, once_built: Callable[[Any], None] | None = None
 ) -> PreTrainedModel:
-    """Calls `from_pretrained`, and refuses files that leave any weight out. `once_built` gets the model while empty."""
+    """Loads the model with `from_pretrained`, and raises InputError if its files lack a weight or have a wrong shape.
+
+    `once_built(model)` is called after the modules are built and before any weight is read, so it can replace layers.
+    """
     config = AutoConfig.from_pretrained(base.folder, trust_remote_code=base.trust_remote_code)
     loader = auto_class(config)
     if once_built:
+        # `from_pretrained` has no hook at that point, so load through a subclass whose constructor makes the call.
         kind: Any = type(load_meta_model(replace(base, trained_tokens=(), quantize=None), config, None).module)
 
         def build(model: PreTrainedModel, *arguments: Any, **options: Any) -> None:

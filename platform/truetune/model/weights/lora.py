@@ -1,4 +1,4 @@
-"""Has PEFT put LoRA into a model."""
+"""Adds LoRA to a model, using PEFT."""
 
 import warnings
 from collections.abc import Iterable
@@ -20,11 +20,18 @@ if TYPE_CHECKING:
 
 
 def add_lora(model: Any, lora: "Lora | None", base: ModelFiles, seed: int = 0) -> PeftModel | None:
-    """Puts LoRA layers into the model, with a start that follows the seed, and returns PEFT's wrapper."""
+    """Adds LoRA layers to the model in place, and returns PEFT's wrapper. If `lora` is None, it returns None.
+
+    `seed` decides the layers' initial values.
+    """
     if lora is None:
         return None
     torch.manual_seed(key("start", seed))
-    modules, stacks = (base.peft_targets, []) if base.peft_targets else lora_targets.targets(model, lora, base)
+    stacks: list[str] = []  # the stacked weights of experts that get LoRA
+    if base.peft_targets:
+        modules: Any = base.peft_targets
+    else:
+        modules, stacks = lora_targets.targets(model, lora, base)
     saved = [
         weight
         for each in lora_targets.saved_modules(model, lora, base).values()
@@ -33,7 +40,7 @@ def add_lora(model: Any, lora: "Lora | None", base: ModelFiles, seed: int = 0) -
     config = LoraConfig(
         r=lora.r,
         lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,  # type: ignore[arg-type]
-        lora_dropout=0 if stacks else lora.dropout,  # PEFT has none for experts, and then refuses it for all
+        lora_dropout=0 if stacks else lora.dropout,  # PEFT refuses any dropout if experts are adapted; see below
         target_modules=modules,
         target_parameters=stacks or None,
         exclude_modules=lora_targets.towers(model) if base.peft_targets else None,
@@ -43,23 +50,27 @@ def add_lora(model: Any, lora: "Lora | None", base: ModelFiles, seed: int = 0) -
         task_type="CAUSAL_LM",
     )
     fix = "Name linear or embedding layers in lora.target_modules."
-    quiet = warnings.catch_warnings(action="ignore", category=UserWarning)  # of transposed and tied layers: we cope
+    # PEFT warns of transposed and tied layers, both of which we handle.
+    quiet = warnings.catch_warnings(action="ignore", category=UserWarning)
     with refusing(f"lora: PEFT can't adapt {base.name}", fix, ValueError), quiet, compat.peft_without_bitsandbytes():
         adapter = get_peft_model(model, config)
     assert isinstance(adapter, PeftModel)
-    if not base.peft_targets:  # PEFT shortens a long list, to names that on loading it would take for the experts' too
+    if not base.peft_targets:
+        # Restore our list. PEFT shortens a long one to suffixes, which would also match experts when it is loaded.
         adapter.peft_config["default"].target_modules = modules  # type: ignore[attr-defined]
-    for layer in model.modules() if stacks and lora.dropout else ():
-        if type(layer) is peft_lora.Linear:
-            layer.lora_dropout["default"] = nn.Dropout(lora.dropout)
-    for weight in saved:  # in place, where PEFT would copy them: so they stay tied, and on the fast path
+    if stacks and lora.dropout:  # give the ordinary layers the dropout that PEFT refused
+        for layer in model.modules():
+            if type(layer) is peft_lora.Linear:
+                layer.lora_dropout["default"] = nn.Dropout(lora.dropout)
+    # Train `modules_to_save` in place. PEFT would wrap copies of them, which would untie them and lose the fast path.
+    for weight in saved:
         weight.data = weight.data.float()
         weight.requires_grad_()
     return adapter
 
 
 def stored_name(name: str) -> str:
-    """Returns what an adapter's file calls one of the model's weights."""
+    """Returns the name that a parameter of the model has in PEFT's adapter file."""
     return "base_model.model." + name.replace(".default", "").replace("magnitude_vector.weight", "magnitude_vector")
 
 
@@ -72,7 +83,11 @@ def whole_weights(model: Any) -> dict[str, nn.Parameter]:
 def _token_rows(
     model: Any, base: ModelFiles, targets: Iterable[str], saved: set[nn.Parameter]
 ) -> dict[str, list[int]] | None:
-    """Returns PEFT's `trainable_token_indices`: for the embedding, and for the head unless it is tied to that."""
+    """Returns PEFT's `trainable_token_indices`, which trains the rows of new tokens, or None if it isn't needed.
+
+    It names the embedding, and the head unless the two are tied. A matrix in `saved` is already trained whole, and is
+    left out.
+    """
     if not base.trained_tokens:
         return None
     names = {module: name for name, module in model.named_modules()}

@@ -14,32 +14,40 @@ from truetune.model.weights.architecture import carried_weights, expert_stacks
 if TYPE_CHECKING:
     from truetune.job.schema import Lora
 
-ROUTER = re.compile(r"\.(router|gate|\w*expert_gate)(\.|$)")
-READ_NOT_CALLED = ("out_proj", "dt_proj")  # a state-space layer hands their weights to its kernel, past any adapter
+ROUTER = re.compile(r"\.(router|gate|\w*expert_gate)(\.|$)")  # the names of a mixture of experts' routers
+# A state-space layer passes these modules' weights straight to its kernel, so an adapter on them would never run.
+READ_NOT_CALLED = ("out_proj", "dt_proj")
 
 
 def targets(model: Any, lora: "Lora", base: ModelFiles) -> tuple[list[str], list[str]]:
-    """Returns PEFT's `target_modules` and `target_parameters`, which match nothing outside the text model."""
-    text, carried = _text_modules(model), carried_weights(model)
+    """Returns PEFT's `target_modules` and `target_parameters` for the job's `lora` section.
+
+    The first list names layers, and the second the stacked weights of experts. Both hold suffixes of names, and match
+    nothing outside the text model.
+    """
+    text = _text_modules(model)
+    carried = carried_weights(model)
     stacks = [name for name, weight in expert_stacks(model) if weight not in carried]
     if lora.experts and not stacks:
         raise InputError(f"lora.experts: {base.name} has no stacked experts. Set it to false.")
     chosen = _named_targets(model, lora, base, bool(stacks))
-    adapted = chosen + stacks * lora.experts
+    adapted = chosen + stacks if lora.experts else chosen
     left_out = _excluded(adapted, lora, base) | saved_modules(model, lora, base).keys()
-    chosen, kept_stacks = ([name for name in names if name not in left_out] for names in (chosen, stacks))
-    if not chosen and not (lora.experts and kept_stacks):
+    chosen = [name for name in chosen if name not in left_out]
+    kept_stacks = [name for name in stacks if name not in left_out] if lora.experts else []
+    if not chosen and not kept_stacks:
         raise InputError("lora: exclude_modules and modules_to_save leave nothing to adapt. Name fewer modules there.")
-    for name in (name for name in chosen if lora.use_dora and not isinstance(text[name], nn.Linear | Conv1D)):
-        raise InputError(f"lora.use_dora: {name} is no linear layer. Name it in lora.modules_to_save instead.")
-    # PEFT also knows a stack by the names that its parts had in transformers 4.
+    not_linear = [name for name in chosen if not isinstance(text[name], nn.Linear | Conv1D)]
+    if lora.use_dora and not_linear:
+        raise InputError(f"lora.use_dora: {not_linear[0]} is no linear layer. Name it in lora.modules_to_save instead.")
+    # PEFT also matches a stack by the names that its parts had in transformers 4, so the suffixes must avoid those.
     former = [name.replace("gate_up_proj", part) for name in stacks for part in ("gate_proj", "up_proj")]
     others = {*dict(model.named_modules()), *stacks, *former} - set(chosen)
-    return _suffixes(chosen, others), _suffixes(kept_stacks, others - set(kept_stacks), least=2) * lora.experts
+    return _suffixes(chosen, others), _suffixes(kept_stacks, others - set(kept_stacks), least=2)
 
 
 def linear_layers(model: Any) -> list[str]:
-    """Returns the modules that `all-linear` stands for."""
+    """Returns the names of the modules that `all-linear` selects: the text model's linear layers, without routers."""
     text = _text_modules(model)
     has_experts = any("experts" in name for name in text)
     return [name for name in text if _is_adapted(model, name) and not (has_experts and ROUTER.search(name))]
@@ -49,8 +57,9 @@ def saved_modules(model: Any, lora: "Lora", base: ModelFiles) -> dict[str, nn.Mo
     """Returns the modules whose own weights `modules_to_save` trains, with any that are tied to them."""
     if not lora.modules_to_save:
         return {}
-    text, weights = _text_modules(model), set[nn.Parameter]()
-    for ending in lora.modules_to_save:  # as in PEFT, `norm` takes `input_layernorm` too
+    text = _text_modules(model)
+    weights: set[nn.Parameter] = set()
+    for ending in lora.modules_to_save:  # as in PEFT, `norm` matches `input_layernorm` too
         found = {weight for name, each in text.items() if name.endswith(ending) for weight in each.parameters()}
         if not found:
             raise _no_module("modules_to_save", ending, text, base, "Name one that has weights, such as lm_head.")
@@ -59,7 +68,7 @@ def saved_modules(model: Any, lora: "Lora", base: ModelFiles) -> dict[str, nn.Mo
 
 
 def towers(model: Any) -> str | None:
-    """Returns a pattern for the modules outside the text model, if there are any."""
+    """Returns a regular expression for the modules outside the text model, such as a vision tower, or None."""
     carried = carried_weights(model)
     names = {name for name, each in model.named_modules() if (own := set(each.parameters())) and own <= carried}
     outermost = sorted(name for name in names if name.rpartition(".")[0] not in names)
@@ -67,21 +76,28 @@ def towers(model: Any) -> str | None:
 
 
 def matches(name: str, wanted: str | Iterable[str]) -> bool:
-    """Returns whether a regular expression matches the whole name, or any of a list its last parts, as in PEFT."""
+    """Returns whether a module's name matches `wanted`, by PEFT's rules.
+
+    A string is a regular expression for the whole name. A list matches if any entry equals the name's last dotted
+    parts.
+    """
     if isinstance(wanted, str):
         return bool(re.fullmatch(wanted, name))
     return any(f".{name}".endswith(f".{suffix}") for suffix in wanted)
 
 
 def _text_modules(model: Any) -> dict[str, nn.Module]:
+    """Returns the modules that contain no weight from outside the text model, by name."""
     carried = carried_weights(model)
     return {name: each for name, each in model.named_modules() if name and not carried & set(each.parameters())}
 
 
 def _named_targets(model: Any, lora: "Lora", base: ModelFiles, has_stacks: bool) -> list[str]:
+    """Returns the full names of the modules that `lora.target_modules` selects. Refuses an entry that matches none."""
     if lora.target_modules == "all-linear":
         return linear_layers(model)
-    text, wanted = _text_modules(model), lora.target_modules
+    text = _text_modules(model)
+    wanted = lora.target_modules
     chosen = [name for name in text if matches(name, wanted)]
     if isinstance(wanted, str):
         layers = [name for name in text if isinstance(text[name], nn.Linear | Conv1D | nn.Embedding)]
@@ -92,16 +108,19 @@ def _named_targets(model: Any, lora: "Lora", base: ModelFiles, has_stacks: bool)
             f"a whole name, such as {layers[len(layers) // 2]}."
         )
     # PEFT ignores a name that matches nothing as long as another matches.
-    for target in (each for each in wanted if not any(matches(name, [each]) for name in chosen)):
-        more = " To adapt its experts, set lora.experts to true." * has_stacks
-        raise _no_module("target_modules", target, text, base, "Use all-linear.", more)
+    if unmatched := [target for target in wanted if not any(matches(name, [target]) for name in chosen)]:
+        more = " To adapt its experts, set lora.experts to true." if has_stacks else ""
+        raise _no_module("target_modules", unmatched[0], text, base, "Use all-linear.", more)
     return chosen
 
 
 def _excluded(adapted: list[str], lora: "Lora", base: ModelFiles) -> set[str]:
     """Returns the targets that `exclude_modules` names, or that are inside a module that it names."""
-    given, excluded = lora.exclude_modules or [], set[str]()
-    for entry in [given] if isinstance(given, str) else [[each] for each in given]:
+    given = lora.exclude_modules or []
+    # Each entry is matched on its own, so that one that matches nothing can be reported.
+    entries: list[str | list[str]] = [given] if isinstance(given, str) else [[each] for each in given]
+    excluded: set[str] = set()
+    for entry in entries:
         found = {
             name
             for name in adapted
@@ -117,21 +136,26 @@ def _excluded(adapted: list[str], lora: "Lora", base: ModelFiles) -> set[str]:
 
 
 def _no_module(key: str, name: str, known: Iterable[str], base: ModelFiles, fix: str, more: str = "") -> InputError:
+    """Returns the error for a `name` in `lora.<key>` that matches no module. It suggests a near name, or `fix`."""
     match = nearest(name, {each.rpartition(".")[2] for each in known} - {name})
     fix = f"Did you mean {match}?" if match else fix
     return InputError(f"lora.{key}: the text model of {base.name} has no module {quote(name)}. {fix}{more}")
 
 
 def _is_adapted(model: Any, name: str) -> bool:
-    """Returns whether `all-linear` takes this module, routers aside."""
+    """Returns whether the module is a linear layer that LoRA can adapt, other than the head."""
     parent, _, own = name.rpartition(".")
-    module, is_state_space = model.get_submodule(name), {"A_log", "D"} <= set(dir(model.get_submodule(parent)))
+    module = model.get_submodule(name)
+    is_state_space = {"A_log", "D"} <= set(dir(model.get_submodule(parent)))
     is_linear = isinstance(module, nn.Linear | Conv1D) and module is not model.get_output_embeddings()
     return is_linear and not (is_state_space and own in READ_NOT_CALLED)
 
 
 def _suffixes(names: list[str], others: Iterable[str], least: int = 1) -> list[str]:
-    """Returns the shortest endings, of `least` parts or more, that match the `names` and none of the `others`."""
+    """Returns, sorted and without repeats, each name's shortest suffix that matches none of the `others`.
+
+    A suffix has at least `least` dotted parts. A name that has no such suffix is kept whole.
+    """
 
     def endings(name: str) -> list[str]:
         parts = name.split(".")

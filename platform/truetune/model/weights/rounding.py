@@ -1,19 +1,22 @@
-"""Stochastic rounding of fp32 weights to 16 bits, for NumPy's arrays and torch's tensors alike.
+"""Stochastic rounding of fp32 weights to 16 bits, for both NumPy arrays and torch tensors.
 
-Rounding to the nearest value erases every update that is under half a unit, which after a short run is most of them.
-Rounding up with a probability equal to the remainder keeps the update on average.
+Rounding to the nearest value erases every update smaller than half the gap between 16-bit values, and after a short run
+most updates are that small. Rounding up with a probability proportional to the remainder keeps the updates on average.
 """
 
 from typing import Any
 
-DROPPED_BITS = {"bfloat16": 16, "float16": 13}  # of an fp32's mantissa
+DROPPED_BITS = {"bfloat16": 16, "float16": 13}  # how many of fp32's mantissa bits each dtype lacks
 
 
 def round_stochastically(bits: Any, columns: Any, dtype: str) -> Any:
-    """Returns fp32 values that `dtype` can hold, as int32 bits like `bits[..., C]`. `columns` is 0 to C - 1, in int32.
+    """Rounds fp32 values, at random up or down, to values that `dtype` can hold.
 
-    Each draw is a hash of the weight's column and of the bits that it keeps. So it is the same under any name, in any
-    block or shard of rows, and in both copies of a tied matrix. A value that already fits doesn't change.
+    Both bits[..., C] and the result are fp32 values viewed as int32. `columns` is `arange(C)` in int32.
+
+    The random draw for a weight is a hash of its column and of the bits that it keeps. So the result doesn't depend on
+    the tensor's name or on how its rows are split, and both copies of a tied matrix round alike. A value that `dtype`
+    can already hold doesn't change.
     """
     dropped = DROPPED_BITS[dtype]
     draw = bits >> dropped
@@ -23,6 +26,6 @@ def round_stochastically(bits: Any, columns: Any, dtype: str) -> Any:
     draw *= 0x297A2D39
     draw >>= 32 - dropped
     draw &= (1 << dropped) - 1
-    draw += bits
+    draw += bits  # carries into the kept bits with a probability proportional to the dropped ones
     draw &= -1 << dropped
     return draw

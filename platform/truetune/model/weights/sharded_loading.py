@@ -32,7 +32,10 @@ if TYPE_CHECKING:
 def load_sharded(
     base: ModelFiles, device: Device, lora: "Lora | None" = None, seed: int = 0, frozen: bool = False, *, group: Group
 ) -> LoadedModel:
-    """Does what `load_model` does, with the same start, but keeps only this worker's rows. Every worker calls it."""
+    """Loads a model sharded over `group`, so that this worker keeps only its own rows of each weight.
+
+    The arguments and the initial weights are those of `load_model`. Every worker must call this.
+    """
     if device.torch_device.type == "mps":
         raise InputError("cluster.shard: FSDP2 doesn't run on Apple's MPS. Set it to false.")
     model, rows = _load_own_rows(dense(base), device.dtype if lora or frozen else torch.float32, group)
@@ -40,8 +43,11 @@ def load_sharded(
     mesh = DeviceMesh.from_group(group.handle or dist.group.WORLD, device.torch_device.type)  # type: ignore[arg-type]
 
     def shard(unit: nn.Module, gathered_as: torch.dtype | None) -> None:
-        # FSDP2 takes whole tensors and keeps this worker's rows, so the others can be anything.
-        for weight in filter(rows.__contains__, unit.parameters()):
+        """Hands a unit to FSDP2, which gathers its weights in the dtype `gathered_as`, or with None in their own."""
+        # FSDP2 takes whole tensors and keeps only this worker's rows, so the other rows can stay uninitialised.
+        for weight in unit.parameters():
+            if weight not in rows:
+                continue
             weight.data = torch.empty(weight.shape, dtype=weight.dtype, device=device.torch_device)
             values = rows.pop(weight)
             if own := _own_rows(weight, group):
@@ -50,21 +56,21 @@ def load_sharded(
 
     layers = list(_layers(model))
     for layer in layers:
-        # Cast after the gather, every layer's copy would be kept for the backward pass.
+        # FSDP2 does the cast. If we cast after its gather, autograd would keep every layer's copy until backward.
         shard(layer, None if device.precision == "fp32" else device.dtype)
     shard(model, None)  # the embeddings, tied or not, the head and the last norm
-    reset_magnitudes(model)  # PEFT saw no values
+    reset_magnitudes(model)  # PEFT computed DoRA's magnitudes from the placeholders
     setattr(model, BODY, text_body(model).__call__)
     register_fsdp_forward_method(model, BODY)
-    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")  # we change none in place
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")  # we never modify such views
     return LoadedModel(model, Sharded(model, layers, group), adapter)
 
 
 def _load_own_rows(base: ModelFiles, dtype: torch.dtype, group: Group) -> tuple[PreTrainedModel, dict[Tensor, Tensor]]:
-    """Returns the model with weights that take no memory, and this worker's rows of each.
+    """Returns the model with placeholder weights that take no memory, and a map from each to this worker's real rows.
 
-    Where transformers finds a sharded weight, it reads only that shard, whatever the names and the
-    layout in the files.
+    Before loading, the weights are replaced with empty DTensors. transformers then reads only this worker's shard of
+    each, whatever names and layout the files have.
     """
     mesh = DeviceMesh.from_group(group.handle or dist.group.WORLD, "cpu")  # type: ignore[arg-type]
 
@@ -73,13 +79,15 @@ def _load_own_rows(base: ModelFiles, dtype: torch.dtype, group: Group) -> tuple[
         return DTensor.from_local(shard, mesh, [Shard(0)], shape=weight.shape, stride=weight.stride())
 
     def once_built(model: PreTrainedModel) -> None:
-        for name in (name for name, weight in model.named_parameters() if not weight.ndim):
-            raise InputError(f"cluster.shard: FSDP2 can't shard {name}, which is a single number. Set it to false.")
+        if scalars := [name for name, weight in model.named_parameters() if not weight.ndim]:
+            raise InputError(
+                f"cluster.shard: FSDP2 can't shard {scalars[0]}, which is a single number. Set it to false."
+            )
         _replace_weights(model, empty_shard)
         hooks.callback(model.register_state_dict_post_hook(hide_unowned).remove)
 
     def hide_unowned(model: nn.Module, wanted: dict[str, Tensor], *_: object) -> None:
-        """Skips a stack of experts of which this worker has none, since transformers can't stack no tensors."""
+        """Keeps transformers from loading a stack of experts of which this worker owns none, which would fail."""
         for name, weight in model.named_parameters():
             if weight.ndim == 3 and not _own_rows(weight, group):
                 weight._is_hf_initialized = True  # type: ignore[attr-defined]
@@ -88,13 +96,18 @@ def _load_own_rows(base: ModelFiles, dtype: torch.dtype, group: Group) -> tuple[
     with ExitStack() as hooks:
         model = load_weights(base, dtype, once_built)
     loaded = set(model.parameters())
-    make_room(model, base.trained_tokens)  # the matrices that it makes whole stay so, since PEFT reads their rows
-    replaced = _replace_weights(model, lambda x: torch.zeros((), dtype=x.dtype).expand(x.shape) if x in loaded else x)
+    # This replaces the embedding and the head with whole matrices. They stay whole, since PEFT reads their rows.
+    make_room(model, base.trained_tokens)
+
+    def placeholder(weight: Tensor) -> Tensor:
+        return torch.zeros((), dtype=weight.dtype).expand(weight.shape) if weight in loaded else weight
+
+    replaced = _replace_weights(model, placeholder)
     return model, {new: local(old) for old, new in replaced.items() if old in loaded}
 
 
 def _replace_weights(model: nn.Module, make: Callable[[Tensor], Tensor]) -> dict[Tensor, nn.Parameter]:
-    """Replaces each weight with `make(weight)`, keeping ties, and returns the new weights by the old."""
+    """Replaces each weight with `make(weight)`, keeping tied weights tied. Returns a map from old weights to new."""
     replaced: dict[Tensor, nn.Parameter] = {}
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
@@ -109,6 +122,6 @@ def _own_rows(weight: Tensor, group: Group) -> range:
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:
-    """Yields the members of the outermost module lists."""
+    """Yields the model's layers, which are taken to be the members of its outermost ModuleLists."""
     for child in module.children():
         yield from child if isinstance(child, nn.ModuleList) else _layers(child)

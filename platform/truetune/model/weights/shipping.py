@@ -1,4 +1,4 @@
-"""Turns a trained model, in place, into the one that is shipped: merged, and rounded to its files' dtype."""
+"""Changes a trained model in memory so that it computes as the saved model will: LoRA merged, and weights rounded."""
 
 from collections.abc import Container
 from functools import partial
@@ -18,9 +18,12 @@ from truetune.model.weights.token_rows import frozen_layer
 
 @torch.no_grad()
 def merge_and_round(model: LoadedModel, dtype: torch.dtype, kept: Container[str]) -> bool:
-    """Returns False, having done nothing, if a merge would untie the model. `kept` names the weights that stay fp32.
+    """Merges LoRA into the base weights and rounds all weights to `dtype`, in place. Returns whether it did.
 
-    Every worker calls it. It leaves quantised layers to `merge_quantised`. The model can't be trained after it.
+    If LoRA adapts an embedding or a head that are tied, merging would untie them, so it changes nothing and returns
+    False. `kept` names the weights that aren't rounded. Quantised layers are left to `merge_quantised`.
+
+    Every worker must call this, and the model can't be trained afterwards.
     """
     model.placement.release()
     layers: list[Any] = [layer for layer in model.module.modules() if isinstance(layer, LoraLayer)]
@@ -35,7 +38,7 @@ def merge_and_round(model: LoadedModel, dtype: torch.dtype, kept: Container[str]
         if name.replace(".base_layer", "") in kept or ".lora_" in name:
             continue
         is_trained = weight.requires_grad or weight in with_trained_rows
-        if weight.ndim == 1:  # a shard of a vector doesn't know its columns
+        if weight.ndim == 1:  # rounding depends on an element's column, which a shard of a vector has lost
             fill(weight, rounded(whole(weight), dtype, is_trained))
         else:
             local(weight).copy_(rounded(local(weight), dtype, is_trained))
@@ -45,9 +48,11 @@ def merge_and_round(model: LoadedModel, dtype: torch.dtype, kept: Container[str]
 
 
 def merge_quantised(model: LoadedModel, dtype: torch.dtype, into_dense: bool) -> None:
-    """Has each quantised layer compute as it would be shipped, from the files' weight or from its own.
+    """Makes each quantised layer compute with the weight that the saved model will have, merged and rounded.
 
-    There is no room for the merged weights, so each call makes its own. The model can't be trained after it.
+    With `into_dense`, LoRA is merged into the original weight from the model's files, and otherwise into the
+    dequantised 4-bit weight. The merged weights wouldn't all fit in memory, so a layer rebuilds its weight on each
+    call. The model can't be trained afterwards.
     """
     adapters = {each.get_base_layer(): each for each in model.module.modules() if isinstance(each, LoraLayer)}
 
@@ -57,7 +62,7 @@ def merge_quantised(model: LoadedModel, dtype: torch.dtype, into_dense: bool) ->
         with torch.autocast(layer.held.packed.device.type, enabled=False):
             base = layer.source.read().to(layer.held.packed.device) if into_dense else layer.held.dense(torch.float32)
             values = _merged(adapters[layer], base) if layer in adapters else base
-            if layer.source.transposed:  # the draws follow the file's columns
+            if layer.source.transposed:  # rounding depends on the columns as the file has them
                 return rounded(values.T, dtype, layer in adapters).T.contiguous()
             return rounded(values, dtype, layer in adapters).contiguous()
 
@@ -68,9 +73,14 @@ def merge_quantised(model: LoadedModel, dtype: torch.dtype, into_dense: bool) ->
 
 
 def rounded(values: Tensor, dtype: torch.dtype, is_trained: bool = True) -> Tensor:
-    """Casts the values as a merge does: stochastically if they hold an update, and cut to fp16's largest."""
-    name, limit = str(dtype).removeprefix("torch."), torch.finfo(torch.float16).max
+    """Casts the values to `dtype` as saving a merged model does.
+
+    With `is_trained` the rounding is stochastic, and otherwise to the nearest. For fp16, values are first clamped to
+    its range.
+    """
+    name = str(dtype).removeprefix("torch.")
     if dtype == torch.float16:
+        limit = torch.finfo(torch.float16).max
         values = values.float().clamp(-limit, limit)
     if is_trained and name in DROPPED_BITS and values.ndim:
         columns = torch.arange(values.shape[-1], dtype=torch.int32, device=values.device)
@@ -79,6 +89,7 @@ def rounded(values: Tensor, dtype: torch.dtype, is_trained: bool = True) -> Tens
 
 
 def _merge(layer: Any, dtype: torch.dtype) -> None:
+    """Adds a LoRA layer's update to its base weight, rounded to `dtype`, and zeroes LoRA's matrices."""
     factors: list[nn.Module] = [layer.lora_A, layer.lora_B, layer.lora_embedding_A, layer.lora_embedding_B]
     slots = [
         (part, name, x)
@@ -86,7 +97,7 @@ def _merge(layer: Any, dtype: torch.dtype) -> None:
         for part in each.modules()
         for name, x in part.named_parameters(recurse=False)
     ]
-    for part, name, weight in slots:  # PEFT needs them whole
+    for part, name, weight in slots:  # PEFT can compute the update only from whole matrices, not from shards
         part.register_parameter(name, nn.Parameter(whole(weight)))
     base: Tensor = layer.get_param() if hasattr(layer, "get_param") else layer.get_base_layer().weight
     fill(base, rounded(_merged(layer, whole(base)), dtype))
@@ -96,6 +107,7 @@ def _merge(layer: Any, dtype: torch.dtype) -> None:
 
 
 def _merged(layer: Any, base: Tensor) -> Tensor:
+    """Returns `base` plus the LoRA layer's update, in fp32, rescaled to the trained magnitudes under DoRA."""
     merged = base.float() + layer.get_delta_weight("default")
     if (trained := dora.magnitudes(layer)) is not None:
         lengths = dora.lengths(layer, merged)

@@ -1,4 +1,4 @@
-"""The embedding's and the head's rows of single tokens: adds rows for new ones, and trains them under LoRA."""
+"""Adds rows for new tokens to the embedding and the head, and lets LoRA runs train those rows alone."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,19 +15,22 @@ from truetune.kernels.transfer import to_device
 
 
 def make_room(model: Any, tokens: tuple[int, ...]) -> None:
-    """Gives the embedding and the head a row for each of these ids. A new row is the mean of the others.
+    """Grows the embedding and the head, where needed, so that they have a row for each id in `tokens`.
 
-    It leaves them whole, even if they were sharded.
+    A new row starts as the mean of the existing rows, and a new bias as zero. Unless `tokens` is empty, both matrices
+    end up whole on every worker, even if they were sharded.
     """
     if not tokens:
         return
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    is_tied, count = head.weight is embedding.weight, max(len(embedding.weight), max(tokens) + 1)
+    is_tied = head.weight is embedding.weight
+    count = max(len(embedding.weight), max(tokens) + 1)
 
     def grown(weight: Tensor) -> nn.Parameter:
         rows = whole(weight)
         total = torch.stack([some.sum(0, dtype=torch.float64) for some in rows.split(4096)]).sum(0)
-        new = (total / len(rows) * (rows.ndim > 1)).to(rows.dtype)  # a bias starts at zero
+        factor = 1 if rows.ndim > 1 else 0  # a bias starts at zero
+        new = (total / len(rows) * factor).to(rows.dtype)
         return nn.Parameter(torch.cat([rows, new.expand(count - len(rows), *new.shape)]))
 
     embedding.weight = grown(embedding.weight)
@@ -42,14 +45,14 @@ def make_room(model: Any, tokens: tuple[int, ...]) -> None:
 
 @dataclass(frozen=True)
 class TokenRows:
-    """The trained rows that PEFT puts in place of some of a frozen matrix's."""
+    """The trained rows of N tokens, which PEFT uses in place of those tokens' rows in a frozen embedding or head."""
 
     ids: Tensor  # [N]
     weight: Tensor  # [N, D]
 
     @staticmethod
     def of(layer: Any) -> "TokenRows | None":
-        """`layer` is a model's embedding or its head."""
+        """Returns the trained rows of an embedding or a head, or None if it has none or its adapter is disabled."""
         if (adapter := getattr(layer, "token_adapter", None)) is None or adapter.disable_adapters:
             return None
         weight = adapter.trainable_tokens_delta["default"]
@@ -62,18 +65,22 @@ def frozen_layer(layer: Any) -> Any:
 
 
 def fused_embedding(module: Any) -> Callable[[Tensor], Tensor] | None:
-    """Returns a `forward` for an embedding with trained rows. PEFT's own would copy the whole table for each call."""
+    """Returns a faster `forward` for an embedding with trained rows, or None for any other module.
+
+    PEFT's own `forward` copies the whole table on each call.
+    """
     adapter: Any = getattr(module, "token_adapter", None)
     if not (isinstance(adapter, TrainableTokensLayer) and isinstance(adapter.base_layer, nn.Embedding)):
         return None
 
     def forward(tokens: Tensor) -> Tensor:
-        embedded, rows = frozen_layer(module)(tokens), TokenRows.of(module)
+        embedded = frozen_layer(module)(tokens)
+        rows = TokenRows.of(module)
         if rows is None:
             return embedded
         is_trained, which = (tokens[..., None] == rows.ids).max(-1)
         trained = F.embedding(which, rows.weight).to(embedded.dtype)
-        scale = torch.as_tensor(getattr(adapter.base_layer, "embed_scale", 1)).to(embedded.dtype)  # as Gemma's
+        scale = torch.as_tensor(getattr(adapter.base_layer, "embed_scale", 1)).to(embedded.dtype)  # Gemma has one
         return torch.where(is_trained[..., None], trained * scale, embedded)
 
     return forward

@@ -6,7 +6,7 @@ import torch
 from huggingface_hub.utils import _cache_assets
 from hypothesis import settings
 
-from tests import tiny
+from tests import sessions, tiny
 from tests.cuda.devices import group_of_one  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -38,6 +38,8 @@ def _own_caches(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    with sessions.OPEN:
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ import numpy as np
 
 from truetune.data.examples import Example, Pack, Step
 from truetune.distributed.group import Group
+from truetune.job.method import Method
 from truetune.job.model_files import ModelFiles
 from truetune.train.build import build_trainer
 from truetune.train.config import TrainerConfig
@@ -15,7 +16,7 @@ from truetune.train.config import TrainerConfig
 TRAIN = {"learning_rate": 1e-3, "lr_scheduler": "constant", "warmup_steps": 0, "weight_decay": 0.0, "seed": 0}
 TRAIN |= {"max_grad_norm": 1.0, "exact": True, "activation_checkpointing": False, "require_fast_path": False}
 TRAIN |= {"betas": [0.9, 0.999], "weight_decay_on": "all", "warmup_ratio": None}
-DISTILL = SimpleNamespace(objective="truetune.losses.distillation:Distillation", temperature=2.0, alpha=0.7)
+DISTILL = SimpleNamespace(method=Method("truetune.losses.distillation:Distillation"), temperature=2.0, alpha=0.7)
 
 
 def lora(r=16, dropout=0.0, **more):

@@ -5,10 +5,7 @@ An objective's section in `schema.py` returns its `Method`. This module imports 
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
-
-if TYPE_CHECKING:
-    from truetune.job.schema import Source
+from typing import Any, Literal
 
 Better = Literal["higher", "lower"]
 Directions = Mapping[str, Better | None]  # which way each metric is better; None if neither way is
@@ -51,7 +48,7 @@ class Method:
 
     # What it needs.
     rows: Literal["targets", "pairs", "prompts"] = "targets"  # answers to imitate, chosen and rejected ones, or none
-    teacher: "Source | None" = None
+    teacher: Any = None  # the `Source` of a model that runs beside the one in training
     needs_start_logprobs: bool = False  # each answer's log-probability under the model before step 1
     rollouts: Rollouts | None = None
     functions: Mapping[str, str] = field(default_factory=dict)  # the user's file.py:function, by its key in the job

@@ -48,7 +48,7 @@ def _comma_separated(value: Any) -> Any:
 
 ScorerNames = Annotated[list[Text], Field(min_length=1, max_length=50), BeforeValidator(_comma_separated)]
 MetricNames = Annotated[list[Text], Field(max_length=50), BeforeValidator(_comma_separated)]
-# The metrics of answers that the model has sampled, and the figures that then only say how sure it is of its own tokens.
+# The metrics of answers that the model has sampled; and figures that only say how sure it is of its own tokens.
 SAMPLED_METRICS: dict[str, Better | None] = {
     "ce_loss": "lower",
     "entropy": None,

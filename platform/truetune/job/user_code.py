@@ -21,7 +21,7 @@ class UserFunction:
     name: str
     file: str
     source: bytes = field(repr=False)
-    error_kind: ClassVar[type[InputError]] = InputError
+    error_kind: ClassVar[Any] = InputError
 
     @classmethod
     def read(cls, named: str, key: str) -> Self:
@@ -62,7 +62,7 @@ def describe_error(error: BaseException, file: str) -> str:
 
 
 @functools.cache
-def _module(file: str, source: bytes, error_kind: type[InputError]) -> ModuleType:
+def _module(file: str, source: bytes, error_kind: Any) -> ModuleType:
     module = ModuleType(f"truetune_user_{hashlib.sha256(source).hexdigest()[:16]}")
     module.__file__ = file
     sys.modules[module.__name__] = module

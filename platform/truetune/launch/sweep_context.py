@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from truetune.job.grid import Trial, blaming
-from truetune.preflight.checks import Inputs, check_inputs
+from truetune.preflight.inputs import Inputs, check_inputs
 from truetune.preflight.memo import Memo
 from truetune.runs.folder import RunFolder
 from truetune.session.display import Display

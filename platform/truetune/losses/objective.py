@@ -94,7 +94,7 @@ class Objective(ABC):
 
     @classmethod
     def whole_logit_copies(cls, functions: Mapping[str, UserFunction]) -> float:
-        """Returns how many fp32 copies of a whole example's logits the loss holds. Most work on chunks, and hold none."""
+        """Returns how many fp32 copies of a whole example's logits the loss holds. One that works on chunks has 0."""
         return 0
 
     def rollout(self, step: Step, is_training: bool) -> Step:

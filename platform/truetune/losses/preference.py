@@ -19,7 +19,7 @@ NO_START = (0.0, 0.0)  # in place of the `start_logprobs`, for SimPO and for a f
 
 @dataclass
 class PreferenceLoss(Objective):
-    """An example is a chosen answer whose one alternative is the rejected answer. Losses and metrics are means over pairs.
+    """An example is a chosen answer, with the rejected one as its alternative. Losses are means over pairs.
 
     `ce_loss` and `accuracy` are of the chosen answers, and are means over their tokens in the step.
     """

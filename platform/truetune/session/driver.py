@@ -1,4 +1,7 @@
-"""What happens once in a run, before its workers start and after they end. A command or a Session's first worker does it."""
+"""What happens once in a run, before its workers start and after they end.
+
+The command's own process does it, or else a Session's first worker.
+"""
 
 from collections.abc import Callable
 
@@ -24,7 +27,7 @@ def with_store(job: Job) -> tuple[Job, str]:
 
 
 def reopen(inputs: Inputs, display: Display) -> bool:
-    """Looks at what the output holds, and returns whether that is a finished run, whose lost `model/` it then restores."""
+    """Returns whether the output holds a finished run. If that run has lost its `model/`, merges it again."""
     folder = inputs.folder
     if inputs.inherited:
         display.say(f"Keys that the job leaves out keep the values of its run: {', '.join(inputs.inherited)}.")

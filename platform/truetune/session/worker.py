@@ -113,7 +113,7 @@ class WorkerSession:
         return self._method.shown(metrics)
 
     def evaluate(self) -> Metrics:
-        """Returns the `val_` metrics of the model as it is now. They stay out of the history, so they choose no step."""
+        """Returns the `val_` metrics of the model as it is now. They stay out of the history and choose no step."""
         with self._working():
             return self._method.shown(self._measure())
 

@@ -198,7 +198,7 @@ class Trainer:
         return output
 
     def _has_overflowed(self, step: Step, bounds: Sequence[Tensor]) -> bool:
-        """Returns whether any worker's pack had a gradient out of range. Only fp16 can recover from that: else, raises."""
+        """Returns whether a pack on any worker had a gradient out of range. Raises unless fp16 can recover."""
         bad_packs = [
             pack for pack, bound in zip(step.packs, bounds, strict=True) if not self.reducer.is_in_range(bound)
         ]

@@ -101,8 +101,8 @@ def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: 
     for key, function in inputs.functions.items():
         lines.append(f"  {key:<18} {function.file}:{function.name}, SHA-256 {function.pin}")
     if estimate.whole_logits:
-        size = f"{estimate.whole_logits / 2**20:,.0f} MiB"
-        lines.append(f"  logits             a whole example's at once, which takes {size} more, and is slower")
+        cost = f"{estimate.whole_logits / 2**20:,.0f} MiB"
+        lines.append(f"  logits             a whole example's at once, which takes {cost} more, and is slower")
     if scorers := data.tasks.task.scorers:
         rows, room = counted(len(data.tasks.questions), "row"), data.tasks.task.max_new_tokens
         lines.append(f"  task metrics       {', '.join(scorers.names)}, on {rows} of up to {room} new tokens")

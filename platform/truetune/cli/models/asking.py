@@ -8,9 +8,10 @@ from truetune.cli.running import warn
 from truetune.data.conversation import Conversation, parse_conversation
 from truetune.data.prompting import Prompting
 from truetune.data.strict_json import RowError
+from truetune.data.tokenize.asking import in_form, opening, text_tokens
 from truetune.data.tokenize.chat_template import ChatTemplate
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
-from truetune.errors import InputError, quote, refusing
+from truetune.errors import InputError, refusing
 from truetune.preflight.prompting import sample_conversation, settings_of
 from truetune.storage.location import locate
 
@@ -41,24 +42,14 @@ def prompt_tokens(asking: Asking, tokenizer: RowTokenizer, prompting: Prompting)
     for flag, value in {"--system": asking.system, "--tools": asking.tools, "--like": asking.like}.items():
         if value:
             raise InputError(f"{flag}: the model is given plain text, which has no place for that. Add --chat.")
-    bos = [tokenizer.bos_id] if tokenizer.bos_id is not None and prompting.takes_bos else []
-    return bos + tokenizer.encode([prompt])[0]
+    return text_tokens(prompt, tokenizer, prompting)
 
 
 def _in_form(prompt: str, prompting: Prompting) -> str:
-    """Returns the prompt in the form of the prompt's template, if training had one."""
-    form = prompting.form
-    if not (form and form.fields) or form.fits(prompt):
-        return prompt
-    # A shell adds a last line break to what is piped, and drops any from what it substitutes.
-    if form.ending.strip() and form.fits(mended := prompt.rstrip() + form.ending[len(form.ending.rstrip()) :]):
-        return mended
-    if not form.takes_one_text:
-        raise InputError(
-            f"PROMPT: the model was trained on prompts like {quote(prompting.prompt_template, 500)}. "
-            "Write it so, with your text in place of each name in braces, or pass --as-is."
-        )
-    return form.filled(prompt.removesuffix("\n"))
+    try:
+        return in_form(prompt, prompting)
+    except RowError as error:
+        raise InputError(error.problem, f"{error.fix} Or pass --as-is.", place="PROMPT") from None
 
 
 def _settings(asking: Asking, prompting: Prompting) -> dict[str, Any]:
@@ -97,8 +88,7 @@ def _read_tools(name: str) -> list[dict[str, Any]] | None:
 
 
 def _chat_text(prompt: str, settings: dict[str, Any], template: ChatTemplate) -> str:
-    system = [{"role": "system", "content": settings["system"]}] if settings["system"] else []
-    messages, tools = [*system, {"role": "user", "content": prompt}], settings["tools"]
+    messages, tools = opening(prompt, settings["system"]), settings["tools"]
     try:
         text = template.render(messages, tools, prompting=True)
     except RowError as error:

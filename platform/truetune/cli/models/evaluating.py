@@ -13,6 +13,7 @@ from truetune.evaluation.comparison import Scores, compare, describe_comparison
 from truetune.evaluation.evaluator import Answered, Candidate, Evaluator, in_groups, scored_rows
 from truetune.evaluation.scoring.metrics import with_companions
 from truetune.evaluation.scoring.scorers import Scorers
+from truetune.job.method import Better, Directions
 from truetune.job.schema import Cluster, Scoring, own_metrics
 from truetune.launch import on_existing_cluster
 from truetune.launch.cluster.connect import ray_cluster
@@ -23,7 +24,6 @@ from truetune.session.display import Display
 from truetune.storage.location import locate
 from truetune.storage.outputs import Output, check_places, refusal, streaming
 from truetune.threads import cores, in_order
-from truetune.train.selection import Better, Directions
 
 PROGRESS_LINES = 10
 

@@ -49,11 +49,14 @@ class ForwardOutput:
         size = math.ceil(tokens / count)
         return [slice(start, start + size) for start in range(0, tokens, size)]
 
-    def apply_loss(self, loss: Callable[[Tensor, slice], T], chunk_scale: int = 1) -> list[T]:
+    def apply_loss(
+        self, loss: Callable[[Tensor, slice], T], chunk_scale: int = 1, chunks: list[slice] | None = None
+    ) -> list[T]:
         """Calls `loss(logits, rows)` on each chunk of tokens and returns the results. In training, also backpropagates.
 
         `loss` must overwrite `logits` with the loss's gradient with respect to them. That gradient goes back through
-        the head at once, so only one chunk's logits exist at a time. `chunk_scale` multiplies the size of a chunk.
+        the head at once, so only one chunk's logits exist at a time. `chunk_scale` multiplies the size of a chunk, and
+        a loss that needs certain tokens together passes its own `chunks`.
         """
         transform = self.head.transform
         grad_scale = self.grad_scale
@@ -63,7 +66,7 @@ class ForwardOutput:
             slope = None if grad_scale is None else transform.slope(logits)
             return loss(logits, rows), transform.backward(logits, slope, 1.0 if grad_scale is None else grad_scale)
 
-        return self._each_chunk(of_outputs, chunk_scale)
+        return self._each_chunk(of_outputs, chunks or self.chunks(chunk_scale))
 
     def cross_entropy(self, chunk_scale: int = 1) -> tuple[Tensor, Tensor]:
         """Returns each target's loss, [S], and whether it was the likeliest token. In training, also backpropagates.
@@ -77,11 +80,11 @@ class ForwardOutput:
             kernel = self.device.kernels.cross_entropy
             return kernel(outputs, self.targets[rows], self.head.transform, grad_scale), outputs
 
-        losses, likeliest = map(torch.cat, zip(*self._each_chunk(of_outputs, chunk_scale), strict=True))
+        losses, likeliest = map(torch.cat, zip(*self._each_chunk(of_outputs, self.chunks(chunk_scale)), strict=True))
         return losses, likeliest == self.targets
 
     @torch.no_grad()
-    def _each_chunk(self, of_outputs: Callable[[Tensor, slice], tuple[T, Tensor]], chunk_scale: int) -> list[T]:
+    def _each_chunk(self, of_outputs: Callable[[Tensor, slice], tuple[T, Tensor]], chunks: list[slice]) -> list[T]:
         """Runs the head and `of_outputs` on each chunk and returns the results. In training, also backpropagates.
 
         `of_outputs(outputs, rows)` takes the head's outputs for a chunk, and returns a result and the outputs'
@@ -89,19 +92,23 @@ class ForwardOutput:
         """
         results = []
         grad_hidden = self.hidden.detach()  # shares memory: each chunk's gradient overwrites its hidden states
-        for rows in self.chunks(chunk_scale):
+        for rows in chunks:
             result, grad = of_outputs(self.head(self.hidden[rows]), rows)
             results.append(result)
             if self.grad_scale is not None:
                 grad_hidden[rows] = self.head.backward(self.hidden[rows], grad)
             del grad  # free it before the next chunk's outputs, or the layers' gradients, are allocated
         if self.grad_scale is not None:
-            tensors, grads = [self.hidden], [grad_hidden]
-            if self.other_loss is not None and self.other_loss.requires_grad:
-                tensors.append(self.other_loss)
-                grads.append(torch.full_like(self.other_loss, self.grad_scale))
-            torch.autograd.backward(tensors, grads)
+            self._backward(grad_hidden)
         return results
+
+    def _backward(self, grad_hidden: Tensor) -> None:
+        """Runs the layers' backward pass, from the gradient of `hidden` and from any `other_loss`."""
+        tensors, grads = [self.hidden], [grad_hidden]
+        if self.other_loss is not None and self.other_loss.requires_grad:
+            tensors.append(self.other_loss)
+            grads.append(torch.full_like(self.other_loss, self.grad_scale or 0.0))
+        torch.autograd.backward(tensors, grads)
 
     def cross_entropy_in_place(self, logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
         """Returns each target's loss and whether it was the likeliest. Overwrites `logits` with their gradient."""
@@ -140,7 +147,7 @@ class ForwardOutput:
             if head_runs_once:
                 # `grad_hidden` already includes the gradient scale, unless that is 0, as it is in a filler.
                 remaining_scale = 1 if self.grad_scale else 0
-                self.hidden.backward(grad_hidden.mul_(-grad[:, None] * remaining_scale))
+                self._backward(grad_hidden.mul_(-grad[:, None] * remaining_scale))
             elif self.grad_scale is not None:
                 self.apply_loss(scaled, chunk_scale)
 

@@ -153,5 +153,6 @@ def _results(record: RunRecord, summary: dict[str, Any]) -> Iterator[str]:
     for change in task_changes(summary):
         yield from [
             "",
-            f"{code(change.name)} on {counted(summary['eval']['rows'], 'row')}: {change.figures}. The change is {change.in_words}.",
+            f"{code(change.name)} on {counted(summary['eval']['rows'], 'row')}: {change.figures}. "
+            f"The change is {change.in_words}.",
         ]

@@ -14,6 +14,9 @@ class WithProject(build_py):
             project = Path(self.build_lib, "truetune", "project")
             for folder in ("jobs", "cluster"):
                 shutil.copytree(folder, project / folder, ignore=shutil.ignore_patterns("*.py*"), dirs_exist_ok=True)
+            shutil.copytree(
+                "examples", project / "examples", ignore=shutil.ignore_patterns("__*", "runs"), dirs_exist_ok=True
+            )
             for file in ("constraints.txt", ".rayignore"):
                 shutil.copy(file, project)
 

@@ -21,10 +21,10 @@ class ExampleIndex:
     """The accepted examples of one split, as parallel arrays in file order."""
 
     rows: np.ndarray  # each example's position in the token tables
-    lengths: np.ndarray
-    supervised: np.ndarray
+    lengths: np.ndarray  # in tokens; for a preference pair, of its longer sequence
+    supervised: np.ndarray  # how many tokens are supervised
     marks: np.ndarray  # [N, depths]: hashes of each example's prefixes (see prefixes.py)
-    other_lengths: np.ndarray  # the tokens of a pair's other answer, or of a group's other answers
+    other_lengths: np.ndarray  # the tokens that a pair's shorter answer adds, or a GRPO group's other answers
     rejected: np.ndarray  # the supervised tokens of a pair's rejected answer
 
     @property
@@ -36,10 +36,15 @@ class ExampleIndex:
         return len(self.rows)
 
     def take(self, positions: np.ndarray) -> "ExampleIndex":
+        """Returns the examples that `positions` selects: an array of indices, or a boolean mask."""
         return ExampleIndex(*(column[positions] for column in vars(self).values()))
 
     def with_answers(self, count: int, most_tokens: int, context: int | None) -> "ExampleIndex":
-        """Returns prompts as they would be with `count` answers each, all as long as they may be."""
+        """Returns this index of prompts with the lengths that they have with `count` answers of the greatest length.
+
+        An answer has at most `most_tokens` tokens, and must fit in the model's `context` after its prompt.
+        """
+        # A prompt's last token is a placeholder for the answer, and an answer's last token is never fed in: hence 2.
         room = np.clip((context or 2**31) + 2 - self.lengths, 1, most_tokens)
         return replace(self, lengths=self.lengths - 1 + room, supervised=count * room, other_lengths=(count - 1) * room)
 
@@ -51,9 +56,9 @@ class SplitIndex:
     manifests: Manifests
     examples: ExampleIndex
     kinds: list[str]  # the schema versions of its rows, where a preference row counts as a pair or a conversation
-    rejections: list[str]
+    rejections: list[str]  # a line of rejections.jsonl for each overlength row
     line_starts: np.ndarray  # the position of each line's first example in the token tables
-    id_hashes: np.ndarray  # this and the next two, for each line
+    id_hashes: np.ndarray  # the three arrays of hashes have an entry for each manifest row
     prompt_hashes: np.ndarray
     example_hashes: np.ndarray
     questions: pa.ChunkedArray  # each prompt's `Question` as JSON, where the model writes its own answers
@@ -65,9 +70,11 @@ class SplitIndex:
         return np.diff(np.searchsorted(self.examples.rows, firsts), append=len(self.examples)).tolist()
 
     def row_at(self, row: int) -> Row:
+        """Reads and parses one manifest row. Rows count from 0, across the split's manifests."""
         return next(self.rows_at([row]))
 
     def rows_at(self, rows: Iterable[int]) -> Iterator[Row]:
+        """Reads and parses the manifest rows with these numbers."""
         return (parse_row(line, self.manifests.split) for line in self.manifests.lines(rows))
 
     def example_at(self, position: int, tokenizer: RowTokenizer) -> Example:
@@ -81,6 +88,7 @@ class SplitIndex:
         return int(np.searchsorted(self.line_starts, position, side="right")) - 1
 
     def where(self, position: int) -> str:
+        """Returns the file and line of the example at `position` in the token tables, for an error message."""
         return self.manifests.where(self.row_of(position))
 
 
@@ -89,10 +97,14 @@ def build_index(manifests: Manifests, tables: Iterable[pa.Table], data: Data) ->
     table = pa.concat_tables(table.select(INDEX_SCHEMA.names) for table in tables)
     lengths = table["length"].to_numpy().astype(np.int64)
     marks = telling(_as_bytes_array(table["marks"]).view("<u4").reshape(len(table), -1))
-    supervised, *of_pairs = (
-        table[name].fill_null(0).to_numpy() for name in ("supervised_count", "other_length", "rejected_count")
+    every = ExampleIndex(
+        rows=np.arange(len(table)),
+        lengths=lengths,
+        supervised=table["supervised_count"].fill_null(0).to_numpy().astype(np.int64),
+        marks=marks,
+        other_lengths=table["other_length"].fill_null(0).to_numpy(),
+        rejected=table["rejected_count"].fill_null(0).to_numpy(),
     )
-    every = ExampleIndex(np.arange(len(table)), lengths, supervised.astype(np.int64), marks, *of_pairs)
     line_starts = np.flatnonzero(table["starts_line"].to_numpy())
     id_hashes, prompt_hashes, example_hashes = (
         _as_bytes_array(table[name])[line_starts] for name in ("id_hash", "prompt_hash", "example_hash")
@@ -121,49 +133,62 @@ def build_index(manifests: Manifests, tables: Iterable[pa.Table], data: Data) ->
 
 
 def refuse_leaks(train: SplitIndex, val: SplitIndex) -> None:
-    for what, ours, theirs in (
+    """Raises ManifestError if a validation row has the id or the whole content of a training row."""
+    for what, in_train, in_val in (
         ("id", train.id_hashes, val.id_hashes),
         ("example", train.example_hashes, val.example_hashes),
     ):
-        leaked = np.flatnonzero(np.isin(theirs, ours))
+        leaked = np.flatnonzero(np.isin(in_val, in_train))
         if len(leaked):
             row = int(leaked[0])
-            other = int(np.argmax(ours == theirs[row]))
+            other = int(np.argmax(in_train == in_val[row]))
             found = val.row_at(row)
-            content = "the text is" if found.prompt is None else "the prompt and target are"
-            content = "the conversation is" if found.conversation else content
-            content = "the prompt and both answers are" if found.rejected else content
-            content = "the prompt is" if found.is_prompt else content
-            thing = f"id {quote(found.id)} is" if what == "id" else content
+            thing = f"id {quote(found.id)} is" if what == "id" else _content_in_words(found)
             raise ManifestError(
                 f"{val.manifests.where(row)}: {thing} also in {train.manifests.where(other)} "
                 f"({len(leaked):,} such in all). Keep each {what} in one manifest only."
             )
 
 
+def _content_in_words(row: Row) -> str:
+    """Returns the subject and verb for a message about a row's content, such as "the conversation is"."""
+    if row.is_prompt:
+        return "the prompt is"
+    if row.rejected:
+        return "the prompt and both answers are"
+    if row.conversation:
+        return "the conversation is"
+    return "the text is" if row.prompt is None else "the prompt and target are"
+
+
 def without_seen_prompts(val: SplitIndex, prompts: np.ndarray) -> tuple[SplitIndex, int]:
-    """Returns the validation split without the rows whose prompt's hash is in `prompts`, and how many those are."""
+    """Returns the validation split without the rows whose prompt hash is in `prompts`, and the number left out."""
     lines = np.searchsorted(val.line_starts, val.examples.rows, side="right") - 1
     is_seen = np.isin(val.prompt_hashes, prompts)[lines]
     return replace(val, examples=val.examples.take(~is_seen)), len(np.unique(lines[is_seen]))
 
 
 def prompts_by_id(index: SplitIndex) -> Callable[[str], Hashable]:
-    """Returns a function from an example's id to its prompt's hash. Each window of a text counts by itself."""
+    """Returns a function from an example's id to a key that is equal for examples with the same prompt.
+
+    Plain text has no prompts, so each of its windows gets a key of its own.
+    """
     if index.kinds == [TEXT]:
         return str
     prompts = dict(zip(index.id_hashes.tolist(), index.prompt_hashes.tolist(), strict=True))
 
     def prompt_of(example: str) -> Hashable:
         rows = (example, example.rpartition("#")[0])  # a row's later examples are id#2 and so on
-        hashes = (id_hash(row).rstrip(b"\0") for row in rows)  # as NumPy gives them
+        hashes = (id_hash(row).rstrip(b"\0") for row in rows)  # the arrays drop a hash's trailing zero bytes
         return next((prompts[each] for each in hashes if each in prompts), example)
 
     return prompt_of
 
 
 def _as_bytes_array(column: pa.ChunkedArray) -> np.ndarray:
-    array, width = column.combine_chunks(), column.type.byte_width
+    """Returns a column of fixed-size binary values as a NumPy array of byte strings."""
+    array = column.combine_chunks()
+    width = column.type.byte_width
     return np.frombuffer(array.buffers()[1], f"S{width}", len(array), width * array.offset)
 
 
@@ -172,8 +197,12 @@ def _refuse_repeated_ids(index: SplitIndex) -> None:
     repeats = np.flatnonzero(firsts[groups] != np.arange(len(groups)))
     if len(repeats):
         row = int(repeats[0])
-        (again, _), (first, line) = map(index.manifests.locate, (row, int(firsts[groups[row]])))
-        earlier, fix = ("", "") if again is first else (f" of {first.path}", ", as `data import --id-prefix` does")
+        manifest, _ = index.manifests.locate(row)
+        first_manifest, line = index.manifests.locate(int(firsts[groups[row]]))
+        earlier = fix = ""
+        if manifest is not first_manifest:
+            earlier = f" of {first_manifest.path}"
+            fix = ", as `data import --id-prefix` does"
         raise ManifestError(
             f"{index.manifests.where(row)}: id {quote(index.row_at(row).id)} is already on line {line}{earlier}. "
             f"Give each row its own id{fix}."

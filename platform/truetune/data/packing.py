@@ -18,18 +18,26 @@ def split_into_packs(batch: ExampleIndex, count: int) -> tuple[ExampleIndex, ...
     shared = shared_with_previous(by_prefix.marks)
     if not shared.any():
         return tuple(batch.take(np.array(members)) for members in balance(_costs(batch, 0).tolist(), count))
-    # Either every pack pays for what all examples share, or examples are grouped by their prefixes.
-    choices = balance(_costs(by_prefix, shared[1:].min()).tolist(), count), _contiguous_bins(by_prefix, shared, count)
+    # Try two splits, and keep the one whose costliest pack is cheaper. The first ignores all prefixes but the one that
+    # every example shares. The second keeps examples with the same prefix together.
+    choices = [
+        balance(_costs(by_prefix, shared[1:].min()).tolist(), count),
+        _contiguous_bins(by_prefix, shared, count),
+    ]
     packings = (tuple(by_prefix.take(np.array(members)) for members in bins) for bins in choices)
     return min(packings, key=lambda packs: max(map(cost, packs)))
 
 
 def cost(pack: ExampleIndex) -> int:
+    """Returns the estimated work of running a pack, in which a prefix that neighbours share is computed once."""
     return int(_costs(pack, shared_with_previous(pack.marks)).sum())
 
 
 def balance(costs: Sequence[int], count: int) -> list[list[int]]:
-    """Splits the indexes of `costs` into `count` bins of near-equal cost: greedily, costliest first, then by swaps."""
+    """Splits items into `count` bins of near-equal cost, and returns each bin's indices into `costs`.
+
+    Each item, the costliest first, goes into the lightest bin. Then swaps even out the heaviest and the lightest bin.
+    """
     bins: list[list[int]] = [[] for _ in range(count)]
     loads = [(0, index) for index in range(count)]
     for position in sorted(range(len(costs)), key=lambda position: -costs[position]):
@@ -44,26 +52,34 @@ def balance(costs: Sequence[int], count: int) -> list[list[int]]:
 
 
 def _swap(costs: Sequence[int], heavy: list[int], light: list[int]) -> bool:
-    """Swaps the two items that best even out the two bins, and returns whether any swap helped."""
+    """Swaps the pair of items that best evens out two bins, in place. Returns False if no swap would help."""
     if not light:
         return False
-    heavy_costs, light_costs = ([costs[position] for position in members[-64:]] for members in (heavy, light))
+    # Only each bin's last 64 items are tried, which bounds the work.
+    heavy_costs = [costs[position] for position in heavy[-64:]]
+    light_costs = [costs[position] for position in light[-64:]]
     gap = sum(costs[position] for position in heavy) - sum(costs[position] for position in light)
     after = np.abs(gap - 2 * np.subtract.outer(heavy_costs, light_costs))
     if after.min() >= gap:
         return False
     i, j = divmod(int(after.argmin()), len(light_costs))
-    i, j = i - len(heavy_costs), j - len(light_costs)
+    i, j = i - len(heavy_costs), j - len(light_costs)  # as indices from the bins' ends
     heavy[i], light[j] = light[j], heavy[i]
     return True
 
 
 def _contiguous_bins(by_prefix: ExampleIndex, shared: np.ndarray, count: int) -> list[list[int]]:
-    """Cuts the examples into `count` runs, minimising the highest cost. The first of a run pays for its prefix."""
-    alone, following = _costs(by_prefix, 0).tolist(), _costs(by_prefix, shared).tolist()
+    """Cuts the sorted examples into `count` consecutive runs, so that the costliest run is as cheap as possible.
+
+    `shared` has the tokens that each example shares with the one before. They are free, except at the start of a run.
+    """
+    alone = _costs(by_prefix, 0).tolist()
+    following = _costs(by_prefix, shared).tolist()
 
     def runs(bound: int) -> list[list[int]]:
-        found, load = [[0]], alone[0]
+        """Starts a new run whenever the cost would pass `bound`, or each example left is needed to fill a run."""
+        found = [[0]]
+        load = alone[0]
         for position in range(1, len(alone)):
             load += following[position]
             if load > bound or len(alone) - position <= count - len(found):
@@ -77,5 +93,9 @@ def _contiguous_bins(by_prefix: ExampleIndex, shared: np.ndarray, count: int) ->
 
 
 def _costs(examples: ExampleIndex, shared: np.ndarray | int) -> np.ndarray:
-    """Estimates each example's work in quarter tokens: layers (unshared tokens), head (supervised), attention."""
+    """Estimates each example's work, given how many of its first tokens are `shared` and so already computed.
+
+    The unit is a quarter of one token's pass through the layers. The three terms are the layers, the head and
+    attention.
+    """
     return 4 * (examples.tokens - shared) + examples.supervised + (examples.lengths**2 - shared**2) // 1024

@@ -12,34 +12,39 @@ from truetune.data.packing import balance, cost, split_into_packs
 from truetune.data.randomness import key, mix
 from truetune.job.schema import Train
 
-TRAIN_SAMPLE = 64
-Order = Callable[[int], np.ndarray]
+TRAIN_SAMPLE = 64  # how many training examples a job with no validation data is validated on
+Order = Callable[[int], np.ndarray]  # from an epoch's number to its examples' positions, in training order
 
 
 @dataclass(frozen=True)
 class PlannedStep:
+    """One optimizer step, as packs of indexed examples. It holds no tokens."""
+
     number: int  # from 1
     epoch: int  # from 1
-    ends_epoch: bool  # also true of a last step in mid-epoch
+    ends_epoch: bool  # also true for the run's last step, even in mid-epoch
     packs: tuple[ExampleIndex, ...]
     source: str = ""  # its manifest's name, in a validation over several
 
     def packs_of(self, rank: int, workers: int) -> list[int]:
-        """Returns the indices of one worker's packs. Who computes a pack never changes its result."""
+        """Returns the indices of the packs that worker `rank` runs. A pack's result is the same on any worker."""
         return balance([cost(pack) for pack in self.packs], workers)[rank]
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The steps of a pass over some examples. Any step can be worked out without the steps before it."""
+
     examples: ExampleIndex
     batch_size: int
     packs_per_step: int
     total_steps: int
     seed: int | None  # None keeps file order
-    mixture: tuple[Part, ...] = ()  # none if an epoch takes each example once
+    mixture: tuple[Part, ...] = ()  # each manifest's part of an epoch; empty if an epoch takes each example once
 
     @property
     def epoch_size(self) -> int:
+        """The number of examples in an epoch, counting any that a mixture repeats."""
         return sum(part.quota for part in self.mixture) or len(self.examples)
 
     @property
@@ -48,7 +53,7 @@ class Plan:
 
     @property
     def epoch_tokens(self) -> int:
-        """In the first epoch."""
+        """The number of tokens in the first epoch. In a mixture, other epochs may differ."""
         return int(self.examples.tokens[self.chosen(1)].sum())
 
     @property
@@ -56,16 +61,17 @@ class Plan:
         return self.epoch_tokens / self.steps_per_epoch
 
     def chosen(self, epoch: int) -> np.ndarray:
-        """Returns the positions of an epoch's examples, manifest by manifest."""
+        """Returns the positions of the examples that an epoch takes, manifest by manifest, before shuffling."""
         parts = [part.positions(epoch, self.seed) for part in self.mixture]
         return np.concatenate(parts) if parts else np.arange(len(self.examples))
 
     def order(self, epoch: int) -> np.ndarray:
+        """Returns the positions of an epoch's examples, in the order in which they are trained on."""
         order = epoch_order(self.epoch_size, self.seed, epoch)
         return self.chosen(epoch)[order] if self.mixture else order
 
     def each_once(self) -> "Plan":
-        """Returns a plan that takes each example of this one's steps once."""
+        """Returns a plan with a single pass over the examples that this plan's steps use."""
         if not self.mixture:
             return replace(self, total_steps=min(self.total_steps, self.steps_per_epoch))
         epochs, steps = divmod(self.total_steps, self.steps_per_epoch)
@@ -76,7 +82,10 @@ class Plan:
         return validation_plan(self.examples.take(np.flatnonzero(is_used)), self)
 
     def steps(self, first: int = 1, last: int | None = None, order_of: Order | None = None) -> Iterator[PlannedStep]:
-        """Yields the steps from `first` to `last`, with no work for those before. `order_of` stands in for `order`."""
+        """Yields the steps numbered `first` to `last`, inclusive. Skipping the earlier steps costs nothing.
+
+        `order_of` replaces the method `order`, for a caller that has already shuffled each epoch.
+        """
         order = None
         for number in range(first, min(last or self.total_steps, self.total_steps) + 1):
             epochs_done, position = divmod(number - 1, self.steps_per_epoch)
@@ -90,7 +99,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class PlanBySource(Plan):
-    """One pass in file order, in which no step has examples of two manifests."""
+    """A validation plan for several manifests: one pass in file order, in which no step mixes two manifests."""
 
     @property
     def steps_per_epoch(self) -> int:
@@ -100,20 +109,26 @@ class PlanBySource(Plan):
         done = 0
         for part in self.mixture:
             own = validation_plan(self.examples.take(np.arange(part.first, part.first + part.count)), self)
-            if (until := (last or self.total_steps) - done) > 0:
-                for step in own.steps(max(1, first - done), until):
-                    yield PlannedStep(
-                        done + step.number, 1, done + step.number == self.total_steps, step.packs, part.name
-                    )
+            own_last = (last or self.total_steps) - done
+            if own_last > 0:
+                for step in own.steps(max(1, first - done), own_last):
+                    number = done + step.number
+                    is_last = number == self.total_steps
+                    yield PlannedStep(number, epoch=1, ends_epoch=is_last, packs=step.packs, source=part.name)
             done += own.total_steps
 
 
 def training_plan(
     examples: ExampleIndex, train: Train, pack_tokens: int | None = None, parts: tuple[Part, ...] = ()
 ) -> Plan:
-    """Plans the run. `pack_tokens`, for GPUs, is what packs should stay within if `train` doesn't say how many."""
+    """Returns the plan of the training steps. `parts` says how many examples each manifest gives to an epoch.
+
+    On GPUs, `pack_tokens` is the size that a pack should stay within. It is used only if the job leaves out
+    train.packs_per_step.
+    """
     mixture = parts if any(part.quota != part.count for part in parts) else ()
-    plan = Plan(examples, train.batch_size, 1, 1, train.seed if train.shuffle else None, mixture)
+    seed = train.seed if train.shuffle else None
+    plan = Plan(examples, train.batch_size, packs_per_step=1, total_steps=1, seed=seed, mixture=mixture)
     batch_size = min(train.batch_size, plan.epoch_size)
     packs = train.packs_per_step or _default_packs(plan.epoch_tokens * batch_size // plan.epoch_size, pack_tokens)
     steps = train.max_steps or train.epochs * plan.steps_per_epoch
@@ -121,7 +136,10 @@ def training_plan(
 
 
 def validation_plan(examples: ExampleIndex | None, training: Plan, parts: tuple[Part, ...] = ()) -> Plan:
-    """Plans one pass in file order: with no val manifest, over evenly spaced train examples."""
+    """Returns the plan of one pass over `examples` in file order, with the batch size and packs of `training`.
+
+    If `examples` is None, as for a job with no validation data, the pass is over evenly spaced training examples.
+    """
     if examples is None:
         used = [np.arange(part.first, part.first + part.count) for part in training.mixture if part.quota]
         examples = evenly_spaced(
@@ -134,11 +152,13 @@ def validation_plan(examples: ExampleIndex | None, training: Plan, parts: tuple[
 
 
 def evenly_spaced(examples: ExampleIndex, most: int) -> ExampleIndex:
+    """Returns up to `most` of the examples, taken at equal intervals."""
     count = min(most, len(examples))
     return examples.take(np.arange(count) * len(examples) // max(count, 1))
 
 
 def epoch_order(count: int, seed: int | None, epoch: int) -> np.ndarray:
+    """Returns the numbers below `count`, shuffled by the seed and the epoch. With no seed, they are in order."""
     positions = np.arange(count, dtype=np.uint64)
     if seed is None:
         return positions
@@ -146,10 +166,11 @@ def epoch_order(count: int, seed: int | None, epoch: int) -> np.ndarray:
 
 
 def _default_packs(step_tokens: int, pack_tokens: int | None) -> int:
-    """Returns a power of two, which common worker counts divide."""
+    """Returns the default number of packs in a step. It is a power of two, so common worker counts divide it."""
     if pack_tokens:
         return 1 << (math.ceil(step_tokens / pack_tokens) - 1).bit_length()
-    # On CPUs, packs under 256 tokens would waste time in the gradient sum.
+    # On CPUs, use up to 8 packs of at least 256 tokens, since smaller ones would waste time in the gradient sum. Use
+    # more only to keep a pack within 4,096 tokens.
     packs = 2
     while (packs < 8 and step_tokens >= 2 * packs * 256) or step_tokens > packs * 4096:
         packs *= 2

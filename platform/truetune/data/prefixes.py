@@ -1,20 +1,26 @@
-"""Hashes of examples' prefixes, called marks, by which the plan tells how far two begin alike without their tokens.
+"""Hashes of examples' prefixes, called marks. They tell the plan which examples begin alike, without any tokens.
 
-They only decide which examples go together. What is computed once is found from the tokens themselves.
+Marks only decide which examples share a pack. The forward pass finds shared prefixes from the tokens themselves.
 """
 
 import numpy as np
 
 from truetune.data.randomness import mix
 
-# A mark is a hash of so many first tokens, or 0 in an example that is no longer.
+# The prefix lengths that are hashed: 16, 24, 32, 48 and so on. An example's mark at a depth is the hash of that many
+# first tokens, or 0 if the example isn't longer than that.
 DEPTHS = np.array([size << shift for shift in range(9) for size in (16, 24)])
 LEAST_SHARED = int(DEPTHS[0])
 
 
 def prefix_marks(tokens: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """Returns the marks, uint32[N, DEPTHS], of the examples tokens[offsets[i] : offsets[i + 1]]."""
-    starts, lengths = offsets[:-1], np.diff(offsets)
+    """Returns the marks of N examples, as uint32[N, len(DEPTHS)].
+
+    `tokens` holds the examples end to end: example i is `tokens[offsets[i] : offsets[i + 1]]`.
+    """
+    starts = offsets[:-1]
+    lengths = np.diff(offsets)
+    # A prefix's hash is the sum of a hash of each (position, token), so one running sum gives every mark.
     positions = np.arange(len(tokens)) - np.repeat(starts, lengths)
     terms = mix(positions.astype(np.uint64) << np.uint64(32) | tokens.astype(np.uint64), 0)
     sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(terms)])
@@ -23,7 +29,7 @@ def prefix_marks(tokens: np.ndarray, offsets: np.ndarray) -> np.ndarray:
 
 
 def telling(marks: np.ndarray) -> np.ndarray:
-    """Drops the marks from the first length on at which no two examples share a prefix."""
+    """Returns only the columns of `marks` that can matter: the depths at which some two examples share a prefix."""
     for depth, column in enumerate(marks.T):
         if np.diff(np.sort(column[column > 0])).all():
             return marks[:, :depth].copy()
@@ -31,6 +37,6 @@ def telling(marks: np.ndarray) -> np.ndarray:
 
 
 def shared_with_previous(marks: np.ndarray) -> np.ndarray:
-    """Returns, for each example, how many tokens it is known to share with the one before."""
+    """Returns, for each example, how many first tokens its marks show that it shares with the example before."""
     alike = np.logical_and.accumulate((marks[1:] == marks[:-1]) & (marks[1:] > 0), axis=1)
     return np.append(0, np.append(0, DEPTHS)[alike.sum(1)])

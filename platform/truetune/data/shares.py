@@ -1,4 +1,4 @@
-"""A worker's share of each step: its packs' tokens, gathered as the plan says into a table that Ray Data carries."""
+"""Gathers a worker's share of each step, which is the examples of its packs, into a table for Ray Data."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
@@ -11,7 +11,7 @@ from truetune.data.examples import Example, Pack, Step
 from truetune.data.plan import PlannedStep
 from truetune.data.tokenize.tables import EXAMPLE_SCHEMA, TokenRow, example_of
 
-KEPT_BYTES = 2**26
+KEPT_BYTES = 2**26  # a worker keeps a split's steps in memory if they are no larger than this
 _EXAMPLE = pa.struct([*EXAMPLE_SCHEMA, ("teacher_top_k", pa.large_binary())])
 _PACK = pa.struct([("index", pa.int32()), ("examples", pa.list_(_EXAMPLE))])
 _COUNTS = [(name, pa.int64()) for name in ("number", "epoch", "examples", "tokens", "supervised", "in_alternatives")]
@@ -19,12 +19,18 @@ SHARE_SCHEMA = pa.schema([*_COUNTS, ("ends_epoch", pa.bool_()), ("source", pa.st
 
 
 class TokenTables:
-    """A split's token tables in file order. `fetch` turns a list of their handles into the tables."""
+    """Looks up tokenised examples by their positions in a split's token tables.
+
+    `handles` stand for the tables in file order, and `lengths` are the tables' numbers of rows. `fetch` turns a list of
+    handles into tables, as `ray.get` does. By default the handles are the tables themselves.
+    """
 
     def __init__(
         self, handles: Sequence[Any], lengths: Iterable[int], fetch: Callable[[list[Any]], Any] = list
     ) -> None:
-        self._handles, self._starts, self._fetch = handles, np.cumsum([0, *lengths]), fetch
+        self._handles = handles
+        self._starts = np.cumsum([0, *lengths])
+        self._fetch = fetch
 
     def examples(self, rows: Sequence[int]) -> Iterator[Example]:
         """Yields the examples at these rows."""
@@ -41,11 +47,10 @@ class TokenTables:
 
 
 def _value(cell: pa.Scalar) -> Any:
-    return (
-        cell.values.to_numpy(zero_copy_only=False)
-        if isinstance(cell, pa.ListScalar) and cell.is_valid
-        else cell.as_py()
-    )
+    """Returns a table's cell as a NumPy array if it is a list, and else as a Python value."""
+    if isinstance(cell, pa.ListScalar) and cell.is_valid:
+        return cell.values.to_numpy(zero_copy_only=False)
+    return cell.as_py()
 
 
 def gather_share(
@@ -55,7 +60,10 @@ def gather_share(
     workers: int,
     read_teacher: Callable[[list[int]], list[bytes]] | None = None,
 ) -> pa.Table:
-    """Returns one worker's share of the steps, with a table row for each."""
+    """Returns a table with a row for each step: its counts over all workers, and the packs of worker `rank`.
+
+    `read_teacher` returns the teacher cache's entries for examples, given their positions in the token tables.
+    """
     assigned = [(step, step.packs_of(rank, workers)) for step in steps]
     rows = [row for step, own in assigned for index in own for row in step.packs[index].rows.tolist()]
     entries = zip(tables.token_rows(rows), read_teacher(rows) if read_teacher else [b""] * len(rows), strict=True)
@@ -86,9 +94,10 @@ def read_steps(shares: pa.Table) -> Iterator[Step]:
 
 
 class Shares:
-    """A worker's steps of a split, which can be read again and again. Up to KEPT_BYTES, they are fetched only once.
+    """A worker's steps of one split, which can be iterated many times.
 
-    On a cluster, a fetch waits seconds for Ray to start a process, and every validation would pay that.
+    If the steps fit in KEPT_BYTES, they are fetched once and kept. On a cluster, a fetch waits seconds for Ray to start
+    a process, and otherwise every validation would pay that.
     """
 
     def __init__(self, fetch: Callable[[], Iterable[pa.Table]]) -> None:
@@ -96,10 +105,14 @@ class Shares:
         self._kept: list[pa.Table] | None = None
 
     def __iter__(self) -> Iterator[Step]:
-        tables, size = list[pa.Table](), 0
+        tables = []
+        size = 0
         for table in self._fetch() if self._kept is None else self._kept:
             size += table.nbytes
-            tables = [*tables, table] if size <= KEPT_BYTES else []
+            if size <= KEPT_BYTES:
+                tables.append(table)
+            else:
+                tables.clear()
             yield from read_steps(table)
         if size <= KEPT_BYTES:
             self._kept = tables

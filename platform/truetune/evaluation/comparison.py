@@ -104,8 +104,9 @@ def describe_comparison(comparison: dict[str, Any]) -> Iterator[str]:
         yield f"{metric} applies to none of the rows."
     for each in (each for each in comparison["intervals"] if each["rows"] < rows):
         yield f"{each['metric']} of {each['name']} applies to only {counted(each['rows'], 'row')}."
-    for each in comparison["intervals"] if len(models) == 1 else ():
-        yield "{metric} {mean:.4f} (95% interval {low:.4f} to {high:.4f})".format_map(each)
+    if len(models) == 1:
+        for each in comparison["intervals"]:
+            yield "{metric} {mean:.4f} (95% interval {low:.4f} to {high:.4f})".format_map(each)
     for name in dict.fromkeys(model["name"] for model in models[1:]):
         own = {each["metric"]: each for each in comparison["differences"] if each["name"] == name}
         yield f"{name}, against {models[0]['name']}:"

@@ -111,7 +111,7 @@ def repeatable_override(text: str) -> str:
 
 
 def _quoted(override: str) -> str:
-    """Returns an override for a message. Only a known key's value is shown, or a small number."""
+    """Returns an override to quote in a message. Only a known key's value, or a small number, is shown."""
     dotted, equals, value = override.partition("=")
     if not equals or "://" in dotted:
         return quote(_starred(override))

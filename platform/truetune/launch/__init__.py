@@ -12,11 +12,11 @@ WORKER_ENVIRONMENT = {
 
 
 def on_existing_cluster() -> bool:
-    """Whether RAY_ADDRESS names a cluster to join, as it does under `ray job submit`."""
+    """Returns whether RAY_ADDRESS names a cluster to join, as it does under `ray job submit`."""
     return os.environ.get("RAY_ADDRESS", "") not in ("", "local")
 
 
-# Ray reads these when it is first imported, which only modules of this package do.
+# Ray reads these when it is first imported. Only this folder's modules import Ray, so this code always runs first.
 os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
 os.environ.setdefault("RAY_ENABLE_AUTO_CONNECT", "0")  # or a late call would start a Ray that nobody set up
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"

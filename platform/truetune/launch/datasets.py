@@ -21,10 +21,13 @@ from truetune.data.tokenize.cache import TokenCache
 from truetune.data.tokenize.tables import INDEX_SCHEMA, TABLE_SCHEMA
 from truetune.errors import ManifestError
 
-TASKS, CHUNKS_PER_TASK = 32, 16  # past so many tasks, each takes more chunks, up to this
-EXAMPLES_PER_TASK = 8192
-# The first step waits for a task to read its entries of a teacher cache, one request each.
-CACHED_PER_TASK, CACHED_BYTES_PER_TASK = 1024, 2**27
+# Tokenising takes a task for each chunk. With many chunks, a task takes several, so that there are about TASKS tasks.
+TASKS = 32
+CHUNKS_PER_TASK = 16  # at most
+EXAMPLES_PER_TASK = 8192  # that one task gathers into steps
+# With a teacher cache, tasks are smaller: the first step waits while a task reads its entries, with one request each.
+CACHED_PER_TASK = 1024
+CACHED_BYTES_PER_TASK = 2**27
 
 
 @dataclass(frozen=True)
@@ -34,12 +37,13 @@ class TokenisedSplit:
     dataset: ray.data.Dataset
 
     def tables(self) -> TokenTables:
+        """Returns a handle through which any Ray task can fetch examples from the tables."""
         bundles = list(self.dataset.iter_internal_ref_bundles())
         lengths = [block.num_rows for bundle in bundles for block in bundle.metadata]
         return TokenTables([block for bundle in bundles for block in bundle.block_refs], lengths, _fetch)
 
     def index_tables(self) -> list[pa.Table]:
-        """Returns the rows' lengths and hashes, in file order. Raises the first refusal among the rows."""
+        """Returns the rows' lengths and hashes, in file order. Raises ManifestError for the first invalid row."""
         for table in self._index_tables:
             if refusals := table["refusal"].drop_null():
                 raise ManifestError(refusals[0].as_py())
@@ -56,18 +60,21 @@ def _fetch(blocks: list[Any]) -> list[pa.Table]:
 
 
 def tokenise_manifests(manifests: Manifests, cache: TokenCache) -> TokenisedSplit:
+    """Tokenises a split's manifests on Ray Data, or takes their tables from the cache."""
     # Ray Data's own readers split on U+2028 and coerce types, so each task reads a byte range.
     chunks = manifests.chunks
     count = len(chunks)
-    dataset = ray.data.range(count, override_num_blocks=-(-count // max(1, min(count // TASKS, CHUNKS_PER_TASK))))
+    chunks_per_task = max(1, min(count // TASKS, CHUNKS_PER_TASK))
+    dataset = ray.data.range(count, override_num_blocks=math.ceil(count / chunks_per_task))
     dataset = dataset.map_batches(_tokenise, batch_size=None, fn_args=(ray.put((chunks, cache)),))
     return TokenisedSplit(dataset.materialize())
 
 
 def _tokenise(batch: dict[str, Any], work: "ray.ObjectRef[tuple[Sequence[Chunk], TokenCache]]") -> Iterator[pa.Table]:
+    """Yields the token table of each chunk in the batch, with a `refusal` column for any invalid row's error."""
     chunks, cache = ray.get(work)
     for index in batch["id"]:
-        # A refusal travels as data. Raised here, the fastest task's would win, not the first line's.
+        # An error is returned as data. If it were raised, the user would see the fastest task's, not the first line's.
         try:
             table, refusal = cache.table(chunks[index]), None
         except ManifestError as error:
@@ -77,26 +84,38 @@ def _tokenise(batch: dict[str, Any], work: "ray.ObjectRef[tuple[Sequence[Chunk],
 
 @dataclass(frozen=True)
 class PlanDataset:
-    """Delivers a plan's steps. All that is large stays in Ray's object store, and a task reads only its part."""
+    """Makes the Ray Data datasets that deliver a plan's steps to the workers.
+
+    The plan and the tokens stay in Ray's object store, and each task fetches only the tables that it needs.
+    """
 
     plan: "ray.ObjectRef[Plan]"
     tables: "ray.ObjectRef[TokenTables]"
     cache: "ray.ObjectRef[TeacherCache | None]"
-    orders: "dict[int, ray.ObjectRef[np.ndarray]]"  # by epoch; empty if a task can sort an epoch in no time
+    # Each epoch's shuffled order; empty if epochs are so small that each task shuffles them itself.
+    orders: "dict[int, ray.ObjectRef[np.ndarray]]"
     total_steps: int
     steps_per_epoch: int
     steps_per_task: int
 
     @staticmethod
     def of(plan: Plan, tables: TokenTables, cache: TeacherCache | None = None) -> "PlanDataset":
+        """Puts a plan, its split's token tables and any teacher cache into Ray's object store."""
         examples = EXAMPLES_PER_TASK
-        if cache and cache.parts:  # which works out the cache's layout here, once
+        if cache and cache.parts:  # reading `parts` works out the cache's layout once, before it is copied
             examples = min(CACHED_PER_TASK, CACHED_BYTES_PER_TASK * len(cache.examples) // cache.size)
         epochs = math.ceil(plan.total_steps / plan.steps_per_epoch) if plan.epoch_size > 4 * examples else 0
         index_type = np.min_scalar_type(len(plan.examples))
         orders = {epoch: ray.put(plan.order(epoch).astype(index_type)) for epoch in range(1, epochs + 1)}
-        steps = plan.total_steps, plan.steps_per_epoch, max(1, examples // plan.batch_size)
-        return PlanDataset(ray.put(plan), ray.put(tables), ray.put(cache), orders, *steps)
+        return PlanDataset(
+            plan=ray.put(plan),
+            tables=ray.put(tables),
+            cache=ray.put(cache),
+            orders=orders,
+            total_steps=plan.total_steps,
+            steps_per_epoch=plan.steps_per_epoch,
+            steps_per_task=max(1, examples // plan.batch_size),
+        )
 
     def dataset(self, rank: int, workers: int, first_step: int = 1) -> ray.data.Dataset:
         """Returns one worker's share of every step from `first_step` on, in order. Earlier steps are never read."""
@@ -109,10 +128,10 @@ class PlanDataset:
         return dataset
 
     def task(self, first: int, rank: int, workers: int) -> Callable[[], Iterator[pa.Table]]:
-        """Returns the function that gathers a worker's share of `steps_per_task` steps."""
+        """Returns a function that gathers worker `rank`'s share of `steps_per_task` steps, from step `first` on."""
         last = min(first + self.steps_per_task - 1, self.total_steps)
         epochs = range(math.ceil(first / self.steps_per_epoch), math.ceil(last / self.steps_per_epoch) + 1)
-        orders = {epoch: self.orders[epoch] for epoch in epochs if self.orders}
+        orders = {epoch: self.orders[epoch] for epoch in epochs} if self.orders else {}
         stored: list[Any] = [self.plan, self.tables, self.cache]
 
         def gather() -> Iterator[pa.Table]:
@@ -124,6 +143,8 @@ class PlanDataset:
 
 
 class _Shares(ray.data.Datasource):
+    """A Ray Data source with one read task for each of the given functions."""
+
     def __init__(self, readers: Sequence[Callable[[], Iterator[pa.Table]]]) -> None:
         super().__init__()
         self._readers = readers

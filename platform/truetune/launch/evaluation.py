@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 
 def has_gpus() -> bool:
+    """Returns whether the connected Ray cluster has a GPU."""
     return "GPU" in ray.cluster_resources()
 
 
@@ -36,12 +37,17 @@ def map_on_cluster(
     workers: int | None,
     display: Display,
 ) -> Iterator[T]:
-    """Yields what a method of `Evaluator` gives for each group of rows, in their order. Ray must be connected."""
-    on_gpu, groups = has_gpus(), [{"rows": pickle.dumps(group)} for group in rows]
-    cluster = size_workers(Cluster(workers=workers and min(workers, len(groups))), len(groups), lambda _: None)
+    """Calls a method of `Evaluator` on each group of rows, in Ray actors, and yields the results in order.
+
+    Ray must be connected. `workers` is the number of actors; None means as many as the cluster can keep busy.
+    """
+    on_gpu = has_gpus()
+    groups = [{"rows": pickle.dumps(group)} for group in rows]
+    asked_for = Cluster(workers=min(workers, len(groups)) if workers else workers)
+    cluster = size_workers(asked_for, packs_per_step=len(groups), warn=lambda _: None)
     wait_for_room(cluster, display)
     path = locate(candidate.name)
-    # Ray complains of an actor that may restart and has large arguments, as a tokenizer is.
+    # Passed by reference, since Ray warns about a restartable actor with large arguments, such as a tokenizer.
     stored = ray.put(candidate)
     warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # max_restarts has no other way in
     dataset = ray.data.from_items(groups, override_num_blocks=len(groups)).map_batches(
@@ -66,21 +72,27 @@ def map_on_cluster(
 
 
 class _Actor:
+    """A Ray Data actor that loads the model on first use, and calls one method of `Evaluator` on each batch."""
+
     def __init__(
         self, method: Callable[..., object], candidate: "ray.ObjectRef[Candidate]", name: str, on_gpu: bool
     ) -> None:
-        self._method, self._candidate, self._name, self._on_gpu = method, ray.get(candidate), name, on_gpu
+        self._method = method
+        self._candidate = ray.get(candidate)
+        self._name = name
+        self._on_gpu = on_gpu
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, list[bytes]]:
         try:
             return {
                 "outcome": [pickle.dumps(self._method(self._evaluator, pickle.loads(rows))) for rows in batch["rows"]]
             }
-        except TruetuneError as error:  # as data, it stays one message
+        except TruetuneError as error:  # returned rather than raised, so that Ray doesn't wrap it in a traceback
             return {"outcome": [pickle.dumps(error)]}
 
     @functools.cached_property
     def _evaluator(self) -> Evaluator:
+        """The evaluator. The model is found again by name, since the driver's folder may not be on this node."""
         asked = self._candidate.files
         with ExitStack() as copies:
             try:

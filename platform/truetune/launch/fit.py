@@ -22,18 +22,21 @@ from truetune.runs.failure import lasting_cause
 from truetune.runs.results.summary import Metrics
 from truetune.session.display import Display
 
-# Ray Train's list of checkpoints. It isn't written atomically, and it is refused once one is gone.
+# Ray Train's list of checkpoints. Ray doesn't write it atomically, and rejects it if a listed checkpoint has been
+# deleted, so it is removed before each start.
 SNAPSHOT = "checkpoint_manager_snapshot.json"
 CARRY_ON = "Run the same command again to carry on from the last checkpoint."
 
 
 class _SharedGpus(Backend):
+    """A Ray Train backend that does nothing but let the workers on a node see each other's GPUs."""
+
     share_cuda_visible_devices = True
 
 
 @dataclass
 class OwnProcessGroup(BackendConfig):
-    """Stands in for TorchConfig, and leaves torch.distributed to `process_group`."""
+    """Replaces Ray's TorchConfig, so that `worker/process_group.py` sets up torch.distributed instead of Ray."""
 
     backend: str = "own"
 
@@ -47,12 +50,13 @@ class ByRank(ray.train.DataConfig):
 
     def __init__(self, plan_datasets: dict[str, PlanDataset], coordinator: Any) -> None:
         super().__init__(datasets_to_split=[])
-        self._plan_datasets, self._coordinator = plan_datasets, coordinator
+        self._plan_datasets = plan_datasets
+        self._coordinator = coordinator
 
     def configure(
         self, datasets: dict[str, ray.data.Dataset], world_size: int, **_: Any
     ) -> list[dict[str, ray.data.DataIterator]]:
-        """Makes the workers' datasets, anew in each attempt, when the first of its workers asks for one."""
+        """Returns each worker's datasets. Ray calls it in each attempt, when a worker first asks for a dataset."""
         first = {"train": ray.get(self._coordinator.first_step.remote()), "val": 1, "start": 1}
         return [
             {name: self._plan_datasets[name].dataset(rank, world_size, first[name]).iterator() for name in datasets}
@@ -61,13 +65,13 @@ class ByRank(ray.train.DataConfig):
 
 
 def fit(config: WorkerConfig, plan_datasets: dict[str, PlanDataset], display: Display) -> list[Metrics]:
-    """Runs the workers, shows their progress, and has them save on Ctrl-C."""
+    """Calls `train` while showing the workers' progress. Ctrl-C makes them save a checkpoint and stop."""
     with display.following(config.session.folder), saving_on_signals(lambda: [config.coordinator], display.say):
         return train(config, plan_datasets)
 
 
 def train(config: WorkerConfig, plan_datasets: dict[str, PlanDataset]) -> list[Metrics]:
-    """Trains to the end or to a pause, through the loss of workers. Returns what the summary needs."""
+    """Trains to the end or to a sweep's pause, restarting lost workers. Returns the history of metrics."""
     folder = config.session.folder
     (folder.checkpoints / SNAPSHOT).unlink(missing_ok=True)
     trainer = _trainer(config, plan_datasets)
@@ -87,6 +91,7 @@ def train(config: WorkerConfig, plan_datasets: dict[str, PlanDataset]) -> list[M
 
 
 def _trainer(config: WorkerConfig, plan_datasets: dict[str, PlanDataset]) -> Any:
+    """Returns the TorchTrainer for a run."""
     from ray.train.torch import TorchTrainer
 
     private_part("ray.train.torch:TorchTrainer._register_sigint_handler")
@@ -121,6 +126,7 @@ def _trainer(config: WorkerConfig, plan_datasets: dict[str, PlanDataset]) -> Any
 
 
 def _work(arguments: dict[str, Any]) -> list[Metrics]:
+    """What TorchTrainer runs in each worker: imports the worker's code, and calls it."""
     gc.disable()  # the imports make many objects and no garbage
     from truetune.launch.worker.main import work
 

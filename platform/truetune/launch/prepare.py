@@ -30,7 +30,10 @@ class Prepared:
 
 
 def check_on_ray(inputs: Inputs, display: Display, runs: int = 1) -> tuple[PlannedRun, dict[Split, TokenisedSplit]]:
-    """Tokenises the data, makes the last checks and sizes the workers. `runs` sweep trials share the cluster."""
+    """Tokenises the data, makes the last checks and chooses the number of workers.
+
+    Returns the planned run, and each split's tokens. `runs` is the number of sweep trials that share the cluster.
+    """
     cache = TokenCache.of(inputs.model_info().tokenizer, inputs.job.data.cache)
     tokens = {}
     for split, manifests in inputs.manifests.items():
@@ -49,7 +52,7 @@ def check_on_ray(inputs: Inputs, display: Display, runs: int = 1) -> tuple[Plann
 def prepare(inputs: Inputs, display: Display, on_record: Callable[[], None], runs: int = 1) -> Prepared:
     """Tokenises the data, records the run and fills the teacher cache.
 
-    It calls `on_record` once the run is on record. `runs` is the number of sweep trials that share the cluster.
+    It calls `on_record` once run.json is written. `runs` is the number of sweep trials that share the cluster.
     """
     if on_existing_cluster():
         visibility.check_nodes(inputs)

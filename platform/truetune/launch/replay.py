@@ -19,8 +19,12 @@ from truetune.storage.location import copy_tree
 
 
 def replay(folder: RunFolder, after_step: int, workers: int | None, display: Display) -> Finding:
-    """Retrains from the checkpoint of `after_step` (0 is the start), without MLflow. Returns the files that differ."""
-    record, scratch = finished_record(folder), RunFolder(folder.scratch("replay"))
+    """Trains the run again from the checkpoint of `after_step`, and returns a finding with the files that differ.
+
+    Step 0 is the start of the run. The replay is not logged to MLflow.
+    """
+    record = finished_record(folder)
+    scratch = RunFolder(folder.scratch("replay"))
     refuse_departed(folder, record, "Run that program again with another output, or leave out --replay.")
     checkpoints = Checkpoints(folder, record.run_id)
     if after_step and after_step not in checkpoints.steps():
@@ -32,7 +36,7 @@ def replay(folder: RunFolder, after_step: int, workers: int | None, display: Dis
         scratch.path.remove_tree()
         try:
             write_record(scratch, record, outputs={})  # so that the workers take the recorded kernels
-            # Under train.keep: best, the run may have to go back to an earlier one.
+            # Under train.keep: best, the run may end by going back to an earlier checkpoint, so those are copied too.
             for step in checkpoints.steps():
                 if step == after_step or (step < after_step and job.train.keep == "best"):
                     copy_tree(checkpoints.path(step), Checkpoints(scratch, checkpoints.run_id).path(step))
@@ -42,12 +46,13 @@ def replay(folder: RunFolder, after_step: int, workers: int | None, display: Dis
             return Finding("replay", subject, [str(error)])
         finally:
             scratch.path.remove_tree()
-    # An adapter is all that was trained. Another release may round its merge otherwise.
-    has_other_merge = job.lora and record.versions["truetune"] != __version__
+    compared = dict(record.outputs)
+    if job.lora and record.versions["truetune"] != __version__:
+        compared.pop("model", None)  # only the adapter was trained, and another release may round the merge differently
     faults = [
         f"{part}/{name} differs"
-        for part, files in record.outputs.items()
-        for name, sha256 in (() if part == "model" and has_other_merge else files.items())
+        for part, files in compared.items()
+        for name, sha256 in files.items()
         if name.endswith(".safetensors") and replayed[part].get(name) != sha256
     ]
     if faults and not job.train.exact:

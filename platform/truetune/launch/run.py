@@ -17,13 +17,14 @@ from truetune.tracking.sync import tracked
 
 
 def run_job(job: Job, job_path: Path, display: Display, memo: Memo | None = None) -> dict[str, Any]:
-    """Runs a job to its end, from wherever an earlier command left it, and returns its summary."""
+    """Runs a job to its end, resuming any earlier run in its output folder, and returns its summary."""
     job, uri = with_store(job)
     inputs = check_inputs(job, job_path, memo)
     folder = inputs.folder
     with folder.lock(), translate_errors(folder), ExitStack() as until_the_end:
 
         def track() -> None:
+            """Starts to send the run to MLflow, and to record any failure, until `run_job` returns."""
             until_the_end.enter_context(tracked(folder, uri, display.warn))
             until_the_end.enter_context(failure_recorded(folder))
 
@@ -37,7 +38,7 @@ def run_job(job: Job, job_path: Path, display: Display, memo: Memo | None = None
 
 
 def make_model(inputs: Inputs, display: Display, on_record: Callable[[], None] = lambda: None) -> None:
-    """Prepares, trains and merges. Calls `on_record` once every check has passed and the run is on record."""
+    """Prepares, trains and merges. Calls `on_record` once every check has passed and run.json is written."""
     with ray_cluster(inputs.job.cluster, meanwhile=inputs.model_info):
         # These import Ray, which a refusal or a finished run shouldn't wait for.
         from truetune.launch.cluster.capacity import wait_for_room

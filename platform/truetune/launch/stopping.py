@@ -16,11 +16,13 @@ ANSWER_WITHIN_S = 5.0
 def saving_on_signals(
     coordinators: Callable[[], Iterable[Any]], say: Callable[[str], None]
 ) -> Iterator[threading.Event]:
-    """Turns a signal into a request that the workers save and raise Stopped. If none is training, it interrupts.
+    """During the block, turns SIGINT and SIGTERM into a request that the workers save a checkpoint and stop.
 
-    `coordinators` gives those of the runs that are under way. It yields an event that a signal sets.
+    If no workers are training, the signal raises KeyboardInterrupt instead. `coordinators` returns the coordinator of
+    each run that is under way. The event that is yielded is set once a signal has arrived.
     """
-    asked, ended = threading.Event(), threading.Event()
+    asked = threading.Event()
+    ended = threading.Event()
 
     def on_signal(number: int, _frame: object) -> None:
         if not asked.is_set():
@@ -44,5 +46,5 @@ def saving_on_signals(
         ended.set()
         for number, handler in before.items():
             signal.signal(number, handler)
-    if asked.is_set():  # the last step came first
+    if asked.is_set():  # training finished before the workers saw the request
         raise KeyboardInterrupt

@@ -29,8 +29,13 @@ from truetune.tracking.sync import tracked
 def run_sweep(
     grid: Sequence[Trial], name: str, job_path: Path, halving: bool, publishes_all: bool, display: Display
 ) -> dict[str, Any]:
-    """Runs a sweep to its end, from wherever an earlier command left it. Returns what sweep.json holds."""
-    folder, (job, uri) = RunFolder(sweeps.folder_of(grid[0]).path.parent.parent), with_store(grid[0].job)
+    """Runs a sweep to its end, resuming whatever an earlier command began. Returns the content of sweep.json.
+
+    With `halving`, the worse half of the settings is stopped after each round. With `publishes_all`, every finished
+    trial's model is merged and logged, and not only the winner's.
+    """
+    folder = RunFolder(sweeps.folder_of(grid[0]).path.parent.parent)
+    job, uri = with_store(grid[0].job)
     folder.path.check_writable("output")
     memo = Memo()
     inputs_of = partial(trial_inputs, job_path=job_path, memo=memo)
@@ -56,18 +61,24 @@ def run_sweep(
 
 
 def _write(sweep: Sweep, ranking: Ranking, standings: dict[int, Standing], winner: int | None) -> dict[str, Any]:
+    """Writes sweep.json, and returns its content."""
     of_settings = ranking.report(standings)
     return sweeps.write_sweep(sweep.folder.path, sweep.entry["id"], sweep.trials, standings, winner, of_settings)
 
 
 def _train_in_rounds(sweep: Sweep, ranking: Ranking, last_winner: int | None, halving: bool) -> dict[int, Standing]:
-    """Returns how each trial ended. A round waits for all of its trials, so that timing decides nothing."""
+    """Trains the trials round by round, and returns each trial's final standing by its number.
+
+    A setting is a group of trials that differ only in their seed. A round waits for all of its trials before any
+    setting is dropped, so that timing can't change the winner.
+    """
     trials = sweep.trials
     standings = {number: sweeps.standing(trial) for number, trial in enumerate(trials) if trial.is_earlier}
     with ExitStack() as stack:
 
         @cache
-        def start_ray() -> int:  # a finished sweep needs none
+        def start_ray() -> int:
+            """Starts Ray on first use, since a finished sweep needs none. Returns how many trials fit at once."""
             largest = max((trials[number].job.cluster for number in sweep.grid), key=_cpus)
             stack.enter_context(ray_cluster(largest, meanwhile=sweep.inputs(0).model_info))
             return _check_on_ray(sweep)
@@ -91,7 +102,7 @@ def _train_in_rounds(sweep: Sweep, ranking: Ranking, last_winner: int | None, ha
             alive = sweeps.survivors(play(alive, share), share, ranking.criterion)
         ended = {number: sweeps.standing(trial) for number, trial in enumerate(trials)}
         standings.update({number: each for number, each in ended.items() if each.state != WAITING})
-        # If the grid's last settings diverged, in any seed, its next best takes their place.
+        # If the best setting isn't finished, as when those of the last round diverged, train it to the end.
         while order := [setting for setting in ranking.best_first(standings) if setting in asked_for]:
             if ranking.standing(order[0], standings).state == FINISHED:
                 break
@@ -104,12 +115,13 @@ def _cpus(cluster: Cluster) -> int:
 
 
 def _check_on_ray(sweep: Sweep) -> int:
-    """Makes the checks that need the tokens, for every trial. Returns how many can train side by side."""
+    """Makes the checks that need the tokens, for every trial. Returns how many trials can train at once."""
     from truetune.launch.cluster import capacity
     from truetune.launch.prepare import check_on_ray
 
     numbers = sweep.grid
-    at_once, has_room = len(numbers), set[str]()
+    at_once = len(numbers)
+    has_room: set[str] = set()  # the `cluster` sections that the cluster is known to have room for
     for number in numbers:
         inputs = sweep.inputs(number)
         with blaming(sweep.trials[number]):
@@ -123,14 +135,17 @@ def _check_on_ray(sweep: Sweep) -> int:
 
 
 def _publish(sweep: Sweep, chosen: list[int], finished: dict[int, Standing], uri: str) -> None:
-    """Merges, logs and registers the chosen trials, the best last, and sends MLflow any other that it missed."""
+    """Merges, logs and registers the chosen trials' models. Sends MLflow any other finished trial that it lacks.
+
+    `chosen` has the best trial first. That one is published last, so that it becomes the newest registered version.
+    """
     for number in finished.keys() - chosen:
         folder = sweeps.folder_of(sweep.trials[number])
         if not read_json(folder.summary)["mlflow_run_id"]:
             with folder.lock():
                 record_tracking(sweep.inputs(number))
                 with tracked(folder, uri, sweep.display.warn):
-                    pass
+                    pass  # leaving the block sends the run
     for number in reversed(chosen):
         sweep.display.say(f"{sweep.trials[number].label}: merging and logging its model.")
         run_job(sweep.trials[number].job, sweep.job_path, sweep.display.warnings_only(), sweep.memo)

@@ -14,10 +14,12 @@ from truetune.session.driver import with_store
 
 @dataclass(frozen=True)
 class Sweep:
-    trials: Sequence[Trial]  # the grid's, and then any others that earlier commands ran to their end
+    """A sweep that is under way. A trial's number is its index in `trials`."""
+
+    trials: Sequence[Trial]  # the grid's trials, and then any others that earlier commands finished
     job_path: Path
     folder: RunFolder  # the job's output, which may hold a run too
-    entry: dict[str, str]  # its id and its name, for its trials' records
+    entry: dict[str, str]  # the sweep's id and name, for its trials' records
     display: Display
     memo: Memo
 
@@ -27,6 +29,7 @@ class Sweep:
         return [number for number, trial in enumerate(self.trials) if not trial.is_earlier]
 
     def inputs(self, number: int) -> Inputs:
+        """Returns the checked inputs of the trial with this number."""
         return trial_inputs(self.trials[number], self.job_path, self.memo)
 
 

@@ -1,4 +1,4 @@
-"""The Ray Data stage that runs a teacher once. It checks the parts that are there, and makes the rest."""
+"""The Ray Data stage that fills the teacher's top-k cache. It checks the existing parts, and computes the rest."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -30,20 +30,23 @@ def fill_caches(
     plan_datasets: Mapping[str, PlanDataset],
     display: Display,
 ) -> list[Environment]:
-    """Makes the parts that are missing, and returns the different environments that all were computed in."""
+    """Computes the cache parts that are missing. Returns each distinct environment that any part was computed in."""
     for cache in caches.values():
         usage.use(cache.folder)
     parts = [(split, part) for split, cache in caches.items() for part in cache.parts]
     display.say(f"Teacher cache: {len(parts)} parts in {caches['train'].root}.")
-    environments, made = set(), 0
+    environments = set()
+    made = 0
     for done, outcome in enumerate(_outcomes(config, plan_datasets, parts), 1):
         if "error" in outcome:
-            raise (InputError if outcome["is_input"] else TruetuneError)(outcome["error"])
+            kind = InputError if outcome["is_input"] else TruetuneError
+            raise kind(outcome["error"])
         environments.add(json.dumps(outcome["environment"], sort_keys=True))
         made += outcome["made"]
         for message in outcome["warnings"]:
             display.warn(message)
-        if outcome["made"] and done < len(parts) and done * 10 // len(parts) > (done - 1) * 10 // len(parts):
+        passes_a_tenth = done * 10 // len(parts) > (done - 1) * 10 // len(parts)
+        if outcome["made"] and done < len(parts) and passes_a_tenth:
             display.say(f"Teacher cache: {done}/{len(parts)}")
     display.say(f"Teacher cache: {made} parts made, {len(parts) - made} reused.")
     return [json.loads(each) for each in sorted(environments)]
@@ -52,7 +55,7 @@ def fill_caches(
 def _outcomes(
     config: WorkerConfig, plan_datasets: Mapping[str, PlanDataset], parts: list[tuple[Split, int]]
 ) -> Iterator[dict[str, Any]]:
-    """Yields each part's outcome as it is done. There is a task for each worker, with a worker's resources."""
+    """Fills the parts in Ray Data tasks, one for each worker, and yields each part's outcome as soon as it is done."""
     cluster = config.session.cluster
     count = min(cluster.most_workers, len(parts))
     dataset = ray.data.from_items([{"share": share} for share in range(count)], override_num_blocks=count)
@@ -78,13 +81,14 @@ def _outcomes(
 def _work(
     batch: dict[str, Any], config: WorkerConfig, plan_datasets: Mapping[str, PlanDataset], shares: list[Any]
 ) -> Iterator[dict[str, list[str]]]:
+    """What a Ray Data task runs: fills its share of the parts, and yields each one's outcome as JSON."""
     for share in batch["share"].tolist():
         task = _Task(config, ray.get(config.coordinator.count.remote(f"teacher {share}")))
         for split, part in shares[share]:
             try:
                 with translate_errors(config.session.folder):
                     outcome = task.fill(plan_datasets[split], part)
-            except TruetuneError as error:  # as data, it stays one message
+            except TruetuneError as error:  # returned rather than raised, so that Ray doesn't wrap it in a traceback
                 outcome = {"error": str(error), "is_input": isinstance(error, InputError)}
             yield {"outcome": [json.dumps(outcome)]}
 
@@ -93,12 +97,14 @@ class _Task:
     """Fills one share of the parts, in a process of its own."""
 
     def __init__(self, config: WorkerConfig, attempt: int) -> None:
-        """`attempt` counts how often Ray Data has started this share, which it would do for ever."""
-        self._restarts, self._attempt = config.session.cluster.max_restarts, attempt
+        """`attempt` is how many times Ray Data has started this share. Ray Data itself would retry without limit."""
+        self._restarts = config.session.cluster.max_restarts
+        self._attempt = attempt
         self._warnings: list[str] = []
         self._teacher = TeacherRunner(config.session, this_node(), self._warnings.append)
 
     def fill(self, plan_dataset: PlanDataset, part: int) -> dict[str, Any]:
+        """Checks one part of the cache, computes it if need be, and returns the outcome for the driver."""
         cache, tables = ray.get([plan_dataset.cache, plan_dataset.tables])
         environment, made = cache.fill(part, tables, self._compute)
         return {"environment": environment, "made": made, "warnings": self._warnings}

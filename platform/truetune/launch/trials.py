@@ -43,17 +43,23 @@ PROGRESS_EVERY_S = 30
 
 
 class Mailbox:
+    """A Ray actor with a slot for each trial. The driver leaves the work there, and the trial leaves its outcome."""
+
     def __init__(self) -> None:
         self._items: dict[int, Any] = {}
 
     def swap(self, number: int, item: Any = None) -> Any:
-        """Leaves an item for a trial, and returns the one that was there."""
-        earlier, self._items[number] = self._items.get(number), item
+        """Puts `item` in the trial's slot, and returns what was there."""
+        earlier = self._items.get(number)
+        self._items[number] = item
         return earlier
 
 
 def _train(config: dict[str, int], mailbox: Any, environment: dict[str, str]) -> None:
-    """What Tune runs for a trial. An error travels as data, so that it stays one message."""
+    """What Tune runs for a trial: takes its work from the mailbox, trains, and leaves the history or the error.
+
+    An error is left rather than raised, so that Ray doesn't wrap it in a traceback.
+    """
     os.environ.update(environment)
     if work := ray.get(mailbox.swap.remote(config["number"])):
         try:
@@ -72,19 +78,28 @@ class _Running:
 
 
 class Round(tune.Callback):
-    """Trains some trials to a share of their steps."""
+    """Trains some trials to a `share` of their steps, `at_once` at a time.
+
+    It is also the Tune callback that prepares each run on the driver as its trial starts, and finishes it afterwards.
+    """
 
     def __init__(self, sweep: Sweep, numbers: list[int], share: float, at_once: int) -> None:
-        self._sweep, self._numbers, self._share, self._at_once = sweep, numbers, share, min(at_once, len(numbers))
-        self._mailbox, self._stopping = on_this_node(Mailbox), threading.Event()
+        self._sweep = sweep
+        self._numbers = numbers
+        self._share = share
+        self._at_once = min(at_once, len(numbers))
+        self._mailbox = on_this_node(Mailbox)
+        self._stopping = threading.Event()
         self._running: dict[int, _Running] = {}
         self._failures: dict[int, Standing] = {}
 
     def run(self) -> dict[int, Standing]:
+        """Runs the round, and returns each trial's standing by its number."""
         os.environ.update(ENVIRONMENT)
         of_train = {name: value for name, value in os.environ.items() if name.startswith("RAY_TRAIN_")}
         trainable = tune.with_parameters(_train, mailbox=self._mailbox, environment=of_train)
-        here = {f"node:{ray.util.get_node_ip_address()}": 0.001}  # and no CPU, which the workers need
+        # On the driver's node, and with no CPU: the workers need those.
+        here = {f"node:{ray.util.get_node_ip_address()}": 0.001}
         with ExitStack() as stack:
             stack.push(self._abandon)
             self._stopping = stack.enter_context(saving_on_signals(self._coordinators, self._sweep.display.say))
@@ -99,16 +114,18 @@ class Round(tune.Callback):
         return {number: self._standing(number) for number in self._numbers}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {}  # Tune saves its callbacks for a restore of its own, and a sweep resumes from its run folders
+        return {}  # Tune pickles its callbacks for its own restore, which a sweep never uses
 
     def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **_: Any) -> None:
+        """Prepares the trial's run, and leaves its work in the mailbox."""
         number = trial.config["number"]
         if self._stopping.is_set():
             return
         try:
             self._running[number] = running = self._start(number)
         except TruetuneError as error:
-            return self._fail(number, error)
+            self._fail(number, error)
+            return
         if self._stopping.is_set():
             running.prepared.config.coordinator.stop.remote()
         steps = running.prepared.planned.data.training.total_steps
@@ -119,12 +136,17 @@ class Round(tune.Callback):
         self._end(trial.config["number"], None)
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **_: Any) -> None:
-        cause = first_line(getattr(error := trial.get_error(), "cause", error))
+        error = trial.get_error()
+        cause = first_line(getattr(error, "cause", error))
         self._end(trial.config["number"], TruetuneError(f"Ray Tune lost the trial ({cause})."))
 
     def _start(self, number: int) -> _Running:
-        sweep, inputs, display = self._sweep, self._sweep.inputs(number), self._display(number)
-        folder, trial = inputs.folder, sweep.trials[number]
+        """Locks a trial's folder, prepares its run and starts to track it. `_end` undoes the locking and tracking."""
+        sweep = self._sweep
+        inputs = sweep.inputs(number)
+        display = self._display(number)
+        folder = inputs.folder
+        trial = sweep.trials[number]
         with ExitStack() as stack:
             stack.enter_context(folder.lock())
 
@@ -138,42 +160,57 @@ class Round(tune.Callback):
             stack.enter_context(display.following(folder))
             return _Running(prepared, stack.pop_all())
 
-    def _end(self, number: int, outcome: Any) -> None:
-        if not (running := self._running.pop(number, None)):
-            return self._fail(number, outcome) if outcome else None
-        left, folder = ray.get(self._mailbox.swap.remote(number)), running.prepared.planned.inputs.folder
-        outcome = outcome or left
+    def _end(self, number: int, lost: TruetuneError | None) -> None:
+        """Records how a trial has ended: finished, paused, stopped or failed. `lost` is an error of Tune's, if any."""
+        running = self._running.pop(number, None)
+        if not running:
+            if lost:
+                self._fail(number, lost)
+            return
+        from_trial = ray.get(self._mailbox.swap.remote(number))
+        outcome = lost or from_trial  # an error, or the history of metrics
+        planned = running.prepared.planned
         try:
             with running.until_the_end:
                 if isinstance(outcome, BadNumbers):
-                    note_trial(folder, diverged=str(outcome))
+                    note_trial(planned.inputs.folder, diverged=str(outcome))
                 if isinstance(outcome, Exception):
                     raise outcome
                 if outcome[-1].pop("paused", None):
-                    pauses = notes.pauses if (notes := read_record(folder).sweep) else {}
-                    step, steps = outcome[-1]["step"], running.prepared.planned.data.training.total_steps
-                    share = step / steps if step > math.ceil(steps * self._share) else self._share
-                    note_trial(folder, pauses=pauses | {str(self._share): outcome[-1] | {"share": share}})
+                    self._note_pause(running.prepared, outcome[-1])
                 else:
                     display = self._sweep.display.warnings_only(f"{self._sweep.trials[number].label}: ")
-                    finish_run(running.prepared.planned, outcome, display)
+                    finish_run(planned, outcome, display)
         except Stopped:
             return
         except TruetuneError as error:
-            return self._fail(number, error)
+            self._fail(number, error)
+            return
         finally:
             ray.kill(running.prepared.config.coordinator)
         if (found := self._standing(number)).score is not None:
-            metric = Criterion.of(running.prepared.planned.job).metric
+            metric = Criterion.of(planned.job).metric
             self._sweep.display.say(
                 f"{self._sweep.trials[number].label}: {metric} {found.score:.4f} at step {found.step}"
             )
+
+    def _note_pause(self, prepared: Prepared, validation: dict[str, float]) -> None:
+        """Adds the validation at which a trial has paused in this round to the trial's record."""
+        folder = prepared.planned.inputs.folder
+        notes = read_record(folder).sweep
+        pauses = notes.pauses if notes else {}
+        steps = prepared.planned.data.training.total_steps
+        share = self._share
+        if validation["step"] > math.ceil(steps * share):  # an earlier command had taken the trial further
+            share = validation["step"] / steps
+        note_trial(folder, pauses=pauses | {str(self._share): validation | {"share": share}})
 
     def _fail(self, number: int, error: Exception) -> None:
         self._failures[number] = Standing(FAILED, cause=str(error))
         self._sweep.display.warn(f"{self._sweep.trials[number].label} has {self._standing(number).state}: {error}")
 
     def _standing(self, number: int) -> Standing:
+        """Returns the standing that a trial's folder shows, or else its failure in this round."""
         found = sweeps.standing(self._sweep.trials[number], self._share)
         return self._failures.get(number, found) if found.state == WAITING else found
 
@@ -187,8 +224,11 @@ class Round(tune.Callback):
                 running.until_the_end.__exit__(*error)
 
     def _display(self, number: int) -> Display:
-        """Returns a display for one of several runs: its warnings, and now and then its step."""
-        shared, label, shown_at, steps = self._sweep.display, self._sweep.trials[number].label, time.monotonic(), 0
+        """Returns a display for one trial, which shows its warnings and messages, and its step now and then."""
+        shared = self._sweep.display
+        label = self._sweep.trials[number].label
+        shown_at = time.monotonic()
+        steps = 0
 
         def show(event: Event) -> None:
             nonlocal shown_at, steps
@@ -201,6 +241,6 @@ class Round(tune.Callback):
                     name = self._sweep.trials[number].job.method.headline
                     shared.say(f"{label}: step {data['step']}/{steps}, {name} {data[name]:.4f}")
             elif event.event_type in ("warning", "state_change"):
-                shared.show(event)  # which shows what all trials say just once
+                shared.show(event)  # it shows a message only once, however many trials send it
 
         return Display(show)

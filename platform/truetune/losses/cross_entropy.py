@@ -5,7 +5,10 @@ from truetune.model.forward.contract import ForwardOutput
 
 
 class CrossEntropy(Objective):
-    chunk_scale = 3  # it works in place, so it has room for larger chunks, each of which reads the whole head
+    """The objective of supervised fine-tuning. It is the default, for a job with no objective section."""
+
+    # The loss works in place, which leaves room for larger chunks, and so the head's matrix is read less often.
+    chunk_scale = 3
     is_one_kernel = True
 
     def loss_and_backward(self, output: ForwardOutput, prepared: object) -> LossOutput:

@@ -20,8 +20,10 @@ from truetune.losses.on_policy import OnPolicy, Rollout, answered, logprob_gaps,
 from truetune.model.forward.contract import ForwardOutput
 from truetune.model.sampling.contract import Answer
 
-EPSILON = 1e-4  # added to a group's deviation
-FLAT_STEPS, FLAT_GROUPS = 20, 160  # a run stops once so many steps in a row, and so many groups, were all flat
+EPSILON = 1e-4  # added to a group's standard deviation, to avoid dividing by almost zero
+# A run stops once at least FLAT_STEPS steps in a row, with at least FLAT_GROUPS groups among them, were all flat.
+FLAT_STEPS = 20
+FLAT_GROUPS = 160
 NO_SIGNAL = (
     "every answer to a prompt got the same reward, so there was nothing to learn from. If that reward is high, use "
     "harder prompts. If it is low, fine-tune the model first, add a reward that gives partial credit, or raise "
@@ -30,7 +32,7 @@ NO_SIGNAL = (
 
 
 class FlatGroups(StopRule):
-    """Ends a run whose groups stay flat: all the answers to a prompt get the same reward."""
+    """Ends a run whose groups stay flat. A group is flat if all the answers to its prompt get the same reward."""
 
     def is_idle(self, metrics: Mapping[str, float]) -> bool:
         return metrics["flat_groups"] == 1
@@ -52,10 +54,10 @@ class FlatGroups(StopRule):
 
 
 class GrpoLoss(OnPolicy):
-    """The GRPO objective.
+    """The GRPO objective: samples a group of answers to each prompt, and weights each by its advantage.
 
-    Only answers with an advantage are run again, so a flat group, whose rewards are all equal, costs nothing more.
-    A validation samples one answer to each prompt, and its loss is minus their mean reward.
+    An answer whose advantage is zero has no gradient, so it gets no forward or backward pass. A validation samples one
+    answer to each prompt, and its loss is minus their mean reward.
     """
 
     metrics = ("logprob_gap",)
@@ -63,18 +65,25 @@ class GrpoLoss(OnPolicy):
     chunk_scale = 3
 
     def rollout(self, step: Step, is_training: bool) -> Step:
-        count, learn = (self.settings.group_size, _group) if is_training else (1, _validated)
-        return self.sample_step(step, is_training, count, self.settings.temperature, learn)
+        temperature = self.settings.temperature
+        if is_training:
+            return self.sample_step(step, is_training, self.settings.group_size, temperature, _training_rollout)
+        return self.sample_step(step, is_training, 1, temperature, _validation_rollout)
 
     def start_step(self, step: Step) -> None:
-        self._share_run = step.supervised / step.measured["answer_length"][0]  # the trainer divides by those it runs
+        # The loss is a mean over all sampled tokens, but the trainer divides only by the tokens that it runs.
+        # Multiplying each weight by the share of tokens that are run corrects that.
+        sampled_tokens, _ = step.measured["answer_length"]
+        self._share_run = step.supervised / sampled_tokens
 
     def loss_and_backward(self, output: ForwardOutput, examples: Sequence[Example]) -> LossOutput:
-        temperature, counts = self.settings.temperature, [len(each.targets) for each in examples]
+        temperature = self.settings.temperature
+        counts = [len(each.targets) for each in examples]
         by_token = np.repeat([self._share_run * each.loss_inputs["weight"] for each in examples], counts)
         weights = to_device(by_token.astype(np.float32), output.targets.device)
 
         def chunk_loss(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+            """Returns a chunk's cross-entropy and hits, and overwrites `logits` with the weighted gradient."""
             found = output.cross_entropy_in_place(logits.div_(temperature), rows)
             logits.mul_(weights[rows, None] / temperature)
             return found
@@ -84,24 +93,30 @@ class GrpoLoss(OnPolicy):
 
 
 def advantages(rewards: Sequence[float | None]) -> list[float]:
-    """Returns each reward less the group's mean, over the group's deviation. An answer with no reward has none."""
+    """Returns the advantage of each answer in a group: (reward - mean) / standard deviation.
+
+    An answer whose reward is None is left out of the mean and the deviation, and its advantage is 0.
+    """
     given = [reward for reward in rewards if reward is not None]
     if len(set(given)) < 2:
         return [0.0] * len(rewards)
-    mean, deviation = np.mean(given), np.std(given, ddof=1) + EPSILON
+    mean = np.mean(given)
+    deviation = np.std(given, ddof=1) + EPSILON
     return [0.0 if reward is None else float((reward - mean) / deviation) for reward in rewards]
 
 
-def _group(prompt: Example, answers: list[Answer], scored: list[dict[str, Any]]) -> Rollout:
+def _training_rollout(prompt: Example, answers: list[Answer], scored: list[dict[str, Any]]) -> Rollout:
+    """Turns one prompt's scored answers into training examples, each weighted by its advantage."""
     rewards, measured = _rewards(scored)
-    gains, distinct = advantages(rewards), dict[tuple[int, ...], Example]()
-    for answer, gain in zip(answers, gains, strict=True):  # equal answers are run once
-        earlier = distinct.get(tuple(answer.tokens))
-        distinct[tuple(answer.tokens)] = answered(
-            prompt, answer, gain + (earlier.loss_inputs["weight"] if earlier else 0)
-        )
-    # In sorted order, neighbours share the longest openings.
-    kept = [distinct[tokens] for tokens in sorted(distinct) if distinct[tokens].loss_inputs["weight"]]
+    gains = advantages(rewards)
+    weights: dict[tuple[int, ...], float] = {}  # equal answers are run once, with the sum of their advantages
+    distinct: dict[tuple[int, ...], Answer] = {}
+    for answer, gain in zip(answers, gains, strict=True):
+        tokens = tuple(answer.tokens)
+        weights[tokens] = gain + weights.get(tokens, 0)
+        distinct[tokens] = answer
+    # Sorting puts answers that begin alike next to each other, so that their common prefix is computed once.
+    kept = [answered(prompt, distinct[tokens], weights[tokens]) for tokens in sorted(distinct) if weights[tokens]]
     shown = [
         {name: row[name] for name in ("prompt", "answer", "reference")}
         | {"reward": reward, "advantage": gain}
@@ -110,17 +125,21 @@ def _group(prompt: Example, answers: list[Answer], scored: list[dict[str, Any]])
         | {"id": row["id"]}
         for row, reward, gain in zip(scored, rewards, gains, strict=True)
     ]
-    examples = [replace(each, shares_prompt=bool(n)) for n, each in enumerate(kept)]
+    examples = [replace(each, shares_prompt=position > 0) for position, each in enumerate(kept)]
     return Rollout(examples, measured | {"flat_groups": total([not any(gains)])}, shown)
 
 
-def _validated(prompt: Example, answers: list[Answer], scored: list[dict[str, Any]]) -> Rollout:
+def _validation_rollout(prompt: Example, answers: list[Answer], scored: list[dict[str, Any]]) -> Rollout:
+    """Returns one prompt's validation metrics. Its loss is minus the reward, so there is no example to run."""
     rewards, measured = _rewards(scored)
     return Rollout([], measured | {"loss": total(0 - reward for reward in rewards if reward is not None)}, [])
 
 
 def _rewards(scored: list[dict[str, Any]]) -> tuple[list[float | None], dict[str, tuple[float, int]]]:
-    """Returns each answer's sum of scores, and their totals. As in TRL, a scorer that gives None doesn't count."""
+    """Returns each answer's reward, which is the sum of its scores, and the rewards' metrics.
+
+    As in TRL, a score of None doesn't count. An answer whose scores are all None has the reward None.
+    """
     given = [{name: score for name, score in row["scores"].items() if score is not None} for row in scored]
     each = {f"rewards/{name}": total(row[name] for row in given if name in row) for name in scored[0]["scores"]}
     rewards = [math.fsum(row.values()) if row else None for row in given]

@@ -24,7 +24,10 @@ from truetune.model.weights.loading import LoadedModel
 
 @dataclass(frozen=True)
 class LossOutput:
-    """An objective's results for some examples, with an entry for each of the N things that its `divisor` counts."""
+    """An objective's losses and metrics for some examples.
+
+    N counts what the objective's `divisor` counts: supervised tokens by default, or pairs in preference tuning.
+    """
 
     losses: Tensor  # [N]
     correct: Tensor  # [N], booleans whose mean is the accuracy
@@ -34,11 +37,13 @@ class LossOutput:
     def join(parts: list["LossOutput"]) -> "LossOutput":
         """Concatenates the results of several micro-batches."""
         metrics = {name: torch.cat([part.metrics[name] for part in parts]) for name in parts[0].metrics}
-        losses, correct = torch.cat([part.losses for part in parts]), torch.cat([part.correct for part in parts])
+        losses = torch.cat([part.losses for part in parts])
+        correct = torch.cat([part.correct for part in parts])
         return LossOutput(losses, correct, metrics)
 
     @property
     def tensors(self) -> list[Tensor]:
+        """The losses, the hits and then each metric, so that all can be copied from the device together."""
         return [self.losses, self.correct, *self.metrics.values()]
 
     def with_tensors(self, tensors: Iterator[Tensor]) -> "LossOutput":
@@ -47,7 +52,10 @@ class LossOutput:
 
 
 class StopRule(ABC):
-    """Ends a run that has nothing left to learn from. The loop counts the idle steps in a row, across resumes too."""
+    """Ends a run that has nothing left to learn from.
+
+    A step is idle if it taught the model nothing. The loop counts consecutive idle steps, across resumes too.
+    """
 
     @abstractmethod
     def is_idle(self, metrics: Mapping[str, float]) -> bool:
@@ -55,11 +63,11 @@ class StopRule(ABC):
 
     @abstractmethod
     def is_met(self, idle_steps: int, batch_size: int) -> bool:
-        """Returns whether the run should end after so many idle steps in a row."""
+        """Returns whether the run should end after `idle_steps` idle steps in a row."""
 
     @abstractmethod
     def failure(self, steps: int) -> str:
-        """Returns the error of a run that has met the rule with no step but idle ones."""
+        """Returns the error message for a run that the rule ended, and whose `steps` steps were all idle."""
 
     @abstractmethod
     def warning(self, idle_steps: int, steps: int) -> str:
@@ -68,24 +76,30 @@ class StopRule(ABC):
 
 @dataclass
 class Objective(ABC):
-    """The trainer splits a pack by `micro_batches`, and on each calls `prepare`, `run` and `loss_and_backward`."""
+    """What a model is trained to minimise. A subclass has to define only `loss_and_backward`.
 
-    settings: Any  # its section of the job
-    model: LoadedModel  # the one in training, with its forward pass
-    forward: Forward
+    For each step the trainer calls `rollout`, `divisor` and `start_step`. It then splits each pack with
+    `micro_batches`, and calls `prepare`, `run` and `loss_and_backward` on each micro-batch.
+    """
+
+    settings: Any  # the objective's section of the job
+    model: LoadedModel  # the model in training
+    forward: Forward  # that model's forward pass
     load_teacher: Callable[[], Teacher] | None = None  # for a job that has one
     sampling: Sampling | None = None  # for a job whose model writes its own answers
-    functions: Mapping[str, UserFunction] = field(default_factory=dict)  # those that its `Method` names
+    # The user's functions that the objective's `Method` names.
+    functions: Mapping[str, UserFunction] = field(default_factory=dict)
 
     # A subclass may change these.
     metrics = tuple[str, ...]()  # the names in `LossOutput.metrics`; if `ce_loss` is one, perplexity is taken from it
-    validation_metric = "loss"  # the one that is reported as `val_loss`
-    filler = (Example("", np.array([0, 0]), np.array([False, True])),)  # a dummy micro-batch for an idle sharded worker
+    validation_metric = "loss"  # the metric that is reported as `val_loss`
+    # A dummy micro-batch, which a sharded worker runs while the others still have real ones.
+    filler = (Example("", np.array([0, 0]), np.array([False, True])),)
     stop_rule: ClassVar[StopRule | None] = None
 
     # These three go into the memory estimate.
-    chunk_scale = 1  # the head runs on chunks of so many times CHUNK_LOGITS logits
-    logit_copies = 1.5  # the loss holds so many fp32 tensors of a chunk's size
+    chunk_scale = 1  # the head computes `chunk_scale * CHUNK_LOGITS` logits at a time
+    logit_copies = 1.5  # how many fp32 tensors of a chunk's size the loss holds at once
     is_one_kernel = False  # true if the loss is the cross-entropy kernel alone, which on CUDA needs no fp32 copy
 
     @classmethod  # noqa: B027
@@ -94,7 +108,7 @@ class Objective(ABC):
 
     @classmethod
     def whole_logit_copies(cls, functions: Mapping[str, UserFunction]) -> float:
-        """Returns how many fp32 copies of a whole example's logits the loss holds. One that works on chunks has 0."""
+        """Returns how many fp32 copies of a whole example's logits the loss holds: 0 if it works on chunks."""
         return 0
 
     def rollout(self, step: Step, is_training: bool) -> Step:
@@ -109,15 +123,21 @@ class Objective(ABC):
         return self.forward.micro_batches(examples)
 
     def prepare(self, examples: Sequence[Example]) -> Any:
-        """Returns what the loss needs besides the model's output, such as a teacher's. By default, the examples."""
+        """Returns the second argument of `loss_and_backward`, such as a teacher's output. By default, the examples."""
         return examples
 
     def run(self, examples: Sequence[Example], grad_scale: float | None) -> ForwardOutput:
-        """Runs the model on a micro-batch: each example, followed by its alternatives."""
+        """Runs the model on a micro-batch: each example, followed by its alternatives.
+
+        The gradient will be multiplied by `grad_scale`. With None, no gradient is computed.
+        """
         return self.forward([each for example in examples for each in example.sequences], grad_scale)
 
     def summed_logprobs(self, examples: Sequence[Example]) -> list[list[float]]:
-        """Returns the log-probability of each example's sequences, rounded just as in a training step."""
+        """Returns, for each example, the summed log-probability of its own answer and of each alternative.
+
+        The sums are computed as in a training step, so they are rounded in the same way.
+        """
         logprobs, _, _ = self.run(examples, None).sequence_logprobs(self.chunk_scale)
         counts = [len(each.targets) for example in examples for each in example.sequences]
         sums = iter(torch.stack([each.sum() for each in logprobs.split(counts)]).tolist())

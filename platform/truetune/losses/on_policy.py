@@ -1,7 +1,7 @@
-"""What the objectives that train on the model's own answers share: sampling those, scoring and measuring them.
+"""What the objectives that train on the model's own answers share: sampling, scoring and measuring the answers.
 
-An answer's random draws follow from the seed, the step, its pack and its row, and only answers of one pack are sampled
-side by side. So a pack's answers are the same on any worker.
+An answer's random draws depend only on the seed, the step, its pack and its row. Answers are batched only with others
+of the same pack. So a pack's answers are the same on any worker.
 """
 
 import math
@@ -21,16 +21,18 @@ from truetune.kernels.transfer import to_device
 from truetune.losses.objective import Objective
 from truetune.model.sampling.contract import Answer, Decoding, Prompt
 
-SHOWN_ANSWERS, SHOWN_CHARACTERS = 8, 2000  # of one prompt in each step
+SHOWN_ANSWERS = 8  # each step logs at most this many answers, all to one prompt
+SHOWN_CHARACTERS = 2000  # a longer text is logged without its middle
 Measured = dict[str, tuple[float, int]]  # each metric's total and count
 
 
 def answered(prompt: Example, answer: Answer, weight: float = 1.0) -> Example:
-    """Returns the prompt followed by a sampled answer, whose tokens are the supervised ones.
+    """Returns a training example: the prompt followed by a sampled answer, whose tokens are supervised.
 
-    Its `loss_inputs` are the `sampled_logprobs` of those tokens, and the `weight` of their sum in the loss.
+    Its `loss_inputs` are `sampled_logprobs`, the sampler's log-probability of each of those tokens, and `weight`, by
+    which the loss multiplies them.
     """
-    tokens = np.append(prompt.tokens[:-1], answer.tokens)  # a prompt's last token only holds the answer's place
+    tokens = np.append(prompt.tokens[:-1], answer.tokens)  # the prompt's last token is a placeholder for the answer
     supervised = np.arange(len(tokens)) >= len(prompt.tokens) - 1
     return Example(prompt.id, tokens, supervised, loss_inputs={"sampled_logprobs": answer.logprobs, "weight": weight})
 
@@ -39,50 +41,72 @@ def answered(prompt: Example, answer: Answer, weight: float = 1.0) -> Example:
 class Rollout:
     """One prompt's sampled answers, as examples to train on, metrics and rows for MLflow."""
 
-    examples: Sequence[Example]  # those that the model is to run on
+    examples: Sequence[Example]  # what the trainer runs forward and backward
+    measured: Measured
+    shown: list[dict[str, Any]]  # a table row for each answer
+
+
+# Makes a rollout from a prompt, its sampled answers and their scores.
+Learn = Callable[[Example, list[Answer], list[dict[str, Any]]], Rollout]
+
+
+@dataclass(frozen=True)
+class _RolloutSummary:
+    """What a worker tells the other workers about one of its rollouts."""
+
+    trained_tokens: int
     measured: Measured
     shown: list[dict[str, Any]]
 
 
-Learn = Callable[[Example, list[Answer], list[dict[str, Any]]], Rollout]  # of a prompt, its answers and their scores
-
-
 class OnPolicy(Objective):
-    """An objective whose examples are prompts until `rollout`."""
+    """The base of objectives that train on the model's own answers.
+
+    A planned step holds only prompts. A subclass's `rollout` calls `sample_step` to replace them with answers.
+    """
 
     filler = (Objective.filler[0].with_inputs(sampled_logprobs=[0.0], weight=0.0),)
 
     def sample_step(self, step: Step, is_training: bool, count: int, temperature: float, learn: Learn) -> Step:
         """Samples `count` answers to each prompt, and returns the step with the examples that `learn` makes of them."""
         assert self.sampling
-        task, when = self.sampling.task, step.number if is_training else "validation"
-        prompts, seen = [], Counter[tuple[int, str]]()  # a mixture may repeat a row
-        for pack in step.packs:
-            for each in pack.examples:
-                tokens, first = each.tokens[:-1].tolist(), seen[pack.index, each.id]
-                seen[pack.index, each.id] += count
-                keys = (key("sample", self.sampling.seed, when, pack.index, each.id, first + n) for n in range(count))
-                prompts += [Prompt(tokens, task.room(tokens), own, pack.index) for own in keys]
-        found = self.sampling.sampler(
-            prompts, Decoding(task.stops, temperature, task.vocabulary, self.sampling.longest)
-        )
-        examples = [(pack.index, each) for pack in step.packs for each in pack.examples]
-        answers = [[found[number * count + n] for n in range(count)] for number in range(len(examples))]
-        outcomes: dict[int, list[Rollout | TruetuneError]] = {}
+        task = self.sampling.task
+        decoding = Decoding(task.stops, temperature, task.vocabulary, self.sampling.longest)
+        sampled = self.sampling.sampler(self._requests(step, is_training, count), decoding)
+        prompts = [prompt for pack in step.packs for prompt in pack.examples]
+        pack_indices = [pack.index for pack in step.packs for _ in pack.examples]
+        groups = [[sampled[number * count + n] for n in range(count)] for number in range(len(prompts))]
+        rollouts: dict[int, list[Rollout]] = {}  # by pack
+        failure = None
         try:
-            for (_, prompt), some in zip(examples, answers, strict=True):
-                _refuse_nan(prompt, some)
-            scored = task.scored_examples(
-                [each for _, each in examples], [[x.tokens for x in some] for some in answers]
-            )
-            for (index, prompt), some, rows in zip(examples, answers, scored, strict=True):
-                outcomes.setdefault(index, []).append(self._measured(prompt, some, learn(prompt, some, rows)))
-        except TruetuneError as error:  # as data, so that all workers can raise it together
-            outcomes = {step.packs[0].index: [error]}
-        return _joined(step, outcomes, self.model.placement.group)
+            for prompt, answers in zip(prompts, groups, strict=True):
+                _refuse_nan(prompt, answers)
+            scored = task.scored_examples(prompts, [[answer.tokens for answer in answers] for answers in groups])
+            for index, prompt, answers, rows in zip(pack_indices, prompts, groups, scored, strict=True):
+                rollouts.setdefault(index, []).append(self._measured(prompt, answers, learn(prompt, answers, rows)))
+        except TruetuneError as error:  # not raised yet, or the other workers would wait for this one
+            failure = error
+        summaries = _gather_summaries(step, rollouts, failure, self.model.placement.group)
+        return _with_rollouts(step, rollouts, summaries)
+
+    def _requests(self, step: Step, is_training: bool, count: int) -> list[Prompt]:
+        """Returns `count` requests to the sampler for each of this worker's prompts, each with its own random key."""
+        assert self.sampling
+        when = step.number if is_training else "validation"
+        requests = []
+        drawn = Counter[tuple[int, str]]()  # a mixture may put a row in a pack twice, and the copies need other keys
+        for pack in step.packs:
+            for prompt in pack.examples:
+                tokens = prompt.tokens[:-1].tolist()
+                first = drawn[pack.index, prompt.id]
+                drawn[pack.index, prompt.id] += count
+                for draw in range(first, first + count):
+                    random_key = key("sample", self.sampling.seed, when, pack.index, prompt.id, draw)
+                    requests.append(Prompt(tokens, self.sampling.task.room(tokens), random_key, pack.index))
+        return requests
 
     def _measured(self, prompt: Example, answers: list[Answer], rollout: Rollout) -> Rollout:
-        """Returns the rollout with the metrics that any objective has of its answers."""
+        """Returns the rollout with the metrics that all on-policy objectives report, and with its rows shortened."""
         assert self.sampling
         task = self.sampling.task
         measured = {
@@ -106,47 +130,76 @@ def _refuse_nan(prompt: Example, answers: list[Answer]) -> None:
 
 
 def total(values: Iterable[float]) -> tuple[float, int]:
-    """Returns the sum, which is rounded once and so can't show the order of its terms, and the count."""
+    """Returns the values' sum and their count. The sum is rounded only once, so their order can't change it."""
     listed = list(values)
     return math.fsum(listed), len(listed)
 
 
 def _short(value: object) -> object:
-    is_long = isinstance(value, str) and len(value) > SHOWN_CHARACTERS
-    return f"{str(value)[: SHOWN_CHARACTERS // 2]} […] {str(value)[-SHOWN_CHARACTERS // 2 :]}" if is_long else value
+    """Returns a long text without its middle, and any other value as it is."""
+    if not isinstance(value, str) or len(value) <= SHOWN_CHARACTERS:
+        return value
+    half = SHOWN_CHARACTERS // 2
+    return f"{value[:half]} […] {value[-half:]}"
 
 
-def _joined(step: Step, outcomes: dict[int, list[Any]], group: Group) -> Step:
-    """Returns the step with this worker's new packs, and the counts and metrics of all workers' answers."""
-    own = [
-        ((index, n), each if isinstance(each, Exception) else (_trained(each), each.measured, [] if n else each.shown))
-        for index, some in outcomes.items()
-        for n, each in enumerate(some)
+def _gather_summaries(
+    step: Step, rollouts: dict[int, list[Rollout]], failure: TruetuneError | None, group: Group
+) -> list[_RolloutSummary]:
+    """Returns a summary of every worker's rollouts, in the order of their packs. Every worker calls it.
+
+    If any worker has a `failure`, all of them raise the one that belongs to the earliest pack.
+    """
+    own: list[tuple[int, _RolloutSummary | TruetuneError]] = []
+    if failure:
+        own.append((step.packs[0].index, failure))
+    else:
+        for index, of_pack in rollouts.items():
+            for position, rollout in enumerate(of_pack):
+                trained_tokens = sum(len(example.targets) for example in rollout.examples)
+                shown = rollout.shown if position == 0 else []  # only the step's first prompt is logged
+                own.append((index, _RolloutSummary(trained_tokens, rollout.measured, shown)))
+    summaries = []
+    for _, outcome in sorted(group.gather(own), key=lambda pair: pair[0]):  # a stable sort keeps each pack's order
+        if isinstance(outcome, TruetuneError):
+            raise outcome
+        summaries.append(outcome)
+    return summaries
+
+
+def _with_rollouts(step: Step, rollouts: dict[int, list[Rollout]], summaries: list[_RolloutSummary]) -> Step:
+    """Returns the step with this worker's rollouts as its packs, and the counts and metrics of all `summaries`."""
+    measured = {}
+    for name in summaries[0].measured:
+        totals, counts = zip(*(summary.measured[name] for summary in summaries), strict=True)
+        measured[name] = math.fsum(totals), sum(counts)
+    prompt_tokens, _ = measured.pop("prompt_length")
+    answer_tokens, _ = measured["answer_length"]
+    packs = [
+        Pack(index, [example for rollout in of_pack for example in rollout.examples])
+        for index, of_pack in rollouts.items()
     ]
-    everyone: list[Any] = [each for _, each in sorted(group.gather(own), key=lambda pair: pair[0])]
-    for error in (each for each in everyone if isinstance(each, Exception)):
-        raise error
-    trained, parts, shown = zip(*everyone, strict=True)
-    measured = {name: (math.fsum(x[name][0] for x in parts), sum(x[name][1] for x in parts)) for name in parts[0]}
-    tokens = int(measured.pop("prompt_length")[0] + measured["answer_length"][0])
-    packs = [Pack(index, [x for rollout in some for x in rollout.examples]) for index, some in outcomes.items()]
-    packs = [pack for pack in packs if pack.examples]
-    losses = {
-        prompt.id: rollout.measured["loss"]
-        for pack in step.packs
-        for prompt, rollout in zip(pack.examples, outcomes[pack.index], strict=True)
-        if "loss" in rollout.measured and rollout.measured["loss"][1]
-    }
+    losses = {}
+    for pack in step.packs:
+        for prompt, rollout in zip(pack.examples, rollouts[pack.index], strict=True):
+            loss, count = rollout.measured.get("loss", (0.0, 0))
+            if count:
+                losses[prompt.id] = loss, count
     return replace(
-        step, packs=packs, tokens=tokens, supervised=sum(trained), measured=measured, shown=shown[0], losses=losses
+        step,
+        packs=[pack for pack in packs if pack.examples],
+        tokens=int(prompt_tokens + answer_tokens),
+        supervised=sum(summary.trained_tokens for summary in summaries),
+        measured=measured,
+        shown=summaries[0].shown,
+        losses=losses,
     )
 
 
-def _trained(rollout: Rollout) -> int:
-    return sum(len(each.targets) for each in rollout.examples)
-
-
 def logprob_gaps(losses: Tensor, examples: Sequence[Example]) -> Tensor:
-    """Returns how far the trainer's log-probability of each token, which is minus its loss, is from the sampler's."""
+    """Returns, for each token, the absolute difference between the trainer's and the sampler's log-probability.
+
+    `losses` is the trainer's cross-entropy at each token, which is minus its log-probability.
+    """
     sampled = np.concatenate([each.loss_inputs["sampled_logprobs"] for each in examples], dtype=np.float32)
     return (losses + to_device(sampled, losses.device)).abs()

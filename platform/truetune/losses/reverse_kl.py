@@ -20,6 +20,8 @@ from truetune.model.sampling.contract import Answer
 
 @dataclass
 class ReverseKL(OnPolicy, Distillation):
+    """Samples one answer to each prompt, and moves the student towards the teacher at each of its tokens."""
+
     validation_metric = "loss"
 
     def __post_init__(self) -> None:
@@ -27,18 +29,22 @@ class ReverseKL(OnPolicy, Distillation):
         self.metrics = ("kl_loss", "teacher_agreement", "teacher_loss", "logprob_gap")
 
     def rollout(self, step: Step, is_training: bool) -> Step:
-        return self.sample_step(step, is_training, 1, 1.0, _rollout_of)
+        return self.sample_step(step, is_training, count=1, temperature=1.0, learn=_rollout_of)
 
     def prepare(self, examples: Sequence[Example]) -> Any:
+        """Returns the teacher's output for the sampled answers, and the examples themselves."""
         return self.teacher(examples, 1.0), examples
 
     def loss_and_backward(self, output: ForwardOutput, prepared: Any) -> LossOutput:
         teacher_logprobs_at, examples = prepared
 
         def chunk_loss(logits: Tensor, rows: slice) -> LossOutput:
+            """Returns the losses of one chunk of sampled tokens, and overwrites `logits` with their gradient."""
             teacher = teacher_logprobs_at(rows, logits.shape[-1])
-            student, targets = logits[:, : teacher.vocabulary].log_softmax(-1), output.targets[rows]
-            likeliest, own_losses = student.argmax(-1), -student.gather(1, targets[:, None])[:, 0]
+            student = logits[:, : teacher.vocabulary].log_softmax(-1)
+            targets = output.targets[rows]
+            likeliest = student.argmax(-1)
+            own_losses = -student.gather(1, targets[:, None])[:, 0]
             gaps = student - teacher.logprobs
             probs = student.exp_()
             gaps.masked_fill_(probs == 0, 0)  # a token that the student rules out adds nothing
@@ -56,5 +62,6 @@ class ReverseKL(OnPolicy, Distillation):
 
 
 def _rollout_of(prompt: Example, answers: list[Answer], scored: list[dict[str, Any]]) -> Rollout:
+    """Turns a prompt's sampled answers into training examples, all with the same weight."""
     shown = [{name: row[name] for name in ("prompt", "answer", "reference", "id")} for row in scored]
     return Rollout([answered(prompt, answer) for answer in answers], {}, shown)

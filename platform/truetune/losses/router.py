@@ -18,13 +18,13 @@ from truetune.model.weights.architecture import text_body
 
 
 def router_weight(config: Any) -> float:
-    """Returns the weight that transformers gives the router's loss: none, unless `output_router_logits` is set."""
+    """Returns the coefficient of the router's loss. As in transformers, it is 0 without `output_router_logits`."""
     text = config.get_text_config()
     return getattr(text, "router_aux_loss_coef", 0) if getattr(text, "output_router_logits", False) else 0
 
 
 def balancing_loss_of(model: Any) -> Any:
-    """Returns the family's own function for the loss, or None if transformers computes none for it."""
+    """Returns transformers' `load_balancing_loss_func` for the model, or None if the model has no router loss."""
     function = getattr(sys.modules[type(text_body(model)).__module__], "load_balancing_loss_func", None)
     return function if router_weight(model.config) else None
 
@@ -35,7 +35,10 @@ def with_router_loss(objective: Objective) -> Objective:
 
 
 def check_takes_router_loss(objective: type[Objective]) -> None:
-    """Raises unless the objective is a plain loss over tokens, which leaves these steps to `WithRouterLoss`."""
+    """Raises InputError if the router's loss can't be added to this objective.
+
+    `WithRouterLoss` doesn't pass on the methods checked here, so the objective must not override them.
+    """
     for step in ("divisor", "rollout", "start_step", "run"):
         if getattr(objective, step) is not getattr(Objective, step):
             raise InputError(
@@ -47,16 +50,20 @@ def check_takes_router_loss(objective: type[Objective]) -> None:
 class WithRouterLoss(Objective):
     """Adds the router's loss to another objective's.
 
-    It is computed for each example alone, so packing can't change it, and each supervised token bears its example's.
+    The router's loss is computed for each example alone, so packing can't change it. An example's router loss is added
+    to the loss of each of its supervised tokens.
     """
 
     def __init__(self, inner: Objective) -> None:
         check_takes_router_loss(type(inner))
         super().__init__(inner.settings, inner.model, inner.forward)
-        module, self._inner = inner.model.module, inner
-        self._loss, self._weight = balancing_loss_of(module), router_weight(module.config)
+        module = inner.model.module
+        self._inner = inner
+        self._loss = balancing_loss_of(module)
+        self._weight = router_weight(module.config)
         self._top_k = module.config.get_text_config().num_experts_per_tok
-        self.metrics, self.validation_metric = (*dict.fromkeys(["ce_loss", *inner.metrics]), "router_loss"), "ce_loss"
+        self.metrics = (*dict.fromkeys(["ce_loss", *inner.metrics]), "router_loss")
+        self.validation_metric = "ce_loss"
 
     def micro_batches(self, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
         return self._inner.micro_batches(examples)
@@ -65,7 +72,10 @@ class WithRouterLoss(Objective):
         return self._inner.prepare(examples), [len(example.targets) for example in examples]
 
     def run(self, examples: Sequence[Example], grad_scale: float | None) -> ForwardOutput:
-        """Feeds each example's last token too, which predicts nothing but is routed."""
+        """Runs the model with a dummy token appended to each example, and keeps the routers' logits.
+
+        An example's last token predicts nothing, so it is normally not fed in. But the router's loss counts it.
+        """
         longer = [
             replace(x, tokens=np.append(x.tokens, 0), supervised=np.append(x.supervised, False)) for x in examples
         ]
@@ -80,4 +90,5 @@ class WithRouterLoss(Objective):
         return LossOutput(inner.losses + self._weight * by_token.detach(), inner.correct, metrics)
 
     def _balance(self, logits: tuple[Tensor, ...]) -> Tensor:
+        """Returns one example's load-balancing loss, given its router logits in each layer."""
         return self._loss(tuple(each.float() for each in logits), logits[0].shape[-1], self._top_k)

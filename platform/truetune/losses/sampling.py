@@ -12,22 +12,30 @@ class RolloutTask(Protocol):
     """How prompts are answered and scored. `evaluation/task.py` has the one that jobs use."""
 
     @property
-    def stops(self) -> Collection[int]: ...
+    def stops(self) -> Collection[int]:
+        """The ids of the tokens that end an answer."""
 
     @property
-    def vocabulary(self) -> int: ...
+    def vocabulary(self) -> int:
+        """How many token ids the sampler may choose from."""
 
-    def room(self, prompt: Sequence[int]) -> int: ...
+    def room(self, prompt: Sequence[int]) -> int:
+        """Returns the most tokens that an answer to this prompt may have."""
 
     def scored_examples(
         self, prompts: Sequence[Example], answers: Sequence[Sequence[list[int]]]
     ) -> list[list[dict[str, Any]]]:
-        """Returns for each answer to each prompt its `id`, `prompt`, `reference` and `answer`, and `scores` by name."""
+        """Scores each prompt's answers, and returns a list of rows for each prompt, with a row for each answer.
+
+        A row has the keys `id`, `prompt`, `reference`, `answer` and `scores`, which is a dict by scorer name.
+        """
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """All that an on-policy objective needs to sample answers and have them scored."""
+
     task: RolloutTask
     sampler: Sampler
     seed: int
-    longest: int  # no prompt with its answer is longer
+    longest: int  # an upper bound on the tokens of a prompt plus its answer

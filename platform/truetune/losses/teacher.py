@@ -19,13 +19,14 @@ from truetune.model.forward.contract import Forward, ForwardOutput
 class TeacherLogprobs:
     """What a teacher predicts at S supervised tokens, at the temperature of distillation."""
 
-    logprobs: Tensor  # [S, V]; or, with `ids`, [S, K + 1], where the last is of all other tokens together
+    logprobs: Tensor  # [S, V]; or, with `ids`, [S, K + 1], where the last column pools all other tokens
     ids: Tensor | None  # [S, K], the likeliest first
     losses: Tensor  # [S], the teacher's own cross-entropy
-    vocabulary: int  # V: the leading rows that both heads have
+    vocabulary: int  # V: how many token ids, from 0, both the teacher and the student have
 
 
-# A teacher's output for a micro-batch. It takes some of the supervised tokens, and the size of the student's head.
+# A teacher's output for a micro-batch, as a function. Its arguments are a slice of the micro-batch's supervised tokens
+# and the student's vocabulary size.
 TeacherOutput = Callable[[slice, int], TeacherLogprobs]
 
 
@@ -35,20 +36,20 @@ class LiveTeacher:
 
     forward: Forward
     placement: Placement
-    ends: tuple[int, ...] = ()  # as `TrainerConfig.teacher_ends`
+    ends: tuple[int, ...] = ()  # the student's stop token and then the teacher's own, if they differ
     metrics = ()
 
     def micro_batches(self, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
         return self.forward.micro_batches(examples)
 
     def __call__(self, examples: Sequence[Example], temperature: float) -> TeacherOutput:
-        """Runs the layers now, and the head as each chunk is asked for."""
-        self.placement.release()  # of the micro-batch before
+        """Runs the teacher's layers on the examples. The returned function runs its head on one chunk of tokens."""
+        self.placement.release()  # frees the weights that were gathered for the previous micro-batch
         output = self.forward(examples)
         return lambda rows, vocabulary: _logprobs(output, rows, vocabulary, temperature, self.ends)
 
     def encode_top_k(self, examples: Sequence[Example], temperature: float, format: TopKFormat) -> Iterator[bytes]:
-        """Yields what `CachedTeacher` reads, for each example in turn."""
+        """Runs the teacher, and yields each example's top-k log-probabilities as bytes for `CachedTeacher`."""
         for some in self.micro_batches(examples):
             output = self.forward(some)
             records = np.empty(len(output.targets), format.record)
@@ -65,7 +66,7 @@ class LiveTeacher:
 
 @dataclass(frozen=True)
 class CachedTeacher:
-    """Reads the top-k log-probabilities that came with each example."""
+    """Stands in for a teacher model, by reading the top-k log-probabilities that are attached to each example."""
 
     format: TopKFormat
     device: Device
@@ -75,7 +76,7 @@ class CachedTeacher:
         yield examples
 
     def __call__(self, examples: Sequence[Example], temperature: float) -> TeacherOutput:
-        """Decodes the examples' entries, which were made at this temperature."""
+        """Decodes the examples' cache entries. `temperature` is unused, since the cache was made at that one."""
         records = np.concatenate([self.format.decode(example) for example in examples])
 
         def read(rows: slice, vocabulary: int) -> TeacherLogprobs:
@@ -83,7 +84,7 @@ class CachedTeacher:
                 return to_device(records[name][rows].astype(dtype), self.device.torch_device)
 
             stored = torch.cat([field("log_probs"), field("log_rest")[:, None]], -1)
-            logprobs = stored.log_softmax(-1)  # rounded to 16 bits, they no longer add up to one
+            logprobs = stored.log_softmax(-1)  # renormalises them, since rounding to 16 bits has changed their sum
             return TeacherLogprobs(logprobs, field("ids", np.int64), field("loss"), self.format.vocabulary)
 
         return read
@@ -95,8 +96,13 @@ Teacher = LiveTeacher | CachedTeacher
 def _logprobs(
     output: ForwardOutput, rows: slice, vocabulary: int, temperature: float, ends: tuple[int, ...]
 ) -> TeacherLogprobs:
+    """Runs the teacher's head on the supervised tokens `rows`, and returns its log-probabilities.
+
+    Only the first `vocabulary` token ids are kept. The probabilities of the teacher's stop tokens, `ends[1:]`, are
+    moved to the student's stop token, `ends[0]`.
+    """
     logits = output.logits(rows)
-    for own in ends[1:]:  # the teacher's wish to stop goes to the token that the student stops with
+    for own in ends[1:]:
         logits[:, ends[0]] = torch.logaddexp(logits[:, ends[0]], logits[:, own])
         logits[:, own] = logits.amin(-1)  # not minus infinity, which would make a reverse KL infinite
     losses = torch.nn.functional.cross_entropy(logits, output.targets[rows], reduction="none")
@@ -105,9 +111,10 @@ def _logprobs(
 
 
 def pool_the_rest(values: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the logsumexp of the values[S, V] outside ids[S, K], and their softmax, in place.
+    """Pools all tokens outside `ids[S, K]` into one class, overwriting the logits `values[S, V]`.
 
-    One minus the mass of `ids` would round to nothing when a model is sure.
+    Returns the pooled logit[S], which is their logsumexp, and each token's share[S, V] of the pool. Taking one minus
+    the probability of `ids` would be simpler, but rounds to zero when a model is confident.
     """
     values.scatter_(-1, ids, torch.finfo(values.dtype).min / 2)
     largest = values.amax(-1)

@@ -1,4 +1,4 @@
-"""Warnings of settings that are allowed, and would give a worse model than their user expects."""
+"""Warns about settings that are allowed, but would give a worse result than the user expects."""
 
 from truetune.job.schema import Job
 from truetune.preflight.model_info import ModelInfo
@@ -7,19 +7,23 @@ HIGHEST_RATE = 0.05
 
 
 def rate_warnings(rate: float) -> list[str]:
+    """Returns a warning if the learning rate is far too high."""
     if rate <= HIGHEST_RATE:
         return []
     return [f"train.learning_rate is {rate:g}, which will wreck the model. Usual are 2e-4 for LoRA, else 2e-5."]
 
 
 def quantisation_warnings(job: Job, info: ModelInfo) -> list[str]:
-    """Returns a warning for each quantised model most of whose layers' weights stay as they are."""
-    models = zip(job.sources.items(), (info, info.teacher), strict=False)
-    return [
-        f"{section}.quantize: only {sizes.linear / sizes.total:.0%} of the weights are in linear layers, and stacked "
-        "experts stay as they are, so it saves little memory."
-        for (section, source), model in models
-        if source.quantize
-        and model
-        and 2 * (sizes := model.sizes).linear < sizes.total - sizes.trainable - sizes.ends - sizes.carried
-    ]
+    """Returns a warning for each quantised model in which under half of the layers' weights can be quantised."""
+    warnings = []
+    for (section, source), model in zip(job.sources.items(), (info, info.teacher), strict=False):
+        if not (source.quantize and model):
+            continue
+        sizes = model.sizes
+        in_layers = sizes.total - sizes.trainable - sizes.ends - sizes.carried
+        if 2 * sizes.linear < in_layers:
+            warnings.append(
+                f"{section}.quantize: only {sizes.linear / sizes.total:.0%} of the weights are in linear layers, and "
+                "stacked experts stay as they are, so it saves little memory."
+            )
+    return warnings

@@ -1,4 +1,4 @@
-"""Finds the models that a command is to ask, and checks the rows against each, before any weights are loaded."""
+"""Finds the models that a command such as `eval` runs, and checks the rows against each before weights load."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence

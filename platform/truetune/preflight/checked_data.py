@@ -20,19 +20,20 @@ class CheckedData:
 
     train: Train  # with the defaults that follow from the data's size
     indexes: dict[Split, SplitIndex]
-    seen_val_rows: int  # left out, since their prompts are in the training data
-    inherited_prompts: list[str]  # as the run's record has them
+    seen_val_rows: int  # how many validation rows are left out, since their prompts were trained on
+    inherited_prompts: list[str]  # hashes, in hex, of validation prompts that earlier runs trained the model on
     training: Plan
     validation: Plan
     warnings: list[str]
-    notes: list[str]  # of what the run does by itself
+    notes: list[str]  # for the user, on what the run does without being asked
     caches: dict[Split, TeacherCache]  # under distill.top_k
-    teacher_ends: tuple[int, ...]  # as `TrainerConfig.teacher_ends`
-    trained_tokens: tuple[int, ...]  # the new ones, and under LoRA any stop token that the base doesn't know as one
+    teacher_ends: tuple[int, ...]  # the student's stop token and then the teacher's own, if they differ
+    # Token ids whose rows are trained: new tokens, and under LoRA any stop token that the base model doesn't stop on.
+    trained_tokens: tuple[int, ...]
     tasks: RunTasks
     needs_start_logprobs: bool
     policy_task: Task | None  # if the model writes the answers that it trains on
-    whole_logit_copies: float  # as `Objective.whole_logit_copies`
+    whole_logit_copies: float  # how many fp32 copies of a whole example's logits the loss holds
 
     @property
     def plans(self) -> dict[PlanName, tuple[Plan, Split]]:

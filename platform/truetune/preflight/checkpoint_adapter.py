@@ -25,7 +25,10 @@ class LoraCheckpoint:
 
     @staticmethod
     def named(name: str) -> "LoraCheckpoint | None":
-        """Returns the checkpoint at this path, or an unfinished run's newest whole one. For other names, None."""
+        """Returns the checkpoint that `name` points to, or the newest undamaged one if it is an unfinished run.
+
+        Returns None for any other name, such as a finished run's or an adapter's.
+        """
         path = locate(name).absolute()
         is_step = path.parent.name == "checkpoints"
         run = RunFolder(path.parent.parent if is_step else path)
@@ -42,12 +45,15 @@ class LoraCheckpoint:
 
     @property
     def files(self) -> dict[str, str]:
-        """The SHA-256 of each file of its weights."""
+        """The SHA-256 of each of the checkpoint's weight files, by file name."""
         hashes = json.loads((self.path / INDEX).read_bytes())["sha256"]
         return {name: sha256 for name, sha256 in hashes.items() if name.startswith("weights")}
 
     def write_adapter(self, folder: Path, inherited_template: str | None) -> None:
-        """Writes the adapter that its run would have ended with at this step. It loads no weight of the base."""
+        """Writes the checkpoint's weights into `folder` as a PEFT adapter, without loading the base model's weights.
+
+        `inherited_template` is a chat template that the run took over from the adapter that it started from.
+        """
         import torch
 
         from truetune.export.trained import export_trained
@@ -58,7 +64,8 @@ class LoraCheckpoint:
         base = replace(find_model(job.model), peft_targets=self.record.peft_targets)
         base = replace(base, chat_template=base.chat_template or inherited_template)
         info = read_model_info(base, job.data.max_seq_len, job.lora)
-        stops = {} if info.adapted_ends[0] else unseen_stops(job, base, info, self.record.kinds)
+        adapts_embedding, _ = info.adapted_ends
+        stops = {} if adapts_embedding else unseen_stops(job, base, info, self.record.kinds)
         base = replace(base, trained_tokens=(*info.new_tokens, *stops.values()))
         model = load_meta_model(base, copy.deepcopy(info.config), job.lora)
         weights = saved_weights(self.path)

@@ -20,10 +20,13 @@ RANK_BY_A_TASK = "Rank by a task metric, such as eval.metrics=chrf train.best_by
 
 
 def require_comparable(trials: Sequence[Trial], inputs_of: Callable[[Trial], Inputs]) -> None:
-    """Raises unless `train.best_by` has one definition in all trials, and is taken over the same tokens."""
-    first, inputs = trials[0], inputs_of(trials[0])
-    definition, reading, scored = _definition(inputs), _reading(inputs), None
-    readings = [reading]  # those that are known to score what the first does
+    """Raises InputError unless `train.best_by` means the same in all trials, and is measured on the same data."""
+    first = trials[0]
+    inputs = inputs_of(first)
+    definition = _definition(inputs)
+    reading = _reading(inputs)
+    scored = None  # what the first trial scores; finding that takes tokenising, so it is done only if needed
+    readings = [reading]  # the data settings that are known to score the same as the first trial's
     for trial in trials[1:]:
         other = inputs_of(trial)
         if keys := _differing(definition, _definition(other)):
@@ -39,13 +42,15 @@ def require_comparable(trials: Sequence[Trial], inputs_of: Callable[[Trial], Inp
 
 
 def _ranks_by_task(inputs: Inputs) -> bool:
+    """Returns whether train.best_by is a score of the model's answers, as opposed to a loss."""
     metric = inputs.job.train.best_by.removeprefix("val_")
     return inputs.scorers is not None and metric in (*inputs.scorers.names, UNSTOPPED)
 
 
 def _definition(inputs: Inputs) -> Settings:
-    """Returns the settings that define the figure: with another value of any, the same model would score otherwise."""
-    job, metric = inputs.job, Criterion.of(inputs.job).metric.removeprefix("val_")
+    """Returns the settings that define the ranking metric: changing any would change the same model's score."""
+    job = inputs.job
+    metric = Criterion.of(job).metric.removeprefix("val_")
     keys = ["train.best_by", "train.best_by.better", "data.val.sha256"]
     of_objective: Settings = {}
     if _ranks_by_task(inputs):
@@ -71,7 +76,10 @@ def data_of(trial: Trial, inputs: Inputs) -> CheckedData:
 
 
 def _scored(trial: Trial, inputs: Inputs) -> object:
-    """Returns the rows that a task metric scores, or a hash of the validation examples and their token counts."""
+    """Returns a value that is equal for two trials only if their ranking metric is measured on the same data.
+
+    For a task metric it is the rows' ids. For a loss it is a hash of the examples' positions and token counts.
+    """
     data = data_of(trial, inputs)
     if _ranks_by_task(inputs):
         return [question.id for question in data.tasks.questions]
@@ -80,13 +88,14 @@ def _scored(trial: Trial, inputs: Inputs) -> object:
 
 
 def _differing(one: Settings, other: Settings) -> list[str]:
-    """Returns the job's keys whose settings differ, first those that both have."""
+    """Returns the job's keys whose values differ. Keys that both settings have come first."""
     keys = sorted(one | other, key=lambda key: key not in one or key not in other)
     keys = [key for key in keys if one.get(key) != other.get(key)]
     return [KEYS_OF_PINS.get(key, key.removesuffix(".sha256")) for key in keys]
 
 
 def _refusal(trials: Sequence[Trial], trial: Trial, keys: list[str], fix: str) -> InputError:
+    """Returns the error for a trial that can't be compared with the first, because they differ in `keys`."""
     first = trials[0]
     values = ", ".join(f"{key} ({quote(first.text_of(key))} and {quote(trial.text_of(key))})" for key in keys)
     other = f"the earlier trial {trial.job.output}" if trial.is_earlier else trial.label

@@ -23,9 +23,10 @@ from truetune.preflight.validation_rows import inherited_prompts, unseen_rows
 
 
 def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[pa.Table]]) -> CheckedData:
-    """Makes the checks across rows, and the plans. `tables` are each split's token tables, in file order."""
+    """Makes the checks that span rows, and plans the steps. `tables` are each split's token tables, in file order."""
     job = inputs.job
-    warnings, notes = list[str](), list[str]()
+    warnings: list[str] = []
+    notes: list[str] = []
     indexes = {split: build_index(manifest, tables[split], job.data) for split, manifest in inputs.manifests.items()}
     train = indexes["train"]
     for index in indexes.values():
@@ -39,7 +40,8 @@ def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[
             pin = inputs.identity[TEACHER]
             caches[split] = teacher_cache(distill, job.train.precision, pin, info.tokenizer, index, ends)
 
-    seen, inherited = 0, list[str]()
+    seen = 0
+    inherited: list[str] = []
     if "val" in indexes:
         refuse_leaks(train, indexes["val"])
         inherited, unknown = inherited_prompts(job, indexes["val"], inputs.earlier(), inputs.memo)
@@ -91,7 +93,7 @@ def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[
 
 
 def _check_kind_of_rows(job: Job, index: SplitIndex) -> None:
-    """Raises unless all of the rows are preference pairs and the method reads pairs, or neither is so."""
+    """Raises if the method needs preference pairs and some row isn't one, or the other way round."""
     wants_pairs = job.method.rows == "pairs"
     misfits = index.examples.rows[(index.examples.rejected > 0) != wants_pairs]
     if not len(misfits):
@@ -120,7 +122,10 @@ def _check_objective(inputs: Inputs, info: ModelInfo, train: SplitIndex) -> floa
 
 
 def _check_lengths(job: Job, index: SplitIndex, info: ModelInfo) -> list[str]:
-    """Returns warnings of rows that are left out or past a model's context. Raises if a model can't take one."""
+    """Returns warnings about overlength rows, and about a row that is longer than a model's context.
+
+    The second is an error instead if the model can't be trained past its context.
+    """
     warnings = []
     if index.rejections:
         warnings.append(
@@ -157,7 +162,7 @@ def _plans(
 
 
 def _check_plans(job: Job, training: Plan, validation: Plan) -> list[str]:
-    """Raises if train.best_by names a manifest with no row left to validate. Returns a warning of idle workers."""
+    """Returns a warning if some workers will idle. Raises if train.best_by names a manifest with no rows left."""
     for part in validation.mixture:
         if not part.count and job.train.best_by == f"val_loss_{part.name}":
             raise InputError(
@@ -172,7 +177,7 @@ def _check_plans(job: Job, training: Plan, validation: Plan) -> list[str]:
 
 
 def _stop_tokens_to_train(inputs: Inputs, info: ModelInfo, train: SplitIndex, notes: list[str]) -> tuple[int, ...]:
-    """Returns the stop tokens whose rows a LoRA run must train too, and adds a note on them to `notes`."""
+    """Returns the stop tokens whose embedding and head rows a LoRA run must train too. Adds a note to `notes`."""
     unseen = unseen_stops(inputs.job, inputs.base, info, train.kinds)
     if not unseen:
         return ()

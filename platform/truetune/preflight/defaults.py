@@ -9,14 +9,16 @@ from truetune.preflight.model_info import ModelInfo
 
 MOST_KEPT = 24 * 2**30  # bytes of activations on a GPU, before `auto` turns activation checkpointing on
 GPU_WEIGHTS = 10**9  # a model of this size is taken to be for GPUs, unless its job says otherwise
-ENOUGH_STEPS, MOST_EPOCHS = 100, 3
-SMALL_DATA_RATE = 1e-3  # of LoRA
+ENOUGH_STEPS = 100  # with fewer steps in an epoch, the data counts as small
+MOST_EPOCHS = 3  # by default, for small data
+SMALL_DATA_RATE = 1e-3  # LoRA's default learning rate for small data
 
 
 def for_data_size(job: Job, examples: int) -> Job:
-    """Returns the job with more epochs and a higher rate, where it leaves them out and one epoch is few steps.
+    """Returns the job with defaults for small data, if an epoch has few steps: more epochs, and a higher LoRA rate.
 
-    `examples` is the size of an epoch. A model that learns from preferences or from its own answers keeps its defaults.
+    `examples` is the size of an epoch. Values that the job sets are kept. A job that learns from preferences or from
+    its own answers is returned unchanged.
     """
     steps = math.ceil(examples / job.train.batch_size)
     if job.method.rows != "targets" or max(steps, job.train.max_steps or 0) >= ENOUGH_STEPS:
@@ -28,19 +30,20 @@ def for_data_size(job: Job, examples: int) -> Job:
 
 
 def is_for_gpus(job: Job, info: ModelInfo) -> bool:
+    """Returns whether to use the defaults for GPUs: the job asks for GPUs, or doesn't say and the model is large."""
     gpus = job.cluster.gpus_per_worker
     return info.sizes.total >= GPU_WEIGHTS if gpus is None else bool(gpus)
 
 
 def gpu_pack_tokens(info: ModelInfo) -> int:
-    """Returns the tokens that a pack should stay within: a GPU's micro-batch."""
+    """Returns how many tokens a pack should have at most on a GPU, which is one micro-batch's worth."""
     from truetune.model.forward.packed import micro_batch_tokens  # it imports torch
 
     return micro_batch_tokens("cuda", True, info.sizes)
 
 
 def small_pack_warnings(job: Job, info: ModelInfo, plan: Plan) -> list[str]:
-    """Returns a warning, for a job that has landed on GPUs, if its default packs were sized for CPUs."""
+    """Returns a warning if the job's default packs were sized for CPUs. It is for a job that runs on GPUs."""
     packs = training_plan(plan.examples, job.train, gpu_pack_tokens(info)).packs_per_step
     if packs >= plan.packs_per_step or job.method.rollouts:
         return []

@@ -29,24 +29,28 @@ PINNED_KEYS = {
 
 @dataclass(frozen=True)
 class _Run:
-    """A trial that has begun."""
+    """The run that an earlier command began for some trial, as its record describes it."""
 
-    name: str  # of its folder
+    name: str  # the name of its folder
     job: Job
-    identity: dict[str, Any]  # with the defaults that it took
+    identity: dict[str, Any]  # including the defaults that it took
     tried: list[str]  # the keys that its own grid tried
 
 
 def place_trials(grid: Sequence[Trial], inputs_of: Callable[[Trial], Inputs]) -> tuple[list[Trial], list[Trial]]:
-    """Returns the grid's trials, each in the folder of any run of the same job; and the earlier trials to rank.
+    """Matches the grid's trials with the runs in the sweep's folder. Returns them, and the earlier trials to rank too.
 
-    Those are the finished ones, and any seed of a ranked setting that diverged, since that counts against the setting.
+    A trial of the grid is given the folder of an earlier run of the same job, if there is one, so that it resumes.
+
+    The earlier trials are the other runs that finished. A run that diverged is among them if its setting is ranked,
+    since it counts against that setting. A setting is a group of trials that differ only in their seed.
     """
     if not (runs := _runs_beside(grid[0])):
         return list(grid), []
     own_names = {trial.folder_name for trial in grid}
     others = {run.name: run for run in runs if run.name not in own_names}
-    begun, placed = {run.name for run in runs}, []
+    begun = {run.name for run in runs}
+    placed = []
     for trial in grid:
         if trial.folder_name in begun:
             placed.append(trial)
@@ -66,14 +70,22 @@ def place_trials(grid: Sequence[Trial], inputs_of: Callable[[Trial], Inputs]) ->
 
 
 def _setting(identity: dict[str, Any]) -> str:
-    """Returns what the seeds of a setting share. With a mixture of data, the default packs follow from the seed."""
+    """Returns a text that is equal for runs that differ only in their seed.
+
+    train.packs_per_step is left out too, since with a mixture of data its default can depend on the seed.
+    """
     shared = {key: value for key, value in identity.items() if key not in (SEED, "train.packs_per_step")}
     return json.dumps(shared, sort_keys=True)
 
 
 def _each_seed_once(trials: list[Trial]) -> list[Trial]:
-    """Parts the trials that have one setting and one seed, as when a sweep tries cluster.workers."""
-    counts, parted = Counter[tuple[str, int]](), []
+    """Returns the trials with their settings numbered, so that no setting has the same seed twice.
+
+    Two trials have the same setting and seed if they differ only in a key that can't change the model, such as
+    cluster.workers.
+    """
+    counts = Counter[tuple[str, int]]()
+    parted = []
     for trial in trials:
         key = trial.setting, trial.job.train.seed
         counts[key] += 1
@@ -82,9 +94,10 @@ def _each_seed_once(trials: list[Trial]) -> list[Trial]:
 
 
 def _with_settings(grid: list[Trial], runs: dict[str, _Run], inputs_of: Callable[[Trial], Inputs]) -> list[Trial]:
-    """Returns the trials with their identities as their settings, so that earlier runs of other seeds join them.
+    """Returns the trials with `setting` taken from their identities, so that it matches earlier runs of other seeds.
 
-    A new seed takes the keys that the job leaves out from a seed that has begun, whose defaults may have been others.
+    If another seed of a new trial has begun, the new trial takes the keys that the job leaves out from that run, since
+    the defaults may have changed since.
     """
     begun = {trial.setting: trial for trial in grid if trial.folder_name in runs}
     new = {trial.setting: trial for trial in grid if trial.setting not in begun}
@@ -102,7 +115,9 @@ def _with_settings(grid: list[Trial], runs: dict[str, _Run], inputs_of: Callable
 
 
 def _runs_beside(trial: Trial) -> list[_Run]:
-    runs, parent = [], locate(str(trial.job.output)).parent
+    """Returns the runs that have begun in the folder that holds this trial's."""
+    runs = []
+    parent = locate(str(trial.job.output)).parent
     for name in sorted(path.name for path in parent.glob("*")):
         folder = RunFolder(parent / name)
         if folder.record.is_file() and (record := read_record(folder)).began:
@@ -112,10 +127,11 @@ def _runs_beside(trial: Trial) -> list[_Run]:
 
 
 def _run_of(trial: Trial, runs: Iterable[_Run], inputs_of: Callable[[Trial], Inputs]) -> _Run | None:
-    """Returns the run that the trial would resume, however its values were spelt then."""
+    """Returns the run of the same job as this trial, or None. Its folder may have another name, as 1e-3 for 0.001."""
     identity = cache(lambda: _settled_identity(trial, inputs_of(trial)))
     for run in runs:
-        # A resumed job takes the keys that it leaves out from the run, but a value that a grid tried is no default.
+        # A job that resumes takes the keys that it leaves out from the run, so those may differ. But a key that either
+        # grid tried has to match.
         tried = [*trial.values, *run.tried]
         if any(_overlap(key, each) for key in _differing(identity(), run.identity) for each in tried):
             continue
@@ -135,7 +151,7 @@ def _settled_identity(trial: Trial, inputs: Inputs) -> dict[str, Any]:
 
 
 def _reading_data_like(trial: Trial, runs: list[_Run]) -> Trial:
-    """Gives a new trial the sweep's values of the `data` keys that it leaves out, so that its figures compare."""
+    """Returns a new trial with the `data` keys that it leaves out set as in the earlier runs, so that they compare."""
     tried = {key for run in runs for key in run.tried}
     values = {name: value for name, value in runs[0].job.data if f"data.{name}" in runs[0].identity.keys() - tried}
     return replace(trial, job=trial.job.model_copy(update={"data": trial.job.data.with_defaults(**values)}))
@@ -151,8 +167,9 @@ def _overlap(key: str, other: str) -> bool:
 
 
 def _keys_that_vary(runs: list[_Run], trial: Trial, inputs: Inputs) -> list[str]:
-    """Returns the keys whose values, as overrides of this command's job, give each of the runs."""
-    keys, identity = list(trial.values), _settled_identity(trial, inputs)
+    """Returns the keys that have to be overridden in this command's job to get each of the earlier runs."""
+    keys = list(trial.values)
+    identity = _settled_identity(trial, inputs)
     for run in runs:
         settings = flatten(run.job.model_dump())
         for key in [*run.tried, *_differing(identity, run.identity)]:
@@ -164,7 +181,7 @@ def _keys_that_vary(runs: list[_Run], trial: Trial, inputs: Inputs) -> list[str]
 
 
 def _as_trial(run: _Run, sibling: Trial, keys: list[str]) -> Trial:
-    """Returns the run as a trial that is published where, and as, this command's are."""
+    """Returns an earlier run as a trial, labelled by `keys`, with the `mlflow` and `export` sections of `sibling`."""
     job = run.job.model_copy(update={name: getattr(sibling.job, name) for name in ("output", "mlflow", "export")})
     trial = Trial({}, job, _setting(run.identity), is_earlier=True).in_folder(run.name, run.job.name)
     return replace(trial, values={key: trial.text_of(key) for key in keys})

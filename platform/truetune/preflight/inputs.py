@@ -32,19 +32,22 @@ class Inputs:
     job: Job
     manifests: dict[Split, Manifests]
     models: dict[str, ModelFiles]  # by their sections
-    model_hashes: dict[str, dict[str, str]]  # of each file; not for hub models, whose weights are fetched last
-    identity: dict[str, Any]  # the settings and hashes that make the model
+    # Each file's hash by section; not for hub models, whose weights are fetched later.
+    model_hashes: dict[str, dict[str, str]]
+    identity: dict[str, Any]  # every setting and hash that can change the trained model
     folder: RunFolder
     scorers: Scorers | None  # of eval.metrics
     rewards: Scorers | None
-    functions: dict[str, UserFunction]  # that the objective calls, by their keys in the job
+    functions: dict[str, UserFunction]  # the user's functions that the objective calls, by their keys in the job
     adapter: StartAdapter | None
     memo: Memo
     resumes: bool  # whether its run has begun
-    inherited: list[str]  # as key=value: what the job leaves out, and takes from its run in place of a default
+    # Key=value for each key that the job leaves out, and that takes its run's value instead of the default.
+    inherited: list[str]
 
     @property
     def base(self) -> ModelFiles:
+        """The files of the model that is trained."""
         return self.models["model"]
 
     @property
@@ -60,9 +63,10 @@ class Inputs:
         return info.for_job(job)
 
     def earlier(self) -> RunRecord | None:
-        """Returns the record of an earlier run of this job in the folder, and refuses another job's.
+        """Returns the record of an earlier run of this job in the output folder, or None.
 
-        A run whose workers never loaded the model has nothing to lose, so a corrected job replaces it.
+        Raises if the folder holds a run of another job, unless that run's workers never loaded the model. Such a run
+        has nothing to lose, so this job replaces it.
         """
         record = earlier_record(self.folder)
         if record and record.began:
@@ -76,9 +80,10 @@ class Inputs:
 def check_inputs(
     job: Job, job_path: AnyPath, memo: Memo | None = None, judge: Scorer | None = None, for_session: bool = False
 ) -> Inputs:
-    """Checks the job's pins, its models' names and its output. A `judge` takes the place of the job's.
+    """Finds the job's data, models and functions, checks them against their pins, and checks its output folder.
 
-    Only `for_session` may the output hold a run in which a program has departed from the job.
+    `judge` replaces the judge that the job names. If the output holds a run in which a Session's caller did something
+    that the job doesn't say, the run is refused unless `for_session` is true.
     """
     try:
         inputs = _find_inputs(job, job_path, memo or Memo(), judge)
@@ -91,6 +96,7 @@ def check_inputs(
 
 
 def _find_inputs(given: Job, job_path: AnyPath, memo: Memo, judge: Scorer | None) -> Inputs:
+    """Finds and hashes all that the job names. On a resume, keys that `given` leaves out take the run's values."""
     folder = RunFolder(locate(str(given.output)).absolute())
     record = earlier_record(folder)
     began = record if record and record.began else None
@@ -107,7 +113,9 @@ def _find_inputs(given: Job, job_path: AnyPath, memo: Memo, judge: Scorer | None
     hashes = {section: memo.get("hashes", hash_model, base) for section, base in models.items() if not base.revision}
     adapter = StartAdapter.of(job.model.adapter, models["model"]) if job.model.adapter else None
     if adapter:
-        job, given = adapter.applied_to(job), adapter.applied_to(given) if began else given
+        job = adapter.applied_to(job)
+        if began:
+            given = adapter.applied_to(given)
         if not began or "model.chat_template" in began.identity:
             models["model"] = adapter.with_its_template(models["model"])
     if began:
@@ -179,8 +187,8 @@ def _find_models(job: Job, record: RunRecord | None, memo: Memo) -> tuple[Job, d
 
 
 def _template_pin(job: Job, base: ModelFiles) -> str | None:
-    """Returns what identifies a chat template that takes the place of the tokenizer's own, if there is one."""
-    if job.model.chat_template in BUILT_IN:  # a later release may word one otherwise, and it renders the same
+    """Returns the name or the hash of the chat template that replaces the tokenizer's own, or None if none does."""
+    if job.model.chat_template in BUILT_IN:  # by name: a later release may reword one that renders the same
         return str(job.model.chat_template)
     return hashlib.sha256(base.chat_template.encode()).hexdigest() if base.chat_template else None
 

@@ -27,35 +27,41 @@ if TYPE_CHECKING:  # so that a GPU box with only torch can test the estimate
 GIB = 2**30
 PROCESS = {"cpu": 0.65 * GIB, "cuda": 0.8 * GIB}  # Python, torch and Ray; or CUDA's context
 BESIDE_WORKERS = 2.5 * GIB  # the command and a private Ray
-# Numbers that a layer keeps for its backward pass, for each that enters or leaves its matrices; and under
-# checkpointing, how many layers' worth are held. All are fitted, and take in what the allocator can't reuse.
-KEPT, KEPT_FUSED, LAYERS_AT_ONCE = 1.6, 1.05, 6
-KEPT_CUDA, LAYERS_AT_ONCE_CUDA, DROPOUT_MASKS = 0.85, 1, 0.24  # counted on a simulated GPU, not on a real one
-SCORE_BYTES = 8  # kept for each head and pair of tokens, where attention is written out
-LORA_SHARE = 0.01  # of the weights, for a job that hasn't chosen a rank
+# A layer's traffic is the numbers that enter or leave its matrices. For each of those, it keeps about this many for
+# its backward pass. The CPU's factors are fitted to measurements, and include memory that the allocator can't reuse.
+# CUDA's were counted on a simulated GPU, not on a real one.
+KEPT = 1.6
+KEPT_FUSED = 1.05
+KEPT_CUDA = 0.85
+DROPOUT_MASKS = 0.24  # added on CUDA if LoRA has dropout
+# Under activation checkpointing, this many layers' worth of activations are held at once.
+LAYERS_AT_ONCE = 6
+LAYERS_AT_ONCE_CUDA = 1
+SCORE_BYTES = 8  # kept for each head and pair of tokens, if attention makes the whole matrix of scores
+LORA_SHARE = 0.01  # LoRA's assumed size as a share of the model, when advising a job to use it
 
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """All that a worker's peak memory depends on."""
+    """Estimates a worker's peak memory. Its fields are all that the peak depends on, and `parts` does the sums."""
 
     student: Sizes
     teacher: Sizes | None  # if the workers hold it
     objective: type[Objective]
     device: str
-    fused: bool  # taken to have a compiler
-    frozen_bytes: int  # of a frozen weight, and of an activation
-    longest: int
-    most_lengths: int  # nine examples in ten are no longer
+    fused: bool  # whether the fused C kernels are used; a compiler is assumed
+    frozen_bytes: int  # the size of one frozen weight, and of one activation
+    longest: int  # the longest example's tokens
+    most_lengths: int  # the 90th percentile of the examples' lengths
     pack_tokens: int
-    prefix: int  # the longest that the first step's examples share
+    prefix: int  # the longest prefix that examples of the first step share
     workers: int
     shard: bool
     exact: bool
     checkpointing: bool
     packs: int
-    dropout: bool  # of LoRA
-    plain: bool  # if it is known to take that path
+    dropout: bool  # whether LoRA has dropout
+    plain: bool  # whether the model is known to take the plain forward pass, which makes all logits at once
     pair_bytes: int  # what a layer keeps for each pair of an example's tokens
     sampled: int = 0  # the numbers in the sampler's key-value cache, where the model writes its own answers
     from_scratch: bool = False
@@ -64,8 +70,9 @@ class MemoryEstimate:
 
     @staticmethod
     def of(job: "Job", info: "ModelInfo", data: "CheckedData", here: bool = True) -> "MemoryEstimate":
-        """With `here`, what the job leaves open is taken from this machine's GPUs."""
-        gpus, plan = torch.cuda.device_count() * here, data.training
+        """Returns the estimate for a job. With `here`, this machine's GPUs decide what the job leaves open."""
+        gpus = torch.cuda.device_count() if here else 0
+        plan = data.training
         on_gpu = bool(gpus if job.cluster.gpus_per_worker is None else job.cluster.gpus_per_worker)
         room = gpus if on_gpu else cores() // job.cluster.cpus_per_worker
         usual = job.cluster.usual_workers(room, on_gpu, plan.packs_per_step)
@@ -74,12 +81,16 @@ class MemoryEstimate:
         is_old = bool(gpus) and torch.cuda.get_device_capability() < (8, 0)  # with neither bf16 nor the flash kernel
         is_half = on_gpu and job.train.precision != "fp32" and not (is_old and job.train.precision == "auto")
         is_half = is_half or job.train.precision == "bf16-cpu"
-        config, obstacle = info.config.get_text_config(), info.obstacle(data.longest)
+        config = info.config.get_text_config()
+        obstacle = info.obstacle(data.longest)
         plain = obstacle is not None and obstacle.path == PLAIN
-        # Attention is written out on the plain path, and under a soft cap. Else only a mask may grow so.
-        is_written_out = plain or getattr(config, "attn_logit_softcapping", None)
+        # Attention's memory grows with the square of the length if it makes all scores, or if it needs a mask.
         has_mask = on_gpu and (is_old or not is_half) and (shared.any() or getattr(config, "sliding_window", None))
         has_mask = has_mask or any(hasattr(part, "sinks") for part in info.module.modules())
+        if plain or getattr(config, "attn_logit_softcapping", None):
+            pair_bytes = SCORE_BYTES * info.sizes.heads
+        else:
+            pair_bytes = 4 if has_mask else 0
         device = "cuda" if on_gpu else "cpu"
         per_pack = math.ceil(plan.batch_size / plan.packs_per_step) * job.method.answers_per_prompt
         answers = min(GROUP_ROWS[device], per_pack) if job.method.rollouts else 0
@@ -101,7 +112,7 @@ class MemoryEstimate:
             packs=plan.packs_per_step,
             dropout=bool(job.lora and job.lora.dropout),
             plain=plain,
-            pair_bytes=SCORE_BYTES * info.sizes.heads if is_written_out else 4 * bool(has_mask),
+            pair_bytes=pair_bytes,
             sampled=min(CACHED_NUMBERS[device], answers * data.longest * cached_per_token(info.module)),
             from_scratch=job.model.from_scratch,
             batch_size=plan.batch_size,
@@ -110,8 +121,9 @@ class MemoryEstimate:
 
     @property
     def parts(self) -> dict[str, float]:
-        """The peak's parts, in bytes."""
-        student, shares = self.student, self.workers if self.shard else 1
+        """The bytes at the peak, by what they hold: weights, activations and so on."""
+        student = self.student
+        shares = self.workers if self.shard else 1
         parts = {
             "weights": (self._frozen(student) + student.trainable * 4) / shares,
             "gradients and optimizer": student.trainable * (20 if self.exact else 16) / shares,
@@ -129,31 +141,41 @@ class MemoryEstimate:
         return parts
 
     def _frozen(self, model: Sizes) -> float:
-        """Returns the bytes of a model's frozen weights. In 4 bits, a layer's worth is dense at a time."""
+        """Returns the bytes of a model's frozen weights. A 4-bit model also holds one layer's worth dequantised."""
         dense = (model.total - model.trainable) * self.frozen_bytes
         if not model.is_quantised:
             return dense
         return dense + model.linear * (quantised.BYTES - self.frozen_bytes * (1 - 1 / model.layers))
 
     def _activations(self) -> float:
-        """Returns the bytes that the longest micro-batch holds for its backward pass, and of its logits."""
-        student, on_gpu = self.student, self.device == "cuda"
+        """Returns the bytes that the largest micro-batch keeps for its backward pass, plus those of its logits."""
+        student = self.student
+        on_gpu = self.device == "cuda"
         limit = micro_batch_tokens(self.device, self.fused, student) + PREFIX_ALLOWANCE * self.prefix
         tokens = self.longest if self.plain else max(self.longest, min(self.pack_tokens, limit))
         layers: float = student.layers
         if self.checkpointing:
             layers = min(layers, LAYERS_AT_ONCE_CUDA if on_gpu else LAYERS_AT_ONCE)
-        share = KEPT_CUDA + DROPOUT_MASKS * self.dropout if on_gpu else KEPT_FUSED if self.fused else KEPT
-        numbers = (KEPT if self.plain else share) * student.traffic * layers / student.layers
-        numbers += self.checkpointing * student.layers * student.width
+        numbers = self._kept_per_traffic() * student.traffic * layers / student.layers  # for each token
+        if self.checkpointing:
+            numbers += student.layers * student.width  # each layer's input
         kept = tokens * (numbers * self.frozen_bytes + layers * self.pair_bytes * self.longest)
         chunk = min(CHUNK_LOGITS[self.device] * self.objective.chunk_scale, tokens * student.vocabulary)
-        whole = tokens * student.vocabulary * 8 * self.plain
+        whole = tokens * student.vocabulary * 8 if self.plain else 0
         is_in_place = on_gpu and self.objective.is_one_kernel and not self.plain
         return kept + whole + chunk * (self.frozen_bytes if is_in_place else 4 * self.objective.logit_copies)
 
+    def _kept_per_traffic(self) -> float:
+        """Returns how many numbers a layer keeps for each that enters or leaves its matrices."""
+        if self.plain:
+            return KEPT
+        if self.device == "cuda":
+            return KEPT_CUDA + DROPOUT_MASKS if self.dropout else KEPT_CUDA
+        return KEPT_FUSED if self.fused else KEPT
+
     @property
     def peak(self) -> float:
+        """A worker's peak memory, in bytes."""
         return sum(self.parts.values())
 
     def room(self) -> float | None:
@@ -163,22 +185,27 @@ class MemoryEstimate:
         return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else None
 
     def remedies(self) -> list[tuple[str, float]]:
-        """Returns each change that would save a twentieth or more, with the peak after it, the lowest first."""
+        """Returns each override that would save over 5% of the peak, with the peak after it. The lowest comes first."""
         peaks = [(change, after.peak) for change, after in self._changes()]
         return sorted((each for each in peaks if each[1] < 0.95 * self.peak), key=lambda each: each[1])
 
     def advice(self) -> str | None:
         """Returns what to tell a user whose worker has run out of memory, if some change would help."""
-        same, other = list[str](), list[str]()
+        same: list[str] = []  # the changes with which the same run can resume
+        other: list[str] = []
         for change, peak in self.remedies():
-            resumes = change.startswith(("cluster.", "train.activation_checkpointing"))
-            (same if resumes else other).append(f"{change} ({peak / GIB:.1f} GiB)")
-        same += ["a lower cluster.workers"] if self.device == "cpu" and self.workers > 1 else []
+            if change.startswith(("cluster.", "train.activation_checkpointing")):
+                same.append(f"{change} ({peak / GIB:.1f} GiB)")
+            else:
+                other.append(f"{change} ({peak / GIB:.1f} GiB)")
+        if self.device == "cpu" and self.workers > 1:
+            same.append("a lower cluster.workers")
         ways = {"Carry on with": same, "Start again in another output with": other}
         advice = " ".join(f"{way} {', or '.join(changes)}." for way, changes in ways.items() if changes)
         return advice and f"A worker needs about {self.peak / GIB:.1f} GiB. {advice}"
 
     def _changes(self) -> Iterator[tuple[str, "MemoryEstimate"]]:
+        """Yields each override that might save memory, with the estimate that it would give."""
         if self.student.trains_every_weight and not self.from_scratch:
             total = self.student.total
             added = int(total * LORA_SHARE)
@@ -190,7 +217,7 @@ class MemoryEstimate:
             yield f"{with_lora}model.quantize=nf4", replace(self, student=replace(student, is_quantised=True))
         if self.teacher and not self.shard:
             yield "distill.teacher.quantize=nf4", replace(self, teacher=replace(self.teacher, is_quantised=True))
-        workers = max(2, self.workers * (1 + self.shard))
+        workers = max(2, 2 * self.workers if self.shard else self.workers)
         if not any(model and model.is_quantised for model in (self.student, self.teacher)):
             yield f"cluster.shard=true cluster.workers={workers}", replace(self, shard=True, workers=workers)
         yield "train.activation_checkpointing=true", replace(self, checkpointing=True)
@@ -199,14 +226,15 @@ class MemoryEstimate:
             shorter = replace(self, longest=self.most_lengths)
             yield f"data.max_seq_len={self.most_lengths} data.overlength=exclude", shorter
         limit = micro_batch_tokens(self.device, self.fused, self.student)
-        # So that a pack is half a micro-batch, or half what it was. It holds at least one example.
+        # Use enough packs that each is half a micro-batch, or half its present size, but no more than there are
+        # examples.
         packs = min(2 * max(1, math.ceil(self.pack_tokens / limit)) * self.packs, self.batch_size or 2**31)
         yield f"train.packs_per_step={packs}", replace(self, pack_tokens=self.pack_tokens * self.packs // packs)
         if self.device == "cuda":
             yield "train.precision=fp16", replace(self, frozen_bytes=2)
 
     def _gathered(self, model: Sizes) -> float:
-        """Returns the bytes of what a sharded worker holds whole at a time: the embeddings and two layers."""
+        """Returns the bytes of the weights that a sharded worker holds whole at once: the embeddings and two layers."""
         is_trained = model.trains_every_weight
         if not self.shard:
             return 0

@@ -9,7 +9,7 @@ from truetune.data.tokenize.teacher_match import match_teacher
 from truetune.errors import InputError, refusing_model
 from truetune.export.assets import own_stops
 from truetune.job.model_files import ModelFiles
-from truetune.job.schema import Job, Lora, flatten
+from truetune.job.schema import TEACHER, Job, Lora, flatten
 
 if TYPE_CHECKING:
     from truetune.model.forward.obstacles import Obstacle
@@ -18,20 +18,23 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """A model's config, tokenizer and sizes, which are read without loading its weights."""
+
     config: Any
     tokenizer: RowTokenizer
     sizes: "Sizes"
     context: int | None  # the positions that the model was made for
-    extrapolates: bool  # whether it can be trained past them
-    module: Any  # with no weights
+    extrapolates: bool  # whether it can be trained on examples longer than `context`
+    module: Any  # the model on the meta device, with any LoRA applied
     new_tokens: tuple[int, ...]  # the ids of model.new_tokens
-    stops: tuple[int, ...]  # those that the model's own files say it stops on
-    all_stops: tuple[int, ...]  # with the EOS and the chat template's
+    stops: tuple[int, ...]  # the stop tokens that the model's own files name
+    all_stops: tuple[int, ...]  # those, the tokenizer's EOS and the chat template's stop tokens
     teacher: "ModelInfo | None" = None
 
     def for_job(self, job: Job) -> "ModelInfo":
-        """Returns it with a tokenizer that reads rows as the job asks."""
-        is_whole, prompts_only = job.data.pair_tokens == "whole", job.method.rows == "prompts"
+        """Returns a copy whose tokenizer reads rows as the job asks."""
+        is_whole = job.data.pair_tokens == "whole"
+        prompts_only = job.method.rows == "prompts"
         return replace(self, tokenizer=replace(self.tokenizer, whole_pairs=is_whole, prompts_only=prompts_only))
 
     @property
@@ -54,7 +57,10 @@ def read_model_info(
     changes: dict[str, Any] | None = None,
     teacher: ModelFiles | None = None,
 ) -> ModelInfo:
-    """Reads and checks a model's config, with any `changes` to it, and its tokenizer; and the teacher's."""
+    """Reads and checks a model's config and tokenizer, and those of any teacher.
+
+    `changes` are values that replace those in the model's config, as `model.config` gives them.
+    """
     # These take seconds to import, and a wrong pin or a finished run shouldn't wait for them.
     from transformers import AutoConfig
 
@@ -63,7 +69,9 @@ def read_model_info(
     from truetune.model.weights.dequantised import method_of
     from truetune.model.weights.loading import load_meta_model
 
-    key, allow = base.name_setting, f"set {base.section}.trust_remote_code to true"
+    key = base.name_setting
+    is_from_job = base.section in ("model", TEACHER)  # any other model is a command's argument
+    allow = f"set {base.section}.trust_remote_code to true" if is_from_job else "pass --trust-remote-code"
     problem = f"{key}: can't load the config and tokenizer of {base.name}"
     with refusing_model(f"{key}: {base.name}", problem, "Name a model that has both.", allow):
         config = AutoConfig.from_pretrained(base.folder, trust_remote_code=base.trust_remote_code)
@@ -79,7 +87,7 @@ def read_model_info(
             f"{key}: the tokenizer of {base.name} has no EOS token that the model knows, and examples "
             "end with one. Set eos_token in its tokenizer_config.json."
         )
-    if method_of(vars(config), base):  # the workers make it dense
+    if method_of(vars(config), base):  # a checkpoint that is stored quantised: the workers dequantise it
         del config.quantization_config
     new_tokens = tuple(tokenizer.convert_tokens_to_ids(list(base.new_tokens)))
     # A tokenizer may have had a few tokens past the model's rows already. Those get rows too.
@@ -99,7 +107,7 @@ def read_model_info(
         match_teacher(row_tokenizer, of_teacher.tokenizer) if of_teacher else row_tokenizer,
         meta.sizes,
         context=getattr(text, "max_position_embeddings", None),
-        # Past its context, dynamic RoPE remembers the longest row that the worker has seen.
+        # Dynamic RoPE is ruled out: past the context, it depends on the longest row that the worker has seen so far.
         extrapolates=bool(rope) and "dynamic" not in rope.values(),
         module=meta.module,
         new_tokens=new_tokens,

@@ -29,13 +29,15 @@ def _questions(index: SplitIndex) -> Iterator[Question]:
 
 @dataclass(frozen=True)
 class OnPolicyJob:
+    """A job whose model samples its own answers, with the `task` that says how they are sampled and scored."""
+
     job: Job
     info: ModelInfo
     task: Task
 
     @staticmethod
     def of(job: Job, info: ModelInfo, rewards: Scorers | None) -> "OnPolicyJob | None":
-        """Returns None unless the job's model writes its own answers."""
+        """Returns the on-policy view of a job, or None if the job's model doesn't write its own answers."""
         if not (rollouts := job.method.rollouts):
             return None
         context = min((each.context for each in (info, info.teacher) if each and each.context), default=None)
@@ -59,17 +61,23 @@ class OnPolicyJob:
         return warnings
 
     def training_plan(self, prompts: ExampleIndex, parts: tuple[Part, ...]) -> Plan:
-        """By default a pack has as many answers as the sampler takes side by side. On CPUs there are two or more."""
+        """Returns the plan of the training steps, with each prompt sized as if its answers had the greatest length.
+
+        By default a pack has about as many answers as the sampler takes in one batch, and on CPUs a step has at least
+        two packs.
+        """
         from truetune.model.sampling.sampler import GROUP_ROWS  # it imports torch
 
-        train, on_gpus = self.job.train, is_for_gpus(self.job, self.info)
+        train = self.job.train
+        on_gpus = is_for_gpus(self.job, self.info)
         groups = train.batch_size * self.job.method.answers_per_prompt // GROUP_ROWS["cuda" if on_gpus else "cpu"]
-        packs = train.packs_per_step or 1 << max(groups, 1 if on_gpus else 2).bit_length() - 1
+        groups = max(groups, 1 if on_gpus else 2)
+        packs = train.packs_per_step or 1 << (groups.bit_length() - 1)  # rounded down to a power of two
         examples = self._answered(prompts, self.job.method.answers_per_prompt)
         return training_plan(examples, train.model_copy(update={"packs_per_step": packs}), None, parts)
 
     def validation_plan(self, prompts: ExampleIndex | None, training: Plan, parts: tuple[Part, ...]) -> Plan:
-        """A step has as many answers as one of training, with one to each prompt."""
+        """Returns the validation plan. Each prompt gets one answer, and a step has as many answers as in training."""
         wider = replace(training, batch_size=training.batch_size * self.job.method.answers_per_prompt)
         return validation_plan(None if prompts is None else self._answered(prompts, 1), wider, parts)
 

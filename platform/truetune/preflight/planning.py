@@ -33,11 +33,12 @@ class PlannedRun:
         return replace(self, job=self.job.model_copy(update={"cluster": cluster}))
 
     def warnings(self, on_gpus: bool) -> list[str]:
-        """Returns the warnings of the data and of the plan."""
+        """Returns the warnings about the data, and if the run is `on_gpus`, about packs that are too small."""
         of_packs = small_pack_warnings(self.inputs.job, self.info, self.data.training) if on_gpus else []
         return [*self.data.warnings, *of_packs]
 
     def memory(self) -> "MemoryEstimate":
+        """Returns the estimate of a worker's peak memory."""
         from truetune.preflight.memory import MemoryEstimate  # it imports torch
 
         return MemoryEstimate.of(self.job, self.info, self.data)
@@ -55,6 +56,6 @@ def plan_run(inputs: Inputs, tables: Mapping[Split, Iterable[pa.Table]]) -> Plan
 
 
 def tokenise_here(inputs: Inputs) -> dict[Split, Iterator[pa.Table]]:
-    """Returns each split's token tables, which this process makes, or takes from the cache, as they are read."""
+    """Returns each split's token tables, lazily. They are made in this process without Ray, or read from the cache."""
     cache = TokenCache.of(inputs.model_info().tokenizer, inputs.job.data.cache)
     return {split: cache.tables(manifests.chunks) for split, manifests in inputs.manifests.items()}

@@ -1,4 +1,4 @@
-"""Checks the adapter that a job goes on from, `model.adapter`, against the job's base model and its LoRA."""
+"""Checks the adapter that a job trains further, `model.adapter`, against the job's base model and its LoRA."""
 
 import hashlib
 import json
@@ -32,11 +32,11 @@ MERGE_IT = "Merge it with `truetune merge`, and name the result as model.name."
 class StartAdapter:
     """The adapter that a job's LoRA starts from, with its weights in memory."""
 
-    adapter: Adapter  # whose files may be gone by now
+    adapter: Adapter  # its folder may be a temporary one that is gone by now
     weights: bytes = field(repr=False)
     chat_template: str | None
     pin: PinnedAdapter
-    is_qlora: bool
+    is_qlora: bool  # whether it was trained on a 4-bit base
 
     @staticmethod
     def of(name: str, base: ModelFiles) -> "StartAdapter":
@@ -59,9 +59,10 @@ class StartAdapter:
             files = {WEIGHTS: hashlib.sha256(weights).hexdigest()}
             path = run_named(locate(name)).path
             parent = run_of(name)
+        # PEFT features that a job's LoRA doesn't have, each with a value that is true if the adapter uses it.
         variants = {name: getattr(settings, name) for name in ("rank_pattern", "alpha_pattern", "target_parameters")}
-        odd = [each for key, each in adapter.copies.items() if each.name != PREFIX + key]
-        variants["tensors of the base"] = adapter.in_place or odd
+        renamed_copies = [each for key, each in adapter.copies.items() if each.name != PREFIX + key]
+        variants["tensors of the base"] = adapter.in_place or renamed_copies
         if used := [variant for variant, value in variants.items() if value]:
             raise InputError(f"{KEY}: {name} has {used[0]}, which a job can't train on. {MERGE_IT}")
         if other := made_for_another(adapter, base):
@@ -100,7 +101,7 @@ class StartAdapter:
         return replace(base, chat_template=self.chat_template)
 
     def check(self, job: Job, base: ModelFiles, info: ModelInfo, trained_tokens: tuple[int, ...]) -> list[str]:
-        """Raises unless the job trains just what the adapter holds. Returns any warnings."""
+        """Raises unless the job trains exactly the adapter's weights, in the same shapes. Returns warnings."""
         assert job.lora
         name = self.adapter.name
         weights = dict(info.module.named_parameters())
@@ -132,7 +133,7 @@ class StartAdapter:
         return []
 
     def _check_whole_modules(self, info: ModelInfo) -> None:
-        """Raises unless the job trains the adapter's `modules_to_save`, and tied ones have one value."""
+        """Raises unless the job trains each of the adapter's `modules_to_save`, and tied weights are equal in it."""
         from safetensors.torch import load
 
         from truetune.model.weights.lora import whole_weights

@@ -15,19 +15,22 @@ from truetune.job.schema import Job
 from truetune.preflight.model_info import ModelInfo
 from truetune.train.selection import Criterion
 
-SAMPLE_TOKENS = 48
-FREE_SAMPLE_TOKENS = 512  # for a model that isn't taught to answer at its references' length
+SAMPLE_TOKENS = 48  # the length of a sample answer
+FREE_SAMPLE_TOKENS = 512  # the limit under preference tuning, which doesn't teach the model an answer's length
 
 
 @dataclass(frozen=True)
 class RunTasks:
-    task: Task  # the samples take it with limits of their own
+    """The prompts that a run's model answers: `samples` for people to read, and `questions` to be scored."""
+
+    task: Task  # how to answer and score; for the samples, its max_new_tokens is replaced
     samples: Sequence[Question]
     questions: Sequence[Question]  # none without an `eval` section
-    room_to_stop: int  # the tokens that a sample may take after training, before it is said not to stop
+    room_to_stop: int  # after training, a sample answer that is longer than this counts as not stopping
 
     @property
     def warnings(self) -> list[str]:
+        """A warning if some questions' right answers are longer than the model is allowed to write."""
         if cut := sum(len(each.target) > self.task.room(each.prompt) for each in self.questions):
             return [
                 f"{cut:,} of the {len(self.questions):,} references are longer than eval.max_new_tokens "
@@ -37,7 +40,10 @@ class RunTasks:
 
 
 def find_scorers(job: Job, resumes: bool = False, judge: Scorer | None = None) -> Scorers | None:
-    """Returns the job's scorers, and refuses a train.best_by that is never reported or has no direction."""
+    """Returns the scorers of eval.metrics, or None if the job has no `eval` section.
+
+    Raises if train.best_by names a metric that the job never reports, or one with no known better direction.
+    """
     keys = "eval.metrics", "eval.answer"
     scorers = None
     if job.eval:
@@ -45,7 +51,9 @@ def find_scorers(job: Job, resumes: bool = False, judge: Scorer | None = None) -
     of_objective = list(job.method.metrics)
     if scorers and (taken := [name for name in scorers.names if name in of_objective]):
         raise InputError(f"eval.metrics: this job's loss has a metric {taken[0]} too. Rename the function.")
-    names = ["loss", "perplexity", "accuracy", *of_objective, *([*scorers.names, UNSTOPPED] if scorers else ())]
+    names = ["loss", "perplexity", "accuracy", *of_objective]
+    if scorers:
+        names += [*scorers.names, UNSTOPPED]
     if len(sources := short_names(job.data, "val")) > 1:
         names += [f"loss_{name}" for name in sources]
     known = list(job.method.shown({f"val_{name}": 0 for name in names}))
@@ -67,7 +75,7 @@ def find_scorers(job: Job, resumes: bool = False, judge: Scorer | None = None) -
 def choose_tasks(
     job: Job, scorers: Scorers | None, info: ModelInfo, index: SplitIndex, examples: ExampleIndex
 ) -> RunTasks:
-    """Chooses among the validation `examples`, and tries the scorers on one of them."""
+    """Chooses the sample prompts and the `eval` questions among the validation `examples`, and tests the scorers."""
     task = Task(info.tokenizer, info.all_stops, info.context, SAMPLE_TOKENS)
     samples = choose_questions(index, examples, info.tokenizer, job.train.samples)
     room_to_stop = FREE_SAMPLE_TOKENS if job.method.rows == "pairs" else SAMPLE_TOKENS

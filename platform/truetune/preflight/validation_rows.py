@@ -1,4 +1,4 @@
-"""Leaves out of a run's validation the rows whose prompt it trains on, or a run before it has trained on."""
+"""Leaves out of validation any row whose prompt was trained on, by this run or by a run that it starts from."""
 
 import numpy as np
 
@@ -11,9 +11,9 @@ from truetune.runs.record import RunRecord
 
 
 def inherited_prompts(job: Job, val: SplitIndex, earlier: RunRecord | None, memo: Memo) -> tuple[list[str], list[str]]:
-    """Returns, in hex, the validation prompts that the runs behind the job's model trained on; and any warnings.
+    """Returns the validation prompts that earlier runs trained the job's model on, as hashes in hex; and warnings.
 
-    A run that has begun keeps those that it found then, whatever has since become of the other runs.
+    A resumed run reuses the list in its record, so that changes to those other runs can't change its validation.
     """
     if job.data.seen_prompts == "keep":
         return [], []
@@ -25,7 +25,10 @@ def inherited_prompts(job: Job, val: SplitIndex, earlier: RunRecord | None, memo
 
 
 def unseen_rows(job: Job, val: SplitIndex, train: SplitIndex, inherited: list[str]) -> tuple[SplitIndex, int]:
-    """Returns the validation split as data.seen_prompts has it, and how many rows that leaves out."""
+    """Returns the validation split without the rows whose prompt was trained on, and the number left out.
+
+    `inherited` is the list from `inherited_prompts`. Under `data.seen_prompts: keep`, no row is left out.
+    """
     if job.data.seen_prompts == "keep":
         return val, 0
     earlier = np.array(list(map(bytes.fromhex, inherited)), train.prompt_hashes.dtype)

@@ -16,7 +16,7 @@ JUDGE_PINS = f"grpo.rewards.{JUDGE}", f"eval.metrics.{JUDGE}"  # the keys of an 
 
 
 def as_recorded(job: Job, recorded: Job) -> Job:
-    """Returns the job with the recorded value of each key that makes the model and that it leaves out.
+    """Returns the job with the run's recorded value for each key that it leaves out and that affects the model.
 
     A whole section that it leaves out, such as `lora`, stays out: that chooses another method.
     """
@@ -34,7 +34,7 @@ def as_recorded(job: Job, recorded: Job) -> Job:
 
 
 def _with_recorded_judge(scoring: Scoring, recorded: Scoring) -> Scoring:
-    """Fills in the run's judge if the job has none, and if it names the same model, where that model was found."""
+    """Fills in the run's judge if the job has none. If both name the same model, fills in where it was found."""
     judge, then = scoring.judge, recorded.judge
     if then and "judge" not in scoring.model_fields_set:
         return scoring.model_copy(update={"judge": then})
@@ -73,8 +73,9 @@ def inherited_keys(given: Job, record: RunRecord) -> Iterator[str]:
 
 
 def with_corrections(record: RunRecord, now: dict[str, Any]) -> RunRecord:
-    """Returns the record with the new pin, among those of `now`, of any scorer that failed and has been corrected."""
-    functions = {name: record.pins.scorers.get(name) for name in (record.job.eval.metrics if record.job.eval else ())}
+    """Returns the record with a new pin for any scorer that failed and has since been edited. `now` has the pins."""
+    metrics = record.job.eval.metrics if record.job.eval else []
+    functions = {name: record.pins.scorers.get(name) for name in metrics}
     of_metrics = {f"eval.metrics.{name.rpartition(':')[2]}": pin.sha256 for name, pin in functions.items() if pin}
     corrected = [
         CorrectedScorer(key=key, failed=pin, corrected=now[key])

@@ -23,7 +23,10 @@ class Ranking:
 
     @staticmethod
     def of(trials: Sequence[Trial], last_winner: int | None) -> "Ranking":
-        """A setting needs as many seeds as the grid tries. If it tries just one, as many as the last winner had."""
+        """Groups the trials into settings.
+
+        A setting needs as many seeds as the grid tries; or, if the grid tries just one, as many as the last winner had.
+        """
         groups: dict[str, list[int]] = {}
         for number, trial in enumerate(trials):
             groups.setdefault(trial.setting, []).append(number)

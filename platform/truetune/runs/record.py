@@ -18,11 +18,13 @@ IfAny = Annotated[T | None, Field(exclude_if=lambda value: value is None)]  # th
 Hashes = dict[str, str]  # each file's SHA-256, by its name
 
 
-class Entry(BaseModel):
+class RecordPart(BaseModel):
+    """The base of the frozen models that a run folder stores as JSON."""
+
     model_config = ConfigDict(frozen=True, validate_by_name=True, serialize_by_alias=True)
 
 
-class PinnedManifest(Entry):
+class PinnedManifest(RecordPart):
     path: str  # as the job names it
     file: str  # absolute
     sha256: str
@@ -30,7 +32,7 @@ class PinnedManifest(Entry):
     teacher_cache: IfAny[str] = None  # on a split's first manifest
 
 
-class PinnedModel(Entry):
+class PinnedModel(RecordPart):
     name: str
     pin: str  # the hub's commit, or one hash over a folder's files
     files: Hashes
@@ -40,12 +42,12 @@ class PinnedAdapter(PinnedModel):
     parent_run_id: str | None
 
 
-class PinnedFile(Entry):
+class PinnedFile(RecordPart):
     file: str
     sha256: IfAny[str] = None
 
 
-class Pins(Entry):
+class Pins(RecordPart):
     """What the run read. Each manifest is under its own name: train, or train.0 in a list."""
 
     model_config = ConfigDict(extra="allow")
@@ -68,7 +70,7 @@ class Pins(Entry):
         return {"model": self.model} | ({TEACHER: self.teacher} if self.teacher else {})
 
 
-class SweepNotes(Entry):
+class SweepNotes(RecordPart):
     """What a trial's record says of its sweep."""
 
     id: str
@@ -79,15 +81,15 @@ class SweepNotes(Entry):
     diverged: IfAny[str] = None  # the error that ended it
 
 
-class CorrectedScorer(Entry):
-    """A scorer that failed, and that the run went on with in another form."""
+class CorrectedScorer(RecordPart):
+    """A scorer that failed during the run, and that the user edited before resuming."""
 
     key: str  # such as grpo.rewards.correct
     failed: str  # its pin then,
     corrected: str  # and since
 
 
-class Departure(Entry):
+class Departure(RecordPart):
     """Something that a Session's caller did and that the job doesn't say, with the first step at which it did."""
 
     what: Literal["loss", "examples", "accumulation", "rate", "end"]
@@ -95,7 +97,7 @@ class Departure(Entry):
     pin: IfAny[str] = None  # of a loss function; a loss with none is a return to the job's own
 
 
-class RunRecord(Entry):
+class RunRecord(RecordPart):
     format_version: int = FORMAT_VERSION
     run_id: str = Field(default_factory=lambda: uuid.uuid4().hex)
     started: float = Field(default_factory=time.time)

@@ -35,13 +35,13 @@ def folder_of(trial: Trial) -> RunFolder:
 
 
 def shares(trials: int, halving: bool) -> list[float]:
-    """Returns how much of its steps a trial has taken by the end of each round. At most two reach the last."""
+    """Returns the share of its steps that a trial has taken after each round. Halving leaves at most two to finish."""
     pauses = max(1, math.ceil(math.log2(trials)) - 1) if halving and trials > 1 else 0
     return [0.5**rounds_left for rounds_left in range(pauses, -1, -1)]
 
 
 def standing(trial: Trial, share: float = 1) -> Standing:
-    """Returns what a trial's folder says of it at the end of that round."""
+    """Returns a trial's state and score, read from its folder, for the round that ends at `share` of its steps."""
     folder, metric = folder_of(trial), Criterion.of(trial.job).metric
     notes = read_record(folder).sweep if folder.record.exists() else None
     if notes and (paused := notes.pauses.get(str(share))):
@@ -60,7 +60,7 @@ def standing(trial: Trial, share: float = 1) -> Standing:
 
 
 def ranked(standings: dict[int, Standing], criterion: Criterion) -> list[int]:
-    """Returns those that have a score, the best first. Of equals, the one that was listed first wins.
+    """Returns the keys of the standings that have a score, the best first. In a tie, the earlier one wins.
 
     A setting that lacks seeds is behind those that lack fewer, since its mean leaves out what may be its worst.
     """

@@ -10,11 +10,14 @@ from truetune.runs.folder import RunFolder
 from truetune.runs.results.answers import write_answers
 from truetune.train.trainer import Trainer
 
-SHOWN = 2000  # characters of a prompt's end, and of a target's start
+SHOWN = 2000  # the log keeps this many characters of a prompt's end, and of a target's start
 
 
 def task_metrics(tasks: RunTasks, trainer: Trainer, folder: RunFolder | None = None, step: int = 0) -> dict[str, float]:
-    """Returns the means of the `eval` metrics, and writes the answers into any `folder`. Every worker calls it."""
+    """Has the model answer the `eval` rows, and returns each metric's mean. Every worker calls it.
+
+    If `folder` is given, the first worker also writes the answers there, as those of `step`.
+    """
     if not tasks.questions:
         return {}
     rows = tasks.task.run(trainer.sampler, tasks.questions, trainer.group)
@@ -24,15 +27,21 @@ def task_metrics(tasks: RunTasks, trainer: Trainer, folder: RunFolder | None = N
 
 
 def log_samples(tasks: RunTasks, trainer: Trainer, log: EventLog, when: str) -> dict[str, float]:
-    """Logs the sample answers. Returns the share that didn't stop, of those whose target left them ample room to."""
+    """Has the model answer the sample prompts, and logs the answers. `when` is "before" or "after" training.
+
+    Returns the metric `samples_unstopped`: the share of answers that were cut off before a stop token. It counts only
+    prompts whose target takes at most two thirds of the tokens allowed, and is left out if there are none.
+    """
     if not tasks.samples:
         return {}
     room = tasks.room_to_stop if when == "after" else SAMPLE_TOKENS
-    task, group, own = replace(tasks.task, max_new_tokens=room), trainer.group, {}
+    task = replace(tasks.task, max_new_tokens=room)
+    group = trainer.group
+    own = {}
     try:
         own = task.answer(trainer.sampler, tasks.samples, group)
     except Exception as error:
-        # No run is lost for the sake of its samples, unless others wait for this worker's shards.
+        # Failing to sample must not end the run. But with sharding it has to, or other workers would wait for this one.
         if trainer.model.placement.shard_group.size > 1:
             raise
         log.warn(f"The model gave no sample answers ({first_line(error)}).", "model")
@@ -42,9 +51,10 @@ def log_samples(tasks: RunTasks, trainer: Trainer, log: EventLog, when: str) -> 
         if each.reference is not None and 3 * len(each.target) <= 2 * task.room(each.prompt):
             unstopped.append(tokens[-1] not in task.stops)
         if group.leads:
-            target = task.tokenizer.decode(each.target[: SAMPLE_TOKENS if each.reference is None else None])
-            texts = {"prompt": ("…" if len(each.asked) > SHOWN else "") + each.asked[-SHOWN:], "target": target[:SHOWN]}
+            target = task.tokenizer.decode(each.target[:SAMPLE_TOKENS] if each.reference is None else each.target)
+            prompt = f"…{each.asked[-SHOWN:]}" if len(each.asked) > SHOWN else each.asked
             output = task.tokenizer.decode(tokens[:SAMPLE_TOKENS])
-            log.write("model", "inference", when=when, id=each.id, **texts, output=output)
-    is_telling = unstopped and not trainer.objective.sampling  # there a reference says nothing of an answer's length
-    return {"samples_unstopped": sum(unstopped) / len(unstopped)} if is_telling else {}
+            log.write("model", "inference", when=when, id=each.id, prompt=prompt, target=target[:SHOWN], output=output)
+    if not unstopped or trainer.objective.sampling:  # on policy, a reference says nothing of an answer's length
+        return {}
+    return {"samples_unstopped": sum(unstopped) / len(unstopped)}

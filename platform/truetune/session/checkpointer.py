@@ -15,17 +15,22 @@ from truetune.session.host import Host
 from truetune.train.state import TrainState
 from truetune.train.trainer import Trainer
 
-LISTEN_EVERY_S = 0.5  # for a stop or a preemption notice; under Ray, each costs a call to an actor
+# How often to check for a stop request or a preemption notice; under Ray, each check calls an actor.
+LISTEN_EVERY_S = 0.5
 
 
 class Checkpointer:
-    """Saves the trainer and its `state` when that is due. Every worker makes one, and makes the same calls."""
+    """Saves checkpoints when they are due, and stops the run on request. Every worker makes the same calls."""
 
     def __init__(
         self, trainer: Trainer, state: TrainState, store: Checkpoints, host: Host, log: EventLog, timeout_minutes: float
     ) -> None:
-        self._trainer, self._state, self._checkpoints = trainer, state, store
-        self._host, self._log, self._leads = host, log, trainer.group.leads
+        self._trainer = trainer
+        self._state = state
+        self._checkpoints = store
+        self._host = host
+        self._log = log
+        self._leads = trainer.group.leads
         self._writer = CheckpointWriter(trainer, store, timeout_minutes)
         self._unreported: int | None = None  # the step of a checkpoint that is being written
         self._saved = self._progress()
@@ -33,14 +38,17 @@ class Checkpointer:
         self._preempted: set[str] = set()
 
     def between(self, steps: Iterable[Step]) -> Iterator[Step]:
-        """Yields the same steps, such as a validation's, and before each saves or stops if it is time to."""
+        """Yields the given steps, such as a validation's, and calls `save_or_stop` before each."""
         for step in steps:
             self.save_or_stop()
             yield step
 
     @contextmanager
     def around_scorers(self) -> Iterator[None]:
-        """Saves the last whole step if a scorer fails in the block, or is given up. All workers raise that together."""
+        """Saves a checkpoint if the block raises a ScorerError or Stopped, and then raises with advice on resuming.
+
+        All workers raise those errors together, so all of them can take part in saving.
+        """
         try:
             yield
         except ScorerError as error:
@@ -56,9 +64,11 @@ class Checkpointer:
         self._finish_saving()
 
     def close(self) -> None:
+        """Waits for any checkpoint that is being written."""
         self._writer.close()
 
     def _start_saving(self) -> None:
+        """Starts to write a checkpoint in the background, unless there is nothing new to save."""
         if self._state.step == 0 or self._progress() == self._saved:
             return
         self._finish_saving()
@@ -78,12 +88,15 @@ class Checkpointer:
         self._unreported = None
 
     def _progress(self) -> tuple[int, int]:
+        """Returns a value that changes whenever there is something new to save: a step, or a validation."""
         return self._state.step, len(self._state.history)
 
     def save_or_stop(self) -> None:
         """Starts a checkpoint if one is due. If the run has been asked to stop, saves and raises Stopped."""
         # Only the first worker's clock counts, or workers would disagree.
-        now, step, settings = time.monotonic(), self._state.step, self._trainer.settings
+        now = time.monotonic()
+        step = self._state.step
+        settings = self._trainer.settings
         overdue = self._leads and now - self._saved_at >= 60 * settings.checkpoint_minutes
         listens = self._leads and now - self._listened_at >= LISTEN_EVERY_S
         stops = listens and self._host.should_stop()
@@ -93,7 +106,7 @@ class Checkpointer:
             self._finish_saving()
         if listens:
             self._listened_at = now
-        # A step that the job asks to save, or the best so far, waits for its validation.
+        # A step that train.checkpoint_every asks for, or the best so far, is saved only after its validation.
         is_asked_for = settings.checkpoint_every and step % settings.checkpoint_every == 0
         is_best = step == self._trainer.criterion.best_step(self._state.history)
         is_due = (is_asked_for or is_best) and not self._state.validation_pending
@@ -108,6 +121,7 @@ class Checkpointer:
         raise Stopped(f"Stopped {saved}. Run the same command again to carry on.") from None
 
     def _newly_preempted(self) -> bool:
+        """Returns whether some node has had a preemption notice since the last call, and warns if so."""
         nodes = self._host.preempted_nodes() - self._preempted
         if nodes and self._leads:
             self._log.warn("A worker's node is about to be taken away. Saving.", "system")

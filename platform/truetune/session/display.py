@@ -15,22 +15,29 @@ from truetune.threads import repeating
 
 @dataclass(frozen=True)
 class Display:
+    """Shows a run's progress to the user, by calling `show` with each event."""
+
     show: Callable[[Event], None]
 
     def event(self, event_type: str, **data: Any) -> None:
+        """Shows an event of this type, stamped with the current time."""
         self.show(Event(time.time(), "system", event_type, data))
 
     def say(self, message: str) -> None:
+        """Shows a line of progress."""
         self.event("state_change", message=message)
 
     def warn(self, message: str) -> None:
         self.event("warning", message=message)
 
     def warnings_only(self, prefix: str = "") -> "Display":
-        """Returns a display that passes on only warnings, each after the prefix."""
-        return Display(
-            lambda event: self.warn(prefix + event.data["message"]) if event.event_type == "warning" else None
-        )
+        """Returns a display that drops all events but warnings, and puts `prefix` before each message."""
+
+        def show_warning(event: Event) -> None:
+            if event.event_type == "warning":
+                self.warn(prefix + event.data["message"])
+
+        return Display(show_warning)
 
     @contextmanager
     def following(self, folder: RunFolder) -> Iterator[None]:

@@ -29,7 +29,7 @@ from truetune.train.schedule import warmup_steps
 
 
 def record_start(inputs: Inputs, job: Job, info: ModelInfo, data: CheckedData) -> None:
-    """Writes run.json and rejections.jsonl. `job` has all that it left out filled in."""
+    """Writes run.json, rejections.jsonl and any adapter to start from. `job` must have its defaults filled in."""
     from truetune.model.weights.architecture import auto_class  # it imports torch
 
     earlier = inputs.earlier()
@@ -51,6 +51,7 @@ def record_start(inputs: Inputs, job: Job, info: ModelInfo, data: CheckedData) -
 
 
 def _pins(inputs: Inputs, data: CheckedData, earlier: RunRecord | None) -> Pins:
+    """Returns the hashes of all that the run reads. Raises if a model's file has changed since the run began."""
     pins: dict[str, Any] = {
         pin_name(manifest.key): {
             "path": manifest.path,
@@ -64,9 +65,11 @@ def _pins(inputs: Inputs, data: CheckedData, earlier: RunRecord | None) -> Pins:
     template = inputs.job.model.chat_template
     if template and template not in BUILT_IN and locate(template).exists():
         pins["chat_template"] = {"file": str(locate(template).resolve())}
-    for scorer in (each for some in (inputs.scorers, inputs.rewards) if some for each in some.each if each.file):
-        pin = {"file": str(locate(str(scorer.file)).resolve()), "sha256": scorer.pin}
-        pins.setdefault("scorers", {})[f"{scorer.file}:{scorer.name}"] = pin
+    for scorers in filter(None, (inputs.scorers, inputs.rewards)):
+        for scorer in scorers.each:
+            if scorer.file:
+                pin = {"file": str(locate(str(scorer.file)).resolve()), "sha256": scorer.pin}
+                pins.setdefault("scorers", {})[f"{scorer.file}:{scorer.name}"] = pin
     pins["functions"] = {
         key: {"file": str(locate(function.file).resolve()), "sha256": function.pin}
         for key, function in inputs.functions.items()
@@ -86,12 +89,13 @@ def _pins(inputs: Inputs, data: CheckedData, earlier: RunRecord | None) -> Pins:
 
 
 def _used(job: Job, info: ModelInfo, plan: Plan) -> dict[str, float]:
-    """Returns the settings whose values the plan has changed, and the run's sizes."""
+    """Returns the warm-up and the epochs that the run really takes, and its numbers of steps and parameters."""
+    epochs: float = job.train.epochs
+    if job.train.max_steps is not None:
+        epochs = float(f"{plan.total_steps / plan.steps_per_epoch:.3g}")
     return {
         "train.warmup_steps": warmup_steps(job.train, plan.total_steps),
-        "train.epochs": job.train.epochs
-        if job.train.max_steps is None
-        else float(f"{plan.total_steps / plan.steps_per_epoch:.3g}"),
+        "train.epochs": epochs,
         "total_steps": plan.total_steps,
         "total_parameters": info.sizes.total,
         "trainable_parameters": info.sizes.trainable,
@@ -111,10 +115,13 @@ def write_start(inputs: Inputs, config: Any) -> None:
 
 
 def record_finish(folder: RunFolder, info: ModelInfo, data: CheckedData, history: Sequence[Metrics]) -> list[str]:
-    """Writes the cards, the outputs' hashes and then the summary, which marks a run as finished. Returns warnings."""
+    """Writes the model cards, the outputs' hashes and summary.json, and returns warnings about the result.
+
+    summary.json is written last, since it marks the run as finished.
+    """
     record = read_record(folder)
-    has_val, examples = "val" in data.indexes, len(data.validation.examples)
-    summary = summarise(history, has_val, examples, is_quantised=info.sizes.is_quantised)
+    has_val = "val" in data.indexes
+    summary = summarise(history, has_val, len(data.validation.examples), is_quantised=info.sizes.is_quantised)
     scoring = record.job.eval
     summary["eval"] = (
         task_results(before_and_after(folder, summary["kept_step"]), scoring.directions) if scoring else None
@@ -126,10 +133,8 @@ def record_finish(folder: RunFolder, info: ModelInfo, data: CheckedData, history
     summary["still_improving"] = has_val and is_still_improving(folder, history, summary, record.job.method)
     summary["diverged"] = is_dead(summary, record.job.method, info.sizes.vocabulary)
     summary["loss_improved"] &= not summary["diverged"]
-    made, warnings = (
-        [path for path in (folder.adapter, folder.model) if path.exists()],
-        list(result_warnings(summary, record.job)),
-    )
+    made = [path for path in (folder.adapter, folder.model) if path.exists()]
+    warnings = list(result_warnings(summary, record.job))
     for path in made:
         (path / PROMPTING).write_atomically(record.prompting.to_json().encode())
         (path / CARD).write_atomically(card(record, summary, path == folder.adapter).encode())
@@ -140,7 +145,7 @@ def record_finish(folder: RunFolder, info: ModelInfo, data: CheckedData, history
 
 
 def record_tracking(inputs: Inputs) -> None:
-    """Records the job's `mlflow` and `export` sections, which alone can still change on a finished run."""
+    """Updates the `mlflow` and `export` sections in run.json. No other section may change once a run has finished."""
     record = inputs.earlier() or read_record(inputs.folder)
     job = record.job.model_copy(update={"mlflow": inputs.job.mlflow, "export": inputs.job.export})
     if job.model_dump() != record.job.model_dump():

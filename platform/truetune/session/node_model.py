@@ -17,9 +17,10 @@ REPORT_EVERY_S = 1.0
 def model_on_this_node(
     base: ModelFiles, record: RunRecord, node: str, fetches: bool = True, group: Group = ALONE
 ) -> ModelFiles:
-    """Returns the model with this node's folder. One worker of each node `fetches`, and the rest wait for it.
+    """Returns `base` with the path of its files on this node, once they are fetched and checked.
 
-    It fetches on a thread, and keeps telling the group that it is busy, so that no wait nears the group's timeout.
+    Every worker calls it, and one worker on each node passes `fetches=True`. The download runs on a thread while the
+    workers ask each other every second whether any is still busy, so a long download can't hit the group's timeout.
     """
     thread = ThreadPoolExecutor(1, "model")
     fetching = [thread.submit(_fetch_and_check, base, record, node)] if fetches else []
@@ -33,6 +34,7 @@ def model_on_this_node(
 
 
 def _fetch_and_check(base: ModelFiles, record: RunRecord, node: str) -> None:
+    """Downloads the model's weights, and raises if any file's hash isn't the one in the run's record."""
     try:
         here = _find(base)
         fetch_weights(here)
@@ -47,5 +49,6 @@ def _fetch_and_check(base: ModelFiles, record: RunRecord, node: str) -> None:
 
 
 def _find(base: ModelFiles) -> ModelFiles:
+    """Returns `base` with the folder that holds its config and tokenizer on this node."""
     source = Source(name=base.name, revision=base.revision, trust_remote_code=base.trust_remote_code)
     return replace(base, folder=find_model(source, base.section).folder)

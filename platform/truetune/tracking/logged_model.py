@@ -117,7 +117,7 @@ def log_model(upload: ModelUpload, step: int, before_upload: Callable[[], None] 
     client = upload.client
     found = client.search_logged_models([upload.experiment_id], f"source_run_id = '{upload.run_id}'")
     outputs = client.get_run(upload.run_id).outputs
-    linked = {output.model_id for output in (outputs.model_outputs if outputs else ())}
+    linked = {output.model_id for output in outputs.model_outputs} if outputs else set()
     ours = sorted((each for each in found if each.name == NAME), key=lambda each: each.model_id not in linked)
     if not (ours and ours[0].status == "READY"):
         before_upload()

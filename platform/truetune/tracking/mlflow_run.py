@@ -185,7 +185,7 @@ class MlflowRun:
 
 
 def search_runs(client: Any, experiment_ids: list[str], run_id: str) -> list[Any]:
-    """Returns the MLflow runs of the run with this id of ours: the real one, and then any duplicates."""
+    """Returns the MLflow runs that are tagged with this Truetune run id: the real one, and then any duplicates."""
     query = f"tags.`{RUN_TAG}` = '{int(run_id, 16):032x}'"
     runs = client.search_runs(experiment_ids, query, order_by=["attributes.run_id"])
     return sorted(runs, key=lambda run: -len(run.data.params))  # a duplicate has none

@@ -38,19 +38,19 @@ def gets_rows(setting: bool | None, uri: str, artifact_uri: str) -> bool:
 
 
 def record_to_send(record: RunRecord, with_rows: bool) -> dict[str, Any]:
-    """Returns run.json as a store may have it."""
+    """Returns the version of run.json that may be sent to an MLflow store."""
     return record.model_dump(mode="json", include=None if with_rows else RECORD_WITHOUT_ROWS)
 
 
 def failure_to_send(failure: dict[str, Any], with_rows: bool) -> dict[str, Any]:
-    """Returns failure.json as a store may have it."""
+    """Returns the version of failure.json that may be sent to an MLflow store."""
     if with_rows:
         return failure
     return {"status": failure["status"], "cause": HELD_BACK, "timestamp": failure.get("timestamp")}
 
 
 def problems_to_send(problems: list[Problem], with_rows: bool) -> list[Problem]:
-    """Returns the problems as a store may have them: without rows, each keeps its kind, its step and its count."""
+    """Returns the problems to send to MLflow. If it gets no rows, each has only its kind, its step and its count."""
     return [
         problem if with_rows or _FIGURES_ONLY.fullmatch(problem.message) else replace(problem, message=HELD_BACK)
         for problem in problems

@@ -122,7 +122,7 @@ class ServedModel:
 
 
 def _in_dialect(given: dict[str, Any], dialect: dict[str, Any]) -> dict[str, Any]:
-    """Returns a message in OpenAI's form as training gave one to the template. `dialect` has a `Dialect`'s fields."""
+    """Converts an OpenAI message to the form that the template got in training. `dialect` has a `Dialect`'s fields."""
     message = {key: value for key, value in given.items() if value is not None and value != []}
     message.setdefault("content", "")
     text, reasoning, key = message["content"], message.get("reasoning_content"), dialect.get("reasoning_key")

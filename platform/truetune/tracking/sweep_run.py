@@ -18,8 +18,8 @@ _creating = threading.Lock()  # each trial's tracker is a thread
 def parent_run(client: Any, experiment_id: str, sweep: dict[str, Any]) -> str:
     """Finds or creates the run of a sweep, given its `id` and `name`. Returns the run's id."""
     with _creating:
-        for run in client.search_runs([experiment_id], f"tags.`{SWEEP_TAG}` = '{int(sweep['id'], 16):032x}'"):
-            return run.info.run_id
+        if found := client.search_runs([experiment_id], f"tags.`{SWEEP_TAG}` = '{int(sweep['id'], 16):032x}'"):
+            return found[0].info.run_id
         tags = {SWEEP_TAG: sweep["id"], "mlflow.source.name": "truetune sweep"}
         return client.create_run(experiment_id, tags=tags, run_name=sweep["name"]).info.run_id
 

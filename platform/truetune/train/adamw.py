@@ -6,12 +6,15 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-# On a CPU, the elements after a tensor's last whole vector are rounded differently, so those tensors are padded.
+# On a CPU, the fused kernel rounds the elements after a tensor's last whole SIMD vector differently. So every tensor is
+# padded to a multiple of this many elements.
 VECTOR = 64
 SETTINGS = {"eps": 1e-8, "amsgrad": False, "maximize": False, "fused": True}
 
 
 class AdamW:
+    """AdamW over named weights. With `spares_vectors`, biases and norms get no weight decay."""
+
     def __init__(
         self,
         weights: dict[str, Tensor],
@@ -19,9 +22,11 @@ class AdamW:
         betas: Sequence[float] = (0.9, 0.999),
         spares_vectors: bool = False,
     ) -> None:
-        self.weights, self._weight_decay, self._spares_vectors = weights, weight_decay, spares_vectors
+        self.weights = weights
+        self._weight_decay = weight_decay
+        self._spares_vectors = spares_vectors
         self._settings = SETTINGS | {"beta1": betas[0], "beta2": betas[1]}
-        self.state: dict[str, dict[str, Tensor]] = {}  # by weight, from its first gradient on
+        self.state: dict[str, dict[str, Tensor]] = {}  # by weight name; an entry is made at the weight's first gradient
 
     def state_of(self, name: str) -> dict[str, Tensor]:
         """Returns a weight's moments and its count of steps, under torch's names. They start at zero."""
@@ -34,7 +39,8 @@ class AdamW:
     @torch.no_grad()
     def step(self, gradient: dict[str, Tensor], lr: float) -> None:
         """Updates each weight that has a gradient."""
-        rows_by_decay, padded = dict[float, list[list[Tensor]]](), list[tuple[Tensor, Tensor]]()
+        rows_by_decay: dict[float, list[list[Tensor]]] = {}  # a row is [weight, gradient, both moments, step]
+        padded: list[tuple[Tensor, Tensor]] = []  # each original with its padded copy
         for name, grad in gradient.items():
             weight, state = self.weights[name], self.state_of(name)
             tensors = [weight, grad.to(weight), state["exp_avg"], state["exp_avg_sq"]]

@@ -25,17 +25,19 @@ Warn = Callable[[str], None]
 def build_trainer(
     config: TrainerConfig, device: Device, recorded: Mapping[str, Any], warn: Warn, group: Group = ALONE
 ) -> tuple[Trainer, dict[str, Any]]:
-    """Returns the trainer, and the environment that it computes in. `recorded` is the one that the run began in.
+    """Returns the trainer, and its environment: a record of the device, kernels and forward pass that it uses.
 
-    Every worker calls it.
+    `recorded` is the environment that the run began in, or empty for a new run. Every worker calls this function.
     """
-    device = device.without(group.gather(list(device.kernels.fallbacks)))  # so that all compute alike
+    # A kernel that fails on any worker is dropped on all.
+    device = device.without(group.gather(list(device.kernels.fallbacks)))
     model = _loader(config)(config.model, device, config.lora, config.train.seed, group=group)
     forward, reason = _forward(model, device, config, recorded, "path", warn)
     device = forward.device  # without any kernel that failed
     environment = device.environment | {"path": forward.name, "path_reason": reason}
 
     def teacher() -> Teacher:
+        """Loads the teacher, live or cached, and adds a live one's forward pass to `environment`."""
         if config.top_k:
             return CachedTeacher(config.top_k, device)
         live, reason = load_teacher(config, device, warn, recorded, group)
@@ -68,7 +70,7 @@ def build_trainer(
 def load_teacher(
     config: TrainerConfig, device: Device, warn: Warn, recorded: Mapping[str, Any] | None = None, group: Group = ALONE
 ) -> tuple[LiveTeacher, str | None]:
-    """Returns the teacher, and why it doesn't take the fast path."""
+    """Loads the live teacher. Returns it, and the reason why it can't take the fast path, or None if it can."""
     assert config.teacher
     device = device.without((recorded or {}).get("teacher_fallbacks", "").split())
     model = _loader(config)(config.teacher, device, frozen=True, group=group)
@@ -77,6 +79,7 @@ def load_teacher(
 
 
 def _loader(config: TrainerConfig) -> Callable[..., LoadedModel]:
+    """Returns the function that loads a model, whole or in shards."""
     if not config.shard:
         return load_model
     from truetune.model.weights.sharded_loading import load_sharded  # FSDP2 takes a second to import
@@ -87,20 +90,24 @@ def _loader(config: TrainerConfig) -> Callable[..., LoadedModel]:
 def _forward(
     model: LoadedModel, device: Device, config: TrainerConfig, recorded: Mapping[str, Any], entry: str, warn: Warn
 ) -> tuple[Forward, str | None]:
-    """Returns a model's forward pass, and why it isn't the fastest. `entry` is its path's in the environment."""
+    """Chooses a model's forward pass. Returns it, and the reason why it isn't the fastest, or None if it is.
+
+    `entry` is the choice's key in the environment: "path" for the model in training, and "teacher_path" for the
+    teacher. A run that began on the eager forward pass stays on it.
+    """
     who = "This model" if entry == "path" else "The teacher"
     forward: Forward
     reason: str | None
     if recorded.get(entry) == EagerForward.name:
-        forward, reason = EagerForward(model.module, device), recorded.get(f"{entry}_reason") or "the run began on it"
+        forward = EagerForward(model.module, device)
+        reason = recorded.get(f"{entry}_reason") or "the run began on it"
     else:
         files = config.model if entry == "path" else config.teacher
         assert files
-        pin, how = (
-            config.pins.get(files.section),
-            (entry, files.trained_tokens, files.peft_targets, files.quantize, config.lora, config.shard),
-        )
-        forward, reason = choose_forward(model, device, config.longest, warn, pin and (pin, how))
+        # A passed parity check is remembered under the model's pin and the settings that could change its result.
+        pin = config.pins.get(files.section)
+        settings = (entry, files.trained_tokens, files.peft_targets, files.quantize, config.lora, config.shard)
+        forward, reason = choose_forward(model, device, config.longest, warn, (pin, settings) if pin else None)
     if reason:
         warn(Obstacle(forward.name, reason).warning(who, config.train.require_fast_path))
     return forward, reason

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TrainerConfig:
+    """The models, settings and sizes from which `build_trainer` makes a trainer."""
+
     model: ModelFiles
     lora: "Lora | None"
     train: "Train"
@@ -25,8 +27,9 @@ class TrainerConfig:
     packs_per_step: int
     longest: int  # the longest example's length
     teacher: ModelFiles | None = None
-    top_k: TopKFormat | None = None  # if the teacher is cached, and then the trainer never loads it
-    pins: Mapping[str, str] = field(default_factory=dict)  # by section; a model with one remembers its parity check
+    top_k: TopKFormat | None = None  # set if the teacher is cached, in which case the trainer never loads it
+    # Each model's hash or revision by its section, under which a passed parity check is remembered.
+    pins: Mapping[str, str] = field(default_factory=dict)
     task: RolloutTask | None = None  # if the model writes the answers that it trains on
     criterion: Criterion = field(default_factory=Criterion)
     functions: Mapping[str, UserFunction] = field(default_factory=dict)  # the user's, by their keys in the job

@@ -1,4 +1,4 @@
-"""The one training loop. Its caller takes the steps; it counts them, validates when that is due, and reports."""
+"""The one training loop. The caller drives each step, and the loop counts steps, validates and reports metrics."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,23 +13,23 @@ from truetune.train.metric_sums import MetricSums
 from truetune.train.state import TrainState
 from truetune.train.trainer import Backward, ExampleLosses, StepResult, Trainer
 
-Validation = Callable[[], Iterable[Step]]  # gives the validation steps anew at each call
-TaskMetrics = Callable[[int], dict[str, float]]  # scores the model's answers; it is told the last step's number
+Validation = Callable[[], Iterable[Step]]  # returns the validation steps from their start, at each call
+TaskMetrics = Callable[[int], dict[str, float]]  # scores the model's answers, given the last step's number
 
 
 @dataclass(frozen=True)
 class Report:
-    """Something that the loop has measured. Every worker gets the same one."""
+    """The metrics of a step, a validation or an epoch, as passed to `on_report`. Every worker gets the same ones."""
 
     kind: Literal["training_step", "validation", "training"]  # the logs' event types; "training" ends an epoch
     metrics: dict[str, float]
-    answers: Sequence[dict[str, Any]] = ()  # some that the model sampled for the step
-    losses: ExampleLosses = field(default_factory=dict)  # of a validation's examples, from all workers
+    answers: Sequence[dict[str, Any]] = ()  # a few of the answers that the model sampled in the step
+    losses: ExampleLosses = field(default_factory=dict)  # each validation example's loss, from all workers
 
 
 @dataclass
 class Loop:
-    """Trains from `state` on, and keeps it up to date.
+    """Runs a trainer step by step, starting from `state`, which it keeps up to date.
 
         for step in loop.steps(planned):
             loop.forward_backward(step)
@@ -45,13 +45,16 @@ class Loop:
     task_metrics: TaskMetrics = lambda step: {}
 
     def __post_init__(self) -> None:
-        self.is_updating = False  # stays true if an update is interrupted, which leaves the weights and `state` apart
+        self.is_updating = False  # stays true if an update is interrupted, since the weights may then not match `state`
         self._backward: Backward | None = None  # the gradient that `optim_step` will apply
-        self._started: float | None = None  # when the next step's time starts; None for whenever that step begins
-        self._waited = 0.0
+        self._started: float | None = None  # when the next step's clock started; None starts it when that step begins
+        self._waited = 0.0  # seconds between the start of the step's clock and its forward pass
 
     def steps(self, planned: Iterable[Step]) -> Iterator[Step]:
-        """Yields the planned steps until they or the patience run out. It forgets a gradient that was never applied."""
+        """Yields the planned steps, until they end or the run stops early.
+
+        It first discards any gradient that was never applied, and runs any validation that is due.
+        """
         self.zero_grad()
         self.catch_up()
         self._started = time.perf_counter()
@@ -72,7 +75,8 @@ class Loop:
             now = time.perf_counter()
             self._started = self._started or now
             self._waited = now - self._started
-        earlier, self._backward = self._backward, None  # a call that raises has spoilt the earlier gradient too
+        earlier = self._backward
+        self._backward = None  # if the next call raises, it has already overwritten the earlier gradient
         self._backward = self.trainer.forward_backward(step, objective, earlier)
         ran = self._backward.parts[-1]
         return {"step": step.number, "epoch": step.epoch} | ran.sums.means | _counts(ran.step)
@@ -101,17 +105,21 @@ class Loop:
 
     @property
     def has_gradient(self) -> bool:
+        """Whether `forward_backward` has left a gradient that `optim_step` hasn't applied yet."""
         return self._backward is not None
 
     def validate(self, losses: ExampleLosses | None = None) -> dict[str, float]:
-        """Returns the `val_` metrics of the model as it is. It adds this worker's examples to `losses`."""
+        """Validates the current weights, and returns the `val_` metrics.
+
+        If `losses` is given, the loss of each of this worker's examples is added to it.
+        """
         return validate(self.trainer, self.state.step, self.validation, self.task_metrics, losses)
 
     def catch_up(self) -> None:
-        """Runs the validation and the end-of-epoch report that the last step still owes, also after a resume."""
+        """Runs any validation and end-of-epoch report that are pending in `state`, as they may be after a resume."""
         state, rule = self.state, self.trainer.objective.stop_rule
         if rule and state.idle_steps == state.step and self._is_idle_for_too_long:
-            raise TruetuneError(rule.failure(state.step))  # with a later stop, there is a trained model to keep
+            raise TruetuneError(rule.failure(state.step))  # every step was idle, so there is no trained model to keep
         when = {"step": state.step, "epoch": state.epoch}
         if state.validation_pending:
             losses: ExampleLosses = {}
@@ -143,7 +151,7 @@ class Loop:
 
     @property
     def idle_warning(self) -> str | None:
-        """What to tell the user at the end, if the objective's rule has stopped the run or no step taught anything."""
+        """The warning to show at the end if the objective's rule stopped the run, or if every step was idle."""
         state, rule = self.state, self.trainer.objective.stop_rule
         if rule and (state.idle_steps == state.step or self._is_idle_for_too_long):
             return rule.warning(state.idle_steps, state.step)
@@ -155,7 +163,7 @@ class Loop:
         return rule is not None and rule.is_met(self.state.idle_steps, self.trainer.settings.batch_size)
 
     def _count(self, result: StepResult, seconds: float) -> None:
-        """Brings the state up to a step that has just been taken."""
+        """Updates `state` with a step that has just been taken, and marks whether a validation is due."""
         state, step, rule = self.state, result.step, self.trainer.objective.stop_rule
         state.step, state.epoch, state.lr = step.number, step.epoch, result.lr
         state.idle_steps = state.idle_steps + 1 if rule and rule.is_idle(result.sums.means) else 0
@@ -167,6 +175,7 @@ class Loop:
         state.epoch_end_pending = step.ends_epoch
 
     def _step_metrics(self, result: StepResult, seconds: float) -> dict[str, float]:
+        """Returns the metrics that are logged for a training step: its losses, rate, counts and timings."""
         step, device_metrics = result.step, self.trainer.device_metrics
         metrics = {"step": step.number, "epoch": step.epoch, **result.sums.means, "lr": result.lr} | _counts(step)
         metrics |= {"tokens_per_sec": step.tokens / seconds, "time_ms": 1000 * seconds}
@@ -179,7 +188,11 @@ class Loop:
 def validate(
     trainer: Trainer, step: int, validation: Validation, task_metrics: TaskMetrics, losses: ExampleLosses | None = None
 ) -> dict[str, float]:
-    """Returns the `val_` metrics of the model as it is after a step. It adds this worker's examples to `losses`."""
+    """Validates the model after step number `step`, and returns the `val_` metrics.
+
+    With several validation manifests, each also gets a `val_loss_<name>`. If `losses` is given, the loss of each of
+    this worker's examples is added to it.
+    """
     by_source = {
         name: trainer.evaluate(some, step, losses) for name, some in groupby(validation(), lambda each: each.source)
     }

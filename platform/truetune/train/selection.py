@@ -10,11 +10,12 @@ if TYPE_CHECKING:
     from truetune.job.schema import Job
 
 History = Sequence[dict[str, float]]
-LOWER = ("loss", "perplexity", "unstopped", "invented_tools", "invalid_arguments")  # every other built-in is a score
+# For every other built-in metric, higher is better.
+LOWER = ("loss", "perplexity", "unstopped", "invented_tools", "invalid_arguments")
 
 
 def better(metric: str, declared: Directions) -> Better | None:
-    """Returns which way a metric, with or without its val_, is better; or None if neither way is.
+    """Returns whether a metric is better "lower" or "higher", or None if neither. Its name may start with val_.
 
     `declared` has the directions of the objective's metrics and of the user's own.
     """
@@ -26,14 +27,15 @@ def better(metric: str, declared: Directions) -> Better | None:
 
 @dataclass(frozen=True)
 class Criterion:
-    """The figure that chooses a run's best step, and a sweep's best trial."""
+    """The metric that chooses a run's best step and a sweep's best trial, with the direction that is better."""
 
-    metric: str = "val_loss"  # under the name that people see
+    metric: str = "val_loss"  # as it is named in logs and in train.best_by
     better: Better | None = "lower"
-    method: Method = FINE_TUNING  # which gives the loop's figures those names
+    method: Method = FINE_TUNING  # translates the loop's names for metrics into those names
 
     @staticmethod
     def of(job: "Job") -> "Criterion":
+        """Returns the criterion that the job's train.best_by names."""
         [metric] = job.method.shown({job.train.best_by: 0})
         return Criterion(metric, better(metric, job.directions), job.method)
 
@@ -42,7 +44,7 @@ class Criterion:
         return value if self.better == "lower" else -value
 
     def costs(self, history: History) -> dict[int, float]:
-        """Returns the cost of each step that has the metric."""
+        """Returns the metric's `cost` at each step that was validated, by step number."""
         points = map(self.method.shown, history)
         return {int(point["step"]): self.cost(point[self.metric]) for point in points if self.metric in point}
 
@@ -52,6 +54,6 @@ class Criterion:
         return min((step for step in costs if step > 0), key=costs.__getitem__, default=None)
 
     def is_out_of_patience(self, history: History, patience: int | None) -> bool:
-        """Returns whether `patience` validations have followed the best."""
+        """Returns whether at least `patience` validations have come after the best step without beating it."""
         best = self.best_step(history)
         return bool(patience and best and sum(step > best for step in self.costs(history)) >= patience)

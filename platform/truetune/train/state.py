@@ -24,7 +24,9 @@ from truetune.train.metric_sums import MetricSums
 from truetune.train.tensor_rows import Rows, TensorFile
 from truetune.train.trainer import Trainer
 
-WEIGHTS, OPTIMIZER, STATE = "weights.safetensors", "optimizer.safetensors", "state.json"
+WEIGHTS = "weights.safetensors"
+OPTIMIZER = "optimizer.safetensors"
+STATE = "state.json"
 # Fields of TrainState and MetricSums that have other names in state.json.
 STORED_AS = {
     "validation_pending": "owes_validation",
@@ -41,22 +43,22 @@ PART_BYTES = 4 * 2**30  # pyarrow can't upload a file above 97.7 GiB, and an upl
 class TrainState:
     """How far the loop has come. The data's order and all randomness follow from the step, so neither is stored."""
 
-    step: int = 0  # the last one taken
+    step: int = 0  # the last step that was taken
     epoch: int = 0
     lr: float = 0.0
-    validation_pending: bool = True
-    epoch_end_pending: bool = False
+    validation_pending: bool = True  # whether that step is due a validation that hasn't run yet
+    epoch_end_pending: bool = False  # whether it ended an epoch that hasn't been reported yet
     epoch_sums: MetricSums = field(default_factory=MetricSums)
     epoch_seconds: float = 0.0
-    history: list[dict[str, float]] = field(default_factory=list)  # each validation and each epoch's end
+    history: list[dict[str, float]] = field(default_factory=list)  # the metrics of each validation and of each epoch
     idle_steps: int = 0  # how many of the latest steps in a row taught nothing, by the objective's `StopRule`
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """This worker's files of a checkpoint, in the host's memory. Unless the model is sharded, those are all of them.
+    """The contents of this worker's checkpoint files, in CPU memory. Without sharding, they are the whole checkpoint.
 
-    On a CPU its tensors are the trainer's own, so it has to be written before the next update.
+    When training on a CPU the tensors are not copied, so the snapshot has to be written before the next update.
     """
 
     tensors: dict[str, dict[str, torch.Tensor]]  # by file
@@ -64,6 +66,7 @@ class Snapshot:
 
     @staticmethod
     def of(trainer: Trainer, state: TrainState) -> "Snapshot":
+        """Takes a snapshot of the trained weights, the optimizer's moments, the loss scale and the loop's state."""
         group = trainer.model.placement.shard_group
         optimizer = trainer.optimizer
         moments = {f"{name}/{kind}": tensor for name, each in optimizer.state.items() for kind, tensor in each.items()}
@@ -77,6 +80,7 @@ class Snapshot:
         return Snapshot(tensors, json.dumps(stored, indent=2) if group.leads else None)
 
     def write(self, folder: Path) -> None:
+        """Writes the files into a local folder. A file over PART_BYTES is written in several parts."""
         for name, tensors in self.tensors.items():
             parts = cut_into_parts(tensors.items(), lambda named: named[1].nbytes, PART_BYTES)
             metadata = {"parts": str(len(parts))} if len(parts) > 1 else None
@@ -100,9 +104,10 @@ class _Overlap:
 
 @torch.no_grad()
 def load_state(trainer: Trainer, folder: Location) -> TrainState:
-    """Loads a checkpoint into the trainer, and returns the loop's state. All of the trainer's workers call it.
+    """Loads a checkpoint into the trainer, and returns the loop's state. Every worker calls it.
 
-    A sharded worker reads only its own rows. Unsharded ones, which all need everything, share a download.
+    A sharded worker reads only its own rows. Unsharded workers all need everything, so each downloads a part of a
+    remote checkpoint and passes it to the others.
     """
     stored = json.loads((folder / STATE).read_bytes())
     shards = stored.get("shards", 1)
@@ -122,7 +127,7 @@ def load_adapter(trainer: Trainer, content: bytes) -> None:
     stored = load(content)
     for name, weight in trainer.model.trained.items():
         key = stored_name(name)
-        if ".lora_" in name or key in stored:  # the rows of tokens, and whole modules, may be new
+        if ".lora_" in name or key in stored:  # the job may train token rows or whole modules that the adapter lacks
             fill(weight, stored[key])
 
 
@@ -145,6 +150,7 @@ def saved_weights(folder: Location) -> dict[str, Callable[[], torch.Tensor]]:
 
 
 def saved_history(folder: Location) -> list[dict[str, float]]:
+    """Returns the metrics of each validation and epoch up to a checkpoint."""
     return json.loads((folder / STATE).read_bytes())["progress"]["history"]
 
 
@@ -153,11 +159,12 @@ def _on_host(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 
 def _in_text_model(name: str) -> str:
-    """Returns a weight's name without its wrapper's part, which some models' checkpoints from 0.2.0 lack."""
+    """Returns a weight's name without `language_model.`, which some checkpoints of release 0.2.0 lack."""
     return name.replace("language_model.", "")
 
 
 def _stored(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Returns a dataclass's fields under the names that they have in state.json."""
     return {STORED_AS.get(name, name): value for name, value in pairs}
 
 
@@ -168,7 +175,7 @@ def _restored(kind: Any, stored: dict[str, Any]) -> Any:
 
 
 def _overlaps(trainer: Trainer, rank: int, shards: int) -> dict[str, _Overlap]:
-    """Returns, by weight, the rows that this worker holds and that worker `rank` of `shards` saved."""
+    """Returns, for each weight, the rows that this worker holds and that are in saved shard `rank` of `shards`."""
     overlaps = {}
     for name, weight in trainer.model.trained.items():
         if not weight.ndim:
@@ -228,8 +235,10 @@ def _parts(folder: Location, name: str) -> Iterator[TensorFile]:
 
 
 def _part_name(name: str, number: int) -> str:
+    """Returns the file name of a part. The first keeps the plain name; the second is weights.part-0002.safetensors."""
     return name if number == 1 else name.replace(".", f".part-{number:04d}.")
 
 
 def _shard_name(name: str, rank: int, shards: int) -> str:
+    """Returns the file name of a worker's shard, such as weights-00001-of-00002.safetensors."""
     return name if shards == 1 else name.replace(".", f"-{rank + 1:05d}-of-{shards:05d}.")

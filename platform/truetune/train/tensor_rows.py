@@ -13,14 +13,14 @@ from truetune.distributed.group import ALONE, Group
 from truetune.storage.location import Location
 from truetune.storage.tensor_files import read_header, read_range
 
-READ_BYTES = 16 * 2**20
+READ_BYTES = 16 * 2**20  # the most that one request reads
 ROUND_BYTES = 256 * 2**20  # the most that a group reads before its members exchange what they have read
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
 class _Piece:
-    """A run of a file's bytes, and the rows that they belong in."""
+    """A range of a file's bytes, and the rows of a tensor that they are read into."""
 
     start: int
     stop: int
@@ -89,7 +89,7 @@ class TensorFile:
 
 
 def _joined(pieces: list[_Piece], limit: int) -> Iterator[list[_Piece]]:
-    """Yields runs of adjacent pieces, each for one request of about `limit` bytes at most."""
+    """Groups pieces that are adjacent in the file, so that one request of up to `limit` bytes reads each group."""
     run = pieces[:1]
     for before, piece in itertools.pairwise(pieces):
         if piece.start != before.stop or piece.stop - run[0].start > limit:

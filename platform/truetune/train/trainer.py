@@ -28,14 +28,15 @@ if TYPE_CHECKING:
     from truetune.job.schema import Train
 
 T = TypeVar("T")
-ExampleLosses = dict[str, tuple[float, int]]  # by id: the summed loss, and how many tokens or answers that is over
-FIRST_LOSS_SCALE = 2.0**16  # in fp16
+# By example id: the summed loss, and the number of tokens or answers in that sum.
+ExampleLosses = dict[str, tuple[float, int]]
+FIRST_LOSS_SCALE = 2.0**16  # fp16 multiplies the loss by a scale, so that small gradients don't round to zero
 LOSS_SCALE_PATIENCE = 2000  # steps without an overflow before the scale doubles
 
 
 @dataclass(frozen=True)
 class StepPart:
-    """A step's examples as they were run, which may be the model's own answers, and their sums over all workers."""
+    """One call of `forward_backward`: the step as it was run, with any sampled answers, and all workers' sums."""
 
     step: Step
     sums: MetricSums
@@ -43,7 +44,10 @@ class StepPart:
 
 @dataclass(frozen=True)
 class Backward:
-    """A gradient that waits for its update. It is a view of the reducer's memory, which the next step reuses."""
+    """The result of `forward_backward`: a gradient that `optim_step` has yet to apply.
+
+    The gradient is a view of the reducer's memory, so the next backward pass overwrites it.
+    """
 
     parts: tuple[StepPart, ...]  # one for each call of `forward_backward` that has added to it
     gradient: StepGradient
@@ -72,7 +76,9 @@ class Trainer:
     total_steps: int
     packs_per_step: int
     device_metrics: DeviceMetrics | None = None
-    overlaps_sum: bool = False  # with the last backward pass; only if that gives each weight its gradient at one go
+    # Whether the sum over workers starts during the last backward pass, which is safe only if that pass gives each
+    # weight its whole gradient at once.
+    overlaps_sum: bool = False
     criterion: Criterion = field(default_factory=Criterion)
     before_update: Callable[[], object] = lambda: None  # waits for any thread that is reading the weights
 
@@ -84,27 +90,31 @@ class Trainer:
         self.optimizer = AdamW(self.reducer.weights, self.settings.weight_decay, self.settings.betas, spares_vectors)
         self.loss_scale = FIRST_LOSS_SCALE if self.device.precision == "fp16" else 1.0
         self.steps_at_scale = 0
-        if self.settings.activation_checkpointing is True:  # not "auto", which a job has settled by now
+        if self.settings.activation_checkpointing is True:  # preflight has already turned a job's "auto" into a bool
             self.model.checkpoint_activations()
 
     def forward_backward(
         self, step: Step, objective: Objective | None = None, earlier: Backward | None = None
     ) -> Backward:
-        """Runs this worker's packs, and sums the gradients of all workers' packs. An `earlier` gradient is added.
+        """Runs this worker's packs forward and backward, and returns the gradient summed over all workers' packs.
 
-        `objective` takes the place of the trainer's own. After any sampling, this reads from the device just once, at
-        its end. Until then the host only queues work.
+        `objective` replaces the trainer's own for this call. The gradient of `earlier`, a previous call in the same
+        step, is added to the result.
+
+        Apart from any sampling, this reads from the device only once, at its end. Until then the CPU just queues work.
         """
         objective = objective or self.objective
         earlier_values = earlier.gradient.flat.clone() if earlier else None
         parts = earlier.parts if earlier else ()
         step = objective.rollout(step, is_training=True)
-        self.model.set_training(dropout=not objective.sampling)  # or it wouldn't be the model that answered
+        # An on-policy loss must see the same model that sampled.
+        self.model.set_training(dropout=not objective.sampling)
         self.reducer.start_step(self.loss_scale)
         divisor = objective.divisor(step)
         objective.start_step(step)
         when = f"{step.number}.{len(parts)}" if parts else step.number  # each call draws its own dropout
-        outputs, bounds = [], []
+        outputs = []
+        bounds = []  # for each pack, a bound on its gradient's elements, to check for overflow
         for pack in step.packs:
             self.device.seed(key("dropout", self.settings.seed, when, pack.index))
             outputs.append(self._run_pack(objective, pack, self.loss_scale / divisor, is_last=pack is step.packs[-1]))
@@ -147,9 +157,15 @@ class Trainer:
         return self.optim_step(self.forward_backward(step))
 
     def evaluate(self, steps: Iterable[Step], after_step: int, by_example: ExampleLosses | None = None) -> MetricSums:
-        """Returns the sums over all workers' packs of the validation `steps`. It adds this worker's to `by_example`."""
+        """Runs the validation `steps`, and returns the sums over all workers. Every worker calls it.
+
+        `after_step` is the last training step, for error messages. If `by_example` is given, the loss of each of this
+        worker's examples is added to it.
+        """
         self.model.module.eval()
-        sums, divisor, bad_losses = MetricSums(), 0, list[Example]()
+        sums = MetricSums()
+        divisor = 0
+        bad_losses: list[Example] = []
         for planned in steps:
             step = self.objective.rollout(planned, is_training=False)
             divisor += self.objective.divisor(step)
@@ -158,30 +174,37 @@ class Trainer:
             self.reducer.run_fillers(
                 lambda: self._run_micro_batch(self.objective, self.objective.filler, grad_scale=None)
             )
-            outputs = _to_cpu(outputs)[0]
+            outputs, _ = _to_cpu(outputs)
             own, bad = _add_up(step.packs, outputs)
             if by_example is not None:
                 by_example |= step.losses
                 for pack, output in zip(step.packs, outputs, strict=True):
                     by_example |= _by_example(pack, output.metrics.get(self.objective.validation_metric, output.losses))
-            sums, bad_losses = sums + replace(own, measured=step.measured), bad_losses + bad
+            sums += replace(own, measured=step.measured)
+            bad_losses += bad
         total = self._sum_over_workers(self.objective, sums, bad_losses, divisor, f"Validation after step {after_step}")
         return replace(total, measured=sums.measured)
 
     def apply(self, step: Step, function: Callable[[Sequence[Example]], T]) -> list[tuple[Sequence[Example], T]]:
-        """Returns this worker's micro-batches of a step, each with what a function that runs the model gives."""
+        """Calls `function` on each of this worker's micro-batches of a step, and returns each with its result.
+
+        `function` may run the model, which is in eval mode. Every worker calls this, to keep sharded workers in step.
+        """
         self.model.module.eval()
         results = []
-        for examples in (some for pack in step.packs for some in self.objective.micro_batches(pack.examples)):
-            self.reducer.start_micro_batch()
-            results.append((examples, function(examples)))
+        for pack in step.packs:
+            for examples in self.objective.micro_batches(pack.examples):
+                self.reducer.start_micro_batch()
+                results.append((examples, function(examples)))
         self.reducer.run_fillers(lambda: function(self.objective.filler))
         return results
 
     def _run_pack(
         self, objective: Objective, pack: Pack, grad_scale: float | None, is_last: bool = False
     ) -> LossOutput:
-        outputs, micro_batches = [], list(objective.micro_batches(pack.examples))
+        """Runs each micro-batch of a pack, and returns their losses. `is_last` marks this worker's last pack."""
+        outputs = []
+        micro_batches = list(objective.micro_batches(pack.examples))
         for number, examples in enumerate(micro_batches, 1):
             self.reducer.start_micro_batch(self.overlaps_sum and is_last and number == len(micro_batches))
             outputs.append(self._run_micro_batch(objective, examples, grad_scale))
@@ -190,7 +213,7 @@ class Trainer:
     def _run_micro_batch(
         self, objective: Objective, examples: Sequence[Example], grad_scale: float | None
     ) -> LossOutput:
-        """Returns the losses. With a `grad_scale`, also adds that multiple of their gradient to the step's."""
+        """Returns a micro-batch's losses. With a `grad_scale`, adds their gradient times that to the step's."""
         prepared = objective.prepare(examples)
         output = objective.loss_and_backward(objective.run(examples, grad_scale), prepared)
         if grad_scale is not None:
@@ -198,7 +221,10 @@ class Trainer:
         return output
 
     def _has_overflowed(self, step: Step, bounds: Sequence[Tensor]) -> bool:
-        """Returns whether a pack on any worker had a gradient out of range. Raises unless fp16 can recover."""
+        """Returns whether a pack on any worker had a gradient that is NaN or too large.
+
+        Raises BadNumbers instead if there is no fp16 loss scale left to lower.
+        """
         bad_packs = [
             pack for pack, bound in zip(step.packs, bounds, strict=True) if not self.reducer.is_in_range(bound)
         ]
@@ -225,7 +251,10 @@ class Trainer:
     def _sum_over_workers(
         self, objective: Objective, own: MetricSums, bad_losses: list[Example], planned: int, when: str
     ) -> MetricSums:
-        """Returns the sums of all workers. If something is missing all of them raise, so none is left waiting."""
+        """Returns the sums over all workers, after checking that they hold the `planned` number of losses.
+
+        A pack with a bad loss is missing from its worker's sums. Then all workers raise, so none is left waiting.
+        """
         total = own.all_reduce(self.group, objective.metrics)
         if total.count == planned:
             return total
@@ -234,8 +263,11 @@ class Trainer:
         raise RuntimeError(f"{when}: the workers computed {total.count} losses of {planned} planned")
 
     def _bad_numbers(self, cause: str, examples: list[Example]) -> BadNumbers:
+        """Returns an error that names the examples to blame, gathered from all workers."""
         ids = sorted(self.group.gather([example.id for example in examples]))
-        shown = ", ".join(map(quote, ids[:32])) + (f" and {len(ids) - 32} more" if len(ids) > 32 else "")
+        shown = ", ".join(map(quote, ids[:32]))
+        if len(ids) > 32:
+            shown += f" and {len(ids) - 32} more"
         return BadNumbers(
             f"{cause}, on the examples {shown}. The run stopped before it reached the weights. Check those "
             "examples and the base model, or start again with a lower train.learning_rate and another output."
@@ -249,8 +281,9 @@ def _to_cpu(outputs: list[LossOutput], more: Sequence[Tensor] = ()) -> tuple[lis
 
 
 def _add_up(packs: Sequence[Pack], outputs: list[LossOutput]) -> tuple[MetricSums, list[Example]]:
-    """Returns the sums of the packs whose losses are sound, and the examples to blame for the others."""
-    total, bad_losses = MetricSums(), []
+    """Returns the sums of the packs whose losses are finite and sane, and the examples to blame in other packs."""
+    total = MetricSums()
+    bad_losses = []
     for pack, output in zip(packs, outputs, strict=True):
         if sums := MetricSums.of(output):
             total += sums
@@ -260,7 +293,10 @@ def _add_up(packs: Sequence[Pack], outputs: list[LossOutput]) -> tuple[MetricSum
 
 
 def _by_example(pack: Pack, losses: Tensor) -> ExampleLosses:
-    """Returns each example's summed loss and count, if there is a loss for each token or for each example."""
+    """Splits a pack's losses by example, and returns each example's sum and count.
+
+    There may be a loss for each supervised token, or for each example. With any other number, the result is empty.
+    """
     for counts in ([len(example.targets) for example in pack.examples], [1] * len(pack.examples)):
         if sum(counts) == len(losses):
             parts = zip(pack.examples, losses.double().split(counts), strict=True)
@@ -269,8 +305,10 @@ def _by_example(pack: Pack, losses: Tensor) -> ExampleLosses:
 
 
 def _examples_to_blame(pack: Pack, output: LossOutput) -> list[Example]:
-    """Returns the examples with a bad loss where losses are by token, and else all of the pack's."""
+    """Returns the examples that made a pack's loss bad. If they can't be told apart, returns the whole pack."""
     counts = [len(example.targets) for example in pack.examples]
-    parts = output.losses.split(counts) if sum(counts) == len(output.losses) else ()
-    bad = [each for each, losses in zip(pack.examples, parts, strict=False) if not losses.abs().max() <= MAX_LOSS]
+    if sum(counts) != len(output.losses):
+        return list(pack.examples)
+    parts = zip(pack.examples, output.losses.split(counts), strict=True)
+    bad = [example for example, losses in parts if not losses.abs().max() <= MAX_LOSS]  # `>` would miss NaN
     return bad or list(pack.examples)

@@ -53,7 +53,7 @@ def start_from_config(folder: Path, config: Path, gpus: int, overwrite: bool) ->
 
 
 def _columns_of(names: list[str]) -> set[str]:
-    """Returns the columns of the first row of data on this machine. Of any other, or of broken data, none."""
+    """Returns the columns of the data's first row. The set is empty if the data isn't local, or can't be read."""
     from truetune.data.importing.inputs import Sources, source_files
     from truetune.data.importing.readers.formats import read_source_rows
     from truetune.data.importing.source_row import Notes, ReadOptions
@@ -61,8 +61,9 @@ def _columns_of(names: list[str]) -> set[str]:
     with suppress(InputError, OSError):
         if all(Path(name).exists() and name != "-" for name in names):
             with source_files(Sources(names), ReadOptions(), Notes()) as files:
-                for row in read_source_rows(files[0], ReadOptions(), Notes()):
-                    return set(row.values)
+                first = next(iter(read_source_rows(files[0], ReadOptions(), Notes())), None)
+                if first is not None:
+                    return set(first.values)
     return set()
 
 

@@ -20,8 +20,11 @@ from truetune.data.tokenize.row_tokenizer import ChatExample, RowTokenizer
 
 TokenRow = dict[str, Any]  # one table row
 KINDS = [PAIR, CHAT, TEXT]  # a preference row or a prompt alone counts as a pair or a conversation
-STAND_IN = {"content": "Yes"}  # an answer, by which a chat template shows where its prompt ends
-HUGE, PIECE = 2**18, 2**14  # characters. Tokenising a text whole takes about 150 bytes for each.
+STAND_IN = {"content": "Yes"}  # a dummy answer, added to a prompt to see where the chat template starts an answer
+# Tokenising a text whole takes about 150 bytes for each character. So a text of over HUGE characters is first counted
+# in pieces of PIECE characters, to see whether it is far too long.
+HUGE = 2**18
+PIECE = 2**14
 NO_TARGET = (
     "the row is a prompt alone, and there is no target to learn. Have a teacher write one with `truetune data "
     "generate`, or train on the model's own answers with distill.on_policy or grpo."
@@ -34,22 +37,23 @@ INDEX_SCHEMA = pa.schema(
         ("kind", pa.int8()),  # the index of its schema_version in KINDS
         ("length", pa.int32()),  # in a preference pair, of the longer sequence
         ("supervised_count", pa.int32()),
-        ("other_length", pa.int32()),  # in such a pair, the tokens that the shorter one adds; else null
-        ("rejected_count", pa.int32()),  # and the supervised tokens of its rejected answer
+        ("other_length", pa.int32()),  # in a pair, the tokens that the shorter sequence adds; else null
+        ("rejected_count", pa.int32()),  # in a pair, the rejected answer's supervised tokens; else null
         ("id_hash", pa.binary(16)),
         ("prompt_hash", pa.binary(16)),
         ("example_hash", pa.binary(16)),
         ("marks", pa.binary(4 * len(DEPTHS))),
         ("rejection", pa.string()),  # an overlength row's line in rejections.jsonl, else null
-        ("question", pa.string()),  # under `prompts_only`, else null
+        ("question", pa.string()),  # a `Question` as JSON if the model writes its own answers; else null
     ]
 )
+# What a worker needs of a row.
 EXAMPLE_SCHEMA = pa.schema(
     [
         ("id", pa.string()),
         ("metadata", pa.string()),  # the row's, as JSON; null if it has none
         ("question", pa.string()),
-        ("rejected_tokens", pa.list_(pa.int32())),  # null, but in a preference pair
+        ("rejected_tokens", pa.list_(pa.int32())),  # null except in a preference pair
         ("rejected_mask", pa.binary()),
         ("tokens", pa.list_(pa.int32())),
         ("supervised", pa.list_(pa.bool_())),
@@ -76,6 +80,7 @@ def tokenise(chunk: Chunk, tokenizer: RowTokenizer) -> pa.Table:
 def encode_rows(rows: Sequence[Row], tokenizer: RowTokenizer) -> Iterator[list[TokenRow]]:
     """Yields the table rows of each manifest row. An invalid row raises RowError only when it is reached."""
     too_long = {id(row): found for row in rows if (found := _huge_rejection(row, tokenizer))}
+    # The texts of all pairs and plain rows are tokenised in one batch, and `take` hands them out in the same order.
     sides = [
         side
         for row in rows
@@ -84,18 +89,22 @@ def encode_rows(rows: Sequence[Row], tokenizer: RowTokenizer) -> Iterator[list[T
         if side and not side.conversation
     ]
     texts = [text for side in sides for text in (side.prompt, side.target) if text]
-    ours = tokenizer.encode(texts)
-    encoded = zip(ours, tokenizer.teacher.encode(texts) if tokenizer.teacher else ours, strict=True)
+    by_student = tokenizer.encode(texts)
+    by_teacher = tokenizer.teacher.encode(texts) if tokenizer.teacher else by_student
+    encoded = zip(by_student, by_teacher, strict=True)
 
     def take(field: str) -> list[int]:
+        """Returns the next text's tokens, once they are checked. `field` names the text in an error."""
         tokens, teachers = next(encoded)
         tokenizer.check(field, tokens, teachers)
         return tokens
 
     def sequences(row: Row) -> list[ChatExample]:
+        """Returns the tokens and mask of each sequence in a row. Only a conversation can have several."""
         if row.conversation:
             return tokenizer.encode_conversation(row.conversation)
-        prompt, target = take("prompt"), take("target") if row.target else []
+        prompt = take("prompt")
+        target = take("target") if row.target else []
         if tokenizer.whole_pairs and not target:
             prompt = prompt if tokenizer.bos_id is None else [tokenizer.bos_id, *prompt]
         elif tokenizer.whole_pairs:
@@ -104,28 +113,40 @@ def encode_rows(rows: Sequence[Row], tokenizer: RowTokenizer) -> Iterator[list[T
         return [ChatExample(tokens, bytearray(mask))]
 
     for row in rows:
-        chat, of_prompt = row.conversation, _exact_prompt_hash(row)
+        exact_prompt = _exact_prompt_hash(row)
         if id(row) in too_long:
-            example_hash, token_rows = _hash(of_prompt + _content(row)), [too_long[id(row)]]
+            example_hash = _hash(exact_prompt + _content(row))
+            token_rows = [too_long[id(row)]]
         elif tokenizer.prompts_only:
-            example_hash, token_rows = _hash(of_prompt + _content(row)), [_prompt_row(row, sequences, tokenizer)]
+            example_hash = _hash(exact_prompt + _content(row))
+            token_rows = [_prompt_row(row, sequences, tokenizer)]
         elif row.is_prompt:
             raise RowError(NO_TARGET)
         elif row.is_text:
-            example_hash = of_prompt
+            example_hash = exact_prompt
             token_rows = list(_windows(row, [*take("text"), tokenizer.eos_id], tokenizer))
         elif row.rejected:
-            example_hash = _hash(of_prompt + _hash(_content(row)) + _content(row.rejected))
+            example_hash = _hash(exact_prompt + _hash(_content(row)) + _content(row.rejected))
             token_rows = [_preference_row(row, sequences(row), sequences(row.rejected), tokenizer)]
         else:
-            example_hash, token_rows = _hash(of_prompt + _content(row)), _rows_of(row, sequences(row), tokenizer)
-        of_id, kind = id_hash(row.id), KINDS.index(CHAT if chat else TEXT if row.prompt is None else PAIR)
-        of_any_spelling = prompt_hash(row)
-        metadata = json.dumps(row.metadata) if row.metadata else None
+            example_hash = _hash(exact_prompt + _content(row))
+            token_rows = _rows_of(row, sequences(row), tokenizer)
+        common = {
+            "id_hash": id_hash(row.id),
+            "prompt_hash": prompt_hash(row),
+            "example_hash": example_hash,
+            "metadata": json.dumps(row.metadata) if row.metadata else None,
+            "kind": KINDS.index(_kind(row)),
+        }
         for position, token_row in enumerate(token_rows):
-            token_row.update(id_hash=of_id, prompt_hash=of_any_spelling, example_hash=example_hash, metadata=metadata)
-            token_row["kind"], token_row["starts_line"] = kind, not position
+            token_row.update(common, starts_line=position == 0)
         yield token_rows
+
+
+def _kind(row: Row) -> str:
+    if row.conversation:
+        return CHAT
+    return TEXT if row.prompt is None else PAIR
 
 
 def id_hash(row_id: str) -> bytes:
@@ -133,7 +154,7 @@ def id_hash(row_id: str) -> bytes:
 
 
 def prompt_hash(row: Row) -> bytes:
-    """Hashes a row's prompt so that its letter case and outer space don't count."""
+    """Returns the hash of a row's prompt, ignoring letter case and leading or trailing whitespace."""
 
     def plain(text: str) -> str:
         return text.strip().casefold()
@@ -145,7 +166,10 @@ def prompt_hash(row: Row) -> bytes:
 
 
 def _exact_prompt_hash(row: Row) -> bytes:
-    """Hashes a pair's prompt, a conversation's opening or a text. The last two start with a byte of their own."""
+    """Returns the hash of a pair's prompt, a conversation's opening or a plain text, exactly as it is written.
+
+    An opening and a text are each prefixed with a byte that UTF-8 never has, so the three kinds can't collide.
+    """
     if chat := row.conversation:
         return _hash(b"\xfe" + canonical({"messages": chat.opening, "tools": chat.tools}))
     return _hash(b"\xff" + row.target.encode() if row.prompt is None else row.prompt.encode())
@@ -155,11 +179,13 @@ def example_of(token_row: TokenRow) -> Example:
     """Returns the example in a table row."""
     alternatives = []
     if token_row.get("rejected_mask"):
-        tokens, mask = np.array(token_row["rejected_tokens"]), _mask(token_row["rejected_mask"])
+        tokens = np.array(token_row["rejected_tokens"])
+        mask = _mask(token_row["rejected_mask"])
         alternatives.append(Example(token_row["id"], tokens, mask, shares_prompt=True))
     loss_inputs = {name: token_row[name] for name in ("question", "teacher_top_k") if token_row.get(name)}
     loss_inputs["metadata"] = json.loads(token_row.get("metadata") or "{}")
-    tokens, mask = np.array(token_row["tokens"]), _mask(token_row["supervised"])
+    tokens = np.array(token_row["tokens"])
+    mask = _mask(token_row["supervised"])
     return Example(token_row["id"], tokens, mask, tuple(alternatives), loss_inputs=loss_inputs)
 
 
@@ -168,7 +194,7 @@ def _mask(flags: bytes | list[bool]) -> np.ndarray:
 
 
 def whole_pair(prompt: str, target: str, tokenizer: RowTokenizer) -> tuple[list[int], list[int]]:
-    """Returns the tokens that a pipeline gives the prompt, and those that a model should write after them."""
+    """Returns a pair's prompt tokens, as a transformers pipeline would give them, and the target's that follow."""
     first, second = tokenizer.continuation(prompt, target, "target")
     return (first if tokenizer.bos_id is None else [tokenizer.bos_id, *first]), second
 
@@ -186,6 +212,7 @@ def _table(token_rows: list[TokenRow]) -> pa.Table:
 
 
 def _with_mask(context: list[int], target: list[int]) -> tuple[list[int], bytes]:
+    """Returns the context and the target joined, and a mask with a byte for each token: 1 in the target."""
     return context + target, bytes(len(context)) + b"\1" * len(target)
 
 
@@ -202,7 +229,10 @@ def _example_or_rejection(row: Row, tokens: list[int], mask: bytes, tokenizer: R
 
 
 def _huge_rejection(row: Row, tokenizer: RowTokenizer) -> TokenRow | None:
-    """Returns the rejection of a row that has a huge text far over the limit. Its tokens are counted piece by piece."""
+    """Returns a rejection if the row has a huge text of over twice max_seq_len tokens, and else None.
+
+    The tokens are counted piece by piece, so that the text is never tokenised whole.
+    """
     sides = [_texts(side, tokenizer.prompts_only) for side in (row, row.rejected) if side]
     texts = max(sides, key=lambda some: sum(len(text) for text, _ in some))
     if not any(len(text) > HUGE for text, _ in texts):
@@ -224,6 +254,7 @@ def _texts(row: Row, prompts_only: bool) -> list[tuple[str, bool]]:
 
 
 def _rejection(row: Row, length: int, supervised: int, tokenizer: RowTokenizer) -> TokenRow:
+    """Returns the table row of an overlength row. It has no tokens, only lengths and a line for rejections.jsonl."""
     rejection = {
         "id": row.id,
         "reason": "overlength",
@@ -248,15 +279,18 @@ def _rows_of(row: Row, examples: list[ChatExample], tokenizer: RowTokenizer) -> 
 
 
 def _prompt_row(row: Row, sequences: Callable[[Row], list[ChatExample]], tokenizer: RowTokenizer) -> TokenRow:
-    """Returns the table row of a prompt for the model to answer. An EOS holds the place of the answer's first token."""
+    """Returns the table row of a prompt for the model to answer. It ends in an EOS, as a placeholder for the answer."""
     if row.is_text:
         raise RowError("the row is plain text, which has no prompt to answer. Leave such rows out.")
-    shown = (
-        replace(row, conversation=row.conversation.answered(STAND_IN)) if row.is_prompt and row.conversation else row
-    )
-    last, *_ = (sequences(side)[-1] for side in (shown, row.rejected) if side)
-    question = Question.of(shown, {"tokens": last.tokens, "supervised": last.mask}, tokenizer)
-    question = replace(question, target=[], reference=None) if row.is_prompt else question
+    answered = row
+    if row.is_prompt and row.conversation:
+        answered = replace(row, conversation=row.conversation.answered(STAND_IN))
+    last = sequences(answered)[-1]
+    if row.rejected:
+        sequences(row.rejected)  # unused, but its texts have to be taken from the batch and checked
+    question = Question.of(answered, {"tokens": last.tokens, "supervised": last.mask}, tokenizer)
+    if row.is_prompt:
+        question = replace(question, target=[], reference=None)
     tokens = [*question.prompt, tokenizer.eos_id]
     return _example_or_rejection(row, tokens, bytes(len(tokens)), tokenizer) | {"question": question.to_json()}
 
@@ -264,6 +298,7 @@ def _prompt_row(row: Row, sequences: Callable[[Row], list[ChatExample]], tokeniz
 def _preference_row(
     row: Row, chosen: list[ChatExample], rejected: list[ChatExample], tokenizer: RowTokenizer
 ) -> TokenRow:
+    """Returns the one table row of a preference pair, or its rejection if either sequence is overlength."""
     if len(chosen) + len(rejected) > 2:
         raise RowError(
             "an answer has several turns, and the chat template rewrites a turn once another follows it, so they "
@@ -282,6 +317,7 @@ def _preference_row(
 
 
 def _content(row: Row) -> bytes:
+    """Returns the bytes that, with its prompt, identify a row's content: its messages or its target."""
     return canonical({"messages": row.conversation.messages}) if row.conversation else row.target.encode()
 
 
@@ -291,12 +327,19 @@ def _windows(row: Row, tokens: list[int], tokenizer: RowTokenizer) -> Iterator[T
     A window opens with BOS, if the model expects one, and the token before the window.
     """
     bos = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
-    start, number = 0, 1
+    start = 0
+    number = 1
     while start < len(tokens):
-        context = [*bos, tokens[start - 1]] if start else bos or [tokenizer.eos_id]
+        if start == 0:
+            name = row.id
+            context = bos or [tokenizer.eos_id]
+        else:
+            name = f"{row.id}#{number}"
+            context = [*bos, tokens[start - 1]]
         end = start + tokenizer.max_seq_len - len(context)
-        yield _example(f"{row.id}#{number}" if start else row.id, *_with_mask(context, tokens[start:end]))
-        start, number = end, number + 1
+        yield _example(name, *_with_mask(context, tokens[start:end]))
+        start = end
+        number += 1
 
 
 def _hash(content: bytes) -> bytes:

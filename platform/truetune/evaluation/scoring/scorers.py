@@ -109,7 +109,8 @@ class Scorers:
         calls = [
             (scorer, number, batch)
             for number, group in enumerate(groups)
-            for scorer in (self.each if group else ())
+            if group
+            for scorer in self.each
             for batch in ([range(len(group))] if scorer.takes_groups else [[index] for index in range(len(group))])
         ]
         found = self._side_by_side(
@@ -126,16 +127,19 @@ class Scorers:
 
         It also has every scorer score the first, so that a mistake in one shows before any work is done.
         """
-        rest, built_in = iter(perfect), [scorer.name for scorer in self.each if isinstance(scorer, BuiltIn)]
+        rest = iter(perfect)
+        built_in = [scorer.name for scorer in self.each if isinstance(scorer, BuiltIn)]
         try:
-            for number, rows in enumerate(iter(lambda: list(islice(rest, CHECKED_TOGETHER)), []) if self.each else ()):
+            is_first = True
+            while self.each and (rows := list(islice(rest, CHECKED_TOGETHER))):
                 picked = self._picked_out(rows, self.place) if self.pattern else rows
                 for row, part in zip(rows, picked, strict=True):
                     self._check_pattern(row, part)
                 for name in built_in:
                     if fault := self.place.call(partial(first_fault, name, picked), name, _setup_of(name)):
                         raise InputError(f"{self.keys[0]}: {fault}")
-                if not number:
+                if is_first:
+                    is_first = False
                     tried = [
                         each
                         for each in self.each

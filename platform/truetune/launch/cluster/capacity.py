@@ -31,11 +31,13 @@ def room(node: Resources, needs: Resources) -> int:
 
 
 def size_workers(cluster: Cluster, packs_per_step: int, warn: Callable[[str], None], runs: int = 1) -> Cluster:
-    """Returns `cluster` with its defaults filled in: a worker for each GPU, else as many CPU workers as can be busy.
+    """Returns `cluster` with `workers` and `gpus_per_worker` filled in.
 
-    So many `runs` share the cluster. A sharded one takes it all, since it may need the memory.
+    By default there is a worker for each GPU, or else as many CPU workers as can be kept busy. `runs` is the number of
+    sweep trials that divide the cluster between them. A sharded run takes all of it, since it may need the memory.
     """
-    needs, most = worker_needs(cluster), useful_workers(cluster) // (1 if cluster.shard else runs)
+    needs = worker_needs(cluster)
+    most = useful_workers(cluster) // (1 if cluster.shard else runs)
     workers = cluster.workers or cluster.usual_workers(most, "GPU" in needs, packs_per_step)
     if "GPU" in needs and not cluster.workers and most > packs_per_step:
         warn(
@@ -46,20 +48,26 @@ def size_workers(cluster: Cluster, packs_per_step: int, warn: Callable[[str], No
 
 
 def useful_workers(cluster: Cluster) -> int:
-    """Returns how many such workers can compute at once. A private Ray has room for more than it has cores."""
+    """Returns how many of the job's workers can compute at once.
+
+    For a private Ray on CPUs it goes by the machine's cores, since that Ray may claim more CPUs than there are.
+    """
     needs = worker_needs(cluster)
     return _room_in_cluster(needs) if on_existing_cluster() or "GPU" in needs else cores() // cluster.cpus_per_worker
 
 
 def wait_for_room(cluster: Cluster, display: Display) -> None:
     """Waits until the job's minimum number of workers could start. Raises InputError if they never could."""
-    needs, workers = worker_needs(cluster), cluster.fewest_workers
+    needs = worker_needs(cluster)
+    workers = cluster.fewest_workers
     if _room_in_cluster(needs) < workers and not (cluster.wait_for_nodes or _has_node_types()):
         raise _too_small(needs, workers, "")
     if not on_existing_cluster():
         return
     # Asking for the room is what makes an autoscaler add nodes, or say that it can't.
-    request, started, reminders = placement_group([needs] * workers), time.monotonic(), 0
+    request = placement_group([needs] * workers)
+    started = time.monotonic()
+    reminders = 0
     try:
         while not request.wait(POLL_EVERY_S):
             lacking = _room_in_cluster(needs) < workers
@@ -80,9 +88,11 @@ def _room_in_cluster(needs: Resources) -> int:
 
 
 def _shortage(needs: Resources, workers: int) -> str:
+    """Returns a phrase that compares what the job needs with what the cluster has."""
+
     def amounts(resources: Resources, times: int = 1) -> str:
         counts = {name: int(resources.get(name, 0) * times) for name in needs}
-        return " and ".join(f"{count} {name}{'s' * (count != 1)}" for name, count in counts.items())
+        return " and ".join(f"{count} {name}" if count == 1 else f"{count} {name}s" for name, count in counts.items())
 
     return (
         f"the job needs {amounts(needs, workers)}, as {workers} of {amounts(needs)} on one node, and the cluster "
@@ -97,11 +107,15 @@ def _too_small(needs: Resources, workers: int, verdict: str) -> InputError:
 
 
 def _has_node_types() -> bool:
-    """Returns whether nodes have types. KubeRay's and the launcher's do; `ray start`'s don't, and can't autoscale."""
+    """Returns whether the cluster's nodes have types, which is a sign that it may be able to autoscale.
+
+    Nodes from KubeRay and from Ray's cluster launcher have types. Those from `ray start` don't.
+    """
     return any(node.ray_node_type_name for node in _cluster_status().cluster_resource_state.node_states)
 
 
 def _autoscaler_refuses(request_id: str) -> bool:
+    """Returns whether the autoscaler has said that it can never satisfy this placement group."""
     refused = _cluster_status().autoscaling_state.infeasible_gang_resource_requests
     return any(request_id in each.details for each in refused)
 

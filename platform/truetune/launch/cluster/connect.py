@@ -24,7 +24,7 @@ def ray_cluster(cluster: Cluster, meanwhile: Callable[[], object]) -> Iterator[N
         if on_existing_cluster():
             address = os.environ["RAY_ADDRESS"]
         else:
-            # Logical CPUs, so there may be more workers than cores.
+            # Ray's CPUs are only a count, so it is given enough for the job's workers even if there are fewer cores.
             cpus = max(cores(), cluster.fewest_workers * cluster.cpus_per_worker)
             wait_for_ray = stack.enter_context(private_ray(cpus, _count_gpus()))
             meanwhile()
@@ -50,6 +50,7 @@ def _count_gpus() -> int:
 
 
 def _connect(address: str) -> None:
+    """Joins the Ray at `address`, and turns off the progress bars and logs of Ray Data and Ray Train."""
     import ray.data
 
     on_sigterm = signal.getsignal(signal.SIGTERM)

@@ -1,8 +1,11 @@
-"""Starts a private Ray's worker processes as forks of one that has done the imports.
+"""Starts a private Ray's worker processes quickly, as forks of a server that has already done the imports.
 
-A run needs a dozen, for Ray Data's and Ray Train's own actors, and each would import for seconds. Ray is handed a
-stand-in for Python, which passes a worker's command to the server here and runs most others as they are.
-The stand-in runs this file by its path, so it imports only the standard library at the top.
+A run needs a dozen processes, counting Ray Data's and Ray Train's own actors, and each would spend seconds on imports.
+So Ray is given a shell script, the stand-in, as its Python. The stand-in passes a worker's command to the server, and
+runs most other commands with the real Python.
+
+This file is both ends: with `-m` it is the server, and by its path it is the stand-in's client. The client runs
+without site-packages, so the file imports only the standard library.
 """
 
 import marshal
@@ -11,7 +14,7 @@ import signal
 import socket
 import sys
 
-PR_SET_PDEATHSIG = 1
+PR_SET_PDEATHSIG = 1  # the prctl option that signals a process when its parent dies
 # A private Ray has no use for the autoscaler's monitor, or for the copying of logs to a driver.
 STAND_IN = """#!/bin/sh
 case "$1" in */workers/setup_worker.py|*/workers/default_worker.py) exec {python} -I -S {file} {address} "$@";; esac
@@ -20,10 +23,14 @@ exec {python} "$@"
 """
 
 
-def serve(listener: socket.socket, stand_in: str) -> None:
-    """Imports the workers' modules, then forks for each request. Returns only in a fork, after its command has run."""
+def serve(listener: socket.socket, stand_in: str, preloaded: list[str]) -> None:
+    """Imports the `preloaded` modules, and then forks for each request that arrives on `listener`.
+
+    The server itself never returns. A fork takes over the client's streams and environment, and runs its command.
+    """
     import ctypes
     import gc
+    import importlib
     import json
     import runpy
     from contextlib import suppress
@@ -31,12 +38,9 @@ def serve(listener: socket.socket, stand_in: str) -> None:
     prctl = ctypes.CDLL(None).prctl
     prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     gc.disable()
-    import transformers.models.auto.tokenization_auto  # noqa: F401
-
-    import truetune.launch.fit
-    import truetune.launch.worker.main  # noqa: F401
-
-    gc.freeze()  # or a collection would copy every page
+    for module in preloaded:
+        importlib.import_module(module)
+    gc.freeze()  # or a collection in a fork would copy every shared page
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
@@ -61,14 +65,15 @@ def serve(listener: socket.socket, stand_in: str) -> None:
     os.chdir(directory)
     connection.sendall(b"!")
     os.set_inheritable(connection.detach(), True)  # the stand-in lives until this closes
-    # A worker's set-up ends by running Python again: its own, or the one in its runtime environment's JSON.
+    # Ray's set-up script ends by running Python again, named by `sys.executable` or in the JSON of its arguments. Both
+    # must name the stand-in, so that the worker itself is a fork too.
     sys.argv = [argument.replace(json.dumps(sys.executable), json.dumps(stand_in)) for argument in sys.argv]
     sys.executable = stand_in
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 def _run_stand_in(address: str, command: list[str]) -> None:
-    """Asks the server to run a worker's command in a fork, and waits for that to end."""
+    """The client: asks the server to run a worker's command in a fork, and waits until the fork ends."""
     with socket.socket(socket.AF_UNIX) as connection:
         try:
             connection.connect(address)
@@ -82,7 +87,7 @@ def _run_stand_in(address: str, command: list[str]) -> None:
         connection.recv(1)
 
 
-if __name__ == "__main__" and __spec__ is None:
+if __name__ == "__main__" and __spec__ is None:  # run by its path
     _run_stand_in(sys.argv[1], sys.argv[2:])
 elif __name__ == "__main__":
-    serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2])
+    serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2], sys.argv[3:])

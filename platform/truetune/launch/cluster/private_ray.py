@@ -1,7 +1,7 @@
-"""Starts a private Ray cluster for one command, on loopback. It ends when the command does, however that ends.
+"""Starts a private Ray cluster for one command, on loopback. The cluster ends when the command does, even by a kill.
 
-A keeper process starts it in a session of its own, so that a signal to the command's process group
-leaves the workers alive to save. The keeper ends it once its stdin closes.
+A separate process, the keeper, starts Ray in a new session, so that a signal to the command's process group leaves
+the workers alive to save a checkpoint. The keeper shuts Ray down once its stdin, a pipe from the command, closes.
 """
 
 import logging
@@ -23,6 +23,8 @@ from truetune.errors import TruetuneError
 from truetune.launch import WORKER_ENVIRONMENT
 from truetune.launch.cluster import forker
 
+# The fork server imports these once, so that each of Ray's processes starts with them loaded.
+PRELOADED = ("transformers.models.auto.tokenization_auto", "truetune.launch.fit", "truetune.launch.worker.main")
 SYSTEM_CONFIG = {
     # Else each validation would start a new process for its data task, which takes seconds.
     "idle_worker_killing_time_threshold_ms": 24 * 3600 * 1000,
@@ -36,7 +38,10 @@ SYSTEM_CONFIG = {
 
 @contextmanager
 def private_ray(cpus: int, gpus: int) -> Iterator[Callable[[], dict[str, str]]]:
-    """Starts Ray in the background. Yields a function that waits for it and returns the variables that join it."""
+    """Starts Ray in the background, and shuts it down after the block.
+
+    Yields a function that waits until Ray is up, and returns the environment variables with which to join it.
+    """
     # Not under TMPDIR: Ray puts sockets here, and their paths have to be short.
     home = Path(tempfile.mkdtemp(prefix="truetune-", dir=os.environ.get("RAY_TMPDIR", "/tmp")))
     # Unless it finds this file in HOME, a Ray head asks cloud metadata addresses where it is.
@@ -46,7 +51,7 @@ def private_ray(cpus: int, gpus: int) -> Iterator[Callable[[], dict[str, str]]]:
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means loopback only
     }
-    defaults = {  # the first four would otherwise follow HOME
+    defaults = {  # Ray gets another HOME, so the first four are set to keep their usual places
         "HF_HOME": str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")),
         "AWS_CONFIG_FILE": str(Path.home() / ".aws" / "config"),
         "AWS_SHARED_CREDENTIALS_FILE": str(Path.home() / ".aws" / "credentials"),
@@ -85,6 +90,7 @@ def private_ray(cpus: int, gpus: int) -> Iterator[Callable[[], dict[str, str]]]:
 
 def _run_keeper(home: str, cpus: int, gpus: int) -> None:
     """Starts Ray, prints its address, and shuts it down once stdin closes."""
+    # Only the address goes to the real stdout. Whatever Ray prints goes to stderr, which is the keeper's log.
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     # CUDA and macOS's frameworks don't survive a fork.
@@ -114,7 +120,12 @@ def _run_keeper(home: str, cpus: int, gpus: int) -> None:
 
 
 def _start_fork_server(home: Path) -> "subprocess.Popen[bytes] | None":
-    address, stand_in = str(home / "forker"), home / "python"
+    """Starts the server in `forker.py`, and points `sys.executable` at its stand-in script, which Ray will then run.
+
+    Returns None if the script can't be executed. Ray then starts its processes in the usual way.
+    """
+    address = str(home / "forker")
+    stand_in = home / "python"
     names = {"python": sys.executable, "file": forker.__file__, "address": address}
     stand_in.write_text(forker.STAND_IN.format(**{name: shlex.quote(value) for name, value in names.items()}))
     stand_in.chmod(0o700)
@@ -122,7 +133,7 @@ def _start_fork_server(home: Path) -> "subprocess.Popen[bytes] | None":
         return None
     with socket.create_server(address, family=socket.AF_UNIX) as listener:
         server = subprocess.Popen(
-            [sys.executable, "-P", "-m", forker.__name__, str(listener.fileno()), str(stand_in)],
+            [sys.executable, "-P", "-m", forker.__name__, str(listener.fileno()), str(stand_in), *PRELOADED],
             env={"OMP_NUM_THREADS": "1"} | dict(os.environ) | WORKER_ENVIRONMENT,
             stdin=subprocess.DEVNULL,
             pass_fds=[listener.fileno()],

@@ -19,7 +19,8 @@ SHARE_IT = "Use storage that every node reaches: a URI such as s3://bucket/folde
 
 def check_nodes(inputs: Inputs) -> None:
     """Raises InputError if a node can't read the data or the models that it needs, or write the output or cache."""
-    job, name = inputs.job, f".seen-{uuid.uuid4().hex}"  # a file that no earlier run can have left on a node's own disk
+    job = inputs.job
+    name = f".seen-{uuid.uuid4().hex}"  # a new name, which no earlier run can have left on a node's own disk
     data = {f"{each.key}.path": each.file for manifests in inputs.manifests.values() for each in manifests.each}
     models = {
         f"{section}.name": locate(base.name) / "config.json"
@@ -30,18 +31,19 @@ def check_nodes(inputs: Inputs) -> None:
     cache = {}
     if job.cached_teacher:
         cache["distill.cache"] = locate(str(job.cached_teacher.cache)).absolute() / name
-    needs, checks = worker_needs(job.cluster), []
+    needs = worker_needs(job.cluster)
+    checks = []
     try:
         for marker in (output | cache).values():
             marker.write_atomically(b"")
         for node in ray.nodes():
             if node["Alive"] and "CPU" in node["Resources"]:
                 # Any node with a CPU may tokenise, or read a cache. Those with room for a worker also need the rest.
-                files = data | (models | output if room(node["Resources"], needs) else {}) | cache
+                files = data | models | output | cache if room(node["Resources"], needs) else data | cache
                 on_node: Any = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
                 checks.append(ray.remote(num_cpus=0, scheduling_strategy=on_node)(_first_fault).remote(files))
         for check in checks:
-            # The loss of a node is no fault of the job's.
+            # A node that is lost during the check is no reason to refuse the job.
             with suppress(ray.exceptions.TaskUnschedulableError, ray.exceptions.NodeDiedError):
                 if fault := ray.get(check):
                     raise InputError(fault)
@@ -51,6 +53,7 @@ def check_nodes(inputs: Inputs) -> None:
 
 
 def this_node() -> str:
+    """Returns the words for the current node in a message, with its address and its host name."""
     return f"the node {ray.util.get_node_ip_address()} ({socket.gethostname()})"
 
 

@@ -8,6 +8,8 @@ from truetune.session.config import SessionConfig
 
 @dataclass(frozen=True)
 class WorkerConfig:
+    """A session's config, plus what a worker needs only under Ray."""
+
     session: SessionConfig
     coordinator: Any  # a handle to the Coordinator actor
     pause_at: int | None = None  # a step after which the workers save, validate and end, for a sweep to judge

@@ -16,6 +16,8 @@ from truetune.storage.location import Location
 
 
 class RayHost:
+    """The `Host` of a session that runs in a Ray Train worker. `session/host.py` describes each method."""
+
     def __init__(self, coordinator: Any) -> None:
         context = ray.train.get_context()
         self._coordinator = coordinator
@@ -27,10 +29,10 @@ class RayHost:
     def begin(self, first_step: int) -> None:
         if self._leads:
             ray.get(self._coordinator.begin.remote(first_step))
-        barrier()  # the first worker to ask for a dataset has Ray Data ask the coordinator for the first step
+        barrier()  # no worker may ask for its dataset until the coordinator knows the first step
 
     def steps(self, plan: PlanName, first: int = 1) -> Iterator[Step]:
-        """The dataset of training starts where `begin` said, so that a resume reads no earlier step."""
+        """Yields this worker's steps of a plan. The training dataset starts at the step that was given to `begin`."""
         if plan not in self._shares:
             self._shares[plan] = Shares(functools.partial(_tables, plan))
         return (step for step in self._shares[plan] if step.number >= first)
@@ -48,6 +50,7 @@ class RayHost:
 
 
 def _tables(plan: PlanName) -> Iterator[Any]:
+    """Yields the tables of this worker's Ray Data shard of a plan."""
     shard = ray.train.get_dataset_shard(plan)
     assert shard is not None
     yield from shard.iter_batches(batch_size=None, batch_format="pyarrow")

@@ -1,4 +1,4 @@
-"""What each of TorchTrainer's workers runs: a shell of Ray around a `WorkerSession`."""
+"""What each of TorchTrainer's workers runs: it opens its log, joins the others and drives a `WorkerSession`."""
 
 import traceback
 from contextlib import closing, suppress
@@ -21,8 +21,12 @@ from truetune.session.worker import WorkerSession
 
 
 def work(config: WorkerConfig) -> list[Metrics]:
-    """Makes one attempt, from the newest whole checkpoint to the end. Returns the history that the summary needs."""
-    folder, rank = config.session.folder, ray.train.get_context().get_world_rank()
+    """Trains from the newest undamaged checkpoint on, and returns the history of metrics.
+
+    Each call is one attempt. After a worker is lost, Ray Train starts all workers again with a new attempt.
+    """
+    folder = config.session.folder
+    rank = ray.train.get_context().get_world_rank()
     with translate_errors(folder, config.session.memory_advice):
         if not folder.record.exists():  # a node that joined after the driver's check
             raise InputError(f"output: {this_node()} can't see {folder.path}. {SHARE_IT}")
@@ -36,13 +40,13 @@ def work(config: WorkerConfig) -> list[Metrics]:
                 raise
             except Exception as error:
                 with suppress(OSError):
-                    if rank == 0 or not isinstance(error, BadNumbers):  # which all workers raise together
+                    if rank == 0 or not isinstance(error, BadNumbers):  # all workers raise BadNumbers: log it once
                         log.write("trainer", "error", message=str(error), traceback=traceback.format_exc())
                 raise
 
 
 def _train(config: WorkerConfig, log: EventLog) -> list[Metrics]:
-    """Trains to the end, or to a sweep's pause. The history of a pause is one validation, marked as `paused`."""
+    """Trains to the end and returns the history. At a sweep's pause, returns just one validation, marked `paused`."""
     cluster = config.session.cluster
     on_cuda = bool(cluster.gpus_per_worker) and torch.cuda.is_available()
     if on_cuda:

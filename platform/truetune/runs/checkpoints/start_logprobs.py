@@ -1,4 +1,4 @@
-"""Each answer's log-probability under the model before step 1, which TRL calls the reference model's.
+"""Each answer's log-probability under the model at its start, which DPO and IPO compare with.
 
 The trainer computes them once, before it loads any checkpoint, and they are kept with the run. They are stored in
 parts, and a part that is missing or damaged is computed again.

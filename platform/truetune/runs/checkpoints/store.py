@@ -35,7 +35,7 @@ class Checkpoints:
 
     @contextmanager
     def new(self, step: int, group: Group = ALONE) -> Iterator[Path]:
-        """Yields each worker of the group a folder. Their files become the checkpoint if every block ends well."""
+        """Yields a folder for this worker's files. They become the checkpoint if no worker's block raises."""
         with self.path(step).shared_draft(self._scratch, INDEX, group.leads) as draft:
             group.wait()
             with (draft / f".worker-{group.rank}").scratch_folder() as own:
@@ -48,7 +48,7 @@ class Checkpoints:
                 (draft / INDEX).write_atomically(json.dumps(index, indent=2).encode())
 
     def thin_out(self, step: int, costs: Mapping[int, float], keeps_best: bool = False) -> None:
-        """Keeps the last few up to `step`, and the best: the one with the lowest of the `costs`.
+        """Deletes old checkpoints. It keeps the last few up to `step`, and the one with the lowest of the `costs`.
 
         With `keeps_best`, also the best as of each of the last few, which a run that resumes from it may need.
         """
@@ -70,7 +70,8 @@ class Checkpoints:
 
         `needs` names an earlier checkpoint without which a run can't end from a given one: that of its best step.
         """
-        for step in group.gather(self.steps()[::-1] if group.leads else []):
+        newest_first = self.steps()[::-1] if group.leads else []  # one worker lists them, so that all agree
+        for step in group.gather(newest_first):
             damage = self.faults(step, group)
             if not damage and (needed := needs(step)) and needed != step and self.faults(needed, group):
                 damage = [f"that of its best step, {needed}, is gone or damaged"]

@@ -31,7 +31,7 @@ class CheckpointWriter:
             self._writing = self._thread.submit(self._write, snapshot, state.step, by_step, is_read, started)
 
     def is_busy(self) -> bool:
-        """Returns whether this worker is still writing. If it has failed to, raises why."""
+        """Returns whether this worker is still writing. If the writing has failed, raises its error."""
         if self._writing and self._writing.done():
             self._writing.result()
             return False
@@ -43,7 +43,7 @@ class CheckpointWriter:
         return writing.result() if writing else 0.0
 
     def close(self) -> None:
-        """Lets a checkpoint that is under way end, well or not."""
+        """Waits for any checkpoint that is being written, whether or not that succeeds."""
         self._thread.shutdown()
 
     def _write(

@@ -50,7 +50,8 @@ def export_gguf(folder: RunFolder, type: str, say: Callable[[str], None]) -> lis
     record = finished_record(folder)
     if record.gguf == type and folder.gguf.exists():
         return []
-    for name in files_in(folder.gguf).keys() - record.outputs.get("gguf", {}).keys() - {GGUF_FILE, "Modelfile"}:
+    if foreign := files_in(folder.gguf).keys() - record.outputs.get("gguf", {}).keys() - {GGUF_FILE, "Modelfile"}:
+        name = min(foreign)
         raise InputError(f"export.gguf: {folder.gguf} would be replaced, and holds {quote(name)}. Move that elsewhere.")
     if "gguf" in record.outputs and folder.gguf.exists():  # such as an edited Modelfile
         require_whole(folder, "gguf")

@@ -24,7 +24,7 @@ from truetune.runs.verification import recorded_base
 
 @dataclass(frozen=True)
 class Unrounded(Stored):
-    """A tensor of a saved model, whose values come from elsewhere."""
+    """A saved model's tensor whose values are read from the run's adapter or checkpoint, before any rounding."""
 
     values: Callable[[slice], np.ndarray]
 

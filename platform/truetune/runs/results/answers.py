@@ -34,8 +34,9 @@ def before_and_after(folder: RunFolder, step: int) -> Pairs:
         raise InputError(f"{paths[1]}: was written by a later release. Upgrade Truetune.")
     ids = [[row["id"] for row in each["rows"]] for each in (before, after)]
     pins = before["eval"]["metrics"]
-    for each in read_record(folder).corrected_scorers if pins != after["eval"]["metrics"] else ():
-        pins |= {name: each.corrected for name, pin in pins.items() if pin == each.failed}
+    if pins != after["eval"]["metrics"]:  # correcting a scorer that failed doesn't count as a change
+        for each in read_record(folder).corrected_scorers:
+            pins |= {name: each.corrected for name, pin in pins.items() if pin == each.failed}
     is_alike = before["eval"] == after["eval"] and ids[0] == ids[1]
     return list(zip(before["rows"], after["rows"], strict=True)) if is_alike else []
 

@@ -13,13 +13,13 @@ from pydantic import Field, ValidationError
 
 from truetune.errors import InputError, quote, refusing
 from truetune.runs.folder import RunFolder, read_json
-from truetune.runs.record import Entry
+from truetune.runs.record import RecordPart
 from truetune.storage.location import Location
 
 FORMAT_VERSION = 1
 
 
-class Figure(Entry):
+class Figure(RecordPart):
     """The mean of a loss or a metric over a manifest's rows. It holds no text of a row."""
 
     format_version: int = FORMAT_VERSION
@@ -38,7 +38,7 @@ class Figure(Entry):
 
     @property
     def name(self) -> str:
-        """Such as test_f1/news-3fa2b1c9. Two figures share a name, in any runs, only if they measure the same."""
+        """The figure's name, such as test_f1/news-3fa2b1c9. Figures share a name only if they are comparable."""
         stem = re.sub(r"[^\w-]", "_", self.manifest.removesuffix(".jsonl"))[:60]
         name = f"{self.origin}_{self.metric[:100]}/{stem}-{self.sha256[:8]}"
         return f"{name}-{short_hash([self.metric, self.conditions])}" if self.conditions else name

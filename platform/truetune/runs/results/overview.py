@@ -61,10 +61,12 @@ def _overview(folder: RunFolder) -> Overview:
         state = "diverged" if record.sweep and record.sweep.diverged else state
     else:
         state = "running" if folder.path.is_locked() else "stopped"
-    criterion, validations = Criterion.of(job), {step: job.method.shown(point) for step, point in validations.items()}
+    criterion = Criterion.of(job)
+    validations = {step: job.method.shown(point) for step, point in validations.items()}
     step = criterion.best_step(list(validations.values())) if job.data.val else None
-    metrics = (f"val_{x.rpartition(':')[2]}" for x in (job.eval.metrics if job.eval else ()))
-    names = [criterion.metric, f"val_{job.method.headline}", *metrics]
+    names = [criterion.metric, f"val_{job.method.headline}"]
+    if job.eval:
+        names += [f"val_{metric.rpartition(':')[2]}" for metric in job.eval.metrics]
     best = {name: validations[step][name] for name in names if step and name in validations[step]}
     total = int(record.used.get("total_steps", 0)) or None
     return Overview(str(folder.path), state, job.name, record.started, steps, total, step, best, cause)

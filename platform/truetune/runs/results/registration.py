@@ -20,7 +20,7 @@ def faults_of(summary: dict[str, Any]) -> dict[str, str]:
 
 
 def is_worse_than_start(summary: dict[str, Any]) -> bool:
-    """Goes by the task metrics that have changed by more than noise. If none has, it goes by the saved model's loss."""
+    """Returns whether training made the model worse: by task metrics that moved beyond noise, or else by its loss."""
     results = summary["eval"] or {"metrics": {}}
     directions = {gain_of(each["change"], each["better"]) for each in results["metrics"].values()}
     if directions - {0}:

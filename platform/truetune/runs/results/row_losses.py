@@ -12,7 +12,7 @@ FORMAT_VERSION = 1
 
 
 def write_row_losses(folder: RunFolder, step: int, losses: Mapping[str, tuple[float, int]]) -> None:
-    """`losses` has each example's summed loss, and how many tokens or answers that is over, by its id."""
+    """Saves a validation's losses. `losses` has each example's sum and count of tokens or answers, by its id."""
     write_json(folder.losses_at(step), {"format_version": FORMAT_VERSION, "losses": dict(sorted(losses.items()))})
 
 

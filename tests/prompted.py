@@ -9,7 +9,7 @@ import pytest
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer, GenerationConfig
 
-from tests import bare, chat_shapes, plain, tiny
+from tests import chat_shapes, checked, plain, sessions, tiny
 from tests.chat_shapes import assistant, user
 from tests.finished import read_json
 
@@ -57,9 +57,9 @@ def save_base(folder, template=chat_shapes.CHATML, **settings):
 def train(folder, base, rows, *overrides, **sections):
     """Finishes a run. The first of the rows asks TEXT."""
     job = tiny.write_job(folder, base, rows, output=str(folder / "run"), **sections)
-    first = bare.engine(job, *overrides).examples()[0]
+    first = checked.examples(checked.plan(job, *overrides))[0]
     prompt = first.tokens[: first.supervised.argmax()].tolist()
-    return Prompted(bare.finish(job, *overrides)[0], prompt)
+    return Prompted(sessions.finish(job, *overrides)[0], prompt)
 
 
 def chats(questions, system=SYSTEM, answer=None, **more):

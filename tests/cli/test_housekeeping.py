@@ -8,14 +8,14 @@ from pathlib import Path
 
 from huggingface_hub.utils import _cache_assets
 
-from tests import bare, tiny
+from tests import sessions, tiny
 from tests.finished import read_json
 from truetune.runs.folder import RunFolder
 from truetune.storage.location import locate
 
 
 def test_runs_lists_each_state(cli, llama):
-    done, _ = bare.finish(tiny.write_job(Path(), llama, tiny.rows(16), tiny.rows(2, "v")))
+    done, _ = sessions.finish(tiny.write_job(Path(), llama, tiny.rows(16), tiny.rows(2, "v")))
     for name in ("running", "stopped", "failed", "damaged\x1b[2J"):
         shutil.copytree(done, f"runs/{name}", ignore=shutil.ignore_patterns("summary.json"))
     Path("runs/failed/failure.json").write_text('{"status": "FAILED", "cause": "Out of memory."}')
@@ -43,7 +43,7 @@ def test_cache_prunes_what_is_old_and_nothing_of_the_users(cli, llama, gemma, mo
     monkeypatch.setattr(_cache_assets, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
     distill = {"teacher": {"name": str(gemma)}, "top_k": 4}
     job = tiny.write_job(Path(), llama, tiny.rows(4), distill=distill, data={"cache": "runs/teacher-cache"})
-    first = bare.engine(job).train()[0]["loss"]
+    first = sessions.train(sessions.begin(job, "output=runs/first"))[0]["loss"]
     parts = list(Path("runs").glob("*/*/part-*"))
     (mine := Path("runs/teacher-cache", f"v1-{'0' * 32}", "notes.txt")).parent.mkdir()
     mine.write_text("mine")
@@ -55,5 +55,5 @@ def test_cache_prunes_what_is_old_and_nothing_of_the_users(cli, llama, gemma, mo
     assert (mine.exists(), parts[0].exists(), len(list(Path("runs").glob("*/*/*.arrow")))) == (True, False, 1)
     cli("cache", "--prune", "--older-than=0", "--kind=tokens")
     assert not list(Path("runs").glob("*/*/*.arrow"))
-    assert bare.engine(job).train()[0]["loss"] == first
+    assert sessions.train(sessions.begin(job, "output=runs/second"))[0]["loss"] == first
     assert "Choose from tokens" in cli("cache", "--kind=token").refusal()

@@ -7,17 +7,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests import bare, tiny
+from tests import sessions, tiny
 from tests.commands import logged, truetune
-from tests.finished import read_json
+from tests.finished import begin_as_release_0_2, read_json
 from tools.make_fixture import SWEEP
 from truetune.job.schema import Job, flatten
 from truetune.model.device import choose_device
-from truetune.runs.checkpoints.store import Checkpoints
-from truetune.runs.record import read_record
 from truetune.runs.upgrade import upgrade
 from truetune.storage.location import files_in
-from truetune.train.state import load_state
 
 RELEASES = Path(__file__).with_name("releases")
 LATEST = RELEASES / "0.3.0-eb39e1e"
@@ -68,16 +65,15 @@ def as_it_ended(name):
 @pytest.mark.parametrize("name", JOBS)
 def test_a_stopped_run_goes_on_with_the_defaults_that_it_began_with(name):
     unpack("stopped")
-    engine = bare.engine(Path(f"{name}.yaml"))
-    folder = engine.inputs.folder
-    checkpoints = Checkpoints(folder, read_record(folder).run_id)
-    engine.state = load_state(engine.trainer, checkpoints.path(checkpoints.newest(pytest.fail)))
-    assert 0 < engine.state.step < 30
-    assert engine.train("validation")[-1]["val_loss"] == pytest.approx(as_it_ended(name)["final_val"]["loss"], abs=1e-4)
+    session = sessions.begin(Path(f"{name}.yaml"))
+    assert 0 < session.state.step < 30
+    sessions.train(session)
+    losses = [point["val_loss"] for point in session.state.history if "val_loss" in point]
+    assert losses[-1] == pytest.approx(as_it_ended(name)["final_val"]["loss"], abs=1e-4)
     if name != "grpo":  # on another processor, one draw may fall otherwise
         ended = load_file(LATEST / "finished" / name / "checkpoints/step-000030/weights.safetensors")
         torch.testing.assert_close(
-            {key: x.detach() for key, x in engine.trainer.model.trained.items()}, ended, rtol=0, atol=1e-4
+            {key: x.detach() for key, x in session.trainer.model.trained.items()}, ended, rtol=0, atol=1e-4
         )
 
 
@@ -122,8 +118,8 @@ def test_a_finished_run_replays(cluster):
 
 def test_a_mixture_of_0_2_keeps_the_targets_that_peft_chose(model_of):
     job = tiny.write_job(Path(), model_of("mixtral"), tiny.rows(4), lora={"r": 2, "dropout": 0})
-    assert not any("experts" in name for name in bare.engine(job).trainer.model.trained)
-    bare.begin_as_release_0_2(job)
-    trained = bare.engine(job).trainer.model.trained
+    assert not any("experts" in name for name in sessions.fresh(job).trainer.model.trained)
+    begin_as_release_0_2(job)
+    trained = sessions.begin(job).trainer.model.trained
     assert trained["model.layers.0.mlp.experts.base_layer.lora_A.default.weight"].shape == (16, 32)
     assert "model.layers.0.mlp.gate.lora_A.default.weight" in trained

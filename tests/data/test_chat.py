@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from tests import bare, chat_shapes, plain, tiny
+from tests import chat_shapes, plain, sessions, tiny
 from tests.chat_shapes import CALL, CHATML, FUNCTION, LLAMA, QWEN, SHAPES, TOOLS, assistant, row, user
 from truetune import ManifestError, tokenise
 from truetune.data.rows import parse_row
@@ -197,7 +197,7 @@ def test_the_loss_of_a_chat_is_over_its_answers(tmp_path, llama):
     )
     turns = [user("the cat"), assistant("sees a dog"), user("and then"), assistant("sleeps")]
     job = tiny.write_job(tmp_path, llama, [row("a", *turns)])
-    [step] = bare.engine(job, "model.chat_template=mine.jinja").train()
+    [step] = sessions.train(sessions.fresh(job, "model.chat_template=mine.jinja"))
     tokenizer, tokens, labels = tiny.tokenizer(), [], []
     for turn in turns:
         head, body = tokenizer.encode(turn["role"] + ":\n"), tokenizer.encode(turn["content"] + tiny.EOS)

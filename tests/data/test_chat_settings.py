@@ -5,8 +5,9 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from tests import bare, chat_shapes, tiny
+from tests import chat_shapes, checked, sessions, tiny
 from tests.chat_shapes import CHATML, QWEN, assistant, row, user
+from tests.finished import begin_as_release_0_2
 from tests.model.test_families import export
 from truetune.job.file import load_job
 from truetune.preflight.inputs import check_inputs
@@ -20,17 +21,17 @@ def model_with(folder, template):
     return folder
 
 
-def answers(engine):
-    return [engine.inputs.model_info().tokenizer.backend.decode(each.targets, False) for each in engine.examples()]
+def answers(planned):
+    return [planned.info.tokenizer.backend.decode(each.targets, False) for each in checked.examples(planned)]
 
 
 @pytest.mark.parametrize("lora", [{}, None])
 def test_arguments_are_trained_with_and_saved(tmp_path, lora):
     job = tiny.write_job(tmp_path, model_with(tmp_path / "base", SWITCHED), [row("a", *TURNS[:2])], lora=lora)
-    assert answers(bare.engine(job)) == ["<think>\n\n</think>\n\nb<|im_end|>"]
-    engine = bare.engine(job, "model.chat_template_kwargs.enable_thinking=false")
-    assert answers(engine) == ["b<|im_end|>"]
-    saved = AutoTokenizer.from_pretrained(export(engine, tmp_path)[1])
+    assert answers(checked.plan(job)) == ["<think>\n\n</think>\n\nb<|im_end|>"]
+    session = sessions.fresh(job, "model.chat_template_kwargs.enable_thinking=false")
+    assert answers(session.planned) == ["b<|im_end|>"]
+    saved = AutoTokenizer.from_pretrained(export(session, tmp_path)[1])
     options = {"add_generation_prompt": True, "tokenize": False}
     assert saved.apply_chat_template(TURNS[:1], **options).endswith("</think>\n\n")
     assert saved.apply_chat_template(TURNS[:1], **options, enable_thinking=True).endswith("assistant\n")
@@ -61,21 +62,21 @@ def test_refusals(cli, tmp_path, setting, cause):
 def test_another_models_template_is_borrowed(cli, tmp_path, llama):
     job = tiny.write_job(tmp_path, model_with(tmp_path / "base", None), [row("a", *TURNS)])
     lender = model_with(tmp_path / "lender", chat_shapes.GEMMA)
-    assert answers(bare.engine(job, f"model.chat_template={lender}")) == ["b<end_of_turn>d<end_of_turn>"]
+    assert answers(checked.plan(job, f"model.chat_template={lender}")) == ["b<end_of_turn>d<end_of_turn>"]
     assert "has no chat template" in cli("check", job, f"model.chat_template={llama}").refusal()
 
 
 def test_a_stopped_run_of_0_2_trains_the_weights_that_it_began_with_under_todays_masks(tmp_path):
     job = tiny.write_job(tmp_path, model_with(tmp_path / "base", QWEN), [row("a", *TURNS)], lora={})
-    new = bare.engine(job)
-    assert len(answers(new)) == 2 and new.config.model.trained_tokens
-    bare.begin_as_release_0_2(job)
-    old = bare.engine(job)
-    assert (answers(old), old.config.model.trained_tokens) == (answers(new), ())
+    new = sessions.fresh(job)
+    assert len(answers(new.planned)) == 2 and new.config.trainer.model.trained_tokens
+    begin_as_release_0_2(job)
+    old = sessions.begin(job)
+    assert (answers(old.planned), old.config.trainer.model.trained_tokens) == (answers(new.planned), ())
 
 
 def test_a_template_that_only_the_processor_has_is_used_and_saved(tmp_path):
     base = model_with(tmp_path / "base", None)
     (base / "chat_template.json").write_text(json.dumps({"chat_template": CHATML}))
-    engine = bare.engine(tiny.write_job(tmp_path, base, [row("a", *TURNS)]))
-    assert AutoTokenizer.from_pretrained(export(engine, tmp_path)[1]).chat_template == CHATML
+    session = sessions.fresh(tiny.write_job(tmp_path, base, [row("a", *TURNS)]))
+    assert AutoTokenizer.from_pretrained(export(session, tmp_path)[1]).chat_template == CHATML

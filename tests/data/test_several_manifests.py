@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import bare, tiny
+from tests import sessions, tiny
 from truetune.job.file import load_job
 
 ROWS = tiny.rows(11)
@@ -17,11 +17,11 @@ def write_job(folder, model, *parts):
 
 
 def test_they_train_as_one_file_does(tmp_path, llama):
-    one = bare.engine(tiny.write_job(tmp_path, llama, ROWS))
+    one = sessions.fresh(tiny.write_job(tmp_path, llama, ROWS))
     no_last_newline = "\n".join(map(json.dumps, ROWS[:4])).encode()
-    several = bare.engine(write_job(tmp_path, llama, no_last_newline, ROWS[4:]))
-    assert [step["loss"] for step in several.train()] == [step["loss"] for step in one.train()]
-    assert several.data.indexes["train"].where(4) == f"{tmp_path}/1.jsonl line 1"
+    several = sessions.fresh(write_job(tmp_path, llama, no_last_newline, ROWS[4:]))
+    assert [step["loss"] for step in sessions.train(several)] == [step["loss"] for step in sessions.train(one)]
+    assert several.planned.data.indexes["train"].where(4) == f"{tmp_path}/1.jsonl line 1"
 
 
 @pytest.mark.parametrize(

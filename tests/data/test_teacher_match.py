@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
-from tests import bare, tiny
+from tests import sessions, tiny
 
 
 @pytest.fixture
@@ -70,7 +70,7 @@ def test_check_gives_the_size_of_the_cache_before_it_exists(cli, llama, teacher)
     report = check(cli, llama, teacher, "distill.top_k=64", rows=tiny.rows(40)).stdout
     assert "parts there        0 of " in report
     assert not Path("runs").exists()
-    bare.engine(Path("job.yaml"), "distill.top_k=64")
+    sessions.begin(Path("job.yaml"), "distill.top_k=64").close()
     stored = sum(path.stat().st_size for path in Path("runs/teacher-cache").glob("*/part-*"))
     assert int(re.search(r"\((\d+) bytes\)", report)[1]) == pytest.approx(stored, rel=0.05)
     assert re.search(r"parts there +(\d+) of \1\n", cli("check", "job.yaml", "distill.top_k=64").stdout)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import processors
 
-from tests import bare, plain, tiny
+from tests import plain, sessions, tiny
 from truetune import tokenise
 from truetune.data import manifest
 from truetune.data.rows import Row
@@ -41,7 +41,7 @@ def test_texts_and_pairs_train_as_the_plain_loop_does(tmp_path, llama, monkeypat
     long, short = ([0, *TOKENIZER.encode(text), 0] for text in (LONG, "a"))
     examples = [(long[start : start + 17], 1) for start in range(0, len(long) - 1, 16)]
     expected = plain.train(plain.load(llama), [*examples, *plain.encode(llama, rows[1:2]), (short, 1)], **train)
-    losses = [step["loss"] for step in bare.engine(job).train()]
+    losses = [step["loss"] for step in sessions.train(sessions.fresh(job))]
     assert losses == pytest.approx([step["loss"] for step in expected], rel=1e-5)
 
 

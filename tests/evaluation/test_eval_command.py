@@ -8,7 +8,7 @@ import pytest
 import sacrebleu
 import torch
 
-from tests import bare, chat_shapes, plain, tiny
+from tests import chat_shapes, plain, sessions, tiny
 from tests.commands import truetune
 from truetune.model.sampling import sampler
 
@@ -53,7 +53,7 @@ def test_two_models_against_a_plain_computation(cli, llama, model_of, monkeypatc
 def test_a_run_is_compared_with_its_base_on_rows_that_it_did_not_train_on(cli, llama, tmp_path):
     train = {"epochs": 5, "learning_rate": 0.01}
     seen = [row | {"prompt": f" {row['prompt'].upper()}"} for row in tiny.rows(2, "e")] + tiny.rows(12, "e")[2:]
-    run, _ = bare.finish(tiny.write_job(tmp_path, llama, seen, lora={}, train=train))
+    run, _ = sessions.finish(tiny.write_job(tmp_path, llama, seen, lora={}, train=train))
     outcome = cli("eval", llama, run, run / "adapter", "--data", "test.jsonl", "--keep-seen")
     assert outcome.stdout.count("better, by more than noise") == 2
     assert outcome.stdout.startswith("14 rows") and "Among them: 12 rows whose prompt" in outcome.stdout
@@ -83,7 +83,7 @@ def test_a_copied_model_and_its_base_are_prompted_as_in_training(cli, prompted, 
 
 def test_a_conversation_may_hold_a_runs_new_token(cli, llama, tmp_path):
     rows = [tiny.chat_row("c", chat_shapes.user("the"), chat_shapes.assistant("<sure> cat"))]
-    run, _ = bare.finish(
+    run, _ = sessions.finish(
         tiny.write_job(tmp_path, llama, rows), "model.chat_template=plain", "model.new_tokens=[<sure>]"
     )
     assert cli("eval", run, "--data", "train.jsonl").returncode == 0
@@ -143,7 +143,7 @@ def test_a_cluster_gives_the_same_results(cli, cluster, llama):
 def test_a_base_is_prompted_as_its_run_was(cli, tmp_path):
     rows = [tiny.chat_row("c", chat_shapes.user("the"), chat_shapes.assistant("cat"))]
     chat_shapes.tokenizer(chat_shapes.CHATML).save_pretrained(base := tiny.save_model(tmp_path / "b", vocab_size=340))
-    run, _ = bare.finish(tiny.write_job(tmp_path, base, rows), "model.chat_template=chatml")
+    run, _ = sessions.finish(tiny.write_job(tmp_path, base, rows), "model.chat_template=chatml")
     found = json.loads(cli("eval", base, run, "--data", "train.jsonl", "--json").stdout)["models"]
     summary = json.loads((run / "summary.json").read_text())
     assert [each["loss"] for each in found] == pytest.approx([summary[x]["loss"] for x in ("initial_val", "final_val")])

@@ -11,9 +11,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tests import bare, plain, tiny
+from tests import plain, sessions, tiny
 from tests.commands import truetune
-from truetune.cli.data import generating as generating_data
+from truetune.cli.data import generating
 from truetune.data.tokenize.question import Question
 from truetune.evaluation.evaluator import Evaluator
 from truetune.evaluation.written_rows import _message
@@ -43,7 +43,7 @@ def here(monkeypatch):
         evaluator = Evaluator(candidate, False, print)
         return (asked.append(batch) or method(evaluator, batch) for batch in batches)
 
-    monkeypatch.setattr(generating_data, "ray_cluster", lambda *_: nullcontext())
+    monkeypatch.setattr(generating, "ray_cluster", lambda *_: nullcontext())
     monkeypatch.setattr("truetune.launch.evaluation.map_on_cluster", map_here)
     return asked
 
@@ -68,7 +68,7 @@ def test_two_ray_workers_write_the_teachers_greedy_answers_and_go_on_from_what_i
     assert 0 < len(expected) < len(ROWS)
     assert f"{len(expected)} rows, sha256 {hashlib.sha256(whole).hexdigest()}" in printed
     assert f"{sum(each[-1] != 0 for each in answers.values())} cut off" in printed
-    assert bare.engine(tiny.write_job(Path(), llama, whole)).train()
+    assert sessions.train(sessions.fresh(tiny.write_job(Path(), llama, whole)))
 
     lost, damaged, _ = sorted(Path("out.jsonl.answers").glob("v1-*/*"))
     lost.unlink()

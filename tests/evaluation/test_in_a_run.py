@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from tests import bare, chat_shapes, plain, tiny
+from tests import chat_shapes, checked, plain, sessions, tiny
 from tests.commands import truetune
 from tests.finished import read_json
 from truetune.job.file import load_job
+from truetune.job.method import FINE_TUNING
 from truetune.preflight.inputs import check_inputs
 from truetune.runs.checkpoints.best import go_back_to_kept, needed_checkpoint
 from truetune.runs.checkpoints.store import Checkpoints
@@ -22,7 +23,7 @@ from truetune.session.answering import task_metrics
 from truetune.storage.location import locate
 from truetune.tracking.review import answers_of
 from truetune.train.selection import Criterion
-from truetune.train.state import Snapshot, load_state
+from truetune.train.state import Snapshot
 
 VAL = tiny.rows(12, "v")
 # The validation loss falls, and then rises as the few rows are learnt by heart.
@@ -40,7 +41,7 @@ def test_selection_is_a_function_of_the_history():
 def test_validation_scores_evenly_spaced_rows_before_and_after(tmp_path, llama):
     Path("mine.py").write_text("def size(answer, **_): return len(answer)")
     sections = {"eval": {"metrics": ["mine.py:size"], "rows": 4, "max_new_tokens": 6}, "train": {"learning_rate": 0.01}}
-    run, warnings = bare.finish(tiny.write_job(tmp_path, llama, tiny.rows(24), VAL, **sections))
+    run, warnings = sessions.finish(tiny.write_job(tmp_path, llama, tiny.rows(24), VAL, **sections))
     summary, tokenizer, answers = read_json(run / "summary.json"), tiny.tokenizer(), {}
     for name, folder in {"initial_val": llama, "final_val": run / "model"}.items():
         tokens = [plain.generate(plain.load(folder), tokenizer.encode(row["prompt"]), 6, [0]) for row in VAL[::3]]
@@ -49,7 +50,7 @@ def test_validation_scores_evenly_spaced_rows_before_and_after(tmp_path, llama):
         assert summary[name]["unstopped"] == sum(each[-1] != 0 for each in tokens) / 4
     gain = summary["final_val"]["size"] - summary["initial_val"]["size"]
     assert summary["eval"]["metrics"]["size"]["change"]["mean"] == gain
-    assert any("didn't stop" in warning for warning in warnings) and "never stop" in verdict(summary)
+    assert any("didn't stop" in warning for warning in warnings) and "never stop" in verdict(summary, FINE_TUNING)
     pairs = sorted(zip(*answers.values(), strict=True), key=lambda pair: (len(pair[1]) - len(pair[0]), len(pair[1])))
     assert [(row["before"], row["after"]) for row in answers_of(RunFolder(locate(run)))] == pairs
 
@@ -58,18 +59,19 @@ def test_validation_scores_evenly_spaced_rows_before_and_after(tmp_path, llama):
 def test_a_corrected_metric_still_compares_and_an_edited_one_says_why_not(tmp_path, llama, has_failed):
     Path("mine.py").write_text(source := "def size(answer): return len(answer)")
     job = tiny.write_job(tmp_path, llama, tiny.rows(4), VAL, eval={"metrics": ["mine.py:size"], "max_new_tokens": 3})
-    first = bare.begin(job)
-    folder, pin = first.inputs.folder, first.inputs.scorers.each[0].pin
-    task_metrics(first.data.tasks, first.trainer, folder)
+    first = sessions.begin(job)
+    folder, pin = first.folder, first.planned.inputs.scorers.each[0].pin
+    task_metrics(first.config.tasks, first.trainer, folder)
+    first.close()
     write_record(folder, read_record(folder), failed_scorer=pin if has_failed else None)
     Path("mine.py").write_text(f"{source} or 0")
-    second = bare.begin(job)
-    task_metrics(second.data.tasks, second.trainer, folder, 1)
+    second = sessions.begin(job)
+    task_metrics(second.config.tasks, second.trainer, folder, 1)
     assert len(before_and_after(folder, 1)) == (len(VAL) if has_failed else 0)
     assert [each.failed for each in read_record(folder).corrected_scorers] == ([pin] if has_failed else [])
     figures = {"loss": 1, "unstopped": 0}
-    summary = {"initial_val": figures, "final_val": figures, "eval": None}
-    assert "changed on a resume" in next(result_warnings(summary))
+    summary = {"initial_val": figures, "final_val": figures, "eval": None, "unstopped": 0}
+    assert "changed on a resume" in next(result_warnings(summary, second.planned.job))
 
 
 @pytest.mark.parametrize("said", [{"content": "cat", "reasoning_content": "a cat?"}, {"content": "a cat?</think> cat"}])
@@ -78,33 +80,50 @@ def test_reasoning_is_no_part_of_the_answer(tmp_path, said):
     template = chat_shapes.CHATML.replace("m.content", think)
     chat_shapes.tokenizer(template).save_pretrained(base := tiny.save_model(tmp_path / "base", vocab_size=340))
     row = tiny.chat_row("c", chat_shapes.user("a"), {"role": "assistant"} | said)
-    tasks = bare.engine(tiny.write_job(tmp_path, base, [row], eval={"metrics": ["exact_match"]})).data.tasks
+    tasks = checked.plan(tiny.write_job(tmp_path, base, [row], eval={"metrics": ["exact_match"]})).data.tasks
     [scored] = tasks.task.scored(tasks.questions, [tasks.questions[0].target])
     assert "a cat?" in scored["answer"] and scored["scores"] == {"exact_match": 1, "unstopped": 0}
     assert tasks.task.scored(tasks.questions, tasks.task.tokenizer.encode(["cat"]))[0]["scores"]["exact_match"] == 0
 
 
-def test_a_resumed_run_stops_at_the_same_step_and_goes_back_to_the_best(tmp_path, llama):
+def test_a_resumed_run_stops_at_the_same_step_and_goes_back_to_the_best(tmp_path, llama, monkeypatch):
     job = tiny.write_job(tmp_path, llama, tiny.rows(6), VAL, train=OVERFITS | {"keep": "best", "patience": 3})
-    engine, weights = bare.engine(job), {}
-    checkpoints = Checkpoints(RunFolder(locate(tmp_path)), "id")
-    for report in engine.reports():
-        if report.kind == "training_step":
-            weights[engine.state.step] = engine.weights()
-            with checkpoints.new(engine.state.step) as draft:
-                Snapshot.of(engine.trainer, engine.state).write(draft)
-    losses = {point["step"]: point["val_loss"] for point in engine.state.history[1:] if "val_loss" in point}
-    best, last = min(losses, key=losses.get), engine.state.step
-    assert list(losses)[-4] == best and last < 80 and "train_loss" in engine.state.history[-1]
+    session, weights = sessions.fresh(job), {}
+    run_id = read_record(session.folder).run_id
+    checkpoints = Checkpoints(RunFolder(locate(tmp_path)), run_id)  # of every step, which the run itself doesn't keep
+    evaluate = session.trainer.evaluate
+
+    def keep_step():
+        if session.state.step and session.state.step not in weights:
+            weights[session.state.step] = sessions.weights(session)
+            with checkpoints.new(session.state.step) as draft:
+                Snapshot.of(session.trainer, session.state).write(draft)
+
+    def keep_step_and_evaluate(*arguments):
+        keep_step()  # so that a resume from it still owes this validation
+        return evaluate(*arguments)
+
+    monkeypatch.setattr(session.trainer, "evaluate", keep_step_and_evaluate)
+    while sessions.train(session, steps=1):
+        keep_step()
+    session.close()
+    losses = {point["step"]: point["val_loss"] for point in session.state.history[1:] if "val_loss" in point}
+    best, last = min(losses, key=losses.get), session.state.step
+    assert list(losses)[-4] == best and last < 80 and "train_loss" in session.state.history[-1]
     for step in (best, last):
-        resumed = bare.engine(job)
-        resumed.state = load_state(resumed.trainer, checkpoints.path(step))
-        resumed.train()
+        output = shutil.copytree(session.folder.path, f"from-{step}", ignore=shutil.ignore_patterns("checkpoints"))
+        its_own = Checkpoints(RunFolder(locate(output)), run_id)
+        for earlier in range(1, step + 1):
+            shutil.copytree(checkpoints.path(earlier), its_own.path(earlier))
+        resumed = sessions.begin(job, f"output={output}")
+        assert resumed.state.step == step and resumed.state.validation_pending
+        sessions.train(resumed)
         assert resumed.state.step == last
-        assert go_back_to_kept(resumed.trainer, resumed.state, checkpoints).step == best
-        assert resumed.weights().equal(weights[best])
+        resumed.save()
+        assert go_back_to_kept(resumed.trainer, resumed.state, its_own).step == best
+        assert sessions.weights(resumed).equal(weights[best])
     shutil.rmtree(checkpoints.path(best))
-    needs = partial(needed_checkpoint, checkpoints, engine.config)
+    needs = partial(needed_checkpoint, checkpoints, session.config.trainer)
     assert checkpoints.newest(print, needs=needs) == best - 1
 
 
@@ -169,9 +188,12 @@ def test_a_killed_run_keeps_the_step_that_an_unbroken_one_does(tmp_path, llama, 
     )
     printed = truetune("train", job, "cluster.workers=1", env=cluster).stdout
     assert (tmp_path / "killed").exists()
-    summary, unbroken, weights = read_json(Path("runs/tiny/summary.json")), bare.engine(job, "output=other"), {}
-    for _ in unbroken.reports():
-        weights[unbroken.state.step] = sorted(unbroken.weights().tolist())
+    summary = read_json(Path("runs/tiny/summary.json"))
+    unbroken, weights = sessions.fresh(job), {}
+    for step in unbroken.steps():
+        unbroken.forward_backward(step)
+        unbroken.optim_step()
+        weights[step.number] = sorted(sessions.weights(unbroken).tolist())
     kept = Criterion().best_step(unbroken.state.history)
     assert (summary["kept_step"], summary["total_steps"]) == (kept, unbroken.state.step) and kept < unbroken.state.step
     saved = load_file("runs/tiny/adapter/adapter_model.safetensors").values()

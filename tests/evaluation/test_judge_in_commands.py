@@ -4,12 +4,11 @@ import json
 import shutil
 import signal
 import subprocess
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from tests import bare, tiny
+from tests import sessions, tiny
 from tests.commands import TRUETUNE, truetune, wait_for
 from tests.judge_server import Status, fickle, judge_server
 from truetune.errors import InputError
@@ -61,17 +60,17 @@ def test_refusals(cli, llama, tmp_path):
 def test_a_new_job_tries_its_judge_and_a_resumed_one_does_not(llama, server, tmp_path):
     job, server.reply = judged_job(tmp_path, llama, server.url), lambda request: Status(401)
     with pytest.raises(InputError, match="HTTP 401"):
-        bare.engine(job)
+        sessions.begin(job)
     server.reply = fickle
-    bare.begin(job)
+    sessions.begin(job).close()
     server.requests.clear()
-    bare.engine(job)
+    sessions.begin(job)
     assert not server.requests
 
 
 def test_a_resume_keeps_the_judge_and_may_only_move_it(llama, server, tmp_path):
     job = judged_job(tmp_path, llama, server.url)
-    began = bare.begin(job).inputs.identity["grpo.rewards.judge"]
+    began = sessions.begin(job).planned.inputs.identity["grpo.rewards.judge"]
 
     def resumed(*overrides):
         return check_inputs(load_job(job, overrides), job)
@@ -86,22 +85,23 @@ def test_a_resume_keeps_the_judge_and_may_only_move_it(llama, server, tmp_path):
 
 
 def test_a_run_may_be_a_judge(llama, tmp_path):
-    run, _ = bare.finish(tiny.write_job(tmp_path, llama, tiny.rows(2), lora={}))
+    run, _ = sessions.finish(tiny.write_job(tmp_path, llama, tiny.rows(2), lora={}))
     assert Path(with_its_folder(Judge(model=str(run), rubric="r")).model) == run / "model"
     with pytest.raises(InputError, match="truetune merge"):
         with_its_folder(Judge(model=str(run / "adapter"), rubric="r"))
 
 
 def test_grpo_repeats_its_bytes_from_the_stored_scores_of_a_fickle_judge(llama, server, tmp_path):
-    def weights(store):
-        made = bare.engine(judged_job(tmp_path, llama, server.url))
-        config = replace(made.config, task=made.config.task.working_for(made.inputs.folder.path / store))
-        made.trainer, _ = bare.build_trainer(config, bare.choose_device(False, "fp32")[0], {}, print)
-        made.train()
-        return made.weights()
+    def trained(scores=None):
+        session = sessions.fresh(judged_job(tmp_path, llama, server.url))
+        if scores:
+            shutil.copytree(scores, session.folder.scores, dirs_exist_ok=True)
+        sessions.train(session)
+        return session
 
-    first = weights("one")
-    assert first.equal(weights("one")) and not first.equal(weights("other"))
+    first = trained()
+    assert sessions.weights(first).equal(sessions.weights(trained(first.folder.scores)))
+    assert not sessions.weights(first).equal(sessions.weights(trained()))
 
 
 @pytest.mark.slow
@@ -116,7 +116,7 @@ def test_ctrl_c_does_not_wait_for_a_hanging_judge(llama, server):
 @pytest.mark.slow
 def test_data_generate_keeps_what_the_judge_passes_and_asks_nothing_again(llama, server, tmp_path, cluster):
     rows = [tiny.row(f"r{n}", f"the cat {n}") for n in range(8)]
-    teacher, _ = bare.finish(tiny.write_job(tmp_path, llama, rows, train={"epochs": 60, "learning_rate": 0.01}))
+    teacher, _ = sessions.finish(tiny.write_job(tmp_path, llama, rows, train={"epochs": 60, "learning_rate": 0.01}))
     command = ["data", "generate", teacher, *flags(server.url), "--output=out.jsonl", "--min-score=0.5"]
     tiny.write_manifest(Path("rows.jsonl"), rows)
     first, asked = truetune(*command, env=cluster), len(server.requests)

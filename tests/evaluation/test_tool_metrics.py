@@ -13,7 +13,7 @@ import jsonschema
 import pytest
 
 import truetune
-from tests import bare, tiny
+from tests import sessions, tiny
 from tests.chat_shapes import assistant, row, user
 from tests.data.test_stock_templates import SPECIAL, TEMPLATES, tokenizer_of
 from truetune.data.rows import parse_row
@@ -228,8 +228,8 @@ def test_in_a_runs_evaluation_and_as_a_reward(tmp_path, llama):
     grpo = {"rewards": ["tool_call"], "group_size": 2, "max_new_tokens": 6}
     sections = {"grpo": grpo, "eval": {"metrics": ["tool_name"]}, "train": {"batch_size": 4, "epochs": 1}}
     job = tiny.write_job(tmp_path, llama, rows, val, **sections)
-    engine = bare.engine(job, "model.chat_template=plain", "data.max_seq_len=256")
-    found = {name: value for report in engine.reports() for name, value in report.metrics.items()}
+    session = sessions.fresh(job, "model.chat_template=plain", "data.max_seq_len=256")
+    found = sessions.train(session)[-1] | session.validations[-1]
     expected = {"rewards/tool_call": 0.5, "val_tool_name": 0.5, "val_invented_tools": 0, "val_invalid_arguments": 0}
     assert {name: found[name] for name in expected} == expected
 

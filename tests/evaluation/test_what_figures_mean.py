@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import bare, plain, tiny
+from tests import plain, sessions, tiny
 from tests.finished import read_json
 from truetune.losses.grpo import advantages
 from truetune.runs.folder import RunFolder
@@ -14,7 +14,7 @@ from truetune.runs.results.row_losses import loss_results, write_row_losses
 from truetune.runs.results.verdict import task_changes
 from truetune.runs.upgrade import upgrade
 from truetune.storage.location import locate
-from truetune.train.selection import Criterion, named
+from truetune.train.selection import Criterion
 
 VAL = tiny.rows(12, "v")
 
@@ -30,7 +30,7 @@ def test_a_users_metric_chooses_only_with_a_stated_direction(cli, job):
     assert "eval.lower_is_better or eval.higher_is_better" in cli("check", job, *choosing).refusal()
     history = [{"step": step, "val_wer": value} for step, value in enumerate([9, 3, 1, 2])]
     for key, best in (("lower_is_better", 2), ("higher_is_better", 1)):
-        assert bare.engine(job, *choosing, f"eval.{key}=wer").trainer.criterion.best_step(history) == best
+        assert sessions.fresh(job, *choosing, f"eval.{key}=wer").trainer.criterion.best_step(history) == best
     for overrides, cause in {
         "eval.lower_is_better=f1": "only your own functions among eval.metrics (wer)",
         "eval.lower_is_better=wer eval.higher_is_better=m.py:wer": "no metric that eval.lower_is_better names",
@@ -39,7 +39,7 @@ def test_a_users_metric_chooses_only_with_a_stated_direction(cli, job):
 
 
 def test_a_metric_with_no_direction_is_never_called_better(job):
-    summary = read_json(bare.finish(job)[0] / "summary.json")
+    summary = read_json(sessions.finish(job)[0] / "summary.json")
     summary["eval"]["metrics"]["wer"]["change"] |= {"low": 1, "high": 2, "changed": 9}
     [(_, _, words)] = task_changes(summary)
     assert words.endswith("higher, by more than noise")
@@ -53,9 +53,10 @@ def test_a_run_of_0_3_keeps_the_direction_that_it_chose_by():
 
 def test_grpo_is_judged_by_its_reward_and_accuracy_is_of_tokens(llama):
     rewards = {"rewards": [tiny.write_reward(Path())], "max_new_tokens": 2}
-    engine = bare.engine(tiny.write_job(Path(), llama, tiny.prompt_rows(2), tiny.prompt_rows(3, "v"), grpo=rewards))
-    figures = named(next(engine.reports()).metrics)
-    assert engine.trainer.criterion == Criterion("val_reward", "higher")
+    session = sessions.fresh(tiny.write_job(Path(), llama, tiny.prompt_rows(2), tiny.prompt_rows(3, "v"), grpo=rewards))
+    next(session.steps())
+    [figures] = session.validations
+    assert session.trainer.criterion == Criterion("val_reward", "higher", session.planned.job.method)
     assert {"val_reward", "val_token_accuracy"} <= figures.keys() and not {"val_loss", "val_accuracy"} & figures.keys()
 
 
@@ -66,7 +67,7 @@ def test_an_answer_that_no_reward_applies_to_has_no_advantage():
 
 
 def test_each_rows_loss_is_kept(llama, job):
-    run, _ = bare.finish(job, "eval=null", "train.learning_rate=0.01")
+    run, _ = sessions.finish(job, "eval=null", "train.learning_rate=0.01")
     kept, model = read_json(run / "losses/step-000000.json")["losses"], plain.load(llama)
     for row, example in zip(VAL, plain.encode(llama, VAL), strict=True):
         total, count = kept[row["id"]]

@@ -18,7 +18,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from tests import bare, chat_shapes, llama_cpp, plain, tiny
+from tests import chat_shapes, llama_cpp, plain, sessions, tiny
 from tests.finished import mlflow_runs, read_json
 
 AWKWARD = [
@@ -165,7 +165,7 @@ def test_a_chat_run_keeps_its_template_its_new_token_and_its_stop(cli):
     ]
     Path("mine.jinja").write_text(chat_shapes.CHATML)
     job = tiny.write_job(Path(), base, rows, train={"epochs": 40, "learning_rate": 0.02})
-    run, _ = bare.finish(job, "model.chat_template=mine.jinja", "model.new_tokens=[<sure>]")
+    run, _ = sessions.finish(job, "model.chat_template=mine.jinja", "model.new_tokens=[<sure>]")
     tokenizer, asked = AutoTokenizer.from_pretrained(run / "model"), [chat_shapes.user("red")]
     with llama_cpp.serving(export(cli, run, "--type", "f16")) as post:
         prompt = post("apply-template", messages=asked)["prompt"]
@@ -224,7 +224,7 @@ def test_a_tensor_that_transformers_ignores_is_left_out(cli, llama):
 
 def test_a_job_can_ask_for_the_file_once_it_has_finished_too(cli, llama, store):
     job = tiny.write_job(Path(), llama, tiny.rows(4), lora={}, mlflow={"tracking_uri": store})
-    run, _ = bare.finish(job)
+    run, _ = sessions.finish(job)
     assert cli("train", job, "export.gguf=f16").returncode == 0
     pin = read_json(run / "run.json")["outputs"]["gguf"]["model.gguf"]
     [tracked] = mlflow_runs(run)

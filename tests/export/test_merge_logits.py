@@ -20,6 +20,7 @@ from truetune.job.base_model import find_model
 from truetune.job.schema import Lora, Model
 from truetune.model.device import Device
 from truetune.model.weights.loading import load_model
+from truetune.storage.tensor_files import SINGLE
 
 ALL, Q = {"target_modules": "all-linear"}, {"target_modules": ["q_proj"]}
 DORA, TIE = {"use_dora": True}, {"ensure_weight_tying": True}
@@ -134,8 +135,8 @@ def test_a_later_adapters_whole_tensor_undoes_an_earlier_change_with_a_warning(m
 
 def test_a_base_whose_files_lack_the_models_prefix(merge, model_of):
     base = shutil.copytree(model_of("gpt2"), Path("base").absolute())
-    weights = {name.removeprefix("transformer."): each for name, each in load_file(base / stored.SINGLE).items()}
-    save_file(weights, base / stored.SINGLE, {"format": "pt"})
+    weights = {name.removeprefix("transformer."): each for name, each in load_file(base / SINGLE).items()}
+    save_file(weights, base / SINGLE, {"format": "pt"})
     expected = attached(base, save_adapter("a", base, target_modules=["c_proj", "lm_head"]))
     merge(base, "a")
     assert_logits("merged", expected)
@@ -143,7 +144,7 @@ def test_a_base_whose_files_lack_the_models_prefix(merge, model_of):
 
 def test_shards_in_and_out(merge, llama):
     plain.load(llama).save_pretrained(base := shutil.copytree(llama, "base"), max_shard_size="20KB")
-    Path(base, stored.SINGLE).unlink(missing_ok=True)
+    Path(base, SINGLE).unlink(missing_ok=True)
     merge(base, save_adapter("a", llama, **ALL), flags=["--shard-gb", "0.00003"])
     assert len(list(Path("merged").glob("model-*.safetensors"))) > 2
     assert_logits("merged", attached(llama, "a"))
@@ -159,7 +160,7 @@ def test_experts_that_an_adapter_names_as_the_files_do(merge, model_of):
     )
     Path("a/adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2, "target_modules": ["w3"]}))
     merge(base, "a")
-    before, after = (load_file(Path(folder, stored.SINGLE))[f"{name}.weight"] for folder in (base, "merged"))
+    before, after = (load_file(Path(folder, SINGLE))[f"{name}.weight"] for folder in (base, "merged"))
     torch.testing.assert_close(after, before + b @ a * 4)
 
 

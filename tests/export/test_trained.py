@@ -1,6 +1,7 @@
 """A model whose every weight is trained, as it is written."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
-from tests import bare, plain, tiny
+from tests import plain, sessions, tiny
 from tests.model import test_families
 from truetune.export import writer
 from truetune.export.shipped import validate_as_shipped
@@ -17,9 +18,9 @@ from truetune.train.selection import Criterion
 
 
 def export(base, *overrides):
-    engine = bare.engine(tiny.write_job(Path(), base, tiny.rows(4)), *overrides, recorded=bare.EAGER)
+    session = sessions.fresh(tiny.write_job(Path(), base, tiny.rows(4)), *overrides, recorded=sessions.EAGER)
     Path("saved").mkdir()
-    export_trained(engine.trainer.model, engine.config.model, Path("saved"))
+    export_trained(session.trainer.model, session.config.trainer.model, Path("saved"))
     return Path("saved")
 
 
@@ -94,7 +95,7 @@ def test_the_bases_other_files_are_copied_byte_for_byte(tmp_path, lora):
     for name, text in (others | {"preprocessor_config.json": "{ }"}).items():
         (base / name).write_text(text)
     adapter, saved = test_families.export(
-        bare.engine(tiny.write_job(tmp_path, base, tiny.rows(2), lora=lora)), tmp_path
+        sessions.fresh(tiny.write_job(tmp_path, base, tiny.rows(2), lora=lora)), tmp_path
     )
     for file in base.iterdir():
         assert file.name == "model.safetensors" or (saved / file.name).read_bytes() == file.read_bytes(), file.name
@@ -122,16 +123,16 @@ def test_tensors_keep_the_names_and_dtypes_of_the_bases_files(tmp_path):
 )
 def test_the_shipped_figures_are_those_of_the_saved_model(tmp_path, model_of, group_of_one, family, stored, overrides):
     job = tiny.write_job(tmp_path, model_of(family, dtype=stored), tiny.rows(4), val := tiny.rows(5, "v"))
-    (engine := bare.engine(job, "train.learning_rate=3e-4", *overrides)).train()
-    saved = test_families.export(engine, tmp_path)[1]
-    shipped = validate_as_shipped(engine.trainer, engine.config.model, engine.state, engine.validation)["shipped_loss"]
+    session = sessions.fresh(job, "train.learning_rate=3e-4", *overrides)
+    sessions.train(session)
+    base, validation = session.config.trainer.model, partial(session.planned_steps, "val")
+    saved = test_families.export(session, tmp_path)[1]
+    shipped = validate_as_shipped(session.trainer, base, session.state, validation)["shipped_loss"]
     loss = plain.score(plain.load(saved), plain.encode(saved, val))[0].item()
-    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}.get(
-        engine.config.model.dtype, stored
-    )
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}.get(base.dtype, stored)
     assert {each.dtype for each in tensors(saved).values()} == {dtype} == {AutoConfig.from_pretrained(saved).dtype}
     assert shipped == pytest.approx(loss, rel=2e-6)
-    assert (shipped == pytest.approx(Criterion().costs(engine.state.history)[1], rel=2e-6)) == (dtype == torch.float32)
+    assert (shipped == pytest.approx(Criterion().costs(session.state.history)[1], rel=2e-6)) == (dtype == torch.float32)
 
 
 def test_a_weight_that_overflows_fp16_is_cut_to_its_largest(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import torch
 import yaml
 
-from tests import bare, chat_shapes, tiny
+from tests import chat_shapes, sessions, tiny
 from tests.job.test_other_trainers import converted
 from truetune.job.file import load_job
 
@@ -177,7 +177,7 @@ def test_a_converted_job_has_the_losses_of_trls_own_script(cli, llama, method, m
     config |= {"train_sampling_strategy": "sequential", "use_cpu": True, "bf16": False, "report_to": "none"}
     config |= {"output_dir": "trl", "save_strategy": "epoch"} | ({"beta": 0.05} if method == "dpo" else {})
     converted(cli, yaml.safe_dump(config))
-    ours = [step["loss"] for step in bare.engine(Path("jobs/theirs.yaml")).train()]
+    ours = [step["loss"] for step in sessions.train(sessions.fresh(Path("jobs/theirs.yaml")))]
 
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", Path("datasets").absolute())
     script.main(*script.make_parser().parse_args_and_config(["--config", "theirs.yml"]))

@@ -8,7 +8,7 @@ import sys
 import pyarrow as pa
 import pytest
 
-from tests import bare, plain, tiny
+from tests import plain, sessions, tiny
 from truetune.data import shares
 from truetune.data.shares import SHARE_SCHEMA, Shares, TokenTables
 from truetune.data.tokenize.tables import EXAMPLE_SCHEMA
@@ -51,7 +51,7 @@ def test_each_rank_gets_every_step_in_order_and_each_row_arrives_once_an_epoch(c
     expected = sorted((row["id"], tokens) for row, (tokens, _) in zip(rows, plain.encode(llama, rows), strict=True))
     for epoch in (range(1, 12), range(12, 23)):
         assert sorted(item for _, step, examples in lines if step in epoch for item in examples.items()) == expected
-    for step in bare.engine(job).steps():  # whose plan sorts each epoch itself
+    for step in sessions.fresh(job).planned_steps("train"):  # whose plan sorts each epoch itself
         delivered = {name for _, number, examples in lines if number == step.number for name in examples}
         assert delivered == {example.id for pack in step.packs for example in pack.examples}
 

@@ -9,13 +9,13 @@ import mlflow
 import numpy as np
 import pytest
 
-from tests import bare, tiny
+from tests import checked, sessions, tiny
 from tests.commands import ROOT, truetune
 from tests.finished import read_json
 from truetune.cli.runs.listing import show_ranking
 from truetune.job.file import load_job
 from truetune.job.grid import trials_of
-from truetune.launch import sweep as launch
+from truetune.launch.sweep_context import trial_inputs
 from truetune.preflight.earlier_trials import place_trials
 from truetune.preflight.memo import Memo
 from truetune.runs import sweeps
@@ -42,7 +42,7 @@ def finish(scores):
     for rate, losses in scores.items():
         for seed, loss in enumerate(losses):
             [trial] = grid_of(rate, seed)
-            run, _ = bare.finish(JOB, *trial.label.split(), f"output={trial.job.output}")
+            run, _ = sessions.finish(JOB, *trial.label.split(), f"output={trial.job.output}")
             notes = {"id": "0", "name": "tiny", "overrides": trial.overrides, "withheld": False}
             write_json(locate(run / "run.json"), read_json(run / "run.json") | {"sweep": notes})
             summary = read_json(run / "summary.json") | {"diverged": loss is DIVERGES, "mlflow_run_id": "sent"}
@@ -51,7 +51,7 @@ def finish(scores):
 
 
 def placed(grid):
-    own, earlier = place_trials(grid, lambda trial: launch._inputs(trial, JOB, Memo()))
+    own, earlier = place_trials(grid, lambda trial: trial_inputs(trial, JOB, Memo()))
     return [*own, *earlier]
 
 
@@ -145,10 +145,10 @@ def test_a_new_seed_and_the_command_keep_the_defaults_of_an_earlier_release(caps
     write_json(locate(JOB), read_json(JOB) | {"train": {}})  # today that means three
     old, new = placed(grid_of(0.1, "0,1"))
     assert new.setting == old.setting
-    assert bare.engine(JOB).data.train.epochs == 3
-    assert launch._inputs(new, JOB, Memo()).job.train.model_dump(exclude_unset=True)["epochs"] == 1
+    assert checked.plan(JOB).data.train.epochs == 3
+    assert trial_inputs(new, JOB, Memo()).job.train.model_dump(exclude_unset=True)["epochs"] == 1
     by_itself = shlex.split(rank(grid_of(0.1, 0), capsys)[1].rpartition("by itself: ")[2])
-    assert bare.engine(JOB, *by_itself).data.train.epochs == 1
+    assert checked.plan(JOB, *by_itself).data.train.epochs == 1
 
 
 def test_a_grpo_sweep_of_an_earlier_release_is_ranked_by_its_reward(cli, capsys):

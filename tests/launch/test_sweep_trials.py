@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from tests import bare, tiny
+from tests import sessions, tiny
 from tests.commands import ROOT
 from truetune.cli.runs.listing import show_ranking
 from truetune.errors import InputError
 from truetune.job.file import load_job
 from truetune.job.grid import trials_of
-from truetune.launch.sweep import _inputs
+from truetune.launch.sweep_context import trial_inputs
 from truetune.preflight.comparability import require_comparable
 from truetune.preflight.earlier_trials import place_trials
 from truetune.preflight.memo import Memo
@@ -33,7 +33,7 @@ def _job(llama):
 
 def plan(tries, settings=""):
     """Returns a grid's trials and the earlier ones, as `truetune sweep` has them before it trains."""
-    inputs_of = partial(_inputs, job_path=JOB, memo=Memo())
+    inputs_of = partial(trial_inputs, job_path=JOB, memo=Memo())
     grid, earlier = place_trials(trials_of(JOB, settings.split(), tries.split()), inputs_of)
     require_comparable([*grid, *earlier], inputs_of)
     return grid, earlier
@@ -42,7 +42,7 @@ def plan(tries, settings=""):
 def finish(tries, settings=""):
     grid = trials_of(JOB, settings.split(), tries.split())
     for trial in grid:
-        bare.finish(JOB, *settings.split(), *trial.label.split(), f"output={trial.job.output}")
+        sessions.finish(JOB, *settings.split(), *trial.label.split(), f"output={trial.job.output}")
         record = sweeps.folder_of(trial).record
         sweep = {"id": "0", "name": "tiny", "overrides": trial.overrides, "withheld": False}
         write_json(record, read_json(record) | {"device": {"type": "cpu"}, "sweep": sweep})

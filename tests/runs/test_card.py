@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import ModelCard
 
-from tests import bare, plain, tiny
+from tests import checked, plain, sessions, tiny
 from tests.finished import read_json
 from tests.prompted import TEXT, chats, save_base, train
 from truetune.preflight.prompting import prompting_of
@@ -46,8 +46,9 @@ def test_the_snippet_prompts_and_decodes_as_evaluation_does(prompted, monkeypatc
 
 def test_the_snippet_gives_a_template_its_parts_and_its_date(prompted, monkeypatch):
     run = prompted("dated")
-    (record, summary), made = stored(run.folder), bare.engine(run.folder.with_name("job.yaml"))
-    prompting = prompting_of(record.job, made.data.indexes["train"], made.inputs.model_info().tokenizer.template)
+    record, summary = stored(run.folder)
+    planned = checked.plan(run.folder.with_name("job.yaml"))
+    prompting = prompting_of(record.job, planned.data.indexes["train"], planned.info.tokenizer.template)
     monkeypatch.chdir(run.folder / "model")
     text = card(record.model_copy(update={"prompting": prompting}), summary, is_adapter=False)
     assert run_snippet(text)["inputs"].input_ids[0].tolist() == run.prompt
@@ -65,7 +66,7 @@ def test_the_card_names_no_folder_and_says_what_its_figures_are_of(llama, gemma,
     first = train(tmp_path, llama, tiny.rows(2), lora={"r": 2}).folder
     sections = {"distill": {"teacher": {"name": str(gemma)}}, "eval": {"metrics": ["chrf"], "max_new_tokens": 2}}
     job = tiny.write_job(tmp_path, llama, tiny.rows(2), lora={}, **sections)
-    record, summary = stored(bare.finish(job, f"model.adapter={first}")[0])
+    record, summary = stored(sessions.finish(job, f"model.adapter={first}")[0])
     summary["shipped_val"]["chrf"], summary["saved_in_fp32"] = 0.1234, "rounding would lose much"
     text = card(record, summary, is_adapter=False)
     assert str(tmp_path.parent) not in text and f"Teacher: `{gemma.name}`" in text

@@ -7,10 +7,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests import bare, finished, tiny
+from tests import checked, finished, tiny
 from tests.commands import HUNG, TRUETUNE
 from truetune.errors import TruetuneError
-from truetune.preflight.memory import MemoryEstimate
 from truetune.runs.checkpoints.store import Checkpoints
 from truetune.runs.failure import lasting_cause, translate_errors
 from truetune.runs.folder import RunFolder
@@ -29,8 +28,7 @@ def test_running_out_of_memory_would_repeat(tmp_path, allocate):
 
 
 def test_running_out_of_memory_names_the_settings_to_change(tmp_path, llama):
-    engine = bare.engine(tiny.write_job(tmp_path, llama, tiny.rows(2)), "cluster.gpus_per_worker=1")
-    estimate = MemoryEstimate.of(engine.inputs.job, engine.inputs.model_info(), engine.data)
+    estimate = checked.plan(tiny.write_job(tmp_path, llama, tiny.rows(2)), "cluster.gpus_per_worker=1").memory()
     large = replace(estimate.student, total=10**9, trainable=10**9, layers=32)
     with (
         pytest.raises(TruetuneError) as raised,

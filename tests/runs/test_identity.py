@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import bare, tiny
+from tests import sessions, tiny
 from truetune.errors import InputError
 from truetune.job.file import load_job
 from truetune.preflight.inputs import check_inputs
@@ -38,7 +38,7 @@ def test_a_key_that_the_job_leaves_out_has_the_recorded_value(llama):
     job = tiny.write_job(Path(), llama, tiny.rows(4), tiny.rows(2, "v"), lora={}, output="new")
     given = ["train.seed=3", "lora.r=2", "train.max_steps=5", "data.train.repeat=2", "model.chat_template=plain"]
     choosing = ["train.keep=best", "train.eval_every=2", "eval.metrics=f1", "train.best_by=val_f1"]
-    began = bare.begin(job, *given, *choosing, "cluster.workers=3").inputs
+    began = sessions.begin(job, *given, *choosing, "cluster.workers=3").planned.inputs
     resumed = check_inputs(load_job(job), job)
     assert resumed.identity == began.identity | {"train.packs_per_step": 2, "train.learning_rate": 1e-3}
     assert {"train.seed=3", "lora.r=2", 'model.chat_template="plain"'} < set(resumed.inherited)

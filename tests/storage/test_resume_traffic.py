@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 from safetensors.torch import load_file, save
 
-from tests import bare, tiny
+from tests import sessions, tiny
 from truetune.distributed.group import Group
 from truetune.distributed.shards import whole
 from truetune.job.base_model import find_model, hash_model
@@ -28,14 +28,6 @@ def downloaded(proxy):
     return sum(size for request, size in proxy.sent if request.startswith("GET") and ".safetensors" in request)
 
 
-def saved_after_a_step(job, folder):
-    engine, checkpoints = bare.engine(job), Checkpoints(RunFolder(folder), "ours")
-    next(report for report in engine.reports() if report.metrics["step"] == 1)
-    with checkpoints.new(1) as draft:
-        state.Snapshot.of(engine.trainer, engine.state).write(draft)
-    return engine, checkpoints
-
-
 @pytest.fixture
 def job(tmp_path, llama):
     return tiny.write_job(tmp_path, llama, tiny.rows(8), lora=None, train={"batch_size": 4, "learning_rate": 0.01})
@@ -46,18 +38,19 @@ def test_a_checkpoint_resumes_from_a_bucket_whole_or_in_parts(job, remote, monke
     if version == 3:
         monkeypatch.setattr(state, "PART_BYTES", 60_000)
     monkeypatch.setattr(tensor_rows, "READ_BYTES", 20_000)
-    unbroken, checkpoints = saved_after_a_step(job, remote)
-    index = json.loads((checkpoints.path(1) / "checkpoint.json").read_bytes())
-    (checkpoints.path(1) / "checkpoint.json").write_bytes(json.dumps(index | {"format_version": version}).encode())
+    with sessions.begin(job, f"output={remote}") as stopped:
+        sessions.train(stopped, steps=1)
+        checkpoint = stopped.save()
+    index = json.loads((checkpoint / "checkpoint.json").read_bytes())
+    (checkpoint / "checkpoint.json").write_bytes(json.dumps(index | {"format_version": version}).encode())
     assert ("optimizer.part-0003.safetensors" in index["sha256"]) == (version == 3)
-    with checkpoints.path(1).local_copy() as copy:
+    with checkpoint.local_copy() as copy:
         for part in map(load_file, copy.glob("*.safetensors")):
             assert len(part) == 1 or sum(tensor.nbytes for tensor in part.values()) <= state.PART_BYTES
 
-    resumed = bare.engine(job)
-    resumed.state = state.load_state(resumed.trainer, checkpoints.path(checkpoints.newest(pytest.fail)))
-    assert len(resumed.train()) == len(unbroken.train()) > 0
-    assert torch.equal(resumed.weights(), unbroken.weights())
+    resumed, unbroken = sessions.begin(job, f"output={remote}"), sessions.fresh(job)
+    assert len(sessions.train(resumed)) == len(sessions.train(unbroken)) - 1 > 0
+    assert torch.equal(sessions.weights(resumed), sessions.weights(unbroken))
 
 
 def test_only_the_wanted_rows_are_downloaded(proxy, proxied, remote):
@@ -107,10 +100,11 @@ def join(rank, folder, **options):
 
 def resume(rank, job, checkpoint, shard):
     join(rank, job.parent)
-    engine = bare.engine(job, f"cluster.shard={shard}")
-    engine.state = state.load_state(engine.trainer, checkpoint)
-    engine.train()
-    weights = torch.cat([whole(weight).flatten() for weight in engine.trainer.model.trained.values()])
+    with sessions.begin(job, f"cluster.shard={shard}") as session:
+        done = state.load_state(session.trainer, checkpoint).step
+        for step in session.planned_steps("train", done + 1):
+            session.trainer.step(step)
+        weights = torch.cat([whole(weight).flatten() for weight in session.trainer.model.trained.values()])
     torch.save(weights, job.with_name(f"weights-{rank}"))
     dist.destroy_process_group()
 
@@ -120,10 +114,13 @@ def resume(rank, job, checkpoint, shard):
 def test_two_workers_download_a_checkpoint_once_between_them(tmp_path, model_of, proxy, proxied, shard):
     model = model_of("llama", hidden_size=256, intermediate_size=1024)
     job = tiny.write_job(tmp_path, model, tiny.rows(8), lora=None, train={"batch_size": 4, "learning_rate": 0.01})
-    unbroken, checkpoints = saved_after_a_step(job, proxied)
+    unbroken, checkpoints = sessions.fresh(job), Checkpoints(RunFolder(proxied), "ours")
+    sessions.train(unbroken, steps=1)
+    with checkpoints.new(1) as draft:
+        state.Snapshot.of(unbroken.trainer, unbroken.state).write(draft)
     torch.multiprocessing.spawn(resume, (job, checkpoints.path(1), shard), nprocs=2)
-    unbroken.train()
-    assert all(torch.load(tmp_path / f"weights-{rank}").equal(unbroken.weights()) for rank in (0, 1))
+    sessions.train(unbroken)
+    assert all(torch.load(tmp_path / f"weights-{rank}").equal(sessions.weights(unbroken)) for rank in (0, 1))
     copies = downloaded(proxy) / sum(file.stat().st_size for file in checkpoints.path(1).glob("*.safetensors"))
     print(f"copies: {copies:.3f}")
     assert copies == pytest.approx(1, abs=0.1)
@@ -136,7 +133,7 @@ def fetch_slowly(rank, folder, base, record):
     dist.barrier()
     group = Group.world().for_another_thread(timeout_minutes=0.05)
     node_model.fetch_weights = lambda base: time.sleep(7)
-    assert node_model.model_on_this_node(base, record, rank == 0, group) == base
+    assert node_model.model_on_this_node(base, record, "this node", rank == 0, group) == base
     if rank == 1:  # a wait with no word from the other worker does end
         with pytest.raises(RuntimeError, match=r"Timed out waiting 3000ms"):
             group.wait()
@@ -146,4 +143,4 @@ def fetch_slowly(rank, folder, base, record):
 @pytest.mark.slow
 def test_the_timeout_reaches_later_groups_and_does_not_cover_the_models_download(tmp_path, llama):
     base = find_model(Model(name=str(llama)))
-    torch.multiprocessing.spawn(fetch_slowly, (tmp_path, base, {"start": hash_model(base)}), nprocs=2)
+    torch.multiprocessing.spawn(fetch_slowly, (tmp_path, base, SimpleNamespace(start=hash_model(base))), nprocs=2)

@@ -9,7 +9,7 @@ from pathlib import Path
 import mlflow
 import pytest
 
-from tests import bare, tiny
+from tests import sessions, tiny
 from tests.commands import free_port
 from tests.finished import mlflow_runs, read_json
 from truetune.runs.folder import RunFolder
@@ -25,7 +25,7 @@ def run_in(llama):
     """Makes a finished run that records a store, and by default is known to it."""
 
     def run_in(uri, is_sent=True):
-        run, _ = bare.finish(tiny.write_job(Path(), llama, TRAIN, VAL, lora={}, mlflow={"tracking_uri": uri}))
+        run, _ = sessions.finish(tiny.write_job(Path(), llama, TRAIN, VAL, lora={}, mlflow={"tracking_uri": uri}))
         if is_sent:
             MlflowRun(RunFolder(locate(run)), uri)
         return run

@@ -14,11 +14,11 @@ from pathlib import Path
 import mlflow
 import pytest
 
-from tests import bare, tiny
+from tests import sessions, tiny
 from tests.finished import read_json
+from truetune.job.method import FINE_TUNING
 from truetune.signals.anomalies import AnomalyDetector
 from truetune.tracking import store as our_store
-from truetune.train.selection import named
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def finish(llama, empty_store):
         if not Path("runs/mlflow.db").exists():
             shutil.copy(empty_store, "runs")
         sections = {"lora": {"r": 2}, "mlflow": {"registered_model": "m"}} | sections
-        return bare.finish(tiny.write_job(Path(), llama, rows or tiny.rows(4), **sections), *overrides)
+        return sessions.finish(tiny.write_job(Path(), llama, rows or tiny.rows(4), **sections), *overrides)
 
     return finish
 
@@ -58,7 +58,7 @@ def test_mlflow_gets_the_adapter_the_figures_and_the_settings_as_they_were_used(
         file.path for file in client.list_artifacts(run.info.run_id, "adapter")
     ]
     metrics = {each.key: each.value for each in client.get_logged_model(run.outputs.model_outputs[0].model_id).metrics}
-    assert metrics == {f"shipped_train_sample_{name}": value for name, value in named(shipped).items()}
+    assert metrics == {f"shipped_train_sample_{name}": value for name, value in FINE_TUNING.shown(shipped).items()}
     assert f"{shipped['loss']:.4f}" in version.description
     assert read_json(folder / "run.json")["registered"] == "models:/m/1"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import mlflow
 import pytest
 
-from tests import bare, tiny
+from tests import sessions, tiny
 from tests.commands import ROOT, free_port
 from tests.finished import read_json
 from truetune.job.file import load_job, repeatable_override
@@ -159,7 +159,7 @@ def test_a_finished_run_sends_its_answers_once_the_job_says_so(cli, server, remo
     rows = [tiny.chat_row(name, *conversation(name)) for name in ("the", "cat", "dog")]
     settings = {"eval": {"metrics": ["chrf"], "max_new_tokens": 2}, "mlflow": {"tracking_uri": remote}}
     job = tiny.write_job(Path(), llama, rows[:2], rows[2:], **settings)
-    folder = bare.finish(job, "model.chat_template=plain")[0].absolute()
+    folder = sessions.finish(job, "model.chat_template=plain")[0].absolute()
     assert cli("sync", folder).returncode == 0
     assert [name for name, text in sent(server, folder)[1].items() if ROW in text] == []
     assert cli("train", job, "model.chat_template=plain", "mlflow.rows=true").returncode == 0

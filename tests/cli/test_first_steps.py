@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests import tiny
-from truetune.cli.jobs.progress import RunDisplay
+from truetune.cli.progress import RunDisplay
 from truetune.data.rows import parse_row
 from truetune.data.tokenize import tables
 from truetune.data.tokenize.row_tokenizer import RowTokenizer

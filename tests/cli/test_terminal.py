@@ -12,7 +12,7 @@ CODES = "\x1b]0;title\x07\x1b[31m\x9b\r\u202e"
 ESCAPED = r"\x1b]0;title\x07\x1b[31m\u009b\x0d\u202e"
 BESIDE_THE_BAR = f"""
 import sys
-from truetune.cli.jobs.progress import RunDisplay
+from truetune.cli.progress import RunDisplay
 from truetune.cli.terminal import guard_output
 from truetune.signals.event import Event
 

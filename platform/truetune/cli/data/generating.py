@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from truetune.cli.jobs.progress import PIPE_LINES, RunDisplay
+from truetune.cli.progress import PIPE_LINES, RunDisplay
 from truetune.data.manifest import MAX_ROW_BYTES, Manifest
 from truetune.data.rows import Row
 from truetune.errors import InputError, ManifestError, TruetuneError, refusing

@@ -6,6 +6,7 @@ import numpy as np
 from rich.filesize import decimal
 
 from truetune.cli.jobs.next_command import generate_command
+from truetune.cli.progress import parameters, short_count
 from truetune.data.index import SplitIndex
 from truetune.data.mixture import parts_of
 from truetune.errors import counted, quote
@@ -30,17 +31,6 @@ PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 SHOWN_ANSWERS, SAMPLE_LINES = 3, {"prompt": "prompt", "target": "target", "answer": "after"}
 
 
-def parameters(total: int, trainable: int) -> str:
-    if trainable == total:
-        return f"{_count(total)} parameters, {_count(trainable)} trainable"
-    return f"{_count(total - trainable)} parameters + {_count(trainable)} trainable in LoRA = {_count(total)}"
-
-
-def _count(number: int) -> str:
-    unit, size = ("B", 1e9) if number >= 1e9 else ("M", 1e6) if number >= 1e6 else ("K", 1e3)
-    return f"{number / size:.2f}{unit}"
-
-
 def _named(base: ModelFiles) -> str:
     return base.name + (f" at {base.revision}" if base.revision else "")
 
@@ -56,7 +46,7 @@ def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: 
         f"  {parameters(info.sizes.total - info.sizes.carried, info.sizes.trainable)}",
     ]
     if inputs.teacher and info.teacher:
-        lines += [f"teacher: {_named(inputs.teacher)}", f"  {_count(info.teacher.sizes.total)} parameters"]
+        lines += [f"teacher: {_named(inputs.teacher)}", f"  {short_count(info.teacher.sizes.total)} parameters"]
     if data.caches:
         size, cache = sum(each.size for each in data.caches.values()), data.caches["train"]
         there = sum(len(list(each.folder.glob("part-*"))) for each in data.caches.values())

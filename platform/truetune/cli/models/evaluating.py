@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
-from truetune.cli.jobs.progress import RunDisplay
 from truetune.cli.models.eval_tracking import track_figures
+from truetune.cli.progress import RunDisplay
 from truetune.errors import InputError, quote
 from truetune.evaluation.comparison import Scores, compare, describe_comparison
 from truetune.evaluation.evaluator import Answered, Candidate, Evaluator, in_groups, scored_rows

@@ -103,7 +103,7 @@ def verify(
     folder = RunFolder(locate(run).absolute())
     report_findings(verification.verify(folder), f"{run} doesn't match its record")
     if replay:
-        from truetune.cli.jobs.progress import RunDisplay
+        from truetune.cli.progress import RunDisplay
         from truetune.launch.replay import replay as replay_run
         from truetune.session.display import Display
 

@@ -9,7 +9,6 @@ from typing import Any, Self
 from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
 
 from truetune.cli.bars import ProgressBar
-from truetune.cli.jobs.reports import parameters
 from truetune.errors import counted
 from truetune.signals.event import Event
 
@@ -108,3 +107,15 @@ class RunDisplay:
         if line not in self._printed:  # each worker logs the same start and the same warnings
             self._printed.add(line)
             sys.stderr.write(f"{line}\n")
+
+
+def parameters(total: int, trainable: int) -> str:
+    if trainable == total:
+        return f"{short_count(total)} parameters, {short_count(trainable)} trainable"
+    frozen = total - trainable
+    return f"{short_count(frozen)} parameters + {short_count(trainable)} trainable in LoRA = {short_count(total)}"
+
+
+def short_count(number: int) -> str:
+    unit, size = ("B", 1e9) if number >= 1e9 else ("M", 1e6) if number >= 1e6 else ("K", 1e3)
+    return f"{number / size:.2f}{unit}"

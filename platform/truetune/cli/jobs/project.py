@@ -17,6 +17,8 @@ PATTERNS = (
     "jobs/*.json",
     "jobs/demo/*.jsonl",
     "jobs/demo/*.csv",
+    "examples/*.py",
+    "examples/*.ipynb",
     "cluster/*",
     "constraints.txt",
     ".rayignore",

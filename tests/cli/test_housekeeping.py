@@ -12,6 +12,7 @@ from tests import sessions, tiny
 from tests.finished import read_json
 from truetune.runs.folder import RunFolder
 from truetune.storage.location import locate
+from truetune.storage.usage import USED
 
 
 def test_runs_lists_each_state(cli, llama):
@@ -49,7 +50,7 @@ def test_cache_prunes_what_is_old_and_nothing_of_the_users(cli, llama, gemma, mo
     mine.write_text("mine")
     assert {line.split()[0] for line in cli("cache").stdout.splitlines()[1:-1]} >= {"teacher", "tokens"}
     assert "Deleted 0 of" in cli("cache", "--prune").stdout
-    for path in (*parts, mine):
+    for path in (*parts, parts[0].with_name(USED), mine):
         os.utime(path, (0, time.time() - 31 * 86400))
     assert "Deleted 1 of 2 entries" in cli("cache", "runs/teacher-cache", "--prune").stdout
     assert (mine.exists(), parts[0].exists(), len(list(Path("runs").glob("*/*/*.arrow")))) == (True, False, 1)

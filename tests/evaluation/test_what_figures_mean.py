@@ -41,8 +41,8 @@ def test_a_users_metric_chooses_only_with_a_stated_direction(cli, job):
 def test_a_metric_with_no_direction_is_never_called_better(job):
     summary = read_json(sessions.finish(job)[0] / "summary.json")
     summary["eval"]["metrics"]["wer"]["change"] |= {"low": 1, "high": 2, "changed": 9}
-    [(_, _, words)] = task_changes(summary)
-    assert words.endswith("higher, by more than noise")
+    [change] = task_changes(summary)
+    assert change.in_words.endswith("higher, by more than noise")
 
 
 def test_a_run_of_0_3_keeps_the_direction_that_it_chose_by():

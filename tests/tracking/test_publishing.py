@@ -79,7 +79,8 @@ def test_a_dead_model_is_not_registered(cli, finish):
     folder, warnings = finish("train.learning_rate=2e6", "train.max_steps=12", "lora.r=16")
     summary = read_json(folder / "summary.json")
     assert summary["final_val"]["loss"] == pytest.approx(math.log(tiny.VOCABULARY), rel=1e-4)
-    assert (summary["diverged"], summary["loss_improved"], "diverged" in warnings[0]) == (True, False, True)
+    assert (summary["diverged"], summary["loss_improved"], "diverged" in warnings[1]) == (True, False, True)
+    assert "will wreck the model" in warnings[0]
     assert "will wreck the model" in cli("check", "job.yaml", "name=new", "train.learning_rate=2e4").stderr
     del summary["diverged"]  # as in an earlier release's run
     (folder / "summary.json").write_text(json.dumps(summary))

@@ -222,7 +222,7 @@ class Session(WorkerSession):
             if not self._was_finished:
                 if not self.is_done:
                     self._departures.note(Departure(what="end", step=self.state.step))
-                history = self.ship()
+                history = self._ship()
                 on_first_worker(self._group, lambda: finish_run(self.planned, history, self._display))
             on_first_worker(self._group, lambda: export(self.planned.inputs, self._display))
         self._group.wait()  # for the first worker to write the MLflow run's id

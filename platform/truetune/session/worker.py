@@ -1,11 +1,7 @@
 """One worker's part of a run, from the newest checkpoint to the trained weights' files.
 
-Ray's workers drive a `WorkerSession`, and `truetune.Session` is one that also does the driver's part:
-
-    for step in session.steps():
-        session.forward_backward(step)
-        session.optim_step()
-    history = session.ship()
+It has two subclasses, which differ in how they end: Ray's workers have the one in `launch/worker/main.py`, and
+`truetune.Session` also does the driver's part.
 """
 
 import resource
@@ -128,7 +124,7 @@ class WorkerSession:
         """Whether the job's steps, or its patience, have run out."""
         return self.state.step >= self.trainer.total_steps or self._loop.stops_early
 
-    def pause(self) -> Metrics:
+    def _pause(self) -> Metrics:
         """Saves, and returns the validation by which a sweep judges the run so far."""
         state = self.state
         with self._working():
@@ -141,7 +137,7 @@ class WorkerSession:
                     self._log.measured(self._method.shown(metrics), self.config.has_val)
         return metrics
 
-    def ship(self) -> list[Metrics]:
+    def _ship(self) -> list[Metrics]:
         """Ends training, and writes the kept step's `adapter/` or `model/`. Returns the history for the summary."""
         trainer, tasks = self.trainer, self.config.tasks
         with self._working():

@@ -46,17 +46,21 @@ def work(config: WorkerConfig) -> list[Metrics]:
 
 
 def _train(config: WorkerConfig, log: EventLog) -> list[Metrics]:
-    """Trains to the end and returns the history. At a sweep's pause, returns just one validation, marked `paused`."""
+    """Takes this worker's GPU, joins the other workers, and trains."""
     cluster = config.session.cluster
     on_cuda = bool(cluster.gpus_per_worker) and torch.cuda.is_available()
     if on_cuda:
         torch.cuda.set_device(ray.train.torch.get_device())
     group = join_group(on_cuda, cluster.timeout_minutes)
-    with closing(WorkerSession(config.session, RayHost(config.coordinator), group, log)) as session:
-        until_pause = max(0, config.pause_at - session.state.step) if config.pause_at else None
-        for step in islice(session.steps(), until_pause):
-            session.forward_backward(step)
-            session.optim_step()
-        if session.is_done:
-            return session.ship()
-        return [session.pause() | {"paused": 1}]
+    with closing(_RaySession(config.session, RayHost(config.coordinator), group, log)) as session:
+        return session.train(config.pause_at)
+
+
+class _RaySession(WorkerSession):
+    def train(self, pause_at: int | None) -> list[Metrics]:
+        """Trains to the end, or to a sweep's pause. The history of a pause is one validation, marked as `paused`."""
+        until_pause = max(0, pause_at - self.state.step) if pause_at else None
+        for step in islice(self.steps(), until_pause):
+            self.forward_backward(step)
+            self.optim_step()
+        return self._ship() if self.is_done else [self._pause() | {"paused": 1}]

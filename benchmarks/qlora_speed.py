@@ -38,12 +38,14 @@ def generate(folder):
 
 def train_here(job, result, *overrides):
     """Does a worker's loading and steps, and writes them as the peer does."""
-    from tests import bare
-    from truetune.model.device import choose_device, configure_torch
+    from tests import sessions
+    from truetune.model.device import configure_torch
 
-    configure_torch(device := choose_device(False, "fp32", None, CORES)[0], CORES, exact=True)
-    made = bare.engine(Path(job), *overrides, device=device)
-    steps = [(made.trainer.step(step).sums.means["loss"], step.tokens, time.perf_counter()) for step in made.steps()]
+    with sessions.fresh(job, *overrides, "cluster.gpus_per_worker=0", f"cluster.cpus_per_worker={CORES}") as session:
+        trainer, steps = session.trainer, []
+        configure_torch(trainer.device, CORES, exact=True)
+        for step in session.planned_steps("train"):  # with no validation, as the peer has none
+            steps.append((trainer.step(step).sums.means["loss"], step.tokens, time.perf_counter()))
     losses, tokens, ends = zip(*steps, strict=True)
     Path(result).write_text(json.dumps({"losses": losses, "tokens": [*itertools.accumulate(tokens)], "ends": ends}))
 

@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 from benchmarks.timed_runs import CORES
-from tests import bare
+from tests import sessions
 from truetune.kernels.table import CPU_LINEARS
 from truetune.model.device import choose_device
 from truetune.train.device_metrics import Cost
@@ -34,6 +34,6 @@ def _one_core(seconds):
 
 def flops_per_token(job):
     """Over the timed steps, with a shared prefix counted once in each pack."""
-    engine = bare.engine(job)
-    cost, steps = Cost.of(engine.trainer.model), list(engine.steps(first=2))
+    with sessions.fresh(job) as session:
+        cost, steps = Cost.of(session.trainer.model), list(session.planned_steps("train", 2))
     return sum(map(cost.of_step, steps)) / sum(step.tokens for step in steps)

@@ -11,8 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests import bare, gsm8k, tiny
-from truetune.model.device import choose_device, configure_torch
+from tests import gsm8k, sessions, tiny
+from truetune import Session
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 SETTINGS = [(1, 2e-4), (3, 1e-3)]
@@ -44,15 +44,16 @@ TASKS = {"banking77": banking77, "e2e": e2e, "gsm8k": maths}
 
 
 def main(*tasks):
-    configure_torch(choose_device(False, "fp32")[0], threads=1, exact=True)
     for epochs, rate in SETTINGS:
         for task in tasks or TASKS:
             train_rows, val_rows, scoring = TASKS[task]()
             with tempfile.TemporaryDirectory() as scratch:
                 sections = {"lora": {}, "eval": scoring, "data": {"pair_tokens": "whole"}, "output": f"{scratch}/run"}
                 job = tiny.write_job(Path(scratch), MODEL, train_rows, val_rows, **sections)
-                engine = bare.engine(job, f"train.epochs={epochs}", f"train.learning_rate={rate}")
-                validations = engine.train("validation")
+                settings = f"train.epochs={epochs}", f"train.learning_rate={rate}", "cluster.gpus_per_worker=0"
+                with Session(job, *settings, "train.samples=0", verbose=False, track=False) as session:
+                    sessions.train(session)
+                validations = session.validations
             names = ["val_loss", *(f"val_{name}" for name in (scoring or {}).get("metrics", ()))]
             curves = {name: [round(each[name], 3) for each in validations] for name in names}
             print(f"{task}, {len(train_rows)} rows, {epochs} epochs at {rate:g}: {curves}", flush=True)

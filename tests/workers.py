@@ -1,11 +1,12 @@
-"""Runs jobs on several workers with no Ray. One set of processes serves every case, to save their imports."""
+"""Runs Sessions on several workers with no Ray. One set of processes serves every case, to save their imports."""
 
 import os
+import shutil
 
 import torch
 import torch.distributed as dist
 
-from tests import bare
+from tests import sessions
 from truetune.distributed import replicated, sharding
 from truetune.distributed.shards import whole
 from truetune.errors import TruetuneError
@@ -13,9 +14,7 @@ from truetune.export.trained import export_trained
 from truetune.model.device import Device
 from truetune.model.forward import packed, parity
 from truetune.model.sampling import sampler
-from truetune.storage.location import locate
 from truetune.train import trainer
-from truetune.train.state import Snapshot, load_state
 
 SAVED_AFTER = 3
 TIMINGS = ("tokens_per_sec", "time_ms", "wait_ms", "epoch_time_s")
@@ -36,7 +35,8 @@ def work(rank, folder, cases):
             (output := folder / name).mkdir(exist_ok=True)
             dist.init_process_group("gloo", f"file://{output}/group", world_size=workers, rank=rank)
             try:
-                outcome = run(job, output, **options)
+                with sessions.OPEN:
+                    outcome = run(job, output, **options)
             except TruetuneError as error:
                 outcome = {"error": str(error)}
             if rank == 0:
@@ -45,31 +45,37 @@ def work(rank, folder, cases):
             dist.destroy_process_group()
 
 
-def run(job, output, overrides=(), resume=None, precision="fp32", shard=True, poison=False, recorded=None):
+def run(job, output, overrides=(), resume=None, precision="fp32", shard=True, poison=False):
+    """Trains one case. `resume` names an earlier one, whose run this carries on from step SAVED_AFTER."""
     device = None if precision == "fp32" else Device(torch.device("cpu"), precision)  # a GPU's precision on a CPU
-    engine = bare.engine(job, *overrides, f"cluster.shard={shard}", device=device, recorded=recorded)
-    model = engine.trainer.model
-    if resume:
-        engine.state = load_state(engine.trainer, locate(output.with_name(resume)))
+    if resume and dist.get_rank() == 0:
+        shutil.copytree(output.with_name(resume) / "stopped", output / "run")
+    dist.barrier()
+    session = sessions.begin(job, *overrides, f"cluster.shard={shard}", f"output={output / 'run'}", device=device)
+    assert session.state.step == (SAVED_AFTER if resume else 0)
+    model = session.trainer.model
     held = watch(model.placement)
-    teachers_held = watch(engine.trainer.objective.teacher.placement) if "teacher_path" in engine.environment else []
+    teachers_held = watch(session.trainer.objective.teacher.placement) if "teacher_path" in session.environment else []
     if poison and dist.get_rank() == 1:
         model.module.model.norm.register_full_backward_hook(lambda _, grads, __: (grads[0] * torch.nan,))
-    reports = []
-    for report in engine.reports():
-        reports.append({name: value for name, value in report.metrics.items() if not name.endswith(TIMINGS)})
-        is_writer = shard or dist.get_rank() == 0
-        if is_writer and (report.kind, engine.state.step) == ("training_step", SAVED_AFTER):
-            Snapshot.of(engine.trainer, engine.state).write(output)
+
+    def save(report):
+        if (report.kind, session.state.step) == ("training_step", SAVED_AFTER):
+            sessions.save_copy(session, output / "stopped")
+
+    reports = [
+        {name: value for name, value in report.metrics.items() if not name.endswith(TIMINGS)}
+        for report in sessions.reports(session, save)
+    ]
     saved = output / "saved" if dist.get_rank() == 0 else None
     if saved:
         saved.mkdir()
-    export_trained(model, engine.inputs.base, saved)
-    moments = [state["exp_avg"] for state in engine.trainer.optimizer.state.values()]
+    export_trained(model, session.planned.inputs.base, saved)
+    moments = [state["exp_avg"] for state in session.trainer.optimizer.state.values()]
     return {
         "reports": reports,
         "weights": {name: whole(weight) for name, weight in model.trained.items()},
-        "path": engine.environment["path"],
+        "path": session.environment["path"],
         "most_layers_gathered": max(held, default=None),
         "most_teacher_layers_gathered": max(teachers_held, default=None),
         "share_of_moments": sum(map(torch.numel, moments)) / model.sizes.trainable,

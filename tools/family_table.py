@@ -4,7 +4,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from tests import bare, families, tiny
+from tests import families, sessions, tiny
 from tests.commands import ROOT
 from truetune.model.weights.architecture import carried_weights, expert_stacks, text_body
 
@@ -14,12 +14,12 @@ FUSED = {"norm": "RMSNorm", "rotation": "Attention", "gate": "MLP"}  # by the la
 PATHS = ["fast", "unshared", "unpacked", "plain"]
 
 
-def row_of(engine):
-    model = engine.trainer.model.module
+def row_of(session):
+    model = session.trainer.model.module
     replaced = [type(module).__name__ for module in text_body(model).modules() if "forward" in vars(module)]
     fused = [name for name, kind in FUSED.items() if any(each.endswith(kind) for each in replaced)]
     has = {"experts": list(expert_stacks(model)), "a tower": carried_weights(model)}
-    return engine.environment["path"], ", ".join(fused), ", ".join(filter(has.get, has))
+    return session.environment["path"], ", ".join(fused), ", ".join(filter(has.get, has))
 
 
 def documented():
@@ -30,9 +30,10 @@ def documented():
 def main():
     rows = {}
     for family in sorted(families.FAMILIES):
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, sessions.OPEN:
             model = families.save_model(Path(folder) / "model", family)
-            rows.setdefault(row_of(bare.engine(tiny.write_job(Path(folder), model, tiny.rows(2)))), []).append(family)
+            session = sessions.fresh(tiny.write_job(Path(folder), model, tiny.rows(2)), "cluster.gpus_per_worker=0")
+            rows.setdefault(row_of(session), []).append(family)
     order = sorted(rows, key=lambda row: (PATHS.index(row[0]), -len(row[1]), row))
     lines = "".join(f"| {' | '.join(row)} | {', '.join(rows[row])} |\n" for row in order)
     PAGE.write_text(TABLE.sub(lambda _: HEADER + lines, PAGE.read_text()))

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import truetune
-from tests import bare, plain, tiny
+from tests import plain, sessions, tiny
 
 ROWS = [*tiny.rows(13), tiny.row("long", "x" * 99, metadata={"a": 1}), tiny.text_row("text", "the cat " * 50)]
 
@@ -14,19 +14,22 @@ def test_the_steps_give_a_jobs_batches_rejections_and_losses(tmp_path, llama):
     train = {"learning_rate": 0.003, "seed": 17}
     data = {"max_seq_len": 40, "overlength": "exclude"}
     job = tiny.write_job(tmp_path, llama, ROWS, data=data, train=train | {"batch_size": 4, "epochs": 2})
-    engine, pin = bare.engine(job), json.loads(job.read_text())["data"]["train"]
+    session, pin = sessions.fresh(job), json.loads(job.read_text())["data"]["train"]
     rows = truetune.load_manifest(tmp_path / "train.jsonl", pin["sha256"].upper())
     assert (rows[-2].id, rows[-2].metadata) == ("long", {"a": 1})
     accepted, rejected = truetune.tokenise(rows, tiny.tokenizer(), max_seq_len=40)
-    assert rejected == list(map(json.loads, engine.data.rejections)) != []
+    assert rejected == list(map(json.loads, session.planned.data.rejections)) != []
 
     loader = [truetune.collate(batch) for epoch in (1, 2) for batch in truetune.batches(accepted, 4, 17, epoch)]
-    planned = [sorted(example.id for pack in step.packs for example in pack.examples) for step in engine.steps()]
+    planned = [
+        sorted(example.id for pack in step.packs for example in pack.examples)
+        for step in session.planned_steps("train")
+    ]
     assert [sorted(batch["example_ids"]) for batch in loader] == planned
     trainer = truetune.LanguageModelTrainer(plain.load(llama), **train)
     trainer.train(loader)
     assert [step["loss"] for step in trainer.history] == pytest.approx(
-        [step["loss"] for step in engine.train()], rel=1e-5
+        [step["loss"] for step in sessions.train(session)], rel=1e-5
     )
 
 

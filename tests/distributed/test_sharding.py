@@ -6,7 +6,7 @@ import torch.multiprocessing
 from peft import PeftModel
 from safetensors import safe_open
 
-from tests import bare, plain, tiny, workers
+from tests import plain, sessions, tiny, workers
 
 ROWS, VAL = tiny.rows(22), tiny.rows(7, "v")
 TRAIN = {"batch_size": 7, "epochs": 2, "learning_rate": 0.003, "weight_decay": 0.1}  # the last step has one pack
@@ -74,7 +74,7 @@ def outcome(tmp_path_factory, jobs):
     cases += [(f"{kind}-replicated", jobs[kind], 2, {"shard": False}) for kind in REPLICATED]
     cases += [
         ("inexact", jobs["llama"], 2, {"overrides": ["train.exact=false"]}),
-        ("unproven", jobs["bloom"], 2, {"resume": "bloom", "recorded": bare.EAGER}),
+        ("unproven", jobs["bloom"], 2, {"resume": "bloom"}),
         ("unsharded", jobs["llama"], 1, {"resume": "llama", "shard": False}),
         ("into-shards", jobs["dropout"], 3, {"resume": "dropout-replicated"}),
         ("poisoned", jobs["llama"], 2, {"poison": True}),
@@ -125,7 +125,7 @@ def test_every_weight_follows_the_plain_loop_and_is_saved_as_the_base_was(outcom
 
 def test_lora_follows_the_plain_loop_from_the_unsharded_start(outcome, jobs, llama):
     actual, val = outcome("lora-plain"), plain.encode(llama, VAL)
-    reference = bare.engine(jobs["lora-plain"], recorded=bare.EAGER).trainer.model.module
+    reference = sessions.fresh(jobs["lora-plain"], recorded=sessions.EAGER).trainer.model.module
     expected = plain.train(reference, plain.encode(llama, ROWS), **TRAIN)
     assert column(actual, "loss") == pytest.approx([step["loss"] for step in expected], abs=1e-4)
     loaded = PeftModel.from_pretrained(plain.load(llama), actual["saved"])
@@ -198,7 +198,7 @@ def test_a_worker_holds_one_layer_at_a_time_and_its_share_of_the_optimizer(outco
 
 
 def test_only_the_text_models_shards_are_trained(outcome, jobs):
-    before = bare.engine(jobs["tower"]).trainer.model.trained
+    before = sessions.fresh(jobs["tower"]).trainer.model.trained
     changed = {name for name, weight in outcome("tower")["weights"].items() if not weight.equal(before[name])}
     assert changed == {name for name in before if "language_model" in name} == before.keys()
 

@@ -11,7 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests import bare, tiny
+from tests import sessions, tiny
 from tests.commands import ROOT
 from truetune.data.examples import Example
 from truetune.errors import InputError
@@ -141,10 +141,10 @@ def test_the_number_of_threads_changes_no_byte(tmp_path, model_of):
         job = tiny.write_job(tmp_path, model, tiny.alike_rows(16), lora=lora, train={"packs_per_step": 1})
         try:
             for threads in (1, 2, 3):
-                engine = bare.engine(job, device=choose_device(False, "fp32", {"matmul": "native"}, threads)[0])
-                assert engine.environment["path"] == "fast" and engine.trainer.device.kernels.has_own("swiglu")
-                engine.train()
-                weights.append(engine.weights())
+                session = sessions.fresh(job, device=choose_device(False, "fp32", {"matmul": "native"}, threads)[0])
+                assert session.environment["path"] == "fast" and session.trainer.device.kernels.has_own("swiglu")
+                sessions.train(session)
+                weights.append(sessions.weights(session))
         finally:
             use_threads(1)
         assert weights[-3].equal(weights[-2]) and weights[-3].equal(weights[-1])
@@ -211,9 +211,9 @@ def test_bf16_on_a_cpu_needs_its_instructions(tmp_path, llama, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {**own, "amx_bf16": True})
     device, [warning] = choose_device(False, "bf16")
     assert device.precision == "fp32" and "set it to bf16-cpu" in warning
-    half = bare.engine(job, "eval.metrics=f1", device=choose_device(False, "bf16-cpu")[0])
+    half = sessions.fresh(job, "eval.metrics=f1", device=choose_device(False, "bf16-cpu")[0])
     assert (half.environment["precision"], half.environment["path"]) == ("bf16", "fast")
-    losses = [[step["loss"] for step in engine.train()] for engine in (half, bare.engine(job))]
+    losses = [[step["loss"] for step in sessions.train(session)] for session in (half, sessions.fresh(job))]
     assert losses[0] == pytest.approx(losses[1], rel=0.02) and losses[0] != losses[1]
 
 

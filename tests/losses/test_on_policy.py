@@ -10,15 +10,13 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from tests import bare, plain, tiny
+from tests import plain, sessions, tiny
 from tests.commands import truetune
 from tests.finished import mlflow_runs
 from tests.processes import Training
 from truetune.errors import BadNumbers, InputError, TruetuneError
+from truetune.losses import grpo
 from truetune.model.sampling.sampler import ModelSampler
-from truetune.storage.location import locate
-from truetune.train import flat_groups
-from truetune.train.state import Snapshot, load_state
 
 ROWS, VAL = tiny.prompt_rows(8), tiny.prompt_rows(3, "v")
 TRAIN = {"batch_size": 4, "learning_rate": 0.003, "shuffle": False, "epochs": 2}
@@ -40,16 +38,17 @@ def sampled(monkeypatch):
     return calls
 
 
-def grpo_job(folder, model, rows=ROWS, val=VAL, **grpo):
-    settings = {"rewards": [tiny.write_reward(folder)], "group_size": GROUP, "max_new_tokens": ROOM} | grpo
+def grpo_job(folder, model, rows=ROWS, val=VAL, **more):
+    settings = {"rewards": [tiny.write_reward(folder)], "group_size": GROUP, "max_new_tokens": ROOM} | more
     return tiny.write_job(folder, model, rows, val, grpo=settings, train=TRAIN)
 
 
-def steps_with_samples(engine, sampled):
+def steps_with_samples(session, sampled):
     """Each training step's metrics, and its sequences as the plain loop takes them."""
-    for report in engine.reports():
-        if report.kind == "training_step":
-            yield report.metrics, [(prompt + answer, len(prompt)) for prompt, answer in sampled[-1]]
+    for step in session.steps():
+        session.forward_backward(step)
+        sequences = [(prompt + answer, len(prompt)) for prompt, answer in sampled[-1]]  # before a validation samples
+        yield session.optim_step(), sequences
 
 
 def reward_of(tokenizer, tokens, start):
@@ -82,8 +81,8 @@ def plain_grpo(tokenizer, temperature):
     return loss_of
 
 
-def assert_follows(engine, sampled, reference, loss_of):
-    actual, sequences = zip(*steps_with_samples(engine, sampled), strict=True)
+def assert_follows(session, sampled, reference, loss_of):
+    actual, sequences = zip(*steps_with_samples(session, sampled), strict=True)
     expected = plain.train(reference, list(sequences), **SCHEDULE | {"batch_size": 1, "epochs": 1}, loss_of=loss_of)
     for ours, theirs in zip(actual, expected, strict=True):
         assert {name: ours[name] for name in theirs} == pytest.approx(theirs, abs=1e-4, rel=1e-4)
@@ -104,9 +103,9 @@ def stopping(tmp_path):
 @pytest.mark.parametrize(("family", "temperature"), [("stopping", 1), ("gemma2", 0.7), ("bloom", 1.5), ("lfm2", 1)])
 def test_grpo_follows_the_plain_loop(request, tmp_path, model_of, sampled, family, temperature):
     model = request.getfixturevalue(family) if family == "stopping" else model_of(family)
-    engine = bare.engine(grpo_job(tmp_path, model, temperature=temperature))
+    session = sessions.fresh(grpo_job(tmp_path, model, temperature=temperature))
     steps = assert_follows(
-        engine, sampled, plain.load(model), plain_grpo(AutoTokenizer.from_pretrained(model), temperature)
+        session, sampled, plain.load(model), plain_grpo(AutoTokenizer.from_pretrained(model), temperature)
     )
     assert all(0 < step["flat_groups"] < 1 and step["grad_norm"] > 0 for step in steps)
     if family == "stopping":
@@ -117,12 +116,12 @@ def test_grpo_follows_the_plain_loop(request, tmp_path, model_of, sampled, famil
 
 
 def test_grpos_gradient_is_the_plain_one_element_by_element(tmp_path, stopping, sampled):
-    engine, reference = bare.engine(grpo_job(tmp_path, stopping), "train.max_grad_norm=0"), plain.load(stopping)
-    _, sequences = next(steps_with_samples(engine, sampled))
+    session, reference = sessions.fresh(grpo_job(tmp_path, stopping), "train.max_grad_norm=0"), plain.load(stopping)
+    _, sequences = next(steps_with_samples(session, sampled))
     plain_grpo(AutoTokenizer.from_pretrained(stopping), 1)(reference, [sequences])[0].backward()
     for name, weight in reference.named_parameters():  # after one step, Adam's mean is a tenth of the gradient
         torch.testing.assert_close(
-            10 * engine.trainer.optimizer.state[name]["exp_avg"], weight.grad, atol=1e-5, rtol=1e-4
+            10 * session.trainer.optimizer.state[name]["exp_avg"], weight.grad, atol=1e-5, rtol=1e-4
         )
 
 
@@ -130,7 +129,9 @@ def test_grpos_gradient_is_the_plain_one_element_by_element(tmp_path, stopping, 
 def test_on_policy_distillation_follows_the_plain_loop(tmp_path, model_of, gemma, sampled, student, vocabulary):
     model, teacher = model_of(student, vocab_size=vocabulary), plain.load(gemma)
     distill = {"teacher": {"name": str(gemma)}, "on_policy": True, "max_new_tokens": ROOM}
-    engine = bare.engine(tiny.write_job(tmp_path, model, tiny.rows(4) + ROWS[4:], VAL, distill=distill, train=TRAIN))
+    session = sessions.fresh(
+        tiny.write_job(tmp_path, model, tiny.rows(4) + ROWS[4:], VAL, distill=distill, train=TRAIN)
+    )
 
     def loss_of(model, batch):
         taught = plain.supervised_logits(teacher, batch[0]).detach().log_softmax(-1)
@@ -138,49 +139,51 @@ def test_on_policy_distillation_follows_the_plain_loop(tmp_path, model_of, gemma
         loss = torch.nn.functional.kl_div(taught, ours, log_target=True, reduction="batchmean")
         return loss, {"teacher_agreement": (ours.argmax(-1) == taught.argmax(-1)).double().mean().item()}
 
-    assert_follows(engine, sampled, reference := plain.load(model), loss_of)
+    assert_follows(session, sampled, reference := plain.load(model), loss_of)
     last = [(prompt + answer, len(prompt)) for prompt, answer in sampled[-1]]
-    assert engine.state.history[-2]["val_loss"] == pytest.approx(loss_of(reference, [last])[0].item(), abs=1e-4)
+    assert session.state.history[-2]["val_loss"] == pytest.approx(loss_of(reference, [last])[0].item(), abs=1e-4)
 
 
 def test_a_prompt_is_fed_once_to_sample_and_once_to_learn_and_a_flat_group_only_to_sample(tmp_path, llama):
     rows = [each | {"prompt": "t1 the cat:"} for each in ROWS[:2]]  # far shorter than a prefix that is shared anyway
-    engine, fed = bare.engine(grpo_job(tmp_path, llama, rows, max_new_tokens=1), "train.batch_size=1"), []
-    engine.trainer.model.module.get_input_embeddings().register_forward_hook(
+    session, fed = sessions.fresh(grpo_job(tmp_path, llama, rows, max_new_tokens=1), "train.batch_size=1"), []
+    session.trainer.model.module.get_input_embeddings().register_forward_hook(
         lambda _, inputs, __: fed.append((inputs[0].numel(), torch.is_grad_enabled()))
     )
-    flat, varied = list(engine.steps())[:2]
+    flat, varied = list(session.planned_steps("train"))[:2]
     once = len(flat.packs[0].examples[0].tokens) - 1 + GROUP - 1  # each answer keeps the prompt's last token
-    before = engine.weights()
-    assert engine.trainer.step(flat).grad_norm == 0
+    before = sessions.weights(session)
+    assert session.trainer.step(flat).grad_norm == 0
     assert fed == [(once, False)]
-    assert engine.weights().equal(before)
-    engine.trainer.step(varied)
+    assert sessions.weights(session).equal(before)
+    session.trainer.step(varied)
     assert fed[1:] == [(once, False), (pytest.approx(once - 1, abs=1), True)]
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_the_trainer_is_the_model_that_sampled_whatever_its_dropout(tmp_path, model_of, checkpointing):
     job, calls = grpo_job(tmp_path, model_of("gpt2", resid_pdrop=0.3, attn_pdrop=0.3)), []
-    engine = bare.engine(job, "lora.dropout=0.5", f"train.activation_checkpointing={checkpointing}")
-    assert any("lora.dropout is not used" in warning for warning in engine.data.warnings)
-    layer = engine.trainer.model.module.transformer.h[0]
+    session = sessions.fresh(job, "lora.dropout=0.5", f"train.activation_checkpointing={checkpointing}")
+    assert any("lora.dropout is not used" in warning for warning in session.planned.data.warnings)
+    layer = session.trainer.model.module.transformer.h[0]
     layer.ln_1.register_forward_hook(lambda *_: calls.append(torch._C._current_graph_task_id() >= 0))
-    assert max(step["logprob_gap"] for step in engine.train()) < 1e-4
+    assert max(step["logprob_gap"] for step in sessions.train(session)) < 1e-4
     assert any(calls) == checkpointing  # a call within the backward pass
 
 
 def test_a_validations_loss_is_minus_its_reward_and_its_draws_stay_the_same(tmp_path, llama, sampled):
-    engine, tokenizer = (
-        bare.engine(grpo_job(tmp_path, llama), "train.learning_rate=0"),
+    session, tokenizer = (
+        sessions.fresh(grpo_job(tmp_path, llama), "train.learning_rate=0"),
         AutoTokenizer.from_pretrained(llama),
     )
-    first, *_, last = engine.train("validation")
+    sessions.train(session)
+    first, *_, last = (point for point in session.state.history if "val_loss" in point)
     assert sampled[0] == sampled[-1]
     assert sampled[1] != sampled[4]  # the same prompts, an epoch later
     rewards = [reward_of(tokenizer, prompt + answer, len(prompt)) for prompt, answer in sampled[0]]
     assert first["val_reward"] == -last["val_loss"] == pytest.approx(statistics.mean(rewards))
-    assert {f"val_{name}" for name in engine.inputs.job.grpo.metrics} <= last.keys()
+    assert session.validations[-1]["val_reward"] == first["val_reward"] and "val_loss" not in session.validations[-1]
+    assert {f"val_{name}" for name in session.planned.job.method.metrics} <= last.keys()
 
 
 def test_a_scorer_gets_the_rows_texts_and_rewards_add_up(tmp_path, llama):
@@ -189,7 +192,7 @@ def test_a_scorer_gets_the_rows_texts_and_rewards_add_up(tmp_path, llama):
     turns = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "abcd", strict=True)]
     rows = [ROWS[1], tiny.row("p", metadata={"k": [1]}), tiny.chat_row("c", *turns), ROWS[2] | {"prompt": turns[:3]}]
     job = grpo_job(tmp_path, llama, rows, None, rewards=["seen.py:seen", "valid_json"])
-    [step] = bare.engine(job, "train.epochs=1", "model.chat_template=plain").train()
+    [step] = sessions.train(sessions.fresh(job, "train.epochs=1", "model.chat_template=plain"))
     seen = {
         (x["prompt"], x["reference"], json.dumps(x["metadata"])) for x in map(json.loads, (tmp_path / "seen").open())
     }
@@ -205,48 +208,53 @@ def test_a_scorer_gets_the_rows_texts_and_rewards_add_up(tmp_path, llama):
 def test_a_prompt_alone_has_the_tokens_that_it_would_have_before_an_answer(tmp_path, llama):
     turns = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "abcd", strict=True)]
     settings = "model.chat_template=chatml", "model.new_tokens=[<|im_start|>, <|im_end|>]"
-    answered = bare.engine(tiny.write_job(tmp_path, llama, [tiny.chat_row("c", *turns)]), *settings).examples()[0]
-    alone = bare.engine(grpo_job(tmp_path, llama, [ROWS[0] | {"prompt": turns[:3]}]), *settings).examples()[0]
+    answered = sessions.examples(
+        sessions.plan(tiny.write_job(tmp_path, llama, [tiny.chat_row("c", *turns)]), *settings)
+    )[0]
+    alone = sessions.examples(sessions.plan(grpo_job(tmp_path, llama, [ROWS[0] | {"prompt": turns[:3]}]), *settings))[0]
     assert alone.tokens[:-1].tolist() == answered.tokens[: len(alone.tokens) - 1].tolist()
     assert answered.supervised[len(alone.tokens) - 2 :][:3].tolist() == [False, True, True]
 
 
 def test_answers_end_at_the_models_context(tmp_path, model_of, sampled):
-    bare.engine(grpo_job(tmp_path, model_of("gpt2", n_positions=32), max_new_tokens=99), "train.max_steps=1").train()
+    sessions.train(
+        sessions.fresh(grpo_job(tmp_path, model_of("gpt2", n_positions=32), max_new_tokens=99), "train.max_steps=1")
+    )
     assert max(len(prompt + answer) for call in sampled for prompt, answer in call) == 33
 
 
-def test_groups_that_are_flat_from_the_start_fail_the_run_also_after_a_resume(tmp_path, llama, monkeypatch):
-    monkeypatch.setattr(flat_groups, "FLAT_STEPS", 2)
-    monkeypatch.setattr(flat_groups, "FLAT_GROUPS", 12)
+def test_groups_that_are_flat_from_the_start_fail_the_run_also_after_a_resume(tmp_path, llama, monkeypatch, capsys):
+    monkeypatch.setattr(grpo, "FLAT_STEPS", 2)
+    monkeypatch.setattr(grpo, "FLAT_GROUPS", 12)
     job = grpo_job(tmp_path, llama, tiny.rows(8), tiny.rows(2, "v"), rewards=["exact_match"])
-    first, second = bare.engine(job), bare.engine(job)
-    next(report for report in first.reports() if report.metrics["step"] == 2)
-    assert "The model is unchanged" in flat_groups.flat_warnings(first.trainer, first.state)[0]
-    Snapshot.of(first.trainer, first.state).write(tmp_path)
-    second.state = load_state(second.trainer, locate(tmp_path))
+    first = sessions.fresh(job)
+    sessions.train(first, 2)
+    sessions.save_copy(first, "stopped")
+    first.finish()
+    assert "Warning: The model is unchanged" in capsys.readouterr().err
+    second = sessions.begin(job, "output=stopped")
+    assert second.state.step == 2
     with pytest.raises(TruetuneError, match=r"grpo.rewards: in each of the first 3 steps, every answer"):
-        second.train()
+        sessions.train(second)
     assert second.state.step == 3
 
 
-def test_groups_that_turn_flat_end_the_run_with_its_model(tmp_path, llama, monkeypatch):
-    monkeypatch.setattr(flat_groups, "FLAT_STEPS", 2)
-    monkeypatch.setattr(flat_groups, "FLAT_GROUPS", 1)
+def test_groups_that_turn_flat_end_the_run_with_its_model(tmp_path, llama, monkeypatch, capsys):
+    monkeypatch.setattr(grpo, "FLAT_STEPS", 2)
+    monkeypatch.setattr(grpo, "FLAT_GROUPS", 1)
     rows = [each | {"metadata": {"n": int(n == 1)}} for n, each in enumerate(ROWS)]
-    engine = bare.engine(grpo_job(tmp_path, llama, rows), "train.batch_size=1")
-    assert [step["flat_groups"] for step in engine.train()] == [1, 0, 1, 1]
-    assert [point["step"] for point in engine.state.history] == [0, 4, 4]
-    assert flat_groups.flat_warnings(engine.trainer, engine.state)[0].startswith(
-        "Training ended at step 4: for 2 steps"
-    )
+    session = sessions.fresh(grpo_job(tmp_path, llama, rows), "train.batch_size=1")
+    assert [step["flat_groups"] for step in sessions.train(session)] == [1, 0, 1, 1]
+    assert [point["step"] for point in session.state.history] == [0, 4, 4]
+    assert session.finish()["stopped_early"]
+    assert "Warning: Training ended at step 4: for 2 steps" in capsys.readouterr().err
 
 
 def test_a_model_of_nan_is_not_taken_for_flat_groups(tmp_path, llama):
-    engine = bare.engine(grpo_job(tmp_path, llama))
-    engine.trainer.model.module.model.norm.weight.data[0] = torch.nan
+    session = sessions.fresh(grpo_job(tmp_path, llama))
+    session.trainer.model.module.model.norm.weight.data[0] = torch.nan
     with pytest.raises(BadNumbers, match="probabilities are NaN in an answer to the row"):
-        engine.trainer.step(next(engine.steps()))
+        session.trainer.step(next(session.planned_steps("train")))
 
 
 @pytest.mark.parametrize(
@@ -267,7 +275,7 @@ def test_a_model_of_nan_is_not_taken_for_flat_groups(tmp_path, llama):
 )
 def test_what_cant_work_is_refused_before_any_weights_load(tmp_path, llama, rows, overrides, message):
     with pytest.raises(InputError, match=message):
-        bare.engine(grpo_job(tmp_path, llama, rows), *overrides)
+        sessions.plan(grpo_job(tmp_path, llama, rows), *overrides)
 
 
 def test_check_shows_the_prompts_and_the_sampling(cli, tmp_path, llama):
@@ -291,7 +299,7 @@ def test_eval_scores_prompts_alone_and_gives_them_no_loss(cli, tmp_path, llama):
 
 def test_eval_has_the_room_of_the_rollouts_and_qlora_ships_its_own_base(tmp_path, llama):
     job = grpo_job(tmp_path, llama, tiny.rows(8), [tiny.row("v", target="1")], max_new_tokens=17)
-    run, _ = bare.finish(job, "eval.metrics=f1", "lora={}", "model.quantize=nf4", "train.max_steps=1")
+    run, _ = sessions.finish(job, "eval.metrics=f1", "lora={}", "model.quantize=nf4", "train.max_steps=1")
     assert json.loads(next(run.glob("answers/*")).read_bytes())["eval"]["max_new_tokens"] == 17
     assert json.loads((run / "summary.json").read_bytes())["merged_into"] == "dequantised"
     assert "| | reward |" in (run / "model/README.md").read_text()
@@ -299,7 +307,9 @@ def test_eval_has_the_room_of_the_rollouts_and_qlora_ships_its_own_base(tmp_path
 
 def test_a_metric_that_is_named_reward_doesnt_make_a_run_look_like_grpo(tmp_path, llama):
     Path("mine.py").write_text("def reward(**_): return 1")
-    run, _ = bare.finish(tiny.write_job(tmp_path, llama, tiny.rows(4), eval={"metrics": "mine.py:reward", "rows": 1}))
+    run, _ = sessions.finish(
+        tiny.write_job(tmp_path, llama, tiny.rows(4), eval={"metrics": "mine.py:reward", "rows": 1})
+    )
     assert "| | loss |" in (run / "model/README.md").read_text()
 
 
@@ -336,8 +346,8 @@ def test_a_job_that_is_killed_and_whose_reward_is_corrected_ends_as_an_unbroken_
     assert "step 6/6: reward " in printed.stderr
     assert "rewards/varied" in printed.stdout and "perplexity" not in printed.stdout
 
-    unbroken = bare.engine(job, *settings, "output=other")
-    steps, trained = unbroken.train(), load_file(run / "model/model.safetensors")
+    unbroken = sessions.fresh(job, *settings)
+    steps, trained = sessions.train(unbroken), load_file(run / "model/model.safetensors")
     assert all(weight.equal(trained[name]) for name, weight in unbroken.trainer.model.trained.items())
     client, [tracked] = mlflow.MlflowClient(store), mlflow_runs(run)
     for name in "reward", "rewards/varied", "answer_length", "cut_off", "entropy", "flat_groups":

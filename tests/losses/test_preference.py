@@ -7,14 +7,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests import bare, plain, tiny
+from tests import plain, sessions, tiny
 from tests.adapters import save_adapter
 from tests.commands import logged, truetune
 from tests.finished import mlflow_runs, read_json
-from truetune.model.forward import contract as forward
-from truetune.model.forward import packed
-from truetune.runs.checkpoints import start_logprobs as reference
-from truetune.runs.checkpoints.start_logprobs import Reference
+from truetune.model.forward import contract, packed
+from truetune.runs.checkpoints import start_logprobs
+from truetune.runs.folder import RunFolder
+from truetune.storage.location import locate
 
 ROWS, VAL = tiny.preference_rows(10), tiny.preference_rows(4, "v")
 TRAIN = {"batch_size": 4, "epochs": 2, "learning_rate": 3e-4, "lr_scheduler": "constant", "warmup_steps": 0}
@@ -48,7 +48,7 @@ def plain_loss(frozen, loss="dpo", beta=0.1, sft_weight=0.0):
         ce_loss, accuracy = plain.score(model, [chosen for chosen, _ in pairs])
         terms = {"reward_margin": margins, "chosen_reward": rewards[:, 0], "rejected_reward": rewards[:, 1]}
         terms |= {"ce_loss": ce_loss, "reward_accuracy": (margins > 0).float()}
-        return losses.mean() + sft_weight * ce_loss, {"accuracy": accuracy} | {
+        return losses.mean() + sft_weight * ce_loss, {"token_accuracy": accuracy} | {
             k: v.mean().item() for k, v in terms.items()
         }
 
@@ -68,19 +68,19 @@ def plain_loss(frozen, loss="dpo", beta=0.1, sft_weight=0.0):
 )
 def test_each_loss_follows_a_plain_loop(model_of, monkeypatch, family, lora, settings):
     monkeypatch.setitem(packed.MICRO_BATCH_TOKENS, "cpu", 30)
-    monkeypatch.setitem(forward.CHUNK_LOGITS, "cpu", 5 * tiny.VOCABULARY)
+    monkeypatch.setitem(contract.CHUNK_LOGITS, "cpu", 5 * tiny.VOCABULARY)
     job = write_job(folder := model_of(family), lora, **settings)
-    engine, model = bare.engine(job), bare.engine(job, recorded=bare.EAGER).trainer.model.module
+    session, model = sessions.fresh(job), sessions.fresh(job, recorded=sessions.EAGER).trainer.model.module
     loss_of = plain_loss(plain.load(folder), **settings)
-    steps, expected = engine.train(), plain.train(model, encode(folder, ROWS), **TRAIN, loss_of=loss_of)
+    steps, expected = sessions.train(session), plain.train(model, encode(folder, ROWS), **TRAIN, loss_of=loss_of)
     for step, wanted in zip(steps, expected, strict=True):
         assert {name: step[name] for name in wanted} == pytest.approx(wanted, rel=1e-4, abs=1e-4)
     loss, terms = loss_of(model, encode(folder, VAL))
-    final = engine.state.history[-2]
+    final = session.validations[-1]
     assert {name: final[f"val_{name}"] for name in terms} == pytest.approx(terms, rel=1e-4, abs=1e-4)
     assert final["val_loss"] == pytest.approx(loss.item(), rel=1e-4)
     if not settings:
-        assert [steps[0]["loss"], engine.state.history[0]["val_loss"]] == pytest.approx([math.log(2)] * 2, abs=1e-7)
+        assert [steps[0]["loss"], session.state.history[0]["val_loss"]] == pytest.approx([math.log(2)] * 2, abs=1e-7)
         assert steps[0]["reward_accuracy"] == 0
 
 
@@ -103,39 +103,39 @@ def test_trl_has_the_same_losses(llama, ours, theirs):
     )
     trainer.train()
     expected = [[each["loss"], each["rewards/margins"]] for each in trainer.state.log_history[:-1]]
-    steps = [[step["loss"], step["reward_margin"]] for step in bare.engine(write_job(llama, **ours)).train()]
+    steps = [[step["loss"], step["reward_margin"]] for step in sessions.train(sessions.fresh(write_job(llama, **ours)))]
     torch.testing.assert_close(torch.tensor(steps), torch.tensor(expected), rtol=1e-4, atol=1e-4)
 
 
 def test_a_prompt_is_computed_once_however_short(llama):
-    engine, fed = bare.engine(write_job(llama)), []
-    pair = min(engine.examples(), key=lambda example: example.supervised.argmax())
-    engine.trainer.model.module.get_input_embeddings().register_forward_hook(lambda _, x, __: fed.append(x[0].numel()))
-    engine.trainer.objective.summed_logprobs([pair])
-    assert pair.supervised.argmax() < 16 and fed[0] <= len(pair.tokens) - 1 + len(pair.rejected.targets) - 1
+    session, fed = sessions.fresh(write_job(llama)), []
+    pair = min(sessions.examples(session.planned), key=lambda example: example.supervised.argmax())
+    session.trainer.model.module.get_input_embeddings().register_forward_hook(lambda _, x, __: fed.append(x[0].numel()))
+    session.trainer.objective.summed_logprobs([pair])
+    assert pair.supervised.argmax() < 16 and fed[0] <= len(pair.tokens) - 1 + len(pair.alternatives[0].targets) - 1
 
 
-def test_only_the_parts_of_the_reference_that_are_lost_are_computed_again(llama, monkeypatch):
-    monkeypatch.setattr(reference, "STEPS_PER_PART", 1)
-    engine = bare.engine(write_job(llama))
+def test_only_the_parts_of_the_start_logprobs_that_are_lost_are_computed_again(llama, monkeypatch):
+    monkeypatch.setattr(start_logprobs, "STEPS_PER_PART", 1)
+    session, folder = sessions.fresh(write_job(llama)), RunFolder(locate("kept"))
 
     def fill():
-        kept, made = Reference(engine.inputs.folder, "id", "train"), []
-        kept.fill(engine.trainer, 3, engine.steps(name="reference"), lambda part, _: made.append(part))
-        return kept.logprobs, made
+        kept, computed = start_logprobs.StartLogprobs(folder, "id", "train"), []
+        kept.fill(session.trainer, 3, session.planned_steps("start"), lambda part, _: computed.append(part))
+        return kept.logprobs, computed
 
-    logprobs, made = fill()
-    assert (len(logprobs), made) == (len(ROWS), [0, 1, 2, 3]) and fill() == (logprobs, [])
-    first, _, last = sorted(engine.inputs.folder.reference.iterdir())
+    logprobs, computed = fill()
+    assert (len(logprobs), computed) == (len(ROWS), [0, 1, 2, 3]) and fill() == (logprobs, [])
+    first, _, last = sorted(folder.start_logprobs.iterdir())
     first.write_text(first.read_text().replace("[-", "[-1", 1))
     last.unlink()
     assert fill() == (logprobs, [0, 1, 3])
 
 
 def test_a_collapse_is_warned_of(llama):
-    _, warnings = bare.finish(write_job(llama, train={"learning_rate": 0.3}))
+    _, warnings = sessions.finish(write_job(llama, train={"learning_rate": 0.3}))
     assert any("collapsing" in warning for warning in warnings)
-    _, warnings = bare.finish(write_job(llama), "output=gentle")
+    _, warnings = sessions.finish(write_job(llama), "output=gentle")
     assert not any("collapsing" in warning for warning in warnings)
 
 
@@ -154,7 +154,6 @@ def size(answer, **_):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_a_killed_job_on_two_workers_ends_as_an_unbroken_one(tmp_path, llama, cluster, store):
     Path("m.py").write_text(KILLS_ONCE.format(folder=str(tmp_path)))
     train = {"epochs": 4, "shuffle": True, "keep": "best", "best_by": "val_reward_margin", "learning_rate": 0.003}
@@ -163,12 +162,12 @@ def test_a_killed_job_on_two_workers_ends_as_an_unbroken_one(tmp_path, llama, cl
         "train", job, start, "eval.metrics=m.py:size", "cluster.workers=2", f"mlflow.tracking_uri={store}", env=cluster
     )
     assert Path("killed").exists() and "reward_accuracy" in printed.stderr
-    unbroken = bare.engine(job, start, "output=other")
-    best = max(unbroken.train("validation")[1:], key=lambda point: point["val_reward_margin"])
+    unbroken = sessions.fresh(job, start)
+    sessions.train(unbroken)
+    best = max(unbroken.validations[1:], key=lambda point: point["val_reward_margin"])
     summary = read_json(Path("runs/tiny/summary.json"))
     assert (summary["kept_step"], summary["final_val"]["loss"]) == (best["step"], best["val_loss"])
-    assert [event["data"].get("message", "")[:9] for event in logged("runs/tiny", "state_change")].count(
-        "Reference"
-    ) == 2
+    messages = [event["data"].get("message", "") for event in logged("runs/tiny", "state_change")]
+    assert sum(message.startswith("Log-probabilities at the start") for message in messages) == 2
     [run] = mlflow_runs(Path("runs/tiny"))
     assert {"reward_accuracy", "val_reward_margin", "val_chosen_reward", "val_size"} <= run.data.metrics.keys()

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests import bare, plain, tiny
+from tests import plain, sessions, tiny
 
 THEIRS = 5
 ROWS = [tiny.row(f"t{n}", f"{word}:", " a cat") for n, word in enumerate(tiny.WORDS[:8])]
@@ -30,15 +30,15 @@ def teacher(tmp_path_factory, llama):
 def test_the_student_learns_to_stop_with_its_own_token(llama, teacher, way):
     distill = {"teacher": {"name": str(teacher)}, "alpha": 1, "temperature": 1}
     job = tiny.write_job(Path(), llama, ROWS, distill=distill, train={"learning_rate": 0.02, "epochs": 30})
-    engine = bare.engine(job, *way)
-    assert engine.data.warnings == []
-    example = next(engine.steps()).packs[0].examples[0]
-    if engine.inputs.job.on_policy:  # its random answers would seldom reach an end, so ask the teacher there
-        example = bare.engine(job, "name=other").examples()[0]
-        logprobs = engine.trainer.objective.teacher([example], 1.0)(slice(None), tiny.VOCABULARY).logprobs
+    session = sessions.fresh(job, *way)
+    assert session.planned.data.warnings == []
+    example = next(session.planned_steps("train")).packs[0].examples[0]
+    if session.planned.job.method.rollouts:  # its random answers would seldom reach an end, so ask the teacher there
+        example = sessions.examples(sessions.plan(job))[0]
+        logprobs = session.trainer.objective.teacher([example], 1.0)(slice(None), tiny.VOCABULARY).logprobs
         assert logprobs.isfinite().all() and logprobs[-1, 0].exp() > 0.9
         return
-    engine.train()
+    sessions.train(session)
     with torch.no_grad():
-        logits = engine.trainer.forward([example]).logits(slice(None))
+        logits = session.trainer.forward([example]).logits(slice(None))
     assert logits[-1].softmax(-1)[0] > 0.8

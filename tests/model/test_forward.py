@@ -14,8 +14,7 @@ from truetune.kernels.table import cpu_kernels
 from truetune.losses.cross_entropy import CrossEntropy
 from truetune.losses.objective import LossOutput
 from truetune.model.device import Device, choose_device
-from truetune.model.forward import contract as forward
-from truetune.model.forward import fused_linear, packed
+from truetune.model.forward import contract, fused_linear, packed
 from truetune.model.forward.parity import choose_forward
 from truetune.model.weights.loading import load_model
 
@@ -126,7 +125,7 @@ def test_lora_on_the_embedding_or_the_head(llama, target, path):
 @pytest.mark.parametrize("family", ["gemma2", "phi"])
 def test_small_micro_batches_and_chunks_change_nothing(model_of, monkeypatch, family, kernel):
     monkeypatch.setitem(packed.MICRO_BATCH_TOKENS, "cpu", 40)
-    monkeypatch.setitem(forward.CHUNK_LOGITS, "cpu", 3 * tiny.VOCABULARY)
+    monkeypatch.setitem(contract.CHUNK_LOGITS, "cpu", 3 * tiny.VOCABULARY)
     assert_matches_eager(model_of(family), None, Device(torch.device("cpu"), kernels=cpu_kernels(True, kernel)), "fast")
 
 

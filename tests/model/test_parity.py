@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+from huggingface_hub.utils import _cache_assets
 from transformers import AttentionInterface
 
-from tests import bare, plain, tiny
+from tests import plain, sessions, tiny
 from tests.model.test_forward import CPU, FALL_BACK, assert_matches_eager, load, run
 from truetune.errors import InputError
 from truetune.job.base_model import find_model
@@ -173,20 +174,21 @@ def test_an_argument_that_our_attention_does_not_know_is_never_ignored(llama, mo
 
 
 def test_a_job_may_refuse_a_plain_path_that_only_the_check_finds(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(_cache_assets, "HF_ASSETS_CACHE", str(tmp_path / "assets"))  # where no pass is remembered
     plant(monkeypatch, fused_linear._Linear, WEIGHT, torch.neg)
     with pytest.raises(InputError, match=r"train\.require_fast_path: this model would take the plain path.*gradient"):
-        bare.engine(tiny.write_job(tmp_path, llama, tiny.rows(2)), "train.require_fast_path=true")
+        sessions.fresh(tiny.write_job(tmp_path, llama, tiny.rows(2)), "train.require_fast_path=true")
 
 
 def test_a_clean_pass_is_remembered_for_that_model_and_environment_alone(tmp_path, llama, monkeypatch):
-    engine, checks, check = bare.engine(tiny.write_job(tmp_path, llama, tiny.rows(8), lora={})), [], parity._Check
+    session, checks, check = sessions.fresh(tiny.write_job(tmp_path, llama, tiny.rows(8), lora={})), [], parity._Check
     monkeypatch.setattr(parity, "_Check", lambda *arguments: checks.append(1) or check(*arguments))
-    config, device = replace(engine.config, pins={"model": str(tmp_path)}), engine.trainer.device
+    config, device = replace(session.config.trainer, pins={"model": str(tmp_path)}), session.trainer.device
 
     def trained(config, device):
         checks.clear()
         trainer, environment = build_trainer(config, device, {}, print)
-        trainer.step(next(engine.steps()))
+        trainer.step(next(session.planned_steps("train")))
         return bool(checks), environment, [weight.tolist() for weight in trainer.model.trained.values()]
 
     first, second = trained(config, device), trained(config, device)

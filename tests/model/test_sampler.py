@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests import bare, plain, tiny
+from tests import plain, sessions, tiny
 from truetune.data.randomness import key
 from truetune.distributed.placement import Placement
 from truetune.model.device import Device
@@ -17,9 +17,9 @@ from truetune.model.weights.loading import LoadedModel
 OPENING = list(range(30, 60))
 
 
-@pytest.fixture(params=[None, bare.EAGER], ids=["our cache", "its own"])
+@pytest.fixture(params=[None, sessions.EAGER], ids=["our cache", "its own"])
 def trainer(request, tmp_path, llama):
-    return bare.engine(tiny.write_job(tmp_path, llama, tiny.rows(4)), recorded=request.param).trainer
+    return sessions.fresh(tiny.write_job(tmp_path, llama, tiny.rows(4)), recorded=request.param).trainer
 
 
 def tokens_of(answers):
@@ -51,7 +51,7 @@ def test_draws_follow_the_softmax_and_their_keys_alone(trainer, llama):
 
 
 def test_a_shared_opening_is_computed_once_and_an_ended_row_no_more(tmp_path, llama):
-    trainer, fed = bare.engine(tiny.write_job(tmp_path, llama, tiny.rows(4))).trainer, []
+    trainer, fed = sessions.fresh(tiny.write_job(tmp_path, llama, tiny.rows(4))).trainer, []
     trainer.model.module.get_input_embeddings().register_forward_hook(
         lambda _, inputs, __: fed.append(inputs[0].numel())
     )

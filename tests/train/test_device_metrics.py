@@ -4,15 +4,15 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests import bare, tiny
+from tests import sessions, tiny
 from truetune.train.device_metrics import Cost, peak_flops
 
 
 @pytest.mark.parametrize(("family", "lora"), [("llama", None), ("llama", {"r": 4}), ("gpt2", None)])
 def test_a_steps_cost_is_what_torch_counts(tmp_path, model_of, family, lora):
     job = tiny.write_job(tmp_path, model_of(family), tiny.rows(1), lora=lora)
-    engine = bare.engine(job, recorded=bare.EAGER)
-    loaded, [step] = engine.trainer.model, engine.steps()
+    session = sessions.fresh(job, recorded=sessions.EAGER)
+    loaded, [step] = session.trainer.model, session.planned_steps("train")
     [example] = [example for pack in step.packs for example in pack.examples]
     inputs = loaded.module.get_input_embeddings()(torch.tensor(example.tokens[None, :-1], dtype=torch.int64))
     with FlopCounterMode(display=False) as counter:

@@ -4,12 +4,12 @@ import pytest
 import torch
 from transformers import AttentionInterface
 
-from tests import bare, plain, tiny
+from tests import plain, sessions, tiny
 from tests.model.faults import leaky_attention
 from truetune.errors import InputError, TruetuneError
 from truetune.model.device import Device, choose_device
 from truetune.model.forward import packed
-from truetune.train import build, loop, trainer
+from truetune.train import build, trainer
 
 ROWS, VAL = tiny.rows(21), tiny.rows(7, "v")
 TRAIN = {"batch_size": 6, "epochs": 2, "learning_rate": 0.003}
@@ -34,7 +34,7 @@ def job_of(folder, model, lora=None, **train):
 )
 @pytest.mark.parametrize("exact", [True, False])
 def test_steps_match_the_plain_loop(tmp_path, llama, settings, exact):
-    steps = bare.engine(job_of(tmp_path, llama, exact=exact, **settings)).train()
+    steps = sessions.train(sessions.fresh(job_of(tmp_path, llama, exact=exact, **settings)))
     expected = plain.train(plain.load(llama), plain.encode(llama, ROWS), **TRAIN | settings)
     for name in ("loss", "grad_norm", "lr"):
         assert column(steps, name) == pytest.approx(column(expected, name), rel=1e-4)
@@ -46,18 +46,20 @@ def test_that_comparison_fails_when_examples_leak(tmp_path, model_of, monkeypatc
     unchecked = lambda model, device, *_: (packed.PackedForward(model, device), None)  # noqa: E731
     monkeypatch.setattr(build, "choose_forward", unchecked)
     model = model_of(family)
-    steps = bare.engine(job_of(tmp_path, model)).train()
+    steps = sessions.train(sessions.fresh(job_of(tmp_path, model)))
     expected = plain.train(plain.load(model), plain.encode(model, ROWS), **TRAIN)
     assert column(steps, "loss") != pytest.approx(column(expected, "loss"), rel=1e-3)
 
 
 def test_validation_runs_first_after_each_epoch_and_on_request(tmp_path, llama):
-    validations = bare.engine(job_of(tmp_path, llama, eval_every=3, max_steps=7)).train("validation")
+    session = sessions.fresh(job_of(tmp_path, llama, eval_every=3, max_steps=7))
+    sessions.train(session)
+    validations = session.validations
     assert column(validations, "step") == [0, 3, 4, 6, 7]
     loss, accuracy = plain.score(plain.load(llama), plain.encode(llama, VAL))
     assert validations[0]["val_loss"] == pytest.approx(loss.item(), rel=1e-6)
     assert validations[0]["val_perplexity"] == pytest.approx(loss.exp().item(), rel=1e-5)
-    assert validations[0]["val_accuracy"] == accuracy
+    assert validations[0]["val_token_accuracy"] == accuracy
 
 
 @pytest.mark.parametrize(("family", "lora"), [("llama", {"dropout": 0.2}), ("gpt2", None)])
@@ -65,14 +67,13 @@ def test_dropout_follows_the_seed_and_not_what_ran_before(tmp_path, model_of, fa
     model = model_of(family, **({} if lora else {"resid_pdrop": 0.2, "attn_pdrop": 0.2}))
 
     job = job_of(tmp_path, model, lora)
-    start = bare.engine(job).trainer.model.module.state_dict()
+    start = sessions.fresh(job).trainer.model.module.state_dict()
 
     def trained(*overrides):
-        engine = bare.engine(job, *overrides)
-        engine.trainer.model.module.load_state_dict(start)  # or LoRA's start alone would follow the seed
-        for _ in engine.reports():
-            torch.rand(len(overrides))
-        return engine.weights()
+        session = sessions.fresh(job, *overrides)
+        session.trainer.model.module.load_state_dict(start)  # or LoRA's start alone would follow the seed
+        sessions.reports(session, lambda _: torch.rand(len(overrides)))
+        return sessions.weights(session)
 
     assert torch.equal(trained(), trained("train.eval_every=1"))
     assert not torch.equal(trained(), trained("train.seed=1"))
@@ -84,53 +85,53 @@ def test_dropout_follows_the_seed_and_not_what_ran_before(tmp_path, model_of, fa
 def test_half_precision_stays_near_fp32_and_keeps_fp32_weights(tmp_path, llama, monkeypatch, precision, lora):
     monkeypatch.setattr(trainer, "FIRST_LOSS_SCALE", 256.0)
     job = job_of(tmp_path, llama, lora)
-    engine = bare.engine(job, device=Device(torch.device("cpu"), precision))
-    half, full = engine.train(), bare.engine(job).train()
-    assert engine.trainer.forward.name == "fast"
+    session = sessions.fresh(job, device=Device(torch.device("cpu"), precision))
+    half, full = sessions.train(session), sessions.train(sessions.fresh(job))
+    assert session.trainer.forward.name == "fast"
     assert column(half, "loss") != column(full, "loss")
     assert column(half, "loss") == pytest.approx(column(full, "loss"), rel=0.02)
     assert half[0]["grad_norm"] == pytest.approx(full[0]["grad_norm"], rel=0.05)
-    assert engine.weights().dtype == torch.float32
+    assert sessions.weights(session).dtype == torch.float32
 
 
 def test_an_fp16_overflow_skips_the_step_and_halves_the_scale(tmp_path, llama, monkeypatch):
     monkeypatch.setattr(trainer, "FIRST_LOSS_SCALE", 2.0**30)
-    engine = bare.engine(job_of(tmp_path, llama), device=Device(torch.device("cpu"), "fp16"))
-    before, step = engine.weights(), next(engine.steps())
-    assert engine.trainer.step(step).grad_norm is None
-    assert engine.trainer.loss_scale == 2.0**29
-    assert torch.equal(engine.weights(), before)
-    norm = next(filter(None, (engine.trainer.step(step).grad_norm for _ in range(30))))
-    assert norm == pytest.approx(bare.engine(job_of(tmp_path, llama)).train()[0]["grad_norm"], rel=0.02)
+    session = sessions.fresh(job_of(tmp_path, llama), device=Device(torch.device("cpu"), "fp16"))
+    before, step = sessions.weights(session), next(session.planned_steps("train"))
+    assert session.trainer.step(step).grad_norm is None
+    assert session.trainer.loss_scale == 2.0**29
+    assert torch.equal(sessions.weights(session), before)
+    norm = next(filter(None, (session.trainer.step(step).grad_norm for _ in range(30))))
+    assert norm == pytest.approx(sessions.train(sessions.fresh(job_of(tmp_path, llama)))[0]["grad_norm"], rel=0.02)
 
 
 @pytest.mark.parametrize("fault", ["loss", "gradient"])
 def test_bad_numbers_stop_the_run_before_they_reach_the_weights(tmp_path, llama, fault):
-    engine = bare.engine(job_of(tmp_path, llama))
-    before, norm = engine.weights(), engine.trainer.model.module.model.norm
+    session = sessions.fresh(job_of(tmp_path, llama))
+    before, norm = sessions.weights(session), session.trainer.model.module.model.norm
     if fault == "loss":
         norm.register_forward_hook(lambda _, __, out: out * torch.nan)
     else:
         norm.weight.register_hook(lambda grad: grad * 1e9)
     with pytest.raises(TruetuneError, match=rf'Step 1: a {fault} is NaN.* "t0", "t1", "t2", "t3", "t4", "t5"\.'):
-        engine.trainer.step(next(engine.steps()))
-    assert torch.equal(engine.weights(), before)
+        session.trainer.step(next(session.planned_steps("train")))
+    assert torch.equal(sessions.weights(session), before)
 
 
 def test_a_bad_loss_names_only_the_examples_that_have_it(tmp_path, llama):
     rows = [*ROWS[:3], tiny.row("poisoned", "the cat#"), *ROWS[3:]]
-    engine = bare.engine(tiny.write_job(tmp_path, llama, rows, train={"shuffle": False, "packs_per_step": 1}))
+    session = sessions.fresh(tiny.write_job(tmp_path, llama, rows, train={"shuffle": False, "packs_per_step": 1}))
     [poison] = tiny.tokenizer().encode("#")
-    embedding = engine.trainer.model.module.get_input_embeddings()
+    embedding = session.trainer.model.module.get_input_embeddings()
     embedding.register_forward_hook(lambda _, ids, out: out.masked_fill((ids[0] == poison)[..., None], torch.nan))
     with pytest.raises(TruetuneError, match=r'Step 1: a loss is NaN.* on the examples "poisoned"\.'):
-        engine.trainer.step(next(engine.steps()))
+        session.trainer.step(next(session.planned_steps("train")))
 
 
 def test_a_step_out_of_order_is_never_trained_on(tmp_path, llama):
-    engine = bare.engine(job_of(tmp_path, llama))
-    with pytest.raises(RuntimeError, match="Step 2 arrived after step 0"):
-        list(loop.train(engine.trainer, engine.state, engine.steps(first=2), engine.validation))
+    session = sessions.fresh(job_of(tmp_path, llama))
+    with pytest.raises(InputError, match="it was given step 2, but the next one is 1"):
+        session.forward_backward(next(session.planned_steps("train", 2)))
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -145,7 +146,7 @@ def test_weights_that_are_missing_are_refused_and_never_made_up(tmp_path):
     config = model / "config.json"
     config.write_text(config.read_text().replace('"num_hidden_layers": 2', '"num_hidden_layers": 3'))
     with pytest.raises(InputError, match=r"no weights of the right shape .* model\.layers\.2"):
-        bare.engine(job_of(tmp_path, model))
+        sessions.fresh(job_of(tmp_path, model))
 
 
 def test_a_tie_is_correct_only_for_the_token_that_greedy_decoding_takes(tmp_path):
@@ -153,15 +154,15 @@ def test_a_tie_is_correct_only_for_the_token_that_greedy_decoding_takes(tmp_path
     model.lm_head.weight.data.zero_()
     model.save_pretrained(folder)
     _, accuracy = plain.score(model, plain.encode(folder, VAL))
-    assert next(bare.engine(job_of(tmp_path, folder)).reports()).metrics["val_accuracy"] == accuracy < 0.2
+    assert sessions.fresh(job_of(tmp_path, folder)).evaluate()["val_token_accuracy"] == accuracy < 0.2
 
 
 @pytest.mark.parametrize("lora", [None, {"dropout": 0}])
 def test_weights_that_get_no_gradient_are_not_decayed(tmp_path, monkeypatch, lora):
     for module in ("loading", "lora_targets"):  # so that the tower counts as trained
-        monkeypatch.setattr(f"truetune.model.{module}.carried_weights", lambda _: set())
-    engine = bare.engine(job_of(tmp_path, tiny.save_with_vision_tower(tmp_path / "model"), lora, weight_decay=0.5))
-    before = {name: weight.detach().clone() for name, weight in engine.trainer.model.trained.items()}
-    engine.train()
-    changed = {name for name, weight in engine.trainer.model.trained.items() if not weight.equal(before[name])}
+        monkeypatch.setattr(f"truetune.model.weights.{module}.carried_weights", lambda _: set())
+    session = sessions.fresh(job_of(tmp_path, tiny.save_with_vision_tower(tmp_path / "model"), lora, weight_decay=0.5))
+    before = {name: weight.detach().clone() for name, weight in session.trainer.model.trained.items()}
+    sessions.train(session)
+    changed = {name for name, weight in session.trainer.model.trained.items() if not weight.equal(before[name])}
     assert changed == {name for name in before if "language_model" in name} != before.keys()

@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import PeftModel
 
-from tests import adapters, bare, plain, tiny
+from tests import adapters, plain, sessions, tiny
 from tests.finished import read_json
 from truetune.export.trained import export_trained
 from truetune.model.forward import fused_linear
@@ -27,9 +27,9 @@ def write_job(model, lora, **train):
     return tiny.write_job(Path(), model, ROWS, VAL, lora=lora, train=TRAIN | {"shuffle": False} | train)
 
 
-def in_peft(made, base):
+def in_peft(session, base):
     Path("start").mkdir()
-    export_trained(made.trainer.model, made.config.model, Path("start"))
+    export_trained(session.trainer.model, session.config.trainer.model, Path("start"))
     return PeftModel.from_pretrained(plain.load(base), "start", is_trainable=True)
 
 
@@ -41,17 +41,17 @@ def assert_alike(steps, expected):
 @pytest.mark.parametrize(("family", "lora"), KINDS)
 def test_it_trains_as_peft_does_on_the_fast_path(model_of, family, lora):
     base = model_of(family)
-    made = bare.engine(write_job(base, lora))
-    model = in_peft(made, base)
-    assert made.environment["path"] == "fast"
+    session = sessions.fresh(write_job(base, lora))
+    model = in_peft(session, base)
+    assert session.environment["path"] == "fast"
     assert torch.allclose(adapters.logits(model), adapters.logits(plain.load(base)), atol=1e-4)
-    assert_alike(made.train(), plain.train(model, plain.encode(base, ROWS), **TRAIN))
+    assert_alike(sessions.train(session), plain.train(model, plain.encode(base, ROWS), **TRAIN))
 
 
 @pytest.mark.parametrize(("family", "lora"), [*KINDS[1:], ("llama", {"modules_to_save": ["lm_head"]})])
 def test_the_adapter_and_the_merged_model_are_the_trained_one(model_of, family, lora):
     base, val = model_of(family), plain.encode(model_of(family), VAL)
-    run, _ = bare.finish(write_job(base, lora), "model.dtype=bf16")
+    run, _ = sessions.finish(write_job(base, lora), "model.dtype=bf16")
     summary = read_json(run / "summary.json")
     attached = PeftModel.from_pretrained(plain.load(base), run / "adapter")
     assert plain.score(attached, val)[0].item() == pytest.approx(summary["final_val"]["loss"], abs=1e-4)
@@ -61,24 +61,24 @@ def test_the_adapter_and_the_merged_model_are_the_trained_one(model_of, family, 
     assert read_json(run / "model/config.json").get("tie_word_embeddings") == read_json(base / "config.json").get(
         "tie_word_embeddings"
     )
-    again, _ = bare.finish(write_job(base, {}), f"model.adapter={run}", "name=again")
+    again, _ = sessions.finish(write_job(base, {}), f"model.adapter={run}", "name=again")
     assert read_json(again / "summary.json")["initial_val"] == summary["final_val"]
 
 
 @pytest.mark.parametrize("saved", ["embed_tokens", "embed_tokens,lm_head"])
 def test_new_tokens_go_with_whole_embeddings(model_of, saved):
-    run, _ = bare.finish(write_job(model_of("qwen2"), {"modules_to_save": saved}), "model.new_tokens=[cat]")
+    run, _ = sessions.finish(write_job(model_of("qwen2"), {"modules_to_save": saved}), "model.new_tokens=[cat]")
     loss = plain.score(plain.load(run / "model"), plain.encode(run / "model", VAL))[0].item()
     assert loss == pytest.approx(read_json(run / "summary.json")["final_val"]["loss"], abs=1e-4)
 
 
 def test_dora_drops_out_as_peft_does(model_of, monkeypatch):
-    made = bare.engine(write_job(model_of("qwen2"), {"use_dora": True, "dropout": 0.5}))
-    made.train()
-    layer, x = made.trainer.model.module.train().model.layers[0].self_attn.q_proj, torch.randn(1, 6, 32)
+    session = sessions.fresh(write_job(model_of("qwen2"), {"use_dora": True, "dropout": 0.5}))
+    sessions.train(session)
+    layer, x = session.trainer.model.module.train().model.layers[0].self_attn.q_proj, torch.randn(1, 6, 32)
     keep = torch.rand(6, 32) < 0.5
     monkeypatch.setattr(fused_linear, "dropout_mask", lambda *_: (keep.to(torch.uint8), 0.5))
-    found = fused_linear.fused_linear(layer, made.trainer.device)(x)
+    found = fused_linear.fused_linear(layer, session.trainer.device)(x)
     layer.lora_dropout["default"].forward = lambda x: x * keep / 0.5
     assert torch.allclose(found, type(layer).forward(layer, x), atol=1e-5)
 
@@ -92,8 +92,8 @@ def test_dora_drops_out_as_peft_does(model_of, monkeypatch):
     ],
 )
 def test_targets_are_those_named_and_peft_finds_the_same(llama, lora, expected):
-    made = bare.engine(write_job(llama, lora))
-    for model in (made.trainer.model.module, in_peft(made, llama)):
+    session = sessions.fresh(write_job(llama, lora))
+    for model in (session.trainer.model.module, in_peft(session, llama)):
         adapted = [name.partition("layers.")[2] for name, each in model.named_modules() if hasattr(each, "lora_A")]
         assert sorted(adapted) == expected.split()
 
@@ -101,7 +101,7 @@ def test_targets_are_those_named_and_peft_finds_the_same(llama, lora, expected):
 def test_betas_warmup_ratio_and_spared_norms(model_of):
     base = model_of("qwen2")
     settings = {"betas": [0.5, 0.8], "warmup_ratio": 0.4, "weight_decay": 5, "weight_decay_on": "matrices", "epochs": 2}
-    steps = bare.engine(write_job(base, None, **settings)).train()
+    steps = sessions.train(sessions.fresh(write_job(base, None, **settings)))
     assert_alike(steps, plain.train(plain.load(base), plain.encode(base, ROWS), **TRAIN, **settings))
 
 

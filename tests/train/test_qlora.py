@@ -10,7 +10,7 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from tests import bare, plain, tiny
+from tests import plain, sessions, tiny
 from tests.finished import read_json
 from truetune import compat
 from truetune.export.trained import export_trained
@@ -47,22 +47,22 @@ def test_it_trains_as_peft_does_on_the_same_weights(model_of, monkeypatch, famil
         "truetune.model.weights.quantised.CPU_PART", 1
     )  # so that a layer of over 64 rows has several parts
     base = model_of(family)
-    made = bare.engine(write_job(base), NF4, *more)
-    assert made.environment["path"] == path
-    assert not [name for name, x in made.trainer.model.placement.weights.items() if "base_layer.weight" in name]
+    session = sessions.fresh(write_job(base), NF4, *more)
+    assert session.environment["path"] == path
+    assert not [name for name, x in session.trainer.model.placement.weights.items() if "base_layer.weight" in name]
     Path("start").mkdir()
-    export_trained(made.trainer.model, made.config.model, Path("start"))
+    export_trained(session.trainer.model, session.config.trainer.model, Path("start"))
     model = PeftModel.from_pretrained(in_bitsandbytes(base), "start", is_trainable=True)
-    steps, expected = made.train(), plain.train(model, plain.encode(base, ROWS), **TRAIN)
+    steps, expected = sessions.train(session), plain.train(model, plain.encode(base, ROWS), **TRAIN)
     for name in ("loss", "grad_norm"):
         assert [step[name] for step in steps] == pytest.approx([step[name] for step in expected], rel=2e-4)
 
 
 @pytest.mark.parametrize("path", ["fast", "plain"])
 def test_no_dense_weight_is_kept_for_the_backward_pass(llama, path):
-    made, kept = bare.engine(write_job(llama), NF4, "lora.target_modules=q_proj", recorded={"path": path}), []
+    session, kept = sessions.fresh(write_job(llama), NF4, "lora.target_modules=q_proj", recorded={"path": path}), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(tuple(x.shape)) or x, lambda x: x):
-        made.trainer.forward(made.examples()[:1], grad_scale=1.0)
+        session.trainer.forward(sessions.examples(session.planned)[:1], grad_scale=1.0)
     assert kept
     assert not {(48, 32), (32, 48)} & set(kept)
 
@@ -86,7 +86,7 @@ def test_no_dense_weight_is_kept_for_the_backward_pass(llama, path):
 )
 def test_the_better_merge_is_shipped(cli, model_of, family, more):
     base = model_of(family)
-    run, _ = bare.finish(write_job(base, val=None, rows=VAL), NF4, *more)
+    run, _ = sessions.finish(write_job(base, val=None, rows=VAL), NF4, *more)
     summary = read_json(run / "summary.json")
     losses = summary["merged_val_loss"]
     assert losses["dense"] == pytest.approx(
@@ -112,8 +112,8 @@ def test_the_better_merge_is_shipped(cli, model_of, family, more):
 @pytest.mark.parametrize("top_k", [None, 8])
 def test_a_quantised_teacher(llama, gemma, top_k):
     job = write_job(llama, lora=None, distill={"teacher": {"name": str(gemma)}, "top_k": top_k})
-    dense = bare.engine(job).train()  # whose cache must not be taken for the other's
-    steps = bare.engine(job, "distill.teacher.quantize=nf4").train()
+    dense = sessions.train(sessions.fresh(job))  # whose cache must not be taken for the other's
+    steps = sessions.train(sessions.fresh(job, "distill.teacher.quantize=nf4"))
     taught = plain.distilled_from(in_bitsandbytes(gemma).dequantize(), top_k=top_k)
     expected = plain.train(plain.load(llama), plain.encode(llama, ROWS), **TRAIN, loss_of=taught)
     assert [step["loss"] for step in steps] == pytest.approx([step["loss"] for step in expected], rel=1e-3)
@@ -124,11 +124,11 @@ def test_preference_tuning_and_task_metrics(llama):
     job = write_job(
         llama, tiny.preference_rows(8), None, preference={}, eval={"metrics": ["chrf"], "max_new_tokens": 3}
     )
-    made = bare.engine(job, NF4, "train.epochs=2")
-    losses = [step["loss"] for step in made.train()]
-    assert len(quantised_layers(made.trainer.model.module)) == 14
+    session = sessions.fresh(job, NF4, "train.epochs=2")
+    losses = [step["loss"] for step in sessions.train(session)]
+    assert len(quantised_layers(session.trainer.model.module)) == 14
     assert losses[-1] < losses[0] == pytest.approx(math.log(2))
-    assert "val_chrf" in made.state.history[0]
+    assert "val_chrf" in session.state.history[0]
 
 
 def test_refusals_and_warnings(cli, llama, model_of):
@@ -187,7 +187,7 @@ def quantised_checkpoint(kind, folder):
 @pytest.mark.parametrize(("kind", "lora"), [("nf4", "{}"), ("int8", "{}"), ("fp8", "null"), ("mxfp4", "{}")])
 def test_a_quantised_checkpoint_trains_and_ships_dense(cli, kind, lora):
     expected = quantised_checkpoint(kind, base := Path("base"))
-    run, _ = bare.finish(write_job(base), f"lora={lora}")
+    run, _ = sessions.finish(write_job(base), f"lora={lora}")
     summary = read_json(run / "summary.json")
     assert summary["initial_val"]["loss"] == pytest.approx(loss_of(expected, base), abs=1e-3)
     assert "quantization_config" not in read_json(run / "model/config.json")

@@ -7,15 +7,16 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from tests import bare, tiny
+from tests import sessions, tiny
 from tests.finished import TIMINGS
 from truetune.model.device import Device
 from truetune.runs.checkpoints.store import Checkpoints
 from truetune.runs.folder import RunFolder
+from truetune.runs.record import read_record
 from truetune.storage.location import locate
 from truetune.train import trainer
 from truetune.train.selection import Criterion
-from truetune.train.state import Snapshot, load_state
+from truetune.train.state import Snapshot
 
 FP16 = Device(torch.device("cpu"), "fp16")
 OVERFLOWING_SCALE = 2.0**19
@@ -35,38 +36,42 @@ def test_a_resume_after_any_report_gives_the_unbroken_run(tmp_path, llama, monke
     monkeypatch.setattr(trainer, "FIRST_LOSS_SCALE", OVERFLOWING_SCALE)
     monkeypatch.setattr(trainer, "LOSS_SCALE_PATIENCE", 2)
     job = job_of(tmp_path, llama, lora)
-    unbroken, reports = bare.engine(job, device=device), []
-    for report in unbroken.reports():
-        reports.append(untimed(report))
-        (folder := tmp_path / str(len(reports))).mkdir()
-        Snapshot.of(unbroken.trainer, unbroken.state).write(folder)
+    unbroken, copies = sessions.fresh(job, device=device), []
+
+    def save(report):
+        copies.append(tmp_path / f"after-{len(copies) + 1}")
+        sessions.save_copy(unbroken, copies[-1])
+
+    reports = list(map(untimed, sessions.reports(unbroken, save)))
     skipped = ["skipped" in metrics for kind, metrics in reports if kind == "training_step"]
     assert any(skipped) == bool(device)
     assert not all(skipped)
 
-    for done in range(1, len(reports) + 1):
-        resumed = bare.engine(job, device=device)
-        resumed.state = load_state(resumed.trainer, locate(tmp_path / str(done)))
-        assert list(map(untimed, resumed.reports())) == reports[done:]
-        assert torch.equal(resumed.weights(), unbroken.weights())
+    for done, copy in enumerate(copies, 1):
+        resumed = sessions.begin(job, f"output={copy}", device=device)
+        expected = reports[done:] if done > 1 else reports  # the validation of step 0 is in no checkpoint
+        assert list(map(untimed, sessions.reports(resumed))) == expected
+        assert torch.equal(sessions.weights(resumed), sessions.weights(unbroken))
         assert Criterion().costs(resumed.state.history) == Criterion().costs(unbroken.state.history)
 
 
 def test_a_checkpoint_of_format_1_resumes(tmp_path, llama):
     """It differs in its version, and in having no count of shards and no objective's metrics."""
-    job, checkpoints = job_of(tmp_path, llama, {}), Checkpoints(RunFolder(locate(tmp_path)), "ours")
-    unbroken, resumed = bare.engine(job), bare.engine(job)
-    next(report for report in unbroken.reports() if report.metrics["step"] == 3)
-    with checkpoints.new(3) as folder:
+    job = job_of(tmp_path, llama, {})
+    unbroken = sessions.fresh(job)
+    sessions.train(unbroken, 4)
+    sessions.save_copy(unbroken, "stopped")
+    checkpoints = Checkpoints(RunFolder(locate("stopped")), read_record(unbroken.folder).run_id)
+    with checkpoints.new(4) as folder:
         Snapshot.of(unbroken.trainer, unbroken.state).write(folder)
         state = json.loads((folder / "state.json").read_text())
         del state["progress"]["epoch_tally"]["term_units"]
         (folder / "state.json").write_text(json.dumps({name: state[name] for name in ("progress", "loss_scaler")}))
-    index = checkpoints.path(3) / "checkpoint.json"
+    index = checkpoints.path(4) / "checkpoint.json"
     index.write_text(json.dumps(json.loads(index.read_text()) | {"format_version": 1}))
-    resumed.state = load_state(resumed.trainer, checkpoints.path(checkpoints.newest(pytest.fail)))
-    assert len(resumed.train()) == len(unbroken.train()) == 6
-    assert torch.equal(resumed.weights(), unbroken.weights())
+    resumed = sessions.begin(job, "output=stopped")
+    assert len(sessions.train(resumed)) == len(sessions.train(unbroken)) == 5
+    assert torch.equal(sessions.weights(resumed), sessions.weights(unbroken))
 
 
 @pytest.mark.parametrize(("family", "lora"), [("llama", {"dropout": 0.2}), ("gpt2", None), ("bloom", {"dropout": 0.2})])
@@ -74,11 +79,11 @@ def test_activation_checkpointing_computes_each_layer_twice_and_changes_no_byte(
     job = job_of(tmp_path, model_of(family, **{} if lora else {"resid_pdrop": 0.2, "attn_pdrop": 0.2}), lora)
     weights, calls = [], []
     for value in ("false", "true"):
-        engine, seen = bare.engine(job, f"train.activation_checkpointing={value}"), []
-        mlp = next(module for name, module in engine.trainer.model.module.named_modules() if name.endswith(".mlp"))
+        session, seen = sessions.fresh(job, f"train.activation_checkpointing={value}"), []
+        mlp = next(module for name, module in session.trainer.model.module.named_modules() if name.endswith(".mlp"))
         mlp.register_forward_pre_hook(lambda module, _, seen=seen: seen.append(module.training))
-        engine.train()
-        weights.append(engine.weights())
+        sessions.train(session)
+        weights.append(sessions.weights(session))
         calls.append(sum(seen))
     assert calls[1] == 2 * calls[0] > 0
     assert torch.equal(*weights)
@@ -91,8 +96,9 @@ def train_in_fp16(rank, workers, job):
     try:
         if workers > 1:
             dist.init_process_group("gloo", f"file://{job.with_name('group')}", world_size=workers, rank=rank)
-        engine = bare.engine(job, device=FP16)
-        outcome = list(map(untimed, engine.reports())), engine.trainer.loss_scale, engine.weights().tolist()
+        with sessions.begin(job, f"output={job.with_name(f'run-on-{workers}')}", device=FP16) as session:
+            reports = list(map(untimed, sessions.reports(session)))
+        outcome = reports, session.trainer.loss_scale, sessions.weights(session).tolist()
         torch.save(outcome, job.with_name(f"{rank}-of-{workers}"))
     finally:
         torch.set_num_threads(threads)

@@ -48,7 +48,7 @@ def run_truetune(job, scratch, overrides=()):
         run(["-m", "truetune", "train", job, f"output={output}", f"mlflow.tracking_uri={store}", *overrides])
     events = [json.loads(line) for line in run(["-m", "truetune", "logs", output, "--json"]).splitlines()]
     steps = [event for event in events if event["event_type"] == "training_step"]
-    reference = [event["timestamp"] for event in events if event["data"].get("message", "").startswith("Reference")]
+    reference = [event["timestamp"] for event in events if event["data"].get("message", "").startswith("Log-prob")]
     return Result(
         [step["data"]["loss"] for step in steps],
         list(itertools.accumulate(step["data"]["tokens"] for step in steps)),

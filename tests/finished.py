@@ -8,7 +8,7 @@ from pathlib import Path
 import mlflow
 import pytest
 
-from tests import chat_shapes, sessions, tiny
+from tests import chat_shapes, tiny
 from tests.commands import truetune
 
 VAL = tiny.rows(11, "v")
@@ -26,15 +26,6 @@ def mlflow_runs(folder):
     client = mlflow.MlflowClient(record["job"]["mlflow"]["tracking_uri"])
     experiments = [experiment.experiment_id for experiment in client.search_experiments()]
     return client.search_runs(experiments, f"tags.`truetune.run_id` = '{record['run_id']}'")
-
-
-def begin_as_release_0_2(job):
-    """Writes the record of a run that has begun, in format 1 and with no `rules`."""
-    with sessions.begin(job) as session:
-        path = Path(session.folder.record)
-    record = read_json(path)
-    del record["prompting"]
-    path.write_text(json.dumps(record | {"format_version": 1, "outputs": None}))
 
 
 @dataclass

@@ -9,7 +9,7 @@ import pytest
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer, GenerationConfig
 
-from tests import chat_shapes, checked, plain, sessions, tiny
+from tests import chat_shapes, plain, sessions, tiny
 from tests.chat_shapes import assistant, user
 from tests.finished import read_json
 
@@ -57,7 +57,7 @@ def save_base(folder, template=chat_shapes.CHATML, **settings):
 def train(folder, base, rows, *overrides, **sections):
     """Finishes a run. The first of the rows asks TEXT."""
     job = tiny.write_job(folder, base, rows, output=str(folder / "run"), **sections)
-    first = checked.examples(checked.plan(job, *overrides))[0]
+    first = sessions.examples(sessions.plan(job, *overrides))[0]
     prompt = first.tokens[: first.supervised.argmax()].tolist()
     return Prompted(sessions.finish(job, *overrides)[0], prompt)
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from tests import sessions, tiny
 from tests.commands import logged, truetune
-from tests.finished import begin_as_release_0_2, read_json
+from tests.finished import read_json
 from tools.make_fixture import SWEEP
 from truetune.job.schema import Job, flatten
 from truetune.model.device import choose_device
@@ -119,7 +119,7 @@ def test_a_finished_run_replays(cluster):
 def test_a_mixture_of_0_2_keeps_the_targets_that_peft_chose(model_of):
     job = tiny.write_job(Path(), model_of("mixtral"), tiny.rows(4), lora={"r": 2, "dropout": 0})
     assert not any("experts" in name for name in sessions.fresh(job).trainer.model.trained)
-    begin_as_release_0_2(job)
+    sessions.begin_as_release_0_2(job)
     trained = sessions.begin(job).trainer.model.trained
     assert trained["model.layers.0.mlp.experts.base_layer.lora_A.default.weight"].shape == (16, 32)
     assert "model.layers.0.mlp.gate.lora_A.default.weight" in trained

@@ -5,9 +5,8 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from tests import chat_shapes, checked, sessions, tiny
+from tests import chat_shapes, sessions, tiny
 from tests.chat_shapes import CHATML, QWEN, assistant, row, user
-from tests.finished import begin_as_release_0_2
 from tests.model.test_families import export
 from truetune.job.file import load_job
 from truetune.preflight.inputs import check_inputs
@@ -22,13 +21,13 @@ def model_with(folder, template):
 
 
 def answers(planned):
-    return [planned.info.tokenizer.backend.decode(each.targets, False) for each in checked.examples(planned)]
+    return [planned.info.tokenizer.backend.decode(each.targets, False) for each in sessions.examples(planned)]
 
 
 @pytest.mark.parametrize("lora", [{}, None])
 def test_arguments_are_trained_with_and_saved(tmp_path, lora):
     job = tiny.write_job(tmp_path, model_with(tmp_path / "base", SWITCHED), [row("a", *TURNS[:2])], lora=lora)
-    assert answers(checked.plan(job)) == ["<think>\n\n</think>\n\nb<|im_end|>"]
+    assert answers(sessions.plan(job)) == ["<think>\n\n</think>\n\nb<|im_end|>"]
     session = sessions.fresh(job, "model.chat_template_kwargs.enable_thinking=false")
     assert answers(session.planned) == ["b<|im_end|>"]
     saved = AutoTokenizer.from_pretrained(export(session, tmp_path)[1])
@@ -62,7 +61,7 @@ def test_refusals(cli, tmp_path, setting, cause):
 def test_another_models_template_is_borrowed(cli, tmp_path, llama):
     job = tiny.write_job(tmp_path, model_with(tmp_path / "base", None), [row("a", *TURNS)])
     lender = model_with(tmp_path / "lender", chat_shapes.GEMMA)
-    assert answers(checked.plan(job, f"model.chat_template={lender}")) == ["b<end_of_turn>d<end_of_turn>"]
+    assert answers(sessions.plan(job, f"model.chat_template={lender}")) == ["b<end_of_turn>d<end_of_turn>"]
     assert "has no chat template" in cli("check", job, f"model.chat_template={llama}").refusal()
 
 
@@ -70,7 +69,7 @@ def test_a_stopped_run_of_0_2_trains_the_weights_that_it_began_with_under_todays
     job = tiny.write_job(tmp_path, model_with(tmp_path / "base", QWEN), [row("a", *TURNS)], lora={})
     new = sessions.fresh(job)
     assert len(answers(new.planned)) == 2 and new.config.trainer.model.trained_tokens
-    begin_as_release_0_2(job)
+    sessions.begin_as_release_0_2(job)
     old = sessions.begin(job)
     assert (answers(old.planned), old.config.trainer.model.trained_tokens) == (answers(new.planned), ())
 

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from tests import checked, gsm8k, plain, sessions, tiny
+from tests import gsm8k, plain, sessions, tiny
 from truetune.data import manifest
 from truetune.data.rows import parse_row
 from truetune.errors import ManifestError
@@ -140,7 +140,7 @@ def test_an_overlength_row_of_megabytes_is_excluded_whole_and_recorded(tmp_path,
     rows = [*tiny.rows(2), long, tiny.row("fits", "x" * 20, "y" * 9), tiny.row("over", "x" * 21, "y" * 9)]
     job = tiny.write_job(tmp_path, llama, rows, data={"overlength": "exclude", "max_seq_len": 30})
     assert delivered(job) == plain.encode(llama, [*rows[:2], rows[3]])
-    first, second = map(json.loads, checked.plan(job).data.rejections)
+    first, second = map(json.loads, sessions.plan(job).data.rejections)
     [(tokens, prompt_tokens)] = plain.encode(llama, [long])
     content = json.dumps(long, sort_keys=True, separators=(",", ":"), ensure_ascii=False).encode()
     assert second["id"] == "over"

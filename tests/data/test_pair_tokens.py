@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from tests import checked, tiny
+from tests import sessions, tiny
 from truetune.job.file import load_job
 
 
@@ -24,8 +24,8 @@ def base(tmp_path):
 
 def test_whole_pairs_are_the_texts_tokens_by_default(tmp_path, base):
     job, tokenizer = tiny.write_job(tmp_path, base[0], [tiny.row("a", "1+1=", "2")]), base[1]
-    [apart] = checked.examples(checked.plan(job, "data.pair_tokens=apart"))
-    [whole] = checked.examples(checked.plan(job))
+    [apart] = sessions.examples(sessions.plan(job, "data.pair_tokens=apart"))
+    [whole] = sessions.examples(sessions.plan(job))
     assert "".join(tokenizer.convert_ids_to_tokens(apart.tokens)) == "▁1+1=▁2</s>"
     assert whole.tokens.tolist() == tokenizer.encode("1+1=2</s>")
     assert tokenizer.convert_ids_to_tokens(whole.targets) == ["2", "</s>"]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from tests import chat_shapes, checked, plain, sessions, tiny
+from tests import chat_shapes, plain, sessions, tiny
 from tests.commands import truetune
 from tests.finished import read_json
 from truetune.job.file import load_job
@@ -80,7 +80,7 @@ def test_reasoning_is_no_part_of_the_answer(tmp_path, said):
     template = chat_shapes.CHATML.replace("m.content", think)
     chat_shapes.tokenizer(template).save_pretrained(base := tiny.save_model(tmp_path / "base", vocab_size=340))
     row = tiny.chat_row("c", chat_shapes.user("a"), {"role": "assistant"} | said)
-    tasks = checked.plan(tiny.write_job(tmp_path, base, [row], eval={"metrics": ["exact_match"]})).data.tasks
+    tasks = sessions.plan(tiny.write_job(tmp_path, base, [row], eval={"metrics": ["exact_match"]})).data.tasks
     [scored] = tasks.task.scored(tasks.questions, [tasks.questions[0].target])
     assert "a cat?" in scored["answer"] and scored["scores"] == {"exact_match": 1, "unstopped": 0}
     assert tasks.task.scored(tasks.questions, tasks.task.tokenizer.encode(["cat"]))[0]["scores"]["exact_match"] == 0

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests import chat_shapes, checked, tiny
+from tests import chat_shapes, sessions, tiny
 from tests.commands import TRUETUNE, wait_for
 from truetune.errors import InputError, Stopped
 from truetune.evaluation.scoring.attempt import Attempt
@@ -200,7 +200,7 @@ def test_a_format_reward_sees_the_reasoning(tmp_path):
     chat_shapes.tokenizer(chat_shapes.QWEN).save_pretrained(base := tiny.save_model(tmp_path / "base", vocab_size=340))
     names = [f"m.py:{name}" for name in ("by_tag", "by_pattern", "by_keyword", "by_trl", "plain")]
     row = chat_shapes.row("a", chat_shapes.user("a"), chat_shapes.assistant("cat"))
-    tasks = checked.plan(tiny.write_job(tmp_path, base, [row], eval={"metrics": names})).data.tasks
+    tasks = sessions.plan(tiny.write_job(tmp_path, base, [row], eval={"metrics": names})).data.tasks
     answers = tasks.task.tokenizer.encode(["<think>\na dog\n</think>\n\ncat<|im_end|>", "<think>\na dog, or"])
     closed, unclosed = (list(each["scores"].values()) for each in tasks.task.judged(tasks.questions, [answers])[0])
     assert (closed, unclosed) == ([1] * 5, [0] * 5), json.dumps(answers)

@@ -9,7 +9,7 @@ import mlflow
 import numpy as np
 import pytest
 
-from tests import checked, sessions, tiny
+from tests import sessions, tiny
 from tests.commands import ROOT, truetune
 from tests.finished import read_json
 from truetune.cli.runs.listing import show_ranking
@@ -145,10 +145,10 @@ def test_a_new_seed_and_the_command_keep_the_defaults_of_an_earlier_release(caps
     write_json(locate(JOB), read_json(JOB) | {"train": {}})  # today that means three
     old, new = placed(grid_of(0.1, "0,1"))
     assert new.setting == old.setting
-    assert checked.plan(JOB).data.train.epochs == 3
+    assert sessions.plan(JOB).data.train.epochs == 3
     assert trial_inputs(new, JOB, Memo()).job.train.model_dump(exclude_unset=True)["epochs"] == 1
     by_itself = shlex.split(rank(grid_of(0.1, 0), capsys)[1].rpartition("by itself: ")[2])
-    assert checked.plan(JOB, *by_itself).data.train.epochs == 1
+    assert sessions.plan(JOB, *by_itself).data.train.epochs == 1
 
 
 def test_a_grpo_sweep_of_an_earlier_release_is_ranked_by_its_reward(cli, capsys):

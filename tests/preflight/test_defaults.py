@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import chat_shapes, checked, plain, sessions, tiny
+from tests import chat_shapes, plain, sessions, tiny
 from tests.finished import read_json
 from truetune.job.file import load_job
 from truetune.job.method import FINE_TUNING
@@ -44,7 +44,7 @@ def test_the_run_trains_with_those_and_records_them(llama):
     assert read_json(chosen / "run.json")["job"]["train"] == read_json(written / "run.json")["job"]["train"]
     weights = [(run / "adapter/adapter_model.safetensors").read_bytes() for run in (chosen, written)]
     assert weights[0] == weights[1]
-    assert checked.plan(job).inputs.inherited == []
+    assert sessions.plan(job).inputs.inherited == []
 
 
 def test_the_starter_jobs_rate_follows_the_method(cli, llama):
@@ -66,7 +66,7 @@ def test_validation_leaves_out_the_prompts_of_the_training_data(cli, llama):
 
     job = tiny.write_job(Path(), llama, train, seen, output="other")
     assert "set data.seen_prompts to keep" in cli("check", job).refusal()
-    assert len(checked.plan(job, "data.seen_prompts=keep").data.validation.examples) == 2
+    assert len(sessions.plan(job, "data.seen_prompts=keep").data.validation.examples) == 2
 
 
 def test_and_those_that_the_runs_before_it_trained_on(cli, llama):
@@ -87,7 +87,7 @@ def test_and_those_that_the_runs_before_it_trained_on(cli, llama):
     assert json.loads(scored.stdout)["left_out"] == 2
 
     Path("a/train.jsonl").unlink()
-    assert checked.plan(child, goes_on).data.seen_val_rows == 2  # a resume validates on the rows that it began with
+    assert sessions.plan(child, goes_on).data.seen_val_rows == 2  # a resume validates on the rows that it began with
     assert "is gone or has changed" in cli("check", child, goes_on, "output=other").stderr
 
 
@@ -101,7 +101,7 @@ def test_so_it_does_with_conversations_and_a_cached_teacher(llama, gemma):
         sessions.fresh(job, "model.chat_template=plain", *more).evaluate() for more in ([], ["distill.top_k=320"])
     )
     assert cached["val_kl_loss"] == pytest.approx(live["val_kl_loss"], rel=1e-2)
-    assert checked.plan(job, "model.chat_template=plain").data.seen_val_rows == 1
+    assert sessions.plan(job, "model.chat_template=plain").data.seen_val_rows == 1
 
 
 @pytest.mark.parametrize("choice", ["train.keep=best", "train.patience=2", "train.best_by=val_accuracy"])

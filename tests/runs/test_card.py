@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import ModelCard
 
-from tests import checked, plain, sessions, tiny
+from tests import plain, sessions, tiny
 from tests.finished import read_json
 from tests.prompted import TEXT, chats, save_base, train
 from truetune.preflight.prompting import prompting_of
@@ -47,7 +47,7 @@ def test_the_snippet_prompts_and_decodes_as_evaluation_does(prompted, monkeypatc
 def test_the_snippet_gives_a_template_its_parts_and_its_date(prompted, monkeypatch):
     run = prompted("dated")
     record, summary = stored(run.folder)
-    planned = checked.plan(run.folder.with_name("job.yaml"))
+    planned = sessions.plan(run.folder.with_name("job.yaml"))
     prompting = prompting_of(record.job, planned.data.indexes["train"], planned.info.tokenizer.template)
     monkeypatch.chdir(run.folder / "model")
     text = card(record.model_copy(update={"prompting": prompting}), summary, is_adapter=False)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests import checked, finished, tiny
+from tests import finished, sessions, tiny
 from tests.commands import HUNG, TRUETUNE
 from truetune.errors import TruetuneError
 from truetune.runs.checkpoints.store import Checkpoints
@@ -28,7 +28,7 @@ def test_running_out_of_memory_would_repeat(tmp_path, allocate):
 
 
 def test_running_out_of_memory_names_the_settings_to_change(tmp_path, llama):
-    estimate = checked.plan(tiny.write_job(tmp_path, llama, tiny.rows(2)), "cluster.gpus_per_worker=1").memory()
+    estimate = sessions.plan(tiny.write_job(tmp_path, llama, tiny.rows(2)), "cluster.gpus_per_worker=1").memory()
     large = replace(estimate.student, total=10**9, trainable=10**9, layers=32)
     with (
         pytest.raises(TruetuneError) as raised,

@@ -1,5 +1,6 @@
 """A Session in one process: its loop against the command, resuming, sampling, and what a caller does of its own."""
 
+import errno
 import gc
 import json
 import shutil
@@ -13,6 +14,7 @@ from tests.commands import truetune
 from tests.finished import Run, mlflow_runs, read_json
 from truetune import InputError, LanguageModelTrainer, Session, TruetuneError, load_manifest, run_job, tokenise
 from truetune.train.adamw import AdamW
+from truetune.train.state import Snapshot
 
 ROWS, VAL = tiny.rows(12), tiny.rows(3, "v")
 TRAIN = {"batch_size": 4, "learning_rate": 0.003, "epochs": 2}
@@ -208,6 +210,38 @@ def test_two_backward_passes_add_their_gradients(job, llama):
     norm = torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters()])
     assert session.optim_step()["grad_norm"] == pytest.approx(norm.item(), 1e-4)
     assert departures(session) == [("examples", 1), ("accumulation", 1)]
+
+
+def test_a_backward_pass_that_fails_leaves_the_earlier_ones_gradient(job):
+    clean, troubled = sessions.fresh(job), sessions.fresh(job)
+    for session in (clean, troubled):
+        session.forward_backward(ROWS[:2])
+    with pytest.raises(InputError, match="raised KeyError"):
+        troubled.forward_backward(ROWS[2:4], loss=lambda metadata: metadata["reward"])
+    for session in (clean, troubled):
+        session.forward_backward(ROWS[4:6])
+        session.optim_step()
+    assert sessions.weights(troubled).equal(sessions.weights(clean))
+
+
+def test_a_save_that_failed_is_tried_again(job, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    sessions.train(session := sessions.begin(job), 2)
+    with monkeypatch.context() as patch, pytest.raises(TruetuneError, match="Free some space"):
+        patch.setattr(Snapshot, "write", full)
+        session.save()
+    session.close()
+    assert sessions.begin(job).state.step == 2
+
+
+def test_steps_past_the_plans_end_are_saved_and_can_be_the_best(job):
+    session = sessions.begin(job, "train.max_steps=2", "train.keep=best", "train.eval_every=1")
+    for rate in (0.001, 0.001, 0.001, 0.001, 1.0):  # on the validation rows' own text, and then far too fast
+        session.forward_backward(VAL)
+        session.optim_step(lr=rate)
+    assert session.finish()["kept_step"] == 4
 
 
 def test_a_departure_after_the_last_checkpoint_is_forgotten(job):

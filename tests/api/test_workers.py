@@ -74,6 +74,10 @@ def drive(output):
             session.forward_backward(step)
             rows = [{"prompt": "a dog", "target": f"{each}.", "metadata": {"n": n}} for n, each in enumerate(answers)]
             session.forward_backward(rows, loss=lambda logprobs, metadata: -metadata["n"] * logprobs.sum())
+            try:  # only one worker has the row that fails, and both must raise
+                session.forward_backward(rows, loss=lambda logprobs, metadata: logprobs.sum() * (1 // metadata["n"]))
+            except truetune.InputError as error:
+                answers.append(str(error))
             session.optim_step()
         return answers, session.finish()["final_val"]
 
@@ -97,4 +101,5 @@ def test_a_session_in_a_torch_trainer_gives_the_bytes_of_one_process(cluster, st
     assert done.returncode == 0, done.stderr
     first, second, alone = (json.loads((tmp_path / f"{name}.json").read_text()) for name in (0, 1, "alone"))
     assert first == second == alone
+    assert "raised ZeroDivisionError" in alone[0][-1]
     assert Run(job, tmp_path / "two").results() == Run(job, tmp_path / "one").results()

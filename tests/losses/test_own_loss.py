@@ -119,6 +119,19 @@ def test_a_session_resumes_only_with_the_loss_that_it_had(llama):
     assert sessions.train(sessions.begin(job), loss=scaled(3))[0]["step"] == 4
 
 
+def test_a_program_with_two_losses_resumes_and_one_loss_can_be_changed_on_purpose(llama):
+    job = job_of(llama)
+    for number in (1, 2):
+        with sessions.begin(job) as session:
+            step = next(session.steps())
+            session.forward_backward(step)
+            session.forward_backward(step, loss=scaled(2))
+            assert session.optim_step()["step"] == number
+    for number, options in enumerate([{}, {"loss": scaled(2), "change_loss": True}], 1):
+        with sessions.begin(job, "output=staged", **options) as session:
+            assert sessions.train(session, 1)[0]["step"] == number
+
+
 def test_a_functions_pin_follows_its_code_and_constants_but_not_its_layout():
     def pin(source):
         exec(source, names := {"__name__": "notebook", "functools": functools, "torch": torch})

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from truetune.api.jobs import GivenJob, read_job
 from truetune.distributed.group import Group
-from truetune.errors import InputError, TruetuneError, printable
+from truetune.errors import InputError, TruetuneError, first_line, printable
 from truetune.model.device import count_gpus
 from truetune.preflight.inputs import Inputs, check_inputs
 from truetune.preflight.planning import PlannedRun, plan_run, tokenise_here
@@ -55,11 +55,12 @@ def on_stderr(verbose: bool) -> Display:
 
 
 def together(group: Group, work: Callable[[], T]) -> T:
-    """Runs `work` on every worker. If it raises a TruetuneError on any, all raise, so that none is left waiting."""
+    """Runs `work` on every worker. If it raises on any, all raise, so that none is left waiting."""
     try:
         result = work()
-    except TruetuneError as error:
-        group.gather([error])
+    except Exception as error:
+        of_another = TruetuneError(f"Worker {group.rank} failed ({type(error).__name__}: {first_line(error)}).")
+        group.gather([error if isinstance(error, TruetuneError) else of_another])
         raise
     if errors := group.gather(list[TruetuneError]()):
         raise errors[0]

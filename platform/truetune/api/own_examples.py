@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,8 @@ def own_step(given: Iterable[OwnExample], number: int, planned: PlannedRun, grou
     if not examples:
         raise InputError("examples: there are none. Pass at least one.")
     sequences = [each for example in examples for each in example.sequences]
-    digest = hashlib.sha256(b"".join(each.tokens.tobytes() + each.supervised.tobytes() for each in sequences)).digest()
+    content = [(each.tokens.tolist(), each.supervised.tolist(), each.loss_inputs) for each in sequences]
+    digest = hashlib.sha256(repr(content).encode()).digest()
     if len(set(group.gather([digest]))) > 1:
         raise InputError("examples: the workers have different ones. Pass all of them on every worker.")
 
@@ -65,7 +67,7 @@ def _examples_of(given: OwnExample, name: str, planned: PlannedRun) -> list[Exam
     if isinstance(given, Example):
         if job.method.rows == "prompts":
             raise RowError("the job's model writes its own answers, so it takes rows, and no tokenised examples.")
-        examples = [given]
+        examples = [given if given.id else replace(given, id=name)]  # with no id, it would be taken for a filler
     elif isinstance(given, Row | Mapping):
         row = given if isinstance(given, Row) else _parsed(given, name)
         [token_rows] = encode_rows([row], info.tokenizer)
@@ -76,7 +78,7 @@ def _examples_of(given: OwnExample, name: str, planned: PlannedRun) -> list[Exam
         raise RowError(f'it is a {type(given).__name__}. Make it a row, such as {{"prompt": ..., "target": ...}}.')
     for example in examples:
         if bool(example.alternatives) != (job.method.rows == "pairs"):
-            raise RowError("preference pairs go with a preference section, and only they do. Change the row.")
+            raise RowError("preference pairs go with a section that reads pairs, and only they do. Change the row.")
         for sequence in example.sequences:
             _check_sequence(sequence, planned)
     return examples

@@ -45,16 +45,23 @@ class Session(WorkerSession):
     """
 
     def __init__(
-        self, job: GivenJob, *overrides: str, loss: Loss | None = None, verbose: bool = True, track: bool = True
+        self,
+        job: GivenJob,
+        *overrides: str,
+        loss: Loss | None = None,
+        change_loss: bool = False,
+        verbose: bool = True,
+        track: bool = True,
     ) -> None:
         """Opens the job's run at its newest checkpoint.
 
-        `job` is a path or a dict. `loss` is the default of `forward_backward`. Without `verbose` it prints only
-        warnings, and without `track` it leaves MLflow to a later `truetune sync`.
+        `job` is a path or a dict. `loss` is the default of `forward_backward`, and `change_loss` lets a run resume
+        with another loss than it had. Without `verbose` it prints only warnings, and without `track` it leaves MLflow
+        to a later `truetune sync`.
         """
         refuse_trainer_hooks(self)
         self._group, self._display = Group.world(), on_stderr(verbose)
-        self._loss = loss
+        self._loss, self._may_change_loss = loss, change_loss
         self._summary: dict[str, Any] | None = None
         self._is_open = False
         self._pending: list[Departure] = []  # those of the gradient that waits for its update
@@ -130,7 +137,8 @@ class Session(WorkerSession):
         objective = self._objective_of(loss)
         pin = None if loss is None else function_pin(loss)
         [pin] = self._group.gather([pin] if self._group.leads else [])
-        self._departures.check_loss(pin, step.number)
+        if not self._may_change_loss:
+            self._departures.check_loss(pin, step.number)
         accumulates = self._loop.has_gradient
         with self._working():
             metrics = self._loop.forward_backward(step, objective)
@@ -155,7 +163,8 @@ class Session(WorkerSession):
         if self._loop.has_gradient:
             if lr not in (None, learning_rate(self.trainer.settings, number, self.total_steps)):
                 self._pending.append(Departure(what="rate", step=number))
-            for departure in self._pending:
+            # The caller's own losses go first: the job's is recorded only in a run that has another too.
+            for departure in sorted(self._pending, key=lambda each: each.pin is None):
                 self._departures.note(departure)
         return super().optim_step(lr)
 

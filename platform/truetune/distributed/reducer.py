@@ -110,13 +110,13 @@ class Reducer(ABC):
         flat = self._kernels.from_fixed_point(self._total, GRADIENT_UNIT) if self._exact else self._total
         return self._gradient(flat, set(compress(self.weights, used)))
 
-    def added(self, gradient: StepGradient, earlier: Tensor, reached: Iterable[str]) -> StepGradient:
-        """Adds an earlier gradient to `gradient`, in place, and returns their sum with its squares computed anew.
+    def copied(self, gradient: StepGradient) -> StepGradient:
+        """Returns a gradient in memory of its own, which the next step's sum won't reuse. Every worker calls it."""
+        return self._gradient(gradient.flat.clone(), set(gradient.by_weight))
 
-        `earlier` is a copy of the earlier gradient's `flat`, and `reached` names the weights that it had a gradient
-        for.
-        """
-        return self._gradient(gradient.flat.add_(earlier), {*gradient.by_weight, *reached})
+    def added(self, gradient: StepGradient, earlier: StepGradient) -> StepGradient:
+        """Adds a `copied` earlier gradient to `gradient`, in place, and returns their sum."""
+        return self._gradient(gradient.flat.add_(earlier.flat), {*gradient.by_weight, *earlier.by_weight})
 
     def is_in_range(self, bound: Tensor) -> bool:
         """Returns whether a pack's gradient was finite and small enough for the sum, given `end_pack`'s bound."""

@@ -130,7 +130,10 @@ def _training_rollout(prompt: Example, answers: list[Answer], scored: list[dict[
 
 
 def _validation_rollout(prompt: Example, answers: list[Answer], scored: list[dict[str, Any]]) -> Rollout:
-    """Returns one prompt's validation metrics. Its loss is minus the reward, so there is no example to run."""
+    """Returns a Rollout with one prompt's metrics and no examples.
+
+    Its loss is minus the reward, so it needs no forward pass.
+    """
     rewards, measured = _rewards(scored)
     return Rollout([], measured | {"loss": total(0 - reward for reward in rewards if reward is not None)}, [])
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from truetune.data.examples import Example, Step
+from truetune.errors import TruetuneError
 from truetune.job.method import FINE_TUNING
 from truetune.job.user_code import UserFunction
 from truetune.losses.sampling import Sampling
@@ -32,6 +33,8 @@ class LossOutput:
     losses: Tensor  # [N]
     correct: Tensor  # [N], booleans whose mean is the accuracy
     metrics: dict[str, Tensor] = field(default_factory=dict)  # each [N]
+    # Why some losses are NaN, if the objective knows. It travels as data, so that all workers can raise it together.
+    failure: TruetuneError | None = None
 
     @staticmethod
     def join(parts: list["LossOutput"]) -> "LossOutput":
@@ -39,7 +42,8 @@ class LossOutput:
         metrics = {name: torch.cat([part.metrics[name] for part in parts]) for name in parts[0].metrics}
         losses = torch.cat([part.losses for part in parts])
         correct = torch.cat([part.correct for part in parts])
-        return LossOutput(losses, correct, metrics)
+        failure = next((part.failure for part in parts if part.failure), None)
+        return LossOutput(losses, correct, metrics, failure)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -48,7 +52,7 @@ class LossOutput:
 
     def with_tensors(self, tensors: Iterator[Tensor]) -> "LossOutput":
         """Returns a copy that takes its tensors from the iterator, in the order of the property `tensors`."""
-        return LossOutput(next(tensors), next(tensors), {name: next(tensors) for name in self.metrics})
+        return LossOutput(next(tensors), next(tensors), {name: next(tensors) for name in self.metrics}, self.failure)
 
 
 class StopRule(ABC):

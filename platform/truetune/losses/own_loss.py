@@ -130,8 +130,8 @@ class OwnLoss(CrossEntropy):
         logprobs, correct, backward = output.sequence_logprobs(self.chunk_scale)
         results, grads = [], []
         for example, span in zip(examples, spans, strict=True):
-            loss, grad = self._function.of_logprobs(logprobs[span], output.targets[span], example)
-            results.append(_by_token(loss, -logprobs[span], correct[span]))
+            loss, grad, failure = _attempt(self._function.of_logprobs, logprobs[span], output.targets[span], example)
+            results.append(_by_token(loss, -logprobs[span], correct[span], failure))
             grads.append(grad)
         backward(torch.cat(grads))
         return results
@@ -141,14 +141,24 @@ class OwnLoss(CrossEntropy):
         in_order = iter(examples)
 
         def example_loss(logits: Tensor, span: slice) -> LossOutput:
-            loss, grad = self._function.of_logits(logits, output.targets[span], next(in_order))
+            loss, grad, failure = _attempt(self._function.of_logits, logits, output.targets[span], next(in_order))
             ce_losses, correct = output.cross_entropy_in_place(logits, span)
             logits.copy_(grad)
-            return _by_token(loss, ce_losses, correct)
+            return _by_token(loss, ce_losses, correct, failure)
 
         return output.apply_loss(example_loss, chunks=spans)
 
 
-def _by_token(loss: Tensor, ce_losses: Tensor, correct: Tensor) -> LossOutput:
+def _attempt(
+    differentiate: Callable[..., tuple[Tensor, Tensor]], values: Tensor, targets: Tensor, example: Example
+) -> tuple[Tensor, Tensor, InputError | None]:
+    """Returns an example's loss and gradient; or, if the function fails, a loss of NaN, no gradient and the error."""
+    try:
+        return *differentiate(values, targets, example), None
+    except InputError as error:
+        return values.new_full((), torch.nan), torch.zeros_like(values), error
+
+
+def _by_token(loss: Tensor, ce_losses: Tensor, correct: Tensor, failure: InputError | None) -> LossOutput:
     """Shares an example's loss out among its supervised tokens, which are what a step's sums count."""
-    return LossOutput((loss / len(ce_losses)).expand(len(ce_losses)), correct, {"ce_loss": ce_losses})
+    return LossOutput((loss / len(ce_losses)).expand(len(ce_losses)), correct, {"ce_loss": ce_losses}, failure)

@@ -87,7 +87,7 @@ class WithRouterLoss(Objective):
         by_token = balance[to_device(np.repeat(np.arange(len(counts)), counts), balance.device)]
         inner = self._inner.loss_and_backward(replace(output, other_loss=self._weight * by_token.sum()), prepared)
         metrics = {"ce_loss": inner.losses} | inner.metrics | {"router_loss": by_token.detach()}
-        return LossOutput(inner.losses + self._weight * by_token.detach(), inner.correct, metrics)
+        return LossOutput(inner.losses + self._weight * by_token.detach(), inner.correct, metrics, inner.failure)
 
     def _balance(self, logits: tuple[Tensor, ...]) -> Tensor:
         """Returns one example's load-balancing loss, given its router logits in each layer."""

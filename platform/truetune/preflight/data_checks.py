@@ -177,7 +177,10 @@ def _check_plans(job: Job, training: Plan, validation: Plan) -> list[str]:
 
 
 def _stop_tokens_to_train(inputs: Inputs, info: ModelInfo, train: SplitIndex, notes: list[str]) -> tuple[int, ...]:
-    """Returns the stop tokens whose embedding and head rows a LoRA run must train too. Adds a note to `notes`."""
+    """Returns the stop tokens whose embedding and head rows a LoRA run must train too. Adds a note to `notes`.
+
+    For a new run it raises if LoRA adapts the embedding, since PEFT can't also train its rows.
+    """
     unseen = unseen_stops(inputs.job, inputs.base, info, train.kinds)
     if not unseen:
         return ()

@@ -80,12 +80,24 @@ class Checkpointer:
         """Waits for the checkpoint that is being written, if any, and reports it."""
         if self._unreported is None:
             return
-        step, seconds = self._unreported, self._writer.finish()
+        step, self._unreported = self._unreported, None
+        try:
+            seconds = self._writer.finish()
+        except BaseException:
+            self._saved = 0, 0  # so that the next call of `save` tries again
+            raise
         path = self._checkpoints.path(step)
         if self._leads:
             self._log.write("checkpoint", "checkpoint", step=step, path=str(path), seconds=seconds)
         self._host.on_checkpoint(step, path)
-        self._unreported = None
+
+    def _is_writing(self) -> bool:
+        """Returns whether this worker is still writing a checkpoint. If the write has failed, raises why, once."""
+        try:
+            return self._writer.is_busy()
+        except Exception:
+            self._finish_saving()
+            raise
 
     def _progress(self) -> tuple[int, int]:
         """Returns a value that changes whenever there is something new to save: a step, or a validation."""
@@ -100,7 +112,7 @@ class Checkpointer:
         overdue = self._leads and now - self._saved_at >= 60 * settings.checkpoint_minutes
         listens = self._leads and now - self._listened_at >= LISTEN_EVERY_S
         stops = listens and self._host.should_stop()
-        flags = [overdue, listens, stops, self._writer.is_busy()]
+        flags = [overdue, listens, stops, self._is_writing()]
         overdue, listens, stops, is_writing = map(bool, self._trainer.group.combine(flags))
         if not is_writing:
             self._finish_saving()

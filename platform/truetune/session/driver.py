@@ -27,7 +27,10 @@ def with_store(job: Job) -> tuple[Job, str]:
 
 
 def reopen(inputs: Inputs, display: Display) -> bool:
-    """Returns whether the output holds a finished run. If that run has lost its `model/`, merges it again."""
+    """Returns whether the output holds a finished run, and lets a sweep's trial there be published from now on.
+
+    For a finished run it also says so, merges a missing `model/` again, and records the job's MLflow settings.
+    """
     folder = inputs.folder
     if inputs.inherited:
         display.say(f"Keys that the job leaves out keep the values of its run: {', '.join(inputs.inherited)}.")

@@ -104,8 +104,7 @@ class WorkerSession:
         """Updates the weights, then validates and saves if that is due. Returns the step's metrics."""
         with self._working():
             metrics = self._loop.optim_step(lr)
-            if not self.is_done:
-                self._checkpointer.save_or_stop()
+            self._checkpointer.save_or_stop()
         return self._method.shown(metrics)
 
     def evaluate(self) -> Metrics:

@@ -50,6 +50,9 @@ def build_trainer(
         sampling = Sampling(config.task, ModelSampler(model, forward), config.train.seed, config.longest)
     settings = config.objective_settings
     objective = objective_class(settings)(settings, model, forward, teacher, sampling, config.functions)
+    # Where the model samples, the rollout measures the other metrics.
+    if settings and not sampling and (missing := settings.method.metrics.keys() - set(objective.metrics)):
+        raise RuntimeError(f"The Method declares the metric {min(missing)}, which its objective's `metrics` lack")
     trainer = Trainer(
         model,
         forward,

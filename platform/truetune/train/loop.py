@@ -75,9 +75,9 @@ class Loop:
             now = time.perf_counter()
             self._started = self._started or now
             self._waited = now - self._started
-        earlier = self._backward
-        self._backward = None  # if the next call raises, it has already overwritten the earlier gradient
-        self._backward = self.trainer.forward_backward(step, objective, earlier)
+        else:  # so that it is still there if this call raises
+            self._backward = self.trainer.set_aside(self._backward)
+        self._backward = self.trainer.forward_backward(step, objective, self._backward)
         ran = self._backward.parts[-1]
         return {"step": step.number, "epoch": step.epoch} | ran.sums.means | _counts(ran.step)
 
@@ -116,7 +116,10 @@ class Loop:
         return validate(self.trainer, self.state.step, self.validation, self.task_metrics, losses)
 
     def catch_up(self) -> None:
-        """Runs any validation and end-of-epoch report that are pending in `state`, as they may be after a resume."""
+        """Runs any validation and end-of-epoch report that are pending in `state`, as they may be after a resume.
+
+        It raises if the objective's stop rule is met and every step so far was idle.
+        """
         state, rule = self.state, self.trainer.objective.stop_rule
         if rule and state.idle_steps == state.step and self._is_idle_for_too_long:
             raise TruetuneError(rule.failure(state.step))  # every step was idle, so there is no trained model to keep

@@ -10,7 +10,7 @@ from torch import Tensor
 from truetune.data.examples import Example, Pack, Step
 from truetune.data.randomness import key
 from truetune.distributed.reducer import StepGradient
-from truetune.errors import BadNumbers, quote
+from truetune.errors import BadNumbers, TruetuneError, quote
 from truetune.kernels.transfer import read_together
 from truetune.losses.objective import LossOutput, Objective
 from truetune.model.device import Device
@@ -99,12 +99,11 @@ class Trainer:
         """Runs this worker's packs forward and backward, and returns the gradient summed over all workers' packs.
 
         `objective` replaces the trainer's own for this call. The gradient of `earlier`, a previous call in the same
-        step, is added to the result.
+        step that has been `set_aside`, is added to the result.
 
         Apart from any sampling, this reads from the device only once, at its end. Until then the CPU just queues work.
         """
         objective = objective or self.objective
-        earlier_values = earlier.gradient.flat.clone() if earlier else None
         parts = earlier.parts if earlier else ()
         step = objective.rollout(step, is_training=True)
         # An on-policy loss must see the same model that sampled.
@@ -121,16 +120,21 @@ class Trainer:
             bounds.append(self.reducer.end_pack())
         self.reducer.run_fillers(lambda: self._run_micro_batch(objective, objective.filler, grad_scale=0.0))
         gradient = self.reducer.reduce()
-        if earlier and earlier_values is not None:
-            gradient = self.reducer.added(gradient, earlier_values, earlier.gradient.by_weight)
+        if earlier:
+            gradient = self.reducer.added(gradient, earlier.gradient)
         outputs, (squares, *bounds) = _to_cpu(outputs, [gradient.squares, *bounds])
 
         own, bad_losses = _add_up(step.packs, outputs)
-        sums = self._sum_over_workers(objective, own, bad_losses, divisor, f"Step {step.number}")
+        failures = [output.failure for output in outputs if output.failure]
+        sums = self._sum_over_workers(objective, own, bad_losses, divisor, f"Step {step.number}", failures)
         parts = (*parts, StepPart(step, replace(sums, measured=step.measured)))
         if self._has_overflowed(step, bounds) or (earlier and earlier.norm is None):
             return Backward(parts, gradient, norm=None)
         return Backward(parts, gradient, self.reducer.norm(squares))
+
+    def set_aside(self, backward: Backward) -> Backward:
+        """Returns a copy of a gradient that the next call of `forward_backward` won't overwrite."""
+        return replace(backward, gradient=self.reducer.copied(backward.gradient))
 
     def optim_step(self, backward: Backward, lr: float | None = None) -> StepResult:
         """Clips the gradient and updates the weights, by default at the schedule's rate.
@@ -216,6 +220,8 @@ class Trainer:
         """Returns a micro-batch's losses. With a `grad_scale`, adds their gradient times that to the step's."""
         prepared = objective.prepare(examples)
         output = objective.loss_and_backward(objective.run(examples, grad_scale), prepared)
+        if output.metrics.keys() != set(objective.metrics):
+            raise RuntimeError(f"The objective declares the metrics {objective.metrics}, but gave {[*output.metrics]}")
         if grad_scale is not None:
             self.reducer.add_gradient()
         return output
@@ -249,7 +255,13 @@ class Trainer:
         return float(rounded)
 
     def _sum_over_workers(
-        self, objective: Objective, own: MetricSums, bad_losses: list[Example], planned: int, when: str
+        self,
+        objective: Objective,
+        own: MetricSums,
+        bad_losses: list[Example],
+        planned: int,
+        when: str,
+        failures: Sequence[TruetuneError] = (),
     ) -> MetricSums:
         """Returns the sums over all workers, after checking that they hold the `planned` number of losses.
 
@@ -258,6 +270,8 @@ class Trainer:
         total = own.all_reduce(self.group, objective.metrics)
         if total.count == planned:
             return total
+        if everyones := self.group.gather(list(failures)):
+            raise failures[0] if failures else everyones[0]  # its own has the traceback
         if self.group.any(bad_losses):
             raise self._bad_numbers(f"{when}: a loss is NaN or far too large", bad_losses)
         raise RuntimeError(f"{when}: the workers computed {total.count} losses of {planned} planned")

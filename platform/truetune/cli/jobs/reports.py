@@ -76,6 +76,7 @@ def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: 
     lines += previews.samples(data.indexes["train"], info.tokenizer, samples)
     lines += [
         "plan:",
+        *([f"  loss               {inputs.job.method.title}"] if inputs.job.method.title else []),
         f"  steps              {plan.total_steps}",
         f"  epochs             {plan.total_steps / plan.steps_per_epoch:.3g}",
         f"  learning rate      {data.train.learning_rate:g}",

@@ -43,7 +43,10 @@ def load_sharded(
     mesh = DeviceMesh.from_group(group.handle or dist.group.WORLD, device.torch_device.type)  # type: ignore[arg-type]
 
     def shard(unit: nn.Module, gathered_as: torch.dtype | None) -> None:
-        """Hands a unit to FSDP2, which gathers its weights in the dtype `gathered_as`, or with None in their own."""
+        """Moves this worker's `rows` into the unit's weights, and then shards the unit with FSDP2.
+
+        The unit is gathered in the dtype `gathered_as`, or with None in its own.
+        """
         # FSDP2 takes whole tensors and keeps only this worker's rows, so the other rows can stay uninitialised.
         for weight in unit.parameters():
             if weight not in rows:

@@ -138,14 +138,14 @@ def test_a_wrong_dict_is_refused(job, change, message):
         Session(json.loads(job.read_text()) | change)
 
 
-def test_it_samples_what_transformers_generates_and_a_finished_run_still_does(job, llama, cli):
+def test_it_samples_what_transformers_generates_and_a_finished_run_still_does(job, llama, capsys):
     prompts = [row["prompt"] for row in VAL]
     with sessions.begin(job) as session:
         sessions.train(session)
         answers = session.sample(prompts, max_new_tokens=5)
         drawn = session.sample(prompts[:1] * 4, max_new_tokens=5, temperature=1.0)
         assert len(set(drawn)) > 1
-        assert drawn == session.sample(prompts[:1] * 4, 5, 1.0) != session.sample(prompts[:1] * 4, 5, 1.0, seed=1)
+        assert drawn != session.sample(prompts[:1] * 4, 5, 1.0)
         summary = session.finish()
     model, tokenizer = plain.load("runs/tiny/model"), tiny.tokenizer()
     generated = [plain.generate(model, tokenizer.encode(prompt), 5, [0]) for prompt in prompts]
@@ -154,12 +154,15 @@ def test_it_samples_what_transformers_generates_and_a_finished_run_still_does(jo
     files = {path: path.read_bytes() for path in Path("runs/tiny").rglob("*.*") if path.is_file()}
     with sessions.begin(job) as again:
         assert list(again.steps()) == []
+        assert "so this loop trains nothing" in capsys.readouterr().err
         assert again.sample(prompts, max_new_tokens=5) == answers
         assert again.evaluate()["val_loss"] == summary["final_val"]["loss"]
         with pytest.raises(InputError, match="the run is finished"):
             again.forward_backward(ROWS)
         assert again.finish() == summary
     assert files == {path: path.read_bytes() for path in Path("runs/tiny").rglob("*.*") if path.is_file()}
+    with pytest.raises(InputError, match="it was the job's own, and now it is a function"):
+        sessions.begin(job, loss=lambda logprobs: -logprobs.mean())
     shutil.rmtree("runs/tiny/checkpoints")
     with pytest.raises(InputError, match="checkpoint of its kept step is gone"):
         sessions.begin(job).sample(prompts)
@@ -175,6 +178,8 @@ def test_a_chat_models_prompt_goes_through_its_template(tmp_path):
     asked = tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
     expected = tokenizer.decode(plain.generate(plain.load(model), asked, 4, []))
     assert session.sample(["red dog", messages], max_new_tokens=4) == [expected] * 2
+    as_pair = session.forward_backward([{"prompt": "red dog", "target": "cat"}])
+    assert as_pair == session.forward_backward([{"messages": [*messages, chat_shapes.assistant("cat")]}])
 
 
 def test_own_examples_and_an_own_rate_train_as_a_plain_loop_does(job, llama, cli):
@@ -265,7 +270,7 @@ def test_calls_out_of_order_and_wrong_arguments_are_refused_and_lose_nothing(job
         (lambda: session.forward_backward(second), "given step 2, but the next one is 1"),
         (lambda: session.forward_backward([]), "there are none"),
         (lambda: session.forward_backward(ROWS[0]), "examples is a dict"),
-        (lambda: session.forward_backward([{"prompt": "a", "completion": "b"}]), r"examples\[0\]: unknown field"),
+        (lambda: session.forward_backward([{"prompt": "a", "completion": "b"}]), r'\[0\]: .* Call it "target"'),
         (lambda: session.forward_backward([ROWS[0], tiny.row("a", "x" * 2000)]), r"\[1\]: .* over data.max_seq_len"),
         (lambda: session.forward_backward(tiny.preference_rows(1)), "preference pairs go with"),
         (lambda: session.optim_step(lr=float("nan")), "lr is NaN"),

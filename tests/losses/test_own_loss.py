@@ -1,5 +1,6 @@
 """A user's loss, in a job and in a Session, against a plain loop under autograd."""
 
+import argparse
 import functools
 import runpy
 from pathlib import Path
@@ -134,7 +135,7 @@ def test_a_program_with_two_losses_resumes_and_one_loss_can_be_changed_on_purpos
 
 def test_a_functions_pin_follows_its_code_and_constants_but_not_its_layout():
     def pin(source):
-        exec(source, names := {"__name__": "notebook", "functools": functools, "torch": torch})
+        exec(source, names := {"__name__": "notebook", "functools": functools, "torch": torch, "argparse": argparse})
         return function_pin(names["f"])
 
     source = "K = 2\ndef g(x): return x * K\ndef f(logprobs, e=0.1): return g(logprobs).sum() * e"
@@ -143,6 +144,8 @@ def test_a_functions_pin_follows_its_code_and_constants_but_not_its_layout():
     changed += [f"{source}\nf = functools.partial(f, e={e})" for e in (1, 2)]
     module = "class M(torch.nn.Module):\n def forward(self, logprobs): return self.k * {}\nf = M()\nf.k = {}"
     changed += [module.format(*pair) for pair in ((1, 1), (1, 2), (2, 1))]
+    for holder, read in (("argparse.Namespace(g={})", "h.g"), ("dict(g={})", "h['g']"), ("torch.tensor({})", "h")):
+        changed += [f"h = {holder.format(g)}\ndef f(logprobs): return {read}" for g in (1, 2)]
     assert len({pin(each) for each in [source, *changed]}) == 1 + len(changed)
 
 

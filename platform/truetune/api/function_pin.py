@@ -3,15 +3,22 @@
 import functools
 import hashlib
 import inspect
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+PLAIN = bool | int | float | str | bytes | None
+MOST_ENTRIES = 1000  # of a dict or a tensor whose content counts; a pin is computed at every step
 
 
 def function_pin(function: Callable[..., Any]) -> str:
     """Hashes a function's code, the functions of its own module that it calls, and the numbers and strings it reads.
 
-    Comments and line numbers don't count, and neither does the content of a list, a dict or a tensor that it reads.
+    Comments and line numbers don't count, and neither does the content of a list, or of a large dict or tensor.
     """
     own = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
     parts = _parts(function, getattr(own, "__module__", None), seen=set())
@@ -20,7 +27,7 @@ def function_pin(function: Callable[..., Any]) -> str:
 
 def _parts(thing: Any, module: str | None, seen: set[int]) -> Iterator[str]:
     """Yields the texts that identify the thing. Code outside the `module` counts by its name alone."""
-    if isinstance(thing, bool | int | float | str | bytes | None):
+    if isinstance(thing, PLAIN):
         yield repr(thing)
     elif isinstance(thing, frozenset):  # whose order differs between processes
         yield from sorted(map(repr, thing))
@@ -50,6 +57,13 @@ def _contents(thing: Any, module: str | None) -> tuple[Any, ...]:
     if type(thing).__module__ == module:  # such as an nn.Module of the user's
         methods = tuple(each for each in vars(type(thing)).values() if inspect.isfunction(each))
         return methods, tuple(getattr(thing, "__dict__", {}).items())
+    if isinstance(thing, Tensor | np.ndarray) and math.prod(thing.shape) <= MOST_ENTRIES:
+        return (repr(thing.tolist()),)
+    if isinstance(thing, Mapping) and len(thing) <= MOST_ENTRIES:
+        return tuple(thing.items())
+    if not (callable(thing) or inspect.ismodule(thing)):  # such as the settings that argparse returns
+        attributes = getattr(thing, "__dict__", {}).items()
+        return type(thing).__name__, *(each for each in attributes if isinstance(each[1], PLAIN))
     return (getattr(thing, "__name__", type(thing).__name__),)
 
 

@@ -2,12 +2,13 @@
 
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch.distributed as dist
+from transformers.utils import logging as transformers_logging
 
 from truetune.api.jobs import GivenJob, read_job
 from truetune.distributed.group import Group
@@ -26,6 +27,7 @@ from truetune.session.teacher_parts import TeacherRunner
 from truetune.signals.event import Event
 from truetune.storage import usage
 from truetune.storage.location import locate
+from truetune.tracking.store import environment_restored
 from truetune.tracking.sync import tracked
 
 T = TypeVar("T")
@@ -52,6 +54,18 @@ def on_stderr(verbose: bool) -> Display:
             print(prefix + printable(message), file=sys.stderr)
 
     return Display(show)
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """Hides the bars of transformers and of the hub during the block."""
+    were_shown = transformers_logging.is_progress_bar_enabled()
+    transformers_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if were_shown:
+            transformers_logging.enable_progress_bar()
 
 
 def together(group: Group, work: Callable[[], T]) -> T:
@@ -83,6 +97,7 @@ def open_run(
         return check_inputs(loaded, path, for_session=True), uri
 
     inputs, uri = together(group, check)
+    resources.enter_context(environment_restored())
     folder = inputs.folder
     if any(each != (str(folder.path), inputs.identity) for each in group.gather([(str(folder.path), inputs.identity)])):
         raise InputError("job: the workers have different jobs or outputs. Give each the same, with absolute paths.")

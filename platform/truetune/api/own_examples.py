@@ -11,8 +11,10 @@ import numpy as np
 
 from truetune.data.examples import Example, Pack, Step
 from truetune.data.packing import balance
+from truetune.data.prompting import Prompting
 from truetune.data.rows import CHAT, PAIR, PREFERENCE, PROMPT, TEXT, Row, parse_row
 from truetune.data.strict_json import RowError
+from truetune.data.tokenize.asking import in_form, opening
 from truetune.data.tokenize.tables import encode_rows, example_of
 from truetune.distributed.group import Group
 from truetune.errors import InputError, first_line
@@ -22,7 +24,7 @@ OwnExample = Mapping[str, Any] | Row | Example
 SCHEMA_BY_FIELD = {"chosen": PREFERENCE, "messages": CHAT, "text": TEXT, "target": PAIR}
 
 
-def own_step(given: Iterable[OwnExample], number: int, planned: PlannedRun, group: Group) -> Step:
+def own_step(given: Iterable[OwnExample], number: int, planned: PlannedRun, prompting: Prompting, group: Group) -> Step:
     """Returns this worker's share of a step of these examples. Every worker must pass the same ones."""
     if planned.job.method.needs_start_logprobs or planned.job.cached_teacher:
         raise InputError(
@@ -34,6 +36,8 @@ def own_step(given: Iterable[OwnExample], number: int, planned: PlannedRun, grou
     examples = []
     for position, each in enumerate(given):
         try:
+            if isinstance(each, Mapping) and "schema_version" not in each:
+                each = _as_sampled(each, prompting)
             examples += _examples_of(each, f"step-{number}-{position}", planned)
         except RowError as error:
             raise InputError(f"examples[{position}]: {error}") from None
@@ -59,6 +63,23 @@ def own_step(given: Iterable[OwnExample], number: int, planned: PlannedRun, grou
         packs=packs[group.rank :: group.size],
         in_alternatives=sum(len(each.targets) for example in examples for each in example.alternatives),
     )
+
+
+def _as_sampled(fields: Mapping[str, Any], prompting: Prompting) -> Mapping[str, Any]:
+    """Returns the row with a prompt that is a string in the form that `Session.sample` gives the same string."""
+    if "completion" in fields:
+        raise RowError('it has "completion", which is TRL\'s name. Call it "target".')
+    if not (isinstance(fields.get("prompt"), str) and fields["prompt"]):
+        return fields
+    prompt = in_form(fields["prompt"], prompting)
+    if not prompting.chat:
+        return {**fields, "prompt": prompt}
+    row = {**fields, "prompt": opening(prompt, prompting.system)}
+    for name in row.keys() & {"target", "chosen", "rejected"}:
+        row[name] = [{"role": "assistant", "content": row[name]}]
+    if "target" in row:
+        row["messages"] = row.pop("prompt") + row.pop("target")
+    return {"tools": prompting.tools, **row} if prompting.tools else row
 
 
 def _examples_of(given: OwnExample, name: str, planned: PlannedRun) -> list[Example]:

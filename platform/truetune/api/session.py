@@ -2,15 +2,16 @@
 
 import math
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import TracebackType
 from typing import Any, Self
 
 from truetune.api.function_pin import function_pin
 from truetune.api.hooks import refuse_trainer_hooks
 from truetune.api.jobs import GivenJob
-from truetune.api.opening import on_first_worker, on_stderr, open_run, together
+from truetune.api.opening import on_first_worker, on_stderr, open_run, together, without_progress_bars
 from truetune.api.own_examples import OwnExample, own_step
 from truetune.data.examples import Step
 from truetune.data.randomness import key
@@ -65,7 +66,11 @@ class Session(WorkerSession):
         self._summary: dict[str, Any] | None = None
         self._is_open = False
         self._pending: list[Departure] = []  # those of the gradient that waits for its update
-        with ExitStack() as resources:
+        self._sampled = Counter[tuple[int, int]]()  # how often each list of prompts has been sampled at each step
+        if loss is not None:
+            _loss_function(loss)  # for its refusals, which need no model
+        self._progress_bars = nullcontext if verbose else without_progress_bars
+        with ExitStack() as resources, self._progress_bars():
             run = open_run(job, overrides, track, self._display, self._group, resources)
             super().__init__(run.config, run.host, self._group, run.log)
             resources.push(self._resources)
@@ -75,7 +80,10 @@ class Session(WorkerSession):
             self._prompting = record.prompting
             self._group.wait()  # all have read the record before the first worker changes it
             writes = self._group.leads and not self._was_finished
-            self._departures = Departures(self.folder, record.departures, self.state.step, writes)
+            done = read_summary(self.folder)["total_steps"] if self._was_finished else self.state.step
+            self._departures = Departures(self.folder, record.departures, done, writes)
+            if loss is not None and not change_loss:
+                self._departures.check_loss(self._pin_of(loss), done + 1)
             self._run_resources = resources.pop_all()
         self._is_open = True
         weakref.finalize(self, self._run_resources.close)  # so that one that is dropped frees its folder
@@ -113,6 +121,11 @@ class Session(WorkerSession):
     def steps(self) -> Iterator[Step]:
         """Yields the job's steps from the newest checkpoint on, until they or train.patience run out."""
         self._require_open()
+        if self._was_finished:
+            self._display.warn(
+                f"{self.folder.path} is finished, so this loop trains nothing, and its model is the earlier one. "
+                "To train with another loss or other examples, set another output."
+            )
         return super().steps()
 
     def forward_backward(
@@ -132,11 +145,10 @@ class Session(WorkerSession):
         own = examples if examples is not None or isinstance(step, Step) else step
         if own is not None or not isinstance(step, Step):
             number = step.number if isinstance(step, Step) else self.state.step + 1
-            step = own_step(() if own is None else own, number, self.planned, self._group)
+            step = own_step(() if own is None else own, number, self.planned, self._prompting, self._group)
         loss = self._loss if loss is None else loss
         objective = self._objective_of(loss)
-        pin = None if loss is None else function_pin(loss)
-        [pin] = self._group.gather([pin] if self._group.leads else [])
+        pin = None if loss is None else self._pin_of(loss)
         if not self._may_change_loss:
             self._departures.check_loss(pin, step.number)
         accumulates = self._loop.has_gradient
@@ -182,7 +194,8 @@ class Session(WorkerSession):
         """Returns the model's answer to each prompt, which is a string or a list of messages.
 
         A string is put to the model as `truetune generate` would. At temperature 0 the answers are greedy. Above it,
-        the draws follow from `seed`, the job's seed, the step and the prompt's place in the list.
+        the draws follow from `seed`, the job's seed, the step and the prompt's place in the list. The same
+        call gives other answers when it is repeated.
         """
         self._require_weights()
         if isinstance(prompts, str | Mapping):
@@ -190,6 +203,9 @@ class Session(WorkerSession):
         if not (isinstance(max_new_tokens, int) and max_new_tokens >= 1):
             raise InputError(f"max_new_tokens is {quote(max_new_tokens)}. Make it a whole number from 1.")
         info, asked = self.planned.info, []
+        prompts = list(prompts)
+        call = self.state.step, key(prompts, seed, temperature)
+        self._sampled[call] += 1
         for position, prompt in enumerate(prompts):
             tokens = prompt_as_trained(prompt, info.tokenizer, self._prompting, f"prompts[{position}]")
             room = min(max_new_tokens, info.context - len(tokens)) if info.context else max_new_tokens
@@ -198,7 +214,9 @@ class Session(WorkerSession):
                     f"prompts[{position}]: is {len(tokens):,} tokens, and the model was made for {info.context:,}. "
                     "Shorten it."
                 )
-            draws = key("sample", self.trainer.settings.seed, "session", seed, self.state.step, position)
+            draws = key(
+                "sample", self.trainer.settings.seed, "session", seed, self.state.step, self._sampled[call], position
+            )
             asked.append(Prompt(tokens, room, draws))
         if not asked:
             return []
@@ -227,7 +245,7 @@ class Session(WorkerSession):
         self._require_open()
         if not (self._was_finished or self.state.step):
             raise InputError("finish: no step has been taken, so there is no model. To leave the run, call close().")
-        with self._closed_after():
+        with self._closed_after(), self._progress_bars():
             if not self._was_finished:
                 if not self.is_done:
                     self._departures.note(Departure(what="end", step=self.state.step))
@@ -251,8 +269,13 @@ class Session(WorkerSession):
             return None
         if not self._method.takes_own_loss:
             raise InputError(f"loss: the job's {self.planned.job.objective_key} section chooses the loss. Keep one.")
-        function = LossFunction(loss, f"loss: {getattr(loss, '__name__', type(loss).__name__)}")
+        function = _loss_function(loss)
         return with_router_loss(OwnLoss(None, self.trainer.model, self.trainer.forward, function=function))
+
+    def _pin_of(self, loss: Loss) -> str:
+        """Returns the first worker's pin of the function, which may read a number such as the worker's rank."""
+        [pin] = self._group.gather([function_pin(loss)] if self._group.leads else [])
+        return pin
 
     def _require_open(self) -> None:
         if not self._is_open:
@@ -275,6 +298,11 @@ class Session(WorkerSession):
                 f"{self.folder.path}: the checkpoint of its kept step is gone or damaged. Use `truetune generate` "
                 "and `truetune eval`, which read the saved model."
             )
+
+
+def _loss_function(loss: Loss) -> LossFunction:
+    name = quote(loss) if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+    return LossFunction(loss, f"loss: {name}")
 
 
 def _number(name: str, value: Any) -> float:

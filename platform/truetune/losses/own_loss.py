@@ -28,7 +28,7 @@ class LossFunction:
     def __init__(self, function: Callable[..., Any], where: str) -> None:
         """`where` says how the user named the function, for messages."""
         if not callable(function):
-            raise InputError(f"{where} is a {type(function).__name__}. Make it a function of logprobs and metadata.")
+            raise InputError(f"{where} isn't a function. Pass the function itself, or name its file in {KEY}.")
         self._function, self._where = function, where
         parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
         named = {each.name: each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}

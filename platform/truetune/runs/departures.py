@@ -63,8 +63,8 @@ class Departures:
         was, now = (f"a function whose hash is {each[:12]}" if each else "the job's own" for each in (*used, pin))
         raise InputError(
             f"loss: until step {self._done} of {self._folder.path} it was {was}, and now it is {now}. "
-            "Pass the same loss, with the same constants, to carry on with that run. To change it on purpose, open "
-            "the Session with change_loss=True."
+            "Pass the same loss, with the same constants, to carry on with that run. For a new run, set another "
+            "output. To change the loss in mid-run, open the Session with change_loss=True."
         )
 
     def _losses_before(self, step: int) -> set[str | None]:

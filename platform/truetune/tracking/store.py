@@ -41,6 +41,17 @@ ENVIRONMENT = {
 }
 
 
+@contextmanager
+def environment_restored() -> Iterator[None]:
+    """Takes our settings of MLflow's client back after the block, for a program that uses MLflow itself."""
+    unset = [name for name in ENVIRONMENT if name not in os.environ]
+    try:
+        yield
+    finally:
+        for name in unset:
+            os.environ.pop(name, None)
+
+
 def resolve_uri(configured: str | None, key: str = "mlflow.tracking_uri") -> str:
     """Returns the configured, the environment's or the default tracking URI, with a SQLite path made absolute."""
     uri = configured or os.environ.get("MLFLOW_TRACKING_URI") or LOCAL_STORE

@@ -67,7 +67,8 @@ def test_a_huge_row_is_rejected_with_its_true_length_and_never_tokenised_whole(m
 def test_the_time_left_leaves_out_the_first_step_and_waits_for_a_few(capsys):
     with RunDisplay() as screen:
         sizes = {"total_parameters": 5, "trainable_parameters": 5, "tokens_per_step": 1, "on_policy": False}
-        screen.show(Event(0, "", "config", sizes | {"examples": 1, "total_steps": 10, "task_metrics": []}))
+        metrics = {"headline": "loss", "task_metrics": []}
+        screen.show(Event(0, "", "config", sizes | {"examples": 1, "total_steps": 10} | metrics))
         for step, seconds in enumerate([300, 2, 9, 2], 1):
             screen.show(
                 Event(0, "", "training_step", {"step": step, "time_ms": seconds * 1000, "loss": 1, "tokens_per_sec": 1})

@@ -49,7 +49,8 @@ def start(folder, device, **settings):
     if config.top_k:
         teacher, _ = load_teacher(replace(config, shard=False), device, print)
         entries = teacher.encode_top_k(examples, core.DISTILL.temperature, config.top_k)
-        examples = [replace(each, teacher_logprobs=entry) for each, entry in zip(examples, entries, strict=True)]
+        inputs = [{"teacher_top_k": entry} for entry in entries]
+        examples = [replace(each, loss_inputs=ours) for each, ours in zip(examples, inputs, strict=True)]
     trainer, environment = build_trainer(config, device, {}, print, Group.world())
     return trainer, environment, core.steps_of(examples, BATCH_SIZE, packs=2)
 

@@ -46,8 +46,9 @@ def second_step(
     )
     if "top_k" in settings:
         for examples in (pack.examples for pack in steps[0].packs):
-            entries = [TOP_K.encode(each, np.zeros(len(each.targets), TOP_K.record)) for each in examples]
-            examples[:] = [replace(each, teacher_logprobs=entry) for each, entry in zip(examples, entries, strict=True)]
+            for at, each in enumerate(examples):
+                entry = TOP_K.encode(each, np.zeros(len(each.targets), TOP_K.record))
+                examples[at] = replace(each, loss_inputs={"teacher_top_k": entry})
     config = core.config(folder, steps, teacher=folder if teacher else None, **settings)
     with simulated_gpu(gpu, workers, on_launch) as counts:
         trainer = make(config, choose_device(True, precision)[0])

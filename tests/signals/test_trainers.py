@@ -191,7 +191,7 @@ def test_our_own_events_are_read_as_they_were_written(tmp_path):
     log = EventLog(locate(str(tmp_path)), "worker-0")
     log.write("trainer", "training_step", step=1, loss=0.0, reward=0.5, token_accuracy=0.25)
     log.write("model", "inference", step=1, answers=answers)
-    log.measured({"step": 1, "val_loss": -0.75, "val_rewards/short": 0.75}, is_validation=False)
+    log.measured({"step": 1, "val_reward": 0.75, "val_rewards/short": 0.75}, is_validation=False)
     log.write("trainer", "training_step", step=2, loss=math.nan)
     log.close()
     (tmp_path / "worker-0.log").write_text("step 7 loss 9.5\n")

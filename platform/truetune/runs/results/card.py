@@ -137,6 +137,9 @@ def _results(record: RunRecord, summary: dict[str, Any]) -> Iterator[str]:
     else:
         yield f"On {examples} that it was trained on. No rows were held out, so new ones may go worse."
     metrics = list((summary.get("eval") or {"metrics": {}})["metrics"])
+    chosen_by = record.job.train.best_by.removeprefix("val_")
+    if chosen_by in final and chosen_by not in ("loss", "accuracy", *metrics):
+        metrics.append(chosen_by)
     columns = [method.headline, "token accuracy", *map(code, metrics)]
     yield from ["", f"| | {' | '.join(columns)} |", f"| {' | '.join('---' for _ in ['', *columns])} |"]
     for name, key in {"Before": "initial_val", "After": "final_val", "As `model/` is saved": "shipped_val"}.items():

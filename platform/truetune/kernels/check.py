@@ -13,6 +13,7 @@ from torch import Tensor
 from truetune.errors import first_line
 from truetune.kernels.key_values import KeyValues
 from truetune.kernels.logits import IDENTITY, LogitTransform
+from truetune.kernels.prepared import LowRank
 from truetune.kernels.table import TORCH_KERNELS, Kernels
 
 WIDTH = 9008  # of the test inputs: more than two of Triton's blocks
@@ -110,10 +111,68 @@ def _decode_linear(kernels: Kernels, values: Tensor) -> Tensor:
     return x @ weight.T + bias + 0.5 * x @ a.T @ b.T if found is None else found
 
 
+def _whole_numbers(values: Tensor, *shapes: tuple[int, int]) -> list[Tensor]:
+    """Returns a matrix of each shape, of -1, 0 and 1. Their products are exact in any order, and in bf16 too."""
+    pool = values.flatten().repeat(2).round().clamp(-1, 1)
+    return [pool[7 * n :][: rows * columns].view(rows, columns) for n, (rows, columns) in enumerate(shapes)]
+
+
+def _prepare(kernels: Kernels, values: Tensor) -> Tensor:
+    """Multiplies few rows and many by a prepared weight, both ways round, with a bias and LoRA."""
+    x, weight, bias, low, up = _whole_numbers(values, (61, 602), (70, 602), (1, 70), (61, 5), (5, 70))
+    odd = weight[:69]
+    results = []
+    for matrix, lasts in ((weight, True), (weight, False), (odd, True)):  # fp32 packs an odd side in another format
+        prepared = kernels.prepare(matrix, lasts, TORCH_KERNELS.products)
+        columns = len(matrix)
+        for rows in (7, 61):
+            lora = LowRank(low[:rows], up[:, :columns])
+            results.append(prepared.times(prepared.operand(x[:rows]), bias[0, :columns], lora))
+            back = prepared.transposed
+            results.append(back.times(back.operand(x[:rows, :columns]), onto=x[:rows].clone()))
+    return torch.cat([each.flatten() for each in results])
+
+
+def _linear(kernels: Kernels, values: Tensor) -> Tensor:
+    """Runs the kernel as a layer's forward pass, its input's gradient and its weight's gradient do."""
+    x, weight, bias, grad = _whole_numbers(values, (61, 90), (70, 90), (1, 70), (61, 70))
+    products = kernels.linear(x, weight, bias[0]), kernels.linear(grad, weight.T), kernels.linear(grad.T, x.T)
+    return torch.cat([each.flatten() for each in products])
+
+
+def _lora_matmul(kernels: Kernels, values: Tensor) -> Tensor:
+    grad, b, low = _whole_numbers(values, (61, 70), (70, 5), (61, 5))
+    matmul = kernels.lora_matmul
+    products = matmul(grad, b), matmul(grad.T, low), matmul(low, b.T, onto=grad.clone())
+    return torch.cat([each.flatten() for each in products])
+
+
+def _lora_down(kernels: Kernels, values: Tensor) -> Tensor:
+    x, a, mask = _whole_numbers(values, (61, 602), (19, 602), (61, 602))
+    return torch.cat([kernels.lora_down(x, keep, a, 2.0) for keep in (None, mask.abs().byte())])
+
+
+def _lora_backward(kernels: Kernels, values: Tensor) -> Tensor:
+    x, a, mask, grad_low = _whole_numbers(values, (61, 202), (19, 202), (61, 202), (61, 19))
+    grad_x = x.clone()
+    grads = [
+        kernels.lora_backward(x, keep, a, grad_low, onto) for keep, onto in ((None, None), (mask.abs().byte(), grad_x))
+    ]
+    return torch.cat([*grads, grad_x])
+
+
 # By a kernel's name: a function that runs the kernel on random values[4, WIDTH], and the relative error allowed.
 Trials = dict[str, tuple[Callable[[Kernels, Tensor], Tensor], float]]
-# The sampler's kernels, which only a CPU has its own versions of.
-SAMPLERS_TRIALS: Trials = {"decode": (_decode, 1e-2), "decode_linear": (_decode_linear, 1e-2)}
+# The matmuls and the sampler's kernels, which only a CPU has its own versions of.
+CPU_TRIALS: Trials = {
+    "prepare": (_prepare, 0),
+    "linear": (_linear, 0),
+    "lora_matmul": (_lora_matmul, 0),
+    "lora_down": (_lora_down, 0),
+    "lora_backward": (_lora_backward, 0),
+    "decode": (_decode, 1e-2),
+    "decode_linear": (_decode_linear, 1e-2),
+}
 TRIALS: Trials = {
     "cross_entropy": (_cross_entropy, 1e-2),
     "add_fixed_point": (_add_fixed_point, 0),

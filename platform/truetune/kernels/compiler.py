@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import cached_assets_path
 from torch import Tensor
 
@@ -20,9 +21,15 @@ from truetune.errors import first_line
 from truetune.storage import usage
 from truetune.storage.local import LocalPath
 
-SOURCES = [Path(__file__).with_name("c") / f"{name}.c" for name in ("matmul", "few_rows", "rows", "attention")]
+SOURCES = [
+    Path(__file__).with_name("c") / f"{name}.c"
+    for name in ("matmul", "packed", "few_rows", "rows", "lora", "attention")
+]
 FLAGS = "-O3 -march=native -ffp-contract=fast -fno-math-errno -fno-trapping-math -fopenmp-simd -fPIC -shared".split()
-_FOR_C: dict[type, Any] = {int: ctypes.c_long, bool: ctypes.c_long, float: ctypes.c_double}
+# A function that C exports, with its result's type, its name and its parameters.
+PROTOTYPE = re.compile(r"^(void|long) (\w+)\(([^)]*)\)", re.MULTILINE)
+NUMBERS: dict[str, Any] = {"void": None, "long": ctypes.c_long, "double": ctypes.c_double}
+ELEMENTS = {"float": torch.float32, "long": torch.int64, "int": torch.int32, "char": torch.uint8, "void": None}
 
 
 class NotCompiled(Exception):
@@ -33,7 +40,7 @@ class NotCompiled(Exception):
 class Library:
     """The compiled C kernels, loaded into this process."""
 
-    functions: ctypes.CDLL
+    functions: dict[str, Any]  # by name
     compiler: str  # the compiler's version, which a run records because the trained weights depend on it
 
 
@@ -67,7 +74,7 @@ def _compiled(*flags: str) -> Library:
             with tempfile.TemporaryDirectory() as scratch:
                 _run([*command, "-lm", "-o", f"{scratch}/kernels.so"], source)
                 LocalPath(file).write_atomically(Path(scratch, "kernels.so").read_bytes(), shared=True)
-        functions = ctypes.CDLL(str(file))
+        functions = _declared(ctypes.CDLL(str(file)), source)
         # Mark the file as in use only now: loading closes the file, which would release the lock that marks it.
         usage.use(LocalPath(file))
         return Library(functions, "".join(re.findall(r'__VERSION__ "(.*)"', macros)) or compiler)
@@ -79,15 +86,42 @@ def _compiled(*flags: str) -> Library:
 def call(function: str, *arguments: Tensor | float | None) -> int:
     """Calls a C function of the library by name, and returns its integer result, if it has one.
 
-    A tensor is passed as its address, None as a null pointer, an int as a long and a float as a double. Nothing checks
-    shapes or dtypes here, so the caller must.
+    A tensor is passed as its address, and None as a null pointer. The number of arguments, their types and the
+    tensors' dtypes are checked against the C code's own signature. Shapes and strides are the caller's to check.
     """
-    converted = [_FOR_C.get(type(each), _address)(each) for each in arguments]
-    return getattr(library().functions, function)(*converted)
+    declared = library().functions[function]
+    if len(arguments) != len(declared.argtypes):  # ctypes would let extra ones pass
+        raise TypeError(f"{function} takes {len(declared.argtypes)} arguments, and got {len(arguments)}")
+    return declared(*arguments)
 
 
-def _address(tensor: Tensor | None) -> ctypes.c_void_p:
-    return ctypes.c_void_p(None if tensor is None else tensor.data_ptr())
+class _Pointer:
+    """The type of a pointer among a function's `argtypes`. It takes a tensor on the CPU, or None."""
+
+    def __init__(self, dtype: torch.dtype | None) -> None:
+        self._dtype = dtype  # None for a `void *`
+
+    def from_param(self, tensor: Tensor | None) -> ctypes.c_void_p | None:
+        if tensor is None:
+            return None
+        if not tensor.is_cpu or self._dtype not in (None, tensor.dtype):
+            raise TypeError(f"it takes {self._dtype} on the CPU, and got {tensor.dtype} on {tensor.device}")
+        return ctypes.c_void_p(tensor.data_ptr())
+
+
+def _declared(loaded: ctypes.CDLL, source: str) -> dict[str, Any]:
+    """Returns the library's functions, each with the signature that it has in the source."""
+    functions = {}
+    for result, name, parameters in PROTOTYPE.findall(source):
+        kinds: list[Any] = []
+        for parameter in parameters.split(","):
+            if "*" in parameter:
+                kinds.append(_Pointer(ELEMENTS[parameter.partition("*")[0].split()[-1]]))
+            else:
+                kinds.append(NUMBERS[parameter.split()[0]])
+        functions[name] = function = getattr(loaded, name)
+        function.restype, function.argtypes = NUMBERS[result], kinds
+    return functions
 
 
 def _run(command: list[str], source: str) -> str:

@@ -11,6 +11,7 @@ from truetune.kernels import torch_ops
 from truetune.kernels.compiler import call
 from truetune.kernels.key_values import KeyValues
 from truetune.kernels.logits import IDENTITY, LogitTransform
+from truetune.kernels.memory import large_empty
 from truetune.kernels.packed_batch import PackedBatch
 
 
@@ -187,6 +188,12 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
+def torch_bf16_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Returns `x @ weight.T + bias` in fp32, from torch's product of the two matrices in bf16."""
+    out = torch.nn.functional.linear(x.to(torch.bfloat16), weight.to(torch.bfloat16)).float()
+    return out if bias is None else out.add_(bias)
+
+
 def native_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Returns `x @ weight.T + bias`, computed by our C matmul unless `x` is transposed."""
     if x.stride(1) != 1:  # `x` is transposed when a weight's gradient is computed, and MKL is faster at that
@@ -198,7 +205,7 @@ def matmul(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
     """Returns `a @ b` for fp32 matrices of any strides, in C. If `onto` is given, adds the product to it in place."""
     rows, depth = a.shape
     columns = b.shape[1]
-    out = a.new_empty(rows, columns) if onto is None else onto
+    out = large_empty(rows, columns) if onto is None else onto
     assert a.dtype == b.dtype == out.dtype == torch.float32 and len(b) == depth
     assert out.shape == (rows, columns) and out.is_contiguous()
     if not depth:  # an expert that got no token
@@ -207,6 +214,29 @@ def matmul(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
         "matmul", rows, columns, depth, a, a.stride(0), a.stride(1), b, b.stride(0), b.stride(1), out, onto is not None
     )
     return out
+
+
+def lora_down(x: Tensor, keep: Tensor | None, a: Tensor, scale: float) -> Tensor:
+    """Runs `torch_ops.lora_down` in C, with no masked copy of `x`."""
+    (rows, depth), rank = x.shape, len(a)
+    assert a.shape == (rank, depth) and (keep is None or (keep.shape == x.shape and keep.is_contiguous()))
+    low = x.new_empty(rows, rank)
+    scratch = x.new_empty(depth * (rank + -rank % 16))
+    call("lora_down", rows, depth, rank, x.contiguous(), keep, a.contiguous(), scale, low, scratch)
+    return low
+
+
+def lora_backward(x: Tensor, keep: Tensor | None, a: Tensor, grad_low: Tensor, grad_x: Tensor | None) -> Tensor:
+    """Runs `torch_ops.lora_backward` in C, in one sweep over `x`."""
+    (rows, depth), rank = x.shape, len(a)
+    assert a.shape == (rank, depth) and grad_low.shape == (rows, rank)
+    assert all(each is None or (each.shape == x.shape and each.is_contiguous()) for each in (keep, grad_x))
+    assert grad_x is None or keep is not None
+    grad_a = x.new_zeros(depth, rank)
+    scratch = x.new_empty((rows + depth + 16) * (rank + -rank % 16))
+    x, a, grad_low = x.contiguous(), a.contiguous(), grad_low.contiguous()
+    call("lora_backward", rows, depth, rank, x, keep, a, grad_low, grad_a, grad_x, scratch)
+    return grad_a.T
 
 
 def decode_linear(

@@ -143,6 +143,26 @@ def lora_matmul(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
     return a @ b if onto is None else onto.addmm_(a, b)
 
 
+def lora_down(x: Tensor, keep: Tensor | None, a: Tensor, scale: float) -> Tensor:
+    """Returns LoRA's low-rank product, `scale * (x[T, I] * keep) @ a[R, I].T`. `keep` is dropout's mask, if any."""
+    return ((x if keep is None else x * keep) @ a.T).mul_(scale)
+
+
+def lora_backward(x: Tensor, keep: Tensor | None, a: Tensor, grad_low: Tensor, grad_x: Tensor | None) -> Tensor:
+    """Returns the gradient of `a` in `(x * keep) @ a.T`, from that product's `grad_low`.
+
+    Given a mask and `grad_x`, it also adds the gradient of `x` to that. With no mask, the base's matmul adds it.
+    """
+    if keep is None:
+        return (x.T @ grad_low).T
+    if keep.device.type == "cpu":  # convert it once, or each use below would
+        keep = keep.to(x.dtype)
+    grad_a = ((x * keep).T @ grad_low).T
+    if grad_x is not None:
+        grad_x.addcmul_(grad_low @ a, keep)
+    return grad_a
+
+
 def cross_entropy(
     outputs: Tensor,
     targets: Tensor,

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from truetune.errors import InputError
-from truetune.kernels.check import SAMPLERS_TRIALS, failing_kernels
+from truetune.kernels.check import CPU_TRIALS, failing_kernels
 from truetune.kernels.compiler import NotCompiled, use_threads
-from truetune.kernels.table import TORCH_KERNELS, Kernels, cpu_kernels, cuda_kernels, processor
+from truetune.kernels.memory import keep_freed_memory
+from truetune.kernels.table import TORCH_KERNELS, Kernels, cpu_kernels, cuda_kernels, has_bf16, processor
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 NO_KERNELS = {"compiler": "none"}  # pass it as `recorded` to `choose_device`, to skip the compiled kernels
@@ -21,12 +22,23 @@ class Device:
     """A torch device, together with the precision and the kernels to compute with on it."""
 
     torch_device: torch.device
-    precision: str = "fp32"
+    precision: str = "fp32"  # of the activations, which on a CPU are always fp32
     kernels: Kernels = TORCH_KERNELS
 
     @property
     def dtype(self) -> torch.dtype:
         return DTYPES[self.precision]
+
+    @property
+    def matmul_precision(self) -> str:
+        """The precision that the inputs of the large matmuls have, which is what train.precision names."""
+        return "bf16" if self.kernels.rounds_to_bf16 else self.precision
+
+    def for_eager_model(self) -> "Device":
+        """Returns the device as the model's own layers use it: on a CPU, they compute in fp32."""
+        if not self.kernels.rounds_to_bf16:
+            return self
+        return replace(self, kernels=replace(self.kernels, prepare=TORCH_KERNELS.prepare, matmul="torch"))
 
     @property
     def name(self) -> str:
@@ -41,7 +53,7 @@ class Device:
         return {
             "type": self.torch_device.type,
             "name": self.name,
-            "precision": self.precision,
+            "precision": self.matmul_precision,
             "matmul": self.kernels.matmul,
             "compiler": self.kernels.compiler,
             "fallbacks": " ".join(self.kernels.fallbacks),
@@ -82,58 +94,56 @@ def choose_device(
     if use_gpu and torch.cuda.is_available():
         # A run that began on a CPU with no C compiler can still use a GPU's compiled kernels.
         compiled = compiled or recorded.get("type") == "cpu"
-        device = _cuda_device(precision.removesuffix("-cpu"), compiled).without(fallbacks)
+        device = _cuda_device(precision, compiled).without(fallbacks)
         failing = failing_kernels(device.kernels, device.torch_device, device.dtype) if compiled else {}
         return device.without(failing), [fallback_warning(kernel, reason) for kernel, reason in failing.items()]
     if use_gpu and not torch.backends.mps.is_available():
         raise InputError(
             "cluster.gpus_per_worker is 1, but torch finds no GPU. Install a CUDA build of torch, or set it to 0."
         )
-    if precision == "bf16-cpu" and not use_gpu:
-        if obstacle := cpu_bf16_obstacle():
-            raise InputError(obstacle)
-        return Device(torch.device("cpu"), "bf16", cpu_kernels(False, "torch")), []  # the C kernels are fp32 only
-    warnings = []
-    if precision not in ("auto", "fp32"):
-        warning = f"train.precision is {precision}, which needs CUDA. Training in fp32."
-        if precision == "bf16" and not use_gpu and not cpu_bf16_obstacle():
-            warning += " This processor has bf16: set it to bf16-cpu."
-        warnings.append(warning)
     if use_gpu:
+        warnings = [] if precision in ("auto", "fp32") else [f"train.precision is {precision}. MPS trains in fp32."]
         return Device(torch.device("mps")), warnings
+    keep_freed_memory()
+    bf16, warnings = _uses_bf16_on_cpu(precision, recorded)
     try:
         if compiled:
             use_threads(threads)
-        kernels = cpu_kernels(compiled, recorded.get("matmul"))
+        kernels = cpu_kernels(compiled, recorded.get("matmul"), bf16)
     except NotCompiled as error:
-        kernels = cpu_kernels(False, recorded.get("matmul"))
+        kernels = cpu_kernels(False, recorded.get("matmul"), bf16)
         warnings.append(
             f"Training is slower without its C kernels, which didn't compile ({error}). Install gcc, or set CC."
         )
     device = Device(torch.device("cpu"), kernels=kernels).without(fallbacks)
-    failing = failing_kernels(device.kernels, device.torch_device, torch.float32, SAMPLERS_TRIALS)
+    failing = failing_kernels(device.kernels, device.torch_device, torch.float32, CPU_TRIALS)
     warnings += [fallback_warning(kernel, reason) for kernel, reason in failing.items()]
     return device.without(failing), warnings
 
 
-def cpu_bf16_obstacle() -> str | None:
-    """Returns an error message if this processor has no bf16 instructions, and otherwise None."""
-    capabilities = torch.cpu.get_capabilities()
-    if capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"):
-        return None
-    return (
-        f"train.precision is bf16-cpu, but this processor ({processor()}) has neither AVX-512 BF16 nor AMX, "
-        "so bf16 would be several times slower than fp32. Set it to fp32."
-    )
+def _uses_bf16_on_cpu(precision: str, recorded: Mapping[str, Any]) -> tuple[bool, list[str]]:
+    """Returns whether the matmuls are to be in bf16, and a warning if the job asks for what it doesn't get.
+
+    A run that began on a CPU keeps the precision that it began with, on any processor.
+    """
+    if precision == "fp16":
+        return False, ["train.precision is fp16, which needs CUDA. Training in fp32."]
+    if precision == "fp32":
+        return False, []
+    if recorded.get("type") == "cpu":
+        return recorded.get("precision") == "bf16", []
+    if precision == "bf16" and not has_bf16():
+        return False, [f"train.precision is bf16, which this processor ({processor()}) lacks. Training in fp32."]
+    return has_bf16(), []
 
 
 def _cuda_device(precision: str, compiled: bool) -> Device:
     """Returns the current CUDA GPU. The precision "auto" becomes bf16 if the GPU has it, and otherwise fp32."""
-    has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    if precision == "bf16" and not has_bf16:
+    is_supported = torch.cuda.is_bf16_supported(including_emulation=False)
+    if precision == "bf16" and not is_supported:
         raise InputError(f"train.precision is bf16, which {torch.cuda.get_device_name()} lacks. Use fp16 or fp32.")
     if precision == "auto":
-        precision = "bf16" if has_bf16 else "fp32"
+        precision = "bf16" if is_supported else "fp32"
     kernels = cuda_kernels(compiled, has_flash=torch.cuda.get_device_capability() >= (8, 0))
     return Device(torch.device("cuda", torch.cuda.current_device()), precision, kernels)
 

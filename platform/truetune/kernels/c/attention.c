@@ -1,4 +1,4 @@
-/* Causal attention: forward, backward, and for the sampler. Uses the definitions of matmul.c and rows.c.
+/* Causal attention: forward, backward, and for the sampler. Uses the definitions of the files before it.
 
    `attend` and `attend_backward` handle one example, whose `length` tokens lie at `indices` among a micro-batch's T.
    The first `shared` tokens also belong to an earlier example, which computed their outputs. The rest are contiguous.
@@ -6,14 +6,17 @@
    Queries and outputs are [T][heads][width], and keys and values [T][groups][width].
    `totals`, [T][heads], holds the log of each softmax's denominator. */
 
-#define QUERIES 24 /* how many queries are handled at a time */
+/* A block of queries meets a block of keys at a time, so that the scores stay in the cache at any length. */
+#define MOST_QUERIES 96
+#define KEYS 192
 
-/* Rounds `count` up to a multiple of PANEL. */
-INLINE long padded(long count) { return (count + PANEL - 1) / PANEL * PANEL; }
+/* Returns the size of a block of queries. Large blocks read the keys less often, and small ones waste less of the
+   scores that the causal mask hides. */
+INLINE long queries_at_once(long length) { return length < 768 ? 24 : MOST_QUERIES; }
 
 /* Returns how many floats of scratch `attend` and `attend_backward` need for each group of heads. */
 long attention_scratch(long length, long width) {
-    return 6 * padded(length) * padded(width) + 2 * QUERIES * padded(length) + QUERIES * padded(width);
+    return 6 * padded(length) * padded(width) + 2 * MOST_QUERIES * KEYS + 4 * MOST_QUERIES * padded(width);
 }
 
 /* Returns a group's part of the scratch. With one thread, all groups reuse the first part, which stays in the cache. */
@@ -43,15 +46,41 @@ void attend(long length, long shared, const long *indices, long heads, long grou
         lay_out(width, length, rows, 1, width, keys);
         collect(length, indices, value + g * width, groups * width, width, rows);
         lay_out(length, width, rows, width, 1, values);
+        float *own = scores + MOST_QUERIES * KEYS, *sums = own + MOST_QUERIES * width, factor = scale;
         for (long h = g * (heads / groups); h < (g + 1) * (heads / groups); h++)
-            for (long t = shared; t < length; t += QUERIES) {
-                long count = least(QUERIES, length - t), seen = t + count, at = indices[t] * stride + h * width;
-                multiply(count, padded(seen), width, query + at, stride, 1, keys, width, scores, span, 0);
-                for (long i = 0; i < count; i++) {
-                    totals[(indices[t] + i) * heads + h] = softmax(t + i + 1, scores + i * span, scale);
-                    memset(scores + i * span + t + i + 1, 0, 4 * (count - i - 1));
+            for (long t = shared; t < length; t += queries_at_once(length)) {
+                long count = least(queries_at_once(length), length - t), at = indices[t] * stride + h * width;
+                /* Each query's largest score so far, and its softmax's denominator relative to that score. */
+                float tops[MOST_QUERIES], masses[MOST_QUERIES];
+                for (long i = 0; i < count; i++) memcpy(own + i * width, query + at + i * stride, 4 * width);
+                for (long k = 0; k < t + count; k += KEYS) {
+                    long seen = least(KEYS, t + count - k), first = k > t ? k - t : 0; /* earlier queries see none */
+                    multiply(count - first, padded(seen), width, own + first * width, width, 1, keys + k * width, width,
+                             scores + first * KEYS, KEYS, 0);
+                    for (long i = first; i < count; i++) {
+                        float *restrict row = scores + i * KEYS;
+                        long visible = least(seen, t + i + 1 - k);
+                        for (long j = visible; j < padded(visible); j++) row[j] = row[0];
+                        float top = largest(padded(visible), row);
+                        if (k && tops[i] >= top) top = tops[i];
+                        else if (k) {
+                            float shrink = exponential((tops[i] - top) * factor);
+                            masses[i] *= shrink;
+                            for (long l = 0; l < width; l++) sums[i * width + l] *= shrink;
+                        }
+                        SIMD for (long j = 0; j < padded(visible); j++) row[j] = exponential((row[j] - top) * factor);
+                        for (long j = visible; j < padded(seen); j++) row[j] = 0;
+                        masses[i] = (k ? masses[i] : 0) + sum(padded(visible), row);
+                        tops[i] = top;
+                    }
+                    multiply(count - first, width, seen, scores + first * KEYS, KEYS, 1, values + k * PANEL, length,
+                             sums + first * width, width, k > 0);
                 }
-                multiply(count, width, seen, scores, span, 1, values, length, out + at, stride, 0);
+                for (long i = 0; i < count; i++) {
+                    float weight = 1 / masses[i];
+                    for (long l = 0; l < width; l++) out[at + i * stride + l] = sums[i * width + l] * weight;
+                    totals[(indices[t] + i) * heads + h] = tops[i] * factor + logf(masses[i]);
+                }
             }
     }
 }
@@ -64,7 +93,10 @@ void attend_backward(long length, long shared, const long *indices, long heads, 
     PARALLEL for (long g = 0; g < groups; g++) {
         float *rows = own_scratch(scratch, g, length, width), *keys = rows + size, *key_rows = keys + size;
         float *values = key_rows + size, *key_sums = values + size, *value_sums = key_sums + size, factor = scale;
-        float *weights = value_sums + size, *slopes = weights + QUERIES * span, *block = slopes + QUERIES * span;
+        float *weights = value_sums + size, *slopes = weights + MOST_QUERIES * KEYS;
+        long block = MOST_QUERIES * padded(width);
+        float *queries = slopes + MOST_QUERIES * KEYS, *grads = queries + block;
+        float *query_panels = grads + block, *grad_panels = query_panels + block;
         collect(length, indices, key + g * width, groups * width, width, rows);
         lay_out(width, length, rows, 1, width, keys);
         lay_out(length, width, rows, width, 1, key_rows);
@@ -72,26 +104,40 @@ void attend_backward(long length, long shared, const long *indices, long heads, 
         lay_out(width, length, rows, 1, width, values);
         memset(key_sums, 0, 2 * 4 * size);
         for (long h = g * (heads / groups); h < (g + 1) * (heads / groups); h++)
-            for (long t = shared; t < length; t += QUERIES) {
-                long count = least(QUERIES, length - t), seen = t + count, at = indices[t] * stride + h * width;
-                multiply(count, padded(seen), width, query + at, stride, 1, keys, width, weights, span, 0);
-                multiply(count, padded(seen), width, grad + at, stride, 1, values, width, slopes, span, 0);
+            for (long t = shared; t < length; t += queries_at_once(length)) {
+                long count = least(queries_at_once(length), length - t), at = indices[t] * stride + h * width;
+                float means[MOST_QUERIES];
                 for (long i = 0; i < count; i++) {
-                    float *restrict weight = weights + i * span, *restrict slope = slopes + i * span;
-                    float total = totals[(indices[t] + i) * heads + h];
-                    float mean = dot(width, grad + at + i * stride, out + at + i * stride);
-                    for (long j = 0; j < padded(t + i + 1); j++) {
-                        weight[j] = exponential(weight[j] * factor - total);
-                        slope[j] = weight[j] * (slope[j] - mean) * factor;
-                    }
-                    memset(weight + t + i + 1, 0, 4 * (count - i - 1));
-                    memset(slope + t + i + 1, 0, 4 * (count - i - 1));
+                    memcpy(queries + i * width, query + at + i * stride, 4 * width);
+                    memcpy(grads + i * width, grad + at + i * stride, 4 * width);
+                    means[i] = dot(width, grads + i * width, out + at + i * stride);
                 }
-                multiply(count, width, seen, slopes, span, 1, key_rows, length, grad_query + at, stride, 0);
-                lay_out(count, width, query + at, stride, 1, block);
-                multiply(seen, width, count, slopes, 1, span, block, count, key_sums, width, 1);
-                lay_out(count, width, grad + at, stride, 1, block);
-                multiply(seen, width, count, weights, 1, span, block, count, value_sums, width, 1);
+                lay_out(count, width, queries, width, 1, query_panels);
+                lay_out(count, width, grads, width, 1, grad_panels);
+                for (long k = 0; k < t + count; k += KEYS) {
+                    long seen = least(KEYS, t + count - k), first = k > t ? k - t : 0, some = count - first;
+                    multiply(some, padded(seen), width, queries + first * width, width, 1, keys + k * width, width,
+                             weights, KEYS, 0);
+                    multiply(some, padded(seen), width, grads + first * width, width, 1, values + k * width, width,
+                             slopes, KEYS, 0);
+                    for (long i = first; i < count; i++) {
+                        float *restrict weight = weights + (i - first) * KEYS;
+                        float *restrict slope = slopes + (i - first) * KEYS;
+                        float total = totals[(indices[t] + i) * heads + h], mean = means[i];
+                        long visible = least(seen, t + i + 1 - k);
+                        SIMD for (long j = 0; j < padded(visible); j++) {
+                            weight[j] = exponential(weight[j] * factor - total);
+                            slope[j] = weight[j] * (slope[j] - mean) * factor;
+                        }
+                        for (long j = visible; j < seen; j++) weight[j] = slope[j] = 0;
+                    }
+                    multiply(some, width, seen, slopes, KEYS, 1, key_rows + k * PANEL, length,
+                             grad_query + at + first * stride, stride, k > 0);
+                    multiply(seen, width, some, slopes, 1, KEYS, query_panels + first * PANEL, count,
+                             key_sums + k * width, width, 1);
+                    multiply(seen, width, some, weights, 1, KEYS, grad_panels + first * PANEL, count,
+                             value_sums + k * width, width, 1);
+                }
             }
         add_back(length, indices, key_sums, width, grad_key + g * width, groups * width);
         add_back(length, indices, value_sums, width, grad_value + g * width, groups * width);

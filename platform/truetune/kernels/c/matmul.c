@@ -11,7 +11,7 @@
 #endif
 
 /* LANES is the number of floats in a vector register. A full tile has TILE_ROWS rows and TILE_PANELS panels. */
-#ifdef __AVX512F__
+#if defined __AVX512F__ || defined AS_AVX512 /* with the second, a test runs those tiles on any processor */
 #define LANES 16
 #define TILE_ROWS 8
 #define TILE_PANELS 3
@@ -43,6 +43,12 @@ void use_threads(long count) { threads = count; }
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4)));
 
 INLINE long least(long a, long b) { return a < b ? a : b; }
+
+/* Returns the depth of the equal blocks that a sum is cut into. It is even, so that no pair of bf16 numbers is split. */
+INLINE long block_depth(long depth) {
+    long blocks = (depth + BLOCK_DEPTH - 1) / BLOCK_DEPTH;
+    return blocks ? (depth + 2 * blocks - 1) / (2 * blocks) * 2 : 2;
+}
 
 /* Transposes an 8 x 8 block: to[i][j] = from[j][i]. The row strides are `apart` in `from` and PANEL in `to`. */
 INLINE void transpose(const float *from, long apart, float *restrict to) {
@@ -134,6 +140,12 @@ TILE(four, 4, 1, a_row, a_column)
 TILE(three, 3, 1, a_row, a_column)
 TILE(one, 1, 1, a_row, a_column)
 
+/* Writes the first columns of edge[rows][PANEL], the tile of a last panel that isn't full, to c; or adds them to c. */
+INLINE void copy_edge(long rows, long columns, const float *edge, float *c, long c_row, int add) {
+    for (long i = 0; i < rows; i++)
+        for (long j = 0; j < columns; j++) c[i * c_row + j] = edge[i * PANEL + j] + (add ? c[i * c_row + j] : 0);
+}
+
 /* Multiplies a[rows][depth] by the first `depth` rows of the panels, tile by tile. Each panel has `panel_depth` rows.
    Writes the result to c or, with `add`, adds it to c. */
 static void multiply_fetching(long rows, long columns, long depth, const float *a, long a_row, long a_column,
@@ -153,9 +165,7 @@ static void multiply_fetching(long rows, long columns, long depth, const float *
         if (j < columns) {
             float edge[TILE_ROWS * PANEL];
             some(depth, a, a_row, a_column, panels + j * panel_depth, 0, edge, PANEL, 0, fetch);
-            for (int i = 0; i < height; i++)
-                for (long l = j; l < columns; l++)
-                    c[i * c_row + l] = edge[i * PANEL + l - j] + (add ? c[i * c_row + l] : 0);
+            copy_edge(height, columns - j, edge, c + j, c_row, add);
         }
         rows -= height;
         a += height * a_row;
@@ -170,7 +180,7 @@ static void multiply_fetching(long rows, long columns, long depth, const float *
 static void product(long rows, long columns, long depth, const float *a, long a_row, long a_column, const float *b,
                     long b_row, long b_column, float *c, long c_row, long add) {
     float panels[BLOCK_DEPTH * BLOCK_COLUMNS] __attribute__((aligned(64)));
-    long blocks = (depth + BLOCK_DEPTH - 1) / BLOCK_DEPTH, deepest = (depth + blocks - 1) / blocks;
+    long deepest = block_depth(depth);
     /* In a transposed a, each step along the depth touches a new cache line, which the next tile needs again.
        A shallow block keeps those lines in the cache. */
     if (a_column != 1) deepest = least(deepest, 64);

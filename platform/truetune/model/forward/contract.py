@@ -183,7 +183,7 @@ class EagerForward(Forward):
 
     def __init__(self, module: nn.Module, device: Device) -> None:
         self._module = module
-        self.device = device
+        self.device = device.for_eager_model()
 
     def __call__(
         self, examples: Sequence[Example], grad_scale: float | None = None, routers: bool = False

@@ -6,7 +6,7 @@ A norm or a rotary embedding is recognised by running it on test values, and a g
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from types import FunctionType, MethodType
@@ -17,27 +17,63 @@ from torch import Tensor
 
 from truetune.kernels import torch_ops
 from truetune.kernels.table import Kernels
+from truetune.model.forward.fused_linear import is_linear, side_by_side
+from truetune.model.forward.prepared_weights import PreparedWeights
 
 ROTARY = "apply_rotary_pos_emb"  # the global function that attention layers call in transformers' model files
 # The attributes that the `forward` of a Llama-style MLP uses.
 GATED = {"gate_proj", "up_proj", "down_proj", "act_fn"}
+PROJECTIONS = ["q_proj", "k_proj", "v_proj"]  # of an attention layer
 
 
-def fused_layer(module: Any, kernels: Kernels) -> Callable[..., Any] | None:
-    """Returns a replacement for the module's `forward` that uses one of the kernels, or None if none applies."""
+def fused_layer(module: Any, weights: PreparedWeights) -> Callable[..., Any] | None:
+    """Returns a replacement for the module's `forward` that uses our kernels, or None if none applies."""
+    kernels = weights.device.kernels
     forward = inspect.unwrap(type(module).forward)
-    names = set(forward.__code__.co_names)
+    names = forward.__code__.co_names
     if type(module).__name__.endswith("RMSNorm") and kernels.has_own("rms_norm"):
         return _fused_norm(module, kernels)
-    if names == GATED and type(module.act_fn).__name__ in ("SiLU", "SiLUActivation") and kernels.has_own("swiglu"):
+    if set(names) == GATED and type(module.act_fn).__name__ in ("SiLU", "SiLUActivation") and kernels.has_own("swiglu"):
+        gate_and_up = module.gate_proj, module.up_proj
+        if _can_run_side_by_side(gate_and_up, weights):
+            return lambda x: module.down_proj(kernels.swiglu(*side_by_side(gate_and_up, weights, x)))
         return lambda x: module.down_proj(kernels.swiglu(module.gate_proj(x), module.up_proj(x)))
     if ROTARY in names and kernels.has_own("rotary") and _rotates_halves(forward.__globals__.get(ROTARY)):
         # Run the layer's own code with a copy of its globals, in which the rotary function is ours.
         # Patching transformers' module instead would affect every other model in the process.
         scope = forward.__globals__ | {ROTARY: partial(_fused_rotary, forward.__globals__[ROTARY], kernels)}
         function = FunctionType(forward.__code__, scope, None, forward.__defaults__, forward.__closure__)
+        # Some layers take their keys from an earlier one. The order matters for dropout's draws.
+        projects_all = [name for name in names if name in PROJECTIONS] == PROJECTIONS and "shared" not in "".join(names)
+        if projects_all and _can_run_side_by_side([getattr(module, name, None) for name in PROJECTIONS], weights):
+            return partial(_attention_layer, function, module, weights)
         return MethodType(function, module)
     return None
+
+
+def _can_run_side_by_side(layers: Sequence[object], weights: PreparedWeights) -> bool:
+    return weights.device.torch_device.type == "cpu" and all(map(is_linear, layers))
+
+
+def _attention_layer(
+    forward: Callable[..., Any],
+    module: Any,
+    weights: PreparedWeights,
+    hidden_states: Tensor,
+    *more: Any,
+    **options: Any,
+) -> Any:
+    """Runs an attention layer's own `forward`, with its queries, keys and values computed together beforehand."""
+    layers = [getattr(module, name) for name in PROJECTIONS]
+    ready = side_by_side(layers, weights, hidden_states)
+
+    def project(number: int, x: Tensor) -> Tensor:
+        return ready[number] if x is hidden_states else layers[number](x)
+
+    # A twin of the layer for this call alone, since several threads may be running the model.
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), **{name: partial(project, number) for number, name in enumerate(PROJECTIONS)})
+    return forward(twin, hidden_states, *more, **options)
 
 
 def _fused_norm(module: Any, kernels: Kernels) -> Callable[[Tensor], Tensor] | None:

@@ -1,9 +1,8 @@
-"""A faster `forward` for linear layers: one autograd function that computes both the base layer and its LoRA."""
+"""A faster `forward` for linear layers: one autograd function for a layer and its LoRA, or for several layers."""
 
 import math
-from collections.abc import Callable
-from contextvars import ContextVar
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,18 +11,50 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from truetune.kernels.prepared import DenseWeight, LowRank, PreparedWeight
 from truetune.kernels.table import Kernels
-from truetune.model.device import Device
+from truetune.model.forward.prepared_weights import IS_DECODING, PreparedWeights, dense
 from truetune.model.weights import dora
 from truetune.model.weights.quantised import QuantisedLinear
 
-IS_DECODING = ContextVar("is_decoding", default=False)  # true while the sampler feeds one token to each row
+
+@dataclass(frozen=True)
+class _Layer:
+    """One layer's operands in one call: it computes `x @ W.T + bias + scale * (x * keep) @ a.T @ b.T`."""
+
+    lasting: PreparedWeight | None  # W, if it stays prepared between calls
+    weight: Tensor | None  # and else W[O, I] itself
+    bias: Tensor | None
+    a: Tensor | None = None  # LoRA's [R, I]
+    b: Tensor | None = None  # and its [O, R]
+    keep: Tensor | None = None  # dropout's mask, [T, I]
+    scale: float = 1.0
 
 
-def fused_linear(module: nn.Module, device: Device) -> Callable[[Tensor], Tensor] | None:
+def fused_linear(module: nn.Module, weights: PreparedWeights) -> Callable[[Tensor], Tensor] | None:
     """Returns a replacement for the `forward` of a linear layer, with or without LoRA, or None for any other module."""
-    base = module.base_layer if type(module) is lora.Linear else module
-    return partial(_forward, module, base, device) if type(base) in (nn.Linear, Conv1D, QuantisedLinear) else None
+    return (lambda x: _forward(module, weights, x)) if is_linear(module) else None
+
+
+def is_linear(module: object) -> bool:
+    """Returns whether the module is a linear layer of a kind that we know, with or without LoRA."""
+    return type(_base_of(module)) in (nn.Linear, Conv1D, QuantisedLinear)
+
+
+def side_by_side(modules: Sequence[Any], weights: PreparedWeights, x: Tensor) -> list[Tensor]:
+    """Returns the outputs of linear layers that have one input, such as a layer's queries, keys and values.
+
+    The input is made ready for the matmul once, and its gradient is summed in place.
+    """
+    if any(module is not _base_of(module) and (module.lora_variant or not _can_fuse(module)) for module in modules):
+        return [module(x) for module in modules]
+    rows = x.reshape(-1, x.shape[-1]).to(weights.device.dtype)
+    outputs = _products(rows, [_operands(module, weights, rows) for module in modules], weights.device.kernels)
+    return [out.view(*x.shape[:-1], out.shape[-1]) for out in outputs]
+
+
+def _base_of(module: Any) -> Any:
+    return module.base_layer if type(module) is lora.Linear else module
 
 
 def _can_fuse(layer: Any) -> bool:
@@ -37,42 +68,90 @@ def _can_fuse(layer: Any) -> bool:
     return is_on and is_known and type(layer.lora_dropout["default"]) in (nn.Dropout, nn.Identity)
 
 
-def _forward(module: Any, base: Any, device: Device, x: Tensor) -> Tensor:
-    """Computes a linear layer. `module` is PEFT's LoRA layer around `base`, or without LoRA is `base` itself."""
-    has_lora = module is not base
+def _forward(module: Any, weights: PreparedWeights, x: Tensor) -> Tensor:
+    """Computes one linear layer. `module` is PEFT's LoRA layer, or without LoRA the model's own."""
+    has_lora = module is not _base_of(module)
     if has_lora and not _can_fuse(module):
         return type(module).forward(module, x)
-    weight = base if isinstance(base, QuantisedLinear) else _dense(base, device)
-    bias = None if base.bias is None else base.bias.to(device.dtype)
+    if has_lora and module.lora_variant:
+        return _dora_forward(module, weights, x)
+    [out] = side_by_side([module], weights, x)
+    return out
+
+
+def _dora_forward(module: Any, weights: PreparedWeights, x: Tensor) -> Tensor:
+    device, kernels = weights.device, weights.device.kernels
     rows = x.reshape(-1, x.shape[-1]).to(device.dtype)
-    a = b = keep = None
-    scale = keep_prob = 1.0
-    if has_lora:
-        a, b = (matrix["default"].weight.to(device.dtype) for matrix in (module.lora_A, module.lora_B))
-        scale = module.scaling["default"]
-        if module.training and (dropout := getattr(module.lora_dropout["default"], "p", 0)):
-            keep, keep_prob = dropout_mask(rows, dropout)
-    if a is not None and b is not None and module.lora_variant:  # DoRA
-        kept = rows if keep is None else rows * keep / keep_prob
-        ratios = dora.ratios(
-            module.lora_magnitude_vector["default"].weight, _dense(base, device), a, b, scale, device.kernels
-        )
-        out = _Linear.apply(kept, weight, None, a, b, None, scale, device.kernels) * ratios
-        if keep is not None:  # as in PEFT, what dropout takes away still goes through the base, unscaled
-            out = out + _Linear.apply(rows - kept, weight, None, None, None, None, 1.0, device.kernels)
-        out = (out if bias is None else out + bias).to(device.dtype)
-    else:
-        out = None
-        if IS_DECODING.get() and isinstance(weight, Tensor):
-            out = device.kernels.decode_linear(rows, weight, bias, a, b, scale)
-        if out is None:
-            out = _Linear.apply(rows, weight, bias, a, b, keep, scale / keep_prob, device.kernels)
+    layer = _operands(module, weights, rows)
+    assert layer.a is not None and layer.b is not None
+    scale = module.scaling["default"]
+    # The layer's own scale is larger by what dropout leaves out. Here that factor applies to the base too.
+    kept = rows if layer.keep is None else rows * layer.keep * (layer.scale / scale)
+    magnitudes = module.lora_magnitude_vector["default"].weight
+    ratios = dora.ratios(magnitudes, dense(module.base_layer, device), layer.a, layer.b, scale, kernels)
+    [out] = _products(kept, [replace(layer, bias=None, keep=None, scale=scale)], kernels)
+    out = out * ratios
+    if layer.keep is not None:  # as in PEFT, what dropout takes away still goes through the base, unscaled
+        [rest] = _products(rows - kept, [_Layer(layer.lasting, layer.weight, bias=None)], kernels)
+        out = out + rest
+    out = (out if layer.bias is None else out + layer.bias).to(device.dtype)
     return out.view(*x.shape[:-1], out.shape[-1])
 
 
-def _dense(base: Any, device: Device) -> Tensor:
-    """Returns the layer's weight as [outputs, inputs], in the device's precision. Conv1D stores it transposed."""
-    return (base.weight.T if isinstance(base, Conv1D) else base.weight).to(device.dtype)
+def _operands(module: Any, weights: PreparedWeights, rows: Tensor) -> _Layer:
+    """Gathers a layer's tensors in the device's precision, and in training draws its dropout mask for these rows."""
+    base, device = _base_of(module), weights.device
+    lasting = weights.lasting(base)
+    weight = None if lasting else dense(base, device)
+    bias = None if base.bias is None else base.bias.to(device.dtype)
+    if module is base:
+        return _Layer(lasting, weight, bias)
+    a, b = module.lora_A["default"].weight.to(device.dtype), module.lora_B["default"].weight.to(device.dtype)
+    keep, keep_prob = None, 1.0
+    if module.training and (dropout := getattr(module.lora_dropout["default"], "p", 0)):
+        keep, keep_prob = dropout_mask(rows, dropout)
+    return _Layer(lasting, weight, bias, a, b, keep, module.scaling["default"] / keep_prob)
+
+
+def _products(x: Tensor, layers: Sequence[_Layer], kernels: Kernels) -> Sequence[Tensor]:
+    """Returns each layer's output for x[T, I], under autograd if that is on."""
+    if torch.is_grad_enabled():
+        tensors = [each for layer in layers for each in (layer.weight, layer.bias, layer.a, layer.b)]
+        return _Linears.apply(x, layers, kernels, *tensors)
+    if IS_DECODING.get() and kernels.has_own("decode_linear"):
+        outputs = [_decoded(x, layer, kernels) for layer in layers]
+        if all(out is not None for out in outputs):
+            return [out for out in outputs if out is not None]
+    return [out for out, _ in _computed(x, layers, kernels)]
+
+
+def _decoded(x: Tensor, layer: _Layer, kernels: Kernels) -> Tensor | None:
+    """Returns a layer's output by the kernel for the sampler's few rows, or None if that can't take its weight."""
+    weight = layer.lasting.weight if isinstance(layer.lasting, DenseWeight) else layer.weight
+    return None if weight is None else kernels.decode_linear(x, weight, layer.bias, layer.a, layer.b, layer.scale)
+
+
+def _computed(x: Tensor, layers: Sequence[_Layer], kernels: Kernels) -> list[tuple[Tensor, Tensor | None]]:
+    """Returns each layer's output, with LoRA's low-rank product [T, R] if it has one. It runs outside autograd."""
+    operands: dict[type, Tensor] = {}  # x, as each kind of prepared weight takes it
+    results = []
+    for layer in layers:
+        prepared = _prepared(layer.lasting, layer.weight, kernels)
+        if type(prepared) not in operands:
+            operands[type(prepared)] = prepared.operand(x)
+        low = lora_share = None
+        if layer.a is not None and layer.b is not None:
+            low = kernels.lora_down(x, layer.keep, layer.a, layer.scale)
+            lora_share = LowRank(low, layer.b.T)
+        results.append((prepared.times(operands[type(prepared)], layer.bias, lora_share), low))
+    return results
+
+
+def _prepared(lasting: PreparedWeight | None, weight: Tensor | None, kernels: Kernels) -> PreparedWeight:
+    if lasting:
+        return lasting
+    assert weight is not None
+    return kernels.prepared(weight, lasts=False)
 
 
 def dropout_mask(x: Tensor, dropout: float) -> tuple[Tensor, float]:
@@ -89,62 +168,44 @@ def dropout_mask(x: Tensor, dropout: float) -> tuple[Tensor, float]:
     return torch.from_numpy(keep.view(np.uint8)).view(x.shape), 1 - threshold / 2**16
 
 
-class _Linear(torch.autograd.Function):
-    """Computes `x[T, I] @ weight[O, I].T + bias + scale * (x * keep) @ a[R, I].T @ b[O, R].T` under autograd.
+class _Linears(torch.autograd.Function):
+    """Computes some `_Layer`s of one input x[T, I] under autograd.
 
-    `a` and `b` are LoRA's matrices, and `keep` is its dropout mask; each may be None. The only activations saved for
-    the backward pass are the mask, a small [T, R] product, and `x`, which layers with the same input share.
+    The only activations saved for the backward pass are `x`, and each layer's mask and small [T, R] product. Each
+    layer's weight, bias, `a` and `b` are passed again as `tensors`, so that autograd gives them their gradients.
     """
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor | QuantisedLinear,
-        bias: Tensor | None,
-        a: Tensor | None,
-        b: Tensor | None,
-        keep: Tensor | None,
-        scale: float,
-        kernels: Kernels,
-    ) -> Tensor:
-        if isinstance(weight, Tensor):
-            out = kernels.linear(x, weight, bias)
-            dense = weight
-            ctx.quantised = None
-        else:
-            out = weight.times(x, kernels.linear)
-            dense = None
-            ctx.quantised = weight
-            out = out if bias is None else out.add_(bias)
-        low = None  # LoRA's low-rank product, [T, R]
-        if a is not None and b is not None:
-            low = kernels.lora_matmul(x if keep is None else x * keep, a.T).mul_(scale)
-            kernels.lora_matmul(low, b.T, onto=out)
-        ctx.save_for_backward(x if a is not None or ctx.needs_input_grad[1] else None, dense, a, b, keep, low)
-        ctx.scale = scale
+    def forward(ctx: Any, x: Tensor, layers: Sequence[_Layer], kernels: Kernels, *tensors: Any) -> tuple[Tensor, ...]:
+        outputs, lows = zip(*_computed(x, layers, kernels), strict=True)
+        needs_x = any(layer.a is not None for layer in layers) or any(ctx.needs_input_grad[3::4])
+        saved = [x if needs_x else None]
+        for layer, low in zip(layers, lows, strict=True):
+            saved += [layer.weight, layer.a, layer.b, layer.keep, low]
+        ctx.save_for_backward(*saved)
+        # No tensor of a call may stay in `ctx` itself, or activation checkpointing couldn't free it.
+        ctx.layers = [(layer.lasting, layer.scale) for layer in layers]
         ctx.kernels = kernels
-        return out
+        return outputs
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, a, b, keep, low = ctx.saved_tensors
-        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        linear, matmul = ctx.kernels.linear, ctx.kernels.lora_matmul
-        grad_x = None
-        if needs_x:
-            grad_x = ctx.quantised.times(grad, linear, backward=True) if ctx.quantised else linear(grad, weight.T)
-        grad_weight = linear(grad.T, x.T) if needs_weight else None
-        grad_bias = grad.sum(0) if needs_bias else None
-        grad_a = grad_b = None
-        if a is not None:
-            if keep is not None and keep.device.type == "cpu":  # convert it once, or each use below would
-                keep = keep.to(x.dtype)
-            grad_low = matmul(grad, b).mul_(ctx.scale)
-            grad_a = matmul((x if keep is None else x * keep).T, grad_low).T
-            grad_b = matmul(grad.T, low)
-            if grad_x is not None and keep is None:
-                matmul(grad_low, a, onto=grad_x)
-            elif grad_x is not None and keep is not None:
-                grad_x.addcmul_(matmul(grad_low, a), keep)
-        return grad_x, grad_weight, grad_bias, grad_a, grad_b, None, None, None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        x, *saved = ctx.saved_tensors
+        kernels, needs_x = ctx.kernels, ctx.needs_input_grad[0]
+        grad_x, of_tensors = None, []
+        for number, (grad, (lasting, scale)) in enumerate(zip(grads, ctx.layers, strict=True)):
+            weight, a, b, keep, low = saved[5 * number : 5 * number + 5]
+            needs_weight, needs_bias = ctx.needs_input_grad[3 + 4 * number : 5 + 4 * number]
+            grad_low = None if a is None else kernels.lora_matmul(grad, b).mul_(scale)
+            if needs_x:
+                back = _prepared(lasting, weight, kernels).transposed
+                # Under dropout, LoRA's share has to be masked, so `lora_backward` adds it.
+                lora_share = LowRank(grad_low, a) if grad_low is not None and keep is None else None
+                grad_x = back.times(back.operand(grad), lora=lora_share, onto=grad_x)
+            grad_a = grad_b = None
+            if a is not None:
+                grad_a = kernels.lora_backward(x, keep, a, grad_low, None if keep is None else grad_x)
+                grad_b = kernels.lora_matmul(grad.T, low)
+            grad_weight = kernels.linear(grad.T, x.T) if needs_weight else None
+            of_tensors += [grad_weight, grad.sum(0) if needs_bias else None, grad_a, grad_b]
+        return grad_x, None, None, *of_tensors

@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from truetune.kernels.logits import IDENTITY, LogitTransform
-from truetune.model.device import Device
-from truetune.model.forward.fused_linear import IS_DECODING
+from truetune.kernels.prepared import PreparedWeight
+from truetune.model.forward.prepared_weights import IS_DECODING, PreparedWeights
 from truetune.model.weights.token_rows import TokenRows, frozen_layer
 
 
@@ -20,11 +20,12 @@ class Head:
     It caches its weights in the device's precision, so each forward pass makes a new Head.
     """
 
-    def __init__(self, model: PreTrainedModel, device: Device) -> None:
+    def __init__(self, model: PreTrainedModel, weights: PreparedWeights) -> None:
         """Reads the logits' scale and soft cap from the model's config. The parity check verifies them."""
         self.module: Any = model.get_output_embeddings()
         self.layer = frozen_layer(self.module)
-        self.device = device
+        self.device = weights.device
+        self._all_weights = weights
         self.vocabulary = self.layer.out_features
         config = model.config.get_text_config()
         cohere_factor = getattr(config, "logit_scale", None) or 1.0
@@ -40,7 +41,7 @@ class Head:
         hidden = hidden.to(self.device.dtype)
         outputs = self.device.kernels.decode_linear(hidden, weight, bias) if IS_DECODING.get() else None
         if outputs is None:
-            outputs = self.device.kernels.linear(hidden, weight, bias)
+            outputs = self._prepared(hidden, bias)
         if rows := self._rows:
             own_bias = None if bias is None else bias[rows.ids]
             outputs.index_copy_(1, rows.ids, F.linear(hidden, rows.weight.to(hidden.dtype), own_bias))
@@ -50,13 +51,15 @@ class Head:
         """Returns the gradient of `hidden`, given the outputs' `grad`. Adds to the `.grad` of any trained weights."""
         hidden, grad = hidden.to(self.device.dtype), grad.to(self.device.dtype)
         weight, bias = self.layer.weight, self.layer.bias
-        if weight.requires_grad and grad.dtype == weight.dtype and weight.grad is not None:
+        if weight.requires_grad and self.device.kernels.rounds_to_bf16:
+            _accumulate(weight, self.device.kernels.linear(grad.T, hidden.T))
+        elif weight.requires_grad and grad.dtype == weight.dtype and weight.grad is not None:
             weight.grad.addmm_(grad.T, hidden)
         elif weight.requires_grad:
             _accumulate(weight, grad.T @ hidden)
         if bias is not None and bias.requires_grad:
             _accumulate(bias, grad.sum(0))
-        grad_hidden = self.device.kernels.linear(grad, self._weights[0].T)
+        grad_hidden = self._prepared.transposed(grad)
         if rows := self._rows:
             grad_of_rows = grad.index_select(1, rows.ids)
             _accumulate(rows.weight, grad_of_rows.T @ hidden)
@@ -73,6 +76,11 @@ class Head:
     def _rows(self) -> TokenRows | None:
         """The trained rows that replace some of the frozen matrix's, if there are any."""
         return TokenRows.of(self.module)
+
+    @functools.cached_property
+    def _prepared(self) -> PreparedWeight:
+        lasting = self._all_weights.lasting(self.layer)
+        return lasting or self.device.kernels.prepared(self._weights[0].detach(), lasts=False)
 
     @functools.cached_property
     def _weights(self) -> tuple[Tensor, Tensor | None]:

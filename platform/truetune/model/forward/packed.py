@@ -19,6 +19,7 @@ from truetune.model.forward.fused_layers import fused_layer
 from truetune.model.forward.fused_linear import fused_linear
 from truetune.model.forward.head import Head
 from truetune.model.forward.obstacles import FAST, UNPACKED
+from truetune.model.forward.prepared_weights import PreparedWeights
 from truetune.model.weights.architecture import BODY, text_body
 from truetune.model.weights.loading import LoadedModel, Sizes
 from truetune.model.weights.token_rows import fused_embedding
@@ -73,6 +74,7 @@ class PackedForward(Forward):
         self._model = model = loaded.module
         body = text_body(model)
         self.device = device
+        self.weights = weights = PreparedWeights(device, loaded.placement.is_sharded)
         self._limit = micro_batch_tokens(device.torch_device.type, device.kernels.compiler != "none", loaded.sizes)
         with ExitStack() as undo:
             undo.callback(model.set_attn_implementation, model.config._attn_implementation)
@@ -84,7 +86,7 @@ class PackedForward(Forward):
                 undo.enter_context(model.get_input_embeddings().register_forward_hook(lambda _, __, x: x.bfloat16()))
             layers = getattr(body, "layers", None)
             for module in model.modules():
-                forward = fused_linear(module, device) or fused_layer(module, device.kernels) or fused_embedding(module)
+                forward = fused_linear(module, weights) or fused_layer(module, weights) or fused_embedding(module)
                 if layers and module is layers[-1] and hasattr(getattr(module, "mlp", None), "down_proj"):
                     forward = partial(_last_layer, module)
                 if forward:
@@ -150,7 +152,7 @@ class PackedForward(Forward):
             )
             hidden = output.last_hidden_state.squeeze(0).index_select(0, batch.predicting)
             routed = batch.by_example(output.router_logits) if routers else ()
-        return ForwardOutput(hidden, Head(self._model, device), batch.targets, device, grad_scale, routed)
+        return ForwardOutput(hidden, Head(self._model, self.weights), batch.targets, device, grad_scale, routed)
 
 
 def _last_layer(layer: Any, *arguments: Any, **options: Any) -> Any:

@@ -28,6 +28,7 @@ from truetune.model.forward.head import Head
 from truetune.model.forward.obstacles import FAST, PLAIN, UNPACKED, UNSHARED, known_obstacle
 from truetune.model.forward.packed import PackedForward
 from truetune.model.forward.passed_checks import PassedCheck
+from truetune.model.forward.prepared_weights import PreparedWeights
 from truetune.model.weights.loading import LoadedModel
 
 # Two sets of probes. Each pair is a probe's length, and how many tokens it shares with the previous probe.
@@ -108,7 +109,7 @@ class _Check:
     def __init__(self, model: LoadedModel, device: Device, longest: int) -> None:
         is_tf32 = (device.torch_device.type, device.precision) == ("cuda", "fp32")
         self._model = model
-        self._tolerance = TOLERANCES["tf32" if is_tf32 else device.precision]
+        self._tolerance = TOLERANCES["tf32" if is_tf32 else device.matmul_precision]
         # Probes are cut to `longest`. The long ones are then repeated, so that a micro-batch still spans several tiles.
         repeats = math.ceil(LONG[0][0] / longest)
         # The two sets are compared separately, or the long probes would dilute a fault in the first few tokens.
@@ -133,7 +134,7 @@ class _Check:
         """Runs every part of the check, raising at the first that fails. The model is left unpatched."""
         model = self._model
         short = self._probes[0]
-        _check_head(model.module, Head(model.module, device), self._tolerance, model.placement.group)
+        _check_head(model.module, Head(model.module, PreparedWeights(device)), self._tolerance, model.placement.group)
         packed = PackedForward(model, device, path, least_shared=2)  # it shares even the probes' short prefixes
         try:
             if path != UNPACKED:

@@ -19,8 +19,8 @@ from truetune.kernels.key_values import KeyValues
 from truetune.kernels.packed_batch import PackedBatch
 from truetune.kernels.transfer import to_device
 from truetune.model.device import Device
-from truetune.model.forward.fused_linear import IS_DECODING
 from truetune.model.forward.packed import PackedForward
+from truetune.model.forward.prepared_weights import IS_DECODING
 
 
 class CachedDecoder(ExitStack):
@@ -32,6 +32,7 @@ class CachedDecoder(ExitStack):
     def __init__(self, forward: PackedForward) -> None:
         super().__init__()
         self._forward = forward
+        self.callback(forward.weights.forget_trained)
         self._device = forward.device.torch_device
         self._layers: list[KeyValues] = []
         self._lengths: list[int] = []  # how many tokens each row has been fed

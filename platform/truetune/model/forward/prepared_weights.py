@@ -1,0 +1,76 @@
+"""Prepares a model's matrices for their matmul kernel, and keeps the results for as long as they stay right."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from truetune.kernels.prepared import LowRank, PreparedWeight, Products, finished
+from truetune.model.device import Device
+from truetune.model.weights.quantised import QuantisedLinear
+
+IS_DECODING = ContextVar("is_decoding", default=False)  # true while the sampler feeds one token to each row
+
+
+class _Kept(NamedTuple):
+    prepared: PreparedWeight
+    made_from: tuple[int, int]  # the weight's address and its count of changes, at the time
+
+
+class PreparedWeights:
+    """The prepared weights of one model's layers.
+
+    On a CPU, a frozen weight is prepared once, and a trained one once for each call of the sampler. A sharded weight
+    exists only while its layer computes, so nothing of it is kept.
+    """
+
+    def __init__(self, device: Device, is_sharded: bool = False) -> None:
+        self.device = device
+        self._keeps = device.torch_device.type == "cpu" and not is_sharded
+        self._kept: dict[nn.Module, _Kept] = {}
+
+    def lasting(self, layer: Any) -> PreparedWeight | None:
+        """Returns a linear layer's prepared weight, or None if each product has to prepare it anew."""
+        if isinstance(layer, QuantisedLinear):
+            return QuantisedWeight(layer, self.device.kernels.products)
+        weight = layer.weight
+        if not self._keeps or (weight.requires_grad and not IS_DECODING.get()):
+            return None
+        now = weight.data_ptr(), weight._version
+        kept = self._kept.get(layer)
+        if kept is None or kept.made_from != now:  # saving a model merges into its frozen weights, and rounds them
+            prepared = self.device.kernels.prepared(dense(layer, self.device).detach(), lasts=True)
+            kept = self._kept[layer] = _Kept(prepared, now)
+        return kept.prepared
+
+    def forget_trained(self) -> None:
+        """Frees what was prepared for the sampler of weights that the next step will change."""
+        for layer in list(self._kept):
+            if layer.weight.requires_grad:  # type: ignore[union-attr]
+                del self._kept[layer]
+
+
+def dense(layer: Any, device: Device) -> Tensor:
+    """Returns the layer's weight as [outputs, inputs], in the device's precision. Conv1D stores it transposed."""
+    return (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).to(device.dtype)
+
+
+@dataclass(frozen=True)
+class QuantisedWeight(PreparedWeight):
+    """A weight in 4 bits, of which each product makes a few rows dense at a time."""
+
+    layer: QuantisedLinear
+    products: Products
+    is_transposed: bool = False
+
+    def times(
+        self, x: Tensor, bias: Tensor | None = None, lora: LowRank | None = None, onto: Tensor | None = None
+    ) -> Tensor:
+        product = self.layer.times(x, self.products.linear, backward=self.is_transposed)
+        return finished(product, bias, lora, onto, self.products)
+
+    @property
+    def transposed(self) -> "QuantisedWeight":
+        return QuantisedWeight(self.layer, self.products, not self.is_transposed)

@@ -1,4 +1,4 @@
-"""What each of TorchTrainer's workers runs: a shell of Ray around a `WorkerSession`."""
+"""What each of TorchTrainer's workers runs: it opens its log, joins the others and drives a `WorkerSession`."""
 
 import traceback
 from contextlib import closing, suppress
@@ -21,8 +21,12 @@ from truetune.session.worker import WorkerSession
 
 
 def work(config: WorkerConfig) -> list[Metrics]:
-    """Makes one attempt, from the newest whole checkpoint to the end. Returns the history that the summary needs."""
-    folder, rank = config.session.folder, ray.train.get_context().get_world_rank()
+    """Trains from the newest undamaged checkpoint on, and returns the history of metrics.
+
+    Each call is one attempt. After a worker is lost, Ray Train starts all workers again with a new attempt.
+    """
+    folder = config.session.folder
+    rank = ray.train.get_context().get_world_rank()
     with translate_errors(folder, config.session.memory_advice):
         if not folder.record.exists():  # a node that joined after the driver's check
             raise InputError(f"output: {this_node()} can't see {folder.path}. {SHARE_IT}")
@@ -36,23 +40,27 @@ def work(config: WorkerConfig) -> list[Metrics]:
                 raise
             except Exception as error:
                 with suppress(OSError):
-                    if rank == 0 or not isinstance(error, BadNumbers):  # which all workers raise together
+                    if rank == 0 or not isinstance(error, BadNumbers):  # all workers raise BadNumbers: log it once
                         log.write("trainer", "error", message=str(error), traceback=traceback.format_exc())
                 raise
 
 
 def _train(config: WorkerConfig, log: EventLog) -> list[Metrics]:
-    """Trains to the end, or to a sweep's pause. The history of a pause is one validation, marked as `paused`."""
+    """Takes this worker's GPU, joins the other workers, and trains."""
     cluster = config.session.cluster
     on_cuda = bool(cluster.gpus_per_worker) and torch.cuda.is_available()
     if on_cuda:
         torch.cuda.set_device(ray.train.torch.get_device())
     group = join_group(on_cuda, cluster.timeout_minutes)
-    with closing(WorkerSession(config.session, RayHost(config.coordinator), group, log)) as session:
-        until_pause = max(0, config.pause_at - session.state.step) if config.pause_at else None
-        for step in islice(session.steps(), until_pause):
-            session.forward_backward(step)
-            session.optim_step()
-        if session.is_done:
-            return session.ship()
-        return [session.pause() | {"paused": 1}]
+    with closing(_RaySession(config.session, RayHost(config.coordinator), group, log)) as session:
+        return session.train(config.pause_at)
+
+
+class _RaySession(WorkerSession):
+    def train(self, pause_at: int | None) -> list[Metrics]:
+        """Trains to the end, or to a sweep's pause. The history of a pause is one validation, marked as `paused`."""
+        until_pause = max(0, pause_at - self.state.step) if pause_at else None
+        for step in islice(self.steps(), until_pause):
+            self.forward_backward(step)
+            self.optim_step()
+        return self._ship() if self.is_done else [self._pause() | {"paused": 1}]

@@ -12,6 +12,7 @@ from tests.cuda.devices import group_of_one  # noqa: F401
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
+os.environ["TRUETUNE_CPU_BF16"] = "0"  # so that `auto` is fp32 on any processor
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 for name in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS"):  # tests never touch the developer's own
     os.environ.pop(name, None)

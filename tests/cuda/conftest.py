@@ -10,6 +10,7 @@ from tests import tiny
 from tests.cuda import devices
 from tests.cuda.devices import group_of_one  # noqa: F401
 
+os.environ["TRUETUNE_CPU_BF16"] = "0"  # so that `auto` is fp32 on any processor
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # before any test has started cuBLAS
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 

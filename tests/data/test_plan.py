@@ -1,6 +1,8 @@
 import hashlib
+from itertools import pairwise
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -89,12 +91,13 @@ def test_packs_cost_nearly_the_same():
     assert [pack.lengths.sum() for pack in step.packs] == [400, 400, 400]
 
 
-def plan_of_tokens(examples, **train):
+def plan_of_tokens(examples, pack_tokens=None, **train):
     lengths = np.array([len(tokens) for tokens in examples])
     marks = telling(prefix_marks(np.concatenate(examples), np.cumsum([0, *lengths])))
     return training_plan(
         ExampleIndex(np.arange(len(examples)), lengths, np.ones_like(lengths), marks, 0 * lengths, 0 * lengths),
         Train(**train),
+        pack_tokens,
     )
 
 
@@ -129,3 +132,60 @@ def test_prefixes_change_no_step_and_leave_no_pack_empty(prefixes, batch_size, p
 def test_swaps_even_out_what_dealing_the_dearest_first_leaves():
     costs = [30, 30, 20, 20, 20]
     assert [sum(costs[place] for place in hand) for hand in balance(costs, 2)] == [60, 60]
+
+
+def random_rows(count, prefixes, shared, own):
+    """Returns rows that each have one of so many prefixes of `shared` tokens, and about `own` tokens after it."""
+    draw = np.random.default_rng(0).integers
+    starts = draw(50_000, size=(prefixes, shared))
+    return [np.append(starts[n % prefixes], draw(50_000, size=own + n % 5)) for n in range(count)]
+
+
+def tokens_of_the_slower_worker(plan, examples):
+    """Counts from the tokens themselves, over all steps, what the busier of two workers computes."""
+
+    def common(one, other):
+        return next(place for place, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+
+    def computed(pack):
+        tokens = [examples[row].tolist() for row in pack.rows]
+        return sum(map(len, tokens)) - sum(common(*pair) for pair in pairwise(tokens))
+
+    return sum(
+        max(sum(computed(step.packs[place]) for place in step.packs_of(rank, 2)) for rank in range(2))
+        for step in plan.steps()
+    )
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "prefixes", "shared", "own"),
+    [
+        pytest.param(8, 1, 880, 55, id="tools"),
+        pytest.param(16, 1, 600, 150, id="few-shot"),
+        pytest.param(16, 4, 600, 60, id="four sets of shots"),
+        pytest.param(128, 1, 1020, 20, id="a prefix that ends just before a mark"),
+        pytest.param(8, 1, 7000, 200, id="one story"),
+        pytest.param(16, 1, 30, 400, id="a short system prompt"),
+    ],
+)
+def test_the_default_packs_are_nearly_the_best_for_two_workers(batch_size, prefixes, shared, own):
+    examples = random_rows(4 * batch_size, prefixes, shared, own)
+    default, *others = (
+        tokens_of_the_slower_worker(plan_of_tokens(examples, batch_size=batch_size, packs_per_step=packs), examples)
+        for packs in (None, 1, 2, 4, 8, 16)
+    )
+    assert default <= 1.15 * min(others)
+
+
+@pytest.mark.parametrize(
+    ("shared", "own", "on_cpus", "on_gpus"), [(880, 55, 2, 1), (7000, 200, 2, 1), (30, 1500, 8, 4), (0, 935, 8, 2)]
+)
+def test_only_a_long_prefix_lowers_the_default_packs(shared, own, on_cpus, on_gpus):
+    examples = random_rows(32, 1, shared, own)
+    assert plan_of_tokens(examples).packs_per_step == on_cpus
+    assert plan_of_tokens(examples, pack_tokens=4096).packs_per_step == on_gpus
+
+
+@pytest.mark.parametrize(("length", "packs"), [(15, 2), (16, 4), (31, 4), (32, 8), (512, 8), (513, 16), (9000, 64)])
+def test_unshared_rows_get_their_packs_by_their_tokens(length, packs):
+    assert plan_of([length] * 200, batch_size=64).packs_per_step == packs

@@ -15,6 +15,7 @@ from truetune.api.module_forward import ModuleForward
 from truetune.distributed.group import Group
 from truetune.distributed.placement import Placement
 from truetune.errors import InputError, nearest, quote
+from truetune.job.file import broken_rule
 from truetune.job.method import FINE_TUNING
 from truetune.job.schema import Blend, Train
 from truetune.job.section import Section
@@ -149,7 +150,7 @@ def _checked(section: type[S], values: dict[str, Any]) -> S:
         error = errors.errors()[0]
     name = str(error["loc"][0])
     if error["type"] != "extra_forbidden":
-        raise InputError(f"{name} is {quote(error['input'])}, but {error['msg'].replace('Input should', 'it must')}.")
+        raise InputError(f"{name} is {quote(error['input'])}, but {broken_rule(error)}.")
     known = [each for each in section.model_fields if each not in NOT_HERE]
     match = "learning_rate" if name == "lr" else nearest(name, [*known, "gradient_accumulation_steps"])
     raise InputError(f"Unknown setting {name}. " + (f"Did you mean {match}?" if match else f"Use {', '.join(known)}."))
@@ -165,7 +166,12 @@ def _device(name: str | torch.device | None, precision: str) -> Device:
         if wanted.type == "cuda" and wanted.index is not None:
             torch.cuda.set_device(wanted)
     on_gpu = wanted.type != "cpu" if wanted else bool(count_gpus())
-    device, cautions = choose_device(on_gpu, precision, None if on_gpu else NO_KERNELS)
+    if on_gpu:
+        device, cautions = choose_device(True, precision)
+    else:  # a CPU's bf16 is in our own layers, which the caller's module doesn't use
+        device, cautions = choose_device(False, "fp32", NO_KERNELS)
+        if precision not in ("auto", "fp32"):
+            cautions.append(f"precision is {precision}, which needs CUDA. Training in fp32.")
     for warning in cautions:
         warnings.warn(warning.removeprefix("train."), stacklevel=3)
     return device

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from truetune.data.index import ExampleIndex
-from truetune.data.prefixes import shared_with_previous
+from truetune.data.prefixes import most_shared_with_previous, shared_with_previous
 
 SWAPS = 16  # the most swaps that `balance` tries
 
@@ -31,6 +31,16 @@ def split_into_packs(batch: ExampleIndex, count: int) -> tuple[ExampleIndex, ...
 def cost(pack: ExampleIndex) -> int:
     """Returns the estimated work of running a pack, in which a prefix that neighbours share is computed once."""
     return int(_costs(pack, shared_with_previous(pack.marks)).sum())
+
+
+def computed_tokens(pack: ExampleIndex) -> int:
+    """Estimates how many of a pack's tokens remain to be computed after sharing.
+
+    It takes each shared prefix to be as long as its marks allow. Otherwise the end of a long prefix would count as
+    every example's own tokens, and computing that prefix once more would look cheap beside them.
+    """
+    shared = most_shared_with_previous(pack.marks, prompts=pack.tokens - pack.supervised)
+    return int(pack.tokens.sum() - shared.sum())
 
 
 def balance(costs: Sequence[int], count: int) -> list[list[int]]:

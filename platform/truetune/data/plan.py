@@ -8,11 +8,15 @@ import numpy as np
 
 from truetune.data.index import ExampleIndex
 from truetune.data.mixture import Part
-from truetune.data.packing import balance, cost, split_into_packs
+from truetune.data.packing import balance, computed_tokens, cost, split_into_packs
 from truetune.data.randomness import key, mix
 from truetune.job.schema import Train
 
 TRAIN_SAMPLE = 64  # how many training examples a job with no validation data is validated on
+# What examples share is estimated from this many steps, or from fewer if they would hold more examples than this.
+SAMPLED_STEPS = 16
+SAMPLED_EXAMPLES = 512
+MOST_RECOMPUTED = 0.1  # the share by which the default number of packs may raise a step's computed tokens
 Order = Callable[[int], np.ndarray]  # from an epoch's number to its examples' positions, in training order
 
 
@@ -69,6 +73,15 @@ class Plan:
         """Returns the positions of an epoch's examples, in the order in which they are trained on."""
         order = epoch_order(self.epoch_size, self.seed, epoch)
         return self.chosen(epoch)[order] if self.mixture else order
+
+    def sampled_batches(self) -> list[ExampleIndex]:
+        """Returns the examples of a few evenly spaced, full steps of the first epoch."""
+        size = min(self.batch_size, self.epoch_size)
+        full_steps = self.epoch_size // size
+        count = min(full_steps, SAMPLED_STEPS, max(1, SAMPLED_EXAMPLES // size))
+        order = self.order(1)
+        starts = np.arange(count) * full_steps // count * size
+        return [self.examples.take(order[start : start + size]) for start in starts]
 
     def each_once(self) -> "Plan":
         """Returns a plan with a single pass over the examples that this plan's steps use."""
@@ -130,7 +143,7 @@ def training_plan(
     seed = train.seed if train.shuffle else None
     plan = Plan(examples, train.batch_size, packs_per_step=1, total_steps=1, seed=seed, mixture=mixture)
     batch_size = min(train.batch_size, plan.epoch_size)
-    packs = train.packs_per_step or _default_packs(plan.epoch_tokens * batch_size // plan.epoch_size, pack_tokens)
+    packs = train.packs_per_step or _default_packs(plan, pack_tokens)
     steps = train.max_steps or train.epochs * plan.steps_per_epoch
     return replace(plan, packs_per_step=min(packs, batch_size), total_steps=steps)
 
@@ -165,13 +178,40 @@ def epoch_order(count: int, seed: int | None, epoch: int) -> np.ndarray:
     return np.argsort(mix(positions, key("order", seed, epoch)), kind="stable")
 
 
-def _default_packs(step_tokens: int, pack_tokens: int | None) -> int:
-    """Returns the default number of packs in a step. It is a power of two, so common worker counts divide it."""
-    if pack_tokens:
-        return 1 << (math.ceil(step_tokens / pack_tokens) - 1).bit_length()
-    # On CPUs, use up to 8 packs of at least 256 tokens, since smaller ones would waste time in the gradient sum. Use
-    # more only to keep a pack within 4,096 tokens.
-    packs = 2
-    while (packs < 8 and step_tokens >= 2 * packs * 256) or step_tokens > packs * 4096:
+def computed_share(batches: list[ExampleIndex], packs: int) -> float:
+    """Estimates the share of the batches' tokens that remain after sharing, if each is split into so many packs."""
+    split = [pack for batch in batches for pack in split_into_packs(batch, min(packs, len(batch)))]
+    return sum(map(computed_tokens, split)) / sum(int(batch.tokens.sum()) for batch in batches)
+
+
+def _default_packs(plan: Plan, pack_tokens: int | None) -> int:
+    """Returns the default number of packs in a step. It is a power of two, so common worker counts divide it.
+
+    The number doubles while the packs are large. Each pack computes a shared prefix for itself, so the doubling also
+    stops before that would add more than MOST_RECOMPUTED to the step's work.
+    """
+    batch_size = min(plan.batch_size, plan.epoch_size)
+    step_tokens = plan.epoch_tokens * batch_size // plan.epoch_size
+    batches = plan.sampled_batches() if plan.examples.marks.size else []  # with no marks, nothing is shared
+
+    def computed_in(packs: int) -> float:
+        return step_tokens * computed_share(batches, packs) if batches else step_tokens
+
+    packs = 1 if pack_tokens else 2
+    computed = computed_in(packs)
+    most_computed = (1 + MOST_RECOMPUTED) * computed
+    while packs < batch_size and _is_large(computed / packs, packs, pack_tokens):
+        computed = computed_in(2 * packs)
+        if computed > most_computed:
+            break
         packs *= 2
     return packs
+
+
+def _is_large(tokens: float, packs: int, pack_tokens: int | None) -> bool:
+    """Returns whether a step's packs, each of which computes so many `tokens`, are large enough to be halved."""
+    if pack_tokens:
+        return tokens > pack_tokens
+    # On CPUs, use up to 8 packs of at least 256 tokens, since smaller ones would waste time in the gradient sum. Use
+    # more only to keep a pack within 4,096 tokens.
+    return tokens >= 2 * 256 if packs < 8 else tokens > 4096

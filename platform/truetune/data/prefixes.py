@@ -40,3 +40,15 @@ def shared_with_previous(marks: np.ndarray) -> np.ndarray:
     """Returns, for each example, how many first tokens its marks show that it shares with the example before."""
     alike = np.logical_and.accumulate((marks[1:] == marks[:-1]) & (marks[1:] > 0), axis=1)
     return np.append(0, np.append(0, DEPTHS)[alike.sum(1)])
+
+
+def most_shared_with_previous(marks: np.ndarray, prompts: np.ndarray) -> np.ndarray:
+    """Returns, for each example, how many first tokens it may share with the example before.
+
+    A common prefix ends somewhere between the last depth at which two marks agree and the next depth. This is the far
+    end of that range, or the end of the shorter prompt if that comes first. `prompts` has the prompts' lengths.
+    """
+    least = shared_with_previous(marks)
+    next_depths = np.append(DEPTHS, prompts.max())[np.searchsorted(DEPTHS, least, side="right")]
+    shorter_prompts = np.minimum(prompts, np.roll(prompts, 1))
+    return np.where(least > 0, np.maximum(least, np.minimum(next_depths, shorter_prompts)), 0)

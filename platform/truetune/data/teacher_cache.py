@@ -26,6 +26,7 @@ LEAST_PART_TOKENS = 256
 MOST_PART_BYTES = 2**27
 DIGEST_BYTES = 32
 CHAT_MASKS = 2  # the version of how a conversation is cut into examples and masked
+BF16_ON_CPU = "bf16-cpu"  # the precision in the key of a cache that a CPU makes in bf16; any other has its job's
 Environment = dict[str, Any]
 
 

@@ -58,7 +58,8 @@ class Evaluator:
         from truetune.model.sampling.sampler import ModelSampler, has_own_cache
         from truetune.model.weights.loading import load_model
 
-        device, cautions = choose_device(on_gpu, "auto")
+        # A CPU keeps to fp32: rounding a merged fp32 model's weights to bf16 would erase a small update.
+        device, cautions = choose_device(on_gpu, "auto" if on_gpu else "fp32")
         configure_torch(device, 1, exact=True)
         for caution in cautions:
             warn(caution)

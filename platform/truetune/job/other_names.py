@@ -55,7 +55,7 @@ _OTHERWISE = {
     ),
     "adam_beta[12]": "Set train.betas to both, as in [0.9, 0.999].",
     "optim|optimizer|adam_epsilon": "The optimizer is always AdamW in fp32, with an epsilon of 1e-8.",
-    "bf16|fp16|pure_bf16|torch_dtype": "Set train.precision, whose default is bf16 on a GPU that has it.",
+    "bf16|fp16|pure_bf16|torch_dtype": "Set train.precision, whose default is bf16 on a device that has it.",
     "load_in_[48]bit|quantization_bit": "For QLoRA, set model.quantize to nf4. There is no 8-bit form.",
     "finetuning_type|use_peft|peft_config": "A `lora` section trains an adapter, and without one every weight trains.",
     "lora_target_linear": "That is the default of lora.target_modules, all-linear.",

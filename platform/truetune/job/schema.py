@@ -525,7 +525,8 @@ class Train(Section):
     """The pieces that a step is cut into, and so the most workers that it can keep busy.
 
     Left out, a power of two. In a job for GPUs, the least at which a pack fits a micro-batch. Otherwise from 2:
-    up to 8 while each keeps 256 tokens, and more once each would pass 4,096.
+    up to 8 while each keeps 256 tokens, and more once each would pass 4,096. Tokens are counted after sharing, and
+    the number stops doubling before repeated prefixes would add a tenth to them.
     """
     learning_rate: float = Field(default=2e-4, ge=0)
     """For AdamW, with epsilon 1e-8. The default follows from the method, and from the size of the data."""
@@ -545,8 +546,8 @@ class Train(Section):
     """The rate falls towards this share of `learning_rate`."""
     max_grad_norm: float = Field(default=1.0, ge=0)
     """0 turns clipping off."""
-    precision: Literal["auto", "bf16", "fp16", "fp32", "bf16-cpu"] = "auto"
-    """`auto` is bf16 on a GPU that has it, else fp32. `bf16-cpu` is bf16 on a CPU too."""
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    """`auto` is bf16 on a GPU or a processor that has it, else fp32."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Fixes the order, the random start and dropout."""
     shuffle: bool = True
@@ -574,6 +575,13 @@ class Train(Section):
     """Steps between checkpoints."""
     checkpoint_minutes: MayChange[float] = Field(default=10, gt=0)
     """The longest time between checkpoints."""
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _one_bf16(cls, value: Any) -> Any:
+        if value == "bf16-cpu":
+            raise ValueError("it must be bf16, which is the name for CPUs too")
+        return value
 
     @field_validator("warmup_ratio")
     @classmethod

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from truetune.data.tokenize.cache import TokenCache
-from truetune.errors import InputError
 from truetune.job.schema import Split
 from truetune.launch import on_existing_cluster
 from truetune.launch.cluster import capacity, visibility
@@ -12,7 +11,6 @@ from truetune.launch.coordinator import Coordinator, on_this_node
 from truetune.launch.datasets import PlanDataset, TokenisedSplit, tokenise_manifests
 from truetune.launch.teacher_cache import fill_caches
 from truetune.launch.worker.config import WorkerConfig
-from truetune.model.device import cpu_bf16_obstacle
 from truetune.preflight.inputs import Inputs
 from truetune.preflight.planning import PlannedRun, plan_run
 from truetune.session.config import SessionConfig
@@ -42,9 +40,6 @@ def check_on_ray(inputs: Inputs, display: Display, runs: int = 1) -> tuple[Plann
     planned = plan_run(inputs, {split: each.index_tables() for split, each in tokens.items()})
     cluster = capacity.size_workers(planned.job.cluster, planned.data.training.packs_per_step, display.warn, runs)
     planned = planned.on(cluster)
-    computes_here = not (cluster.gpus_per_worker or on_existing_cluster())
-    if computes_here and planned.job.train.precision == "bf16-cpu" and (obstacle := cpu_bf16_obstacle()):
-        raise InputError(obstacle)
     show_findings(planned, display)
     return planned, tokens
 

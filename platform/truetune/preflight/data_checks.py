@@ -8,7 +8,7 @@ from truetune.data.index import SplitIndex, build_index, refuse_leaks
 from truetune.data.mixture import parts_of
 from truetune.data.plan import Plan, training_plan, validation_plan
 from truetune.data.rows import PREFERENCE
-from truetune.data.teacher_cache import teacher_cache
+from truetune.data.teacher_cache import BF16_ON_CPU, TeacherCache, teacher_cache
 from truetune.errors import InputError, ManifestError, counted, quote
 from truetune.job.schema import TEACHER, Job, Split
 from truetune.preflight.advice import quantisation_warnings, rate_warnings
@@ -17,6 +17,7 @@ from truetune.preflight.defaults import for_data_size, gpu_pack_tokens, is_for_g
 from truetune.preflight.inputs import Inputs
 from truetune.preflight.model_info import ModelInfo
 from truetune.preflight.on_policy import OnPolicyJob
+from truetune.preflight.precision import expects_bf16_on_cpu
 from truetune.preflight.stop_tokens import teacher_ends, unseen_stops
 from truetune.preflight.tasks import choose_tasks
 from truetune.preflight.validation_rows import inherited_prompts, unseen_rows
@@ -35,10 +36,8 @@ def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[
 
     ends = teacher_ends(info, train.kinds)
     caches = {}
-    if distill := job.cached_teacher:  # before validation loses any rows, so that other runs can share the caches
-        for split, index in indexes.items():
-            pin = inputs.identity[TEACHER]
-            caches[split] = teacher_cache(distill, job.train.precision, pin, info.tokenizer, index, ends)
+    if job.cached_teacher:  # before validation loses any rows, so that other runs can share the caches
+        caches = {split: _teacher_cache(inputs, info, index, ends) for split, index in indexes.items()}
 
     seen = 0
     inherited: list[str] = []
@@ -90,6 +89,22 @@ def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[
         policy_task=on_policy.task if on_policy else None,
         whole_logit_copies=whole_logit_copies,
     )
+
+
+def _teacher_cache(inputs: Inputs, info: ModelInfo, index: SplitIndex, ends: tuple[int, ...]) -> TeacherCache:
+    """Returns a split's teacher cache. One job has two on CPUs: for processors with bf16, and for those without."""
+    job = inputs.job
+    assert job.cached_teacher
+    pin = inputs.identity[TEACHER]
+    usual = teacher_cache(job.cached_teacher, job.train.precision, pin, info.tokenizer, index, ends)
+    in_bf16 = teacher_cache(job.cached_teacher, BF16_ON_CPU, pin, info.tokenizer, index, ends)
+    earlier = inputs.earlier()
+    if earlier and earlier.began:  # it keeps its cache on any machine
+        recorded = [each.teacher_cache or "" for each in earlier.pins.manifests.values()]
+        for cache in (usual, in_bf16):
+            if any(folder.endswith(cache.folder.name) for folder in recorded):
+                return cache
+    return in_bf16 if expects_bf16_on_cpu(job, earlier.device if earlier else None) else usual
 
 
 def _check_kind_of_rows(job: Job, index: SplitIndex) -> None:

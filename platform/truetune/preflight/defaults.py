@@ -2,7 +2,7 @@
 
 import math
 
-from truetune.data.plan import Plan, training_plan
+from truetune.data.plan import Plan, computed_share, training_plan
 from truetune.job.schema import Job
 from truetune.preflight.checked_data import CheckedData
 from truetune.preflight.model_info import ModelInfo
@@ -47,8 +47,9 @@ def small_pack_warnings(job: Job, info: ModelInfo, plan: Plan) -> list[str]:
     packs = training_plan(plan.examples, job.train, gpu_pack_tokens(info)).packs_per_step
     if packs >= plan.packs_per_step or job.method.rollouts:
         return []
+    computed = plan.tokens_per_step * computed_share(plan.sampled_batches(), plan.packs_per_step)
     return [
-        f"Packs of about {plan.tokens_per_step / plan.packs_per_step:,.0f} tokens leave a GPU partly idle. They were "
+        f"Packs of about {computed / plan.packs_per_step:,.0f} tokens leave a GPU partly idle. They were "
         f"sized for CPUs, since the job doesn't ask for GPUs. With cluster.gpus_per_worker=1 a step has {packs}."
     ]
 

@@ -72,7 +72,7 @@ def place_trials(grid: Sequence[Trial], inputs_of: Callable[[Trial], Inputs]) ->
 def _setting(identity: dict[str, Any]) -> str:
     """Returns a text that is equal for runs that differ only in their seed.
 
-    train.packs_per_step is left out too, since with a mixture of data its default can depend on the seed.
+    train.packs_per_step is left out too, since with a mixture or shared prefixes its default can depend on the seed.
     """
     shared = {key: value for key, value in identity.items() if key not in (SEED, "train.packs_per_step")}
     return json.dumps(shared, sort_keys=True)

@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from truetune.data.prefixes import shared_with_previous
+from truetune.kernels.table import processor
 from truetune.losses.objective import Objective, objective_class
 from truetune.model.forward.contract import CHUNK_LOGITS
 from truetune.model.forward.obstacles import PLAIN
@@ -42,6 +43,47 @@ LORA_SHARE = 0.01  # LoRA's assumed size as a share of the model, when advising 
 
 
 @dataclass(frozen=True)
+class PackedBytes:
+    """The bytes that a CPU keeps for each weight of a linear layer, in the copies that are packed for its matmul."""
+
+    frozen: int = 0  # of the student, for the forward and the backward pass together
+    trained: int = 0  # of the student, and only while it samples
+    teacher: int = 0
+
+    @staticmethod
+    def of(job: "Job", info: "ModelInfo", longest: int) -> "PackedBytes":
+        """Returns the sizes for a job on processors like this machine's."""
+        from truetune.preflight.precision import expects_bf16_on_cpu  # it needs more than torch
+
+        bf16 = expects_bf16_on_cpu(job)
+        has_vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+        packs_fp32 = has_vectors and not processor().startswith("Intel")  # any other processor uses torch's matmul
+        if not (bf16 or packs_fp32) or _takes_plain_path(info, longest):
+            return PackedBytes()
+
+        def one_copy(model: "ModelInfo | None") -> int:
+            if model is None or _takes_plain_path(model, longest):
+                return 0
+            return 2 if bf16 or model.config.dtype == torch.bfloat16 else 4
+
+        # With AMX, torch's matmul reads one copy both ways round.
+        copies = 1 if bf16 and torch.cpu.get_capabilities().get("amx_bf16") else 2
+        trained = 2 if bf16 else 4
+        samples = job.method.rollouts or job.train.samples or job.eval
+        return PackedBytes(copies * one_copy(info), trained if samples else 0, one_copy(info.teacher))
+
+
+def _takes_plain_path(model: "ModelInfo", longest: int) -> bool:
+    obstacle = model.obstacle(longest)
+    return obstacle is not None and obstacle.path == PLAIN
+
+
+def _packed_weights(model: Sizes) -> int:
+    """Returns how many of a model's weights a CPU can pack: the head's, and the linear layers' unless in 4 bits."""
+    return model.vocabulary * model.width + (0 if model.is_quantised else model.linear)
+
+
+@dataclass(frozen=True)
 class MemoryEstimate:
     """Estimates a worker's peak memory. Its fields are all that the peak depends on, and `parts` does the sums."""
 
@@ -67,6 +109,7 @@ class MemoryEstimate:
     from_scratch: bool = False
     batch_size: int | None = None
     whole_logits: float = 0  # bytes, for a loss that needs all of an example's logits at once
+    packed: PackedBytes = PackedBytes()
 
     @staticmethod
     def of(job: "Job", info: "ModelInfo", data: "CheckedData", here: bool = True) -> "MemoryEstimate":
@@ -80,10 +123,9 @@ class MemoryEstimate:
         unshared = plan.tokens_per_step - shared.sum()
         is_old = bool(gpus) and torch.cuda.get_device_capability() < (8, 0)  # with neither bf16 nor the flash kernel
         is_half = on_gpu and job.train.precision != "fp32" and not (is_old and job.train.precision == "auto")
-        is_half = is_half or job.train.precision == "bf16-cpu"
         config = info.config.get_text_config()
         obstacle = info.obstacle(data.longest)
-        plain = obstacle is not None and obstacle.path == PLAIN
+        plain = _takes_plain_path(info, data.longest)
         # Attention's memory grows with the square of the length if it makes all scores, or if it needs a mask.
         has_mask = on_gpu and (is_old or not is_half) and (shared.any() or getattr(config, "sliding_window", None))
         has_mask = has_mask or any(hasattr(part, "sinks") for part in info.module.modules())
@@ -99,7 +141,7 @@ class MemoryEstimate:
             info.teacher.sizes if info.teacher and not data.caches else None,
             objective=objective_class(job.objective_settings),
             device=device,
-            fused=not (on_gpu or is_half),
+            fused=not on_gpu,
             frozen_bytes=2 if is_half else 4,
             longest=data.longest if job.method.rollouts else int(plan.examples.tokens.max()),
             most_lengths=int(np.percentile(plan.examples.lengths, 90, method="inverted_cdf")),
@@ -117,7 +159,13 @@ class MemoryEstimate:
             from_scratch=job.model.from_scratch,
             batch_size=plan.batch_size,
             whole_logits=4 * data.whole_logit_copies * int(plan.examples.supervised.max()) * info.sizes.vocabulary,
+            packed=PackedBytes() if on_gpu else PackedBytes.of(job, info, data.longest),
         )
+
+    @property
+    def micro_batch_limit(self) -> int:
+        """The limit on a micro-batch's tokens, where its examples share no prefix."""
+        return micro_batch_tokens(self.device, self.fused, self.student)
 
     @property
     def parts(self) -> dict[str, float]:
@@ -130,6 +178,8 @@ class MemoryEstimate:
             "activations": max(self._activations(), self.sampled * self.frozen_bytes),
             "process": PROCESS[self.device],
         }
+        if packed := self._packed(parts["activations"]):
+            parts["packed weights"] = packed
         if self.whole_logits:
             parts["the loss's logits"] = self.whole_logits
         if self.teacher:
@@ -139,6 +189,17 @@ class MemoryEstimate:
             freed = self._gathered(student) + parts["activations"]
             parts["gradients and optimizer"] -= min(freed, 4 * student.trainable / shares)
         return parts
+
+    def _packed(self, activations: float) -> float:
+        """Returns the bytes that packed weights add to the peak. A sharded worker keeps none."""
+        if self.shard:
+            return 0
+        of_teacher = self.packed.teacher * _packed_weights(self.teacher) if self.teacher else 0
+        if not self.student.trains_every_weight:
+            return of_teacher + self.packed.frozen * _packed_weights(self.student)
+        # Trained weights are packed only for the sampler, which runs while no activations are kept.
+        sampling = self.packed.trained * _packed_weights(self.student) + self.sampled * self.frozen_bytes
+        return of_teacher + max(0, sampling - activations)
 
     def _frozen(self, model: Sizes) -> float:
         """Returns the bytes of a model's frozen weights. A 4-bit model also holds one layer's worth dequantised."""
@@ -151,7 +212,7 @@ class MemoryEstimate:
         """Returns the bytes that the largest micro-batch keeps for its backward pass, plus those of its logits."""
         student = self.student
         on_gpu = self.device == "cuda"
-        limit = micro_batch_tokens(self.device, self.fused, student) + PREFIX_ALLOWANCE * self.prefix
+        limit = self.micro_batch_limit + PREFIX_ALLOWANCE * self.prefix
         tokens = self.longest if self.plain else max(self.longest, min(self.pack_tokens, limit))
         layers: float = student.layers
         if self.checkpointing:
@@ -225,7 +286,7 @@ class MemoryEstimate:
             yield "distill.top_k=64", replace(self, teacher=None)
             shorter = replace(self, longest=self.most_lengths)
             yield f"data.max_seq_len={self.most_lengths} data.overlength=exclude", shorter
-        limit = micro_batch_tokens(self.device, self.fused, self.student)
+        limit = self.micro_batch_limit
         # Use enough packs that each is half a micro-batch, or half its present size, but no more than there are
         # examples.
         packs = min(2 * max(1, math.ceil(self.pack_tokens / limit)) * self.packs, self.batch_size or 2**31)

@@ -33,7 +33,8 @@ def library_versions() -> dict[str, str]:
 def changes(recorded: Environment, now: Environment) -> list[str]:
     """Returns a phrase for each difference from the recorded environment that can change the bytes."""
     then = flatten({part: recorded[part] or {} for part in now})
-    if then.get("device.precision") == "fp32":  # in half precision, a sharded layer's norms are rounded too
+    # In a GPU's half precision, a sharded layer's norms are rounded too. A CPU's bf16 rounds only in its matmuls.
+    if then.get("device.precision") == "fp32" or then.get("device.matmul", "").endswith("bf16"):
         then.pop("device.shard", None)
     return [
         f"{NAMES.get(key, key.removeprefix('versions.'))} was {quote(then[key])} and is now {quote(value)}"

@@ -32,6 +32,8 @@ def upgrade(record: Stored) -> Stored:
         for part in name.split("."):
             section = section.get(part) or {}
         section |= copy.deepcopy(values) | section
+    if job["train"]["precision"] == "bf16-cpu":
+        job["train"]["precision"] = record["identity"]["train.precision"] = "bf16"
     return _from_format_1(record) if record["format_version"] == 1 else record
 
 

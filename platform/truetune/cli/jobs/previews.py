@@ -10,7 +10,6 @@ from truetune.data.index import SplitIndex
 from truetune.data.plan import evenly_spaced
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
 from truetune.errors import quote
-from truetune.model.device import cpu_bf16_obstacle
 from truetune.preflight.memory import GIB, MemoryEstimate
 
 BARS, BAR_WIDTH = 8, 40
@@ -66,8 +65,6 @@ def memory(estimate: MemoryEstimate) -> Iterator[str]:
 
 
 def memory_warnings(estimate: MemoryEstimate, given_gib: float | None) -> Iterator[str]:
-    if estimate.device == "cpu" and estimate.frozen_bytes == 2 and (obstacle := cpu_bf16_obstacle()):
-        yield f"On this machine it would be refused: {obstacle}"
     room = estimate.room() if given_gib is None else given_gib * GIB
     if room is None or estimate.peak <= room:
         return

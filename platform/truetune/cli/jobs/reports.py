@@ -36,7 +36,8 @@ def _named(base: ModelFiles) -> str:
 
 
 def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: "MemoryEstimate", samples: int) -> str:
-    from truetune.cli.jobs import previews  # it imports torch, which a finished run has no need of
+    from truetune.cli.jobs import previews  # these import torch, which a finished run has no need of
+    from truetune.preflight.sharing import computed_per_step
 
     plan = data.training
     lines = [
@@ -82,8 +83,12 @@ def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: 
         f"  batch size         {plan.batch_size}",
         f"  packs per step     {plan.packs_per_step}",
         f"  tokens per step    {'up to ' if inputs.job.method.rollouts else ''}{plan.tokens_per_step:.0f}",
-        f"  activations        {'computed again (activation checkpointing)' if estimate.checkpointing else 'kept'}",
     ]
+    if not (inputs.job.method.rollouts or info.obstacle(data.longest)):
+        computed = computed_per_step(plan, data.indexes["train"], info.tokenizer, estimate.micro_batch_limit)
+        lines.append(f"  computed per step  {computed:.0f}, after sharing prefixes")
+    activations = "computed again (activation checkpointing)" if estimate.checkpointing else "kept"
+    lines.append(f"  activations        {activations}")
     if task := data.policy_task:
         count = inputs.job.method.answers_per_prompt
         lines.append(f"  sampled answers    {count} to each prompt, of up to {task.max_new_tokens} tokens")

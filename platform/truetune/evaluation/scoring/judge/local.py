@@ -95,7 +95,8 @@ class _LoadedJudge:
             )
         if torch.cuda.is_available():
             torch.cuda.set_device(gpu)
-        device, _ = choose_device(bool(count_gpus()), "auto")
+        on_gpu = bool(count_gpus())
+        device, _ = choose_device(on_gpu, "auto" if on_gpu else "fp32")  # as in `Evaluator`
         configure_torch(device, 1, exact=True)
         where, allow = f"{KEY}: {judge.name}", "serve it, and give its URL"
         with refusing_model(where, f"{where} can't be loaded", "Name a causal language model.", allow):

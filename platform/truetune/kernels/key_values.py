@@ -22,27 +22,32 @@ class KeyValues:
     values: Tensor
 
     @staticmethod
-    def of(key: Tensor, value: Tensor, batch: PackedBatch, room: int) -> "KeyValues":
-        """Builds the cache from the prompts' key and value[1, K, T, D], with `room` for each row's new tokens."""
-        shared = min((span.shared for span in batch.spans[1:]), default=0)
-        places = max(batch.key_lengths) - shared + room
+    def of(key: Tensor, value: Tensor, batch: PackedBatch, shared: int, places: int) -> "KeyValues":
+        """Builds a cache with a row for each of the batch's prompts, from their key and value[1, K, T, D].
 
-        def own(states: Tensor) -> Tensor:
-            """Returns [B, K, L, D]: each row's states after the shared tokens, followed by zeros."""
-            held = states.new_zeros(len(batch.spans), states.shape[1], places, states.shape[3])
-            for row, span in zip(held, batch.spans, strict=True):
-                row[:, : len(span.indices) - shared] = states[0][:, span.indices[shared:]]
-            return held
-
+        `shared` is P, and `places` is L.
+        """
         key = key.to(value.dtype)  # under autocast, the rotary embedding may have made the keys fp32
-        shared_keys = key[0, :, :shared].clone(memory_format=torch.contiguous_format)
-        shared_values = value[0, :, :shared].clone(memory_format=torch.contiguous_format)
-        return KeyValues(shared_keys, shared_values, own(key), own(value))
+        cache = KeyValues(
+            shared_keys=key[0, :, :shared].clone(memory_format=torch.contiguous_format),
+            shared_values=value[0, :, :shared].clone(memory_format=torch.contiguous_format),
+            keys=key.new_zeros(len(batch.spans), key.shape[1], places, key.shape[3]),
+            values=value.new_zeros(len(batch.spans), value.shape[1], places, value.shape[3]),
+        )
+        cache.fill(key, value, batch, first_row=0)
+        return cache
 
     @property
     def shared(self) -> int:
         """The number of tokens that all rows start with, P."""
         return self.shared_keys.shape[1]
+
+    def fill(self, key: Tensor, value: Tensor, batch: PackedBatch, first_row: int) -> None:
+        """Stores the batch's prompts in the rows from `first_row` on. `key` and `value` are [1, K, T, D]."""
+        for row, span in enumerate(batch.spans, first_row):
+            own = span.indices[self.shared :]
+            self.keys[row, :, : len(own)] = key[0][:, own]
+            self.values[row, :, : len(own)] = value[0][:, own]
 
     def append(self, key: Tensor, value: Tensor, rows: Tensor, positions: Tensor) -> None:
         """Stores one new token for each of rows[B], at positions[B]. `key` and `value` are [1, K, B, D]."""

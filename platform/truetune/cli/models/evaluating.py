@@ -139,8 +139,9 @@ def _answered_groups(
     if on_existing_cluster():
         from truetune.launch.evaluation import has_gpus, map_on_cluster
 
-        return map_on_cluster(Evaluator.__call__, candidate, in_groups(each, has_gpus()), workers, display)
+        return map_on_cluster(Evaluator.__call__, candidate, in_groups(each, len(rows), has_gpus()), workers, display)
     from truetune.model.device import count_gpus
 
     evaluator = Evaluator(candidate, on_gpu := bool(count_gpus()), display.warn)
-    return in_order(evaluator, in_groups(each, on_gpu), (workers or cores()) if evaluator.is_thread_safe else 1)
+    threads = (workers or cores()) if evaluator.is_thread_safe else 1
+    return in_order(evaluator, in_groups(each, len(rows), on_gpu), threads)

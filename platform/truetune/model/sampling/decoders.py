@@ -1,11 +1,12 @@
 """Decoders, which run a model one token at a time: one with our key-value cache, and one with the model's own.
 
-Both are context managers with the methods `start`, `advance` and `drop`. A row is one answer in progress.
+Both are context managers with the methods `start`, `admit`, `advance` and `drop`. A row is one answer in progress.
 """
 
 import inspect
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch import Tensor
 from truetune.data.examples import Example
 from truetune.data.prefixes import LEAST_SHARED
 from truetune.kernels.key_values import KeyValues
-from truetune.kernels.packed_batch import PackedBatch
+from truetune.kernels.packed_batch import PackedBatch, Span, shared_prefixes
 from truetune.kernels.transfer import to_device
 from truetune.model.device import Device
 from truetune.model.forward.packed import PackedForward
@@ -26,7 +27,7 @@ from truetune.model.forward.prepared_weights import IS_DECODING
 class CachedDecoder(ExitStack):
     """Decodes several rows as one batch, using the packed forward pass and our key-value cache.
 
-    The prefix that all prompts have in common is computed and cached once.
+    The prefix that all prompts have in common is computed and cached once, even for prompts that are admitted later.
     """
 
     def __init__(self, forward: PackedForward) -> None:
@@ -37,22 +38,43 @@ class CachedDecoder(ExitStack):
         self._layers: list[KeyValues] = []
         self._lengths: list[int] = []  # how many tokens each row has been fed
 
-    def start(self, prompts: Sequence[Sequence[int]], room: int) -> Tensor:
+    def start(self, prompts: Sequence[Sequence[int]], room: int, waiting: Sequence[Sequence[int]] = ()) -> Tensor:
         """Starts a new batch with a row for each prompt, and returns the logits[B, V] of each row's first new token.
 
-        `room` is the most tokens that any row will be fed afterwards.
+        `room` is the most tokens that any row will be fed afterwards. `waiting` are the prompts that `admit` will be
+        given later, in order. The cache is laid out to suit them too.
         """
         self._layers = []
         self._lengths = [len(prompt) for prompt in prompts]
-        # Each prompt gets a dummy token as its only target, so the head runs on just the prompt's last token.
-        examples = [
-            Example("", np.array([*each, 0]), np.arange(len(each) + 1) == len(each), shares_prompt=each == before)
-            for before, each in pairwise([(), *prompts])
-        ]
-        batch = PackedBatch.of(examples, self._device, LEAST_SHARED)
+        every = [*prompts, *waiting]
+        examples = _as_examples(every)
+        shared = min(list(shared_prefixes(examples, LEAST_SHARED))[1:], default=0)
+        places = max(map(len, every)) - shared + room
+        batch = PackedBatch.of(examples[: len(prompts)], self._device, LEAST_SHARED)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, *more: Any, **options: Any) -> Tensor:
-            self._layers.append(KeyValues.of(key, value, batch, room))
+            self._layers.append(KeyValues.of(key, value, batch, shared, places))
+            return self._forward.device.kernels.attention(query, key, value, *more, **options)
+
+        return self._forward.run(batch, attend).logits(slice(None))
+
+    def admit(self, prompts: Sequence[Sequence[int]]) -> Tensor:
+        """Adds a row for each of N waiting prompts, and returns the logits[N, V] of their first new tokens.
+
+        The new rows come after the others, and take the places in the cache that `drop` has freed.
+        """
+        first_row = len(self._lengths)
+        self._lengths += [len(prompt) for prompt in prompts]
+        shared = self._layers[0].shared
+        examples = _as_examples([prompt[shared:] for prompt in prompts])
+        batch = _after_cached_prefix(PackedBatch.of(examples, self._device, LEAST_SHARED), shared)
+        layers = iter(self._layers)
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, *more: Any, **options: Any) -> Tensor:
+            cache = next(layers)
+            cache.fill(key, value, batch, first_row)
+            key = torch.cat([key, cache.shared_keys[None]], dim=2)
+            value = torch.cat([value, cache.shared_values[None]], dim=2)
             return self._forward.device.kernels.attention(query, key, value, *more, **options)
 
         return self._forward.run(batch, attend).logits(slice(None))
@@ -92,6 +114,24 @@ class CachedDecoder(ExitStack):
                 layer.move(len(self._lengths), row, length)
 
 
+def _as_examples(prompts: Sequence[Sequence[int]]) -> list[Example]:
+    """Returns each prompt with a dummy token as its only target, so the head runs on just the prompt's last token."""
+    return [
+        Example("", np.array([*each, 0]), np.arange(len(each) + 1) == len(each), shares_prompt=each == before)
+        for before, each in pairwise([(), *prompts])
+    ]
+
+
+def _after_cached_prefix(batch: PackedBatch, length: int) -> PackedBatch:
+    """Returns the batch with each example continuing a cached prefix of `length` tokens.
+
+    The model is fed only the batch's T tokens. Attention finds the prefix's keys and values after theirs, from index T.
+    """
+    prefix = batch.inputs.shape[1] + torch.arange(length)
+    spans = [Span(torch.cat([prefix, span.indices]), length + span.shared) for span in batch.spans]
+    return replace(batch, spans=spans, positions=batch.positions + length)
+
+
 class OwnCacheDecoder(ExitStack):
     """Decodes a single row with the model's own forward pass and cache, for models that CachedDecoder can't run.
 
@@ -110,7 +150,11 @@ class OwnCacheDecoder(ExitStack):
             self.callback(module.set_attn_implementation, attention)
             module.set_attn_implementation("eager")
 
-    def start(self, prompts: Sequence[Sequence[int]], room: int) -> Tensor:
+    def start(self, prompts: Sequence[Sequence[int]], room: int, waiting: Sequence[Sequence[int]] = ()) -> Tensor:
+        """Does what `admit` does: the model's own cache grows by itself, and shares nothing between prompts."""
+        return self.admit(prompts)
+
+    def admit(self, prompts: Sequence[Sequence[int]]) -> Tensor:
         """Starts a new row from the only prompt in `prompts`, and returns the logits[1, V] of its first new token."""
         [prompt] = prompts
         self._cache = {}

@@ -1,9 +1,12 @@
 """Generates answers to prompts, for `generate`, a run's samples, evaluation and on-policy training.
 
-Prompts are answered in batches, called groups. An answer depends only on the weights, its prompt's random key and the
-prompts of its group. The groups depend only on the prompts, so it doesn't matter which worker takes a group.
+Prompts are answered in groups. A group is decoded as one batch, and its prompts that don't fit wait for the rows of
+those that finish. An answer depends only on the weights and on its group's prompts and random keys. The groups depend
+only on the prompts, so it doesn't matter which worker takes a group.
 """
 
+import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +26,10 @@ from truetune.model.sampling.decoders import CachedDecoder, Decoder, OwnCacheDec
 from truetune.model.weights.architecture import head_width
 from truetune.model.weights.loading import LoadedModel
 
-GROUP_ROWS = {"cpu": 32, "mps": 32, "cuda": 128}  # the most prompts in a group
+GROUP_ROWS = {"cpu": 32, "mps": 32, "cuda": 128}  # the most rows that are decoded side by side
+PROMPTS_PER_ROW = 4  # a group has at most this many prompts for each of its rows
+WORKERS_TO_FILL = 4  # groups grow beyond their rows only once this many workers would each get a group
+ADMISSION_SHARE = 1 / 8  # of the rows must be free to admit prompts, since a pass over few tokens is inefficient
 CACHED_NUMBERS = {"cpu": 2**28, "mps": 2**28, "cuda": 2**31}  # the most elements in a group's key-value cache
 PROBABILITY_UNITS = 2**40  # for a draw, probabilities are rounded down to integers out of this many
 
@@ -34,6 +40,7 @@ class ModelSampler:
 
     model: LoadedModel
     forward: Forward
+    workers_to_fill: int = WORKERS_TO_FILL  # 1 where the caller has already cut its prompts by `group_size`
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[Prompt], decoding: Decoding, workers: Group = ALONE) -> dict[int, Answer]:
@@ -49,9 +56,9 @@ class ModelSampler:
         shard_group = model.placement.shard_group
         answers: dict[int, Answer] = {}
         with decoder:
-            for group in plan_groups(prompts, rows, tokens)[workers.rank :: workers.size]:
+            for group in plan_groups(prompts, rows, tokens, self.workers_to_fill)[workers.rank :: workers.size]:
                 some = [prompts[index] for index in group]
-                found = _sample_group(decoder, some, decoding, shard_group)
+                found = _sample_group(decoder, some, _rows_that_fit(some, rows, tokens), decoding, shard_group)
                 answers.update(zip(group, found, strict=True))
             # Sharded workers gather each layer together, so a worker that is done runs dummy passes until all are.
             while shard_group.any(False):
@@ -68,60 +75,112 @@ def has_own_cache(model: LoadedModel, forward: Forward, longest: int) -> bool:
     return forward.name != FAST or known_obstacle(model.module, longest) is not None
 
 
-def plan_groups(prompts: Sequence[Prompt], most_rows: int, most_tokens: int) -> list[list[int]]:
-    """Splits the prompts into groups to be sampled as one batch each, and returns each group's indexes into `prompts`.
+def group_size(prompts: int, rows: int, workers_to_fill: int = WORKERS_TO_FILL) -> int:
+    """Returns how many of so many prompts make one group, for a decoder with so many rows.
+
+    A larger group keeps its rows full for longer, but leaves fewer groups to share among workers. So the prompts are
+    cut evenly into a multiple of `workers_to_fill` groups, unless those would leave rows empty. With 32 rows, 64
+    prompts make groups of 32, 200 make groups of 50, and 1,000 make groups of 125.
+    """
+    if rows == 1:  # a single row is never idle
+        return 1
+    groups_per_worker = max(1, math.ceil(prompts / (workers_to_fill * rows * PROMPTS_PER_ROW)))
+    return max(rows, math.ceil(prompts / (workers_to_fill * groups_per_worker)))
+
+
+def plan_groups(
+    prompts: Sequence[Prompt], most_rows: int, most_tokens: int, workers_to_fill: int = WORKERS_TO_FILL
+) -> list[list[int]]:
+    """Splits the prompts into groups, and returns each group's indexes into `prompts`.
 
     Prompts are sorted first, so that those with a common prefix land together. A group has prompts of only one pack,
-    and at most `most_rows` of them. Its cache holds at most `most_tokens` tokens, unless a single prompt needs more.
+    and at most the `group_size` of that pack. Long prompts make it smaller, since its cache holds `most_tokens` tokens.
     """
+    pack_sizes = Counter(prompt.pack for prompt in prompts)
     groups: list[list[int]] = []
     longest = 0
     for index in sorted(range(len(prompts)), key=lambda index: (prompts[index].pack, list(prompts[index].tokens))):
-        length = len(prompts[index].tokens) + prompts[index].room
+        prompt = prompts[index]
+        size = group_size(pack_sizes[prompt.pack], most_rows, workers_to_fill)
+        # Where prompts wait, only some of a group's tokens are in the cache at a time.
+        group_tokens = most_tokens * PROMPTS_PER_ROW if size > most_rows else most_tokens
+        length = len(prompt.tokens) + prompt.room
         longest = max(longest, length)
-        starts_pack = not groups or prompts[groups[-1][0]].pack != prompts[index].pack
-        if starts_pack or len(groups[-1]) == most_rows or longest * (len(groups[-1]) + 1) > most_tokens:
+        starts_pack = not groups or prompts[groups[-1][0]].pack != prompt.pack
+        if starts_pack or len(groups[-1]) == size or longest * (len(groups[-1]) + 1) > group_tokens:
             groups.append([])
             longest = length
         groups[-1].append(index)
     return groups
 
 
+def _rows_that_fit(prompts: list[Prompt], most_rows: int, most_tokens: int) -> int:
+    """Returns how many of a group's prompts to decode side by side in a cache of `most_tokens` tokens: at least 1."""
+    longest = max(len(prompt.tokens) + prompt.room for prompt in prompts)
+    return max(1, min(most_rows, most_tokens // longest))
+
+
 def _sample_group(
     decoder: Decoder,
     prompts: list[Prompt],
+    most_rows: int,
     decoding: Decoding,
     shard_group: Group,
 ) -> list[Answer]:
     """Generates an answer to each prompt of one group, a token at a time, until each stops or runs out of room.
 
-    Before each forward pass it tells the workers of `shard_group`, which have to gather the weights with it.
+    The first `most_rows` prompts start together, and the others are admitted in order as rows finish. Before each
+    forward pass it tells the workers of `shard_group`, which have to gather the weights with it.
     """
     answers = [Answer() for _ in prompts]
-    rows = list(range(len(prompts)))  # the indexes of the unfinished prompts, in the decoder's order
+    indexes = list(range(len(prompts)))
+    rows = indexes[:most_rows]  # the prompts in progress, in the decoder's order
+    waiting = indexes[most_rows:]
+    least_admitted = math.ceil(most_rows * ADMISSION_SHARE)
+
+    def tokens_of(some: list[int]) -> list[Sequence[int]]:
+        return [prompts[index].tokens for index in some]
+
+    def extend(some: list[int], logits: Tensor) -> None:
+        _append_tokens(logits, [prompts[index] for index in some], [answers[index] for index in some], decoding)
+
     shard_group.any(True)
-    logits = decoder.start([prompt.tokens for prompt in prompts], max(prompt.room for prompt in prompts))
+    extend(rows, decoder.start(tokens_of(rows), max(prompt.room for prompt in prompts), tokens_of(waiting)))
     while True:
-        logits = logits[:, : decoding.vocabulary]
-        if decoding.temperature:
-            position = np.array([len(answers[rows[0]].tokens)], np.uint64)
-            bits = np.concatenate([mix(position, prompts[row].key) for row in rows])
-            _draw(logits / decoding.temperature, bits, [answers[row] for row in rows])
-        else:
-            # On a CPU, NumPy's argmax is vectorised and so faster than torch's.
-            likeliest = (logits.numpy() if logits.is_cpu else logits).argmax(-1).tolist()
-            for row, token in zip(rows, likeliest, strict=True):
-                answers[row].tokens.append(token)
         for slot in reversed(range(len(rows))):
             tokens = answers[rows[slot]].tokens
             if tokens[-1] in decoding.stops or len(tokens) >= prompts[rows[slot]].room:
                 decoder.drop(slot)
                 rows[slot] = rows[-1]
                 rows.pop()
-        if not rows:
+        if not rows and not waiting:
             return answers
         shard_group.any(True)
-        logits = decoder.advance([answers[row].tokens[-1] for row in rows])
+        free = most_rows - len(rows)
+        if waiting and free >= min(least_admitted, len(waiting)):
+            admitted = waiting[:free]
+            waiting = waiting[free:]
+            rows += admitted
+            extend(admitted, decoder.admit(tokens_of(admitted)))
+        else:
+            extend(rows, decoder.advance([answers[row].tokens[-1] for row in rows]))
+
+
+def _append_tokens(logits: Tensor, prompts: list[Prompt], answers: list[Answer], decoding: Decoding) -> None:
+    """Appends a token to each of B answers: the likeliest of its row of logits[B, V], or a draw from that row.
+
+    A draw's random bits follow from its prompt's key and its position in its own answer. `logits` is overwritten.
+    """
+    logits = logits[:, : decoding.vocabulary]
+    if decoding.temperature:
+        positions = np.array([[len(answer.tokens)] for answer in answers], np.uint64)
+        bits = np.concatenate([mix(position, prompt.key) for position, prompt in zip(positions, prompts, strict=True)])
+        _draw(logits.div_(decoding.temperature), bits, answers)
+    else:
+        # On a CPU, NumPy's argmax is vectorised and so faster than torch's.
+        likeliest = (logits.numpy() if logits.is_cpu else logits).argmax(-1).tolist()
+        for answer, token in zip(answers, likeliest, strict=True):
+            answer.tokens.append(token)
 
 
 def _draw(logits: Tensor, bits: np.ndarray, answers: list[Answer]) -> None:
@@ -131,7 +190,7 @@ def _draw(logits: Tensor, bits: np.ndarray, answers: list[Answer]) -> None:
     change a draw. `logits` is overwritten.
     """
     probs = logits.softmax(-1)
-    totals = (probs.nan_to_num() * PROBABILITY_UNITS).long().cumsum(-1)
+    totals = probs.nan_to_num().mul_(PROBABILITY_UNITS).long().cumsum_(-1)
     points = ((bits >> np.uint64(11)) / 2**53 * totals[:, -1].cpu().numpy()).astype(np.int64)
     tokens = torch.searchsorted(totals, to_device(points, totals.device)[:, None], right=True)
     tokens.clamp_(max=logits.shape[-1] - 1)  # a row of NaN has no mass

@@ -31,6 +31,7 @@ from truetune.evaluation.evaluator import encode, in_groups
 from truetune.evaluation.scoring.scorers import Scorers
 from truetune.model.device import choose_device
 from truetune.model.forward.parity import choose_forward
+from truetune.model.sampling.sampler import ModelSampler
 from truetune.model.weights.loading import load_model
 from truetune.preflight.candidates import find_candidates
 from truetune.threads import in_order
@@ -51,7 +52,8 @@ def ours(rows):
     forward, _ = choose_forward(model := load_model(candidate.files, device, frozen=True), device, 1024)
     questions = [encode(Row(row["id"], row["prompt"], row["target"]), task)[1] for row in rows]
     started = time.perf_counter()
-    groups = list(in_order(lambda some: task.answer(model, forward, some), in_groups(questions, False), CORES))
+    sampler = ModelSampler(model, forward, workers_to_fill=1)
+    groups = list(in_order(lambda some: task.answer(sampler, some), in_groups(questions, len(rows), False), CORES))
     return time.perf_counter() - started, [group[index] for group in groups for index in sorted(group)]
 
 

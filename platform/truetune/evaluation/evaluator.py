@@ -67,7 +67,7 @@ class Evaluator:
         self._model = load_model(candidate.files, device, frozen=True)
         longest = candidate.longest + self._task.max_new_tokens
         self._forward, _ = choose_forward(self._model, device, candidate.longest, warn)
-        self._sampler = ModelSampler(self._model, self._forward)
+        self._sampler = ModelSampler(self._model, self._forward, workers_to_fill=1)
         self.is_thread_safe = not (on_gpu or has_own_cache(self._model, self._forward, longest))
 
     def answer(self, rows: Sequence[Row]) -> list[list[int]]:
@@ -100,9 +100,10 @@ def scored_rows(task: Task, answered: Sequence[Answered]) -> list[ScoredRow]:
     return [row | {"loss": each.loss, "tokens": each.supervised} for row, each in zip(rows, answered, strict=True)]
 
 
-def in_groups(rows: Iterable[Row], on_gpu: bool) -> Iterator[list[Row]]:
+def in_groups(rows: Iterable[Row], count: int, on_gpu: bool) -> Iterator[list[Row]]:
     """Cuts the rows into those that one call takes. That, and not who makes the call, decides an answer's rounding."""
-    from truetune.model.sampling.sampler import GROUP_ROWS
+    from truetune.model.sampling.sampler import GROUP_ROWS, group_size
 
     rest = iter(rows)
-    return iter(lambda: list(islice(rest, GROUP_ROWS["cuda" if on_gpu else "cpu"])), [])
+    size = group_size(count, GROUP_ROWS["cuda" if on_gpu else "cpu"])
+    return iter(lambda: list(islice(rest, size)), [])

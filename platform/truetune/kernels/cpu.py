@@ -37,7 +37,8 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, batch: PackedBatch, scale: float) -> Tensor:
         assert query.dtype == key.dtype == value.dtype == torch.float32 and len(query) == sum(batch.query_lengths)
-        assert key.shape == value.shape and query.shape[::2] == key.shape[::2] and query.shape[1] % key.shape[1] == 0
+        assert key.shape == value.shape and query.shape[2] == key.shape[2] and query.shape[1] % key.shape[1] == 0
+        assert len(key) >= len(query)  # the sampler appends a cached prefix, which has no queries
         out = torch.empty_like(query)
         totals = query.new_empty(query.shape[:2])  # [T, H], the log of each softmax's denominator
         _each_example("attend", batch, scale, query, key, value, out, totals)

@@ -45,7 +45,7 @@ def generate(options: GenerateOptions) -> None:
         prompting = saved_prompting(options.model, base) or Prompting(chat=bool(row_tokenizer.template))
         prompt = prompt_tokens(options.asking, row_tokenizer, prompting)
         stops = [*stop_ids(tokenizer), *own_stops(base, config)]
-        device, _ = choose_device(bool(count_gpus()), "auto", NO_KERNELS)
+        device, _ = choose_device(bool(count_gpus()), "auto" if count_gpus() else "fp32", NO_KERNELS)
         model = load_model(base, device, frozen=True)
     context = getattr(model.module.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
     if len(prompt) >= context:

@@ -48,7 +48,7 @@ class PreparedWeights:
     def forget_trained(self) -> None:
         """Frees what was prepared for the sampler of weights that the next step will change."""
         for layer in list(self._kept):
-            if layer.weight.requires_grad:  # type: ignore[union-attr]
+            if layer.weight.requires_grad:
                 del self._kept[layer]
 
 

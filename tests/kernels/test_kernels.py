@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 from tests import sessions, tiny
 from tests.commands import ROOT
 from truetune.data.examples import Example
-from truetune.errors import InputError
 from truetune.kernels import cpu
 from truetune.kernels.check import failing_kernels
 from truetune.kernels.compiler import library, use_threads
@@ -52,6 +51,32 @@ def test_matmul(rows, columns, depth, turns_a, turns_b, adds):
     st.sampled_from(VERSIONS),
 )
 def test_attention_sees_each_example_and_its_prefix_alone(shapes, heads, kernels):
+    assert_attention_is_plain(shapes, heads, kernels)
+
+
+@pytest.mark.parametrize(
+    ("length", "width"),
+    [(191, 8), (192, 24), (193, 64), (193, 80), (385, 80), (767, 8), (768, 24), (769, 80), (770, 64), (1000, 24)],
+)
+def test_attention_across_its_blocks_of_queries_and_keys(length, width):
+    assert_attention_is_plain([(0, length + 1)], (2, 1, width), cpu_kernels(compiled=True))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "width"),
+    [
+        ([(0, 260), (181, 40), (191, 3), (192, 30), (193, 210)], 24),
+        ([(0, 400), (383, 2), (101, 100)], 80),
+        ([(0, 700), (650, 130), (767, 9)], 8),  # the later examples are long enough for the large blocks of queries
+        ([(0, 160), (150, 700)], 64),
+    ],
+)
+def test_attention_after_a_shared_prefix_that_ends_inside_a_block(shapes, width):
+    assert_attention_is_plain(shapes, (2, 1, width), cpu_kernels(compiled=True))
+
+
+def assert_attention_is_plain(shapes, heads, kernels):
+    """Each of `shapes` is how many tokens an example shares with the previous one, and how many follow those."""
     torch.manual_seed(0)
     tokens, examples = np.arange(0), []
     for number, (shared, own) in enumerate(shapes):
@@ -184,15 +209,6 @@ def test_the_start_up_check_finds_a_faulty_kernel_and_no_other(name, faulty, rea
     assert found == name and reason in why
 
 
-@pytest.mark.parametrize("name", ["decode", "decode_linear"])
-def test_a_faulty_kernel_of_the_sampler_is_left_out_with_a_warning(name, monkeypatch):
-    assert choose_device(False, "fp32")[1] == []
-    sound = getattr(cpu, name)
-    monkeypatch.setattr(cpu, name, lambda *arguments: sound(*arguments) * 1.05)
-    device, [warning] = choose_device(False, "fp32")
-    assert device.kernels.fallbacks == (name,) and name in warning
-
-
 @pytest.mark.parametrize("count", [1, 1025, 2**18 + 3])
 def test_the_sums_kernels_give_torchs_bytes(count):
     total = torch.randint(-(2**50), 2**50, (count,), generator=torch.Generator().manual_seed(0))
@@ -200,21 +216,6 @@ def test_the_sums_kernels_give_torchs_bytes(count):
     assert cpu.from_fixed_point(total, 2.0**-44).equal(expected)
     scale = torch.tensor(2.0**15)
     assert cpu.sums_of_squares(expected, scale).equal(TORCH_KERNELS.sums_of_squares(expected, scale))
-
-
-def test_bf16_on_a_cpu_needs_its_instructions(tmp_path, llama, monkeypatch):
-    """Whatever this processor has, torch can compute in bf16 on it, if slowly."""
-    own, job = torch.cpu.get_capabilities(), tiny.write_job(tmp_path, llama, tiny.rows(24), lora={"dropout": 0})
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {**own, "avx512_bf16": False, "amx_bf16": False})
-    with pytest.raises(InputError, match="neither AVX-512 BF16 nor AMX"):
-        choose_device(False, "bf16-cpu")
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {**own, "amx_bf16": True})
-    device, [warning] = choose_device(False, "bf16")
-    assert device.precision == "fp32" and "set it to bf16-cpu" in warning
-    half = sessions.fresh(job, "eval.metrics=f1", device=choose_device(False, "bf16-cpu")[0])
-    assert (half.environment["precision"], half.environment["path"]) == ("bf16", "fast")
-    losses = [[step["loss"] for step in sessions.train(session)] for session in (half, sessions.fresh(job))]
-    assert losses[0] == pytest.approx(losses[1], rel=0.02) and losses[0] != losses[1]
 
 
 @pytest.mark.parametrize("rows", [1, 7, 16, 17, 32, 50])

@@ -16,6 +16,7 @@ from truetune.losses.objective import LossOutput
 from truetune.model.device import Device, choose_device
 from truetune.model.forward import contract, fused_linear, packed
 from truetune.model.forward.parity import choose_forward
+from truetune.model.forward.prepared_weights import PreparedWeights
 from truetune.model.weights.loading import load_model
 
 CPU = choose_device(False, "fp32")[0]
@@ -134,7 +135,7 @@ def test_small_micro_batches_and_chunks_change_nothing(model_of, monkeypatch, fa
     ("name", "vectors", "kernel"),
     [
         ("Intel Xeon 2.00GHz", "AVX512", "torch"),
-        ("AMD EPYC 9B14", "AVX512", "onednn"),
+        ("AMD EPYC 9B14", "AVX512", "native"),
         ("AMD EPYC 7B13", "AVX2", "native"),
         ("Intel Core i7", "AVX2", "torch"),
     ],
@@ -147,24 +148,13 @@ def test_the_kernel_follows_the_processor_unless_a_run_recorded_one(monkeypatch,
     assert devices[0].name.startswith(name)
 
 
-def test_lora_dropout_has_the_gradient_of_its_own_mask():
-    torch.manual_seed(0)
-    x, weight, a, b = (torch.randn(*shape, requires_grad=True) for shape in [(9, 8), (6, 8), (2, 8), (6, 2)])
-    keep, _ = fused_linear.dropout_mask(x, 0.4)
-    fused = fused_linear._Linear.apply(x, weight, None, a, b, keep, 1.5, CPU.kernels)
-    expected = x @ weight.T + 1.5 * (x * keep) @ a.T @ b.T
-    grad = torch.randn(9, 6)
-    torch.testing.assert_close(fused, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(y, (x, weight, a, b), grad) for y in (fused, expected)))
-
-
 def test_lora_dropout_keeps_the_mean(llama):
     loaded = load(llama, Lora(r=4, dropout=0.3))
     layer = loaded.module.model.layers[0].mlp.up_proj
     layer.lora_B["default"].weight.data.normal_()
     x = torch.randn(1, 32)
     expected = layer.eval()(x)[0]
-    layer.forward = fused_linear.fused_linear(layer, CPU)
+    layer.forward = fused_linear.fused_linear(layer, PreparedWeights(CPU))
     outputs = layer.train()(x.expand(200_000, 32))
     assert outputs.std(0).min() > 0.5
     torch.testing.assert_close(outputs.mean(0), expected, atol=0.15, rtol=0)

@@ -22,15 +22,15 @@ from truetune.model.weights.loading import load_model
 from truetune.train.build import build_trainer
 
 LORA = Lora(r=4, dropout=0)
-WEIGHT, LORA_A, LORA_B = 1, 3, 4  # among the linear layer's gradients
+WEIGHT, LORA_A, LORA_B = 3, 5, 6  # among the gradients of `_Linears`, those of its first layer
 
 
 def plant(monkeypatch, function, index, spoil):
     """Spoils one of the gradients that an autograd function returns."""
     right = function.backward
 
-    def backward(ctx, grad):
-        grads = list(right(ctx, grad))
+    def backward(ctx, *of_outputs):
+        grads = list(right(ctx, *of_outputs))
         grads[index] = None if grads[index] is None else spoil(grads[index])
         return tuple(grads)
 
@@ -44,7 +44,7 @@ def transposed(grad):
 @pytest.mark.parametrize("spoil", [torch.neg, transposed, lambda grad: grad.roll(1, 0)])
 @pytest.mark.parametrize(("index", "lora"), [(WEIGHT, None), (LORA_A, LORA), (LORA_B, LORA)])
 def test_a_wrong_gradient_of_the_right_norm(llama, monkeypatch, index, lora, spoil):
-    plant(monkeypatch, fused_linear._Linear, index, spoil)
+    plant(monkeypatch, fused_linear._Linears, index, spoil)
     path, reason = choose_forward(load(llama, lora), CPU, 100)
     assert path.name == "plain"
     assert "gradient" in reason
@@ -92,7 +92,7 @@ def test_a_window_that_is_ignored(model_of, monkeypatch):
 
 
 def test_a_backward_pass_that_forgets_the_dropout_mask(llama, monkeypatch):
-    right = fused_linear._Linear.forward
+    right = fused_linear._Linears.forward
 
     def forgetful(ctx, *arguments):
         out = right(ctx, *arguments)
@@ -102,7 +102,7 @@ def test_a_backward_pass_that_forgets_the_dropout_mask(llama, monkeypatch):
 
     dropping = Lora(r=4, dropout=0.05)
     assert choose_forward(load(llama, dropping), CPU, 100)[0].name == "fast"
-    monkeypatch.setattr(fused_linear._Linear, "forward", staticmethod(forgetful))
+    monkeypatch.setattr(fused_linear._Linears, "forward", staticmethod(forgetful))
     assert choose_forward(load(llama, LORA), CPU, 100)[0].name == "fast"
     path, reason = choose_forward(load(llama, dropping), CPU, 100)
     assert path.name == "plain"
@@ -110,10 +110,10 @@ def test_a_backward_pass_that_forgets_the_dropout_mask(llama, monkeypatch):
 
 
 def test_a_set_up_that_fails_midway_leaves_the_model_as_it_was(llama, monkeypatch):
-    def fails_at_the_second_layer(module, kernels):
+    def fails_at_the_second_layer(module, weights):
         if getattr(module, "layer_idx", 0):
             raise KeyError("midway")
-        return fused_layers.fused_layer(module, kernels)
+        return fused_layers.fused_layer(module, weights)
 
     monkeypatch.setattr(packed, "fused_layer", fails_at_the_second_layer)
     loaded = load(llama, LORA)
@@ -138,6 +138,8 @@ def test_the_packed_forward_pass_follows_pefts_switches(llama):
         assert loss() == pytest.approx(base, rel=1e-5)
     assert loss() == adapted
     loaded.adapter.merge_adapter()
+    assert loss() == pytest.approx(adapted, rel=1e-5)
+    loaded.adapter.unmerge_adapter()
     assert loss() == pytest.approx(adapted, rel=1e-5)
 
 
@@ -175,7 +177,7 @@ def test_an_argument_that_our_attention_does_not_know_is_never_ignored(llama, mo
 
 def test_a_job_may_refuse_a_plain_path_that_only_the_check_finds(llama, tmp_path, monkeypatch):
     monkeypatch.setattr(_cache_assets, "HF_ASSETS_CACHE", str(tmp_path / "assets"))  # where no pass is remembered
-    plant(monkeypatch, fused_linear._Linear, WEIGHT, torch.neg)
+    plant(monkeypatch, fused_linear._Linears, WEIGHT, torch.neg)
     with pytest.raises(InputError, match=r"train\.require_fast_path: this model would take the plain path.*gradient"):
         sessions.fresh(tiny.write_job(tmp_path, llama, tiny.rows(2)), "train.require_fast_path=true")
 

@@ -54,8 +54,10 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Fails if a target is missed. For a quick look: make bench BENCHMARKS="speed sampler_speed" BENCH_FLAGS="--rounds 1 --no-peer"
+BENCHMARKS ?= speed distill_speed sampler_speed bf16_quality dpo_speed grpo_speed sweep_speed qlora_speed
 bench: setup
-	status=0; for each in speed distill_speed dpo_speed grpo_speed sampler_speed sweep_speed qlora_speed; do $(BIN)/python -m benchmarks.$$each || status=1; done; exit $$status
+	status=0; for each in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$each $(BENCH_FLAGS) || status=1; done; exit $$status
 
 bench-gpu:
 	PYTHONPATH=platform $(PYTHON) -m benchmarks.gpu_speed

@@ -34,7 +34,7 @@ def write_job(folder):
     ]
     (folder / "reward.py").write_text(inspect.getsource(digits))
     grpo = {"rewards": [f"{folder}/reward.py:digits"], "group_size": GROUP, "max_new_tokens": NEW_TOKENS}
-    train = {"batch_size": PROMPTS, "learning_rate": 1e-5, "samples": 0, "shuffle": False}
+    train = {"batch_size": PROMPTS, "learning_rate": 1e-5, "samples": 0, "shuffle": False, "precision": "fp32"}
     sections = {"lora": LORA | {"dropout": 0}, "cluster": {"workers": CORES, "gpus_per_worker": 0}}
     return tiny.write_job(folder, MODEL, rows[:-1], rows[-1:], grpo=grpo, train=train, **sections)
 

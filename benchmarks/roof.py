@@ -1,5 +1,6 @@
 """The speed that a job would have if it were matmuls alone, at the best rate that any kernel here reaches."""
 
+import itertools
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -8,28 +9,44 @@ import torch
 
 from benchmarks.timed_runs import CORES
 from tests import sessions
-from truetune.kernels.table import CPU_LINEARS
-from truetune.model.device import choose_device
+from truetune.kernels.memory import keep_freed_memory
+from truetune.kernels.table import BF16_MATMULS, CPU_MATMULS, cpu_kernels
 from truetune.train.device_metrics import Cost
 
+SHAPES = [(768, 576, 1536), (768, 1536, 576), (192, 576, 576)]  # rows, depth and columns, as in the model's layers
+SECONDS = 3
 
-def best_rate():
-    """FLOP/s, with every core at work."""
+
+def best_rate(precision):
+    """Returns the FLOP/s of all cores together, each at its fastest product, and the kernel that made the fastest."""
     with ProcessPoolExecutor(CORES, multiprocessing.get_context("spawn")) as pool:
-        return sum(pool.map(_one_core, [5] * CORES))
+        found = list(pool.map(_one_core, [precision] * CORES))
+    return sum(rate for rate, _ in found), max(found)[1]
 
 
-def _one_core(seconds):
-    """The fastest single product, so a quiet moment on a shared core sets the roof."""
+def _one_core(precision):
+    """Returns the rate of the fastest single product and its kernel, so a quiet moment on a shared core sets the roof.
+
+    Both operands are prepared beforehand. A weight that bf16 holds exactly has a format of its own, so it is tried too.
+    """
     torch.set_num_threads(1)
-    kernels = {choose_device(False, "fp32", {"matmul": name})[0].kernels.linear for name in CPU_LINEARS}
-    x, weight, fastest, end = torch.randn(768, 576), torch.randn(1536, 576), 1.0, time.time() + seconds
+    keep_freed_memory()
+    is_bf16 = precision == "bf16"
+    names = [name for name in CPU_MATMULS if (name in BF16_MATMULS) == is_bf16]
+    products = []
+    for name, (rows, depth, columns), dtype in itertools.product(names, SHAPES, (torch.float32, torch.bfloat16)):
+        kernels = cpu_kernels(True, name, is_bf16)
+        prepared = kernels.prepared(torch.randn(columns, depth).to(dtype).float(), lasts=True)
+        products.append((kernels.matmul, prepared, prepared.operand(torch.randn(rows, depth))))
+    rates = []
+    end = time.time() + SECONDS
     while time.time() < end:
-        for kernel in kernels:
-            started = time.perf_counter()
-            kernel(x, weight)
-            fastest = min(fastest, time.perf_counter() - started)
-    return 2 * 768 * 576 * 1536 / fastest
+        for name, prepared, x in products:
+            for _ in range(3):  # the first brings the operands into the cache
+                started = time.perf_counter()
+                prepared.times(x)
+                rates.append((2 * len(x) * prepared.weight.numel() / (time.perf_counter() - started), name))
+    return max(rates)
 
 
 def flops_per_token(job):

@@ -18,21 +18,21 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 SETTINGS = [(1, 2e-4), (3, 1e-3)]
 
 
-def banking77():
+def banking77(trained=300, scored=100):
     lines = Path(os.environ["TRUETUNE_TEST_DATA"], "banking77", "ten-train.jsonl").read_bytes().splitlines()
     rows = [
         tiny.row(str(n), f"{each['text']}\nIntent:", f" {each['category']}")
         for n, each in enumerate(map(json.loads, lines))
     ]
-    return rows[:300], rows[300:400], {"metrics": ["exact_match"]}
+    return rows[:trained], rows[trained : trained + scored], {"metrics": ["exact_match"]}
 
 
-def e2e():
+def e2e(trained=200, scored=40):
     with Path(os.environ["TRUETUNE_TEST_DATA"], "e2e-nlg", "devset.csv").open(newline="") as file:
         described = list({each["mr"]: each["ref"] for each in csv.DictReader(file)}.items())  # one text to a prompt
     random.Random(0).shuffle(described)
     rows = [tiny.row(str(n), f"{facts}\n", text) for n, (facts, text) in enumerate(described)]
-    return rows[:200], rows[200:240], {"metrics": ["chrf"]}
+    return rows[:trained], rows[trained : trained + scored], {"metrics": ["chrf"]}
 
 
 def maths():

@@ -25,6 +25,7 @@ class Result:
     ends: list
     peak_mb: int
     overhead: float = 0  # the share of the cores that went to anything but the workers' own computing
+    background: float = 0  # the part of that which other threads and processes took
     reference_seconds: float = 0  # of DPO's pass before the first step
     answer_lengths: tuple = ()  # each step's mean, where the model writes its own
 
@@ -44,20 +45,21 @@ def run(command, cwd=None, **environment):
 
 def run_truetune(job, scratch, overrides=()):
     output, store = scratch / "run", f"sqlite:///{scratch}/mlflow.db"
-    with background_time(output) as share:
+    with background_time(output) as shares:
         run(["-m", "truetune", "train", job, f"output={output}", f"mlflow.tracking_uri={store}", *overrides])
     events = [json.loads(line) for line in run(["-m", "truetune", "logs", output, "--json"]).splitlines()]
     steps = [event for event in events if event["event_type"] == "training_step"]
     reference = [event["timestamp"] for event in events if event["data"].get("message", "").startswith("Log-prob")]
+    overhead, background = shares()
     return Result(
-        [step["data"]["loss"] for step in steps],
-        list(itertools.accumulate(step["data"]["tokens"] for step in steps)),
-        [step["timestamp"] for step in steps],
-        max(event["data"].get("peak_memory_mb", 0) for event in events),
-        share()
-        + sum(step["data"]["wait_ms"] for step in steps[1:]) / sum(step["data"]["time_ms"] for step in steps[1:]),
-        reference[-1] - reference[0] if reference else 0,
-        tuple(step["data"].get("answer_length") for step in steps),
+        losses=[step["data"]["loss"] for step in steps],
+        tokens=list(itertools.accumulate(step["data"]["tokens"] for step in steps)),
+        ends=[step["timestamp"] for step in steps],
+        peak_mb=max(event["data"].get("peak_memory_mb", 0) for event in events),
+        overhead=overhead,
+        background=background,
+        reference_seconds=reference[-1] - reference[0] if reference else 0,
+        answer_lengths=tuple(step["data"].get("answer_length") for step in steps),
     )
 
 

@@ -56,7 +56,7 @@ class Kernels:
     @property
     def rounds_to_bf16(self) -> bool:
         """Whether the large matmuls round their fp32 inputs to bf16, as a CPU's do under train.precision: bf16."""
-        return self.matmul in BF16_MATMULS and self.has_own("prepare")
+        return self.matmul in BF16_MATMULS
 
     def has_own(self, name: str) -> bool:
         """Returns whether the operation `name` uses a version other than torch's."""

@@ -38,7 +38,8 @@ class Device:
         """Returns the device as the model's own layers use it: on a CPU, they compute in fp32."""
         if not self.kernels.rounds_to_bf16:
             return self
-        return replace(self, kernels=replace(self.kernels, prepare=TORCH_KERNELS.prepare, matmul="torch"))
+        kernels = replace(self.kernels, prepare=TORCH_KERNELS.prepare, linear=TORCH_KERNELS.linear, matmul="torch")
+        return replace(self, kernels=kernels)
 
     @property
     def name(self) -> str:

@@ -71,6 +71,11 @@ def _can_fuse(layer: Any) -> bool:
 def _forward(module: Any, weights: PreparedWeights, x: Tensor) -> Tensor:
     """Computes one linear layer. `module` is PEFT's LoRA layer, or without LoRA the model's own."""
     has_lora = module is not _base_of(module)
+    if has_lora and module.merged:  # PEFT merges and unmerges through `weight.data`, which torch doesn't count
+        weights.forget(module.base_layer)
+        out = type(module).forward(module, x)
+        weights.forget(module.base_layer)
+        return out
     if has_lora and not _can_fuse(module):
         return type(module).forward(module, x)
     if has_lora and module.lora_variant:

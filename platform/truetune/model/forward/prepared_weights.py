@@ -45,6 +45,10 @@ class PreparedWeights:
             kept = self._kept[layer] = _Kept(prepared, now)
         return kept.prepared
 
+    def forget(self, layer: nn.Module) -> None:
+        """Frees a layer's prepared weight, for a change to the weight that torch doesn't count."""
+        self._kept.pop(layer, None)
+
     def forget_trained(self) -> None:
         """Frees what was prepared for the sampler of weights that the next step will change."""
         for layer in list(self._kept):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.commands import ROOT
+from truetune.launch.cluster.private_ray import DASHBOARD_INTERVALS
 
 RAYS_SWITCHES = {
     name
@@ -24,7 +25,7 @@ def source_of(package, pattern):
 def test_ray_still_reads_every_variable_that_we_set():
     source = source_of("ray", "**/*.py")
     assert len(RAYS_SWITCHES) > 5
-    assert {name for name in RAYS_SWITCHES if name not in source} == set()
+    assert {name for name in RAYS_SWITCHES | set(DASHBOARD_INTERVALS) if name not in source} == set()
 
 
 def test_ray_still_starts_the_scripts_that_the_forker_knows_by_name():

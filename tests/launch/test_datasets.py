@@ -56,6 +56,37 @@ def test_each_rank_gets_every_step_in_order_and_each_row_arrives_once_an_epoch(c
         assert delivered == {example.id for pack in step.packs for example in pack.examples}
 
 
+AHEAD = """
+import functools, time
+from pathlib import Path
+import pyarrow as pa
+from truetune.job.schema import Cluster
+from truetune.launch.cluster.connect import ray_cluster
+from truetune.launch.datasets import PlanDataset
+
+def gather(mark):
+    mark.touch()
+    yield pa.table({"number": [int(mark.stem)]})
+
+class Marked(PlanDataset):
+    def task(self, first, rank, workers):
+        return functools.partial(gather, Path(f"{first}.gathered").absolute())
+
+with ray_cluster(Cluster(), lambda: None):
+    dataset = Marked(None, None, None, {}, total_steps=30, steps_per_epoch=30, steps_per_task=1).dataset(0, 1)
+    tables = iter(dataset.iter_batches(batch_size=None, batch_format="pyarrow"))
+    next(tables)
+    time.sleep(5)
+    assert 2 < len(list(Path().glob("*.gathered"))) < 15, list(Path().glob("*.gathered"))
+    assert [table["number"][0].as_py() for table in tables] == list(range(2, 31))
+"""
+
+
+def test_steps_are_gathered_only_a_few_tables_ahead_of_the_worker(cluster):
+    done = subprocess.run([sys.executable, "-c", AHEAD], env=os.environ | cluster, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 def test_only_the_tables_that_hold_wanted_rows_are_fetched():
     def fetch(numbers):
         fetched.extend(numbers)

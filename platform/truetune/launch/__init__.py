@@ -3,10 +3,7 @@
 import os
 
 WORKER_ENVIRONMENT = {
-    # Fewer page faults: huge pages for torch's tensors, and malloc keeps freed memory for the next pass.
-    "THP_MEM_ALLOC_ENABLE": "1",
-    "MALLOC_MMAP_THRESHOLD_": str(2**25),
-    "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
+    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for torch's tensors, which mean fewer page faults
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }
 

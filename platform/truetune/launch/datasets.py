@@ -2,6 +2,7 @@
 
 import functools
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +20,7 @@ from truetune.data.shares import TokenTables, gather_share
 from truetune.data.teacher_cache import TeacherCache
 from truetune.data.tokenize.cache import TokenCache
 from truetune.data.tokenize.tables import INDEX_SCHEMA, TABLE_SCHEMA
-from truetune.errors import ManifestError
+from truetune.errors import ManifestError, private_part
 
 # Tokenising takes a task for each chunk. With many chunks, a task takes several, so that there are about TASKS tasks.
 TASKS = 32
@@ -28,6 +29,7 @@ EXAMPLES_PER_TASK = 8192  # that one task gathers into steps
 # With a teacher cache, tasks are smaller: the first step waits while a task reads its entries, with one request each.
 CACHED_PER_TASK = 1024
 CACHED_BYTES_PER_TASK = 2**27
+REST_S = 0.1  # between looks at whether a worker has taken the table that is ready
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,8 @@ class PlanDataset:
         pool = TaskPoolStrategy(size=1)
         dataset = ray.data.read_datasource(_Shares(tasks), override_num_blocks=len(tasks), num_cpus=0, compute=pool)
         dataset.context.execution_options.preserve_order = True
+        if len(tasks) > 1:
+            dataset.context.custom_execution_callback_classes = [_RestsWhileAhead]
         return dataset
 
     def task(self, first: int, rank: int, workers: int) -> Callable[[], Iterator[pa.Table]]:
@@ -140,6 +144,21 @@ class PlanDataset:
             yield gather_share(steps, tables, rank, workers, cache and cache.read)
 
         return gather
+
+
+_ExecutionCallback: Any = private_part("ray.data._internal.execution.execution_callback:ExecutionCallback")
+
+
+class _RestsWhileAhead(_ExecutionCallback):
+    """Pauses Ray Data's executor, a thread in the worker, for as long as a table is ready that nobody has taken.
+
+    The iterator's prefetching still keeps a few tables ahead of training. Left alone, the executor would gather steps
+    until its share of the object store was full, and then loop without sleeping, in competition for the worker's GIL.
+    """
+
+    def on_execution_step(self, executor: Any) -> None:
+        while not (executor._consumer_idling() or executor._shutdown):
+            time.sleep(REST_S)
 
 
 class _Shares(ray.data.Datasource):

@@ -95,15 +95,25 @@ def _trainer(config: WorkerConfig, plan_datasets: dict[str, PlanDataset]) -> Any
     from ray.train.torch import TorchTrainer
 
     private_part("ray.train.torch:TorchTrainer._register_sigint_handler")
+    private_part("ray.train.torch:TorchTrainer._create_default_callbacks")
+    cleaner = private_part("ray.train.v2._internal.callbacks.placement_group_callback:PlacementGroupCleanerCallback")
 
-    class Uninterrupted(TorchTrainer):
+    class Trainer(TorchTrainer):
         def _register_sigint_handler(self, controller: Any) -> None:
             """Does nothing: Ray Train's handler would abort without a checkpoint, and exit with status 0."""
+
+        def _create_default_callbacks(self) -> list[Any]:
+            """Returns Ray Train's callbacks. On a private Ray, leaves out the one that watches for a lost controller.
+
+            That callback starts an actor which asks the dashboard every second, and a private Ray has no dashboard.
+            """
+            callbacks = super()._create_default_callbacks()
+            return [each for each in callbacks if not (config.on_private_ray and isinstance(each, cleaner))]
 
     # A worker can report one checkpoint for each poll by the controller, which by default takes 2 s.
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
     cluster, folder = config.session.cluster, config.session.folder
-    return Uninterrupted(
+    return Trainer(
         _work,
         train_loop_config={"config": config},
         torch_config=OwnProcessGroup(),

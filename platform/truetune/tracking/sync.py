@@ -22,7 +22,8 @@ from truetune.tracking.figures import send_figures
 from truetune.tracking.logged_model import log_run_model
 from truetune.tracking.mlflow_run import MlflowRun
 
-SEND_EVERY_S = 3.0
+SEND_EVERY_S = 10.0  # a batch costs about the same processor time whatever its size
+TRY_EVERY_S = 3.0  # until the workers have started, and while the store fails
 FINAL_WAIT_S = 25.0  # how long the end of a run waits for a store that doesn't answer
 SYNC_TIMEOUT_S = 600  # a server can be silent for minutes while it stores a large model
 
@@ -140,7 +141,7 @@ class _Tracker:
                     problem = store.describe_outage(error, self._uri)
                     self._warn(f"MLflow can't be reached ({problem}). Training goes on.")
                 warned = True
-            self._ending.wait(SEND_EVERY_S)
+            self._ending.wait(SEND_EVERY_S if self._run and is_tagged else TRY_EVERY_S)
         self._ending.wait()
 
     def _send_first_review(self, run: MlflowRun) -> None:

@@ -25,14 +25,32 @@ from truetune.launch.cluster import forker
 
 # The fork server imports these once, so that each of Ray's processes starts with them loaded.
 PRELOADED = ("transformers.models.auto.tokenization_auto", "truetune.launch.fit", "truetune.launch.worker.main")
+# How long Ray keeps a process that has no task. Even an idle one wakes 100 times a second, so it is soon ended if a
+# fork can replace it. Without the fork server, a data task would wait seconds for a new process.
+IDLE_MS_WITH_FORKS = 10_000
+IDLE_MS_WITHOUT_FORKS = 24 * 3600 * 1000
 SYSTEM_CONFIG = {
-    # Else each validation would start a new process for its data task, which takes seconds.
-    "idle_worker_killing_time_threshold_ms": 24 * 3600 * 1000,
     # Each run has several helpers, and past four times this many processes Ray prints warnings.
     "worker_maximum_startup_concurrency": 256,
     # Only a dashboard reads these, and they take the workers' cores.
     "enable_metrics_collection": False,
     "task_events_report_interval_ms": 0,
+    "event_stats": False,
+    "debug_dump_period_milliseconds": 0,
+    "io_context_monitor_probe_interval_ms": 20_000,
+    # Only an autoscaler reads these.
+    "gcs_pull_resource_loads_period_milliseconds": 60_000,
+    "report_worker_backlog_interval_ms": 60_000,
+    # Housekeeping that nothing waits for, which Ray would do 5 or 10 times a second.
+    "kill_idle_workers_interval_ms": 2000,
+    "local_fs_monitor_interval_ms": 2000,
+    "raylet_check_gc_period_milliseconds": 2000,
+}
+# Even with the dashboard off, Ray runs two processes that gather statistics and events for it.
+DASHBOARD_INTERVALS = {
+    "REPORTER_UPDATE_INTERVAL_MS": "3600000",
+    "METRICS_RECORD_INTERVAL_S": "3600",
+    "SCAN_EVENT_DIR_INTERVAL_SECONDS": "3600",
 }
 
 
@@ -63,7 +81,7 @@ def private_ray(cpus: int, gpus: int) -> Iterator[Callable[[], dict[str, str]]]:
         (home / "keeper.log").open("a+") as log,
         subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(home), str(cpus), str(gpus)],
-            env=defaults | dict(os.environ) | join_environment | {"HOME": str(home)},
+            env=defaults | DASHBOARD_INTERVALS | dict(os.environ) | join_environment | {"HOME": str(home)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
@@ -95,6 +113,7 @@ def _run_keeper(home: str, cpus: int, gpus: int) -> None:
     os.dup2(2, 1)
     # CUDA and macOS's frameworks don't survive a fork.
     server = _start_fork_server(Path(home)) if sys.platform == "linux" and not gpus else None
+    idle_ms = IDLE_MS_WITH_FORKS if server else IDLE_MS_WITHOUT_FORKS
     import ray
 
     try:
@@ -106,7 +125,7 @@ def _run_keeper(home: str, cpus: int, gpus: int) -> None:
             log_to_driver=False,
             logging_level=logging.ERROR,
             _temp_dir=home,
-            _system_config=SYSTEM_CONFIG,
+            _system_config=SYSTEM_CONFIG | {"idle_worker_killing_time_threshold_ms": idle_ms},
         )
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         print(context["gcs_address"], file=answer, flush=True)  # type: ignore[index]

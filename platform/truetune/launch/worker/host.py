@@ -18,9 +18,10 @@ from truetune.storage.location import Location
 class RayHost:
     """The `Host` of a session that runs in a Ray Train worker. `session/host.py` describes each method."""
 
-    def __init__(self, coordinator: Any) -> None:
+    def __init__(self, coordinator: Any, preemptible: bool) -> None:
         context = ray.train.get_context()
         self._coordinator = coordinator
+        self._preemptible = preemptible
         self._leads = context.get_world_rank() == 0
         self._shares: dict[PlanName, Shares] = {}
         self.node = this_node()
@@ -41,7 +42,7 @@ class RayHost:
         return bool(ray.get(self._coordinator.stopping.remote()))
 
     def preempted_nodes(self) -> set[str]:
-        notice = ray.train.get_preemption_info()
+        notice = ray.train.get_preemption_info() if self._preemptible else None  # asking makes all workers meet
         return set(notice.preempted_node_ids) if notice else set()
 
     def on_checkpoint(self, step: int, path: Location) -> None:

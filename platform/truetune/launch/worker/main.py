@@ -52,7 +52,8 @@ def _train(config: WorkerConfig, log: EventLog) -> list[Metrics]:
     if on_cuda:
         torch.cuda.set_device(ray.train.torch.get_device())
     group = join_group(on_cuda, cluster.timeout_minutes)
-    with closing(_RaySession(config.session, RayHost(config.coordinator), group, log)) as session:
+    host = RayHost(config.coordinator, preemptible=not config.on_private_ray)
+    with closing(_RaySession(config.session, host, group, log)) as session:
         return session.train(config.pause_at)
 
 

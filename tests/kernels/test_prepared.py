@@ -15,7 +15,7 @@ from truetune.kernels import compiler, cpu, packed_weight, torch_ops
 from truetune.kernels.check import CPU_TRIALS, TRIALS, failing_kernels
 from truetune.kernels.compiler import call, library, use_threads
 from truetune.kernels.packed_weight import FLOATS, HALVES, PAIRS, PackedWeight, UnpackedWeight, pack_fp32
-from truetune.kernels.prepared import LowRank
+from truetune.kernels.prepared import LoraTerm
 from truetune.kernels.table import BF16_MATMULS, CPU_MATMULS, TORCH_KERNELS, cpu_kernels
 from truetune.model.device import choose_device
 
@@ -55,7 +55,7 @@ def random_terms(rows, columns, start, rank):
         terms[start] = torch.randn(columns) if start == "bias" else torch.randn(rows, columns)
     if rank:  # the forward pass gives `up` transposed, and the backward pass doesn't
         up = torch.randn(columns, rank).T if start == "bias" else torch.randn(rank, columns)
-        terms["lora"] = LowRank(torch.randn(rows, rank), up)
+        terms["lora"] = LoraTerm(torch.randn(rows, rank), up)
     return terms
 
 

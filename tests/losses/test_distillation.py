@@ -95,8 +95,10 @@ def test_neither_models_logits_exist_for_more_than_a_chunk(tmp_path, llama, gemm
                 rows.append(result.numel() // tiny.VOCABULARY)
             return result
 
+    steps = session.planned_steps("train")
+    session.trainer.step(next(steps))  # packs the teacher's head, which is as wide as its logits
     with Watcher():
-        assert session.trainer.step(next(session.planned_steps("train"))).sums.count > 20
+        assert session.trainer.step(next(steps)).sums.count > 20
     assert max(rows) == 4
 
 

@@ -11,6 +11,7 @@ from tests import adapters, plain, sessions, tiny
 from tests.finished import read_json
 from truetune.export.trained import export_trained
 from truetune.model.forward import fused_linear
+from truetune.model.forward.prepared_weights import PreparedWeights
 
 ROWS, VAL = tiny.rows(12), tiny.rows(5, "v")
 TRAIN = {"batch_size": 4, "learning_rate": 0.01}
@@ -78,7 +79,7 @@ def test_dora_drops_out_as_peft_does(model_of, monkeypatch):
     layer, x = session.trainer.model.module.train().model.layers[0].self_attn.q_proj, torch.randn(1, 6, 32)
     keep = torch.rand(6, 32) < 0.5
     monkeypatch.setattr(fused_linear, "dropout_mask", lambda *_: (keep.to(torch.uint8), 0.5))
-    found = fused_linear.fused_linear(layer, session.trainer.device)(x)
+    found = fused_linear.fused_linear(layer, PreparedWeights(session.trainer.device))(x)
     layer.lora_dropout["default"].forward = lambda x: x * keep / 0.5
     assert torch.allclose(found, type(layer).forward(layer, x), atol=1e-5)
 

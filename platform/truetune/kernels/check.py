@@ -13,7 +13,7 @@ from torch import Tensor
 from truetune.errors import first_line
 from truetune.kernels.key_values import KeyValues
 from truetune.kernels.logits import IDENTITY, LogitTransform
-from truetune.kernels.prepared import LowRank
+from truetune.kernels.prepared import LoraTerm
 from truetune.kernels.table import TORCH_KERNELS, Kernels
 
 WIDTH = 9008  # of the test inputs: more than two of Triton's blocks
@@ -126,7 +126,7 @@ def _prepare(kernels: Kernels, values: Tensor) -> Tensor:
         prepared = kernels.prepare(matrix, lasts, TORCH_KERNELS.products)
         columns = len(matrix)
         for rows in (7, 61):
-            lora = LowRank(low[:rows], up[:, :columns])
+            lora = LoraTerm(low[:rows], up[:, :columns])
             results.append(prepared.times(prepared.operand(x[:rows]), bias[0, :columns], lora))
             back = prepared.transposed
             results.append(back.times(back.operand(x[:rows, :columns]), onto=x[:rows].clone()))

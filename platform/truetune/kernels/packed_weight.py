@@ -9,7 +9,7 @@ from torch import Tensor
 from truetune.kernels import cpu
 from truetune.kernels.compiler import call
 from truetune.kernels.memory import large_empty
-from truetune.kernels.prepared import LowRank, PreparedWeight, Products
+from truetune.kernels.prepared import LoraTerm, PreparedWeight, Products
 
 FLOATS, HALVES, PAIRS = range(3)  # the formats, as in the C code
 PANEL = 16  # columns
@@ -52,7 +52,7 @@ class PackedWeight(PreparedWeight):
         return rounded
 
     def times(
-        self, x: Tensor, bias: Tensor | None = None, lora: LowRank | None = None, onto: Tensor | None = None
+        self, x: Tensor, bias: Tensor | None = None, lora: LoraTerm | None = None, onto: Tensor | None = None
     ) -> Tensor:
         columns, depth = self.weight.shape
         expected = (torch.int32, self._cells) if self.format == PAIRS else (torch.float32, depth)
@@ -99,7 +99,7 @@ class UnpackedWeight(PreparedWeight):
         return x.contiguous()
 
     def times(
-        self, x: Tensor, bias: Tensor | None = None, lora: LowRank | None = None, onto: Tensor | None = None
+        self, x: Tensor, bias: Tensor | None = None, lora: LoraTerm | None = None, onto: Tensor | None = None
     ) -> Tensor:
         out = cpu.matmul(x, self.weight.T, _start(len(x), bias, onto))
         return cpu.matmul(lora.low, lora.up, out) if lora else out

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-class LowRank(NamedTuple):
+class LoraTerm(NamedTuple):
     """LoRA's share of a product, which is `low[T, R] @ up[R, O]`."""
 
     low: Tensor
@@ -34,7 +34,7 @@ class PreparedWeight(ABC):
 
     @abstractmethod
     def times(
-        self, x: Tensor, bias: Tensor | None = None, lora: LowRank | None = None, onto: Tensor | None = None
+        self, x: Tensor, bias: Tensor | None = None, lora: LoraTerm | None = None, onto: Tensor | None = None
     ) -> Tensor:
         """Returns `x @ W.T + bias + lora`, for an `operand` x. Given `onto` in place of a bias, adds it to that."""
 
@@ -56,7 +56,7 @@ class DenseWeight(PreparedWeight):
     products: Products
 
     def times(
-        self, x: Tensor, bias: Tensor | None = None, lora: LowRank | None = None, onto: Tensor | None = None
+        self, x: Tensor, bias: Tensor | None = None, lora: LoraTerm | None = None, onto: Tensor | None = None
     ) -> Tensor:
         return finished(self.products.linear(x, self.weight, bias), None, lora, onto, self.products)
 
@@ -76,7 +76,7 @@ class CastWeight(PreparedWeight):
         return x.to(torch.bfloat16)
 
     def times(
-        self, x: Tensor, bias: Tensor | None = None, lora: LowRank | None = None, onto: Tensor | None = None
+        self, x: Tensor, bias: Tensor | None = None, lora: LoraTerm | None = None, onto: Tensor | None = None
     ) -> Tensor:
         return finished(F.linear(x, self.weight).float(), bias, lora, onto, self.products)
 
@@ -86,7 +86,7 @@ class CastWeight(PreparedWeight):
 
 
 def finished(
-    product: Tensor, bias: Tensor | None, lora: LowRank | None, onto: Tensor | None, products: Products
+    product: Tensor, bias: Tensor | None, lora: LoraTerm | None, onto: Tensor | None, products: Products
 ) -> Tensor:
     """Adds the other terms of `PreparedWeight.times` to `x @ W.T`, in place, and returns the sum."""
     if bias is not None:

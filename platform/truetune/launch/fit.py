@@ -98,7 +98,7 @@ def _trainer(config: WorkerConfig, plan_datasets: dict[str, PlanDataset]) -> Any
     private_part("ray.train.torch:TorchTrainer._create_default_callbacks")
     cleaner = private_part("ray.train.v2._internal.callbacks.placement_group_callback:PlacementGroupCleanerCallback")
 
-    class Trainer(TorchTrainer):
+    class QuietTrainer(TorchTrainer):
         def _register_sigint_handler(self, controller: Any) -> None:
             """Does nothing: Ray Train's handler would abort without a checkpoint, and exit with status 0."""
 
@@ -113,7 +113,7 @@ def _trainer(config: WorkerConfig, plan_datasets: dict[str, PlanDataset]) -> Any
     # A worker can report one checkpoint for each poll by the controller, which by default takes 2 s.
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
     cluster, folder = config.session.cluster, config.session.folder
-    return Trainer(
+    return QuietTrainer(
         _work,
         train_loop_config={"config": config},
         torch_config=OwnProcessGroup(),

@@ -11,7 +11,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from truetune.kernels.prepared import DenseWeight, LowRank, PreparedWeight
+from truetune.kernels.prepared import DenseWeight, LoraTerm, PreparedWeight
 from truetune.kernels.table import Kernels
 from truetune.model.forward.prepared_weights import IS_DECODING, PreparedWeights, dense
 from truetune.model.weights import dora
@@ -147,7 +147,7 @@ def _computed(x: Tensor, layers: Sequence[_Layer], kernels: Kernels) -> list[tup
         low = lora_share = None
         if layer.a is not None and layer.b is not None:
             low = kernels.lora_down(x, layer.keep, layer.a, layer.scale)
-            lora_share = LowRank(low, layer.b.T)
+            lora_share = LoraTerm(low, layer.b.T)
         results.append((prepared.times(operands[type(prepared)], layer.bias, lora_share), low))
     return results
 
@@ -205,7 +205,7 @@ class _Linears(torch.autograd.Function):
             if needs_x:
                 back = _prepared(lasting, weight, kernels).transposed
                 # Under dropout, LoRA's share has to be masked, so `lora_backward` adds it.
-                lora_share = LowRank(grad_low, a) if grad_low is not None and keep is None else None
+                lora_share = LoraTerm(grad_low, a) if grad_low is not None and keep is None else None
                 grad_x = back.times(back.operand(grad), lora=lora_share, onto=grad_x)
             grad_a = grad_b = None
             if a is not None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from truetune.kernels.prepared import LowRank, PreparedWeight, Products, finished
+from truetune.kernels.prepared import LoraTerm, PreparedWeight, Products, finished
 from truetune.model.device import Device
 from truetune.model.weights.quantised import QuantisedLinear
 
@@ -70,7 +70,7 @@ class QuantisedWeight(PreparedWeight):
     is_transposed: bool = False
 
     def times(
-        self, x: Tensor, bias: Tensor | None = None, lora: LowRank | None = None, onto: Tensor | None = None
+        self, x: Tensor, bias: Tensor | None = None, lora: LoraTerm | None = None, onto: Tensor | None = None
     ) -> Tensor:
         product = self.layer.times(x, self.products.linear, backward=self.is_transposed)
         return finished(product, bias, lora, onto, self.products)

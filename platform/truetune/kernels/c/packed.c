@@ -9,6 +9,7 @@
    in half the memory, and computes in fp32. Under PAIRS the other operand is in bf16 too, and only the sums are fp32. */
 enum { FLOATS, HALVES, PAIRS };
 #define FEW_ROWS 48 /* up to so many rows, reading the weight takes most of the time */
+#define ROWS_TO_WIDEN 16
 
 typedef unsigned cells __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef unsigned cell __attribute__((may_alias));
@@ -165,7 +166,7 @@ void packed_matmul(long rows, long columns, long depth, const void *a, long a_ro
                    long rank, const float *low, const float *up, long up_row, long up_column, float *c, long add) {
     long deepest = block_depth(depth), share = (columns + threads * 48 - 1) / (threads * 48) * 48;
     /* With many rows, widening a block once is cheaper than widening it in each tile. */
-    int widens = format == HALVES && rows > FEW_ROWS;
+    int widens = format == HALVES && rows > ROWS_TO_WIDEN;
     long widest = rows <= FEW_ROWS ? 48 : format == PAIRS && rank <= BLOCK_DEPTH / 2 ? 2 * BLOCK_COLUMNS : BLOCK_COLUMNS;
     long strip = 4 * TILE_ROWS, rounds = (rows + TILE_ROWS - 1) / TILE_ROWS * (widens ? 2 : 1);
     long pace = rows ? (4 * TILE_PANELS * PANEL + rounds - 1) / rounds : 0;

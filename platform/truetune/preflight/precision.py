@@ -11,12 +11,29 @@ def expects_bf16_on_cpu(job: Job, recorded: Mapping[str, Any] | None = None) -> 
 
     `recorded` is the device that a resumed run began with. `choose_device` makes the real choice, on each worker.
     """
-    from truetune.kernels.table import has_bf16  # these import torch
-    from truetune.model.device import count_gpus
+    from truetune.kernels.table import has_bf16  # it imports torch
 
-    gpus = count_gpus() if job.cluster.gpus_per_worker is None else job.cluster.gpus_per_worker
-    if gpus or job.train.precision not in ("auto", "bf16"):
+    if _is_for_gpus(job) or job.train.precision not in ("auto", "bf16"):
         return False
     if recorded and recorded.get("type") == "cpu":
         return recorded.get("precision") == "bf16"
     return has_bf16()
+
+
+def describe_precision(job: Job, recorded: Mapping[str, Any] | None = None) -> str:
+    """Returns the precision that such workers would train in, with the reason if the job asks for another."""
+    asked = job.train.precision
+    if _is_for_gpus(job):
+        return "bf16 on a GPU that has it, else fp32" if asked == "auto" else asked
+    found = "bf16" if expects_bf16_on_cpu(job, recorded) else "fp32"
+    if asked in ("auto", found):
+        return found
+    if asked == "fp16":
+        return "fp32, since fp16 needs CUDA"
+    return "fp32, which the run began in" if recorded else "fp32, since this processor lacks bf16"
+
+
+def _is_for_gpus(job: Job) -> bool:
+    from truetune.model.device import count_gpus  # it imports torch
+
+    return bool(count_gpus() if job.cluster.gpus_per_worker is None else job.cluster.gpus_per_worker)

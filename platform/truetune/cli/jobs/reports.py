@@ -15,6 +15,7 @@ from truetune.job.schema import Job
 from truetune.preflight.checked_data import CheckedData
 from truetune.preflight.inputs import Inputs
 from truetune.preflight.model_info import ModelInfo
+from truetune.preflight.precision import describe_precision
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import read_record
 from truetune.runs.results.registration import faults_of
@@ -90,6 +91,8 @@ def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: 
         lines.append(f"  computed per step  {computed:.0f}, after sharing prefixes")
     activations = "computed again (activation checkpointing)" if estimate.checkpointing else "kept"
     lines.append(f"  activations        {activations}")
+    earlier = inputs.earlier()
+    lines.append(f"  precision          {describe_precision(inputs.job, earlier.device if earlier else None)}")
     if task := data.policy_task:
         count = inputs.job.method.answers_per_prompt
         lines.append(f"  sampled answers    {count} to each prompt, of up to {task.max_new_tokens} tokens")

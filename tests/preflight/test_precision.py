@@ -1,6 +1,7 @@
 """What follows train.precision on a processor with bf16, and what stays in fp32."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -58,3 +59,18 @@ def test_the_python_trainers_stay_in_fp32():
     assert LanguageModelTrainer(torch.nn.Linear(2, 2), device="cpu")._device.matmul_precision == "fp32"
     with pytest.warns(UserWarning, match="^precision is bf16, which needs CUDA. Training in fp32"):
         LanguageModelTrainer(torch.nn.Linear(2, 2), device="cpu", precision="bf16")
+
+
+@pytest.mark.parametrize(
+    ("asked", "has_bf16", "expected"),
+    [
+        ("auto", "1", "bf16"),
+        ("auto", "0", "fp32"),
+        ("bf16", "0", "fp32, since this processor lacks bf16"),
+        ("fp16", "1", "fp32, since fp16 needs CUDA"),
+    ],
+)
+def test_check_foresees_the_precision(cli, job, monkeypatch, asked, has_bf16, expected):
+    monkeypatch.setenv("TRUETUNE_CPU_BF16", has_bf16)
+    assert re.search(r"  precision +(.*)", cli("check", job, f"train.precision={asked}").stdout)[1] == expected
+    assert sessions.fresh(job, f"train.precision={asked}").environment["precision"] == expected[:4]

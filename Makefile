@@ -15,7 +15,7 @@ setup: $(READY)
 $(READY): pyproject.toml constraints.txt jobs/demo.yaml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev,bench]"
-	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true  # on every core, where pip would use one
+	$(BIN)/python -m compileall -qq -j 0 .venv/lib platform || true  # on every core, where pip would use one
 	$(BIN)/python jobs/demo/fetch_model.py
 	touch $@
 

@@ -88,6 +88,7 @@ def test_a_sharded_job_on_s3_is_stopped_and_resumed_and_follows_the_plain_loop(
     assert not any(secret.encode() in everything for secret in CREDENTIALS.values())
 
 
+@pytest.mark.slow
 def test_a_manifest_that_the_upload_left_out_fails_the_job_with_status_2(head, remote, tmp_path, llama):
     tiny.write_job(tmp_path, llama, ROWS)
     (tmp_path / ".gitignore").write_text("*.jsonl\n")

@@ -24,7 +24,7 @@ JOBS = ["pairs", "chat", "dpo", "grpo", "qlora"]
 @pytest.mark.parametrize(
     "release",
     [
-        pytest.param(path, id=path.name, marks=[pytest.mark.slow] * (path.name in ("0.1.0", "0.3.0")))
+        pytest.param(path, id=path.name, marks=[pytest.mark.slow] * (path.name in ("0.1.0", "0.2.0-sharded", "0.3.0")))
         for path in sorted(path.parent for path in RELEASES.glob("*/ending.json"))
     ],
 )

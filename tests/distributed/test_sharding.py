@@ -59,8 +59,7 @@ def jobs(tmp_path_factory, model_of, gemma):
 
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory, jobs):
-    cases = [(family, jobs[family], 3, {}) for family in [*FAMILIES, "lora-plain", "plainly-taught", "tower", "dora"]]
-    cases += [(f"{kind}-{n}-{shard}", jobs[kind], n, {"shard": shard}) for kind, shard in TAUGHT for n in (1, 2, 3)]
+    cases = [(family, jobs[family], 3, {}) for family in [*FAMILIES, "lora-plain", "tower", "dora"]]
     cases += [(f"alike-{n}", jobs["alike"], n, {"shard": False}) for n in (1, 3)]
     for kind in ("lora", "dropout"):
         cases += [
@@ -79,7 +78,14 @@ def outcome(tmp_path_factory, jobs):
         ("into-shards", jobs["dropout"], 3, {"resume": "dropout-replicated"}),
         ("poisoned", jobs["llama"], 2, {"poison": True}),
     ]
-    cases += [(kind, jobs[kind], 3, {}) for kind in PREFERRING]
+    return run_cases(tmp_path_factory, cases)
+
+
+@pytest.fixture(scope="module")
+def outcome_of_method(tmp_path_factory, jobs):
+    """Like `outcome`, for distillation, preferences, QLoRA and the model's own answers."""
+    cases = [(kind, jobs[kind], 3, {}) for kind in [*PREFERRING, "plainly-taught"]]
+    cases += [(f"{kind}-{n}-{shard}", jobs[kind], n, {"shard": shard}) for kind, shard in TAUGHT for n in (1, 2, 3)]
     cases += [(f"{kind}-alone", jobs[kind], 1, {"shard": False}) for kind in PREFERRING]
     nf4 = {"shard": False, "overrides": ["model.quantize=nf4"]}
     cases += [(f"nf4-{n}", jobs["lora"], n, nf4) for n in (1, 3)]
@@ -88,6 +94,10 @@ def outcome(tmp_path_factory, jobs):
     for kind in ON_POLICY:
         cases += [(f"{kind}-1", jobs[kind], 1, {"shard": False}), (f"{kind}-2", jobs[kind], 2, {"shard": False})]
         cases += [(f"{kind}-3", jobs[kind], 3, {}), (f"{kind}-resumed", jobs[kind], 2, {"resume": f"{kind}-3"})]
+    return run_cases(tmp_path_factory, cases)
+
+
+def run_cases(tmp_path_factory, cases):
     folder = tmp_path_factory.mktemp("sharded")
     torch.multiprocessing.spawn(workers.work, (folder, cases), nprocs=3)
     return lambda name: torch.load(folder / name / "outcome") | {"saved": folder / name / "saved"}
@@ -155,11 +165,12 @@ def test_half_precision_keeps_the_promise_and_stays_near_fp32(outcome, precision
     assert column(half, "loss")[0] == pytest.approx(column(outcome(like), "loss")[0], rel=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "shard"), TAUGHT)
 def test_distillation_follows_the_plain_loop_with_the_same_bytes_on_any_number_of_workers(
-    outcome, llama, gemma, kind, shard
+    outcome_of_method, llama, gemma, kind, shard
 ):
-    alone, *others = (outcome(f"{kind}-{n}-{shard}") for n in (1, 2, 3))
+    alone, *others = (outcome_of_method(f"{kind}-{n}-{shard}") for n in (1, 2, 3))
     for other in others:
         assert_same_bytes(other, alone)
     loss_of = plain.distilled_from(plain.load(gemma), top_k=8 if kind == "cached" else None)
@@ -168,11 +179,14 @@ def test_distillation_follows_the_plain_loop_with_the_same_bytes_on_any_number_o
     assert column(alone, "loss") == pytest.approx([step["loss"] for step in expected], abs=tolerance)
 
 
-def test_a_teacher_is_sharded_too_even_on_the_plain_path(outcome, model_of, llama):
+@pytest.mark.slow
+def test_a_teacher_is_sharded_too_even_on_the_plain_path(outcome_of_method, model_of, llama):
     loss_of = plain.distilled_from(plain.load(model_of("bloom")))
     expected = plain.train(plain.load(llama), plain.encode(llama, ROWS), **TRAIN, loss_of=loss_of)
-    assert column(outcome("plainly-taught"), "loss") == pytest.approx([step["loss"] for step in expected], abs=1e-4)
-    assert outcome("taught-3-True")["most_teacher_layers_gathered"] == 1
+    assert column(outcome_of_method("plainly-taught"), "loss") == pytest.approx(
+        [step["loss"] for step in expected], abs=1e-4
+    )
+    assert outcome_of_method("taught-3-True")["most_teacher_layers_gathered"] == 1
 
 
 def test_a_run_on_the_plain_path_resumes_on_it_with_no_check(outcome):
@@ -213,19 +227,22 @@ def test_sharded_workers_give_the_same_answers(outcome, sharded, replicated):
     assert any(column(outcome(sharded), "val_chrf"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("one", "other"), [*((f"{kind}-alone", kind) for kind in PREFERRING), ("dpo-resumed", "dpo")])
-def test_preference_tuning_gives_the_same_bytes_on_any_workers(outcome, one, other):
-    assert_same_bytes(outcome(one), outcome(other))
+def test_preference_tuning_gives_the_same_bytes_on_any_workers(outcome_of_method, one, other):
+    assert_same_bytes(outcome_of_method(one), outcome_of_method(other))
 
 
-def test_qlora_has_the_same_bytes_on_any_workers_and_after_a_resume(outcome):
-    assert_same_bytes(outcome("nf4-1"), outcome("nf4-3"))
-    assert_same_bytes(outcome("nf4-resumed"), outcome("nf4-1"))
-    assert column(outcome("nf4-1"), "loss") != column(outcome("lora-1"), "loss")
+@pytest.mark.slow
+def test_qlora_has_the_same_bytes_on_any_workers_and_after_a_resume(outcome, outcome_of_method):
+    assert_same_bytes(outcome_of_method("nf4-1"), outcome_of_method("nf4-3"))
+    assert_same_bytes(outcome_of_method("nf4-resumed"), outcome_of_method("nf4-1"))
+    assert column(outcome_of_method("nf4-1"), "loss") != column(outcome("lora-1"), "loss")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ON_POLICY)
 @pytest.mark.parametrize("way", ["2", "3", "resumed"])
-def test_training_on_the_models_own_answers_keeps_the_promise_sharded_or_not(outcome, kind, way):
-    assert_same_bytes(outcome(f"{kind}-{way}"), alone := outcome(f"{kind}-1"))
+def test_training_on_the_models_own_answers_keeps_the_promise_sharded_or_not(outcome_of_method, kind, way):
+    assert_same_bytes(outcome_of_method(f"{kind}-{way}"), alone := outcome_of_method(f"{kind}-1"))
     assert any(column(alone, "grad_norm"))

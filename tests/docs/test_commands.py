@@ -44,6 +44,7 @@ def test_every_make_target_exists():
     assert named == set(re.search(r"\.PHONY: (.*)", (ROOT / "Makefile").read_text())[1].split())
 
 
+@pytest.mark.slow
 def test_they_run_one_after_another(cluster):
     chat_shapes.tokenizer(chat_shapes.CHATML).save_pretrained(tiny.save_model(Path(STARTER_MODEL), vocab_size=340))
     sheet = "question,answer\n" + "".join(f"{row['prompt']},{row['target']}\n" for row in tiny.rows(30))

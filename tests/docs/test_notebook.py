@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
 
 from tests import tiny
@@ -12,6 +13,7 @@ from tests.finished import mlflow_runs, read_json
 from truetune.cli.data.commands import STARTER_MODEL
 
 
+@pytest.mark.slow
 def test_it_trains_and_logs_a_run():
     shutil.copytree(ROOT / "jobs" / "demo", "jobs/demo")
     tiny.save_model(Path("examples", STARTER_MODEL))

@@ -70,6 +70,7 @@ def test_sigterm_a_lost_controller_and_a_damaged_checkpoint_change_nothing(clust
     assert Run(lora_run.job, folder).results() == lora_run.results()
 
 
+@pytest.mark.slow
 def test_a_lost_worker_and_a_hanging_mlflow_need_no_second_train(cluster, server, lora_run, tmp_path):
     folder = tmp_path / "run"
     with Training(lora_run.job, folder, f"mlflow.tracking_uri={server.uri}", cluster=cluster) as training:

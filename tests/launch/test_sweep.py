@@ -15,6 +15,7 @@ from tests.commands import TRUETUNE, truetune, wait_for
 from tests.finished import Run, mlflow_runs, read_json
 
 
+@pytest.mark.slow
 def test_halving_ends_with_the_bytes_of_an_ordinary_run(cli, cluster, lora_run, store, tmp_path):
     flags = [
         "--try",

@@ -59,10 +59,8 @@ def test_two_workers_give_the_plain_loops_numbers(cluster, store, tmp_path, mode
     assert plain.score(plain.load(run / "model"), val)[0].item() == pytest.approx(final.item(), rel=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("workers", "shard"),
-    [(3, False), *(pytest.param(*each, marks=pytest.mark.slow) for each in ((1, False), (3, True)))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("workers", "shard"), [(3, False), (1, False), (3, True)])
 def test_the_bytes_follow_the_job_and_not_the_workers(cluster, lora_run, tmp_path, workers, shard):
     overrides = [f"cluster.workers={workers}", f"cluster.shard={shard}", "train.checkpoint_every=null", "output=other"]
     truetune("train", lora_run.job, *overrides, env=cluster)
@@ -145,6 +143,7 @@ def test_ray_data_reports_the_first_bad_line_and_leaves_nothing(cluster, tmp_pat
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_a_run_that_diverges_ends_failed_with_its_cause(cluster, store, tmp_path, llama):
     job = tiny.write_job(
         tmp_path, llama, ROWS, name="diverges", train={"learning_rate": 1e9}, mlflow={"tracking_uri": store}

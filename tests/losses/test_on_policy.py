@@ -326,6 +326,7 @@ def kills(**_):
 """
 
 
+@pytest.mark.slow
 def test_a_job_that_is_killed_and_whose_reward_is_corrected_ends_as_an_unbroken_one(
     tmp_path, llama, cluster, store, cli
 ):

@@ -79,6 +79,7 @@ def test_a_sessions_function_gives_the_bytes_of_the_jobs(llama):
     assert sessions.weights(passed).equal(sessions.weights(in_job))
 
 
+@pytest.mark.slow
 def test_the_command_on_sharded_workers_gives_a_sessions_bytes(cluster, store, llama):
     job = job_of(llama, f"{EXAMPLES}:weighted", lora={})
     ours, _ = sessions.finish(job, "output=ours")

@@ -103,7 +103,9 @@ def train_beside_a_plain_loop(tmp_path, base, family, lora, **sections):
     return session, [name for name in before if not before[name].equal(after[name])]
 
 
-@pytest.mark.parametrize("lora", [{"r": 2, "dropout": 0}, None], ids=["lora", "every weight"])
+@pytest.mark.parametrize(
+    "lora", [{"r": 2, "dropout": 0}, pytest.param(None, marks=pytest.mark.slow)], ids=["lora", "every weight"]
+)
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_a_family(tmp_path, folder_of, family, lora):
     session, changed = train_beside_a_plain_loop(tmp_path, folder_of(family), family, lora)

@@ -105,6 +105,7 @@ def train_in_fp16(rank, workers, job):
         trainer.FIRST_LOSS_SCALE = scale
 
 
+@pytest.mark.slow
 def test_fp16_skips_the_same_steps_on_any_number_of_workers(tmp_path, llama, monkeypatch):
     job = job_of(tmp_path, llama, None)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

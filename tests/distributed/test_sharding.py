@@ -171,7 +171,7 @@ def test_distillation_follows_the_plain_loop_with_the_same_bytes_on_any_number_o
     outcome_of_method, llama, gemma, kind, shard
 ):
     alone, *others = (outcome_of_method(f"{kind}-{n}-{shard}") for n in (1, 2, 3))
-    for other in others:
+    for other in [*others, outcome_of_method(f"{kind}-3-{not shard}")]:
         assert_same_bytes(other, alone)
     loss_of = plain.distilled_from(plain.load(gemma), top_k=8 if kind == "cached" else None)
     expected = plain.train(plain.load(llama), plain.encode(llama, ROWS), **TRAIN, loss_of=loss_of)
@@ -197,7 +197,6 @@ def test_a_run_on_the_plain_path_resumes_on_it_with_no_check(outcome):
     ("one", "other"),
     [
         *((f"{kind}-replicated", sharded) for kind, sharded in REPLICATED.items()),
-        *((f"{kind}-1-False", f"{kind}-3-True") for kind in ("taught", "cached")),
         ("unsharded", "llama"),  # this and the next change sides in the middle of the run
         ("into-shards", "dropout-replicated"),
     ],

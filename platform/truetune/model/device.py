@@ -106,7 +106,7 @@ def choose_device(
         warnings = [] if precision in ("auto", "fp32") else [f"train.precision is {precision}. MPS trains in fp32."]
         return Device(torch.device("mps")), warnings
     keep_freed_memory()
-    bf16, warnings = _uses_bf16_on_cpu(precision, recorded)
+    bf16, warnings = uses_bf16_on_cpu(precision, recorded)
     try:
         if compiled:
             use_threads(threads)
@@ -122,7 +122,7 @@ def choose_device(
     return device.without(failing), warnings
 
 
-def _uses_bf16_on_cpu(precision: str, recorded: Mapping[str, Any]) -> tuple[bool, list[str]]:
+def uses_bf16_on_cpu(precision: str, recorded: Mapping[str, Any]) -> tuple[bool, list[str]]:
     """Returns whether the matmuls are to be in bf16, and a warning if the job asks for what it doesn't get.
 
     A run that began on a CPU keeps the precision that it began with, on any processor.

@@ -11,13 +11,12 @@ def expects_bf16_on_cpu(job: Job, recorded: Mapping[str, Any] | None = None) -> 
 
     `recorded` is the device that a resumed run began with. `choose_device` makes the real choice, on each worker.
     """
-    from truetune.kernels.table import has_bf16  # it imports torch
+    from truetune.model.device import uses_bf16_on_cpu  # it imports torch
 
-    if _is_for_gpus(job) or job.train.precision not in ("auto", "bf16"):
+    if _is_for_gpus(job):
         return False
-    if recorded and recorded.get("type") == "cpu":
-        return recorded.get("precision") == "bf16"
-    return has_bf16()
+    bf16, _ = uses_bf16_on_cpu(job.train.precision, recorded or {})
+    return bf16
 
 
 def describe_precision(job: Job, recorded: Mapping[str, Any] | None = None) -> str:

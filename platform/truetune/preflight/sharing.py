@@ -1,7 +1,5 @@
 """Counts the tokens that a step computes once shared prefixes are left out, from the tokens of a few steps."""
 
-from collections.abc import Sequence
-
 from truetune.data.examples import Example
 from truetune.data.index import SplitIndex
 from truetune.data.packing import split_into_packs
@@ -9,8 +7,7 @@ from truetune.data.plan import Plan
 from truetune.data.prefixes import LEAST_SHARED, shared_with_previous
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
 from truetune.data.tokenize.tables import TokenRow, encode_rows, example_of
-from truetune.kernels.packed_batch import shared_prefixes
-from truetune.model.forward.packed import PREFIX_ALLOWANCE
+from truetune.model.forward.packed import split_pack
 
 
 def computed_per_step(plan: Plan, index: SplitIndex, tokenizer: RowTokenizer, limit: int) -> float:
@@ -19,7 +16,10 @@ def computed_per_step(plan: Plan, index: SplitIndex, tokenizer: RowTokenizer, li
     packs = [pack for batch in batches for pack in split_into_packs(batch, plan.packs_per_step)]
     sharing = [pack.rows.tolist() for pack in packs if shared_with_previous(pack.marks).any()]
     examples = _examples_at([position for pack in sharing for position in pack], index, tokenizer)
-    saved = sum(_saved_tokens([examples[position] for position in pack], limit) for pack in sharing)
+    saved = 0
+    for pack in sharing:
+        parts = split_pack([examples[position] for position in pack], limit, LEAST_SHARED)
+        saved += sum(reused for _, reused in parts)
     return plan.tokens_per_step * (1 - saved / sum(int(batch.tokens.sum()) for batch in batches))
 
 
@@ -32,19 +32,3 @@ def _examples_at(positions: list[int], index: SplitIndex, tokenizer: RowTokenize
     for row, encoded in zip(rows, encode_rows(list(index.rows_at(rows)), tokenizer), strict=True):
         token_rows.update(enumerate(encoded, int(index.line_starts[row])))
     return {position: example_of(token_rows[position]) for position in positions}
-
-
-def _saved_tokens(pack: Sequence[Example], limit: int) -> int:
-    """Returns how many tokens a pack's examples take from the example before, as `PackedForward` splits the pack."""
-    sharing = shared_prefixes([each for example in pack for each in example.sequences], LEAST_SHARED)
-    saved = 0
-    in_micro_batch = 0
-    for example in pack:
-        shared, *within = (next(sharing) for _ in example.sequences)
-        length = sum(len(each.tokens) for each in example.sequences) - sum(within)
-        if in_micro_batch + length - shared <= limit + PREFIX_ALLOWANCE * shared:
-            in_micro_batch += length - shared
-            saved += shared
-        else:  # a new micro-batch, which computes the prefix again
-            in_micro_batch = length
-    return saved

@@ -57,6 +57,31 @@ def micro_batch_tokens(device_type: str, compiled: bool, sizes: Sizes) -> int:
     return most * 5 // 2 if compiled else most
 
 
+def split_pack(
+    examples: Sequence[Example], limit: int, least_shared: int | None, one_by_one: bool = False
+) -> Iterator[tuple[Sequence[Example], int]]:
+    """Yields a pack's micro-batches, each with the number of tokens that its examples reuse from the one before.
+
+    A micro-batch is consecutive examples that fit the token `limit`. A shared prefix counts once, and raises the limit
+    by PREFIX_ALLOWANCE times its length. An example that is over the limit by itself gets its own micro-batch.
+    """
+    start = tokens = reused = 0
+    sharing = shared_prefixes([each for example in examples for each in example.sequences], least_shared)
+    for index, example in enumerate(examples):
+        # `shared` tokens are reused from the previous example, and `within` between this example's own sequences.
+        shared, *within = (next(sharing) for _ in example.sequences)
+        length = sum(len(each.tokens) for each in example.sequences) - sum(within)
+        fits = tokens + length - shared <= limit + PREFIX_ALLOWANCE * shared
+        if tokens and (one_by_one or not fits):
+            yield examples[start:index], reused
+            start = index
+            tokens = reused = 0
+            shared = 0  # the new micro-batch computes the prefix again
+        tokens += length - shared
+        reused += shared
+    yield examples[start:], reused
+
+
 class PackedForward(Forward):
     """Runs a micro-batch's examples end to end in one row, with no padding and with our kernels.
 
@@ -95,25 +120,9 @@ class PackedForward(Forward):
             self.remove = undo.pop_all().close
 
     def micro_batches(self, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
-        """Splits a pack into micro-batches of consecutive examples that fit the token limit.
-
-        A shared prefix counts once, and raises the limit by PREFIX_ALLOWANCE times its length. An example that is over
-        the limit by itself gets its own micro-batch, as does every example on the UNPACKED path.
-        """
-        start = tokens = 0
-        sharing = shared_prefixes([each for example in examples for each in example.sequences], self.least_shared)
-        for index, example in enumerate(examples):
-            # `shared` tokens are reused from the previous example, and `within` between this example's own sequences.
-            shared, *within = (next(sharing) for _ in example.sequences)
-            length = sum(len(each.tokens) for each in example.sequences) - sum(within)
-            fits = tokens + length - shared <= self._limit + PREFIX_ALLOWANCE * shared
-            if tokens and (self.name == UNPACKED or not fits):
-                yield examples[start:index]
-                start = index
-                tokens = 0
-                shared = 0  # the new micro-batch computes the prefix again
-            tokens += length - shared
-        yield examples[start:]
+        """Splits a pack as `split_pack` does. On the UNPACKED path, every example gets its own micro-batch."""
+        parts = split_pack(examples, self._limit, self.least_shared, one_by_one=self.name == UNPACKED)
+        return (micro_batch for micro_batch, _ in parts)
 
     def __call__(
         self, examples: Sequence[Example], grad_scale: float | None = None, routers: bool = False

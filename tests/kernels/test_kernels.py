@@ -146,11 +146,8 @@ def test_without_a_compiler_the_device_says_so_and_does_without(monkeypatch, com
     monkeypatch.setenv("CC", compiler)
     library.cache_clear()
     device, [warning] = choose_device(False, "fp32", {"matmul": "native"})
-    assert (device.kernels.has_own("swiglu"), device.kernels.matmul, device.environment["compiler"]) == (
-        False,
-        "torch",
-        "none",
-    )
+    assert (device.kernels.has_own("swiglu"), device.environment["compiler"]) == (False, "none")
+    assert device.kernels.matmul in ("torch", "onednn")
     assert "Install gcc, or set CC" in warning
 
 

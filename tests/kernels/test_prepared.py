@@ -179,10 +179,12 @@ def test_loras_kernels_on_any_number_of_threads(rank, has_mask):
 
 
 @pytest.fixture
-def _with_avx512s_tiles(monkeypatch):
-    monkeypatch.setenv("CC", f"{os.environ.get('CC') or 'cc'} -DAS_AVX512")
-    library.cache_clear()
-    yield
+def _with_avx512s_tiles():
+    """CC is restored before the cache is cleared, or another fixture's end could load this build for later tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CC", f"{os.environ.get('CC') or 'cc'} -DAS_AVX512")
+        library.cache_clear()
+        yield
     library.cache_clear()
 
 

@@ -68,10 +68,10 @@ def test_an_old_entry_that_was_just_read_is_kept(cli, llama, assets, kind):
     assert "Deleted 1 of 1 " in cli("cache", "--prune", "--kind", kind).stdout
 
 
-def test_loading_the_kernels_is_a_use(cli):
-    compiler.library()
-    age(Path(_cache_assets.HF_ASSETS_CACHE, "truetune/kernels"))
+def test_loading_the_kernels_is_a_use(cli, assets):
     compiler.library.__wrapped__()  # as in a new process
+    age(assets)
+    compiler.library.__wrapped__()
     assert " 0.0 " in cli("cache", "--kind=kernels").stdout
 
 

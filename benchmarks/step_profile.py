@@ -24,7 +24,7 @@ from tests import sessions
 from truetune.kernels.compiler import library
 from truetune.kernels.prepared import PreparedWeight
 
-TORCH_MATMULS = ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm", "mkldnn::_linear_pointwise")
+TORCH_MATMULS = ((torch.nn.functional, "linear"), (torch.Tensor, "addmm_"), (torch.Tensor, "__matmul__"))
 
 
 class Stopwatch:
@@ -48,6 +48,7 @@ class Stopwatch:
         methods = [(trainer.optimizer, "step", "AdamW")]
         for name in ("start_step", "add_gradient", "end_pack", "reduce"):
             methods.append((trainer.reducer, name, "the gradient's sum"))
+        methods += [(owner, name, "torch's matmuls") for owner, name in TORCH_MATMULS]
         for owner, name, part in methods:
             patches.enter_context(mock.patch.object(owner, name, self._timed(part, getattr(owner, name))))
         for kind in PreparedWeight.__subclasses__():
@@ -84,11 +85,11 @@ def one_workers_share(work):
 
     One more step follows, which is never taken, because the last step of a job also validates.
     """
-    rows = work.rows()
+    rows = work.in_order()
     share = work.batch // CORES
     own = [each for step in range(work.steps) for each in rows[step * work.batch :][:share]]
     spare = short_rows()[-2 - share : -2]
-    return replace(work, rows=lambda: own + spare, batch=share, steps=work.steps + 1, packs=1)
+    return replace(work, rows=lambda: own + spare, batch=share, steps=work.steps + 1, packs=1, longest_first=False)
 
 
 def profile(work, model, folder):
@@ -97,16 +98,12 @@ def profile(work, model, folder):
     steps = work.steps - 1
     with sessions.OPEN, sessions.fresh(job, "cluster.workers=1") as session:
         sessions.train(session, 1)
-        with stopwatch.watch(session.trainer), torch.profiler.profile() as operators:
+        with stopwatch.watch(session.trainer):
             before = resource.getrusage(resource.RUSAGE_SELF)
             started = time.perf_counter()
             tokens = sum(step["tokens"] for step in sessions.train(session, steps))
             total = time.perf_counter() - started
             after = resource.getrusage(resource.RUSAGE_SELF)
-    for operator in operators.key_averages():
-        if operator.key in TORCH_MATMULS:
-            stopwatch.seconds["torch's matmuls"] += operator.self_cpu_time_total / 1e6
-            stopwatch.calls["torch's matmuls"] += operator.count
 
     print("\n{}, in {precision} with the {matmul} matmul, on {name}".format(work.title, **session.environment))
     table("part", "ms a step", "share", "calls a step")

@@ -27,6 +27,7 @@ class Work:
     precision: str = "fp32"
     packs: int | None = CORES  # None leaves the plan to Truetune
     checkpoints_activations: bool = False  # on both sides
+    longest_first: bool = True
     trl_settings: tuple = ()  # each is the arguments of trl_peer.py
     trl_work: str | None = None  # another work, at which TRL has the speed that it would have at this one
     baseline: str | None = None  # another work, to compare our own speed with
@@ -34,6 +35,14 @@ class Work:
     of_roof: float | None = None
     times_trl: float | None = None
     times_baseline: float | None = None
+
+    def in_order(self):
+        """Returns the rows of all steps. With `longest_first`, memory has reached its peak once the clock starts."""
+        rows = self.rows()
+        steps = [rows[step * self.batch :][: self.batch] for step in range(self.steps)]
+        if self.longest_first:
+            steps.sort(key=lambda step: -sum(len(row["prompt"] + row["target"]) for row in step))
+        return [row for step in steps for row in step]
 
     def write_job(self, folder, model=MODEL):
         train = {
@@ -50,7 +59,7 @@ class Work:
         return tiny.write_job(
             folder,
             model,
-            self.rows()[: self.steps * self.batch],
+            self.in_order(),
             short_rows()[-2:],
             lora=self.lora,
             train=train,
@@ -119,7 +128,7 @@ GSM8K = Work("GSM8K", gsm8k.rows, batch=8, steps=4, trl_settings=(COMPILED, ONE)
 FEW_SHOT = Work("Shared prompt", few_shot_rows, batch=16, steps=3, trl_settings=(COMPILED, ONE), times_trl=9)
 TOOLS = Work("Tools", tool_rows, batch=8, steps=3)
 # Two processes that kept the activations of such rows would take over 20 GiB.
-LONG = Work("Long rows", partial(long_rows, 1), batch=2, steps=2, checkpoints_activations=True)
+LONG = Work("Long rows", partial(long_rows, 1), batch=2, steps=2, checkpoints_activations=True, longest_first=False)
 WORKS = {
     "gsm8k": GSM8K,
     "short": Work("Short rows", short_rows, batch=8, steps=7, trl_settings=(UNPADDED, FOUR), of_roof=0.6),

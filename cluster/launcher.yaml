@@ -1,5 +1,11 @@
-# An autoscaling cluster on AWS, with no GPU running until a job asks for one.
-# Change the image, the region and the instance profile. Then:
+# An autoscaling cluster on AWS, with no GPU running until a job asks for one. It needs these in your account:
+#   - The instance profile truetune-workers, whose role may read and write the bucket.
+#   - The instance profile truetune-head, whose role may do the same, may start and end instances
+#     (AmazonEC2FullAccess), and has iam:PassRole on the workers' role. The role that Ray makes by default lacks that.
+#   - For EFA: a cluster placement group, and a security group that allows all traffic from itself and to itself,
+#     and SSH from you.
+#   - A public subnet for the head, and a private one with a NAT gateway for the workers, which get no public address.
+# Change the image, the region and each value that ends in CHANGE-ME. Then:
 #   ray up cluster/launcher.yaml
 #   ray dashboard cluster/launcher.yaml   # forwards the port that `ray job submit` uses
 cluster_name: truetune
@@ -16,6 +22,7 @@ docker:
   image: truetune:0.4.0
   container_name: truetune
   run_options: [--ulimit nofile=65536:65536, --ulimit memlock=-1]
+  worker_run_options: [--gpus all, --device /dev/infiniband]
 
 head_node_type: head
 available_node_types:
@@ -23,6 +30,13 @@ available_node_types:
     resources: {CPU: 0}
     node_config:
       InstanceType: r6i.2xlarge
+      # Ray's default is Ubuntu 18.04, whose driver is too old. This prints a current one, with Docker and EFA:
+      #   aws ssm get-parameter --query Parameter.Value \
+      #     --name /aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      ImageId: &image ami-CHANGE-ME
+      IamInstanceProfile: {Name: truetune-head}
+      SubnetIds: [subnet-public-CHANGE-ME]
+      SecurityGroupIds: &groups [sg-CHANGE-ME]
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}
   gpus:
@@ -31,9 +45,49 @@ available_node_types:
     resources: {CPU: 192, GPU: 8}
     node_config:
       InstanceType: p5.48xlarge
-      IamInstanceProfile: {Name: truetune-workers}  # one that may read and write the bucket
+      ImageId: *image
+      IamInstanceProfile: {Name: truetune-workers}
+      Placement: {GroupName: truetune-CHANGE-ME}
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 500}}
+      NetworkInterfaces:  # one for each of its 32 network cards, which carry 100 Gbit/s each
+        - &card
+          NetworkCardIndex: 0
+          DeviceIndex: 0
+          InterfaceType: efa
+          SubnetId: subnet-private-CHANGE-ME
+          Groups: *groups
+        - {<<: *card, NetworkCardIndex: 1, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 2, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 3, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 4, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 5, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 6, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 7, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 8, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 9, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 10, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 11, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 12, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 13, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 14, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 15, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 16, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 17, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 18, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 19, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 20, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 21, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 22, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 23, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 24, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 25, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 26, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 27, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 28, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 29, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 30, DeviceIndex: 1, InterfaceType: efa-only}
+        - {<<: *card, NetworkCardIndex: 31, DeviceIndex: 1, InterfaceType: efa-only}
 
 setup_commands: []  # the image has it all
 # Ray's default opens the dashboard, which runs any job that it is sent, on every interface.

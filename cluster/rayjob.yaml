@@ -60,4 +60,5 @@ spec:
                 resources:
                   # A checkpoint passes through the disk, at 12 bytes for each trained weight.
                   requests: {cpu: "64", memory: 512Gi, ephemeral-storage: 200Gi}
+                  # For several nodes, also ask for the network's devices, such as vpc.amazonaws.com/efa: "32".
                   limits: {cpu: "64", memory: 512Gi, nvidia.com/gpu: "8"}

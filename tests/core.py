@@ -15,7 +15,7 @@ from truetune.train.config import TrainerConfig
 # These stand in for a job's sections, which need pydantic.
 TRAIN = {"learning_rate": 1e-3, "lr_scheduler": "constant", "warmup_steps": 0, "weight_decay": 0.0, "seed": 0}
 TRAIN |= {"max_grad_norm": 1.0, "exact": True, "activation_checkpointing": False, "require_fast_path": False}
-TRAIN |= {"betas": [0.9, 0.999], "weight_decay_on": "all", "warmup_ratio": None}
+TRAIN |= {"betas": [0.9, 0.999], "weight_decay_on": "all", "warmup_ratio": None, "moments": "fp32"}
 DISTILL = SimpleNamespace(method=Method("truetune.losses.distillation:Distillation"), temperature=2.0, alpha=0.7)
 
 

@@ -104,3 +104,16 @@ def generate(model, prompt, most, stops):
     options = {"max_new_tokens": most, "eos_token_id": list(stops) or None, "pad_token_id": 0, "do_sample": False}
     model.generation_config.eos_token_id = None
     return model.eval().generate(inputs, attention_mask=torch.ones_like(inputs), **options)[0, len(prompt) :].tolist()
+
+
+def distillation_figures(outputs, teacher, targets, transform, temperature, alpha):
+    """Returns what the distillation kernel should, and the gradient that it should leave, by autograd in fp64."""
+    leaf, teacher, targets = outputs.double().cpu().requires_grad_(), teacher.double().cpu(), targets.cpu()
+    logits = leaf * transform.scale
+    logits = transform.cap * torch.tanh(logits / transform.cap) if transform.cap else logits
+    ours, theirs = (each[:, : min(logits.shape[1], teacher.shape[1])] / temperature for each in (logits, teacher))
+    divergence = torch.nn.functional.kl_div(ours.log_softmax(-1), theirs.softmax(-1), reduction="none").sum(-1)
+    loss, teachers_loss = (torch.nn.functional.cross_entropy(x, targets, reduction="none") for x in (logits, teacher))
+    (alpha * temperature**2 * divergence + (1 - alpha) * loss).sum().backward()
+    hits = logits.argmax(-1) == targets, ours.argmax(-1) == theirs.argmax(-1)
+    return torch.stack([loss, divergence, teachers_loss, *hits]).detach(), leaf.grad

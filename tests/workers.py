@@ -28,6 +28,7 @@ def work(rank, folder, cases):
     sampler.GROUP_ROWS["cpu"] = 2  # so that workers have unequal numbers of groups
     parity.LONG = ((24, 0),)  # which dozens of cases would wait for
     sharding.BUCKET["cpu"] = 5000  # so that buckets end in the middle of a weight
+    sharding.LARGE = 1024  # so that some gradients are sent as they are
     replicated.BUCKET = 300  # so that there are several
     trainer.FIRST_LOSS_SCALE = 2.0**19
     for name, job, workers, options in cases:

@@ -43,9 +43,12 @@ def test_packs_fill_a_gpu_and_follow_from_the_job(cli, job_of, shape, overrides,
 
 def test_activation_checkpointing_comes_on_where_it_is_needed(cli, job_of):
     short, long = ([tiny.row("a", "x", "x" * length)] for length in (2000, 16000))
-    assert entry(cli("check", job_of("8B", short)), "activations") == "kept"
+    assert entry(cli("check", job_of("8B", short)), "activations").startswith("kept")
     job = job_of("8B", long)
-    assert entry(cli("check", job), "activations").startswith("computed again")
+    again = [
+        entry(cli("check", job, "cluster.gpus_per_worker=1", f"--memory={gib}"), "activations") for gib in (24, 80)
+    ]
+    assert [int(re.search(r"computed again in (\d+) of 32", each)[1]) < 16 for each in again] == [False, True]
     said = cli("check", job, "train.activation_checkpointing=false", "cluster.gpus_per_worker=1", "--memory", "40")
     assert entry(said, "activations") == "kept"
     assert "Try train.activation_checkpointing=true (" in said.stderr

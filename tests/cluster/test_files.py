@@ -105,6 +105,17 @@ def test_the_launcher_file_fits_rays_schema():
     assert config["docker"]["image"] == IMAGE
 
 
+def test_the_launchers_nodes_get_their_gpus_roles_and_network():
+    config = read("launcher.yaml")
+    head, gpus = (each["node_config"] for each in config["available_node_types"].values())
+    assert {"--gpus all", "--device /dev/infiniband"} <= set(config["docker"]["worker_run_options"])
+    assert head["ImageId"] == gpus["ImageId"] and head["IamInstanceProfile"] != gpus["IamInstanceProfile"]
+    # Ray refuses a subnet or a security group beside the interfaces, and an interface without both.
+    assert not {"SubnetId", "SubnetIds", "SecurityGroupIds"} & gpus.keys()
+    assert [card["NetworkCardIndex"] for card in gpus["NetworkInterfaces"]] == list(range(32))
+    assert all(card["SubnetId"] and card["Groups"] == head["SecurityGroupIds"] for card in gpus["NetworkInterfaces"])
+
+
 def test_the_mlflow_server_fits_composes_schema_and_mlflows_options():
     from mlflow.cli import server
 

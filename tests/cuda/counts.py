@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-MATMULS = {"mm", "addmm", "addmm_", "bmm", "baddbmm"}
+MATMULS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "_grouped_mm"}
 READS = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive"}
 NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "lift_fresh"}
 NO_KERNEL |= {"record_stream", "set_", "resize_"}
@@ -23,7 +23,10 @@ COLLECTIVES = {
 }
 # How often a Triton kernel passes over an argument, by its position, where that isn't once.
 PASSES = {"_cross_entropy": {0: 3}, "_add_fixed_point": {0: 2}, "_triton_rope": {0: 2, 2: 2}}
-PASSES |= {"_swiglu_backward_kernel": {1: 2, 2: 2}}
+PASSES |= {"_swiglu_backward_kernel": {1: 2, 2: 2}, "_distillation": {0: 3, 1: 2}, "_store": {0: 0, 1: 2}}
+# These read their first argument as a matmul does, or the cache as attention does.
+PASSES |= {"_lora_down": {0: 0}, "_lora_backward": {0: 0, 5: 2}, "_decode": dict.fromkeys(range(5), 0)}
+SORTING = 8  # about how many more kernels an indexed write launches when it is deterministic
 
 
 def is_on_gpu(tensor):
@@ -92,6 +95,9 @@ class Counts(TorchDispatchMode):
             self.events.append("blocking copy")
         if (outputs or there) and not (operator.is_view or name in NO_KERNEL):
             self._count(name, _moved(operator, name, args, kwargs, outputs))
+        if there and name in ("index_put_", "index_copy_") and torch.are_deterministic_algorithms_enabled():
+            self.operations[name] += SORTING
+            self.moved[name] += 4 * _bytes(args[0]) if _is_written_in_a_copy(name, args) else 0
         return result
 
     def _count(self, name, moved):
@@ -125,12 +131,21 @@ def _check(name, args, there, here):
     if name in ("index", "index_put_"):
         assert not any(x.dtype == torch.bool for x in _tensors(args[1])), f"{name} with a mask would read from the GPU"
     if name in MATMULS or name.startswith("_fused_adam"):
-        assert len({x.dtype for x in there}) == 1, f"{name} got {[x.dtype for x in there]}"
+        assert len({x.dtype for x in there if x.is_floating_point()}) == 1, f"{name} got {[x.dtype for x in there]}"
     if name == "_varlen_attn":
         query, key, value, *starts = args[:5]
         assert query.dtype == key.dtype == value.dtype and query.itemsize == 2
         assert key.shape == value.shape and query.shape[1] % key.shape[1] == 0
         assert all(x.stride(-1) == 1 for x in args[:5]) and all(x.dtype == torch.int32 for x in starts)
+
+
+def _is_written_in_a_copy(name, args):
+    """Returns whether a deterministic indexed write copies its whole target, and copies it back.
+
+    It sorts by a linear index, for which the indexed dimensions must be neighbours, in contiguous memory.
+    """
+    indexed = [n for n, index in enumerate(args[1]) if index is not None] if name == "index_put_" else [args[1]]
+    return not args[0].is_contiguous() or indexed[-1] - indexed[0] >= len(indexed)
 
 
 def _moved(operator, name, args, kwargs, outputs):
@@ -141,6 +156,8 @@ def _moved(operator, name, args, kwargs, outputs):
         return 0
     if name in GATHERS:
         return 2 * _bytes(outputs)
+    if name in ("index_put_", "index_copy_"):
+        return 2 * _bytes(args[2 if name == "index_put_" else 3])
     given = dict(zip((each.name for each in operator._schema.arguments), args, strict=False)) | kwargs
     changed = [given.get(each.name) for each in operator._schema.arguments if each.is_write]
     read = [] if name in SHAPE_ONLY else args[1:] if name in OVERWRITE else args

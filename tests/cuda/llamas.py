@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from peft.helpers import disable_input_dtype_casting
 from transformers import AttentionInterface, AttentionMaskInterface, AutoConfig, AutoModelForCausalLM, LlamaConfig
+from transformers.models.llama import modeling_llama
 
 from tests import core
 from truetune import compat
@@ -34,10 +35,10 @@ def folder_of(shape, **changes):
     return folder
 
 
-def random_steps(shape, count, batch_size, packs=1, prefix=0):
+def random_steps(shape, count, batch_size, packs=1, prefix=0, length=None):
     """Examples of random tokens and lengths, whose last two thirds are supervised."""
     draw, vocabulary = np.random.default_rng(0), SHAPES[shape][0]
-    lengths = draw.integers(SHORTEST, LONGEST, count * batch_size)
+    lengths = [length] * (count * batch_size) if length else draw.integers(SHORTEST, LONGEST, count * batch_size)
     encoded = [([*range(prefix), *draw.integers(0, vocabulary, n - prefix)], n // 3) for n in lengths]
     return core.steps_of(core.examples_of(encoded), batch_size, packs)
 
@@ -89,7 +90,8 @@ def estimate(trainer, config, steps):
         workers=trainer.model.placement.group.size,
         shard=config.shard,
         exact=config.train.exact,
-        checkpointing=config.train.activation_checkpointing,
+        recomputed=sizes.layers if config.train.activation_checkpointing else 0,
+        moment_bytes=4 if config.train.moments == "bf16" else 8,
         packs=config.packs_per_step,
         dropout=bool(config.lora and config.lora.dropout),
         plain=False,
@@ -113,12 +115,28 @@ AttentionInterface.register("peer", _flash_attention)
 AttentionMaskInterface.register("peer", lambda **_: None)
 
 
+def _patch_with_liger(model):
+    """Gives the model Liger's norms, gates and fused loss. Returns the names that Liger would replace in transformers.
+
+    Those are put back, since our own models in this process use the same module.
+    """
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    before = dict(vars(modeling_llama))
+    with mock.patch.dict(vars(modeling_llama)):
+        apply_liger_kernel_to_llama(model=model)
+        return {name: value for name, value in vars(modeling_llama).items() if before.get(name) is not value}
+
+
 class Peer:
     """transformers' model under PEFT: packed, with flash attention, fused AdamW and no cast of LoRA's input."""
 
-    def __init__(self, config, device):
+    def __init__(self, config, device, liger=False):
         with random_weights(device):
             self.model = load_model(config.model, device, config.lora)
+        self._library = {}
+        if liger:
+            self._library = _patch_with_liger(self.model.module)
         self.device, self.weights = device, list(self.model.trained.values())
         self.model.module.train().set_attn_implementation("peer")
         if config.train.activation_checkpointing:
@@ -128,7 +146,7 @@ class Peer:
     def step(self, step):
         """Runs each pack as one micro-batch, and returns the loss."""
         losses = []
-        with disable_input_dtype_casting(self.model.module):
+        with disable_input_dtype_casting(self.model.module), mock.patch.dict(vars(modeling_llama), self._library):
             for pack in step.packs:
                 with self.device.autocast():
                     loss = self.model.module(**self._batch(pack.examples), num_items_in_batch=step.supervised).loss

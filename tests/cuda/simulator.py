@@ -84,6 +84,9 @@ def _driver(counts, gpu):
     answers |= {"get_rng_state": torch.zeros(16, dtype=torch.uint8), "is_current_stream_capturing": False}
     answers |= dict.fromkeys(["set_rng_state", "manual_seed", "manual_seed_all", "set_device", "_lazy_init"])
     answers |= {"stream": nullcontext(), "device": nullcontext(), "current_stream": _Stream()}
+    answers |= {"mem_get_info": (60 * 2**30, 80 * 2**30), "memory_reserved": 0, "memory_allocated": 0}
+    answers |= {"graph": nullcontext(), "get_sync_debug_mode": 0, "set_sync_debug_mode": None}
+    answers |= {"CUDAGraph": SimpleNamespace(replay=lambda: counts.events.append("graph"))}
     functions = {name: lambda *_, answer=answer, **__: answer for name, answer in answers.items()}
     return functions | {"Stream": _Stream, "Event": _Stream, "synchronize": lambda *_: counts.events.append("read")}
 
@@ -125,6 +128,7 @@ def simulated_gpu(gpu="H100", workers=1, on_launch=None):
     with ExitStack() as stack:
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=workers)
         stack.callback(dist.destroy_process_group)
+        stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
         for each in (*patches, as_cuda, counts):
             stack.enter_context(each)
         yield counts

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 import torch
 
+from tests import plain
 from tests.cuda.devices import FALLBACKS, HAS_GPU, device_of, needs_liger
 from truetune.data.examples import Example
 from truetune.kernels import torch_ops
 from truetune.kernels.check import failing_kernels
+from truetune.kernels.key_values import KeyValues
 from truetune.kernels.logits import IDENTITY, LogitTransform
 from truetune.kernels.packed_batch import PackedBatch
 from truetune.kernels.table import TORCH_KERNELS, cuda_kernels
@@ -26,10 +28,10 @@ def draw(*shape, dtype=torch.float32):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE, dtype)
 
 
-def assert_same_function(ours, plain, *inputs):
+def assert_same_function(ours, torchs, *inputs):
     """Forward and backward, within the inputs' precision of the result in fp32, and twice with the same bytes."""
     results, dtype = [], inputs[0].dtype
-    for function, kind in ((ours, dtype), (ours, dtype), (plain, torch.float32)):
+    for function, kind in ((ours, dtype), (ours, dtype), (torchs, torch.float32)):
         leaves = [each.to(kind).detach().requires_grad_() for each in inputs]
         out = function(*(each.clone() for each in leaves))
         grads = torch.autograd.grad(out, leaves, draw(*out.shape, dtype=dtype).to(kind))
@@ -66,6 +68,58 @@ def test_a_bad_logit_gives_a_bad_loss(value):
     outputs = draw(2, 5000)
     outputs[1, 4500] = value
     assert CUDA.cross_entropy(outputs, torch.tensor([1, 1], device=DEVICE))[0].isfinite().tolist() == [True, False]
+
+
+@pytest.mark.parametrize("teachers_width", [5000, 5003, 4000])
+@pytest.mark.parametrize("transform", [IDENTITY, LogitTransform(2.0, 30.0)])
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_distillation(dtype, transform, teachers_width):
+    outputs, teacher = draw(3, 5000, dtype=dtype).mul_(4), draw(3, teachers_width + 1, dtype=dtype).mul_(4)[:, 1:]
+    targets = torch.tensor([0, 77, 3999], device=DEVICE)
+    outputs[1, 77] = teacher[1, 77] = 20
+    teacher[0, 5] = -torch.inf
+    expected, grad = plain.distillation_figures(outputs, teacher, targets, transform, 2.0, 0.7)
+    found = CUDA.distillation(outputs, teacher, targets, transform, 2.0, 0.7, 16.0)
+    torch.testing.assert_close(found.double().cpu(), expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(outputs.double().cpu(), 16 * grad, rtol=TOLERANCES[dtype], atol=1e-4)
+
+
+@pytest.mark.parametrize(("rows", "depth", "rank"), [(1, 1, 1), (70, 130, 16), (1100, 20, 19)])
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_lora_under_dropout(dtype, rows, depth, rank):
+    x, a, grad_low = (draw(*shape, dtype=dtype) for shape in ((rows, depth), (rank, depth), (rows, rank)))
+    keep, grad_x = (x.flip(0) > -1).byte(), x * 2
+    kept = x.double() * keep
+    expected = 0.5 * kept @ a.double().T, grad_low.double().T @ kept, grad_x + grad_low.double() @ a.double() * keep
+    found = CUDA.lora_down(x, keep, a, 0.5), CUDA.lora_backward(x, keep, a, grad_low, grad_x), grad_x
+    for ours, exact in zip(found, expected, strict=True):
+        assert (ours - exact).norm() <= TOLERANCES[dtype] * exact.norm()
+    assert CUDA.lora_backward(x, keep, a, grad_low, None).equal(found[1])
+
+
+@pytest.mark.parametrize(("shared", "window"), [(0, None), (70, None), (70, 100), (70, 1)])
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_storing_and_decoding(dtype, shared, window):
+    key, value = draw(2, 1, 2, 200, 24, dtype=dtype)  # every row has the same tokens, up to its own position
+    cache, ends = KeyValues.of(key, value, 3, shared, 200 - shared), [70, 199, 135]
+    for row, end in enumerate(ends):
+        positions = torch.arange(shared, end + 1, device=DEVICE)
+        CUDA.store(cache, key[:, :, positions], value[:, :, positions], torch.full_like(positions, row), positions)
+    query = draw(1, 6, 3, 24, dtype=dtype)
+    found = CUDA.decode(query, cache, torch.tensor(ends, device=DEVICE), 200, 0.2, window)
+    for row, end in enumerate(ends):
+        seen = slice(max(0, end + 1 - (window or 200)), end + 1)
+        keys, values = (each[0, :, seen].repeat_interleave(3, 0).double() for each in (key, value))
+        expected = ((query[0, :, row, None].double() @ keys.mT * 0.2).softmax(-1) @ values)[:, 0]
+        assert (found[0, row] - expected).norm() <= TOLERANCES[dtype] * expected.norm()
+
+
+def test_rounding_to_bf16_gives_torchs_bits():
+    values = draw(7, 999) * 10.0 ** draw(7, 1).mul(5)
+    ours, torchs = (torch.empty_like(values, dtype=torch.bfloat16) for _ in range(2))
+    CUDA.store_rounded(ours, values, 2**30 - 1)
+    TORCH_KERNELS.store_rounded(torchs, values, 2**30 - 1)
+    assert ours.equal(torchs) and not ours.equal(values.bfloat16())
 
 
 @pytest.mark.parametrize("length", [1, 4096, 5000])
@@ -113,8 +167,8 @@ def test_norm_rotation_and_gate(liger, dtype, width):
         return lambda x, weight: kernels.rms_norm(x, weight, 0.1), rotary, kernels.swiglu
 
     inputs = (query, draw(width, dtype=dtype)), (query, key), (query * 4, query.flip(2))
-    for ours, plain, each in zip(functions(CUDA), functions(TORCH_KERNELS), inputs, strict=True):
-        assert_same_function(ours, plain, *each)
+    for ours, torchs, each in zip(functions(CUDA), functions(TORCH_KERNELS), inputs, strict=True):
+        assert_same_function(ours, torchs, *each)
 
 
 def flash_on_the_cpu(query, key, value, query_starts, key_starts, *_, scale, window_size):
@@ -132,7 +186,9 @@ def flash_on_the_cpu(query, key, value, query_starts, key_starts, *_, scale, win
 
 @pytest.mark.parametrize("window", [None, 1, 40, 500])
 @pytest.mark.parametrize("least_shared", [None, 16])
-def test_attention_over_shared_prefixes_and_windows(monkeypatch, least_shared, window):
+@pytest.mark.parametrize("alone", [(), (0, 2)])
+def test_attention_over_shared_prefixes_and_windows(monkeypatch, alone, least_shared, window):
+    monkeypatch.setattr("truetune.kernels.cuda._long_examples", lambda *_, **__: alone)
     if not HAS_GPU:
         monkeypatch.setattr("truetune.compat.varlen_attention", flash_on_the_cpu)
     elif not device_of("fp16").kernels.has_own("attention"):

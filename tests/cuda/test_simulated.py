@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from transformers import Qwen3MoeConfig
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
@@ -15,9 +16,11 @@ from tests import core
 from tests.cuda import llamas
 from tests.cuda.devices import HAS_GPU, needs_liger
 from tests.cuda.simulator import simulated_gpu
+from tests.cuda.test_simulated_sampler import decoding_step
 from truetune.data.top_k import TopKFormat
 from truetune.errors import private_part
 from truetune.kernels import cuda
+from truetune.kernels.packed_batch import PackedBatch
 from truetune.model.device import choose_device
 from truetune.train.state import Snapshot, TrainState
 
@@ -28,20 +31,29 @@ CASES = {
     "sharded LoRA, new tokens": {"lora": core.lora(), "trained_tokens": (5, TOP_K.vocabulary), "shard": True},
     "every weight": {"precision": "fp16", "exact": False},
     "every weight, sharded": {"shard": True, "activation_checkpointing": True},
+    "every weight, moments in bf16": {"moments": "bf16"},
     "eight nodes": {"shard": True, "workers": 64},
     "a teacher": {"lora": core.lora(), "shard": True, "teacher": True},
     "a cached teacher": {"lora": core.lora(), "teacher": True, "top_k": TOP_K},
-    "a T4 in fp32": {"gpu": "T4", "precision": "auto", "lora": core.lora()},
-    "a T4 in fp16": {"gpu": "T4", "precision": "fp16", "lora": core.lora(), "activation_checkpointing": True},
+    "a T4 in fp32": {"gpu": "T4", "precision": "fp32", "lora": core.lora()},
+    "a T4 in fp16": {"gpu": "T4", "precision": "auto", "lora": core.lora(), "activation_checkpointing": True},
 }
 
 
 def second_step(
-    make=llamas.ours, gpu="H100", precision="bf16", workers=8, packs=2, teacher=False, on_launch=None, **settings
+    make=llamas.ours,
+    gpu="H100",
+    precision="bf16",
+    workers=8,
+    packs=2,
+    teacher=False,
+    on_launch=None,
+    layers=2,
+    **settings,
 ):
     """Returns the trainer, what it did in a step, and the estimate of its memory."""
     folder, steps = (
-        llamas.folder_of("8B", num_hidden_layers=2),
+        llamas.folder_of("8B", num_hidden_layers=layers),
         llamas.random_steps("8B", 1, 8 * packs, packs, prefix=20),
     )
     if "top_k" in settings:
@@ -56,7 +68,11 @@ def second_step(
         counts.reset()
         trainer.step(*steps)
         step = SimpleNamespace(
-            events=list(counts.events), moved=counts.moved.total(), sent=counts.sent, peak=counts.peak
+            events=list(counts.events),
+            moved=counts.moved.total(),
+            sent=counts.sent,
+            peak=counts.peak,
+            by_operation=counts.moved.copy(),
         )
         if make is llamas.ours:
             trainer.evaluate(steps, 1)
@@ -70,7 +86,9 @@ def test_a_step_takes_the_fast_path_and_waits_for_the_gpu_once(case):
     assert (step.events.count("read"), step.events.count("blocking copy")) == (1, 0)
     assert step.events.index("read") > len(step.events) - 1 - step.events[::-1].index("_rms_norm_backward_kernel")
     assert ("_varlen_attn" in step.events) == ("T4" not in case)
-    assert {"_swiglu_backward_kernel", "_triton_rope", "_cross_entropy", "_fused_adamw_"} <= set(step.events)
+    assert trainer.device.precision == ("fp16" if case == "a T4 in fp16" else CASES[case].get("precision", "bf16"))
+    loss = "_distillation" if case == "a teacher" else "_cross_entropy"
+    assert {"_swiglu_backward_kernel", "_triton_rope", loss, "_fused_adamw_"} <= set(step.events)
     # With only two layers, passing tensors weigh far more than in a whole model, of which `make bench-counts` tells.
     assert 0.85 < estimate / step.peak < (1.45 if "teacher" in case else 1.2)
 
@@ -80,6 +98,66 @@ def test_the_sum_leaves_during_the_last_backward_pass():
     layers = [n for n, name in enumerate(events) if name == "_varlen_attn_backward"]
     assert len(layers) == 4  # of two packs
     assert layers[1] < events.index("allreduce_") < layers[3]
+
+
+def test_every_weight_takes_16_bytes_with_moments_in_bf16():
+    def peak(layers):
+        trainer, step, _ = second_step(workers=1, packs=1, layers=layers, moments="bf16", activation_checkpointing=True)
+        return np.array([step.peak, trainer.model.sizes.trainable])
+
+    added_bytes, added_weights = peak(4) - peak(2)
+    assert added_bytes / added_weights == pytest.approx(16, abs=0.25)  # a layer's input is kept too
+
+
+def test_a_sharded_step_copies_no_large_gradient():
+    trainer, step, _ = second_step(packs=1, shard=True)
+    assert 0 < step.by_operation["new_zeros"] + step.by_operation["copy_"] < trainer.model.sizes.trainable / 4
+
+
+def test_dropout_makes_no_masked_copy():
+    plain, masked = (second_step(workers=1, packs=1, lora=core.lora(dropout=each))[1] for each in (0, 0.05))
+    inputs = masked.by_operation["bernoulli_"]  # a byte for each
+    assert 0 < masked.moved - plain.moved < 8 * inputs  # copies and their products would take 18
+
+
+def test_auto_computes_only_as_many_layers_again_as_memory_demands():
+    def attention_calls(peaks):
+        steps = llamas.random_steps("tiny", 1, 2)
+        config = replace(core.config(llamas.folder_of("tiny", num_hidden_layers=4), steps), peaks=peaks)
+        with simulated_gpu() as counts:
+            trainer = llamas.ours(config, choose_device(True, "bf16")[0])
+            counts.reset()
+            trainer.step(*steps)
+            return counts.operations["_varlen_attn"]
+
+    gib = np.array([100, 70, 60, 50, 40]) * 2**30  # of which 64 may be used
+    assert [attention_calls(list(gib * factor)) for factor in (0.5, 1, 2)] == [4, 6, 8]
+
+
+def test_a_long_row_gets_its_own_call_of_the_flash_kernel():
+    def calls(*lengths):
+        with simulated_gpu() as counts:
+            examples = core.examples_of([(range(n, n + length), 1) for n, length in enumerate(lengths)])
+            batch = PackedBatch.of(examples, torch.device("cuda"))
+            states = [torch.empty(1, heads, sum(lengths) - len(lengths), 128, device="cuda") for heads in (32, 8, 8)]
+            cuda.flash_attention(*(each.bfloat16() for each in states), batch, 0.1, None)
+            return counts.operations["_varlen_attn"]
+
+    assert [calls(*[500] * 8), calls(*[2000] * 4), calls(4000), calls(*[100] * 8, 3000, *[100] * 8)] == [1, 1, 1, 3]
+
+
+def test_lora_on_experts_keeps_no_second_copy_of_them(tmp_path):
+    sizes = {"vocab_size": 512, "num_hidden_layers": 4, "num_experts": 128, "num_experts_per_tok": 2}
+    Qwen3MoeConfig(**sizes).save_pretrained(tmp_path)
+    steps = llamas.random_steps("tiny", 1, 1)
+    with simulated_gpu() as counts:
+        trainer = llamas.ours(core.config(tmp_path, steps, core.lora(8, experts=True)), choose_device(True, "bf16")[0])
+        trainer.step(*steps)
+        counts.reset()
+        held = counts.allocated
+        trainer.step(*steps)
+        assert counts.peak - held < trainer.model.sizes.experts / 2  # a copy would take two bytes for each
+        assert counts.events.count("read") == 1 and counts.operations["_grouped_mm"]
 
 
 def test_without_liger_only_its_kernels_fall_back(monkeypatch):
@@ -121,7 +199,7 @@ def test_what_a_sharded_step_sends(workers):
     trainer, step, _ = second_step(workers=workers, packs=1, shard=True)
     in_layers = sum(weight.numel() for name, weight in trainer.model.trained.items() if ".layers." in name)
     rest = trainer.model.sizes.total - in_layers
-    gathered, gradient = 2 * 2 * in_layers + 4 * rest, 2 * in_layers + 4 * rest
+    gathered, gradient = 2 * 2 * in_layers + 2 * rest, 2 * in_layers + 2 * rest
     between_nodes = 8 * (in_layers + rest) / 8 * (workers > 8)
     expected = gathered * (workers - 1) / workers + (gradient + between_nodes) * 7 / 8
     assert step.sent == pytest.approx(expected, rel=1e-3)
@@ -147,12 +225,17 @@ def test_the_simulator_refuses_what_cuda_would(mistake, message):
 def test_the_triton_kernels_compile_and_have_no_atomics(monkeypatch, tmp_path, capability):
     """Ours and Liger's, with the arguments of a real step."""
     launches = {}
-    second_step(workers=1, packs=1, on_launch=lambda kernel, *given: launches.update({kernel: given}))
+
+    def note(kernel, *given):
+        launches[kernel] = given
+
+    second_step(workers=1, packs=1, on_launch=note, teacher=True, moments="bf16", lora=core.lora(dropout=0.1))
+    decoding_step(on_launch=note)
     answers = {"device": capability, "stream": 0, "target": GPUTarget("cuda", capability, 32)}
     calls = {f"get_current_{name}": lambda *_, answer=answer: answer for name, answer in answers.items()}
     monkeypatch.setattr(driver, "_active", SimpleNamespace(**calls))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    assert len(launches) == 8
+    assert len(launches) == 14
     for kernel, (args, options) in launches.items():
         code = JITFunction.run(kernel, *args, grid=(1,), warmup=True, **options).asm
         assert code["cubin"] and f".target sm_{capability}" in code["ptx"]

@@ -10,13 +10,14 @@ from tests import plain, sessions, tiny, workers
 
 ROWS, VAL = tiny.rows(22), tiny.rows(7, "v")
 TRAIN = {"batch_size": 7, "epochs": 2, "learning_rate": 0.003, "weight_decay": 0.1}  # the last step has one pack
-FAMILIES = {"llama": "fast", "gpt2": "fast", "gemma2": "fast", "mixtral": "fast", "bloom": "plain", "lfm2": "unpacked"}
+FAMILIES = {"llama": "fast", "gpt2": "fast", "gemma2": "fast", "mixtral": "fast", "bloom": "plain", "lfm2": "unshared"}
 HALVES = [("bf16", "lora"), ("fp16", "llama")]
 TAUGHT = [(kind, shard) for kind in ("taught", "cached") for shard in (True, False)]
 # Jobs that also run unsharded, each with its sharded case.
 REPLICATED = {"lora": "lora-3", "dropout": "dropout-3"} | {kind: kind for kind in ("mixtral", "bloom", "tower", "dora")}
 PREFERRING = ["dpo", "dpo-plain", "dpo-unpacked"]
 ON_POLICY = ["grpo", "on-policy"]
+MOMENTS = "train.moments=bf16"
 CHECKPOINTING = "train.activation_checkpointing=true"
 
 
@@ -48,7 +49,7 @@ def jobs(tmp_path_factory, model_of, gemma):
         "alike": job(model_of("llama"), {"r": 2, "dropout": 0.2}, tiny.alike_rows(22)),
         "dpo": job(model_of("llama"), {"r": 2, "dropout": 0.2}, tiny.preference_rows(15)),
         "dpo-plain": job(model_of("bloom"), None, tiny.preference_rows(8)),
-        "dpo-unpacked": job(model_of("lfm2"), None, tiny.preference_rows(8)),
+        "dpo-unpacked": job(model_of("mamba"), None, tiny.preference_rows(8)),
         "grpo": on_policy(model_of("llama"), {"r": 2}, grpo=grpo),
         "on-policy": on_policy(model_of("llama"), None, distill=taught),
         "taught": job(model_of("llama"), teacher={"name": str(gemma)}),
@@ -76,6 +77,9 @@ def outcome(tmp_path_factory, jobs):
         ("unproven", jobs["bloom"], 2, {"resume": "bloom"}),
         ("unsharded", jobs["llama"], 1, {"resume": "llama", "shard": False}),
         ("into-shards", jobs["dropout"], 3, {"resume": "dropout-replicated"}),
+        ("moments-3", jobs["llama"], 3, {"overrides": [MOMENTS]}),
+        ("moments-alone", jobs["llama"], 1, {"overrides": [MOMENTS], "shard": False}),
+        ("moments-resumed", jobs["llama"], 2, {"resume": "moments-3"}),
         ("poisoned", jobs["llama"], 2, {"poison": True}),
     ]
     return run_cases(tmp_path_factory, cases)
@@ -245,3 +249,10 @@ def test_qlora_has_the_same_bytes_on_any_workers_and_after_a_resume(outcome, out
 def test_training_on_the_models_own_answers_keeps_the_promise_sharded_or_not(outcome_of_method, kind, way):
     assert_same_bytes(outcome_of_method(f"{kind}-{way}"), alone := outcome_of_method(f"{kind}-1"))
     assert any(column(alone, "grad_norm"))
+
+
+def test_moments_in_bf16_give_the_same_bytes_on_any_workers_and_after_a_resume(outcome):
+    for other in ("moments-alone", "moments-resumed"):
+        assert all(map(torch.equal, outcome("moments-3")["weights"].values(), outcome(other)["weights"].values()))
+    rounded, usual = (column(outcome(name), "loss") for name in ("moments-3", "llama"))
+    assert rounded != usual and rounded == pytest.approx(usual, rel=2e-3)

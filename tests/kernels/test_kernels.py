@@ -11,12 +11,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests import sessions, tiny
+from tests import plain, sessions, tiny
 from tests.commands import ROOT
 from truetune.data.examples import Example
 from truetune.kernels import cpu
 from truetune.kernels.check import failing_kernels
 from truetune.kernels.compiler import library, use_threads
+from truetune.kernels.logits import IDENTITY
 from truetune.kernels.packed_batch import PackedBatch
 from truetune.kernels.table import TORCH_KERNELS, cpu_kernels
 from truetune.model.device import choose_device
@@ -25,9 +26,9 @@ SIZES = st.sampled_from([0, 1, 2, 5, 6, 12, 13, 16, 17, 47, 96, 97, 600, 1200])
 VERSIONS = [TORCH_KERNELS, cpu_kernels(compiled=True)]
 
 
-def assert_same_function(ours, plain, *inputs):
+def assert_same_function(ours, torchs, *inputs):
     results = []
-    for function, dtype in ((ours, torch.float32), (plain, torch.float64)):
+    for function, dtype in ((ours, torch.float32), (torchs, torch.float64)):
         leaves = [each.to(dtype).detach().requires_grad_() for each in inputs]
         out = function(*leaves)
         grad = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(dtype)
@@ -89,14 +90,16 @@ def assert_attention_is_plain(shapes, heads, kernels):
         assert batch.inputs[0, span.indices].tolist() == example.tokens[:-1].tolist()
         seen[span.indices[:, None], span.indices] |= torch.ones(len(span.indices), len(span.indices)).tril().bool()
 
-    def plain(query, key, value):
+    def written_out(query, key, value):
         key, value = (each.repeat_interleave(queries // groups, 1) for each in (key, value))
         return ((query @ key.mT * 0.3).masked_fill(~seen, -torch.inf).softmax(-1) @ value).transpose(1, 2)
 
     def ours(*states):
         return kernels.attention(*states, batch, 0.3, None)
 
-    assert_same_function(ours, plain, *(torch.randn(1, count, total, width) for count in (queries, groups, groups)))
+    assert_same_function(
+        ours, written_out, *(torch.randn(1, count, total, width) for count in (queries, groups, groups))
+    )
 
 
 @pytest.mark.parametrize("width", [2, 30, 576])
@@ -139,6 +142,50 @@ def test_cross_entropy_leaves_its_gradient_and_takes_the_first_of_equals(kernels
     losses, likeliest = kernels.cross_entropy(logits, targets)
     torch.testing.assert_close((losses, logits), (expected.float(), leaf.grad.float()))
     assert likeliest.tolist() == [7] * 5
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(("length", "keys", "values"), [(1, 1, 1), (8, 5, 7), (17, 16, 70), (30, 24, 128)])
+def test_the_delta_rule(length, keys, values, threads):
+    def written_out(query, key, value, gate, beta):
+        state, outputs = value.new_zeros(2, 3, keys, values), []
+        for q, k, v, g, b in zip(*(each.unbind(1) for each in (query, key, value, gate, beta)), strict=True):
+            state = state * g.exp()[..., None, None]
+            state = state + k[..., None] * (b[..., None] * (v - (k[..., None] * state).sum(-2)))[..., None, :]
+            outputs.append((q[..., None] * state).sum(-2))
+        return torch.stack(outputs, 1)
+
+    torch.manual_seed(0)
+    query, key = torch.nn.functional.normalize(torch.randn(2, 2, length, 3, keys), dim=-1)
+    inputs = query, key, torch.randn(2, length, 3, values), -torch.rand(2, length, 3), torch.rand(2, length, 3)
+    use_threads(threads)
+    try:
+        assert_same_function(cpu_kernels(True).delta_rule, written_out, *inputs)
+    finally:
+        use_threads(1)
+
+
+@pytest.mark.parametrize(("length", "channels"), [(1, 1), (3, 16), (9, 37)])
+def test_the_causal_convolution(length, channels):
+    def written_out(x, weight):
+        padded = torch.nn.functional.pad(x.mT, (3, 0))
+        return torch.nn.functional.silu(torch.conv1d(padded, weight.T[:, None], groups=channels)).mT
+
+    torch.manual_seed(0)
+    inputs = torch.randn(2, length, channels), torch.randn(4, channels)
+    assert_same_function(cpu_kernels(True).convolution, written_out, *inputs)
+
+
+@pytest.mark.parametrize("teachers_width", [1000, 1003, 700])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_distillation_in_one_kernel(compiled, teachers_width):
+    torch.manual_seed(0)
+    outputs, teacher, targets = torch.randn(3, 1000) * 4, torch.randn(3, teachers_width) * 4, torch.tensor([0, 77, 699])
+    outputs[1, 77] = teacher[1, 77] = 20
+    teacher[0, 5] = -torch.inf
+    expected, grad = plain.distillation_figures(outputs, teacher, targets, IDENTITY, 2.0, 0.7)
+    found = cpu_kernels(compiled).distillation(outputs, teacher, targets, IDENTITY, 2.0, 0.7, 16.0)
+    torch.testing.assert_close((found.double(), outputs.double()), (expected, 16 * grad), rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("compiler", ["/no/such/cc", "false"])
@@ -209,7 +256,8 @@ def test_the_start_up_check_finds_a_faulty_kernel_and_no_other(name, faulty, rea
 @pytest.mark.parametrize("count", [1, 1025, 2**18 + 3])
 def test_the_sums_kernels_give_torchs_bytes(count):
     total = torch.randint(-(2**50), 2**50, (count,), generator=torch.Generator().manual_seed(0))
-    expected = TORCH_KERNELS.from_fixed_point(total, 2.0**-44)
+    expected = total * 2.0**-44
+    assert TORCH_KERNELS.from_fixed_point(total.clone(), 2.0**-44).equal(expected)
     assert cpu.from_fixed_point(total, 2.0**-44).equal(expected)
     scale = torch.tensor(2.0**15)
     assert cpu.sums_of_squares(expected, scale).equal(TORCH_KERNELS.sums_of_squares(expected, scale))

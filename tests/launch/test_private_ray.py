@@ -6,6 +6,7 @@ import os
 import pty
 import signal
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import psutil
 
 from tests import tiny
 from tests.commands import HUNG, TRUETUNE, logged, wait_for
+from truetune.launch.cluster.private_ray import private_ray
 
 # Loaded into every Python process of the run: it notes each address that one looks up or connects to.
 WATCHER = """
@@ -77,3 +79,27 @@ def test_private_ray_keeps_to_loopback_and_saves_and_is_gone_after_ctrl_c(tmp_pa
     assert b"step 1/" not in screen
     assert json.loads(Path("runs/tiny/failure.json").read_text())["status"] == "KILLED"
     assert client.search_runs([experiment])[0].info.status == "KILLED"
+
+
+IN_A_WORKER = """
+import json, ray
+
+@ray.remote
+def look():
+    from pathlib import Path
+    from triton import knobs
+    return Path("~/.config/gcloud/application_default_credentials.json").expanduser().read_text(), knobs.cache.dir
+
+ray.init()
+print(json.dumps(ray.get(look.remote())))
+"""
+
+
+def test_workers_find_the_users_credentials_and_tritons_cache(tmp_path, monkeypatch):
+    (credentials := tmp_path / ".config/gcloud/application_default_credentials.json").parent.mkdir(parents=True)
+    credentials.write_text("mine")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with private_ray(cpus=1, gpus=0) as started:
+        said = subprocess.check_output([sys.executable, "-c", IN_A_WORKER], env=os.environ | started(), timeout=HUNG)
+    assert json.loads(said.splitlines()[-1]) == ["mine", str(tmp_path / ".triton/cache")]
+    assert credentials.read_text() == "mine"  # Ray's own HOME is gone

@@ -20,7 +20,7 @@ from truetune.model.forward.prepared_weights import PreparedWeights
 from truetune.model.weights.loading import load_model
 
 CPU = choose_device(False, "fp32")[0]
-FALL_BACK = {"bloom": "plain", "mpt": "plain", "mamba": "unpacked", "lfm2": "unpacked"}
+FALL_BACK = {"bloom": "plain", "mpt": "plain", "mamba": "unpacked", "lfm2": "unshared"}
 UNFUSED = Device(torch.device("cpu"), kernels=cpu_kernels(compiled=False))
 OPENING = "the red dog likes a blue cat " * 3
 # Prefixes that nest, reach into the supervised tokens, and cover a whole example.

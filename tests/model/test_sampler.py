@@ -154,9 +154,9 @@ def test_long_prompts_wait_for_room_in_the_cache(cached, monkeypatch):
     prompts = [Prompt([n] * 20, 4) for n in range(6)]
     expected = cached(prompts, Decoding([]))
     monkeypatch.setitem(sampler.GROUP_ROWS, "cpu", 4)
-    monkeypatch.setitem(sampler.CACHED_NUMBERS, "cpu", 50 * sampler.cached_per_token(cached.model.module))
+    cache_gib = 50 * 4 * sampler.cached_per_token(cached.model.module) / 2**30
     fed = count_fed(cached.model.module)
-    assert replace(cached, workers_to_fill=1)(prompts, Decoding([])) == expected
+    assert replace(cached, workers_to_fill=1, cache_gib=cache_gib)(prompts, Decoding([])) == expected
     assert fed == [40, 2, 2, 2] * 3
 
 

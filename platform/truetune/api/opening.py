@@ -13,7 +13,7 @@ from transformers.utils import logging as transformers_logging
 from truetune.api.jobs import GivenJob, read_job
 from truetune.distributed.group import Group
 from truetune.errors import InputError, TruetuneError, first_line, printable
-from truetune.model.device import count_gpus
+from truetune.model.gpus import uses_gpu
 from truetune.preflight.inputs import Inputs, check_inputs
 from truetune.preflight.planning import PlannedRun, plan_run, tokenise_here
 from truetune.runs.environment import Environment
@@ -130,7 +130,7 @@ def open_run(
 def _on_these_workers(planned: PlannedRun, group: Group) -> PlannedRun:
     """Returns the run with the workers that the program has. Without torch.distributed there is nothing to shard."""
     cluster = planned.job.cluster
-    gpus = min(1, count_gpus()) if cluster.gpus_per_worker is None else cluster.gpus_per_worker
+    gpus = int(uses_gpu(cluster.gpus_per_worker))
     here = {"workers": group.size, "gpus_per_worker": gpus, "shard": cluster.shard and dist.is_initialized()}
     return planned.on(cluster.model_copy(update=here))
 

@@ -23,7 +23,8 @@ from truetune.losses.cross_entropy import CrossEntropy
 from truetune.losses.distillation import Distillation
 from truetune.losses.objective import Objective
 from truetune.losses.teacher import LiveTeacher
-from truetune.model.device import NO_KERNELS, Device, choose_device, count_gpus
+from truetune.model.device import NO_KERNELS, Device, choose_device
+from truetune.model.gpus import count_gpus, has_cuda, require_driver, uses_gpu
 from truetune.model.weights.loading import LoadedModel
 from truetune.runs.results.summary import summarise
 from truetune.signals.event import TRAIN_SAMPLE
@@ -159,13 +160,14 @@ def _checked(section: type[S], values: dict[str, Any]) -> S:
 def _device(name: str | torch.device | None, precision: str) -> Device:
     wanted = None if name in (None, "auto") else torch.device(name)
     if wanted and wanted.type != "cpu":
-        if wanted.type != ("cuda" if torch.cuda.is_available() else "mps") or (wanted.index or 0) >= count_gpus():
+        require_driver()
+        if wanted.type != ("cuda" if has_cuda() else "mps") or (wanted.index or 0) >= count_gpus():
             raise InputError(
                 f'device is "{wanted}", which torch doesn\'t find. Leave it out to take the best there is.'
             )
         if wanted.type == "cuda" and wanted.index is not None:
             torch.cuda.set_device(wanted)
-    on_gpu = wanted.type != "cpu" if wanted else bool(count_gpus())
+    on_gpu = wanted.type != "cpu" if wanted else uses_gpu()
     if on_gpu:
         device, cautions = choose_device(True, precision)
     else:  # a CPU's bf16 is in our own layers, which the caller's module doesn't use

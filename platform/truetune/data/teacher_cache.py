@@ -113,7 +113,13 @@ class TeacherCache:
 
 
 def teacher_cache(
-    distill: Distill, precision: str, pin: str, tokenizer: RowTokenizer, index: SplitIndex, ends: tuple[int, ...]
+    distill: Distill,
+    precision: str,
+    pin: str,
+    tokenizer: RowTokenizer,
+    index: SplitIndex,
+    ends: tuple[int, ...],
+    has_4_bit_experts: bool = False,
 ) -> TeacherCache:
     """Names the cache of the teacher with this `pin`. Runs with another student, `alpha` or order share it."""
     assert distill.top_k and distill.cache
@@ -130,6 +136,8 @@ def teacher_cache(
     }
     if distill.teacher.quantize:
         key["quantize"] = distill.teacher.quantize
+    if has_4_bit_experts:
+        key["quantize_experts"] = True
     if ends:
         key["ends"] = list(ends)
     if tokenizer.whole_pairs:

@@ -1,5 +1,8 @@
 """How a model's weights are spread over the workers: replicated here, or sharded by the subclass in `sharding.py`."""
 
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
 from torch import nn
 
 from truetune.distributed.group import ALONE, Group
@@ -25,6 +28,13 @@ class Placement:
 
     def release(self) -> None:
         """Frees the weights that a forward pass gathered, when no backward pass will follow. Only sharding has any."""
+
+    def gathered(self, dtype: torch.dtype, free_bytes: float) -> AbstractContextManager[None]:
+        """Returns a context in which sharded weights, once gathered, stay so. Every worker must enter it.
+
+        It changes nothing if on any worker they would take more than `free_bytes` in `dtype`.
+        """
+        return nullcontext()
 
     def reducer(self, kernels: Kernels, packs_per_step: int, exact: bool) -> Reducer:
         """Returns a new Reducer that sums the trained weights' gradients over `group`."""

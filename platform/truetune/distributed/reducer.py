@@ -80,11 +80,16 @@ class Reducer(ABC):
         self._largest.clear()
         self._loss_scale = loss_scale
 
-    def start_micro_batch(self, is_last: bool = False) -> None:
+    @property
+    @abstractmethod
+    def sent(self) -> float:
+        """About how many bytes this worker has sent to the others in the latest step."""
+
+    def start_micro_batch(self, is_one_pass: bool = False, is_last: bool = False) -> None:
         """Prepares for a micro-batch's backward pass.
 
-        `is_last` says that this is the worker's last micro-batch of the step, so finished parts of the sum may be sent
-        during the backward pass.
+        `is_one_pass` says that each weight will get its whole gradient at once, which can then be added to the sum and
+        freed while the pass goes on. If it `is_last` of the worker's step too, finished parts of the sum may be sent.
         """
         self._largest.append([])
 

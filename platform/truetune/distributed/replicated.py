@@ -9,18 +9,20 @@ import torch.distributed as dist
 from torch import Tensor
 
 from truetune.distributed.group import ALONE, Group
+from truetune.distributed.link import others_share
 from truetune.distributed.reducer import Reducer, StepGradient
 from truetune.kernels.table import Kernels
 
 BUCKET = 2**22  # a bucket is closed once it has this many elements
+FEW_BUCKETS = 16  # up to so many, the gradients take too little memory to be worth freeing early
 
 
 class ReplicatedReducer(Reducer):
     """Adds up this worker's gradients locally, and all-reduces the sum once in each step.
 
-    The weights are divided into buckets. During the worker's last backward pass, each bucket is sent as soon as all its
-    gradients have arrived. All workers send the buckets in one fixed order, which is the order in which a backward pass
-    usually completes them.
+    The weights are divided into buckets. Each is added to the sum as soon as all its gradients have arrived, so a whole
+    model's gradient never exists beside the sum. In the worker's last backward pass, the bucket is also sent then. All
+    workers send the buckets in one fixed order, which is the order in which a backward pass usually completes them.
     """
 
     def __init__(
@@ -39,7 +41,9 @@ class ReplicatedReducer(Reducer):
                 self._buckets.append([])
             self._buckets[-1].append(name)
         self._sent: list[Any] = []  # the handles of the all-reduces that have started, in the buckets' order
-        self._complete: set[Tensor] = set()  # the weights whose gradient has arrived in the last backward pass
+        self._complete: set[Tensor] = set()  # the weights whose gradient has arrived in this backward pass
+        self._added = 0  # how many buckets this backward pass has added to the sum
+        self._sends_early = False
         self._hooks = ExitStack()
 
     def start_step(self, loss_scale: float) -> None:
@@ -48,16 +52,22 @@ class ReplicatedReducer(Reducer):
         for weight in self.weights.values():  # an interrupted backward pass may have left gradients
             weight.grad = None
 
-    def start_micro_batch(self, is_last: bool = False) -> None:
+    @property
+    def sent(self) -> float:
+        return 2 * others_share(self._group) * self._total.nbytes
+
+    def start_micro_batch(self, is_one_pass: bool = False, is_last: bool = False) -> None:
         super().start_micro_batch()
-        if is_last and self._group.size > 1:
-            self._complete.clear()
+        self._complete.clear()
+        self._added = 0
+        self._sends_early = is_last and self._group.size > 1
+        if is_one_pass and (self._sends_early or len(self._buckets) > FEW_BUCKETS):
             for weight in self.weights.values():
-                self._hooks.enter_context(weight.register_post_accumulate_grad_hook(self._send_complete))
+                self._hooks.enter_context(weight.register_post_accumulate_grad_hook(self._add_complete))
 
     def add_gradient(self) -> None:
         self._hooks.close()
-        for bucket in self._buckets[len(self._sent) :]:
+        for bucket in self._buckets[self._added :]:
             self._add_bucket(bucket)
         if any(weight.grad is not None for weight in self.weights.values()):
             raise RuntimeError("A weight got a gradient after its turn in the backward pass")
@@ -70,14 +80,16 @@ class ReplicatedReducer(Reducer):
             self._sent.pop().wait()  # on CUDA it is the GPU that waits, and not the host
         return super().reduce()
 
-    def _send_complete(self, weight: Tensor) -> None:
-        """Notes that the weight's gradient has arrived, then adds and sends the next buckets that are complete."""
+    def _add_complete(self, weight: Tensor) -> None:
+        """Notes that the weight's gradient has arrived, then adds the next buckets that are complete."""
         self._complete.add(weight)
-        for bucket in self._buckets[len(self._sent) :]:
+        for bucket in self._buckets[self._added :]:
             if not all(self.weights[name] in self._complete for name in reversed(bucket)):
                 break
             self._add_bucket(bucket)
-            self._send(bucket)
+            self._added += 1
+            if self._sends_early:
+                self._send(bucket)
 
     @torch.no_grad()
     def _add_bucket(self, bucket: list[str]) -> None:

@@ -5,7 +5,9 @@ depends on the number of workers. ShardedReducer takes the gradients from it ins
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -14,12 +16,14 @@ from torch import Tensor, nn
 from truetune import compat
 from truetune.distributed.exchange import Exchange
 from truetune.distributed.group import Group
+from truetune.distributed.link import others_share
 from truetune.distributed.placement import Placement
 from truetune.distributed.reducer import Reducer
 from truetune.distributed.shards import is_sharded, local
 from truetune.kernels.table import Kernels
 
-BUCKET = {"cpu": 2**20, "cuda": 2**26}  # elements in one transfer
+BUCKET = {"cpu": 2**20, "cuda": 2**26}  # elements in one transfer of gradients that are copied together
+LARGE = 2**20  # a gradient of this many elements is sent by itself, from where it is
 
 
 class Sharded(Placement):
@@ -39,6 +43,21 @@ class Sharded(Placement):
 
     def release(self) -> None:
         compat.reset_fsdp(self.root)
+
+    @contextmanager
+    def gathered(self, dtype: torch.dtype, free_bytes: float) -> Iterator[None]:
+        whole = sum(weight.numel() for weight in self.weights.values()) * dtype.itemsize
+        if self.group.any(whole > free_bytes):
+            yield
+            return
+        for layer in self.layers:
+            layer.set_reshard_after_forward(False, recurse=False)
+        try:
+            yield
+        finally:
+            for layer in self.layers:
+                layer.set_reshard_after_forward(True, recurse=False)
+                layer.reshard()
 
     def reducer(self, kernels: Kernels, packs_per_step: int, exact: bool) -> Reducer:
         return ShardedReducer(self, kernels, packs_per_step, exact)
@@ -64,6 +83,7 @@ class ShardedReducer(Reducer):
         self._exchange = Exchange(self._group, self._add)
         self._current: nn.Module | None = None  # the unit that the backward pass is in
         self._is_filler = False
+        self._micro_batches = 0  # of the step, with fillers
         sharded.root.set_requires_gradient_sync(False)
         for layer in sharded.layers:
             layer.register_forward_hook(self._watch_backward)
@@ -71,16 +91,25 @@ class ShardedReducer(Reducer):
     def start_step(self, loss_scale: float) -> None:
         super().start_step(loss_scale)
         self._current = None
+        self._micro_batches = 0
         for weights in self._gathered.values():
             for weight in weights.values():  # a backward pass that raised, as in a parity check, may have left one
                 weight.grad = None
 
-    def start_micro_batch(self, is_last: bool = False) -> None:
+    @property
+    def sent(self) -> float:
+        """In each micro-batch, the weights are gathered about twice, and the gradient is sent once."""
+        trained = [weight for weights in self._gathered.values() for weight in weights.values()]
+        numbers = 2 * sum(each.numel() for each in self._sharded.weights.values()) + sum(map(torch.numel, trained))
+        return self._micro_batches * others_share(self._group) * numbers * trained[0].itemsize
+
+    def start_micro_batch(self, is_one_pass: bool = False, is_last: bool = False) -> None:
         super().start_micro_batch()
         self._is_filler = False
         self._anyone_works(here=True)
 
     def add_gradient(self) -> None:
+        self._micro_batches += 1
         self._enter(self._sharded.root)  # sends the first layer's gradient
         self._enter(None)  # sends the root's
         self._exchange.finish()
@@ -114,17 +143,38 @@ class ShardedReducer(Reducer):
 
     @torch.no_grad()
     def _send(self, unit: nn.Module) -> None:
-        """Takes a unit's gradients, and starts to send each worker its rows of them, in buckets of limited size."""
+        """Takes a unit's gradients, and starts to send each worker its rows of them."""
         weights = self._gathered[unit]
         workers = self._group.size
         if self._is_filler:
             for weight in weights.values():
                 weight.grad = None
         grads = self._take(weights.items())
-        stretch = self._stretch(list(weights))
-        width = max(1, BUCKET[self._total.device.type] // workers)  # elements for each worker in one transfer
-        dtype = next(iter(weights.values())).dtype
         self._exchange.advance()
+
+        def goes_as_it_is(name: str) -> bool:
+            return weights[name].numel() >= LARGE and len(weights[name]) % workers == 0
+
+        for is_whole, names in groupby(weights, goes_as_it_is):
+            if not is_whole:
+                self._send_copies(unit, list(names), grads)
+                continue
+            for name in names:
+                grad = grads.pop(name) if name in grads else weights[name].new_zeros(weights[name].numel())
+                self._start(unit, grad.view(workers, -1), self._spans[name])
+
+    def _start(self, unit: nn.Module, shares: Tensor, span: slice) -> None:
+        """Starts the transfer of shares[workers, N], each row of which is for a `span` of its worker's sum."""
+        self._exchange.start(shares, self._total[span])
+        if unit is self._sharded.root:  # the root is large, and no computing is left to overlap with
+            self._exchange.finish()
+
+    def _send_copies(self, unit: nn.Module, names: list[str], grads: dict[str, Tensor]) -> None:
+        """Sends the gradients of consecutive weights that are small, or that need padding, in buckets of their own."""
+        workers = self._group.size
+        stretch = self._stretch(names)
+        width = max(1, BUCKET[self._total.device.type] // workers)  # elements for each worker in one transfer
+        dtype = self._gathered[unit][names[0]].dtype
         for start in range(stretch.start, stretch.stop, width):
             stop = min(start + width, stretch.stop)
             shares = self._total.new_zeros(workers, stop - start, dtype=dtype)  # a row for each worker
@@ -134,9 +184,7 @@ class ShardedReducer(Reducer):
                 if first < last:
                     elements = slice(first - span.start, last - span.start)
                     _copy_shares(grad, span.stop - span.start, elements, shares[:, first - start : last - start])
-            self._exchange.start(shares, self._total[start:stop])
-            if unit is self._sharded.root:  # the root is large, and no computing is left to overlap with
-                self._exchange.finish()
+            self._start(unit, shares, slice(start, stop))
 
 
 def _copy_shares(flat: Tensor, share: int, elements: slice, target: Tensor) -> None:

@@ -53,13 +53,12 @@ class Evaluator:
     """Holds a loaded model. A call computes on one thread, and if `is_thread_safe` several may run at once."""
 
     def __init__(self, candidate: Candidate, on_gpu: bool, warn: Callable[[str], None]) -> None:
-        from truetune.model.device import choose_device, configure_torch
+        from truetune.model.device import configure_torch, inference_device
         from truetune.model.forward.parity import choose_forward
         from truetune.model.sampling.sampler import ModelSampler, has_own_cache
         from truetune.model.weights.loading import load_model
 
-        # A CPU keeps to fp32: rounding a merged fp32 model's weights to bf16 would erase a small update.
-        device, cautions = choose_device(on_gpu, "auto" if on_gpu else "fp32")
+        device, cautions = inference_device(on_gpu)
         configure_torch(device, 1, exact=True)
         for caution in cautions:
             warn(caution)

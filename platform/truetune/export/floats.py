@@ -6,7 +6,7 @@ Arrays of bfloat16 are handed out as uint16, since Python's buffers, through whi
 import numpy as np
 from ml_dtypes import bfloat16, finfo
 
-from truetune.model.weights.rounding import round_stochastically
+from truetune.kernels.rounding import round_stochastically
 
 STORED_AS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}

@@ -23,7 +23,8 @@ def find_model(
     Errors name the `section`'s keys, such as `model.name` and `model.revision`. If the user gave the model in another
     way, `name_setting` and `revision_setting` say what to call those instead, such as `--base-model`.
     """
-    base = ModelFiles(model.name, model.revision, Path(), model.trust_remote_code, section, quantize=model.quantize)
+    base = ModelFiles(model.name, model.revision, Path(), model.trust_remote_code, section)
+    base = replace(base, quantize=model.quantize, quantize_experts=model.quantize_experts)
     base = replace(
         base, name_setting=name_setting or f"{section}.name", revision_setting=revision_setting or f"{section}.revision"
     )

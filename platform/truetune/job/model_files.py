@@ -25,6 +25,7 @@ class ModelFiles:
     # A resumed run's own LoRA targets, which go to PEFT unchanged, if they aren't those that `lora` gives today.
     peft_targets: str | list[str] | None = field(default=None, hash=False)
     quantize: str | None = None  # the format that its frozen linear layers are held in
+    quantize_experts: bool = True
     # What messages call the job's keys, or the command's arguments, that gave the name and the revision.
     name_setting: str = field(default="model.name", compare=False)
     revision_setting: str = field(default="model.revision", compare=False)

@@ -78,6 +78,8 @@ class Source(Section):
     """Lets the model run its own code."""
     quantize: Literal["nf4"] | None = None
     """Holds the frozen linear layers in 4 bits, as QLoRA does. The model that is trained needs `lora`."""
+    quantize_experts: bool = True
+    """Whether `quantize` takes a mixture's experts too."""
 
 
 class Model(Source):
@@ -514,6 +516,14 @@ class Scoring(Section):
     """The model behind the metric `judge`."""
 
 
+class SamplerSection(Section):
+    cache_gib: float | None = Field(default=None, gt=0, le=100_000)
+    """The most that a worker's key-value cache may take. More lets more long answers be sampled side by side.
+
+    Left out: 8 on a GPU, and 1 elsewhere.
+    """
+
+
 class Train(Section):
     epochs: Count = 1
     """Passes over the data. Where one is under 100 steps, the default is as many as make 100, up to 3."""
@@ -532,6 +542,8 @@ class Train(Section):
     """For AdamW, with epsilon 1e-8. The default follows from the method, and from the size of the data."""
     betas: list[Annotated[float, Field(ge=0, lt=1)]] = Field(default=[0.9, 0.999], min_length=2, max_length=2)
     """AdamW's decay of the gradient's mean, and of its square's."""
+    moments: Literal["fp32", "bf16"] = "fp32"
+    """Of AdamW. `bf16` saves 4 bytes for each trained weight, and rounds by draws that follow from the step."""
     weight_decay: float = Field(default=0.0, ge=0)
     """Applies to the trained weights that get a gradient in the step."""
     weight_decay_on: Literal["matrices", "all"] = "matrices"
@@ -547,7 +559,7 @@ class Train(Section):
     max_grad_norm: float = Field(default=1.0, ge=0)
     """0 turns clipping off."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
-    """`auto` is bf16 on a GPU or a processor that has it, else fp32."""
+    """`auto` is bf16 where the device has it. Otherwise it is fp16 on a GPU, and fp32 on a processor."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Fixes the order, the random start and dropout."""
     shuffle: bool = True
@@ -557,7 +569,7 @@ class Train(Section):
     activation_checkpointing: MayChange[bool | Literal["auto"]] = "auto"
     """Saves memory by computing each layer twice. It changes no byte.
 
-    `auto` turns it on in a job for GPUs whose activations would take over 24 GiB.
+    On a GPU, `auto` does so for as few layers as its memory allows.
     """
     require_fast_path: MayChange[bool] = False
     """Refuses a model or a teacher that takes the plain path, which on a GPU costs several times more."""
@@ -683,6 +695,8 @@ class Job(Section):
     """With it, each validation has the model answer rows, and scores the answers."""
     scoring: MayChange[Annotated[Scoring, _may_be_empty(Scoring)]] = Scoring()
     """How metrics and rewards are run."""
+    sampler: MayChange[Annotated[SamplerSection, _may_be_empty(SamplerSection)]] = SamplerSection()
+    """How the model writes answers."""
     train: Annotated[Train, _may_be_empty(Train)] = Train()
     """The steps and the optimizer."""
     cluster: MayChange[Annotated[Cluster, _may_be_empty(Cluster)]] = Cluster()
@@ -735,6 +749,8 @@ class Job(Section):
     def identity(self, prefix: str = "") -> dict[str, Any]:
         """Adds when validations happen and what they score, if they can decide which model the run makes."""
         settings = super().identity(prefix)
+        if self.answers_make_the_model:
+            settings |= self.sampler.identity("sampler.")
         if self.train.selects and self.train.eval_every:
             settings["train.eval_every"] = self.train.eval_every
         if self.train.selects and self.eval:  # a file's hash takes the place of its path
@@ -744,6 +760,11 @@ class Job(Section):
             if direction := self.eval.directions.get(self.train.best_by.removeprefix("val_")):
                 settings["train.best_by.better"] = direction
         return settings
+
+    @property
+    def answers_make_the_model(self) -> bool:
+        """Whether the model trains on its own answers, or their scores choose its step."""
+        return bool(self.method.rollouts or (self.train.selects and self.eval))
 
     @property
     def objective_key(self) -> str | None:

@@ -25,7 +25,7 @@ def failing_kernels(
     """Tests each kernel that `trials` names, and returns the reason for each failure, by the kernel's name.
 
     A kernel fails if it raises, gives different bytes on two calls, or differs from torch's version by more than its
-    tolerance. Each is tried in `dtype` and in fp32. `trials` defaults to TRIALS.
+    tolerance. Each is tried in `dtype` and in fp32. `trials` defaults to TRIALS, which are a GPU's.
     """
     draws = torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(0)).to(device)
     failing = {}
@@ -57,6 +57,23 @@ def _cross_entropy(kernels: Kernels, values: Tensor) -> Tensor:
         losses, likeliest = kernels.cross_entropy(grad, targets, transform, 64.0)
         results += [losses.exp(), likeliest % 7, grad.flatten().float()]
     return torch.cat(results)
+
+
+def _distillation(kernels: Kernels, values: Tensor) -> Tensor:
+    """Returns the kernel's figures and gradients in one vector, with a teacher of fewer tokens and with a soft cap."""
+    targets = torch.arange(4, device=values.device) * (WIDTH // 4)
+    results = []
+    for transform, tokens in ((IDENTITY, WIDTH - 8), (LogitTransform(0.5, 4.0), WIDTH)):
+        grad, teacher = values * 2, values.flip(0)[:, :tokens] * 3
+        figures = kernels.distillation(grad, teacher, targets, transform, 2.0, 0.7, 4.0)
+        results += [figures.flatten(), grad.flatten().float()]
+    return torch.cat(results)
+
+
+def _store_rounded(kernels: Kernels, values: Tensor) -> Tensor:
+    target = torch.empty_like(values, dtype=torch.bfloat16)
+    kernels.store_rounded(target, values.float() / 3, 12345)
+    return target.float()
 
 
 def _add_fixed_point(kernels: Kernels, values: Tensor) -> Tensor:
@@ -92,12 +109,23 @@ def _layer_trial(name: str, kernels: Kernels, values: Tensor) -> Tensor:
     return torch.stack([result.detach(), torch.autograd.grad(result, x)[0].float().norm()])
 
 
-def _decode(kernels: Kernels, values: Tensor) -> Tensor:
-    """Runs the decode kernel on 3 rows of unequal lengths, with 5 shared tokens and 2 query heads for each key head."""
+def _cache(values: Tensor) -> tuple[KeyValues, Tensor]:
+    """Returns a cache of 3 rows of unequal lengths, with 5 shared tokens and 2 key heads, and each row's position."""
     shared_keys, shared_values = values[0, :480].view(2, 2, 5, 24)
     own_keys, own_values = values[1, :5760].view(2, 3, 2, 20, 24)
-    cache = KeyValues(shared_keys, shared_values, own_keys, own_values)
-    return kernels.decode(values[2, :288].view(1, 4, 3, 24), cache, torch.tensor([5, 24, 11]), 25, 0.2, None)
+    return KeyValues(shared_keys, shared_values, own_keys, own_values), torch.tensor([5, 24, 11]).to(values.device)
+
+
+def _store(kernels: Kernels, values: Tensor) -> Tensor:
+    cache, positions = _cache(values)
+    key, value = values[2, :288].view(2, 1, 3, 2, 24).transpose(2, 3)
+    kernels.store(cache, key, value, torch.arange(3, device=values.device).flip(0), positions)
+    return torch.cat([cache.keys, cache.values]).float()
+
+
+def _decode(kernels: Kernels, values: Tensor) -> Tensor:
+    """Runs the decode kernel with 2 query heads for each key head. The offset keeps the results away from zero."""
+    return kernels.decode(values[2, :288].view(1, 4, 3, 24), *_cache(values), 25, 0.2, None).float() + 4
 
 
 def _decode_linear(kernels: Kernels, values: Tensor) -> Tensor:
@@ -163,17 +191,21 @@ def _lora_backward(kernels: Kernels, values: Tensor) -> Tensor:
 
 # By a kernel's name: a function that runs the kernel on random values[4, WIDTH], and the relative error allowed.
 Trials = dict[str, tuple[Callable[[Kernels, Tensor], Tensor], float]]
-# The matmuls and the sampler's kernels, which only a CPU has its own versions of.
-CPU_TRIALS: Trials = {
-    "prepare": (_prepare, 0),
-    "linear": (_linear, 0),
-    "lora_matmul": (_lora_matmul, 0),
+SHARED_TRIALS: Trials = {
     "lora_down": (_lora_down, 0),
     "lora_backward": (_lora_backward, 0),
     "decode": (_decode, 1e-2),
+    "distillation": (_distillation, 2e-2),
+}
+CPU_TRIALS: Trials = SHARED_TRIALS | {
+    "prepare": (_prepare, 0),
+    "linear": (_linear, 0),
+    "lora_matmul": (_lora_matmul, 0),
     "decode_linear": (_decode_linear, 1e-2),
 }
-TRIALS: Trials = {
+TRIALS: Trials = SHARED_TRIALS | {
+    "store": (_store, 0),
+    "store_rounded": (_store_rounded, 0),
     "cross_entropy": (_cross_entropy, 1e-2),
     "add_fixed_point": (_add_fixed_point, 0),
     "sums_of_squares": (_sums_of_squares, 0),

@@ -23,7 +23,7 @@ from truetune.storage.local import LocalPath
 
 SOURCES = [
     Path(__file__).with_name("c") / f"{name}.c"
-    for name in ("matmul", "packed", "few_rows", "rows", "lora", "attention")
+    for name in ("matmul", "packed", "few_rows", "rows", "lora", "attention", "recurrent")
 ]
 FLAGS = "-O3 -march=native -ffp-contract=fast -fno-math-errno -fno-trapping-math -fopenmp-simd -fPIC -shared".split()
 # A function that C exports, with its result's type, its name and its parameters.
@@ -114,7 +114,7 @@ def _declared(loaded: ctypes.CDLL, source: str) -> dict[str, Any]:
     functions = {}
     for result, name, parameters in PROTOTYPE.findall(source):
         kinds: list[Any] = []
-        for parameter in parameters.split(","):
+        for parameter in filter(None, parameters.split(",")):
             if "*" in parameter:
                 kinds.append(_Pointer(ELEMENTS[parameter.partition("*")[0].split()[-1]]))
             else:

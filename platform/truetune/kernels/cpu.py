@@ -196,8 +196,9 @@ def torch_bf16_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
 
 
 def native_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Returns `x @ weight.T + bias`, computed by our C matmul unless `x` is transposed."""
-    if x.stride(1) != 1:  # `x` is transposed when a weight's gradient is computed, and MKL is faster at that
+    """Returns `x @ weight.T + bias`, computed by our C matmul unless MKL is faster."""
+    # `x` is transposed when a weight's gradient is computed. MKL is the faster at that, unless it leaves AVX-512 unused.
+    if x.stride(1) != 1 and torch.backends.cpu.get_cpu_capability() != "AVX512":
         return torch.nn.functional.linear(x, weight, bias)
     return matmul(x, weight.T, None if bias is None else bias.repeat(len(x), 1))
 
@@ -278,6 +279,19 @@ def cross_entropy(
     likeliest = torch.empty_like(targets)
     call("cross_entropy", rows, vocabulary, outputs, targets.contiguous(), float(grad_scale), losses, likeliest)
     return losses, likeliest
+
+
+def distillation(
+    outputs: Tensor, teacher: Tensor, targets: Tensor, transform: LogitTransform, *settings: float
+) -> Tensor:
+    """Runs `torch_ops.distillation` in C if both models' rows are contiguous fp32 and need no transform."""
+    if transform != IDENTITY or not all(x.dtype == torch.float32 and x.is_contiguous() for x in (outputs, teacher)):
+        return torch_ops.distillation(outputs, teacher, targets, transform, *settings)
+    (rows, width), teachers_width = outputs.shape, teacher.shape[1]
+    assert len(teacher) == len(targets) == rows and 0 <= targets.min() <= targets.max() < min(width, teachers_width)
+    results = outputs.new_empty(5, rows)
+    call("distillation", rows, width, teachers_width, outputs, teacher, targets.contiguous(), *settings, results)
+    return results
 
 
 def add_fixed_point(total: Tensor, values: Tensor, scale: float) -> None:

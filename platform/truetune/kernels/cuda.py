@@ -5,8 +5,8 @@ Triton are imported on first use, so a missing library only makes its kernels fa
 """
 
 import functools
+import pkgutil
 from collections.abc import Callable, Sequence
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -19,12 +19,14 @@ from truetune.kernels.packed_batch import PackedBatch
 
 # The head widths that go to the flash kernel. Some GPUs have no backward pass for widths between 192 and 256.
 FLASH_WIDTHS = {*range(8, 193, 8), 256}
+SMS = 128  # about how many blocks a large GPU runs at once
+LONG_ENOUGH = 2**20  # pairs of a query and a key, below which a call of its own would cost more than it saves
 
 
 def flash_attention(
     query: Tensor, key: Tensor, value: Tensor, batch: PackedBatch, scale: float, window: int | None, **options: float
 ) -> Tensor:
-    """Runs causal attention for all of a micro-batch's examples in one call of torch's flash kernel.
+    """Runs causal attention for a micro-batch in torch's flash kernel. Only far longer examples get their own calls.
 
     An example with a shared prefix has fewer queries than keys, and the kernel aligns its queries with its last keys.
     Inputs that the kernel can't take go to `torch_ops.attention`.
@@ -35,12 +37,26 @@ def flash_attention(
     # The rotary embedding may have made the queries and keys fp32, and autocast doesn't cast for this operator.
     query, key, value = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
     key, value = batch.unshared(key, 0), batch.unshared(value, 0)
-    query_starts, key_starts = batch.starts
-    longest_query, longest_key = max(batch.query_lengths), max(batch.key_lengths)
-    before = -1 if window is None or window >= longest_key else window - 1  # earlier tokens in sight; -1 is all
-    return compat.varlen_attention(
-        query, key, value, query_starts, key_starts, longest_query, longest_key, scale=scale, window_size=(before, 0)
-    )[None]
+    calls = batch.runs(_long_examples(batch, heads=query.shape[1]))
+    queries = query.split([call.queries for call in calls]) if len(calls) > 1 else [query]
+    keys, values = ((x.split([call.keys for call in calls]) if len(calls) > 1 else [x]) for x in (key, value))
+    outputs = []
+    for call, *states in zip(calls, queries, keys, values, strict=True):
+        before = -1 if window is None or window >= call.longest_key else window - 1  # earlier tokens in sight, or all
+        bounds = call.query_starts, call.key_starts, call.longest_query, call.longest_key
+        outputs.append(compat.varlen_attention(*states, *bounds, scale=scale, window_size=(before, 0)))
+    return (torch.cat(outputs) if len(calls) > 1 else outputs[0])[None]
+
+
+def _long_examples(batch: PackedBatch, heads: int) -> tuple[int, ...]:
+    """Returns the indexes of the examples that should each have a call of their own.
+
+    The deterministic backward pass gives one block to each example and head, unless that leaves SMs with none. So an
+    example whose blocks take over twice as long as an even share of the work would keep the other SMs waiting.
+    """
+    pairs = [queries * keys for queries, keys in zip(batch.query_lengths, batch.key_lengths, strict=True)]
+    even_share = sum(pairs) * heads / SMS
+    return tuple(index for index, own in enumerate(pairs) if own > max(2 * even_share, LONG_ENOUGH))
 
 
 @functools.cache
@@ -76,5 +92,10 @@ def largest_magnitude(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def in_triton(name: str) -> Callable[..., Any]:
-    """Returns a wrapper of the function `name` in `triton_kernels.py`. Triton is imported on the first call."""
-    return lambda *arguments: getattr(import_module("truetune.kernels.triton_kernels"), name)(*arguments)
+    """Returns a wrapper of a function in `gpu/`, named as `module:function`. Triton is imported on the first call."""
+    return lambda *arguments, **options: _triton_function(name)(*arguments, **options)
+
+
+@functools.cache
+def _triton_function(name: str) -> Callable[..., Any]:
+    return pkgutil.resolve_name(f"truetune.kernels.gpu.{name}")

@@ -12,6 +12,8 @@ from torch import Tensor
 from truetune.data.examples import Example
 from truetune.kernels.transfer import to_device
 
+MOST_PADDED = 1.2  # a group of padded rows has at most this many times its examples' tokens
+
 
 @dataclass(frozen=True)
 class Span:
@@ -22,6 +24,31 @@ class Span:
 
     indices: Tensor  # [L - 1], into the batch's T tokens, on the CPU
     shared: int  # how many leading tokens are an earlier example's too; the rest are its own, and contiguous
+
+
+@dataclass(frozen=True)
+class ExampleRun:
+    """Consecutive examples of a PackedBatch, as one call of the flash kernel takes them."""
+
+    queries: int
+    keys: int  # with a shared prefix counted for each example
+    longest_query: int
+    longest_key: int
+    query_starts: Tensor  # the running totals of the examples' lengths, from 0, in int32 on the device
+    key_starts: Tensor
+
+    @staticmethod
+    def of(query_lengths: list[int], key_lengths: list[int], device: torch.device) -> "ExampleRun":
+        starts = (to_device(np.cumsum([0, *each], dtype=np.int32), device) for each in (query_lengths, key_lengths))
+        return ExampleRun(sum(query_lengths), sum(key_lengths), max(query_lengths), max(key_lengths), *starts)
+
+
+@dataclass(frozen=True)
+class PaddedRows:
+    """A PackedBatch's examples as the rows of a few matrices. A row is padded with its last token."""
+
+    groups: list[Tensor]  # each [B, L], indices into the batch's T tokens
+    back: Tensor  # [T], where each token is when the groups are flattened and joined
 
 
 @dataclass(frozen=True)
@@ -76,14 +103,38 @@ class PackedBatch:
         """The number of tokens that each example attends to, which includes a shared prefix."""
         return [len(span.indices) for span in self.spans]
 
-    @functools.cached_property
-    def starts(self) -> list[Tensor]:
-        """The running totals of `query_lengths` and of `key_lengths`, from 0, as two int32 tensors on the device.
+    def runs(self, alone: tuple[int, ...] = ()) -> list[ExampleRun]:
+        """Cuts the examples into runs, so that each example whose index is in `alone` is a run by itself."""
+        if alone not in self._runs:
+            cuts = sorted({0, len(self.spans), *alone, *(index + 1 for index in alone)})
+            self._runs[alone] = [
+                ExampleRun.of(self.query_lengths[first:last], self.key_lengths[first:last], self.inputs.device)
+                for first, last in itertools.pairwise(cuts)
+            ]
+        return self._runs[alone]
 
-        The flash kernel finds each example's queries, and its `unshared` keys, by these offsets.
-        """
-        sums = (np.cumsum([0, *counts], dtype=np.int32) for counts in (self.query_lengths, self.key_lengths))
-        return [to_device(each, self.inputs.device) for each in sums]
+    @functools.cached_property
+    def _runs(self) -> dict[tuple[int, ...], list[ExampleRun]]:
+        return {}  # every layer asks for the same
+
+    @functools.cached_property
+    def as_rows(self) -> PaddedRows:
+        """The examples as padded rows, in groups of like lengths. No prefix may be shared."""
+        groups: list[list[np.ndarray]] = []
+        for indices in sorted((span.indices.numpy() for span in self.spans), key=len, reverse=True):
+            last = groups[-1] if groups else []
+            if last and (len(last) + 1) * len(last[0]) <= MOST_PADDED * (sum(map(len, last)) + len(indices)):
+                last.append(indices)
+            else:
+                groups.append([indices])
+        back = np.empty(self.inputs.shape[1], np.int64)
+        start = 0
+        for rows in groups:
+            for indices in rows:
+                back[indices] = start + np.arange(len(indices))
+                start += len(rows[0])
+        padded = [np.stack([np.pad(row, (0, len(rows[0]) - len(row)), "edge") for row in rows]) for rows in groups]
+        return PaddedRows([to_device(each, self.inputs.device) for each in padded], to_device(back, self.inputs.device))
 
     def unshared(self, states: Tensor, dim: int) -> Tensor:
         """Returns keys or values, whose tokens lie along `dim`, with a shared prefix copied for each example."""

@@ -12,9 +12,21 @@ from torch import Tensor
 from truetune.kernels import cpu, cuda, packed_weight, torch_ops
 from truetune.kernels.compiler import library
 from truetune.kernels.prepared import PreparedWeight, Products, as_it_is, cast_to_bf16
+from truetune.kernels.recurrent import Convolution, DeltaRule
 
 # The kernels inside the model's layers, which the parity check tests and can replace with torch's one by one.
-LAYER_KERNELS = ("attention", "rms_norm", "rotary", "swiglu", "prepare", "lora_matmul", "lora_down", "lora_backward")
+LAYER_KERNELS = (
+    "attention",
+    "rms_norm",
+    "rotary",
+    "swiglu",
+    "delta_rule",
+    "convolution",
+    "prepare",
+    "lora_matmul",
+    "lora_down",
+    "lora_backward",
+)
 
 
 @dataclass(frozen=True)
@@ -25,10 +37,13 @@ class Kernels:
     """
 
     attention: Callable[..., Tensor] = torch_ops.attention
+    store: Callable[..., None] = torch_ops.store
     decode: Callable[..., Tensor] = torch_ops.decode
     rms_norm: Callable[[Tensor, Tensor, float], Tensor] = torch_ops.rms_norm
     rotary: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] = torch_ops.rotary
     swiglu: Callable[[Tensor, Tensor], Tensor] = torch_ops.swiglu
+    delta_rule: Callable[..., Tensor] | None = None  # without this or the next, a model runs its own
+    convolution: Callable[[Tensor, Tensor], Tensor] | None = None
     prepare: Callable[[Tensor, bool, Products], PreparedWeight] = as_it_is
     linear: Callable[..., Tensor] = torch.nn.functional.linear  # called outside autograd, on transposed views too
     decode_linear: Callable[..., Tensor | None] = torch_ops.decode_linear
@@ -36,6 +51,8 @@ class Kernels:
     lora_down: Callable[..., Tensor] = torch_ops.lora_down
     lora_backward: Callable[..., Tensor] = torch_ops.lora_backward
     cross_entropy: Callable[..., tuple[Tensor, Tensor]] = torch_ops.cross_entropy
+    distillation: Callable[..., Tensor] = torch_ops.distillation
+    store_rounded: Callable[[Tensor, Tensor, int], None] = torch_ops.store_rounded
     add_fixed_point: Callable[[Tensor, Tensor, float], None] = torch_ops.add_fixed_point
     from_fixed_point: Callable[[Tensor, float], Tensor] = torch_ops.from_fixed_point
     sums_of_squares: Callable[[Tensor, Tensor], Tensor] = torch_ops.sums_of_squares
@@ -95,9 +112,15 @@ def cuda_kernels(compiled: bool, has_flash: bool) -> Kernels:
         rms_norm=cuda.rms_norm,
         rotary=cuda.rotary,
         swiglu=cuda.swiglu,
-        cross_entropy=cuda.in_triton("cross_entropy"),
-        add_fixed_point=cuda.in_triton("add_fixed_point"),
-        sums_of_squares=cuda.in_triton("sums_of_squares"),
+        store=cuda.in_triton("decoding:store"),
+        decode=cuda.in_triton("decoding:decode"),
+        lora_down=cuda.in_triton("lora:lora_down"),
+        lora_backward=cuda.in_triton("lora:lora_backward"),
+        cross_entropy=cuda.in_triton("losses:cross_entropy"),
+        distillation=cuda.in_triton("losses:distillation"),
+        store_rounded=cuda.in_triton("sums:store_rounded"),
+        add_fixed_point=cuda.in_triton("sums:add_fixed_point"),
+        sums_of_squares=cuda.in_triton("sums:sums_of_squares"),
         largest_magnitude=cuda.largest_magnitude,
         compiler=", ".join(f"{each.name} {each.version}" for each in installed) or "no Triton",
     )
@@ -123,10 +146,13 @@ def cpu_kernels(compiled: bool, recorded_matmul: str | None = None, bf16: bool =
         rms_norm=cpu.RMSNorm.apply,
         rotary=cpu.rotary,
         swiglu=cpu.SwiGLU.apply,
+        delta_rule=DeltaRule.apply,
+        convolution=Convolution.apply,
         lora_matmul=cpu.matmul,
         lora_down=cpu.lora_down,
         lora_backward=cpu.lora_backward,
         cross_entropy=cpu.cross_entropy,
+        distillation=cpu.distillation,
         add_fixed_point=cpu.add_fixed_point,
         from_fixed_point=cpu.from_fixed_point,
         sums_of_squares=cpu.sums_of_squares,

@@ -10,6 +10,7 @@ from torch import Tensor
 from truetune.kernels.key_values import KeyValues
 from truetune.kernels.logits import IDENTITY, LogitTransform
 from truetune.kernels.packed_batch import PackedBatch
+from truetune.kernels.rounding import round_stochastically
 
 SINK_WIDTH = 8  # the dimensions that a sink adds to a head: CUDA's kernels need widths in multiples of 8
 
@@ -72,6 +73,15 @@ def _with_sink(query: Tensor, key: Tensor, value: Tensor, scores: Tensor) -> tup
     key, value = (F.pad(states, (0, SINK_WIDTH, 0, 1)) for states in (key, value))
     key[:, :, -1, -SINK_WIDTH] = 1
     return torch.cat([query, extra.expand(*query.shape[:3], -1)], -1), key, value
+
+
+def store(cache: KeyValues, key: Tensor, value: Tensor, rows: Tensor, positions: Tensor) -> None:
+    """Writes N tokens' key and value[1, K, N, D] into the cache, at rows[N] and positions[N]."""
+    # The indices are for neighbouring dimensions, from the first on. With any others, a GPU that is told to be
+    # deterministic copies the whole cache, there and back.
+    at = rows[:, None], torch.arange(key.shape[1], device=rows.device), positions[:, None] - cache.shared
+    for held, states in (cache.keys, key), (cache.values, value):
+        held[at] = states[0].transpose(0, 1).to(held.dtype)
 
 
 def decode(
@@ -187,6 +197,52 @@ def cross_entropy(
     return totals.log() - margins, likeliest
 
 
+def distillation(
+    outputs: Tensor,
+    teacher: Tensor,
+    targets: Tensor,
+    transform: LogitTransform,
+    temperature: float,
+    alpha: float,
+    grad_scale: float,
+) -> Tensor:
+    """Returns distillation's five figures for each row, [5, S], from a head's outputs[S, V] and a teacher's logits.
+
+    They are the cross-entropy, the KL divergence at the temperature, the teacher's own cross-entropy, whether the
+    target is the likeliest token, and whether the two models agree on that token. The KL is over the tokens that both
+    have. `outputs` are overwritten with `grad_scale` times the gradient of `alpha * T² * KL + (1 - alpha) * CE`.
+    """
+    logits, teacher = transform.apply(outputs), teacher.float()
+    slope = transform.slope(logits)
+    shared = min(logits.shape[1], teacher.shape[1])
+    soft, teachers_soft = (each[:, :shared] / temperature for each in (logits, teacher))
+    agrees = soft.argmax(-1) == teachers_soft.argmax(-1)
+    divergences, grad_soft = divergence(teachers_soft.log_softmax(-1), soft)
+    losses, likeliest = cross_entropy(logits, targets)
+    logits.mul_(1 - alpha)[:, :shared].add_(grad_soft, alpha=alpha * temperature)
+    outputs.copy_(transform.backward(logits, slope, grad_scale))
+    teachers_losses = F.cross_entropy(teacher, targets, reduction="none")
+    return torch.stack([losses, divergences, teachers_losses, likeliest == targets, agrees])
+
+
+def divergence(teacher: Tensor, soft: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns KL(teacher ‖ student) at each token, and its gradient with respect to `soft`.
+
+    `teacher` holds log-probabilities. `soft` holds the student's logits, and is overwritten.
+    """
+    student = soft.log_softmax(-1)
+    probs = teacher.exp()
+    terms = torch.sub(teacher, student, out=soft).mul_(probs)
+    terms.masked_fill_(probs == 0, 0)  # a token that the teacher rules out adds nothing, and not 0 times infinity
+    return terms.sum(-1), student.exp_().sub_(probs)
+
+
+def store_rounded(target: Tensor, values: Tensor, key: int) -> None:
+    """Writes the fp32 `values` into the bf16 `target`, each rounded up or down by a draw that follows from `key`."""
+    columns = torch.arange(key, key + values.shape[-1], dtype=torch.int32, device=values.device)
+    target.copy_(round_stochastically(values.view(torch.int32), columns, "bfloat16").view(torch.float32))
+
+
 def add_fixed_point(total: Tensor, values: Tensor, scale: float) -> None:
     """Adds each row of `values[K, N] * scale`, rounded to integers, to the int64 total[N]. May overwrite `values`."""
     size = slice_size(total)
@@ -196,11 +252,12 @@ def add_fixed_point(total: Tensor, values: Tensor, scale: float) -> None:
 
 
 def from_fixed_point(total: Tensor, unit: float) -> Tensor:
-    """Returns the int64 total[N] times `unit`, in fp32. Other versions may overwrite `total` with the result."""
-    flat = torch.empty_like(total, dtype=torch.float32)
+    """Returns the int64 total[N] times `unit`, in fp32. The result overwrites the first half of `total`'s memory."""
+    flat = total.view(torch.float32)[: len(total)]
     size = slice_size(total)
-    for units, values in zip(total.split(size), flat.split(size), strict=True):
-        torch.mul(units, unit, out=values)
+    for number, (units, values) in enumerate(zip(total.split(size), flat.split(size), strict=True)):
+        # Each slice overwrites earlier ones, which have been read. Only the first overwrites itself.
+        torch.mul(units if number else units.clone(), unit, out=values)
     return flat
 
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from truetune.data.examples import Example
+from truetune.kernels.torch_ops import divergence
 from truetune.losses.objective import LossOutput, Objective
-from truetune.losses.teacher import TeacherLogprobs, TeacherOutput, pool_the_rest
+from truetune.losses.teacher import LiveTeacher, TeacherLogits, TeacherLogprobs, TeacherOutput, pool_the_rest
 from truetune.model.forward.contract import ForwardOutput
 
 
@@ -17,7 +19,7 @@ class Distillation(Objective):
     """Trains the student on a manifest's tokens, towards both the teacher's probabilities and the targets."""
 
     validation_metric = "ce_loss"  # so that `val_loss` compares with that of a run with no teacher
-    logit_copies = 6
+    logit_copies = 3
 
     def __post_init__(self) -> None:
         assert self.load_teacher
@@ -32,38 +34,48 @@ class Distillation(Objective):
         for some in self.forward.micro_batches(examples):
             yield from self.teacher.micro_batches(some)
 
-    def prepare(self, examples: Sequence[Example]) -> TeacherOutput:
+    def prepare(self, examples: Sequence[Example]) -> TeacherLogits | TeacherOutput:
         """Runs the teacher on the micro-batch, or reads its cached log-probabilities."""
+        if isinstance(self.teacher, LiveTeacher):
+            return self.teacher.logits(examples)
         return self.teacher(examples, self.settings.temperature)
 
-    def loss_and_backward(self, output: ForwardOutput, teacher_logprobs_at: TeacherOutput) -> LossOutput:
+    def loss_and_backward(self, output: ForwardOutput, prepared: Any) -> LossOutput:
+        if isinstance(self.teacher, LiveTeacher):
+            return self._over_all_tokens(output, prepared)
+        return self._over_top_k(output, prepared)
+
+    def _over_all_tokens(self, output: ForwardOutput, teachers_logits_at: TeacherLogits) -> LossOutput:
+        """Computes the loss in one kernel, from both models' logits."""
+        settings = output.head.transform, self.settings.temperature, self.settings.alpha
+
+        def kernel(outputs: Tensor, rows: slice, grad_scale: float) -> Tensor:
+            teacher, targets = teachers_logits_at(rows), output.targets[rows]
+            return output.device.kernels.distillation(outputs, teacher, targets, *settings, grad_scale)
+
+        ce, kl, teachers_ce, correct, agrees = torch.cat(output.apply_kernel(kernel, self.chunk_scale), 1)
+        metrics = {"kl_loss": kl, "teacher_agreement": agrees.bool(), "ce_loss": ce, "teacher_loss": teachers_ce}
+        return LossOutput(self._blend(kl, ce), correct.bool(), metrics)
+
+    def _over_top_k(self, output: ForwardOutput, teacher_logprobs_at: TeacherOutput) -> LossOutput:
         temperature, alpha = self.settings.temperature, self.settings.alpha
 
         def chunk_loss(logits: Tensor, rows: slice) -> LossOutput:
             """Returns the losses of one chunk of supervised tokens, and overwrites `logits` with their gradient."""
             teacher = teacher_logprobs_at(rows, logits.shape[-1])
-            soft = logits[:, : teacher.vocabulary] / temperature
-            if teacher.ids is None:
-                metrics, grad_soft = _full_kl(soft, teacher)
-            else:
-                metrics, grad_soft = _top_k_kl(soft, teacher, teacher.ids)
+            assert teacher.ids is not None
+            metrics, grad_soft = _top_k_kl(logits[:, : teacher.vocabulary] / temperature, teacher, teacher.ids)
             ce_losses, correct = output.cross_entropy_in_place(logits, rows)  # which leaves its gradient in `logits`
             logits.mul_(1 - alpha)
             logits[:, : teacher.vocabulary].add_(grad_soft, alpha=alpha * temperature)
-            losses = alpha * temperature**2 * metrics["kl_loss"] + (1 - alpha) * ce_losses
+            losses = self._blend(metrics["kl_loss"], ce_losses)
             return LossOutput(losses, correct, metrics | {"ce_loss": ce_losses, "teacher_loss": teacher.losses})
 
         return LossOutput.join(output.apply_loss(chunk_loss, self.chunk_scale))
 
-
-def _full_kl(soft: Tensor, teacher: TeacherLogprobs) -> tuple[dict[str, Tensor], Tensor]:
-    """Returns the metrics of the KL term over the whole vocabulary, and that term's gradient.
-
-    `soft[S, V]` is the student's logits divided by the temperature. The gradient is with respect to `soft`.
-    """
-    agreement = soft.argmax(-1) == teacher.logprobs.argmax(-1)
-    divergence, grad = _kl(teacher.logprobs, soft)
-    return {"kl_loss": divergence, "teacher_agreement": agreement}, grad
+    def _blend(self, kl: Tensor, cross_entropy: Tensor) -> Tensor:
+        alpha = self.settings.alpha
+        return alpha * self.settings.temperature**2 * kl + (1 - alpha) * cross_entropy
 
 
 def _top_k_kl(soft: Tensor, teacher: TeacherLogprobs, ids: Tensor) -> tuple[dict[str, Tensor], Tensor]:
@@ -75,18 +87,6 @@ def _top_k_kl(soft: Tensor, teacher: TeacherLogprobs, ids: Tensor) -> tuple[dict
     agreement = soft.argmax(-1) == ids[:, 0]
     top = soft.gather(-1, ids)
     rest, shares = pool_the_rest(soft, ids)
-    divergence, grad = _kl(teacher.logprobs, torch.cat([top, rest[:, None]], -1))
-    metrics = {"kl_loss": divergence, "teacher_agreement": agreement, "top_k_mass": 1 - teacher.logprobs[:, -1].exp()}
+    losses, grad = divergence(teacher.logprobs, torch.cat([top, rest[:, None]], -1))
+    metrics = {"kl_loss": losses, "teacher_agreement": agreement, "top_k_mass": 1 - teacher.logprobs[:, -1].exp()}
     return metrics, shares.mul_(grad[:, -1:]).scatter_(-1, ids, grad[:, :-1])
-
-
-def _kl(teacher: Tensor, soft: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns KL(teacher ‖ student) at each token, and its gradient with respect to `soft`.
-
-    `teacher` holds log-probabilities. `soft` holds the student's logits, and is overwritten.
-    """
-    student = soft.log_softmax(-1)
-    probs = teacher.exp()
-    terms = torch.sub(teacher, student, out=soft).mul_(probs)
-    terms.masked_fill_(probs == 0, 0)  # a token that the teacher rules out adds nothing, and not 0 times infinity
-    return terms.sum(-1), student.exp_().sub_(probs)

@@ -10,6 +10,7 @@ from torch import Tensor
 from truetune.data.examples import Example
 from truetune.data.top_k import TopKFormat
 from truetune.distributed.placement import Placement
+from truetune.kernels.logits import IDENTITY
 from truetune.kernels.transfer import to_device
 from truetune.model.device import Device
 from truetune.model.forward.contract import Forward, ForwardOutput
@@ -28,6 +29,7 @@ class TeacherLogprobs:
 # A teacher's output for a micro-batch, as a function. Its arguments are a slice of the micro-batch's supervised tokens
 # and the student's vocabulary size.
 TeacherOutput = Callable[[slice, int], TeacherLogprobs]
+TeacherLogits = Callable[[slice], Tensor]  # the same for a live teacher's logits[S, V], which may be in 16 bits
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,17 @@ class LiveTeacher:
 
     def __call__(self, examples: Sequence[Example], temperature: float) -> TeacherOutput:
         """Runs the teacher's layers on the examples. The returned function runs its head on one chunk of tokens."""
-        self.placement.release()  # frees the weights that were gathered for the previous micro-batch
-        output = self.forward(examples)
+        output = self._run(examples)
         return lambda rows, vocabulary: _logprobs(output, rows, vocabulary, temperature, self.ends)
+
+    def logits(self, examples: Sequence[Example]) -> TeacherLogits:
+        """Does what a call does, but the returned function gives the logits as they are."""
+        output = self._run(examples)
+        return lambda rows: _logits(output, rows, self.ends)
+
+    def _run(self, examples: Sequence[Example]) -> ForwardOutput:
+        self.placement.release()  # frees the weights that were gathered for the previous micro-batch
+        return self.forward(examples)
 
     def encode_top_k(self, examples: Sequence[Example], temperature: float, format: TopKFormat) -> Iterator[bytes]:
         """Runs the teacher, and yields each example's top-k log-probabilities as bytes for `CachedTeacher`."""
@@ -93,18 +103,26 @@ class CachedTeacher:
 Teacher = LiveTeacher | CachedTeacher
 
 
-def _logprobs(
-    output: ForwardOutput, rows: slice, vocabulary: int, temperature: float, ends: tuple[int, ...]
-) -> TeacherLogprobs:
-    """Runs the teacher's head on the supervised tokens `rows`, and returns its log-probabilities.
+@torch.no_grad()
+def _logits(output: ForwardOutput, rows: slice, ends: tuple[int, ...]) -> Tensor:
+    """Runs the teacher's head on the supervised tokens `rows`. The logits become fp32 only if they must be changed.
 
-    Only the first `vocabulary` token ids are kept. The probabilities of the teacher's stop tokens, `ends[1:]`, are
-    moved to the student's stop token, `ends[0]`.
+    The probabilities of the teacher's stop tokens, `ends[1:]`, are moved to the student's stop token, `ends[0]`.
     """
+    if output.head.transform == IDENTITY and not ends[1:]:
+        return output.head(output.hidden[rows])
     logits = output.logits(rows)
     for own in ends[1:]:
         logits[:, ends[0]] = torch.logaddexp(logits[:, ends[0]], logits[:, own])
         logits[:, own] = logits.amin(-1)  # not minus infinity, which would make a reverse KL infinite
+    return logits
+
+
+def _logprobs(
+    output: ForwardOutput, rows: slice, vocabulary: int, temperature: float, ends: tuple[int, ...]
+) -> TeacherLogprobs:
+    """Returns the teacher's log-probabilities at the supervised tokens `rows`, over the first `vocabulary` ids."""
+    logits = _logits(output, rows, ends).float()
     losses = torch.nn.functional.cross_entropy(logits, output.targets[rows], reduction="none")
     soft = logits[:, :vocabulary] / temperature
     return TeacherLogprobs(soft.log_softmax(-1), None, losses, soft.shape[-1])

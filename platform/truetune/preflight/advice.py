@@ -21,9 +21,9 @@ def quantisation_warnings(job: Job, info: ModelInfo) -> list[str]:
             continue
         sizes = model.sizes
         in_layers = sizes.total - sizes.trainable - sizes.ends - sizes.carried
-        if 2 * sizes.linear < in_layers:
+        if 2 * (sizes.linear + sizes.experts) < in_layers:
             warnings.append(
                 f"{section}.quantize: only {sizes.linear / sizes.total:.0%} of the weights are in linear layers, and "
-                "stacked experts stay as they are, so it saves little memory."
+                "this model's experts stay as they are, so it saves little memory."
             )
     return warnings

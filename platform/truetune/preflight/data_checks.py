@@ -96,8 +96,11 @@ def _teacher_cache(inputs: Inputs, info: ModelInfo, index: SplitIndex, ends: tup
     job = inputs.job
     assert job.cached_teacher
     pin = inputs.identity[TEACHER]
-    usual = teacher_cache(job.cached_teacher, job.train.precision, pin, info.tokenizer, index, ends)
-    in_bf16 = teacher_cache(job.cached_teacher, BF16_ON_CPU, pin, info.tokenizer, index, ends)
+    has_4_bit_experts = bool(info.teacher and info.teacher.sizes.is_quantised and info.teacher.sizes.experts)
+    usual, in_bf16 = (
+        teacher_cache(job.cached_teacher, precision, pin, info.tokenizer, index, ends, has_4_bit_experts)
+        for precision in (job.train.precision, BF16_ON_CPU)
+    )
     earlier = inputs.earlier()
     if earlier and earlier.began:  # it keeps its cache on any machine
         recorded = [each.teacher_cache or "" for each in earlier.pins.manifests.values()]

@@ -7,7 +7,6 @@ from truetune.job.schema import Job
 from truetune.preflight.checked_data import CheckedData
 from truetune.preflight.model_info import ModelInfo
 
-MOST_KEPT = 24 * 2**30  # bytes of activations on a GPU, before `auto` turns activation checkpointing on
 GPU_WEIGHTS = 10**9  # a model of this size is taken to be for GPUs, unless its job says otherwise
 ENOUGH_STEPS = 100  # with fewer steps in an epoch, the data counts as small
 MOST_EPOCHS = 3  # by default, for small data
@@ -54,17 +53,8 @@ def small_pack_warnings(job: Job, info: ModelInfo, plan: Plan) -> list[str]:
     ]
 
 
-def settle_defaults(job: Job, info: ModelInfo, data: CheckedData) -> Job:
-    """Returns the job with its epochs, rate and packs filled in, and with activation checkpointing either on or off."""
-    from truetune.preflight.memory import MemoryEstimate  # it imports torch
-
-    checkpointing = job.train.activation_checkpointing
-    if checkpointing == "auto" and not is_for_gpus(job, info):
-        checkpointing = False
-    elif checkpointing == "auto":
-        on_gpus = MemoryEstimate.of(job.with_values("cluster", gpus_per_worker=1), info, data, here=False)
-        is_needed = on_gpus.parts["activations"] > MOST_KEPT
-        checkpointing = is_needed and info.module.supports_gradient_checkpointing
+def settle_defaults(job: Job, data: CheckedData) -> Job:
+    """Returns the job with its epochs, rate and packs filled in."""
     packs = data.training.packs_per_step
     chosen = {"epochs": data.train.epochs, "learning_rate": data.train.learning_rate, "packs_per_step": packs}
-    return job.with_values("train", **chosen, activation_checkpointing=checkpointing)
+    return job.with_values("train", **chosen)

@@ -10,15 +10,18 @@ import psutil
 import torch
 
 from truetune.data.prefixes import shared_with_previous
+from truetune.distributed.replicated import BUCKET, FEW_BUCKETS
 from truetune.kernels.table import processor
 from truetune.losses.objective import Objective, objective_class
 from truetune.model.forward.contract import CHUNK_LOGITS
-from truetune.model.forward.obstacles import PLAIN
+from truetune.model.forward.obstacles import PLAIN, UNSHARED
 from truetune.model.forward.packed import PREFIX_ALLOWANCE, micro_batch_tokens
-from truetune.model.sampling.sampler import CACHED_NUMBERS, GROUP_ROWS, cached_per_token
+from truetune.model.gpus import count_gpus, has_cuda, uses_gpu
+from truetune.model.sampling.sampler import CACHE_GIB, GROUP_ROWS, cached_per_token
 from truetune.model.weights import quantised
 from truetune.model.weights.loading import Sizes
 from truetune.threads import cores
+from truetune.train.recomputing import fewest_recomputed
 
 if TYPE_CHECKING:  # so that a GPU box with only torch can test the estimate
     from truetune.job.schema import Job
@@ -38,6 +41,7 @@ DROPOUT_MASKS = 0.24  # added on CUDA if LoRA has dropout
 # Under activation checkpointing, this many layers' worth of activations are held at once.
 LAYERS_AT_ONCE = 6
 LAYERS_AT_ONCE_CUDA = 1
+MOST_KEPT = 24 * GIB  # of activations, that `auto` is taken to keep on a GPU of unknown size
 SCORE_BYTES = 8  # kept for each head and pair of tokens, if attention makes the whole matrix of scores
 LORA_SHARE = 0.01  # LoRA's assumed size as a share of the model, when advising a job to use it
 
@@ -100,31 +104,36 @@ class MemoryEstimate:
     workers: int
     shard: bool
     exact: bool
-    checkpointing: bool
+    recomputed: int  # the layers that activation checkpointing computes again
     packs: int
     dropout: bool  # whether LoRA has dropout
     plain: bool  # whether the model is known to take the plain forward pass, which makes all logits at once
     pair_bytes: int  # what a layer keeps for each pair of an example's tokens
-    sampled: int = 0  # the numbers in the sampler's key-value cache, where the model writes its own answers
+    sampled: float = 0  # the bytes of the sampler's key-value cache, if the model writes answers to learn or score
+    moment_bytes: int = 8  # of both of AdamW's moments, for one weight
+    chooses_recomputed: bool = False  # whether a worker will do so, by its GPU's memory
+    is_on_policy: bool = False
     from_scratch: bool = False
     batch_size: int | None = None
     whole_logits: float = 0  # bytes, for a loss that needs all of an example's logits at once
     packed: PackedBytes = PackedBytes()
 
     @staticmethod
-    def of(job: "Job", info: "ModelInfo", data: "CheckedData", here: bool = True) -> "MemoryEstimate":
-        """Returns the estimate for a job. With `here`, this machine's GPUs decide what the job leaves open."""
-        gpus = torch.cuda.device_count() if here else 0
+    def of(job: "Job", info: "ModelInfo", data: "CheckedData") -> "MemoryEstimate":
+        """Returns the estimate for a job. This machine's GPUs decide what the job leaves open."""
+        gpus = count_gpus() if has_cuda() else 0
         plan = data.training
-        on_gpu = bool(gpus if job.cluster.gpus_per_worker is None else job.cluster.gpus_per_worker)
+        on_gpu = uses_gpu(job.cluster.gpus_per_worker)
         room = gpus if on_gpu else cores() // job.cluster.cpus_per_worker
         usual = job.cluster.usual_workers(room, on_gpu, plan.packs_per_step)
         shared = np.concatenate([shared_with_previous(pack.marks) for pack in next(plan.steps()).packs])
-        unshared = plan.tokens_per_step - shared.sum()
-        is_old = bool(gpus) and torch.cuda.get_device_capability() < (8, 0)  # with neither bf16 nor the flash kernel
-        is_half = on_gpu and job.train.precision != "fp32" and not (is_old and job.train.precision == "auto")
-        config = info.config.get_text_config()
         obstacle = info.obstacle(data.longest)
+        unshared = plan.tokens_per_step - (0 if obstacle else shared.sum())
+        is_old = (
+            on_gpu and bool(gpus) and torch.cuda.get_device_capability() < (8, 0)
+        )  # with neither bf16 nor the flash kernel
+        is_half = on_gpu and job.train.precision != "fp32"
+        config = info.config.get_text_config()
         plain = _takes_plain_path(info, data.longest)
         # Attention's memory grows with the square of the length if it makes all scores, or if it needs a mask.
         has_mask = on_gpu and (is_old or not is_half) and (shared.any() or getattr(config, "sliding_window", None))
@@ -135,7 +144,13 @@ class MemoryEstimate:
             pair_bytes = 4 if has_mask else 0
         device = "cuda" if on_gpu else "cpu"
         per_pack = math.ceil(plan.batch_size / plan.packs_per_step) * job.method.answers_per_prompt
-        answers = min(GROUP_ROWS[device], per_pack) if job.method.rollouts else 0
+        cached_tokens = min(GROUP_ROWS[device], per_pack) * data.longest if job.method.rollouts else 0
+        if job.eval:
+            questions = data.tasks.questions
+            longest_answered = max(len(each.prompt) for each in questions) + data.tasks.task.max_new_tokens
+            cached_tokens = max(cached_tokens, min(GROUP_ROWS[device], len(questions)) * longest_answered)
+        cached = cached_tokens * cached_per_token(info.module) * (2 if is_half else 4)
+        checkpointing = job.train.activation_checkpointing
         return MemoryEstimate(
             info.sizes,
             info.teacher.sizes if info.teacher and not data.caches else None,
@@ -145,22 +160,43 @@ class MemoryEstimate:
             frozen_bytes=2 if is_half else 4,
             longest=data.longest if job.method.rollouts else int(plan.examples.tokens.max()),
             most_lengths=int(np.percentile(plan.examples.lengths, 90, method="inverted_cdf")),
-            pack_tokens=0 if obstacle else math.ceil(1.25 * unshared / plan.packs_per_step),  # steps differ
+            pack_tokens=0
+            if obstacle and obstacle.path != UNSHARED
+            else math.ceil(1.25 * unshared / plan.packs_per_step),  # steps differ
             prefix=int(shared.max()),
             workers=job.cluster.fewest_workers if job.cluster.workers else usual,
             shard=job.cluster.shard,
             exact=job.train.exact,
-            checkpointing=job.train.activation_checkpointing is True,
+            recomputed=info.sizes.layers if checkpointing is True else 0,
+            chooses_recomputed=checkpointing == "auto" and on_gpu and info.module.supports_gradient_checkpointing,
+            moment_bytes=4 if job.train.moments == "bf16" else 8,
             packs=plan.packs_per_step,
             dropout=bool(job.lora and job.lora.dropout),
             plain=plain,
             pair_bytes=pair_bytes,
-            sampled=min(CACHED_NUMBERS[device], answers * data.longest * cached_per_token(info.module)),
+            sampled=min((job.sampler.cache_gib or CACHE_GIB[device]) * GIB, cached),
+            is_on_policy=bool(job.method.rollouts),
             from_scratch=job.model.from_scratch,
             batch_size=plan.batch_size,
             whole_logits=4 * data.whole_logit_copies * int(plan.examples.supervised.max()) * info.sizes.vocabulary,
             packed=PackedBytes() if on_gpu else PackedBytes.of(job, info, data.longest),
         )
+
+    @property
+    def peaks(self) -> list[float]:
+        """The peak for each number of layers that a worker could choose to compute again, if it is to choose."""
+        if not self.chooses_recomputed:
+            return []
+        return [replace(self, recomputed=layers).peak for layers in range(self.student.layers + 1)]
+
+    def on_gpu_of(self, memory: float | None) -> "MemoryEstimate":
+        """Returns the estimate with the layers that a worker would compute again, given its GPU's bytes if known."""
+        if not self.chooses_recomputed:
+            return self
+        if memory is not None:
+            return replace(self, recomputed=fewest_recomputed(self.peaks, memory))
+        choices = [replace(self, recomputed=layers) for layers in range(self.student.layers + 1)]
+        return next((each for each in choices if each._activations() <= MOST_KEPT), choices[-1])
 
     @property
     def micro_batch_limit(self) -> int:
@@ -172,10 +208,11 @@ class MemoryEstimate:
         """The bytes at the peak, by what they hold: weights, activations and so on."""
         student = self.student
         shares = self.workers if self.shard else 1
+        sum_bytes = 8 if self.exact else 4
         parts = {
             "weights": (self._frozen(student) + student.trainable * 4) / shares,
-            "gradients and optimizer": student.trainable * (20 if self.exact else 16) / shares,
-            "activations": max(self._activations(), self.sampled * self.frozen_bytes),
+            "gradients and optimizer": student.trainable * (sum_bytes + self.moment_bytes) / shares,
+            "activations": max(self._activations(), self.sampled + self._cast_for_sampling()),
             "process": PROCESS[self.device],
         }
         if packed := self._packed(parts["activations"]):
@@ -185,10 +222,21 @@ class MemoryEstimate:
         if self.teacher:
             parts["teacher"] = self._frozen(replace(self.teacher, trainable=0)) / shares + self._gathered(self.teacher)
         parts["weights"] += self._gathered(student)
-        if self.shard and self.device == "cuda":  # the fp32 gradient comes once the micro-batch's memory is free
-            freed = self._gathered(student) + parts["activations"]
-            parts["gradients and optimizer"] -= min(freed, 4 * student.trainable / shares)
+        parts["gradients and optimizer"] += self._waiting_gradients()
         return parts
+
+    def _waiting_gradients(self) -> float:
+        """Returns the bytes of the gradients that wait to be added to the sum. A large model's are added early."""
+        student = self.student
+        if self.shard:  # `_gathered` counts them
+            return 0
+        if student.trainable <= FEW_BUCKETS * BUCKET:
+            return 4 * student.trainable
+        return 10 * student.vocabulary * student.width if student.trains_every_weight else 0
+
+    def _cast_for_sampling(self) -> float:
+        """Returns the bytes of the trained weights' copies in 16 bits, which a GPU keeps while it samples."""
+        return 2 * self.student.trainable if self.sampled and self.frozen_bytes == 2 and not self.shard else 0
 
     def _packed(self, activations: float) -> float:
         """Returns the bytes that packed weights add to the peak. A sharded worker keeps none."""
@@ -198,7 +246,7 @@ class MemoryEstimate:
         if not self.student.trains_every_weight:
             return of_teacher + self.packed.frozen * _packed_weights(self.student)
         # Trained weights are packed only for the sampler, which runs while no activations are kept.
-        sampling = self.packed.trained * _packed_weights(self.student) + self.sampled * self.frozen_bytes
+        sampling = self.packed.trained * _packed_weights(self.student) + self.sampled
         return of_teacher + max(0, sampling - activations)
 
     def _frozen(self, model: Sizes) -> float:
@@ -206,7 +254,7 @@ class MemoryEstimate:
         dense = (model.total - model.trainable) * self.frozen_bytes
         if not model.is_quantised:
             return dense
-        return dense + model.linear * (quantised.BYTES - self.frozen_bytes * (1 - 1 / model.layers))
+        return dense + (model.linear + model.experts) * (quantised.BYTES - self.frozen_bytes * (1 - 1 / model.layers))
 
     def _activations(self) -> float:
         """Returns the bytes that the largest micro-batch keeps for its backward pass, plus those of its logits."""
@@ -214,13 +262,13 @@ class MemoryEstimate:
         on_gpu = self.device == "cuda"
         limit = self.micro_batch_limit + PREFIX_ALLOWANCE * self.prefix
         tokens = self.longest if self.plain else max(self.longest, min(self.pack_tokens, limit))
-        layers: float = student.layers
-        if self.checkpointing:
-            layers = min(layers, LAYERS_AT_ONCE_CUDA if on_gpu else LAYERS_AT_ONCE)
+        # The kept layers are the last ones, which are freed before the first layer is computed again.
+        at_once = min(self.recomputed, LAYERS_AT_ONCE_CUDA if on_gpu else LAYERS_AT_ONCE)
+        layers = max(student.layers - self.recomputed, at_once)
         numbers = self._kept_per_traffic() * student.traffic * layers / student.layers  # for each token
-        if self.checkpointing:
-            numbers += student.layers * student.width  # each layer's input
+        numbers += self.recomputed * student.width  # each such layer's input
         kept = tokens * (numbers * self.frozen_bytes + layers * self.pair_bytes * self.longest)
+        kept += student.copied * self.frozen_bytes * layers / student.layers
         chunk = min(CHUNK_LOGITS[self.device] * self.objective.chunk_scale, tokens * student.vocabulary)
         whole = tokens * student.vocabulary * 8 if self.plain else 0
         is_in_place = on_gpu and self.objective.is_one_kernel and not self.plain
@@ -243,7 +291,7 @@ class MemoryEstimate:
         """Returns the bytes that each worker has on this machine, or None if the job is for GPUs and it has none."""
         if self.device == "cpu":
             return max(0, psutil.virtual_memory().total - BESIDE_WORKERS) / self.workers
-        return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else None
+        return torch.cuda.get_device_properties(0).total_memory if has_cuda() else None
 
     def remedies(self) -> list[tuple[str, float]]:
         """Returns each override that would save over 5% of the peak, with the peak after it. The lowest comes first."""
@@ -255,7 +303,8 @@ class MemoryEstimate:
         same: list[str] = []  # the changes with which the same run can resume
         other: list[str] = []
         for change, peak in self.remedies():
-            if change.startswith(("cluster.", "train.activation_checkpointing")):
+            is_free_cache = change.startswith("sampler.") and not self.is_on_policy
+            if is_free_cache or change.startswith(("cluster.", "train.activation_checkpointing")):
                 same.append(f"{change} ({peak / GIB:.1f} GiB)")
             else:
                 other.append(f"{change} ({peak / GIB:.1f} GiB)")
@@ -281,8 +330,12 @@ class MemoryEstimate:
         workers = max(2, 2 * self.workers if self.shard else self.workers)
         if not any(model and model.is_quantised for model in (self.student, self.teacher)):
             yield f"cluster.shard=true cluster.workers={workers}", replace(self, shard=True, workers=workers)
-        yield "train.activation_checkpointing=true", replace(self, checkpointing=True)
-        if not self.sampled:
+        yield "train.activation_checkpointing=true", replace(self, recomputed=self.student.layers)
+        yield "train.moments=bf16", replace(self, moment_bytes=4)
+        if self.sampled > GIB:
+            half = math.ceil(self.sampled / 2 / GIB)
+            yield f"sampler.cache_gib={half}", replace(self, sampled=half * GIB)
+        if not self.is_on_policy:
             yield "distill.top_k=64", replace(self, teacher=None)
             shorter = replace(self, longest=self.most_lengths)
             yield f"data.max_seq_len={self.most_lengths} data.overlength=exclude", shorter
@@ -302,4 +355,4 @@ class MemoryEstimate:
         if self.device == "cpu":
             return (model.vocabulary * model.width + 2 * model.total / model.layers) * (12 if is_trained else 4)
         layers = 2 * (model.total - model.carried - model.ends) / model.layers * self.frozen_bytes
-        return 8 * model.ends + 2 * layers if is_trained else self.frozen_bytes * model.ends + layers
+        return (self.frozen_bytes * model.ends + layers) * (2 if is_trained else 1)

@@ -37,11 +37,12 @@ class PlannedRun:
         of_packs = small_pack_warnings(self.inputs.job, self.info, self.data.training) if on_gpus else []
         return [*self.data.warnings, *of_packs]
 
-    def memory(self) -> "MemoryEstimate":
-        """Returns the estimate of a worker's peak memory."""
+    def memory(self, given: float | None = None) -> "MemoryEstimate":
+        """Returns the estimate of a worker's peak memory, where it is `given` so many bytes or else on this machine."""
         from truetune.preflight.memory import MemoryEstimate  # it imports torch
 
-        return MemoryEstimate.of(self.job, self.info, self.data)
+        estimate = MemoryEstimate.of(self.job, self.info, self.data)
+        return estimate.on_gpu_of(given or estimate.room())
 
 
 def plan_run(inputs: Inputs, tables: Mapping[Split, Iterable[pa.Table]]) -> PlannedRun:
@@ -52,7 +53,7 @@ def plan_run(inputs: Inputs, tables: Mapping[Split, Iterable[pa.Table]]) -> Plan
     for who, model in {"This model": info, "The teacher": info.teacher}.items():
         if model and (obstacle := model.obstacle(data.longest)):
             path_warnings.append(obstacle.warning(who, inputs.job.train.require_fast_path))  # which may raise
-    return PlannedRun(inputs, info, data, settle_defaults(inputs.job, info, data), path_warnings)
+    return PlannedRun(inputs, info, data, settle_defaults(inputs.job, data), path_warnings)
 
 
 def tokenise_here(inputs: Inputs) -> dict[Split, Iterator[pa.Table]]:

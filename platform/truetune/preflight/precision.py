@@ -23,7 +23,7 @@ def describe_precision(job: Job, recorded: Mapping[str, Any] | None = None) -> s
     """Returns the precision that such workers would train in, with the reason if the job asks for another."""
     asked = job.train.precision
     if _is_for_gpus(job):
-        return "bf16 on a GPU that has it, else fp32" if asked == "auto" else asked
+        return "bf16 on a GPU that has it, else fp16" if asked == "auto" else asked
     found = "bf16" if expects_bf16_on_cpu(job, recorded) else "fp32"
     if asked in ("auto", found):
         return found
@@ -33,6 +33,6 @@ def describe_precision(job: Job, recorded: Mapping[str, Any] | None = None) -> s
 
 
 def _is_for_gpus(job: Job) -> bool:
-    from truetune.model.device import count_gpus  # it imports torch
+    from truetune.model.gpus import uses_gpu  # it imports torch
 
-    return bool(count_gpus() if job.cluster.gpus_per_worker is None else job.cluster.gpus_per_worker)
+    return uses_gpu(job.cluster.gpus_per_worker)

@@ -26,6 +26,8 @@ def as_recorded(job: Job, recorded: Job) -> Job:
         if job.eval and recorded.eval:
             values["eval"] = _filled(job.eval, recorded.eval)
         values.setdefault("eval", recorded.eval)
+    if recorded.answers_make_the_model:
+        values["sampler"] = _filled(job.sampler, recorded.sampler)
     values["scoring"] = _with_recorded_judge(job.scoring, recorded.scoring)
     try:
         return Job.model_validate(values)

@@ -19,7 +19,7 @@ BEFORE_THE_KEY: dict[str, Stored] = {
     "distill": {"on_policy": False, "max_new_tokens": 256},
     "eval": {"lower_is_better": [], "higher_is_better": []},
     "distill.teacher": {"quantize": None},
-    "train": {"betas": [0.9, 0.999], "weight_decay_on": "all", "warmup_ratio": None}
+    "train": {"betas": [0.9, 0.999], "weight_decay_on": "all", "warmup_ratio": None, "moments": "fp32"}
     | {"keep": "last", "best_by": "val_loss", "patience": None},
 }
 
@@ -32,6 +32,9 @@ def upgrade(record: Stored) -> Stored:
         for part in name.split("."):
             section = section.get(part) or {}
         section |= copy.deepcopy(values) | section
+    for source in job["model"], (job.get("distill") or {}).get("teacher", {}):
+        if source.get("quantize"):
+            source.setdefault("quantize_experts", False)
     if job["train"]["precision"] == "bf16-cpu":
         job["train"]["precision"] = record["identity"]["train.precision"] = "bf16"
     return _from_format_1(record) if record["format_version"] == 1 else record

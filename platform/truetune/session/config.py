@@ -33,6 +33,7 @@ class SessionConfig:
         if job.model.from_scratch:  # its base is the random weights that `begin_run` has written
             start = find_model(Source(name=str(inputs.folder.start), trust_remote_code=model.trust_remote_code))
             model = replace(start, dtype=model.dtype)
+        memory = planned.memory()
         trainer = TrainerConfig(
             model=model,
             lora=job.lora,
@@ -48,11 +49,12 @@ class SessionConfig:
             criterion=Criterion.of(job),
             functions=inputs.functions,
             teacher_ends=data.teacher_ends,
+            cache_gib=job.sampler.cache_gib,
+            peaks=memory.peaks,
         )
         start_steps = None
         if data.needs_start_logprobs:
             start_plan, _ = data.plans["start"]
             start_steps = start_plan.total_steps, data.validation.total_steps
         has_val = "val" in data.indexes
-        advice = planned.memory().advice()
-        return SessionConfig(trainer, job.cluster, inputs.folder, data.tasks, has_val, start_steps, advice)
+        return SessionConfig(trainer, job.cluster, inputs.folder, data.tasks, has_val, start_steps, memory.advice())

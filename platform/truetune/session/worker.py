@@ -13,6 +13,7 @@ from functools import partial
 
 from truetune.data.examples import Step
 from truetune.distributed.group import Group
+from truetune.distributed.link import Link
 from truetune.evaluation.scoring.pool import Pool
 from truetune.model.device import choose_device
 from truetune.preflight.checked_data import PlanName
@@ -36,6 +37,8 @@ from truetune.train.build import build_trainer
 from truetune.train.loop import Loop, Report, validate
 from truetune.train.state import TrainState, load_adapter, load_state
 from truetune.train.torch_settings import torch_borrowed
+
+LINK_JUDGED_AT = 3  # the step of an attempt at which the network's share is judged; the first ones warm up
 
 
 class WorkerSession:
@@ -70,6 +73,8 @@ class WorkerSession:
                 load_adapter(self.trainer, config.folder.start_adapter.read_bytes())
             if not self._was_finished:
                 self._begin(record, done)
+            self._link = self._measure_link()
+            self._link_judged_at = done + LINK_JUDGED_AT
             self._start_logprobs = self._fill_start_logprobs()  # before a checkpoint changes the weights
             self.state = load_state(self.trainer, self._checkpoints.path(done)) if done else TrainState()
             self._checkpointer = resources.enter_context(self._new_checkpointer(self.state))
@@ -183,6 +188,16 @@ class WorkerSession:
             self._log.write("checkpoint", "state_change", step=done, message=f"Resuming after step {done}.")
         self._host.begin(done + 1)
 
+    def _measure_link(self) -> Link | None:
+        """Measures and logs the network's speed, if the workers are on several nodes."""
+        group = self.trainer.group
+        if len(set(group.gather([self._host.node]))) == 1:
+            return None
+        link = Link.measured(group, self.trainer.device.torch_device)
+        if group.leads:
+            self._log.write("system", "state_change", message=f"Each worker can send {link.gigabits:.3g} Gbit/s.")
+        return link
+
     def _fill_start_logprobs(self) -> dict[PlanName, StartLogprobs]:
         """Loads or computes the log-probabilities of the model before step 1, if the loss needs them."""
         train, val = (StartLogprobs(self.config.folder, self._checkpoints.run_id, name) for name in ("train", "val"))
@@ -222,6 +237,9 @@ class WorkerSession:
                 self._log.warn(alarm)
         elif report.kind == "training_step":
             self._log.write("trainer", report.kind, **metrics, peak_memory_mb=_peak_memory_mb())
+            link = self._link if self.state.step == self._link_judged_at else None
+            if warning := link and link.warning(self.trainer.reducer.sent, metrics["time_ms"] / 1000):
+                self._log.warn(warning, "system")
         else:
             self._log.write("trainer", report.kind, **metrics)
         if report.answers:

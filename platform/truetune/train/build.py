@@ -13,10 +13,12 @@ from truetune.model.device import Device
 from truetune.model.forward.contract import EagerForward, Forward
 from truetune.model.forward.obstacles import Obstacle
 from truetune.model.forward.parity import choose_forward
+from truetune.model.sampling.graphs import Graphs
 from truetune.model.sampling.sampler import ModelSampler
 from truetune.model.weights.loading import LoadedModel, load_model
 from truetune.train.config import TrainerConfig
 from truetune.train.device_metrics import DeviceMetrics
+from truetune.train.recomputing import fewest_recomputed
 from truetune.train.trainer import Trainer
 
 Warn = Callable[[str], None]
@@ -45,9 +47,10 @@ def build_trainer(
         environment.update(teacher_fallbacks=live.forward.device.environment["fallbacks"])
         return live
 
+    sampler = ModelSampler(model, forward, cache_gib=config.cache_gib, graphs=Graphs(warn))
     sampling = None
     if config.task:
-        sampling = Sampling(config.task, ModelSampler(model, forward), config.train.seed, config.longest)
+        sampling = Sampling(config.task, sampler, config.train.seed, config.longest)
     settings = config.objective_settings
     objective = objective_class(settings)(settings, model, forward, teacher, sampling, config.functions)
     # Where the model samples, the rollout measures the other metrics.
@@ -62,8 +65,10 @@ def build_trainer(
         config.total_steps,
         config.packs_per_step,
         device_metrics=DeviceMetrics(model, device) if device.torch_device.type == "cuda" else None,
-        overlaps_sum=True,
+        is_one_pass=True,
         criterion=config.criterion,
+        given_sampler=sampler,
+        recomputed=fewest_recomputed(config.peaks, device.total_bytes()) if config.peaks else None,
     )
     if any(files and files.quantize for files in (config.model, config.teacher)):
         environment["quantiser"] = f"bitsandbytes {version('bitsandbytes')}"
@@ -109,7 +114,15 @@ def _forward(
         assert files
         # A passed parity check is remembered under the model's pin and the settings that could change its result.
         pin = config.pins.get(files.section)
-        settings = (entry, files.trained_tokens, files.peft_targets, files.quantize, config.lora, config.shard)
+        settings = (
+            entry,
+            files.trained_tokens,
+            files.peft_targets,
+            files.quantize and files.quantize_experts,
+            files.quantize,
+            config.lora,
+            config.shard,
+        )
         forward, reason = choose_forward(model, device, config.longest, warn, (pin, settings) if pin else None)
     if reason:
         warn(Obstacle(forward.name, reason).warning(who, config.train.require_fast_path))

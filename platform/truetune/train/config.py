@@ -1,6 +1,6 @@
 """What a trainer is built from. It imports no torch, since processes that only pass it on unpickle it too."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -34,3 +34,6 @@ class TrainerConfig:
     criterion: Criterion = field(default_factory=Criterion)
     functions: Mapping[str, UserFunction] = field(default_factory=dict)  # the user's, by their keys in the job
     teacher_ends: tuple[int, ...] = ()  # the student's stop token and then the teacher's own, if they differ
+    cache_gib: float | None = None  # the size of the sampler's cache, if not the default
+    # If activation checkpointing is `auto`: a GPU's estimated peak with no layer computed again, with 1, and so on.
+    peaks: Sequence[float] = ()

@@ -71,11 +71,9 @@ class Cost:
 
 
 def peak_flops(gpu: str, precision: str) -> float | None:
-    """Returns the GPU's peak FLOP/s, or None if it isn't in the table. TF32 has half the rate."""
+    """Returns the GPU's peak FLOP/s, or None if it isn't in the table, which has no rates for fp32."""
     peak = next((peak for name, peak in PEAKS.items() if re.search(rf"\b{name}\b", gpu)), None)
-    if peak is None:
-        return None
-    return peak * (0.5e12 if precision == "fp32" else 1e12)
+    return None if peak is None or precision == "fp32" else peak * 1e12
 
 
 class DeviceMetrics:
@@ -91,7 +89,7 @@ class DeviceMetrics:
         """Returns the GPUs' metrics for a step that took `seconds`. Every worker calls it.
 
         Memory is in GiB, and is the highest of any worker. `tflops` is per GPU. `mfu` is that as a percentage of the
-        GPU's peak, and is left out for a GPU that isn't in `PEAKS`.
+        GPU's peak, and is left out where `peak_flops` knows none.
         """
         stat_of = {
             "allocated_gb": "allocated_bytes.all.current",

@@ -24,6 +24,5 @@ def torch_borrowed(device: Device, threads: int, exact: bool) -> Iterator[None]:
         undo.enter_context(torch.random.fork_rng(gpus, device_type=device.torch_device.type if gpus else "cuda"))
         undo.enter_context(torch.enable_grad())
         torch.set_default_dtype(torch.float32)
-        torch.set_float32_matmul_precision("highest")
         configure_torch(device, threads, exact)
         yield

@@ -76,22 +76,26 @@ class Trainer:
     total_steps: int
     packs_per_step: int
     device_metrics: DeviceMetrics | None = None
-    # Whether the sum over workers starts during the last backward pass, which is safe only if that pass gives each
-    # weight its whole gradient at once.
-    overlaps_sum: bool = False
+    # Whether a backward pass gives each weight its whole gradient at once, so that it can be summed during the pass.
+    is_one_pass: bool = False
     criterion: Criterion = field(default_factory=Criterion)
     before_update: Callable[[], object] = lambda: None  # waits for any thread that is reading the weights
+    given_sampler: Sampler | None = None  # in place of one with the default cache
+    recomputed: int | None = None  # how many layers activation checkpointing computes again; None is all of them
 
     def __post_init__(self) -> None:
         self.group = self.model.placement.group
-        self.sampler: Sampler = ModelSampler(self.model, self.forward)
+        self.sampler: Sampler = self.given_sampler or ModelSampler(self.model, self.forward)
         self.reducer = self.model.placement.reducer(self.device.kernels, self.packs_per_step, self.settings.exact)
         spares_vectors = self.settings.weight_decay_on == "matrices"
-        self.optimizer = AdamW(self.reducer.weights, self.settings.weight_decay, self.settings.betas, spares_vectors)
+        rounding = self.device.kernels.store_rounded if self.settings.moments == "bf16" else None
+        self.optimizer = AdamW(
+            self.reducer.weights, self.settings.weight_decay, self.settings.betas, spares_vectors, rounding
+        )
         self.loss_scale = FIRST_LOSS_SCALE if self.device.precision == "fp16" else 1.0
         self.steps_at_scale = 0
-        if self.settings.activation_checkpointing is True:  # preflight has already turned a job's "auto" into a bool
-            self.model.checkpoint_activations()
+        if self.settings.activation_checkpointing is True or self.recomputed:
+            self.model.checkpoint_activations(self.recomputed)
 
     def forward_backward(
         self, step: Step, objective: Objective | None = None, earlier: Backward | None = None
@@ -154,39 +158,44 @@ class Trainer:
         if backward.norm is None:
             self.loss_scale, self.steps_at_scale = self.loss_scale / 2, 0
             return StepResult(sums, lr, None, step)
-        return StepResult(sums, lr, self._update(backward.gradient, backward.norm, lr), step)
+        return StepResult(sums, lr, self._update(backward.gradient, backward.norm, lr, step.number), step)
 
     def step(self, step: Step) -> StepResult:
         """Takes a whole step: the backward pass, and then the update."""
         return self.optim_step(self.forward_backward(step))
 
-    def evaluate(self, steps: Iterable[Step], after_step: int, by_example: ExampleLosses | None = None) -> MetricSums:
+    def evaluate(
+        self,
+        steps: Iterable[Step],
+        after_step: int,
+        by_example: ExampleLosses | None = None,
+        objective: Objective | None = None,
+    ) -> MetricSums:
         """Runs the validation `steps`, and returns the sums over all workers. Every worker calls it.
 
         `after_step` is the last training step, for error messages. If `by_example` is given, the loss of each of this
-        worker's examples is added to it.
+        worker's examples is added to it. `objective` replaces the trainer's own.
         """
+        objective = objective or self.objective
         self.model.module.eval()
         sums = MetricSums()
         divisor = 0
         bad_losses: list[Example] = []
         for planned in steps:
-            step = self.objective.rollout(planned, is_training=False)
-            divisor += self.objective.divisor(step)
-            self.objective.start_step(step)
-            outputs = [self._run_pack(self.objective, pack, grad_scale=None) for pack in step.packs]
-            self.reducer.run_fillers(
-                lambda: self._run_micro_batch(self.objective, self.objective.filler, grad_scale=None)
-            )
+            step = objective.rollout(planned, is_training=False)
+            divisor += objective.divisor(step)
+            objective.start_step(step)
+            outputs = [self._run_pack(objective, pack, grad_scale=None) for pack in step.packs]
+            self.reducer.run_fillers(lambda: self._run_micro_batch(objective, objective.filler, grad_scale=None))
             outputs, _ = _to_cpu(outputs)
             own, bad = _add_up(step.packs, outputs)
             if by_example is not None:
                 by_example |= step.losses
                 for pack, output in zip(step.packs, outputs, strict=True):
-                    by_example |= _by_example(pack, output.metrics.get(self.objective.validation_metric, output.losses))
+                    by_example |= _by_example(pack, output.metrics.get(objective.validation_metric, output.losses))
             sums += replace(own, measured=step.measured)
             bad_losses += bad
-        total = self._sum_over_workers(self.objective, sums, bad_losses, divisor, f"Validation after step {after_step}")
+        total = self._sum_over_workers(objective, sums, bad_losses, divisor, f"Validation after step {after_step}")
         return replace(total, measured=sums.measured)
 
     def apply(self, step: Step, function: Callable[[Sequence[Example]], T]) -> list[tuple[Sequence[Example], T]]:
@@ -210,7 +219,8 @@ class Trainer:
         outputs = []
         micro_batches = list(objective.micro_batches(pack.examples))
         for number, examples in enumerate(micro_batches, 1):
-            self.reducer.start_micro_batch(self.overlaps_sum and is_last and number == len(micro_batches))
+            is_one_pass = self.is_one_pass and grad_scale is not None
+            self.reducer.start_micro_batch(is_one_pass, is_last and number == len(micro_batches))
             outputs.append(self._run_micro_batch(objective, examples, grad_scale))
         return LossOutput.join(outputs)
 
@@ -241,14 +251,14 @@ class Trainer:
             raise self._bad_numbers(cause, [example for pack in bad_packs for example in pack.examples])
         return True
 
-    def _update(self, gradient: StepGradient, norm: float, lr: float) -> float:
+    def _update(self, gradient: StepGradient, norm: float, lr: float, number: int) -> float:
         """Clips the step's gradient and applies it. Returns its norm before clipping."""
         rounded = torch.tensor(norm)  # to fp32, in which torch's own clipping computes
         factor = float(self.settings.max_grad_norm / (rounded + 1e-6))
         if self.settings.max_grad_norm and factor < 1:
             gradient.flat.mul_(factor)
         self.before_update()
-        self.optimizer.step(gradient.by_weight, lr)
+        self.optimizer.step(gradient.by_weight, lr, number)
         self.steps_at_scale += 1
         if self.device.precision == "fp16" and self.steps_at_scale == LOSS_SCALE_PATIENCE:
             self.loss_scale, self.steps_at_scale = self.loss_scale * 2, 0
@@ -282,9 +292,10 @@ class Trainer:
         shown = ", ".join(map(quote, ids[:32]))
         if len(ids) > 32:
             shown += f" and {len(ids) - 32} more"
+        in_fp32 = " Some models overflow fp16: try train.precision=fp32." if self.device.precision == "fp16" else ""
         return BadNumbers(
             f"{cause}, on the examples {shown}. The run stopped before it reached the weights. Check those "
-            "examples and the base model, or start again with a lower train.learning_rate and another output."
+            f"examples and the base model, or start again with a lower train.learning_rate and another output.{in_fp32}"
         )
 
 

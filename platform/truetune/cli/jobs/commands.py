@@ -118,7 +118,7 @@ def check(
     from truetune.cli.jobs.previews import memory_warnings
     from truetune.cli.jobs.reports import describe_plan
 
-    estimate = planned.memory()
+    estimate = planned.memory(memory and memory * 2**30)
     warn([*planned.warnings(estimate.device == "cuda"), *planned.path_warnings, *memory_warnings(estimate, memory)])
     for note in planned.data.notes:
         print(note, file=sys.stderr)

@@ -89,7 +89,11 @@ def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: 
     if not (inputs.job.method.rollouts or info.obstacle(data.longest)):
         computed = computed_per_step(plan, data.indexes["train"], info.tokenizer, estimate.micro_batch_limit)
         lines.append(f"  computed per step  {computed:.0f}, after sharing prefixes")
-    activations = "computed again (activation checkpointing)" if estimate.checkpointing else "kept"
+    activations = "kept"
+    if estimate.recomputed:
+        activations = f"computed again in {estimate.recomputed} of {info.sizes.layers} layers"
+    if estimate.chooses_recomputed:
+        activations += ", though each worker goes by its own GPU's memory"
     lines.append(f"  activations        {activations}")
     earlier = inputs.earlier()
     lines.append(f"  precision          {describe_precision(inputs.job, earlier.device if earlier else None)}")

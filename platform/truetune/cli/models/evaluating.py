@@ -140,8 +140,8 @@ def _answered_groups(
         from truetune.launch.evaluation import has_gpus, map_on_cluster
 
         return map_on_cluster(Evaluator.__call__, candidate, in_groups(each, len(rows), has_gpus()), workers, display)
-    from truetune.model.device import count_gpus
+    from truetune.model.gpus import uses_gpu
 
-    evaluator = Evaluator(candidate, on_gpu := bool(count_gpus()), display.warn)
+    evaluator = Evaluator(candidate, on_gpu := uses_gpu(), display.warn)
     threads = (workers or cores()) if evaluator.is_thread_safe else 1
     return in_order(evaluator, in_groups(each, len(rows), on_gpu), threads)

@@ -32,8 +32,9 @@ def generate(options: GenerateOptions) -> None:
 
         from transformers import AutoConfig
 
-        from truetune.model.device import NO_KERNELS, choose_device, count_gpus
+        from truetune.model.device import NO_KERNELS, inference_device
         from truetune.model.forward.contract import EagerForward
+        from truetune.model.gpus import uses_gpu
         from truetune.model.sampling.contract import Decoding, Prompt
         from truetune.model.sampling.sampler import ModelSampler
         from truetune.model.weights.loading import load_model
@@ -45,7 +46,7 @@ def generate(options: GenerateOptions) -> None:
         prompting = saved_prompting(options.model, base) or Prompting(chat=bool(row_tokenizer.template))
         prompt = prompt_tokens(options.asking, row_tokenizer, prompting)
         stops = [*stop_ids(tokenizer), *own_stops(base, config)]
-        device, _ = choose_device(bool(count_gpus()), "auto" if count_gpus() else "fp32", NO_KERNELS)
+        device, _ = inference_device(uses_gpu(), NO_KERNELS)
         model = load_model(base, device, frozen=True)
     context = getattr(model.module.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
     if len(prompt) >= context:

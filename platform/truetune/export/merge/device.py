@@ -20,12 +20,12 @@ def choose_product(device_map: str) -> Product:
     import torch
 
     index = int(named[1] or 0)
-    count = torch.cuda.device_count()
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0  # it counts them under an old driver too
     if index < count:
         return torch_product(f"cuda:{index}")
     if named[0] == "auto":
         return np.matmul
-    raise InputError(f"--device-map: there is no {device_map}; torch sees {count} CUDA devices. Use cpu or auto.")
+    raise InputError(f"--device-map: there is no {device_map}; torch can use {count} CUDA devices. Use cpu or auto.")
 
 
 def torch_product(device: str) -> Product:

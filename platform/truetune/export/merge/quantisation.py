@@ -20,7 +20,7 @@ _one_at_a_time = threading.Lock()
 
 
 class Quantisation(BaseModel):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2  # from 2 on, a tensor may be a stack of experts
     quantize: Literal["nf4"] = "nf4"
     merge_into: str  # DENSE or DEQUANTISED
     val_loss: dict[str, float]  # of each merge
@@ -60,7 +60,7 @@ def _there_and_back(tensor: Dequantised) -> np.ndarray:
 
 def as_trained_against(stored: dict[str, Stored], note: Quantisation, adapter: str) -> dict[str, Stored]:
     """Returns the base's tensors, with each one that the adapter's run quantised rounded through 4 bits."""
-    if missing := [name for name in note.tensors if name not in stored or len(stored[name].shape) != 2]:
+    if missing := [name for name in note.tensors if name not in stored or len(stored[name].shape) < 2]:
         name = missing[0]
         raise InputError(f"{adapter}: was trained on a base with the matrix {quote(name, 200)}. Name that base.")
     return stored | {name: Dequantised(**vars(stored[name]), transposed=flag) for name, flag in note.tensors.items()}

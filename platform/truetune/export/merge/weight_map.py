@@ -4,7 +4,6 @@ Mostly the names are the same, and the files' headers are enough. Only where the
 meta device. Importing torch and transformers takes longer than merging a small model, so only that path imports them.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -113,22 +112,12 @@ def _meta_model(base: ModelFiles, is_text_alone: bool) -> Any:
 
 def _split_pieces(model: Any, parameter: str, shape: Shape, stored: dict[str, Stored]) -> list[Piece]:
     """Returns the pieces of a parameter that the files split, such as experts that the model keeps in one tensor."""
-    import torch
+    from truetune.model.weights.architecture import stored_rows
 
-    from truetune.model.weights.architecture import as_stored
-
-    # Converting a tensor of row numbers to the files' format shows where each row goes.
-    # It has two columns, since a conversion may squeeze a single one away.
-    numbers = torch.arange(math.prod(shape[:-1])).view(*shape[:-1], 1).expand(*shape[:-1], 2)
-    try:
-        saved = as_stored(model, {parameter: numbers})
-    except (RuntimeError, ValueError):
-        saved = {}
-    pieces = [Piece(name, rows[..., 0].flatten().numpy()) for name, rows in saved.items()]
-    fits = all(name in stored and stored[name].shape == (*rows.shape[:-1], shape[-1]) for name, rows in saved.items())
-    if not (fits and sum(rows[..., 0].numel() for rows in saved.values()) == numbers[..., 0].numel()):
+    pieces = stored_rows(model, parameter, shape, {name: tensor.shape for name, tensor in stored.items()})
+    if pieces is None:
         raise InputError(
             f"{parameter}: transformers rearranges it as it loads this model, which a merge by rows can't undo. "
             "Save the base with save_pretrained(save_original_format=False), and merge into that."
         )
-    return pieces
+    return [Piece(name, rows.numpy()) for name, rows in pieces.items()]

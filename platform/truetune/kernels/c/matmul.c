@@ -39,6 +39,7 @@
 
 static int threads = 1;
 void use_threads(long count) { threads = count; }
+long thread_count() { return threads; }
 
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4)));
 
@@ -134,6 +135,10 @@ INLINE void tile(int rows, int count, long depth, const float *a, long a_row, lo
     }
 TILE(wide_along, TILE_ROWS, TILE_PANELS, a_row, 1)
 TILE(wide_down, TILE_ROWS, TILE_PANELS, 1, a_column)
+#if TILE_PANELS > 2
+TILE(pair_along, TILE_ROWS, 2, a_row, 1)
+TILE(pair_down, TILE_ROWS, 2, 1, a_column)
+#endif
 TILE(along, TILE_ROWS, 1, a_row, 1)
 TILE(down, TILE_ROWS, 1, 1, a_column)
 TILE(four, 4, 1, a_row, a_column)
@@ -158,8 +163,15 @@ static void multiply_fetching(long rows, long columns, long depth, const float *
         __typeof__(one) *wide = a_column == 1 ? wide_along : wide_down;
         __typeof__(one) *some = !full ? (height == 4 ? four : height == 3 ? three : one) : a_column == 1 ? along : down;
         long j = 0;
-        for (; full && j + TILE_PANELS * PANEL <= columns; j += TILE_PANELS * PANEL)
+        /* A tile of one panel waits for its loads, so four panels, as a head of 64 has, go as two pairs. */
+        long in_pairs = TILE_PANELS > 2 && columns / PANEL % 3 == 1 ? 4 * PANEL : 0;
+        for (; full && j + TILE_PANELS * PANEL <= columns - in_pairs; j += TILE_PANELS * PANEL)
             wide(depth, a, a_row, a_column, panels + j * panel_depth, PANEL * panel_depth, c + j, c_row, add, fetch);
+#if TILE_PANELS > 2
+        for (; full && j + 2 * PANEL <= columns; j += 2 * PANEL)
+            (a_column == 1 ? pair_along : pair_down)(depth, a, a_row, a_column, panels + j * panel_depth,
+                                                     PANEL * panel_depth, c + j, c_row, add, fetch);
+#endif
         for (; j + PANEL <= columns; j += PANEL)
             some(depth, a, a_row, a_column, panels + j * panel_depth, 0, c + j, c_row, add, fetch);
         if (j < columns) {
@@ -202,6 +214,27 @@ static void product(long rows, long columns, long depth, const float *a, long a_
     }
 }
 
+/* As `product`, for a transposed a and many columns, as in a weight's gradient. A strip of a is copied into a panel
+   too, since each step along its depth would otherwise touch a new page. */
+static void transposed_product(long rows, long columns, long depth, const float *a, long a_column, const float *b,
+                               long b_row, long b_column, float *c, long c_row, long add) {
+    enum { DEEPEST = 256, WIDEST = 576, STRIP = 3 * PANEL };
+    float panels[DEEPEST * WIDEST] __attribute__((aligned(64))), strip[DEEPEST * STRIP] __attribute__((aligned(64)));
+    long blocks = (depth + DEEPEST - 1) / DEEPEST, deepest = (depth + blocks - 1) / blocks;
+    for (long j = 0; j < columns; j += WIDEST)
+        for (long p = 0; p < depth; p += deepest) {
+            long deep = least(deepest, depth - p), wide = least(WIDEST, columns - j);
+            lay_out(deep, wide, b + p * b_row + j * b_column, b_row, b_column, panels);
+            for (long i = 0; i < rows; i += STRIP) {
+                long count = least(STRIP, rows - i);
+                lay_out(deep, count, a + p * a_column + i, a_column, 1, strip);
+                for (long k = 0; k < count; k += PANEL)
+                    multiply(least(PANEL, count - k), wide, deep, strip + k * deep, 1, PANEL, panels, deep,
+                             c + (i + k) * c_row + j, c_row, add || p);
+            }
+        }
+}
+
 /* Computes c = a b on all threads, into a contiguous c. With `add`, adds the product to c.
    The threads divide c's columns among them, or its rows if it has few columns. */
 void matmul(long rows, long columns, long depth, const float *a, long a_row, long a_column, const float *b, long b_row,
@@ -211,7 +244,10 @@ void matmul(long rows, long columns, long depth, const float *a, long a_row, lon
     long share = (whole + threads * 48 - 1) / (threads * 48) * 48; /* 48 is a multiple of a full tile's sides */
     PARALLEL for (long thread = 0; thread < threads; thread++) {
         long first = thread * share, count = least(share, whole - first), i = by_columns ? 0 : first, j = first - i;
-        if (count > 0)
+        if (count > 0 && a_row == 1 && a_column != 1 && columns >= 8 * PANEL)
+            transposed_product(by_columns ? rows : count, by_columns ? count : columns, depth, a + i, a_column,
+                               b + j * b_column, b_row, b_column, c + i * columns + j, columns, add);
+        else if (count > 0)
             product(by_columns ? rows : count, by_columns ? count : columns, depth, a + i * a_row, a_row, a_column,
                     b + j * b_column, b_row, b_column, c + i * columns + j, columns, add);
     }

@@ -1,4 +1,4 @@
-/* The kernels that work row by row or element by element: RMSNorm, the rotary embedding, SwiGLU, cross-entropy and
+/* The kernels that work row by row or element by element: RMSNorm, the rotary embedding, SwiGLU, the losses and
    the fixed-point gradient sum. Uses matmul.c's definitions. */
 #include <math.h>
 
@@ -117,14 +117,21 @@ void gate_backward(long count, const float *gate, const float *up, const float *
     }
 }
 
+/* Returns the index of the first value that equals `top`. */
+INLINE long first_equal(long count, const float *values, float top) {
+    long first = 0;
+    for (int found = 0; !found && first + 64 < count; first += found ? 0 : 64)
+        for (long i = first; i < first + 64; i++) found |= values[i] == top;
+    while (first < count - 1 && values[first] != top) first++;
+    return first;
+}
+
 /* Writes each row's loss and likeliest token, and overwrites its logits with `scale` times their gradient. */
 void cross_entropy(long rows, long width, float *logits, const long *targets, double scale, float *losses,
                    long *likeliest) {
     PARALLEL for (long t = 0; t < rows; t++) {
         float *row = logits + t * width, top = largest(width, row), margin = row[targets[t]] - top, factor = scale;
-        long first = 0;
-        while (first < width - 1 && row[first] != top) first++;
-        likeliest[t] = first;
+        likeliest[t] = first_equal(width, row, top);
         SIMD for (long i = 0; i < width; i++) row[i] = exponential(row[i] - top);
         double total = 0; /* in an fp32 sum, the largest term would swallow the small ones */
         for (long i = 0; i < width; i += 256) total += sum(least(256, width - i), row + i);
@@ -132,6 +139,55 @@ void cross_entropy(long rows, long width, float *logits, const long *targets, do
         SIMD for (long i = 0; i < width; i++) row[i] *= weight;
         row[targets[t]] = target;
         losses[t] = log(total) - margin;
+    }
+}
+
+/* Returns the log of the sum of e^(scale * (value - top)). */
+INLINE float log_total(long count, const float *values, float top, float scale) {
+    double total = 0;
+    for (long start = 0; start < count; start += 256) {
+        float terms[256];
+        long some = least(256, count - start);
+        SIMD for (long i = 0; i < some; i++) terms[i] = exponential((values[start + i] - top) * scale);
+        total += sum(some, terms);
+    }
+    return log(total);
+}
+
+/* Writes distillation's five figures into results[5][rows], and overwrites the student's logits with `scale` times
+   their gradient. torch_ops.py defines them. */
+void distillation(long rows, long width, long teacher_width, float *logits, const float *teacher, const long *targets,
+                  double temperature, double alpha, double scale, float *results) {
+    long shared = least(width, teacher_width);
+    float cool = 1 / temperature, of_hard = (1 - alpha) * scale, of_soft = alpha * temperature * scale;
+    PARALLEL for (long t = 0; t < rows; t++) {
+        float *row = logits + t * width;
+        const float *theirs = teacher + t * teacher_width;
+        float soft_top = largest(shared, row), their_soft_top = largest(shared, theirs);
+        float top = width > shared ? largest(width, row) : soft_top;
+        float their_top = teacher_width > shared ? largest(teacher_width, theirs) : their_soft_top;
+        float hard = log_total(width, row, top, 1), soft = log_total(shared, row, soft_top, cool);
+        float their_soft = log_total(shared, theirs, their_soft_top, cool);
+        results[t] = hard - (row[targets[t]] - top);
+        results[2 * rows + t] = log_total(teacher_width, theirs, their_top, 1) - (theirs[targets[t]] - their_top);
+        results[3 * rows + t] = first_equal(width, row, top) == targets[t];
+        results[4 * rows + t] = first_equal(shared, row, soft_top) == first_equal(shared, theirs, their_soft_top);
+        double divergence = 0;
+        for (long start = 0; start < shared; start += 256) {
+            float terms[256];
+            long some = least(256, shared - start);
+            SIMD for (long i = start; i < start + some; i++) {
+                float logprob = (row[i] - soft_top) * cool - soft;
+                float their_logprob = (theirs[i] - their_soft_top) * cool - their_soft;
+                float their_prob = exponential(their_logprob);
+                terms[i - start] = their_logprob < -64.f ? 0 : their_prob * (their_logprob - logprob);
+                row[i] = of_hard * exponential(row[i] - top - hard) + of_soft * (exponential(logprob) - their_prob);
+            }
+            divergence += sum(some, terms);
+        }
+        for (long i = shared; i < width; i++) row[i] = of_hard * exponential(row[i] - top - hard);
+        row[targets[t]] -= of_hard;
+        results[rows + t] = divergence;
     }
 }
 

@@ -26,7 +26,7 @@ def ray_cluster(cluster: Cluster, meanwhile: Callable[[], object]) -> Iterator[N
         else:
             # Ray's CPUs are only a count, so it is given enough for the job's workers even if there are fewer cores.
             cpus = max(cores(), cluster.fewest_workers * cluster.cpus_per_worker)
-            wait_for_ray = stack.enter_context(private_ray(cpus, _count_gpus()))
+            wait_for_ray = stack.enter_context(private_ray(cpus, _count_gpus(cluster)))
             meanwhile()
             import ray.train.torch  # slow, so also done during the wait
 
@@ -40,12 +40,14 @@ def ray_cluster(cluster: Cluster, meanwhile: Callable[[], object]) -> Iterator[N
         yield
 
 
-def _count_gpus() -> int:
-    """Returns the number of GPUs on this machine. With no GPU driver, it doesn't wait for torch's import."""
-    if sys.platform == "linux" and not any(Path(driver).exists() for driver in GPU_DRIVERS):
+def _count_gpus(cluster: Cluster) -> int:
+    """Returns how many of this machine's GPUs the job may use. With no driver, it doesn't wait for torch's import."""
+    has_no_driver = sys.platform == "linux" and not any(Path(driver).exists() for driver in GPU_DRIVERS)
+    if has_no_driver or cluster.gpus_per_worker == 0:
         return 0
-    from truetune.model.device import count_gpus
+    from truetune.model.gpus import count_gpus, require_driver
 
+    require_driver()
     return count_gpus()
 
 

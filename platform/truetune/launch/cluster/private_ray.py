@@ -10,7 +10,6 @@ import secrets
 import shlex
 import shutil
 import signal
-import site
 import socket
 import subprocess
 import sys
@@ -69,11 +68,11 @@ def private_ray(cpus: int, gpus: int) -> Iterator[Callable[[], dict[str, str]]]:
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means loopback only
     }
-    defaults = {  # Ray gets another HOME, so the first four are set to keep their usual places
-        "HF_HOME": str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")),
-        "AWS_CONFIG_FILE": str(Path.home() / ".aws" / "config"),
-        "AWS_SHARED_CREDENTIALS_FILE": str(Path.home() / ".aws" / "credentials"),
-        "PYTHONUSERBASE": site.getuserbase(),
+    _link_settings(home)
+    defaults = {  # Ray gets another HOME, so the first three keep caches in their usual places, even new ones
+        "XDG_CACHE_HOME": str(Path.home() / ".cache"),
+        "TRITON_HOME": str(Path.home()),
+        "CUDA_CACHE_PATH": str(Path.home() / ".nv" / "ComputeCache"),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "NCCL_SOCKET_IFNAME": "lo",
     }
@@ -104,6 +103,16 @@ def private_ray(cpus: int, gpus: int) -> Iterator[Callable[[], dict[str, str]]]:
         finally:
             keeper.stdin.close()
             keeper.wait()
+
+
+def _link_settings(home: Path) -> None:
+    """Links the hidden entries of the user's HOME into Ray's, so that workers find every library's credentials.
+
+    Ray's own folder is left out, since this cluster has a token of its own.
+    """
+    for entry in Path.home().glob(".*"):
+        if entry.name != ".ray":
+            (home / entry.name).symlink_to(entry)
 
 
 def _run_keeper(home: str, cpus: int, gpus: int) -> None:

@@ -74,14 +74,20 @@ class ForwardOutput:
         It computes what `apply_loss(cross_entropy_in_place)` would, in one kernel that needs no fp32 copy of the
         logits.
         """
-        grad_scale = 1.0 if self.grad_scale is None else self.grad_scale
 
-        def of_outputs(outputs: Tensor, rows: slice) -> tuple[tuple[Tensor, Tensor], Tensor]:
-            kernel = self.device.kernels.cross_entropy
-            return kernel(outputs, self.targets[rows], self.head.transform, grad_scale), outputs
+        def kernel(outputs: Tensor, rows: slice, grad_scale: float) -> tuple[Tensor, Tensor]:
+            return self.device.kernels.cross_entropy(outputs, self.targets[rows], self.head.transform, grad_scale)
 
-        losses, likeliest = map(torch.cat, zip(*self._each_chunk(of_outputs, self.chunks(chunk_scale)), strict=True))
+        losses, likeliest = map(torch.cat, zip(*self.apply_kernel(kernel, chunk_scale), strict=True))
         return losses, likeliest == self.targets
+
+    def apply_kernel(self, kernel: Callable[[Tensor, slice, float], T], chunk_scale: int = 1) -> list[T]:
+        """Does what `apply_loss` does, for a `kernel(outputs, rows, grad_scale)` that takes the head's own outputs.
+
+        The kernel applies `head.transform` itself, and overwrites `outputs` with their gradient times `grad_scale`.
+        """
+        scale = 1.0 if self.grad_scale is None else self.grad_scale
+        return self._each_chunk(lambda outputs, rows: (kernel(outputs, rows, scale), outputs), self.chunks(chunk_scale))
 
     @torch.no_grad()
     def _each_chunk(self, of_outputs: Callable[[Tensor, slice], tuple[T, Tensor]], chunks: list[slice]) -> list[T]:

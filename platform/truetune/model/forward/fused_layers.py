@@ -1,4 +1,4 @@
-"""Replaces a model's norms, rotary embeddings and gated MLPs with our kernels, where they compute the same thing.
+"""Replaces a model's norms, rotary embeddings, gated MLPs and delta rules with our kernels, where they compute alike.
 
 A norm or a rotary embedding is recognised by running it on test values, and a gated MLP by the attributes that its
 `forward` uses. The parity check then tests the whole model.
@@ -6,7 +6,7 @@ A norm or a rotary embedding is recognised by running it on test values, and a g
 
 import copy
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from types import FunctionType, MethodType
@@ -21,6 +21,8 @@ from truetune.model.forward.fused_linear import is_linear, side_by_side
 from truetune.model.forward.prepared_weights import PreparedWeights
 
 ROTARY = "apply_rotary_pos_emb"  # the global function that attention layers call in transformers' model files
+DELTA_RULE = "torch_chunk_gated_delta_rule"  # and the two that Qwen3.5's linear attention calls
+CONVOLUTION = "causal_conv1d_forward"
 # The attributes that the `forward` of a Llama-style MLP uses.
 GATED = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 PROJECTIONS = ["q_proj", "k_proj", "v_proj"]  # of an attention layer
@@ -39,16 +41,50 @@ def fused_layer(module: Any, weights: PreparedWeights) -> Callable[..., Any] | N
             return lambda x: module.down_proj(kernels.swiglu(*side_by_side(gate_and_up, weights, x)))
         return lambda x: module.down_proj(kernels.swiglu(module.gate_proj(x), module.up_proj(x)))
     if ROTARY in names and kernels.has_own("rotary") and _rotates_halves(forward.__globals__.get(ROTARY)):
-        # Run the layer's own code with a copy of its globals, in which the rotary function is ours.
-        # Patching transformers' module instead would affect every other model in the process.
-        scope = forward.__globals__ | {ROTARY: partial(_fused_rotary, forward.__globals__[ROTARY], kernels)}
-        function = FunctionType(forward.__code__, scope, None, forward.__defaults__, forward.__closure__)
+        function = _with_globals(forward, {ROTARY: _fused_rotary}, kernels)
         # Some layers take their keys from an earlier one. The order matters for dropout's draws.
         projects_all = [name for name in names if name in PROJECTIONS] == PROJECTIONS and "shared" not in "".join(names)
         if projects_all and _can_run_side_by_side([getattr(module, name, None) for name in PROJECTIONS], weights):
             return partial(_attention_layer, function, module, weights)
         return MethodType(function, module)
+    if DELTA_RULE in names and (kernels.delta_rule or kernels.convolution):
+        ours = {DELTA_RULE: _fused_delta_rule, CONVOLUTION: _fused_convolution}
+        return MethodType(_with_globals(forward, {name: ours[name] for name in ours if name in names}, kernels), module)
     return None
+
+
+def _with_globals(forward: Any, ours: Mapping[str, Any], kernels: Kernels) -> Callable[..., Any]:
+    """Returns a layer's own code with a copy of its globals, in which each name calls `ours(original, kernels, ...)`.
+
+    Patching transformers' module instead would affect every other model in the process.
+    """
+    scope = forward.__globals__ | {
+        name: partial(each, forward.__globals__[name], kernels) for name, each in ours.items()
+    }
+    return FunctionType(forward.__code__, scope, None, forward.__defaults__, forward.__closure__)
+
+
+def _fused_convolution(
+    own: Any, kernels: Kernels, layer: Any, x: Tensor, cache: Any, *more: Any, **options: Any
+) -> Any:
+    """Runs a causal convolution and SiLU on x[B, C, T] in our kernel. Any other call goes to `own`."""
+    is_plain = cache is None and layer.bias is None and options.get("activation") == "silu"
+    if not (is_plain and kernels.convolution):
+        return own(layer, x, cache, *more, **options)
+    return kernels.convolution(x.mT, layer.weight[:, 0].T).mT
+
+
+def _fused_delta_rule(own: Any, kernels: Kernels, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
+    """Runs the gated delta rule in our kernel. A call that reads or keeps a state goes to `own`."""
+    has_state = options.get("initial_state") is not None or options.get("output_final_state")
+    if has_state or not options.get("use_qk_l2norm_in_kernel") or not kernels.delta_rule:
+        return own(query, key, value, **options)
+    ones = query.new_ones(width := query.shape[-1])
+    # A unit vector is an RMSNorm's result over the root of the width. Queries are scaled by that root once more.
+    query, key = (kernels.rms_norm(x, ones * width**power, 1e-6 / width) for x, power in ((query, -1), (key, -0.5)))
+    if (repeats := value.shape[2] // key.shape[2]) > 1:
+        query, key = (x.repeat_interleave(repeats, 2) for x in (query, key))
+    return kernels.delta_rule(query, key, value, options["g"], options["beta"]), None
 
 
 def _can_run_side_by_side(layers: Sequence[object], weights: PreparedWeights) -> bool:

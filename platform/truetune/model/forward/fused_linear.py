@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from truetune.kernels.prepared import DenseWeight, LoraTerm, PreparedWeight
 from truetune.kernels.table import Kernels
-from truetune.model.forward.prepared_weights import IS_DECODING, PreparedWeights, dense
+from truetune.model.forward.prepared_weights import IS_DECODING, PreparedWeights, matrix_of
 from truetune.model.weights import dora
 from truetune.model.weights.quantised import QuantisedLinear
 
@@ -23,7 +23,7 @@ class _Layer:
     """One layer's operands in one call: it computes `x @ W.T + bias + scale * (x * keep) @ a.T @ b.T`."""
 
     lasting: PreparedWeight | None  # W, if it stays prepared between calls
-    weight: Tensor | None  # and else W[O, I] itself
+    weight: Tensor | None  # and else W[O, I] itself, which each product casts for itself, so that no copy is kept
     bias: Tensor | None
     a: Tensor | None = None  # LoRA's [R, I]
     b: Tensor | None = None  # and its [O, R]
@@ -93,7 +93,10 @@ def _dora_forward(module: Any, weights: PreparedWeights, x: Tensor) -> Tensor:
     # The layer's own scale is larger by what dropout leaves out. Here that factor applies to the base too.
     kept = rows if layer.keep is None else rows * layer.keep * (layer.scale / scale)
     magnitudes = module.lora_magnitude_vector["default"].weight
-    ratios = dora.ratios(magnitudes, dense(module.base_layer, device), layer.a, layer.b, scale, kernels)
+    base, a, b = module.base_layer, layer.a, layer.b
+    ratios = weights.once_for_decoding(
+        module, lambda: dora.ratios(magnitudes, matrix_of(base, base.weight).to(device.dtype), a, b, scale, kernels)
+    )
     [out] = _products(kept, [replace(layer, bias=None, keep=None, scale=scale)], kernels)
     out = out * ratios
     if layer.keep is not None:  # as in PEFT, what dropout takes away still goes through the base, unscaled
@@ -105,13 +108,13 @@ def _dora_forward(module: Any, weights: PreparedWeights, x: Tensor) -> Tensor:
 
 def _operands(module: Any, weights: PreparedWeights, rows: Tensor) -> _Layer:
     """Gathers a layer's tensors in the device's precision, and in training draws its dropout mask for these rows."""
-    base, device = _base_of(module), weights.device
+    base = _base_of(module)
     lasting = weights.lasting(base)
-    weight = None if lasting else dense(base, device)
-    bias = None if base.bias is None else base.bias.to(device.dtype)
+    weight = None if lasting else matrix_of(base, weights.cast(base.weight) if IS_DECODING.get() else base.weight)
+    bias = None if base.bias is None else weights.cast(base.bias)
     if module is base:
         return _Layer(lasting, weight, bias)
-    a, b = module.lora_A["default"].weight.to(device.dtype), module.lora_B["default"].weight.to(device.dtype)
+    a, b = weights.cast(module.lora_A["default"].weight), weights.cast(module.lora_B["default"].weight)
     keep, keep_prob = None, 1.0
     if module.training and (dropout := getattr(module.lora_dropout["default"], "p", 0)):
         keep, keep_prob = dropout_mask(rows, dropout)
@@ -141,7 +144,7 @@ def _computed(x: Tensor, layers: Sequence[_Layer], kernels: Kernels) -> list[tup
     operands: dict[type, Tensor] = {}  # x, as each kind of prepared weight takes it
     results = []
     for layer in layers:
-        prepared = _prepared(layer.lasting, layer.weight, kernels)
+        prepared = _prepared(layer.lasting, layer.weight, x.dtype, kernels)
         if type(prepared) not in operands:
             operands[type(prepared)] = prepared.operand(x)
         low = lora_share = None
@@ -152,11 +155,13 @@ def _computed(x: Tensor, layers: Sequence[_Layer], kernels: Kernels) -> list[tup
     return results
 
 
-def _prepared(lasting: PreparedWeight | None, weight: Tensor | None, kernels: Kernels) -> PreparedWeight:
+def _prepared(
+    lasting: PreparedWeight | None, weight: Tensor | None, dtype: torch.dtype, kernels: Kernels
+) -> PreparedWeight:
     if lasting:
         return lasting
     assert weight is not None
-    return kernels.prepared(weight, lasts=False)
+    return kernels.prepared(weight.to(dtype), lasts=False)
 
 
 def dropout_mask(x: Tensor, dropout: float) -> tuple[Tensor, float]:
@@ -203,7 +208,7 @@ class _Linears(torch.autograd.Function):
             needs_weight, needs_bias = ctx.needs_input_grad[3 + 4 * number : 5 + 4 * number]
             grad_low = None if a is None else kernels.lora_matmul(grad, b).mul_(scale)
             if needs_x:
-                back = _prepared(lasting, weight, kernels).transposed
+                back = _prepared(lasting, weight, grad.dtype, kernels).transposed
                 # Under dropout, LoRA's share has to be masked, so `lora_backward` adds it.
                 lora_share = LoraTerm(grad_low, a) if grad_low is not None and keep is None else None
                 grad_x = back.times(back.operand(grad), lora=lora_share, onto=grad_x)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from truetune.kernels import torch_ops
 from truetune.kernels.logits import IDENTITY, LogitTransform
 from truetune.kernels.prepared import PreparedWeight
 from truetune.model.forward.prepared_weights import IS_DECODING, PreparedWeights
@@ -51,12 +52,13 @@ class Head:
         """Returns the gradient of `hidden`, given the outputs' `grad`. Adds to the `.grad` of any trained weights."""
         hidden, grad = hidden.to(self.device.dtype), grad.to(self.device.dtype)
         weight, bias = self.layer.weight, self.layer.bias
-        if weight.requires_grad and self.device.kernels.rounds_to_bf16:
-            _accumulate(weight, self.device.kernels.linear(grad.T, hidden.T))
-        elif weight.requires_grad and grad.dtype == weight.dtype and weight.grad is not None:
-            weight.grad.addmm_(grad.T, hidden)
+        kernels = self.device.kernels
+        adds_in_place = weight.grad is not None and grad.dtype == weight.dtype and not kernels.rounds_to_bf16
+        if weight.requires_grad and adds_in_place:
+            add_product = kernels.lora_matmul if kernels.has_own("linear") else torch_ops.lora_matmul
+            add_product(grad.T, hidden, onto=weight.grad)
         elif weight.requires_grad:
-            _accumulate(weight, grad.T @ hidden)
+            _accumulate(weight, kernels.linear(grad.T, hidden.T))
         if bias is not None and bias.requires_grad:
             _accumulate(bias, grad.sum(0))
         grad_hidden = self._prepared.transposed(grad)
@@ -85,8 +87,8 @@ class Head:
     @functools.cached_property
     def _weights(self) -> tuple[Tensor, Tensor | None]:
         """The layer's weight and bias, in the device's precision."""
-        dtype = self.device.dtype
-        return self.layer.weight.to(dtype), None if self.layer.bias is None else self.layer.bias.to(dtype)
+        cast = self._all_weights.cast
+        return cast(self.layer.weight), None if self.layer.bias is None else cast(self.layer.bias)
 
 
 @dataclass(frozen=True)

@@ -56,9 +56,6 @@ def known_obstacle(model: Any, longest: int) -> Obstacle | None:
         return Obstacle(PLAIN, "its output head isn't a plain linear layer")
     if longest > (getattr(config, "attention_chunk_size", None) or longest):
         return Obstacle(PLAIN, "its attention works in chunks that are shorter than the longest example")
-    kinds = getattr(config, "layer_types", None) or ()
-    if "linear_attention" in kinds or any(isinstance(part, nn.Conv1d) for part in body.modules()):
-        return Obstacle(UNPACKED, "some of its layers carry a state from token to token")
     # The parity check would miss the cases below, which show only in examples longer than its own.
     if getattr(config, "attn_temperature_tuning", False):
         return Obstacle(UNPACKED, "its attention is scaled by a token's position in the micro-batch")
@@ -68,4 +65,7 @@ def known_obstacle(model: Any, longest: int) -> Obstacle | None:
             limit = settings.get("original_max_position_embeddings") or config.max_position_embeddings
             if longest > limit:
                 return Obstacle(UNPACKED, "its rotary embedding would change with a pack's longest example")
+    kinds = getattr(config, "layer_types", None) or ()
+    if "linear_attention" in kinds or any(isinstance(part, nn.Conv1d) for part in body.modules()):
+        return Obstacle(UNSHARED, "some of its layers carry a state from token to token")
     return None

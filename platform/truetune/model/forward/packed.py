@@ -20,6 +20,7 @@ from truetune.model.forward.fused_linear import fused_linear
 from truetune.model.forward.head import Head
 from truetune.model.forward.obstacles import FAST, UNPACKED
 from truetune.model.forward.prepared_weights import PreparedWeights
+from truetune.model.forward.recurrent import mixers_in, run_mixer
 from truetune.model.weights.architecture import BODY, text_body
 from truetune.model.weights.loading import LoadedModel, Sizes
 from truetune.model.weights.token_rows import fused_embedding
@@ -109,11 +110,13 @@ class PackedForward(Forward):
             # Trained embeddings are fp32. Without this cast, every layer's input would be fp32 too.
             if device.precision == "bf16":
                 undo.enter_context(model.get_input_embeddings().register_forward_hook(lambda _, __, x: x.bfloat16()))
-            layers = getattr(body, "layers", None)
+            layers = list(getattr(body, "layers", None) or [])
             for module in model.modules():
                 forward = fused_linear(module, weights) or fused_layer(module, weights) or fused_embedding(module)
-                if layers and module is layers[-1] and hasattr(getattr(module, "mlp", None), "down_proj"):
-                    forward = partial(_last_layer, module)
+                if module in layers:
+                    mixers = [] if path == UNPACKED else mixers_in(module)
+                    is_last = module is layers[-1] and hasattr(getattr(module, "mlp", None), "down_proj")
+                    forward = partial(_packed_layer, module, mixers, is_last) if mixers or is_last else forward
                 if forward:
                     module.forward = forward
                     undo.callback(delattr, module, "forward")
@@ -164,22 +167,26 @@ class PackedForward(Forward):
         return ForwardOutput(hidden, Head(self._model, self.weights), batch.targets, device, grad_scale, routed)
 
 
-def _last_layer(layer: Any, *arguments: Any, **options: Any) -> Any:
-    """Runs the model's last layer, skipping its MLP for the tokens that predict no target.
+def _packed_layer(layer: Any, mixers: list[str], is_last: bool, *arguments: Any, **options: Any) -> Any:
+    """Runs one of the model's layers, with those of its parts replaced that need to know the packed batch.
 
-    Only the head follows this layer, and it never reads those tokens.
+    Its `mixers` run on each example by itself. If it `is_last`, its MLP skips the tokens that predict no target: only
+    the head follows, and it never reads those.
     """
-    if "batch" not in options:  # OwnCacheDecoder calls the model directly, with no packed batch
+    batch = options.get("batch")
+    # OwnCacheDecoder calls the model with no packed batch, and a decoding step reads every token.
+    if batch is None or not batch.spans:
         return type(layer).forward(layer, *arguments, **options)
-    read = options["batch"].predicting_once
-
-    def mlp(x: Tensor) -> Tensor:
-        return torch.zeros_like(x).index_copy_(1, read, layer.mlp(x.index_select(1, read)).to(x.dtype))
-
-    # Swap the MLP in a shallow copy of the layer. The layer itself can't be patched just for this call, because
+    parts: dict[str, Any] = {name: partial(run_mixer, getattr(layer, name), batch) for name in mixers}
+    if is_last:
+        read = batch.predicting_once
+        parts["mlp"] = lambda x: torch.zeros_like(x).index_copy_(
+            1, read, layer.mlp(x.index_select(1, read)).to(x.dtype)
+        )
+    # Swap the parts in a shallow copy of the layer. The layer itself can't be patched just for this call, because
     # activation checkpointing runs it again in the backward pass.
     twin = object.__new__(type(layer))
-    vars(twin).update(vars(layer), mlp=mlp)
+    vars(twin).update(vars(layer), **parts)
     return type(layer).forward(twin, *arguments, **options)
 
 

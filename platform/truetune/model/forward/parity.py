@@ -35,7 +35,7 @@ from truetune.model.weights.loading import LoadedModel
 SHORT = ((13, 0), (6, 0), (9, 4), (7, 3))
 LONG = ((136, 0), (76, 70))  # longer than the tiles of 64 and 128 tokens that kernels work in
 # The relative error allowed in losses. The input gradient is allowed 10 times as much, and each weight's 20 times.
-TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 1e-2, "bf16": 3e-2}
+TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 3e-2}
 
 
 class ParityError(Exception):
@@ -107,9 +107,8 @@ class _Check:
     """Measures the eager model on the probes once, and compares packed forward passes with those results."""
 
     def __init__(self, model: LoadedModel, device: Device, longest: int) -> None:
-        is_tf32 = (device.torch_device.type, device.precision) == ("cuda", "fp32")
         self._model = model
-        self._tolerance = TOLERANCES["tf32" if is_tf32 else device.matmul_precision]
+        self._tolerance = TOLERANCES[device.matmul_precision]
         # Probes are cut to `longest`. The long ones are then repeated, so that a micro-batch still spans several tiles.
         repeats = math.ceil(LONG[0][0] / longest)
         # The two sets are compared separately, or the long probes would dilute a fault in the first few tokens.

@@ -14,7 +14,7 @@ from truetune.storage import usage
 from truetune.storage.local import LocalPath
 
 FORMAT_VERSION = 1
-CHECKED_CODE = ("compat.py", "distributed/*.py", "kernels/*.py", "kernels/c/*.c", "model/**/*.py")
+CHECKED_CODE = ("compat.py", "distributed/*.py", "kernels/**/*.py", "kernels/c/*.c", "model/**/*.py")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Prepares a model's matrices for their matmul kernel, and keeps the results for as long as they stay right."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -30,6 +31,22 @@ class PreparedWeights:
         self.device = device
         self._keeps = device.torch_device.type == "cpu" and not is_sharded
         self._kept: dict[nn.Module, _Kept] = {}
+        self._for_decoding: dict[object, Tensor] = {}
+
+    def once_for_decoding(self, key: object, make: Callable[[], Tensor]) -> Tensor:
+        """Returns `make()`. While the sampler decodes, the weights don't change, so the result is kept under `key`."""
+        if not IS_DECODING.get():
+            return make()
+        kept = self._for_decoding  # which another thread's sampler may replace
+        if key not in kept:
+            kept[key] = make()
+        return kept[key]
+
+    def cast(self, weight: Tensor) -> Tensor:
+        """Returns a parameter in the device's precision."""
+        if weight.dtype == self.device.dtype:
+            return weight
+        return self.once_for_decoding(weight, lambda: weight.to(self.device.dtype))
 
     def lasting(self, layer: Any) -> PreparedWeight | None:
         """Returns a linear layer's prepared weight, or None if each product has to prepare it anew."""
@@ -41,7 +58,7 @@ class PreparedWeights:
         now = weight.data_ptr(), weight._version
         kept = self._kept.get(layer)
         if kept is None or kept.made_from != now:  # saving a model merges into its frozen weights, and rounds them
-            prepared = self.device.kernels.prepared(dense(layer, self.device).detach(), lasts=True)
+            prepared = self.device.kernels.prepared(matrix_of(layer, self.cast(weight)).detach(), lasts=True)
             kept = self._kept[layer] = _Kept(prepared, now)
         return kept.prepared
 
@@ -51,14 +68,15 @@ class PreparedWeights:
 
     def forget_trained(self) -> None:
         """Frees what was prepared for the sampler of weights that the next step will change."""
+        self._for_decoding = {}
         for layer in list(self._kept):
             if layer.weight.requires_grad:
                 del self._kept[layer]
 
 
-def dense(layer: Any, device: Device) -> Tensor:
-    """Returns the layer's weight as [outputs, inputs], in the device's precision. Conv1D stores it transposed."""
-    return (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).to(device.dtype)
+def matrix_of(layer: Any, weight: Tensor) -> Tensor:
+    """Returns a linear layer's `weight` as [outputs, inputs]. Conv1D stores it transposed."""
+    return weight.T if isinstance(layer, Conv1D) else weight
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,10 @@ Both are context managers with the methods `start`, `admit`, `advance` and `drop
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -22,6 +23,7 @@ from truetune.kernels.transfer import to_device
 from truetune.model.device import Device
 from truetune.model.forward.packed import PackedForward
 from truetune.model.forward.prepared_weights import IS_DECODING
+from truetune.model.sampling.graphs import DecodingStep
 
 
 class CachedDecoder(ExitStack):
@@ -30,13 +32,18 @@ class CachedDecoder(ExitStack):
     The prefix that all prompts have in common is computed and cached once, even for prompts that are admitted later.
     """
 
-    def __init__(self, forward: PackedForward) -> None:
+    def __init__(self, forward: PackedForward, fastest: Callable[[DecodingStep], DecodingStep] | None = None) -> None:
+        """With `fastest`, every step has the shapes of the whole cache, and is run as that function has remade it."""
         super().__init__()
         self._forward = forward
+        self._fastest = fastest
+        self._kernels = forward.device.kernels
         self.callback(forward.weights.forget_trained)
+        self.callback(self._free)
         self._device = forward.device.torch_device
         self._layers: list[KeyValues] = []
         self._lengths: list[int] = []  # how many tokens each row has been fed
+        self._whole_step: tuple[Tensor, DecodingStep] | None = None  # with the tensor that it reads its inputs from
 
     def start(self, prompts: Sequence[Sequence[int]], room: int, waiting: Sequence[Sequence[int]] = ()) -> Tensor:
         """Starts a new batch with a row for each prompt, and returns the logits[B, V] of each row's first new token.
@@ -44,17 +51,19 @@ class CachedDecoder(ExitStack):
         `room` is the most tokens that any row will be fed afterwards. `waiting` are the prompts that `admit` will be
         given later, in order. The cache is laid out to suit them too.
         """
-        self._layers = []
+        self._free()
         self._lengths = [len(prompt) for prompt in prompts]
         every = [*prompts, *waiting]
         examples = _as_examples(every)
         shared = min(list(shared_prefixes(examples, LEAST_SHARED))[1:], default=0)
         places = max(map(len, every)) - shared + room
         batch = PackedBatch.of(examples[: len(prompts)], self._device, LEAST_SHARED)
+        store = self._storing(batch, shared, first_row=0)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, *more: Any, **options: Any) -> Tensor:
-            self._layers.append(KeyValues.of(key, value, batch, shared, places))
-            return self._forward.device.kernels.attention(query, key, value, *more, **options)
+            self._layers.append(KeyValues.of(key, value, len(prompts), shared, places))
+            store(self._layers[-1], key, value)
+            return self._kernels.attention(query, key, value, *more, **options)
 
         return self._forward.run(batch, attend).logits(slice(None))
 
@@ -63,33 +72,61 @@ class CachedDecoder(ExitStack):
 
         The new rows come after the others, and take the places in the cache that `drop` has freed.
         """
-        first_row = len(self._lengths)
-        self._lengths += [len(prompt) for prompt in prompts]
         shared = self._layers[0].shared
         examples = _as_examples([prompt[shared:] for prompt in prompts])
         batch = _after_cached_prefix(PackedBatch.of(examples, self._device, LEAST_SHARED), shared)
+        store = self._storing(batch, shared, first_row=len(self._lengths))
+        self._lengths += [len(prompt) for prompt in prompts]
         layers = iter(self._layers)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, *more: Any, **options: Any) -> Tensor:
             cache = next(layers)
-            cache.fill(key, value, batch, first_row)
+            store(cache, key, value)
             key = torch.cat([key, cache.shared_keys[None]], dim=2)
             value = torch.cat([value, cache.shared_values[None]], dim=2)
-            return self._forward.device.kernels.attention(query, key, value, *more, **options)
+            return self._kernels.attention(query, key, value, *more, **options)
 
         return self._forward.run(batch, attend).logits(slice(None))
 
+    def _storing(self, batch: PackedBatch, shared: int, first_row: int) -> Callable[[KeyValues, Tensor, Tensor], None]:
+        """Returns a function that stores a layer's keys and values of the batch's prompts, in rows from `first_row`."""
+        own = [span.indices[shared:].numpy() for span in batch.spans]
+        rows = [np.full(len(each), row) for row, each in enumerate(own, first_row)]
+        positions = [shared + np.arange(len(each)) for each in own]
+        tokens, *at = (to_device(np.concatenate(parts), self._device) for parts in (own, rows, positions))
+
+        def store(cache: KeyValues, key: Tensor, value: Tensor) -> None:
+            self._kernels.store(cache, key.index_select(2, tokens), value.index_select(2, tokens), *at)
+
+        return store
+
     def advance(self, tokens: list[int]) -> Tensor:
         """Feeds one token to each row, and returns the logits[B, V] of each row's next token."""
-        inputs, positions = (to_device(np.array(each), self._device) for each in (tokens, self._lengths))
-        rows = torch.arange(len(tokens), device=self._device)
+        positions, self._lengths = self._lengths, [length + 1 for length in self._lengths]
+        if not self._fastest:
+            return self._step(to_device(np.array([tokens, positions]), self._device), max(self._lengths))
+        # Rows that are free write into their own first place, which a new prompt will overwrite.
+        cache = self._layers[0]
+        rows, _, places, _ = cache.keys.shape
+        padded = np.tile([[0], [cache.shared]], rows)
+        padded[:, : len(tokens)] = tokens, positions
+        fed = to_device(padded, self._device)
+        if not self._whole_step:
+            self._whole_step = fed, self._fastest(partial(self._step, fed, cache.shared + places))
+        read, step = self._whole_step
+        read.copy_(fed)
+        return step()[: len(tokens)]
+
+    def _step(self, fed: Tensor, longest: int) -> Tensor:
+        """Runs the model on fed[2, B], which is each row's token and position. No row has over `longest` tokens."""
+        inputs, positions = fed
+        rows = torch.arange(len(inputs), device=self._device)
         layers = iter(self._layers)
-        self._lengths = [length + 1 for length in self._lengths]
 
         def attend(query: Tensor, key: Tensor, value: Tensor, _: PackedBatch, *more: Any, **options: Any) -> Tensor:
             cache = next(layers)
-            cache.append(key, value, rows, positions)
-            return self._forward.device.kernels.decode(query, cache, positions, max(self._lengths), *more, **options)
+            self._kernels.store(cache, key, value, rows, positions)
+            return self._kernels.decode(query, cache, positions, longest, *more, **options)
 
         batch = PackedBatch(
             spans=[],
@@ -104,6 +141,10 @@ class CachedDecoder(ExitStack):
             return self._forward.run(batch, attend).logits(slice(None))
         finally:
             IS_DECODING.reset(before)
+
+    def _free(self) -> None:
+        self._whole_step = None
+        self._layers = []
 
     def drop(self, row: int) -> None:
         """Removes a finished row from the batch, and moves the last row into its place."""

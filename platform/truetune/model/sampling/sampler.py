@@ -6,9 +6,10 @@ only on the prompts, so it doesn't matter which worker takes a group.
 """
 
 import math
+import warnings
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from truetune.model.forward.obstacles import FAST, known_obstacle
 from truetune.model.forward.packed import PackedForward
 from truetune.model.sampling.contract import Answer, Decoding, Prompt
 from truetune.model.sampling.decoders import CachedDecoder, Decoder, OwnCacheDecoder
+from truetune.model.sampling.graphs import DecodingStep, Graphs
 from truetune.model.weights.architecture import head_width
 from truetune.model.weights.loading import LoadedModel
 
@@ -30,7 +32,8 @@ GROUP_ROWS = {"cpu": 32, "mps": 32, "cuda": 128}  # the most rows that are decod
 PROMPTS_PER_ROW = 4  # a group has at most this many prompts for each of its rows
 WORKERS_TO_FILL = 4  # groups grow beyond their rows only once this many workers would each get a group
 ADMISSION_SHARE = 1 / 8  # of the rows must be free to admit prompts, since a pass over few tokens is inefficient
-CACHED_NUMBERS = {"cpu": 2**28, "mps": 2**28, "cuda": 2**31}  # the most elements in a group's key-value cache
+CACHE_GIB = {"cpu": 1, "mps": 1, "cuda": 8}  # the default limit on a group's key-value cache
+GATHERED_SHARE = 0.7  # of the free memory, which a sharded model may fill so as not to be gathered for each token
 PROBABILITY_UNITS = 2**40  # for a draw, probabilities are rounded down to integers out of this many
 
 
@@ -41,21 +44,27 @@ class ModelSampler:
     model: LoadedModel
     forward: Forward
     workers_to_fill: int = WORKERS_TO_FILL  # 1 where the caller has already cut its prompts by `group_size`
+    cache_gib: float | None = None  # in place of CACHE_GIB
+    graphs: Graphs = field(default_factory=lambda: Graphs(warnings.warn))
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[Prompt], decoding: Decoding, workers: Group = ALONE) -> dict[int, Answer]:
         model, forward = self.model, self.forward
         model.module.eval()
         longest = decoding.longest or max(len(prompt.tokens) + prompt.room for prompt in prompts)
+        device, placement = forward.device, model.placement
+        kind = device.torch_device.type
         decoder: Decoder
         if isinstance(forward, PackedForward) and not has_own_cache(model, forward, longest):
-            decoder, rows = CachedDecoder(forward), GROUP_ROWS[forward.device.torch_device.type]
+            fastest = self._fastest if kind == "cuda" else None
+            decoder, rows = CachedDecoder(forward, fastest), GROUP_ROWS[kind]
         else:
-            decoder, rows = OwnCacheDecoder(model.module, forward.device), 1
-        tokens = CACHED_NUMBERS[forward.device.torch_device.type] // cached_per_token(model.module)
-        shard_group = model.placement.shard_group
+            decoder, rows = OwnCacheDecoder(model.module, device), 1
+        cache_bytes = int((self.cache_gib or CACHE_GIB[kind]) * 2**30)
+        tokens = cache_bytes // (cached_per_token(model.module) * device.dtype.itemsize)
+        shard_group = placement.shard_group
         answers: dict[int, Answer] = {}
-        with decoder:
+        with decoder, placement.gathered(device.dtype, GATHERED_SHARE * (device.free_bytes() - cache_bytes)):
             for group in plan_groups(prompts, rows, tokens, self.workers_to_fill)[workers.rank :: workers.size]:
                 some = [prompts[index] for index in group]
                 found = _sample_group(decoder, some, _rows_that_fit(some, rows, tokens), decoding, shard_group)
@@ -63,8 +72,12 @@ class ModelSampler:
             # Sharded workers gather each layer together, so a worker that is done runs dummy passes until all are.
             while shard_group.any(False):
                 decoder.start([[0]], room=1)
-        model.placement.release()
+        placement.release()
         return answers
+
+    def _fastest(self, step: DecodingStep) -> DecodingStep:
+        """Returns a GPU's decoding step as a graph. FSDP2's own streams keep a sharded model's out of one."""
+        return step if self.model.placement.is_sharded else self.graphs.fastest(step)
 
 
 def has_own_cache(model: LoadedModel, forward: Forward, longest: int) -> bool:

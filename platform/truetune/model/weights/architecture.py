@@ -1,8 +1,10 @@
 """Finds the parts of a transformers model: its class, its text model, its experts and its tensors in the files."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor, nn
 
@@ -40,6 +42,12 @@ def text_body(model: Any) -> Any:
     return getattr(decoder, "model", decoder) if decoder.get_output_embeddings() else decoder
 
 
+def layers_of(module: nn.Module) -> Iterator[nn.Module]:
+    """Yields a model's layers, which are taken to be the members of its outermost ModuleLists."""
+    for child in module.children():
+        yield from child if isinstance(child, nn.ModuleList) else layers_of(child)
+
+
 def carried_weights(model: Any) -> set[nn.Parameter]:
     """Returns the weights outside the text model, such as a vision tower's. They are never trained."""
     if not isinstance(model, transformers.PreTrainedModel) or model.config.get_text_config() is model.config:
@@ -53,6 +61,12 @@ def expert_stacks(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
     for prefix, module in model.named_modules():
         if "expert" in type(module).__name__.lower():
             yield from (each for each in module.named_parameters(prefix, recurse=False) if each[1].ndim == 3)
+
+
+def is_plain_experts(module: nn.Module) -> bool:
+    """Returns whether the module is experts of transformers' common kind, which their attributes describe fully."""
+    is_described = all(hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed", "_apply_gate"))
+    return is_described and hasattr(module, "down_proj") and not getattr(module, "has_post_expert_norm", False)
 
 
 def loaded_as(model: Any, names: Iterable[str]) -> dict[str, tuple[str, bool]]:
@@ -75,6 +89,26 @@ def loaded_as(model: Any, names: Iterable[str]) -> dict[str, tuple[str, bool]]:
 def as_stored(model: Any, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
     """Returns the parameters with the names and layout of the model's files, undoing what loading converted."""
     return _loading_part("revert_weight_conversion")(model, parameters)
+
+
+def stored_rows(
+    model: Any, parameter: str, shape: Sequence[int], stored: Mapping[str, Sequence[int]]
+) -> dict[str, Tensor] | None:
+    """Returns which of a parameter's rows each tensor in the files holds, or None if loading doesn't keep rows whole.
+
+    Rows are as long as the last dimension. `stored` has the shape of each tensor in the files.
+    """
+    # Converting a tensor of row numbers to the files' format shows where each row goes.
+    # It has two columns, since a conversion may squeeze a single one away.
+    count = math.prod(shape[:-1])
+    numbers = torch.arange(count, device="cpu").view(*shape[:-1], 1).expand(*shape[:-1], 2)
+    try:
+        saved = as_stored(model, {parameter: numbers})
+    except (RuntimeError, ValueError):
+        return None
+    fits = all(stored.get(name) == (*rows.shape[:-1], shape[-1]) for name, rows in saved.items())
+    found = {name: rows[..., 0].flatten() for name, rows in saved.items()}
+    return found if fits and sum(map(len, found.values())) == count else None
 
 
 def _loading_part(name: str) -> Any:

@@ -16,11 +16,13 @@ from truetune.distributed.placement import Placement
 from truetune.errors import InputError, refusing
 from truetune.job.model_files import ModelFiles
 from truetune.model.device import Device
-from truetune.model.weights.architecture import auto_class, carried_weights
+from truetune.model.weights.architecture import auto_class, carried_weights, is_plain_experts, layers_of, text_body
 from truetune.model.weights.dequantised import dense
 from truetune.model.weights.dora import reset_magnitudes
+from truetune.model.weights.experts import copied_stacks, replace_experts
 from truetune.model.weights.lora import add_lora
 from truetune.model.weights.quantised import empty_layers, fill_layers, quantised_layers
+from truetune.model.weights.quantised_experts import empty_stacks, fill_stacks, quantised_stacks, stacks_as_parameters
 from truetune.model.weights.token_rows import frozen_layer, make_room
 
 if TYPE_CHECKING:
@@ -42,6 +44,8 @@ class Sizes:
     heads: int  # attention heads in a layer
     linear: int = 0  # the parameters that are, or could be, held in 4 bits
     is_quantised: bool = False
+    experts: int = 0  # as `linear`, for a mixture's stacks of experts
+    copied: int = 0  # the experts' parameters of which PEFT's own LoRA keeps a second copy
 
     @property
     def trains_every_weight(self) -> bool:
@@ -62,14 +66,17 @@ class LoadedModel:
         """The weights that require a gradient, by name."""
         return self.placement.trained
 
-    def checkpoint_activations(self) -> None:
-        """Turns on activation checkpointing, or raises InputError if the model doesn't support it.
+    def checkpoint_activations(self, layers: int | None = None) -> None:
+        """Turns on activation checkpointing for so many layers, or for all. Raises InputError if the model lacks it.
 
-        Only each layer's input is then kept. The backward pass recomputes the rest, with the same dropout masks.
+        Of those layers, only the input is kept. The backward pass recomputes the rest, with the same dropout masks.
         """
         if not getattr(self.module, "supports_gradient_checkpointing", False):
             raise InputError("train.activation_checkpointing: this model doesn't support it. Set it to false.")
         compat.checkpoint_activations(self.module)
+        if layers is not None:  # the last layers keep their activations, since those are freed first
+            for layer in list(layers_of(text_body(self.module)))[layers:]:
+                layer.gradient_checkpointing = False  # type: ignore[assignment]
 
     def set_training(self, dropout: bool) -> None:
         """Prepares the model for training steps, with or without dropout.
@@ -107,6 +114,8 @@ class LoadedModel:
                 yield name, weight, experts_per_token if weight.ndim == 3 else 1
         for layer in quantised_layers(model):
             yield "quantised", torch.empty(layer.out_features, layer.in_features, device="meta"), 1
+        for _, _, stack in quantised_stacks(model):
+            yield "quantised", torch.empty(stack.shape, device="meta"), experts_per_token
 
     @property
     def sizes(self) -> Sizes:
@@ -117,8 +126,11 @@ class LoadedModel:
         base_matrices = [(weight, count) for name, weight, count in self.matrices() if "lora_" not in name]
         quantised = sum(layer.out_features * layer.in_features for layer in quantised_layers(self.module))
         linear = sum(weight.numel() for weight, _ in base_matrices if weight.ndim == 2)
+        in_stacks = sum(stack.shape.numel() for _, _, stack in quantised_stacks(self.module))
+        plain_experts = filter(is_plain_experts, self.module.modules())
+        dense_stacks = sum(weight.numel() for each in plain_experts for weight in each.parameters() if weight.ndim == 3)
         return Sizes(
-            total=sum(weight.numel() for weight in self.placement.weights.values()) + quantised,
+            total=sum(weight.numel() for weight in self.placement.weights.values()) + quantised + in_stacks,
             trainable=sum(weight.numel() for weight in self.trained.values()),
             carried=sum(weight.numel() for weight in carried_weights(self.module)),
             ends=vocabulary * width * (1 if is_tied else 2),
@@ -129,6 +141,8 @@ class LoadedModel:
             heads=getattr(config, "num_attention_heads", 0),
             linear=quantised or linear,
             is_quantised=bool(quantised),
+            experts=in_stacks if quantised else dense_stacks,
+            copied=sum(stack.numel() for stack in copied_stacks(self.module)),
         )
 
 
@@ -147,7 +161,7 @@ def load_model(
     """
     base = dense(base)
     dtype = device.dtype if lora or frozen else torch.float32
-    once_built = partial(empty_layers, lora=lora, base=base, dtype=dtype, has_files=True) if base.quantize else None
+    once_built = partial(_empty_quantised, lora=lora, base=base, dtype=dtype, has_files=True) if base.quantize else None
     module = load_weights(base, dtype, once_built)
     make_room(module, base.trained_tokens)
     adapter = choose_trained(module, lora, base, seed, frozen)  # on the CPU, so LoRA starts alike on any device
@@ -158,6 +172,7 @@ def load_model(
         if weight.data_ptr() % 64:
             weight.data = weight.data.clone()
     fill_layers(module, device.torch_device)
+    fill_stacks(module, device.torch_device)
     reset_magnitudes(module)
     return LoadedModel(module, Placement(module, group), adapter)
 
@@ -170,7 +185,7 @@ def load_meta_model(base: ModelFiles, config: Any, lora: "Lora | None") -> Loade
         with refusing(problem, fix, ValueError, RuntimeError, TypeError, LookupError, ArithmeticError):
             model = auto_class(config).from_config(config, trust_remote_code=base.trust_remote_code)
         if base.quantize:
-            empty_layers(model, lora, base, torch.float32, has_files=False)
+            _empty_quantised(model, lora, base, torch.float32, has_files=False)
         make_room(model, base.trained_tokens)
         adapter = choose_trained(model, lora, base)
     return LoadedModel(model, Placement(model), adapter)
@@ -186,7 +201,17 @@ def choose_trained(
     carried = carried_weights(model)
     for weight in model.parameters():
         weight.requires_grad_(not frozen and weight not in carried)
-    return add_lora(model, lora, base, seed)
+    with stacks_as_parameters(model):
+        adapter = add_lora(model, lora, base, seed)
+    replace_experts(model)
+    return adapter
+
+
+def _empty_quantised(model: Any, lora: "Lora | None", base: ModelFiles, dtype: torch.dtype, has_files: bool) -> None:
+    """Puts unfilled layers and stacks of experts in place of the weights that are to be in 4 bits."""
+    empty_layers(model, lora, base, dtype, has_files)
+    if base.quantize_experts:
+        empty_stacks(model, lora, base, dtype, has_files)
 
 
 def load_weights(

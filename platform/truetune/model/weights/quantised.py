@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -37,6 +37,8 @@ class Nf4:
 
     @staticmethod
     def of(weight: Tensor) -> "Nf4":
+        """Quantises a matrix, or a stack of them as one matrix with the rows of all."""
+        weight = weight.flatten(0, -2)
         packed, state = compat.bitsandbytes().quantize_4bit(weight.contiguous(), blocksize=BLOCK, quant_type="nf4")
         return Nf4(packed, state.absmax, (len(weight), weight.shape[1]))
 
@@ -69,6 +71,13 @@ class InFile:
         return weight.T if self.transposed else weight
 
 
+def unfilled(shape: Sequence[int], dtype: torch.dtype, device: torch.device | None = None) -> Tensor:
+    """Returns a stand-in for a weight that takes no memory, for PEFT, which looks at its shape and dtype."""
+    weight: Any = torch.full((), torch.nan, dtype=dtype, device=device).expand(*shape)
+    weight._is_hf_initialized = True  # or a parent module would fill it with random numbers
+    return weight
+
+
 class QuantisedLinear(nn.Linear):
     """A frozen linear layer that has no weight of its own. Whoever reads `weight` gets a new, dense one."""
 
@@ -78,7 +87,8 @@ class QuantisedLinear(nn.Linear):
         nn.Module.__init__(self)
         self.out_features, self.in_features = layer.weight.shape[:: -1 if isinstance(layer, Conv1D) else 1]
         self.register_parameter("bias", layer.bias)
-        self.source = source
+        self.sources = [source] if source else []
+        self.shape = torch.Size([self.out_features, self.in_features])
         self.dtype = dtype
         self.held: Nf4 | None = None
         self.instead: Callable[[], Tensor] | None = None  # makes the weight, once training is over
@@ -89,9 +99,11 @@ class QuantisedLinear(nn.Linear):
             return self.instead().to(self.dtype)
         if self.held:
             return self.held.dense(self.dtype)
-        unfilled: Any = torch.full((), torch.nan, dtype=self.dtype).expand(self.out_features, self.in_features)
-        unfilled._is_hf_initialized = True  # PEFT looks at its shape and dtype, and a parent module may initialise it
-        return unfilled
+        return unfilled(self.shape, self.dtype)
+
+    def read(self) -> Tensor:
+        """Returns the weight as the model's files have it, as [out, in]."""
+        return self.sources[0].read()
 
     def times(self, x: Tensor, linear: Callable[..., Tensor], backward: bool = False) -> Tensor:
         """Returns `linear(x, weight)`, or if `backward` `linear(x, weight.T)`. Few rows are dense at a time."""
@@ -100,6 +112,11 @@ class QuantisedLinear(nn.Linear):
         if backward:
             products = (linear(x[..., rows].contiguous(), part.dense(self.dtype).T) for rows, part in self.held.parts())
             return functools.reduce(Tensor.add_, products)
+        if x.is_cuda and self.in_features % BLOCK == 0 and hasattr(torch.ops.bitsandbytes, "gemm_4bit"):
+            # For the sampler's few rows, bitsandbytes' kernel reads the 4 bits as they are.
+            return torch.ops.bitsandbytes.gemm_4bit(
+                x, self.held.packed, self.held.shape, self.held.scales, BLOCK, "nf4"
+            )
         columns = [linear(x, part.dense(self.dtype)) for _, part in self.held.parts()]
         return torch.cat(columns, -1) if len(columns) > 1 else columns[0]
 
@@ -151,8 +168,7 @@ def empty_layers(model: Any, lora: "Lora | None", base: ModelFiles, dtype: torch
 def fill_layers(model: nn.Module, device: torch.device) -> None:
     """Reads and quantises the weights, one at a time."""
     for layer in quantised_layers(model):
-        assert layer.source
-        layer.held = Nf4.of(layer.source.read().to(device))
+        layer.held = Nf4.of(layer.read().to(device))
 
 
 def quantised_layers(model: nn.Module) -> list[QuantisedLinear]:

@@ -1,7 +1,7 @@
 """Loads a model into FSDP2's shards, with no worker ever holding the whole."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
@@ -19,7 +19,7 @@ from truetune.distributed.shards import local, rows_of
 from truetune.errors import InputError
 from truetune.job.model_files import ModelFiles
 from truetune.model.device import Device
-from truetune.model.weights.architecture import BODY, text_body
+from truetune.model.weights.architecture import BODY, layers_of, text_body
 from truetune.model.weights.dequantised import dense
 from truetune.model.weights.dora import reset_magnitudes
 from truetune.model.weights.loading import LoadedModel, choose_trained, load_weights
@@ -42,11 +42,11 @@ def load_sharded(
     adapter = choose_trained(model, lora, base, seed, frozen)
     mesh = DeviceMesh.from_group(group.handle or dist.group.WORLD, device.torch_device.type)  # type: ignore[arg-type]
 
-    def shard(unit: nn.Module, gathered_as: torch.dtype | None) -> None:
-        """Moves this worker's `rows` into the unit's weights, and then shards the unit with FSDP2.
+    # FSDP2 casts each shard before it is gathered, which halves what is sent.
+    gathered_as = None if device.precision == "fp32" else device.dtype
 
-        The unit is gathered in the dtype `gathered_as`, or with None in its own.
-        """
+    def shard(unit: nn.Module) -> None:
+        """Moves this worker's `rows` into the unit's weights, and then shards the unit with FSDP2."""
         # FSDP2 takes whole tensors and keeps only this worker's rows, so the other rows can stay uninitialised.
         for weight in unit.parameters():
             if weight not in rows:
@@ -57,11 +57,10 @@ def load_sharded(
                 weight.data[own.start : own.stop] = values
         fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(gathered_as, cast_forward_inputs=False))
 
-    layers = list(_layers(model))
+    layers = list(layers_of(model))
     for layer in layers:
-        # FSDP2 does the cast. If we cast after its gather, autograd would keep every layer's copy until backward.
-        shard(layer, None if device.precision == "fp32" else device.dtype)
-    shard(model, None)  # the embeddings, tied or not, the head and the last norm
+        shard(layer)
+    shard(model)  # the embeddings, tied or not, the head and the last norm
     reset_magnitudes(model)  # PEFT computed DoRA's magnitudes from the placeholders
     setattr(model, BODY, text_body(model).__call__)
     register_fsdp_forward_method(model, BODY)
@@ -122,9 +121,3 @@ def _replace_weights(model: nn.Module, make: Callable[[Tensor], Tensor]) -> dict
 
 def _own_rows(weight: Tensor, group: Group) -> range:
     return rows_of(len(weight), group.rank, group.size)
-
-
-def _layers(module: nn.Module) -> Iterator[nn.Module]:
-    """Yields the model's layers, which are taken to be the members of its outermost ModuleLists."""
-    for child in module.children():
-        yield from child if isinstance(child, nn.ModuleList) else _layers(child)

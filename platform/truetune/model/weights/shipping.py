@@ -1,7 +1,7 @@
 """Changes a trained model in memory so that it computes as the saved model will: LoRA merged, and weights rounded."""
 
-from collections.abc import Container
-from functools import partial
+from collections.abc import Callable, Container
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -9,10 +9,11 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from truetune.distributed.shards import fill, local, whole
+from truetune.kernels.rounding import DROPPED_BITS, round_stochastically
 from truetune.model.weights import dora
 from truetune.model.weights.loading import LoadedModel
 from truetune.model.weights.quantised import QuantisedLinear, quantised_layers
-from truetune.model.weights.rounding import DROPPED_BITS, round_stochastically
+from truetune.model.weights.quantised_experts import STACKS, QuantisedStack, quantised_stacks
 from truetune.model.weights.token_rows import frozen_layer
 
 
@@ -30,7 +31,7 @@ def merge_and_round(model: LoadedModel, dtype: torch.dtype, kept: Container[str]
     ends = model.module.get_input_embeddings(), model.module.get_output_embeddings()
     if any(end in layers for end in ends) and ends[0].weight is ends[1].weight:
         return False
-    merged = [layer for layer in layers if not isinstance(layer.get_base_layer(), QuantisedLinear)]
+    merged = [layer for layer in layers if not _quantised_base(layer)]
     for layer in merged:
         _merge(layer, dtype)
     with_trained_rows = {frozen_layer(end).weight for end in ends if hasattr(end, "token_adapter")}
@@ -47,29 +48,45 @@ def merge_and_round(model: LoadedModel, dtype: torch.dtype, kept: Container[str]
     return True
 
 
-def merge_quantised(model: LoadedModel, dtype: torch.dtype, into_dense: bool) -> None:
+def merge_quantised(model: LoadedModel, dtype: torch.dtype, into_dense: bool) -> Callable[[], None]:
     """Makes each quantised layer compute with the weight that the saved model will have, merged and rounded.
 
     With `into_dense`, LoRA is merged into the original weight from the model's files, and otherwise into the
-    dequantised 4-bit weight. The merged weights wouldn't all fit in memory, so a layer rebuilds its weight on each
-    call. The model can't be trained afterwards.
+    dequantised 4-bit weight. A layer makes its weight when it is called, and keeps it. They wouldn't all fit in memory,
+    so call the returned function to free them. The model can't be trained afterwards.
     """
-    adapters = {each.get_base_layer(): each for each in model.module.modules() if isinstance(each, LoraLayer)}
+    adapters = {_quantised_base(each): each for each in model.module.modules() if isinstance(each, LoraLayer)}
 
     @torch.no_grad()
-    def weight(layer: QuantisedLinear) -> Tensor:
-        assert layer.source and layer.held
-        with torch.autocast(layer.held.packed.device.type, enabled=False):
-            base = layer.source.read().to(layer.held.packed.device) if into_dense else layer.held.dense(torch.float32)
+    def weight(layer: QuantisedLinear | QuantisedStack) -> Tensor:
+        assert layer.held
+        device = layer.held.packed.device
+        with torch.autocast(device.type, enabled=False):
+            base = layer.read().to(device) if into_dense else layer.held.dense(torch.float32).view(layer.shape)
             values = _merged(adapters[layer], base) if layer in adapters else base
-            if layer.source.transposed:  # rounding depends on the columns as the file has them
-                return rounded(values.T, dtype, layer in adapters).T.contiguous()
-            return rounded(values, dtype, layer in adapters).contiguous()
+            if layer.sources[0].transposed:  # rounding depends on the columns as the file has them
+                return rounded(values.T, dtype, layer in adapters).T.contiguous().to(layer.dtype)
+            return rounded(values, dtype, layer in adapters).contiguous().to(layer.dtype)
 
-    for layer in quantised_layers(model.module):
-        layer.instead = partial(weight, layer)
+    made = cache(weight)
+    for layer in quantised_weights(model):
+        layer.instead = partial(made, layer)
         if layer in adapters:
             adapters[layer].enable_adapters(False)
+    return made.cache_clear
+
+
+def quantised_weights(model: LoadedModel) -> list[QuantisedLinear | QuantisedStack]:
+    """Returns all that the model holds in 4 bits."""
+    return [*quantised_layers(model.module), *(stack for _, _, stack in quantised_stacks(model.module))]
+
+
+def _quantised_base(layer: Any) -> QuantisedLinear | QuantisedStack | None:
+    """Returns the weight that a LoRA layer adapts, if that is in 4 bits."""
+    base = layer.get_base_layer()
+    if isinstance(base, QuantisedLinear):
+        return base
+    return getattr(base, STACKS, {}).get(getattr(layer, "parameter_name", None))
 
 
 def rounded(values: Tensor, dtype: torch.dtype, is_trained: bool = True) -> Tensor:

@@ -1,5 +1,6 @@
 """Adds rows for new tokens to the embedding and the head, and lets LoRA runs train those rows alone."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -56,7 +57,13 @@ class TokenRows:
         if (adapter := getattr(layer, "token_adapter", None)) is None or adapter.disable_adapters:
             return None
         weight = adapter.trainable_tokens_delta["default"]
-        return TokenRows(to_device(np.array(adapter.token_indices["default"]), weight.device), weight)
+        return TokenRows(_ids_on(weight.device, tuple(adapter.token_indices["default"])), weight)
+
+
+@functools.cache
+def _ids_on(device: torch.device, ids: tuple[int, ...]) -> Tensor:
+    """Returns the ids on the device. They are kept, since a CUDA graph would copy them again from freed memory."""
+    return to_device(np.array(ids), device)
 
 
 def frozen_layer(layer: Any) -> Any:

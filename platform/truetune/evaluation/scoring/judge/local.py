@@ -82,8 +82,9 @@ class _LoadedJudge:
         from truetune.data.tokenize.loading import load_tokenizer
         from truetune.data.tokenize.row_tokenizer import added_bos
         from truetune.errors import refusing_model
-        from truetune.model.device import choose_device, configure_torch, count_gpus
+        from truetune.model.device import configure_torch, inference_device
         from truetune.model.forward.parity import choose_forward
+        from truetune.model.gpus import count_gpus, has_cuda
         from truetune.model.weights.loading import load_model
 
         logging.disable_progress_bar()
@@ -93,10 +94,9 @@ class _LoadedJudge:
                 f"{KEY}: on {os.uname().nodename}, {files.folder} isn't the judge that the command began with. "
                 "Put that model back."
             )
-        if torch.cuda.is_available():
+        if has_cuda():
             torch.cuda.set_device(gpu)
-        on_gpu = bool(count_gpus())
-        device, _ = choose_device(on_gpu, "auto" if on_gpu else "fp32")  # as in `Evaluator`
+        device, _ = inference_device(bool(count_gpus()))
         configure_torch(device, 1, exact=True)
         where, allow = f"{KEY}: {judge.name}", "serve it, and give its URL"
         with refusing_model(where, f"{where} can't be loaded", "Name a causal language model.", allow):

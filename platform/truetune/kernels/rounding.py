@@ -12,7 +12,7 @@ DROPPED_BITS = {"bfloat16": 16, "float16": 13}  # how many of fp32's mantissa bi
 def round_stochastically(bits: Any, columns: Any, dtype: str) -> Any:
     """Rounds fp32 values, at random up or down, to values that `dtype` can hold.
 
-    Both bits[..., C] and the result are fp32 values viewed as int32. `columns` is `arange(C)` in int32.
+    Both bits[..., C] and the result are fp32 values viewed as int32. `columns` is `arange(C)` in int32, plus any key.
 
     The random draw for a weight is a hash of its column and of the bits that it keeps. So the result doesn't depend on
     the tensor's name or on how its rows are split, and both copies of a tied matrix round alike. A value that `dtype`

@@ -5,6 +5,7 @@ python -m benchmarks.gpu_counts
 
 import gc
 import sys
+from dataclasses import replace
 
 from benchmarks.tables import row, table
 from tests import core
@@ -27,12 +28,21 @@ def count(make, shape, lora, workers=1, batch_size=BATCH_SIZE, **settings):
     with simulated_gpu(workers=workers) as counts:
         steps = llamas.random_steps(shape, 1, batch_size)
         config = core.config(llamas.folder_of(shape), steps, lora, **settings)
+        if config.train.activation_checkpointing == "auto":
+            config = with_peaks(config, steps)
         trainer = make(config, choose_device(True, "bf16")[0])
         trainer.step(*steps)
         gc.collect()
         counts.reset()
         trainer.step(*steps)
         return counts, llamas.estimate(trainer, config, steps)
+
+
+def with_peaks(config, steps):
+    """Returns the config with the estimate by which `auto` finds that it needs no activation checkpointing."""
+    config.train.activation_checkpointing = False
+    unfitted = llamas.ours(config, choose_device(True, "bf16")[0])
+    return replace(config, peaks=[llamas.estimate(unfitted, config, steps)])
 
 
 def main():
@@ -53,7 +63,10 @@ def main():
     table("job", "GPUs", "activation checkpointing", "GB moved", "GB sent", "peak GiB", "estimate", "error")
     cases = [("1B", job, 1, False, False) for job in JOBS] + [("8B", "LoRA", 8, False, False)]
     cases += [("8B", "LoRA with dropout", 8, False, True), ("8B", "LoRA", 8, True, False)]
-    cases += [("8B", "every weight", workers, True, again) for workers, again in ((8, True), (8, False), (64, False))]
+    cases += [
+        ("8B", "every weight", workers, True, again)
+        for workers, again in ((8, True), (8, False), (8, "auto"), (64, False))
+    ]
     for shape, job, workers, shard, checkpointing in cases:
         settings = {"shard": shard, "activation_checkpointing": checkpointing, "moments": MOMENTS.get(job, "fp32")}
         counts, estimate = count(llamas.ours, shape, JOBS[job], workers, **settings)

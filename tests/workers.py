@@ -30,6 +30,7 @@ def work(rank, folder, cases):
     sharding.BUCKET["cpu"] = 5000  # so that buckets end in the middle of a weight
     sharding.LARGE = 1024  # so that some gradients are sent as they are
     replicated.BUCKET = 300  # so that there are several
+    replicated.FEW_WEIGHTS = 10_000  # so that every weight's gradient is added early, and LoRA's is not
     trainer.FIRST_LOSS_SCALE = 2.0**19
     for name, job, workers, options in cases:
         if rank < workers:
@@ -46,7 +47,7 @@ def work(rank, folder, cases):
             dist.destroy_process_group()
 
 
-def run(job, output, overrides=(), resume=None, precision="fp32", shard=True, poison=False):
+def run(job, output, overrides=(), resume=None, precision="fp32", shard=True, poison=False, spare_bytes=0):
     """Trains one case. `resume` names an earlier one, whose run this carries on from step SAVED_AFTER."""
     device = None if precision == "fp32" else Device(torch.device("cpu"), precision)  # a GPU's precision on a CPU
     if resume and dist.get_rank() == 0:
@@ -55,6 +56,7 @@ def run(job, output, overrides=(), resume=None, precision="fp32", shard=True, po
     session = sessions.begin(job, *overrides, f"cluster.shard={shard}", f"output={output / 'run'}", device=device)
     assert session.state.step == (SAVED_AFTER if resume else 0)
     model = session.trainer.model
+    model.placement.keep_gathered(torch.float32, spare_bytes)
     held = watch(model.placement)
     teachers_held = watch(session.trainer.objective.teacher.placement) if "teacher_path" in session.environment else []
     if poison and dist.get_rank() == 1:

@@ -106,7 +106,8 @@ def test_a_job_that_will_not_fit_is_told_what_to_change(cli, tmp_path):
 
     job = tiny.write_job(tmp_path, "HuggingFaceTB/SmolLM2-135M", tiny.rows(8))
     full, _ = peak()
-    assert f"gradients and optimizer  {134_515_008 * 20 / 2**30:.2f} GiB" in full.stdout
+    sum_and_moments, of_the_head = 134_515_008 * 16, 49152 * 576 * 10
+    assert f"gradients and optimizer  {(sum_and_moments + of_the_head) / 2**30:.2f} GiB" in full.stdout
     sharded, size = peak("cluster.shard=true", "cluster.workers=2")
     assert f"cluster.shard=true cluster.workers=2 ({size})" in full.stderr
     assert re.search(r"Try lora.r=16 model.quantize=nf4 \(.*; lora.r=16 \(", full.stderr)

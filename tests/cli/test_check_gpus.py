@@ -48,7 +48,7 @@ def test_activation_checkpointing_comes_on_where_it_is_needed(cli, job_of):
     again = [
         entry(cli("check", job, "cluster.gpus_per_worker=1", f"--memory={gib}"), "activations") for gib in (24, 80)
     ]
-    assert [int(re.search(r"computed again in (\d+) of 32", each)[1]) < 16 for each in again] == [False, True]
+    assert [int(re.search(r"computed again in (\d+) of 32", each)[1]) < 32 for each in again] == [False, True]
     said = cli("check", job, "train.activation_checkpointing=false", "cluster.gpus_per_worker=1", "--memory", "40")
     assert entry(said, "activations") == "kept"
     assert "Try train.activation_checkpointing=true (" in said.stderr

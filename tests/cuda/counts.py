@@ -156,6 +156,8 @@ def _moved(operator, name, args, kwargs, outputs):
         return 0
     if name in GATHERS:
         return 2 * _bytes(outputs)
+    if name == "all_gather_copy_in":  # FSDP2 writes only this worker's part of the output
+        return 2 * _bytes(args[0])
     if name in ("index_put_", "index_copy_"):
         return 2 * _bytes(args[2 if name == "index_put_" else 3])
     given = dict(zip((each.name for each in operator._schema.arguments), args, strict=False)) | kwargs

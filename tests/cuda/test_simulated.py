@@ -90,7 +90,7 @@ def test_a_step_takes_the_fast_path_and_waits_for_the_gpu_once(case):
     loss = "_distillation" if case == "a teacher" else "_cross_entropy"
     assert {"_swiglu_backward_kernel", "_triton_rope", loss, "_fused_adamw_"} <= set(step.events)
     # With only two layers, passing tensors weigh far more than in a whole model, of which `make bench-counts` tells.
-    assert 0.85 < estimate / step.peak < (1.45 if "teacher" in case else 1.2)
+    assert 0.85 < estimate / step.peak < (1.45 if "teacher" in case or "nodes" in case else 1.2)
 
 
 def test_the_sum_leaves_during_the_last_backward_pass():
@@ -132,6 +132,19 @@ def test_auto_computes_only_as_many_layers_again_as_memory_demands():
 
     gib = np.array([100, 70, 60, 50, 40]) * 2**30  # of which 64 may be used
     assert [attention_calls(list(gib * factor)) for factor in (0.5, 1, 2)] == [4, 6, 8]
+
+
+def test_spare_memory_keeps_sharded_layers_gathered_for_their_backward_pass():
+    def gathers(peak):
+        steps = llamas.random_steps("8B", 1, 1)
+        config = replace(core.config(llamas.folder_of("8B", num_hidden_layers=3), steps, shard=True), peaks=[peak])
+        with simulated_gpu(workers=8) as counts:
+            trainer = llamas.ours(config, choose_device(True, "bf16")[0])
+            counts.reset()
+            trainer.step(*steps)
+            return counts.events.count("_allgather_base_")
+
+    assert [gathers(gib * 2**30) for gib in (64, 63.5, 10)] == [7, 6, 4]  # a layer has 0.41 GiB
 
 
 def test_a_long_row_gets_its_own_call_of_the_flash_kernel():

@@ -77,7 +77,7 @@ def outcome(tmp_path_factory, jobs):
         ("unproven", jobs["bloom"], 2, {"resume": "bloom"}),
         ("unsharded", jobs["llama"], 1, {"resume": "llama", "shard": False}),
         ("into-shards", jobs["dropout"], 3, {"resume": "dropout-replicated"}),
-        ("moments-3", jobs["llama"], 3, {"overrides": [MOMENTS]}),
+        ("moments-3", jobs["llama"], 3, {"overrides": [MOMENTS], "spare_bytes": 2**30}),  # no layer is gathered twice
         ("moments-alone", jobs["llama"], 1, {"overrides": [MOMENTS], "shard": False}),
         ("moments-resumed", jobs["llama"], 2, {"resume": "moments-3"}),
         ("poisoned", jobs["llama"], 2, {"poison": True}),
@@ -254,5 +254,6 @@ def test_training_on_the_models_own_answers_keeps_the_promise_sharded_or_not(out
 def test_moments_in_bf16_give_the_same_bytes_on_any_workers_and_after_a_resume(outcome):
     for other in ("moments-alone", "moments-resumed"):
         assert all(map(torch.equal, outcome("moments-3")["weights"].values(), outcome(other)["weights"].values()))
+    assert outcome("moments-3")["most_layers_gathered"] == 2
     rounded, usual = (column(outcome(name), "loss") for name in ("moments-3", "llama"))
     assert rounded != usual and rounded == pytest.approx(usual, rel=2e-3)

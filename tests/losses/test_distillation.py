@@ -11,7 +11,7 @@ from truetune.data.shares import TokenTables
 from truetune.errors import TruetuneError
 from truetune.job.schema import Blend
 from truetune.losses.distillation import Distillation
-from truetune.losses.teacher import CachedTeacher, TeacherLogprobs
+from truetune.losses.teacher import CachedTeacher, LiveTeacher, TeacherLogprobs
 from truetune.model.device import Device
 from truetune.model.forward import contract, packed
 from truetune.model.forward.head import IdentityHead
@@ -120,11 +120,11 @@ def test_a_cache_of_a_few_accounts_for_the_rest(tmp_path, model_of, monkeypatch,
 
 def test_a_sure_student_and_a_teacher_that_rules_tokens_out_give_finite_numbers():
     logits, targets = torch.tensor([[900.0, 0.0, 1.0, 2.0]]), torch.tensor([0])
-    whole = TeacherLogprobs(torch.tensor([[0.5, 0.0, 0.25, 0.25]]).log(), None, torch.zeros(1), 4)
+    whole = torch.tensor([[0.5, 0.0, 0.25, 0.25]]).log()
     top = TeacherLogprobs(torch.tensor([[0.5, 0.5]]).log(), torch.tensor([[0]]), torch.zeros(1), 4)
     cpu = Device(torch.device("cpu"))
-    objective = Distillation(Blend(temperature=1, alpha=1), None, None, lambda: CachedTeacher(None, cpu))
-    for teacher, divergence in ((whole, 448.21028), (top, 448.10305)):
+    for kind, teacher, divergence in ((LiveTeacher, whole, 448.21028), (CachedTeacher, top, 448.10305)):
+        objective = Distillation(Blend(temperature=1, alpha=1), None, None, lambda kind=kind: kind(None, cpu))
         leaf = logits.clone().requires_grad_()
         output = contract.ForwardOutput(leaf, IdentityHead(4), targets, cpu, grad_scale=1.0)
         assert objective.loss_and_backward(output, lambda *_, teacher=teacher: teacher).losses.item() == pytest.approx(

@@ -167,6 +167,7 @@ def test_the_check_catches_a_leak_and_restores_the_model(llama, monkeypatch):
 
 def test_the_check_catches_a_leak_too_faint_for_the_losses(tmp_path, monkeypatch):
     monkeypatch.setattr("truetune.model.forward.parity.known_obstacle", lambda *_: None)
+    monkeypatch.setattr("truetune.model.forward.packed.mixers_in", lambda _: [])
     loaded = load(tiny.save_model(tmp_path, "lfm2", spread=0))
     for name, weight in loaded.trained.items():
         if "conv.out_proj" in name:

@@ -165,7 +165,8 @@ def test_a_fault_in_the_first_tokens_of_a_teacher_in_bf16(tmp_path, monkeypatch,
 def test_what_check_foresees_without_weights_the_parity_check_finds_too(model_of, monkeypatch, family):
     assert known_obstacle((model := load(model_of(family))).module, 100).path == FALL_BACK[family]
     monkeypatch.setattr("truetune.model.forward.parity.known_obstacle", lambda *_: None)
-    assert choose_forward(model, CPU, 100)[0].name == FALL_BACK[family]
+    # A hybrid would pass with shared prefixes too, but its mixers would compute each for every example.
+    assert choose_forward(model, CPU, 100)[0].name == FALL_BACK[family].replace("unshared", "fast")
 
 
 def test_an_argument_that_our_attention_does_not_know_is_never_ignored(llama, monkeypatch):

@@ -35,7 +35,7 @@ def test_running_out_of_memory_names_the_settings_to_change(tmp_path, llama):
         translate_errors(RunFolder(locate(tmp_path)), replace(estimate, student=large).advice()),
     ):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
-    assert f"needs about {24e9 / 2**30 + 0.8:.1f} GiB" in str(raised.value)
+    assert f"needs about {20e9 / 2**30 + 0.8:.1f} GiB" in str(raised.value)
     assert "Carry on with cluster.shard=true cluster.workers=2 (" in str(raised.value)
     assert "Start again in another output with lora.r=16 model.quantize=nf4 (" in str(raised.value)
     assert ", or lora.r=16 (" in str(raised.value)

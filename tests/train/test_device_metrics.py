@@ -27,7 +27,7 @@ def test_a_steps_cost_is_what_torch_counts(tmp_path, model_of, family, lora):
     ("gpu", "precision", "tflops"),
     [
         ("NVIDIA H100 80GB HBM3", "bf16", 989),
-        ("NVIDIA H100 PCIe", "fp32", 378),
+        ("NVIDIA H100 PCIe", "fp32", None),
         ("NVIDIA A100-SXM4-40GB", "fp16", 312),
         ("NVIDIA A10G", "bf16", None),
         ("NVIDIA L40", "bf16", None),

@@ -135,7 +135,10 @@ def test_refusals_and_warnings(cli, llama, model_of):
     job = write_job(llama)
     assert "Add `lora: {}`" in cli("check", job, NF4, "lora=null").refusal()
     assert "can't shard weights that are quantised" in cli("check", job, NF4, "cluster.shard=true").refusal()
-    assert "stacked experts stay" in cli("check", job, NF4, f"model.name={model_of('mixtral')}").stderr
+    assert (
+        "experts stay"
+        in cli("check", job, NF4, f"model.name={model_of('mixtral')}", "model.quantize_experts=false").stderr
+    )
     with_config(awq := tiny.save_model(Path("awq")), {"quant_method": "awq", "bits": 4})
     assert "set model.quantize to nf4" in cli("check", job, f"model.name={awq}").refusal()
 

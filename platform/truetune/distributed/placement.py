@@ -29,6 +29,12 @@ class Placement:
     def release(self) -> None:
         """Frees the weights that a forward pass gathered, when no backward pass will follow. Only sharding has any."""
 
+    def keep_gathered(self, dtype: torch.dtype, spare_bytes: float) -> None:
+        """Lets as many sharded layers as fit in `spare_bytes` stay gathered from a forward pass to its backward pass.
+
+        Every worker calls it. It changes no byte.
+        """
+
     def gathered(self, dtype: torch.dtype, free_bytes: float) -> AbstractContextManager[None]:
         """Returns a context in which sharded weights, once gathered, stay so. Every worker must enter it.
 

@@ -14,7 +14,7 @@ from truetune.distributed.reducer import Reducer, StepGradient
 from truetune.kernels.table import Kernels
 
 BUCKET = 2**22  # a bucket is closed once it has this many elements
-FEW_BUCKETS = 16  # up to so many, the gradients take too little memory to be worth freeing early
+FEW_WEIGHTS = 2**26  # up to so many, the gradients take too little memory to be worth freeing early
 
 
 class ReplicatedReducer(Reducer):
@@ -61,7 +61,7 @@ class ReplicatedReducer(Reducer):
         self._complete.clear()
         self._added = 0
         self._sends_early = is_last and self._group.size > 1
-        if is_one_pass and (self._sends_early or len(self._buckets) > FEW_BUCKETS):
+        if is_one_pass and (self._sends_early or len(self._total) > FEW_WEIGHTS):
             for weight in self.weights.values():
                 self._hooks.enter_context(weight.register_post_accumulate_grad_hook(self._add_complete))
 

@@ -40,24 +40,33 @@ class Sharded(Placement):
         self.root = root
         self.layers = layers
         self.shard_group = group
+        self._freed = len(layers)  # how many layers are gathered a second time for their backward pass
 
     def release(self) -> None:
         compat.reset_fsdp(self.root)
 
+    def keep_gathered(self, dtype: torch.dtype, spare_bytes: float) -> None:
+        largest = max((sum(weight.numel() for weight in layer.parameters()) for layer in self.layers), default=1)
+        too_many = len(self.layers) - max(0, int(spare_bytes // (largest * dtype.itemsize)))
+        [self._freed] = self.group.combine([max(0, too_many)], "MAX")
+        self._free_after_forward(self._freed)
+
     @contextmanager
     def gathered(self, dtype: torch.dtype, free_bytes: float) -> Iterator[None]:
         whole = sum(weight.numel() for weight in self.weights.values()) * dtype.itemsize
-        if self.group.any(whole > free_bytes):
-            yield
-            return
-        for layer in self.layers:
-            layer.set_reshard_after_forward(False, recurse=False)
+        if not self.group.any(whole > free_bytes):
+            self._free_after_forward(0)
         try:
             yield
         finally:
+            self._free_after_forward(self._freed)
             for layer in self.layers:
-                layer.set_reshard_after_forward(True, recurse=False)
                 layer.reshard()
+
+    def _free_after_forward(self, count: int) -> None:
+        """Has FSDP2 free the first `count` layers after their forward pass, and gather them again when needed."""
+        for number, layer in enumerate(self.layers):
+            layer.set_reshard_after_forward(number < count, recurse=False)
 
     def reducer(self, kernels: Kernels, packs_per_step: int, exact: bool) -> Reducer:
         return ShardedReducer(self, kernels, packs_per_step, exact)

@@ -81,6 +81,12 @@ class Source(Section):
     quantize_experts: bool = True
     """Whether `quantize` takes a mixture's experts too."""
 
+    def identity(self, prefix: str = "") -> dict[str, Any]:
+        settings = super().identity(prefix)
+        if not self.quantize:
+            del settings[f"{prefix}quantize_experts"]
+        return settings
+
 
 class Model(Source):
     adapter: Pinned[LocationName | None] = None

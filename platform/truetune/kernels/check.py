@@ -124,8 +124,12 @@ def _store(kernels: Kernels, values: Tensor) -> Tensor:
 
 
 def _decode(kernels: Kernels, values: Tensor) -> Tensor:
-    """Runs the decode kernel with 2 query heads for each key head. The offset keeps the results away from zero."""
-    return kernels.decode(values[2, :288].view(1, 4, 3, 24), *_cache(values), 25, 0.2, None).float() + 4
+    """Runs the decode kernel with 2 query heads for each key head.
+
+    In 16 bits a result near zero is mostly rounding, so an offset keeps the results away from it.
+    """
+    found = kernels.decode(values[2, :288].view(1, 4, 3, 24), *_cache(values), 25, 0.2, None)
+    return found.float() + 4 if values.itemsize == 2 else found
 
 
 def _decode_linear(kernels: Kernels, values: Tensor) -> Tensor:

@@ -197,7 +197,7 @@ def torch_bf16_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
 
 def native_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Returns `x @ weight.T + bias`, computed by our C matmul unless MKL is faster."""
-    # `x` is transposed when a weight's gradient is computed. MKL is the faster at that, unless it leaves AVX-512 unused.
+    # `x` is transposed when a weight's gradient is computed. MKL is faster at that, unless it leaves AVX-512 unused.
     if x.stride(1) != 1 and torch.backends.cpu.get_cpu_capability() != "AVX512":
         return torch.nn.functional.linear(x, weight, bias)
     return matmul(x, weight.T, None if bias is None else bias.repeat(len(x), 1))

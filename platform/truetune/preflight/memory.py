@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from truetune.data.prefixes import shared_with_previous
-from truetune.distributed.replicated import BUCKET, FEW_BUCKETS
+from truetune.distributed.replicated import FEW_WEIGHTS
 from truetune.kernels.table import processor
 from truetune.losses.objective import Objective, objective_class
 from truetune.model.forward.contract import CHUNK_LOGITS
@@ -230,7 +230,7 @@ class MemoryEstimate:
         student = self.student
         if self.shard:  # `_gathered` counts them
             return 0
-        if student.trainable <= FEW_BUCKETS * BUCKET:
+        if student.trainable <= FEW_WEIGHTS:
             return 4 * student.trainable
         return 10 * student.vocabulary * student.width if student.trains_every_weight else 0
 

@@ -18,7 +18,7 @@ from truetune.model.sampling.sampler import ModelSampler
 from truetune.model.weights.loading import LoadedModel, load_model
 from truetune.train.config import TrainerConfig
 from truetune.train.device_metrics import DeviceMetrics
-from truetune.train.recomputing import fewest_recomputed
+from truetune.train.recomputing import FULLEST, fewest_recomputed
 from truetune.train.trainer import Trainer
 
 Warn = Callable[[str], None]
@@ -47,6 +47,10 @@ def build_trainer(
         environment.update(teacher_fallbacks=live.forward.device.environment["fallbacks"])
         return live
 
+    recomputed = None
+    if config.peaks:
+        recomputed = fewest_recomputed(config.peaks, device.total_bytes())
+        model.placement.keep_gathered(device.dtype, FULLEST * device.total_bytes() - config.peaks[recomputed])
     sampler = ModelSampler(model, forward, cache_gib=config.cache_gib, graphs=Graphs(warn))
     sampling = None
     if config.task:
@@ -68,7 +72,7 @@ def build_trainer(
         is_one_pass=True,
         criterion=config.criterion,
         given_sampler=sampler,
-        recomputed=fewest_recomputed(config.peaks, device.total_bytes()) if config.peaks else None,
+        recomputed=recomputed,
     )
     if any(files and files.quantize for files in (config.model, config.teacher)):
         environment["quantiser"] = f"bitsandbytes {version('bitsandbytes')}"

@@ -67,5 +67,7 @@ def known_obstacle(model: Any, longest: int) -> Obstacle | None:
                 return Obstacle(UNPACKED, "its rotary embedding would change with a pack's longest example")
     kinds = getattr(config, "layer_types", None) or ()
     if "linear_attention" in kinds or any(isinstance(part, nn.Conv1d) for part in body.modules()):
-        return Obstacle(UNSHARED, "some of its layers carry a state from token to token")
+        # A model with no attention, such as Mamba, doesn't tell its layers of the packed batch.
+        path = UNSHARED if hasattr(config, "num_attention_heads") else UNPACKED
+        return Obstacle(path, "some of its layers carry a state from token to token")
     return None

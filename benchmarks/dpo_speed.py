@@ -53,6 +53,7 @@ def compare(name, folder, rounds):
     load, steps, target, settings = WORKS[name]
     train = {"batch_size": BATCH, "packs_per_step": 2, "learning_rate": 5e-5, "samples": 0, "shuffle": False}
     sections = {"train": train | {"lr_scheduler": "constant", "warmup_steps": 0, "precision": "fp32"}}
+    sections["train"]["checkpoint_budget_gib"] = 0
     sections |= {"data": {"pair_tokens": "whole"}}
     sections |= {"lora": LORA, "preference": {}, "cluster": {"workers": CORES, "gpus_per_worker": 0}}
     job = tiny.write_job(folder, MODEL, load()[: steps * BATCH], load()[-2:], **sections)

@@ -55,7 +55,7 @@ def compare(folder, steps, batch):
     from tests import gsm8k, tiny
 
     train = {"batch_size": batch, "packs_per_step": 1, "learning_rate": 2e-4, "shuffle": False, "precision": "fp32"}
-    train |= {"lr_scheduler": "constant", "warmup_steps": 0}
+    train |= {"lr_scheduler": "constant", "warmup_steps": 0, "checkpoint_budget_gib": 0}
     job = tiny.write_job(folder, generate(folder / "model"), gsm8k.rows()[: steps * batch], lora=LORA, train=train)
     file, results = folder / "result.json", {}
     ours, peer = (__spec__.name, "--here", job, file), ("benchmarks.trl_peer", job, file, "--nf4")

@@ -53,6 +53,7 @@ class Work:
             "learning_rate": 2e-5 if self.lora is None else 2e-4,
             "lr_scheduler": "constant",
             "warmup_steps": 0,
+            "checkpoint_budget_gib": 0,  # in so short a run, that would be one at nearly every step
             "shuffle": False,
             "samples": 0,
         }

@@ -17,7 +17,13 @@ def plan_of(lengths, **train):
     lengths = np.array(lengths)
     return training_plan(
         ExampleIndex(
-            np.arange(len(lengths)), lengths, lengths // 2, np.zeros((len(lengths), 0)), 0 * lengths, 0 * lengths
+            np.arange(len(lengths)),
+            lengths,
+            lengths // 2,
+            np.zeros((len(lengths), 0)),
+            0 * lengths,
+            0 * lengths,
+            np.zeros((len(lengths), 2)),
         ),
         Train(**train),
     )
@@ -40,7 +46,7 @@ plans = st.builds(
 
 @given(plans)
 def test_each_epoch_holds_each_example_once_in_full_batches(plan):
-    for epoch in range(1, -(-plan.total_steps // plan.steps_per_epoch) + 1):
+    for epoch in range(1, -(-plan.total_steps // plan.steps_in()) + 1):
         steps = [step for step in plan.steps() if step.epoch == epoch]
         assert sorted(row for step in steps for row in rows(step)) == list(range(len(plan.examples)))
         assert all(len(rows(step)) == plan.batch_size and not step.ends_epoch for step in steps[:-1])
@@ -95,7 +101,15 @@ def plan_of_tokens(examples, pack_tokens=None, **train):
     lengths = np.array([len(tokens) for tokens in examples])
     marks = telling(prefix_marks(np.concatenate(examples), np.cumsum([0, *lengths])))
     return training_plan(
-        ExampleIndex(np.arange(len(examples)), lengths, np.ones_like(lengths), marks, 0 * lengths, 0 * lengths),
+        ExampleIndex(
+            np.arange(len(examples)),
+            lengths,
+            np.ones_like(lengths),
+            marks,
+            0 * lengths,
+            0 * lengths,
+            np.zeros((len(lengths), 2)),
+        ),
         Train(**train),
         pack_tokens,
     )

@@ -73,7 +73,7 @@ class Marked(PlanDataset):
         return functools.partial(gather, Path(f"{first}.gathered").absolute())
 
 with ray_cluster(Cluster(), lambda: None):
-    dataset = Marked(None, None, None, {}, total_steps=30, steps_per_epoch=30, steps_per_task=1).dataset(0, 1)
+    dataset = Marked(None, None, None, {}, total_steps=30, epoch_ends=[], steps_per_task=1).dataset(0, 1)
     tables = iter(dataset.iter_batches(batch_size=None, batch_format="pyarrow"))
     next(tables)
     time.sleep(5)

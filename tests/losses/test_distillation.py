@@ -136,7 +136,8 @@ def test_a_sure_student_and_a_teacher_that_rules_tokens_out_give_finite_numbers(
 
 def is_kept(session, part=0):
     cache, tables = session.planned.data.caches["train"], sessions.train_tables(session.planned)
-    return cache.fill(part, tables, lambda _: ([], {"made": "again"})) == (session.config.cache_environments[0], False)
+    filled = cache.fill(part, tables, lambda _: ([], {"made": "again"}))
+    return (filled.environment, filled.is_new) == (session.config.cache_environments[0], False)
 
 
 def test_a_part_that_was_made_from_other_tokens_is_made_again(tmp_path, llama, gemma, monkeypatch):

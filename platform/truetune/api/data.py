@@ -41,7 +41,9 @@ def load_manifest(path: str | os.PathLike[str], sha256: str, split: Split = "tra
     for chunk in open_manifest(split, pin, None).chunks:
         for number, line in enumerate(chunk.lines(), chunk.first_line):
             try:
-                rows.append(row := parse_row(line, split))
+                if (row := parse_row(line, split)).is_forgotten:
+                    continue
+                rows.append(row)
                 if lines.setdefault(row.id, number) != number:
                     raise RowError(f"id {quote(row.id)} is already on line {lines[row.id]}. Give each row its own id.")
             except RowError as error:

@@ -55,25 +55,28 @@ def _as_json(value: object) -> object:
     raise TypeError(f"it holds a {type(value).__name__}")
 
 
-def run_job(job: GivenJob, *overrides: str, verbose: bool = True) -> dict[str, Any]:
-    """Does what `truetune train JOB key=value ...` does, and returns what summary.json holds.
+def run_job(
+    job: GivenJob, *overrides: str, from_run: str | os.PathLike[str] | None = None, verbose: bool = True
+) -> dict[str, Any]:
+    """Does what `truetune train JOB key=value ... --from RUN` does, and returns what summary.json holds.
 
     It runs as a child process, so the caller's own Ray, signal handlers and torch settings stay as they are.
     """
     loaded, path = read_job(job, overrides)
+    options = [] if from_run is None else [f"--from={os.fspath(from_run)}"]
     if isinstance(job, Mapping):
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / "job.json"
             path.write_text(json.dumps(_pinned_values(job, overrides), ensure_ascii=False), "utf-8")
-            _train(path, (), verbose)
+            _train(path, (), options, verbose)
     else:
-        _train(path, overrides, verbose)
+        _train(path, overrides, options, verbose)
     return read_json(RunFolder(locate(str(loaded.output))).summary)
 
 
-def _train(job: Path, overrides: Sequence[str], verbose: bool) -> None:
+def _train(job: Path, overrides: Sequence[str], options: Sequence[str], verbose: bool) -> None:
     """Runs `truetune train`, passes on what it says, and raises its error if it fails."""
-    command = [sys.executable, "-P", "-m", "truetune", "train", "--", str(job), *overrides]
+    command = [sys.executable, "-P", "-m", "truetune", "train", *options, "--", str(job), *overrides]
     last = ""  # the last error, or with none the last line
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as child:
         assert child.stderr

@@ -1,5 +1,6 @@
 """The driver's part of opening a Session: it checks the job, locks the run's folder and puts the run on record."""
 
+import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -11,12 +12,13 @@ import torch.distributed as dist
 from transformers.utils import logging as transformers_logging
 
 from truetune.api.jobs import GivenJob, read_job
+from truetune.data.teacher_cache import FilledPart
 from truetune.distributed.group import Group
 from truetune.errors import InputError, TruetuneError, first_line, printable
+from truetune.job.schema import Split
 from truetune.model.gpus import uses_gpu
 from truetune.preflight.inputs import Inputs, check_inputs
 from truetune.preflight.planning import PlannedRun, plan_run, tokenise_here
-from truetune.runs.environment import Environment
 from truetune.runs.event_log import EventLog
 from truetune.runs.failure import failure_recorded
 from truetune.session.config import SessionConfig
@@ -87,14 +89,20 @@ def on_first_worker(group: Group, work: Callable[[], object]) -> None:
 
 
 def open_run(
-    job: GivenJob, overrides: Sequence[str], track: bool, display: Display, group: Group, resources: ExitStack
+    job: GivenJob,
+    overrides: Sequence[str],
+    from_run: str | os.PathLike[str] | None,
+    track: bool,
+    display: Display,
+    group: Group,
+    resources: ExitStack,
 ) -> OpenRun:
     """Every worker calls it. The lock, the MLflow run and the log last until `resources` is closed."""
 
     def check() -> tuple[Inputs, str]:
         loaded, path = read_job(job, overrides)
         loaded, uri = with_store(loaded)
-        return check_inputs(loaded, path, for_session=True), uri
+        return check_inputs(loaded, path, for_session=True).reusing_named(from_run), uri
 
     inputs, uri = together(group, check)
     resources.enter_context(environment_restored())
@@ -123,7 +131,10 @@ def open_run(
     config, host = SessionConfig.of(planned), LocalHost.of(planned.data, tables, group)
     if planned.data.caches and not folder.summary.exists():
         own = together(group, lambda: _fill_teacher_caches(config, host, display))
-        config = replace(config, cache_environments=group.gather(own))
+        planned = planned.with_filled_caches(dict(group.gather(own)))
+        host = replace(host, data=planned.data)
+    if not folder.summary.exists():
+        config = together(group, lambda: config.with_keys(planned))
     return OpenRun(planned, config, host, _open_log(config, host, display, resources))
 
 
@@ -135,16 +146,17 @@ def _on_these_workers(planned: PlannedRun, group: Group) -> PlannedRun:
     return planned.on(cluster.model_copy(update=here))
 
 
-def _fill_teacher_caches(config: SessionConfig, host: LocalHost, display: Display) -> list[Environment]:
-    """Makes this worker's share of the missing parts, and returns the environments that its share was computed in."""
-    teacher, group, environments = TeacherRunner(config, host.node, display.warn), host.group, []
+def _fill_teacher_caches(
+    config: SessionConfig, host: LocalHost, display: Display
+) -> list[tuple[tuple[Split, int], FilledPart]]:
+    """Makes this worker's share of the missing parts. Returns all of its share, each with its split and its number."""
+    teacher, group, filled = TeacherRunner(config, host.node, display.warn), host.group, []
     for split, cache in host.data.caches.items():
         usage.use(cache.folder)
         display.say(f"Filling the teacher cache in {cache.root}.")
         for part in cache.parts[group.rank :: group.size]:
-            environment, _ = cache.fill(part, host.tables[split], teacher)
-            environments.append(environment)
-    return environments
+            filled.append(((split, part), cache.fill(part, host.tables[split], teacher)))
+    return filled
 
 
 def _open_log(config: SessionConfig, host: LocalHost, display: Display, resources: ExitStack) -> EventLog:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -55,8 +54,8 @@ def own_step(given: Iterable[OwnExample], number: int, planned: PlannedRun, prom
     packs = [Pack(index, [examples[at] for at in members]) for index, members in enumerate(bins)]
     return Step(
         number=number,
-        epoch=math.ceil(number / plan.steps_per_epoch),
-        ends_epoch=number % plan.steps_per_epoch == 0 or number == plan.total_steps,
+        epoch=plan.epoch_of(number),
+        ends_epoch=plan.ends_epoch(number),
         examples=len(examples),
         tokens=sum(lengths),
         supervised=sum(len(each.targets) for each in sequences),

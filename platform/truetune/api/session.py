@@ -1,6 +1,7 @@
 """`truetune.Session`: a job's run in the caller's own process, with a loop that the caller writes."""
 
 import math
+import os
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -28,7 +29,6 @@ from truetune.runs.results.summary import Metrics, read_summary
 from truetune.session.driver import export, finish_run
 from truetune.session.worker import WorkerSession
 from truetune.storage.location import Location
-from truetune.train.schedule import learning_rate
 
 Loss = Callable[..., Any]
 
@@ -51,14 +51,15 @@ class Session(WorkerSession):
         *overrides: str,
         loss: Loss | None = None,
         change_loss: bool = False,
+        from_run: str | os.PathLike[str] | None = None,
         verbose: bool = True,
         track: bool = True,
     ) -> None:
         """Opens the job's run at its newest checkpoint.
 
         `job` is a path or a dict. `loss` is the default of `forward_backward`, and `change_loss` lets a run resume
-        with another loss than it had. Without `verbose` it prints only warnings, and without `track` it leaves MLflow
-        to a later `truetune sync`.
+        with another loss than it had. `from_run` is the command's `--from`. Without `verbose` it prints only warnings,
+        and without `track` it leaves MLflow to a later `truetune sync`.
         """
         refuse_trainer_hooks(self)
         self._group, self._display = Group.world(), on_stderr(verbose)
@@ -69,9 +70,13 @@ class Session(WorkerSession):
         self._sampled = Counter[tuple[int, int]]()  # how often each list of prompts has been sampled at each step
         if loss is not None:
             _loss_function(loss)  # for its refusals, which need no model
+            if from_run is not None:
+                raise InputError(
+                    "from_run: it reuses steps of the job's own loss. Name yours in the job, as loss.function."
+                )
         self._progress_bars = nullcontext if verbose else without_progress_bars
         with ExitStack() as resources, self._progress_bars():
-            run = open_run(job, overrides, track, self._display, self._group, resources)
+            run = open_run(job, overrides, from_run, track, self._display, self._group, resources)
             super().__init__(run.config, run.host, self._group, run.log)
             resources.push(self._resources)
             self.planned, self.folder = run.planned, run.config.folder
@@ -173,7 +178,7 @@ class Session(WorkerSession):
         if lr is not None:
             lr = _number("lr", lr)
         if self._loop.has_gradient:
-            if lr not in (None, learning_rate(self.trainer.settings, number, self.total_steps)):
+            if lr not in (None, self.trainer.schedule.rate(number)):
                 self._pending.append(Departure(what="rate", step=number))
             # The caller's own losses go first: the job's is recorded only in a run that has another too.
             for departure in sorted(self._pending, key=lambda each: each.pin is None):

@@ -96,7 +96,9 @@ class LanguageModelTrainer:
         model = LoadedModel(self.model, Placement(self.model, group))
         forward = ModuleForward(self.model, device, self._role)
         packs = self._accumulation * group.size
-        trainer = Trainer(model, forward, self._objective(model, forward), device, settings, total_steps, packs)
+        epoch_steps = (training.steps_per_epoch(),) * 2 if settings.lr_scheduler == "wsd" else None
+        objective = self._objective(model, forward)
+        trainer = Trainer(model, forward, objective, device, settings, total_steps, packs, epoch_steps=epoch_steps)
 
         def on_report(report: Report) -> None:
             if report.kind == "training_step":

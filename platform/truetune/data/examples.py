@@ -59,6 +59,7 @@ class Step:
     packs: Sequence[Pack]
     in_alternatives: int = 0  # how many of the supervised tokens are in the examples' `alternatives`
     source: str = ""  # its manifest's name, in a validation over several
+    content: str = ""  # a hash of its epoch and its examples, if it is a plan's
     # Of the answers that all workers have sampled for it: each metric's total and count, and a few to show.
     measured: Mapping[str, tuple[float, int]] = field(default_factory=dict)
     shown: Sequence[dict[str, Any]] = ()

@@ -11,9 +11,11 @@ from truetune.data.manifest import Manifests
 from truetune.data.prefixes import telling
 from truetune.data.rows import TEXT, Row, parse_row
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
-from truetune.data.tokenize.tables import INDEX_SCHEMA, KINDS, encode_rows, example_of, id_hash
+from truetune.data.tokenize.tables import HASHES, INDEX_SCHEMA, KINDS, encode_rows, example_of, id_hash
 from truetune.errors import ManifestError, quote
 from truetune.job.schema import Data
+
+EMPTY = -1  # in place of an example's position: a slot of the plan that trains on nothing
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class ExampleIndex:
     marks: np.ndarray  # [N, depths]: hashes of each example's prefixes (see prefixes.py)
     other_lengths: np.ndarray  # the tokens that a pair's shorter answer adds, or a GRPO group's other answers
     rejected: np.ndarray  # the supervised tokens of a pair's rejected answer
+    content: np.ndarray  # uint64[N, 2]: a hash of all that a worker gets of each example
 
     @property
     def tokens(self) -> np.ndarray:
@@ -62,12 +65,30 @@ class SplitIndex:
     prompt_hashes: np.ndarray
     example_hashes: np.ndarray
     questions: pa.ChunkedArray  # each prompt's `Question` as JSON, where the model writes its own answers
+    # The positions of the training placeholders in the token tables. A plan gives each a slot, as it does an example.
+    forgotten: np.ndarray
 
     @property
     def counts(self) -> list[int]:
         """The number of accepted examples in each manifest."""
+        return self._in_each_manifest(self.examples.rows)
+
+    @property
+    def slot_counts(self) -> list[int]:
+        """The number of accepted examples and of placeholders in each manifest."""
+        return np.add(self.counts, self._in_each_manifest(self.forgotten)).tolist()
+
+    @property
+    def slots(self) -> np.ndarray | None:
+        """In file order, each example's position in `examples`, and EMPTY for each placeholder; or None with none."""
+        if not len(self.forgotten):
+            return None
+        return np.insert(np.arange(len(self.examples)), np.searchsorted(self.examples.rows, self.forgotten), EMPTY)
+
+    def _in_each_manifest(self, positions: np.ndarray) -> list[int]:
+        """Returns how many of these sorted positions in the token tables are in each manifest."""
         firsts = self.line_starts[np.cumsum([0, *(manifest.rows for manifest in self.manifests.each[:-1])])]
-        return np.diff(np.searchsorted(self.examples.rows, firsts), append=len(self.examples)).tolist()
+        return np.diff(np.searchsorted(positions, firsts), append=len(positions)).tolist()
 
     def row_at(self, row: int) -> Row:
         """Reads and parses one manifest row. Rows count from 0, across the split's manifests."""
@@ -104,23 +125,26 @@ def build_index(manifests: Manifests, tables: Iterable[pa.Table], data: Data) ->
         marks=marks,
         other_lengths=table["other_length"].fill_null(0).to_numpy(),
         rejected=table["rejected_count"].fill_null(0).to_numpy(),
+        content=_as_bytes_array(table["content"]).view("<u8").reshape(-1, 2),
     )
+    is_accepted = (lengths > 0) & (lengths <= data.max_seq_len)
     line_starts = np.flatnonzero(table["starts_line"].to_numpy())
-    id_hashes, prompt_hashes, example_hashes = (
-        _as_bytes_array(table[name])[line_starts] for name in ("id_hash", "prompt_hash", "example_hash")
-    )
+    id_hashes, prompt_hashes, example_hashes = (_as_bytes_array(table[name])[line_starts] for name in HASHES)
     index = SplitIndex(
         manifests,
-        every.take(lengths <= data.max_seq_len),
-        [KINDS[kind] for kind in np.unique(table["kind"].to_numpy())],
+        every.take(is_accepted),
+        [KINDS[kind] for kind in np.unique(table["kind"].drop_null().to_numpy())],
         table["rejection"].drop_null().to_pylist(),
         line_starts,
         id_hashes,
         prompt_hashes,
         example_hashes,
-        table["question"].filter(lengths <= data.max_seq_len).drop_null(),
+        table["question"].filter(is_accepted).drop_null(),
+        np.flatnonzero((lengths == 0) & (manifests.split == "train")),
     )
     _refuse_repeated_ids(index)
+    if not lengths.any():
+        raise ManifestError(f"{manifests}: every row has been forgotten. Name a manifest that has some.")
     if index.rejections and (data.overlength == "error" or not index.examples):
         row = int(np.argmax(lengths > data.max_seq_len))
         other_fix = ", or set data.overlength to exclude" if index.examples else ""
@@ -138,7 +162,7 @@ def refuse_leaks(train: SplitIndex, val: SplitIndex) -> None:
         ("id", train.id_hashes, val.id_hashes),
         ("example", train.example_hashes, val.example_hashes),
     ):
-        leaked = np.flatnonzero(np.isin(in_val, in_train))
+        leaked = np.flatnonzero(np.isin(in_val, in_train) & (in_val != b""))  # a placeholder's hashes are zeros
         if len(leaked):
             row = int(leaked[0])
             other = int(np.argmax(in_train == in_val[row]))
@@ -194,7 +218,7 @@ def _as_bytes_array(column: pa.ChunkedArray) -> np.ndarray:
 
 def _refuse_repeated_ids(index: SplitIndex) -> None:
     _, firsts, groups = np.unique(index.id_hashes, return_index=True, return_inverse=True)
-    repeats = np.flatnonzero(firsts[groups] != np.arange(len(groups)))
+    repeats = np.flatnonzero((firsts[groups] != np.arange(len(groups))) & (index.id_hashes != b""))
     if len(repeats):
         row = int(repeats[0])
         manifest, _ = index.manifests.locate(row)

@@ -63,7 +63,8 @@ class Manifests:
     """A split's manifests, read as if they were one file. Its rows count from 0."""
 
     split: Split
-    each: tuple[Manifest, ...]
+    each: tuple[Manifest, ...]  # stage by stage; one that is in several stages comes only with its first
+    places: dict[str, int]  # for each of the job's keys, such as data.train.0, its manifest's index in `each`
 
     def __str__(self) -> str:
         first, *others = self.each
@@ -98,10 +99,20 @@ class Manifests:
 
 
 def open_manifests(data: Data, job_path: AnyPath) -> dict[Split, Manifests]:
-    return {
-        split: Manifests(split, tuple(open_manifest(split, pin, job_path, key) for key, pin in pins.items()))
-        for split, pins in data.splits.items()
-    }
+    return {split: _open_split(split, data, job_path) for split in data.splits}
+
+
+def _open_split(split: Split, data: Data, job_path: AnyPath) -> Manifests:
+    each: list[Manifest] = []
+    places = {}
+    for stage in data.stages(split):
+        of_earlier_stages = {manifest.sha256: place for place, manifest in enumerate(each)}
+        for key, pin in stage.items():
+            manifest = open_manifest(split, pin, job_path, key)
+            places[key] = of_earlier_stages.pop(manifest.sha256, len(each))
+            if places[key] == len(each):
+                each.append(manifest)
+    return Manifests(split, tuple(each), places)
 
 
 def open_manifest(split: Split, pin: ManifestPin, job_path: AnyPath | None, key: str = "") -> Manifest:

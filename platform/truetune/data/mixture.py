@@ -9,7 +9,7 @@ import numpy as np
 from truetune.data.index import SplitIndex
 from truetune.data.randomness import key, mix
 from truetune.errors import InputError
-from truetune.job.schema import Data
+from truetune.job.schema import Data, ManifestPin
 from truetune.storage.location import locate
 
 MAX_EPOCH = 10**8  # examples, where `repeat` makes more of them; the driver holds an epoch's order
@@ -17,7 +17,7 @@ MAX_EPOCH = 10**8  # examples, where `repeat` makes more of them; the driver hol
 
 @dataclass(frozen=True)
 class Part:
-    """One manifest's run of a split's examples."""
+    """One manifest's run of a split's slots. A slot is an example, or a forgotten row's placeholder."""
 
     name: str
     first: int
@@ -25,7 +25,7 @@ class Part:
     quota: int  # in an epoch
 
     def positions(self, epoch: int, seed: int | None) -> np.ndarray:
-        """Returns its examples of an epoch. A part of a pass goes on where the last epoch's ended."""
+        """Returns its slots of an epoch. A part of a pass goes on where the last epoch's ended."""
         passes, rest = divmod(self.quota, self.count or 1)
         own = np.arange(self.count, dtype=np.uint64)
         cycle = (
@@ -40,20 +40,30 @@ class Part:
         return -(-self.count // self.quota) if self.quota else 0
 
 
-def parts_of(index: SplitIndex, data: Data) -> tuple[Part, ...]:
-    """Returns a split's parts. A quota is `repeat` times the examples, rounded half up, and not 0 unless that is."""
-    split, parts, first = index.manifests.split, [], 0
-    for name, pin, count in zip(short_names(data, split), data.splits[split].values(), index.counts, strict=True):
-        parts.append(Part(name, first, count, max(int(pin.repeat * count + 0.5), bool(pin.repeat and count))))
-        first += count
-    if not (total := sum(part.quota for part in parts)):
-        raise InputError("data.train: with these values of repeat, an epoch has no examples. Raise one above 0.")
-    if total > max(MAX_EPOCH, first):
-        raise InputError(
-            f"data.train: repeat makes an epoch of {total:,} examples, and the limit is {MAX_EPOCH:,}. "
-            "Lower each repeat by the same factor, and raise train.epochs."
-        )
-    return tuple(parts)
+Stage = tuple[Part, ...]
+
+
+def stages_of(index: SplitIndex, data: Data) -> tuple[Stage, ...]:
+    """Returns each stage's parts. A quota is `repeat` times the slots, rounded half up, and not 0 unless that is."""
+    split, counts = index.manifests.split, index.slot_counts
+    names = dict(zip(data.splits[split], short_names(data, split), strict=True))
+
+    def part(key: str, pin: ManifestPin) -> Part:
+        place = index.manifests.places[key]
+        quota = max(int(pin.repeat * counts[place] + 0.5), bool(pin.repeat and counts[place]))
+        return Part(names[key], sum(counts[:place]), counts[place], quota)
+
+    stages = []
+    for pins in data.stages(split):
+        stages.append(tuple(part(key, pin) for key, pin in pins.items()))
+        if not (total := sum(part.quota for part in stages[-1])):
+            raise InputError("data.train: with these values of repeat, an epoch has no examples. Raise one above 0.")
+        if total > max(MAX_EPOCH, sum(counts)):
+            raise InputError(
+                f"data.train: repeat makes an epoch of {total:,} examples, and the limit is {MAX_EPOCH:,}. "
+                "Lower each repeat by the same factor, and raise train.epochs."
+            )
+    return tuple(stages)
 
 
 def short_names(data: Data, split: str) -> list[str]:

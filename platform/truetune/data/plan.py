@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from truetune.data.index import ExampleIndex
-from truetune.data.mixture import Part
+from truetune.data.index import EMPTY, ExampleIndex
+from truetune.data.mixture import Part, Stage
 from truetune.data.packing import balance, computed_tokens, cost, split_into_packs
-from truetune.data.randomness import key, mix
+from truetune.data.randomness import digest, key, mix
+from truetune.errors import InputError
 from truetune.job.schema import Train
 
 TRAIN_SAMPLE = 64  # how many training examples a job with no validation data is validated on
@@ -21,13 +23,25 @@ Order = Callable[[int], np.ndarray]  # from an epoch's number to its examples' p
 
 
 @dataclass(frozen=True)
+class Batch:
+    """The examples of one optimizer step. It has none if all of its rows have been forgotten."""
+
+    number: int  # from 1
+    epoch: int  # from 1, and on through the stages
+    ends_epoch: bool  # also true for the run's last step, even in mid-epoch
+    positions: np.ndarray  # in the plan's `examples`
+    content: str  # a hash of the epoch and the examples, which with the plan's settings decide the packs
+
+
+@dataclass(frozen=True)
 class PlannedStep:
     """One optimizer step, as packs of indexed examples. It holds no tokens."""
 
-    number: int  # from 1
-    epoch: int  # from 1
-    ends_epoch: bool  # also true for the run's last step, even in mid-epoch
+    number: int
+    epoch: int
+    ends_epoch: bool
     packs: tuple[ExampleIndex, ...]
+    content: str = ""
     source: str = ""  # its manifest's name, in a validation over several
 
     def packs_of(self, rank: int, workers: int) -> list[int]:
@@ -44,130 +58,213 @@ class Plan:
     packs_per_step: int
     total_steps: int
     seed: int | None  # None keeps file order
-    mixture: tuple[Part, ...] = ()  # each manifest's part of an epoch; empty if an epoch takes each example once
+    stages: tuple[Stage, ...] = ()  # each manifest's part of an epoch; empty if an epoch takes each slot once
+    stage_epochs: int = 1  # of each stage but the last, which goes on until `total_steps`
+    slots: np.ndarray | None = None  # as `SplitIndex.slots`
+
+    def parts(self, epoch: int = 1) -> Stage:
+        """Returns the parts of the stage that an epoch is in."""
+        if not self.stages:
+            count = len(self.examples if self.slots is None else self.slots)
+            return (Part("", 0, count, count),)
+        return self.stages[min((epoch - 1) // self.stage_epochs, len(self.stages) - 1)]
+
+    def epoch_size(self, epoch: int = 1) -> int:
+        """Returns the number of slots in an epoch, counting any that a mixture repeats."""
+        return sum(part.quota for part in self.parts(epoch))
+
+    def steps_in(self, epoch: int = 1) -> int:
+        """Returns the number of steps in a whole epoch."""
+        return math.ceil(self.epoch_size(epoch) / self.batch_size)
 
     @property
-    def epoch_size(self) -> int:
-        """The number of examples in an epoch, counting any that a mixture repeats."""
-        return sum(part.quota for part in self.mixture) or len(self.examples)
+    def first_epochs(self) -> list[int]:
+        """The first epoch of each stage."""
+        return [1 + stage * self.stage_epochs for stage in range(len(self.stages) or 1)]
+
+    def steps_before(self, epoch: int) -> int:
+        """Returns the number of steps in all the epochs before this one."""
+        *earlier, last = [first for first in self.first_epochs if first <= epoch]
+        return self.stage_epochs * sum(map(self.steps_in, earlier)) + (epoch - last) * self.steps_in(last)
+
+    def epoch_of(self, step: int) -> int:
+        """Returns the epoch that a step is in."""
+        first = max(each for each in self.first_epochs if self.steps_before(each) < step)
+        return first + (step - 1 - self.steps_before(first)) // self.steps_in(first)
+
+    def ends_epoch(self, step: int) -> bool:
+        return step in (self.total_steps, self.steps_before(self.epoch_of(step) + 1))
 
     @property
-    def steps_per_epoch(self) -> int:
-        return math.ceil(self.epoch_size / self.batch_size)
+    def epochs(self) -> float:
+        """The run's length in epochs, over all its stages."""
+        last = self.epoch_of(self.total_steps)
+        return last - 1 + (self.total_steps - self.steps_before(last)) / self.steps_in(last)
 
     @property
-    def epoch_tokens(self) -> int:
-        """The number of tokens in the first epoch. In a mixture, other epochs may differ."""
-        return int(self.examples.tokens[self.chosen(1)].sum())
+    def epoch_steps(self) -> tuple[int, int]:
+        """The numbers of steps in the first epoch and in the last, each taken whole."""
+        return self.steps_in(1), self.steps_in(self.epoch_of(self.total_steps))
+
+    def epoch_tokens(self, epoch: int = 1) -> int:
+        return int(self.examples.tokens[_filled(self.chosen(epoch))].sum())
 
     @property
     def tokens_per_step(self) -> float:
-        return self.epoch_tokens / self.steps_per_epoch
+        """The mean over a stage's first epoch, in the stage where that is highest."""
+        return max(self.epoch_tokens(epoch) / self.steps_in(epoch) for epoch in self.first_epochs)
+
+    def in_slots(self, slots: np.ndarray) -> np.ndarray:
+        """Returns the position of the example in each of these slots, or EMPTY."""
+        return slots if self.slots is None else self.slots[slots]
 
     def chosen(self, epoch: int) -> np.ndarray:
         """Returns the positions of the examples that an epoch takes, manifest by manifest, before shuffling."""
-        parts = [part.positions(epoch, self.seed) for part in self.mixture]
-        return np.concatenate(parts) if parts else np.arange(len(self.examples))
+        return self.in_slots(np.concatenate([part.positions(epoch, self.seed) for part in self.parts(epoch)]))
 
     def order(self, epoch: int) -> np.ndarray:
-        """Returns the positions of an epoch's examples, in the order in which they are trained on."""
-        order = epoch_order(self.epoch_size, self.seed, epoch)
-        return self.chosen(epoch)[order] if self.mixture else order
+        """Returns the positions of an epoch's examples in the order of training, with EMPTY for each placeholder."""
+        return self.chosen(epoch)[epoch_order(self.epoch_size(epoch), self.seed, epoch)]
 
     def sampled_batches(self) -> list[ExampleIndex]:
         """Returns the examples of a few evenly spaced, full steps of the first epoch."""
-        size = min(self.batch_size, self.epoch_size)
-        full_steps = self.epoch_size // size
-        count = min(full_steps, SAMPLED_STEPS, max(1, SAMPLED_EXAMPLES // size))
         order = self.order(1)
+        size = min(self.batch_size, len(order))
+        full_steps = len(order) // size
+        count = min(full_steps, SAMPLED_STEPS, max(1, SAMPLED_EXAMPLES // size))
         starts = np.arange(count) * full_steps // count * size
-        return [self.examples.take(order[start : start + size]) for start in starts]
+        batches = [self.examples.take(_filled(order[start : start + size])) for start in starts]
+        return list(filter(None, batches)) or [self.examples.take(_filled(order)[:size])]
 
-    def each_once(self) -> "Plan":
-        """Returns a plan with a single pass over the examples that this plan's steps use."""
-        if not self.mixture:
-            return replace(self, total_steps=min(self.total_steps, self.steps_per_epoch))
-        epochs, steps = divmod(self.total_steps, self.steps_per_epoch)
-        is_used = np.zeros(len(self.examples), bool)
-        is_used[self.order(epochs + 1)[: steps * self.batch_size]] = True
-        for epoch in range(min(epochs, max(part.epochs_to_cover for part in self.mixture))):
-            is_used[self.chosen(epoch + 1)] = True
-        return validation_plan(self.examples.take(np.flatnonzero(is_used)), self)
+    def first_visits(self) -> "Plan":
+        """Returns a plan that has each example once: in the step that first trains on it."""
+        last = self.first_epochs[-1]
+        covered = last + max(part.epochs_to_cover for part in self.parts(last))
+        return replace(FirstVisits(**vars(self)), total_steps=min(self.total_steps, self.steps_before(covered)))
 
-    def steps(self, first: int = 1, last: int | None = None, order_of: Order | None = None) -> Iterator[PlannedStep]:
-        """Yields the steps numbered `first` to `last`, inclusive. Skipping the earlier steps costs nothing.
+    def batches(self, first: int = 1, last: int | None = None, order_of: Order | None = None) -> Iterator[Batch]:
+        """Yields the examples of the steps `first` to `last`, inclusive. Skipping the earlier steps costs nothing.
 
         `order_of` replaces the method `order`, for a caller that has already shuffled each epoch.
         """
-        order = None
-        for number in range(first, min(last or self.total_steps, self.total_steps) + 1):
-            epochs_done, position = divmod(number - 1, self.steps_per_epoch)
-            if order is None or position == 0:
-                order = (order_of or self.order)(epochs_done + 1)
-            batch = self.examples.take(order[position * self.batch_size : (position + 1) * self.batch_size])
-            packs = split_into_packs(batch, min(self.packs_per_step, len(batch)))
-            ends_epoch = position + 1 == self.steps_per_epoch or number == self.total_steps
-            yield PlannedStep(number, epochs_done + 1, ends_epoch, packs)
+        last = min(last or self.total_steps, self.total_steps)
+        for epoch in range(self.epoch_of(first), self.epoch_of(last) + 1) if first <= last else ():
+            order = (order_of or self.order)(epoch)
+            before, end = self.steps_before(epoch), self.steps_before(epoch + 1)
+            for number in range(max(first, before + 1), min(last, end) + 1):
+                start = (number - 1 - before) * self.batch_size
+                positions = _filled(order[start : start + self.batch_size])
+                content = digest(epoch, self.examples.content[positions].tobytes())
+                yield Batch(number, epoch, number in (end, self.total_steps), positions, content)
+
+    def steps(self, first: int = 1, last: int | None = None, order_of: Order | None = None) -> Iterator[PlannedStep]:
+        """Yields `batches`, each cut into its packs."""
+        for batch in self.batches(first, last, order_of):
+            examples = self.examples.take(batch.positions)
+            packs = split_into_packs(examples, min(self.packs_per_step, len(examples)))
+            yield PlannedStep(batch.number, batch.epoch, batch.ends_epoch, packs, batch.content)
+
+
+@dataclass(frozen=True)
+class FirstVisits(Plan):
+    """A training plan with every slot emptied whose example has come before. So no later step changes an earlier."""
+
+    def order(self, epoch: int) -> np.ndarray:
+        order = super().order(epoch)
+        is_first = np.zeros(len(order), bool)
+        is_first[np.unique(order, return_index=True)[1]] = True
+        return np.where(is_first & (self._first_epoch_of[order] == epoch), order, EMPTY)
+
+    @cached_property
+    def _first_epoch_of(self) -> np.ndarray:
+        """The first epoch that takes each example. One more entry at the end stands for EMPTY."""
+        epochs = np.zeros(len(self.examples) + 1, int)
+        for epoch in range(self.epoch_of(self.total_steps), 0, -1):
+            epochs[self.chosen(epoch)] = epoch
+        return epochs
 
 
 @dataclass(frozen=True)
 class PlanBySource(Plan):
     """A validation plan for several manifests: one pass in file order, in which no step mixes two manifests."""
 
-    @property
-    def steps_per_epoch(self) -> int:
+    def steps_in(self, epoch: int = 1) -> int:
         return self.total_steps
 
     def steps(self, first: int = 1, last: int | None = None, order_of: Order | None = None) -> Iterator[PlannedStep]:
         done = 0
-        for part in self.mixture:
+        for part in self.parts():
             own = validation_plan(self.examples.take(np.arange(part.first, part.first + part.count)), self)
             own_last = (last or self.total_steps) - done
             if own_last > 0:
                 for step in own.steps(max(1, first - done), own_last):
                     number = done + step.number
-                    is_last = number == self.total_steps
-                    yield PlannedStep(number, epoch=1, ends_epoch=is_last, packs=step.packs, source=part.name)
+                    yield replace(step, number=number, ends_epoch=number == self.total_steps, source=part.name)
             done += own.total_steps
 
 
 def training_plan(
-    examples: ExampleIndex, train: Train, pack_tokens: int | None = None, parts: tuple[Part, ...] = ()
+    examples: ExampleIndex,
+    train: Train,
+    pack_tokens: int | None = None,
+    stages: tuple[Stage, ...] = (),
+    slots: np.ndarray | None = None,
 ) -> Plan:
-    """Returns the plan of the training steps. `parts` says how many examples each manifest gives to an epoch.
+    """Returns the plan of the training steps. `stages` says how many slots each manifest gives to an epoch.
 
     On GPUs, `pack_tokens` is the size that a pack should stay within. It is used only if the job leaves out
-    train.packs_per_step.
+    train.packs_per_step. That default follows from the first stage alone, so a later stage changes no earlier step.
     """
-    mixture = parts if any(part.quota != part.count for part in parts) else ()
+    if len(stages) == 1 and all(part.quota == part.count for part in stages[0]):
+        stages = ()
     seed = train.seed if train.shuffle else None
-    plan = Plan(examples, train.batch_size, packs_per_step=1, total_steps=1, seed=seed, mixture=mixture)
-    batch_size = min(train.batch_size, plan.epoch_size)
+    plan = Plan(examples, train.batch_size, 1, 1, seed, stages, train.epochs, slots)
+    plan = replace(plan, total_steps=train.max_steps or plan.steps_before(len(plan.first_epochs) * train.epochs + 1))
+    _refuse_forgotten_epochs(plan)
     packs = train.packs_per_step or _default_packs(plan, pack_tokens)
-    steps = train.max_steps or train.epochs * plan.steps_per_epoch
-    return replace(plan, packs_per_step=min(packs, batch_size), total_steps=steps)
+    return replace(plan, packs_per_step=min(packs, train.batch_size, plan.epoch_size()))
 
 
-def validation_plan(examples: ExampleIndex | None, training: Plan, parts: tuple[Part, ...] = ()) -> Plan:
+def _refuse_forgotten_epochs(plan: Plan) -> None:
+    """Raises if the first epoch of a stage, or the run's last epoch, has nothing but placeholders."""
+    last = plan.epoch_of(plan.total_steps)
+    for epoch in (*(first for first in plan.first_epochs if first < last), last) if plan.slots is not None else ():
+        taken = plan.order(epoch)[: (plan.total_steps - plan.steps_before(epoch)) * plan.batch_size]
+        if not len(_filled(taken)):
+            raise InputError(
+                f"data.train: every row of epoch {epoch} has been forgotten. Leave out that part of the run."
+            )
+
+
+def validation_plan(examples: ExampleIndex | None, training: Plan, parts: Stage = ()) -> Plan:
     """Returns the plan of one pass over `examples` in file order, with the batch size and packs of `training`.
 
-    If `examples` is None, as for a job with no validation data, the pass is over evenly spaced training examples.
+    If `examples` is None, as for a job with no validation data, the pass is over a sample of the first stage.
     """
     if examples is None:
-        used = [np.arange(part.first, part.first + part.count) for part in training.mixture if part.quota]
-        examples = evenly_spaced(
-            training.examples.take(np.concatenate(used)) if used else training.examples, TRAIN_SAMPLE
-        )
+        used = [np.arange(part.first, part.first + part.count) for part in training.parts() if part.quota]
+        positions = training.in_slots(np.concatenate(used))
+        sample = _filled(positions[_spaced(len(positions), TRAIN_SAMPLE)])
+        examples = training.examples.take(sample if len(sample) else _filled(positions)[:TRAIN_SAMPLE])
     size, packs = training.batch_size, training.packs_per_step
     if len(parts) > 1:
-        return PlanBySource(examples, size, packs, sum(math.ceil(part.count / size) for part in parts), None, parts)
+        return PlanBySource(examples, size, packs, sum(math.ceil(part.count / size) for part in parts), None, (parts,))
     return Plan(examples, size, packs, math.ceil(len(examples) / size), None)
+
+
+def _filled(positions: np.ndarray) -> np.ndarray:
+    return positions[positions != EMPTY]
+
+
+def _spaced(count: int, most: int) -> np.ndarray:
+    """Returns up to `most` of the numbers below `count`, at equal intervals."""
+    taken = min(most, count)
+    return np.arange(taken) * count // max(taken, 1)
 
 
 def evenly_spaced(examples: ExampleIndex, most: int) -> ExampleIndex:
     """Returns up to `most` of the examples, taken at equal intervals."""
-    count = min(most, len(examples))
-    return examples.take(np.arange(count) * len(examples) // max(count, 1))
+    return examples.take(_spaced(len(examples), most))
 
 
 def epoch_order(count: int, seed: int | None, epoch: int) -> np.ndarray:
@@ -190,8 +287,8 @@ def _default_packs(plan: Plan, pack_tokens: int | None) -> int:
     The number doubles while the packs are large. Each pack computes a shared prefix for itself, so the doubling also
     stops before that would add more than MOST_RECOMPUTED to the step's work.
     """
-    batch_size = min(plan.batch_size, plan.epoch_size)
-    step_tokens = plan.epoch_tokens * batch_size // plan.epoch_size
+    batch_size = min(plan.batch_size, plan.epoch_size())
+    step_tokens = plan.epoch_tokens() * batch_size // len(_filled(plan.chosen(1)))
     batches = plan.sampled_batches() if plan.examples.marks.size else []  # with no marks, nothing is shared
 
     def computed_in(packs: int) -> float:

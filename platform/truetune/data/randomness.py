@@ -10,6 +10,11 @@ def key(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256("/".join(map(str, parts)).encode()).digest()[:8], "big")
 
 
+def digest(*parts: object) -> str:
+    """Returns 32 hex digits that depend on the parts alone. Each part's `repr` must say all of it."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
 def mix(positions: np.ndarray, start: int) -> np.ndarray:
     """Returns SplitMix64 at each position. It is one-to-one, so no two positions tie."""
     x = positions * np.uint64(0x9E3779B97F4A7C15) + np.uint64(start)

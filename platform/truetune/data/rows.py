@@ -1,4 +1,7 @@
-"""Parses and validates one row of a manifest: a pair, a conversation, plain text, a preference or a prompt."""
+"""Parses and validates one row of a manifest: a pair, a conversation, plain text, a preference or a prompt.
+
+A manifest may also hold placeholders, which `truetune forget` leaves in the place of rows.
+"""
 
 import hashlib
 from dataclasses import dataclass, field, replace
@@ -15,6 +18,8 @@ FIELDS = {PAIR: ("prompt", "target"), CHAT: ("messages", "tools"), TEXT: ("text"
 FIELDS |= {PREFERENCE: ("prompt", "chosen", "rejected", "tools"), PROMPT: ("prompt", "tools")}
 NEEDS = {PAIR: '"id", "prompt" and "target"', CHAT: '"id" and "messages"', TEXT: '"id" and "text"'}
 NEEDS |= {PREFERENCE: '"id", "prompt", "chosen" and "rejected"', PROMPT: '"id" and "prompt"'}
+FORGOTTEN = "truetune-forgotten-v1"
+PLACEHOLDER = {"schema_version": FORGOTTEN}  # the whole of such a row
 _TELLING = {"chosen": PREFERENCE, "messages": CHAT, "text": TEXT}
 HELD_OUT = ("eval", "evaluation", "final_eval", "test")
 DERIVED_SPLITS = {"train": ("train",), "val": ("dev", "val", "validation")}
@@ -44,6 +49,11 @@ class Row:
         return self.fields.get("schema_version") == PROMPT
 
     @property
+    def is_forgotten(self) -> bool:
+        """Whether it is a placeholder, which has no id and no content."""
+        return self.fields == PLACEHOLDER
+
+    @property
     def is_text(self) -> bool:
         return self.prompt is None and not self.conversation
 
@@ -58,6 +68,10 @@ def parse_row(line: bytes, split: Split | None) -> Row:
     if b"\\ud" in line or b"\\uD" in line:
         canonical(row)  # refuses a lone surrogate
     version = _string(row, "schema_version")
+    if version == FORGOTTEN:
+        if row != PLACEHOLDER:
+            raise RowError("a forgotten row's placeholder has only its schema_version. Delete its other fields.")
+        return Row("", None, "", row)
     if version not in FIELDS:
         raise RowError(f"schema_version is {quote(version)}. This release reads only {', '.join(FIELDS)}.")
     known = ("schema_version", "id", *FIELDS[version], "metadata")

@@ -15,7 +15,8 @@ KEPT_BYTES = 2**26  # a worker keeps a split's steps in memory if they are no la
 _EXAMPLE = pa.struct([*EXAMPLE_SCHEMA, ("teacher_top_k", pa.large_binary())])
 _PACK = pa.struct([("index", pa.int32()), ("examples", pa.list_(_EXAMPLE))])
 _COUNTS = [(name, pa.int64()) for name in ("number", "epoch", "examples", "tokens", "supervised", "in_alternatives")]
-SHARE_SCHEMA = pa.schema([*_COUNTS, ("ends_epoch", pa.bool_()), ("source", pa.string()), ("packs", pa.list_(_PACK))])
+_TEXTS = [(name, pa.string()) for name in ("source", "content")]
+SHARE_SCHEMA = pa.schema([*_COUNTS, *_TEXTS, ("ends_epoch", pa.bool_()), ("packs", pa.list_(_PACK))])
 
 
 class TokenTables:
@@ -74,6 +75,7 @@ def gather_share(
             "epoch": step.epoch,
             "ends_epoch": step.ends_epoch,
             "source": step.source,
+            "content": step.content,
             "examples": sum(map(len, step.packs)),
             "tokens": sum(int(pack.tokens.sum()) for pack in step.packs),
             "supervised": sum(int(pack.supervised.sum()) for pack in step.packs),

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -31,6 +31,15 @@ Environment = dict[str, Any]
 
 
 @dataclass(frozen=True)
+class FilledPart:
+    """What a run needs to know of a part of the cache that is whole."""
+
+    environment: Environment  # that it was computed in
+    is_new: bool
+    hashes: str  # 32 hex digits for each example's entry
+
+
+@dataclass(frozen=True)
 class TeacherCache:
     """One split's cache. A part is a file with some examples' entries, then JSON, then the SHA-256 of both."""
 
@@ -38,6 +47,7 @@ class TeacherCache:
     key: dict[str, Any]  # all that the entries depend on
     format: TopKFormat
     examples: ExampleIndex
+    stage_starts: tuple[int, ...] = ()  # the first example that each stage after the first brings
 
     @cached_property
     def folder(self) -> Location:
@@ -51,11 +61,14 @@ class TeacherCache:
 
     @cached_property
     def _firsts(self) -> np.ndarray:
-        """The index of each part's first example, and the end."""
-        lengths = self.examples.lengths
-        tokens = max(int(lengths.sum()) // PARTS, LEAST_PART_TOKENS)
-        parts = (np.cumsum(lengths) - lengths) // min(tokens, MOST_PART_BYTES // self.format.record.itemsize)
-        return np.append(np.unique(parts, return_index=True)[1], len(lengths))
+        """The index of each part's first example, and the end. A later stage changes no part of an earlier one."""
+        firsts = []
+        for start, end in pairwise([0, *self.stage_starts, len(self.examples)]):
+            lengths = self.examples.lengths[start:end]
+            tokens = max(int(lengths.sum()) // PARTS, LEAST_PART_TOKENS)
+            parts = (np.cumsum(lengths) - lengths) // min(tokens, MOST_PART_BYTES // self.format.record.itemsize)
+            firsts.append(start + np.unique(parts, return_index=True)[1])
+        return np.append(np.concatenate(firsts), len(self.examples))
 
     @property
     def size(self) -> int:
@@ -70,30 +83,37 @@ class TeacherCache:
 
     def fill(
         self, part: int, tables: TokenTables, compute: Callable[[list[Example]], tuple[Iterable[bytes], Environment]]
-    ) -> tuple[Environment, bool]:
-        """Makes a part, unless it is there and whole. Returns the environment that it was made in, and whether now."""
+    ) -> FilledPart:
+        """Makes a part, unless it is there and whole."""
         first, last = self._firsts[part : part + 2]
         examples = list(tables.examples(self.examples.rows[first:last].tolist()))
-        if environment := self._check(part, examples, self._offsets[first : last + 1] - self._offsets[first]):
-            return environment, False
-        entries, environment = compute(examples)
+        if stored := self._check(part, examples, self._offsets[first : last + 1] - self._offsets[first]):
+            return stored
+        computed, environment = compute(examples)
+        entries = list(computed)
         about = {"format_version": FORMAT_VERSION, "key": self.key, "part": part, "conditions": environment}
         content = b"".join(entries) + json.dumps(about, sort_keys=True).encode()
         self.path(part).write_atomically(content + hashlib.sha256(content).digest(), shared=True)
-        return environment, True
+        return FilledPart(environment, True, _hashes(entries))
 
-    def _check(self, part: int, examples: list[Example], offsets: np.ndarray) -> Environment | None:
-        """Returns a part's environment; or None if it is missing, damaged, or was made from other tokens."""
+    def _check(self, part: int, examples: list[Example], offsets: np.ndarray) -> FilledPart | None:
+        """Returns a stored part; or None if it is missing, damaged, or was made from other tokens."""
         try:
             whole = memoryview(self.path(part).read_bytes())
             content = whole[:-DIGEST_BYTES]
             about = json.loads(bytes(content[offsets[-1] :]))
         except (FileNotFoundError, ValueError):
             return None
-        entries = (content[start:end] for start, end in pairwise(offsets))
+        entries = [content[start:end] for start, end in pairwise(offsets)]
         if hashlib.sha256(content).digest() != whole[-DIGEST_BYTES:] or not all(map(belongs_to, examples, entries)):
             return None
-        return about["conditions"] if (about["key"], about["part"]) == (self.key, part) else None
+        is_ours = (about["key"], about["part"]) == (self.key, part)
+        return FilledPart(about["conditions"], False, _hashes(entries)) if is_ours else None
+
+    def with_entries(self, examples: ExampleIndex, parts: Iterable[FilledPart]) -> ExampleIndex:
+        """Returns some of its examples, with their entries in their `content`. `parts` are all of its own, in order."""
+        hashes = np.frombuffer(bytes.fromhex("".join(part.hashes for part in parts)), "<u8").reshape(-1, 2)
+        return replace(examples, content=examples.content ^ hashes[np.searchsorted(self.examples.rows, examples.rows)])
 
     def read(self, rows: list[int]) -> list[bytes]:
         """Returns each row's entry, unchecked."""
@@ -112,6 +132,10 @@ class TeacherCache:
             return b""
 
 
+def _hashes(entries: Iterable[bytes | memoryview]) -> str:
+    return "".join(hashlib.sha256(entry).hexdigest()[:32] for entry in entries)
+
+
 def teacher_cache(
     distill: Distill,
     precision: str,
@@ -120,6 +144,7 @@ def teacher_cache(
     index: SplitIndex,
     ends: tuple[int, ...],
     has_4_bit_experts: bool = False,
+    stage_starts: tuple[int, ...] = (),
 ) -> TeacherCache:
     """Names the cache of the teacher with this `pin`. Runs with another student, `alpha` or order share it."""
     assert distill.top_k and distill.cache
@@ -138,10 +163,12 @@ def teacher_cache(
         key["quantize"] = distill.teacher.quantize
     if has_4_bit_experts:
         key["quantize_experts"] = True
+    if stage_starts:
+        key["stage_starts"] = list(stage_starts)
     if ends:
         key["ends"] = list(ends)
     if tokenizer.whole_pairs:
         key["pair_tokens"] = "whole"
     if CHAT in index.kinds:
         key["rules"] = CHAT_MASKS
-    return TeacherCache(locate(distill.cache).absolute(), key, format, index.examples)
+    return TeacherCache(locate(distill.cache).absolute(), key, format, index.examples, stage_starts)

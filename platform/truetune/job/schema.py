@@ -162,6 +162,8 @@ class ManifestPin(Section):
     """Its pin, which `truetune pin` writes."""
     repeat: float = Field(default=1, ge=0, le=1000)
     """For `train`. 3: each example three times in an epoch. 0.25: a quarter of them, another in each epoch."""
+    stage: Count = 1
+    """For `train`. Stages run in order, each for `train.epochs`. A file may be in several."""
 
     @model_validator(mode="before")
     @classmethod
@@ -207,13 +209,23 @@ class Data(Section):
     @field_validator("val")
     @classmethod
     def _read_once(cls, value: Any) -> Any:
-        if any(pin.repeat != 1 for pin in (value if isinstance(value, list) else [value]) if pin):
-            raise ValueError("a validation reads each row once, so it must have no repeat")
+        if any(pin.repeat != 1 or pin.stage != 1 for pin in (value if isinstance(value, list) else [value]) if pin):
+            raise ValueError("a validation reads each row once, so it must have no repeat and no stage")
         return value
 
     def identity(self, prefix: str = "") -> dict[str, Any]:
-        repeats = {f"{key}.repeat": pin.repeat for key, pin in self.splits["train"].items() if pin.repeat != 1}
-        return super().identity(prefix) | repeats
+        pins = self.splits["train"]
+        settings: dict[str, Any] = {f"{key}.repeat": pin.repeat for key, pin in pins.items() if pin.repeat != 1}
+        for key, pin in pins.items():
+            if pin.stage != 1:  # the split's own hash counts each file once, so it doesn't say which is in which stage
+                settings |= {f"{key}.stage": pin.stage, f"{key}.sha256": pin.sha256}
+        return super().identity(prefix) | settings
+
+    def stages(self, split: Split) -> list[dict[str, ManifestPin]]:
+        """Returns each stage's manifests by their keys, from the first stage on."""
+        pins = self.splits[split]
+        numbers = sorted({pin.stage for pin in pins.values()})
+        return [{key: pin for key, pin in pins.items() if pin.stage == number} for number in numbers]
 
     @property
     def splits(self) -> dict[Split, dict[str, ManifestPin]]:
@@ -532,9 +544,9 @@ class SamplerSection(Section):
 
 class Train(Section):
     epochs: Count = 1
-    """Passes over the data. Where one is under 100 steps, the default is as many as make 100, up to 3."""
+    """Passes over each stage. Where the first is under 100 steps, the default is as many as make 100, up to 3."""
     max_steps: Count | None = None
-    """When set, the run's length, over as many epochs as it takes."""
+    """When set, the run's length, over as many epochs of the last stage as it takes."""
     batch_size: Count = 8
     """Examples in an optimizer step, over all workers. An epoch's last step may be short."""
     packs_per_step: Count | None = None
@@ -554,12 +566,14 @@ class Train(Section):
     """Applies to the trained weights that get a gradient in the step."""
     weight_decay_on: Literal["matrices", "all"] = "matrices"
     """`matrices` spares norms and biases, as transformers' Trainer does."""
-    lr_scheduler: Literal["cosine", "linear", "constant"] = "cosine"
-    """How the rate falls after the warm-up."""
+    lr_scheduler: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    """How the rate falls after the warm-up. `wsd` holds it until `decay_steps` are left, so the run can be extended."""
+    decay_steps: Count | None = None
+    """Of `wsd`: the last steps, over which the rate falls in a line. Left out: a fifth of the last epoch."""
     warmup_steps: int = Field(default=100, ge=0)
-    """Cut to a fifth of the run."""
+    """Cut to a fifth of the run, or under `wsd` to a fifth of the first epoch."""
     warmup_ratio: float | None = Field(default=None, ge=0, le=1)
-    """In place of `warmup_steps`: the warm-up's share of the run, rounded up to whole steps."""
+    """In place of `warmup_steps`: the warm-up's share of the run, or under `wsd` of the first epoch, rounded up."""
     lr_min_factor: float = Field(default=0.1, ge=0, le=1)
     """The rate falls towards this share of `learning_rate`."""
     max_grad_norm: float = Field(default=1.0, ge=0)
@@ -593,6 +607,8 @@ class Train(Section):
     """Steps between checkpoints."""
     checkpoint_minutes: MayChange[float] = Field(default=10, gt=0)
     """The longest time between checkpoints."""
+    checkpoint_budget_gib: MayChange[float] = Field(default=2, ge=0)
+    """The disk for a LoRA run's evenly spaced checkpoints, which `--from` and `forget` start from. 0 keeps none."""
 
     @field_validator("precision", mode="before")
     @classmethod

@@ -3,6 +3,7 @@
 import functools
 import math
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -97,7 +98,7 @@ class PlanDataset:
     # Each epoch's shuffled order; empty if epochs are so small that each task shuffles them itself.
     orders: "dict[int, ray.ObjectRef[np.ndarray]]"
     total_steps: int
-    steps_per_epoch: int
+    epoch_ends: list[int]  # the last step of each epoch in `orders`
     steps_per_task: int
 
     @staticmethod
@@ -106,8 +107,9 @@ class PlanDataset:
         examples = EXAMPLES_PER_TASK
         if cache and cache.parts:  # reading `parts` works out the cache's layout once, before it is copied
             examples = min(CACHED_PER_TASK, CACHED_BYTES_PER_TASK * len(cache.examples) // cache.size)
-        epochs = math.ceil(plan.total_steps / plan.steps_per_epoch) if plan.epoch_size > 4 * examples else 0
-        index_type = np.min_scalar_type(len(plan.examples))
+        is_large = max(map(plan.epoch_size, plan.first_epochs)) > 4 * examples
+        epochs = plan.epoch_of(plan.total_steps) if is_large else 0
+        index_type = np.min_scalar_type(-1 - len(plan.examples))  # signed, for EMPTY
         orders = {epoch: ray.put(plan.order(epoch).astype(index_type)) for epoch in range(1, epochs + 1)}
         return PlanDataset(
             plan=ray.put(plan),
@@ -115,7 +117,7 @@ class PlanDataset:
             cache=ray.put(cache),
             orders=orders,
             total_steps=plan.total_steps,
-            steps_per_epoch=plan.steps_per_epoch,
+            epoch_ends=[plan.steps_before(epoch + 1) for epoch in orders],
             steps_per_task=max(1, examples // plan.batch_size),
         )
 
@@ -134,7 +136,7 @@ class PlanDataset:
     def task(self, first: int, rank: int, workers: int) -> Callable[[], Iterator[pa.Table]]:
         """Returns a function that gathers worker `rank`'s share of `steps_per_task` steps, from step `first` on."""
         last = min(first + self.steps_per_task - 1, self.total_steps)
-        epochs = range(math.ceil(first / self.steps_per_epoch), math.ceil(last / self.steps_per_epoch) + 1)
+        epochs = range(bisect_left(self.epoch_ends, first) + 1, bisect_left(self.epoch_ends, last) + 2)
         orders = {epoch: self.orders[epoch] for epoch in epochs} if self.orders else {}
         stored: list[Any] = [self.plan, self.tables, self.cache]
 

@@ -1,5 +1,6 @@
 """Tokenises and checks a job's data on Ray, and turns the result into all that the workers need."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -11,6 +12,7 @@ from truetune.launch.coordinator import Coordinator, on_this_node
 from truetune.launch.datasets import PlanDataset, TokenisedSplit, tokenise_manifests
 from truetune.launch.teacher_cache import fill_caches
 from truetune.launch.worker.config import WorkerConfig
+from truetune.preflight.checked_data import CheckedData
 from truetune.preflight.inputs import Inputs
 from truetune.preflight.planning import PlannedRun, plan_run
 from truetune.session.config import SessionConfig
@@ -44,19 +46,23 @@ def check_on_ray(inputs: Inputs, display: Display, runs: int = 1) -> tuple[Plann
     return planned, tokens
 
 
-def prepare(inputs: Inputs, display: Display, on_record: Callable[[], None], runs: int = 1) -> Prepared:
-    """Tokenises the data, records the run and fills the teacher cache.
+def prepare(
+    inputs: Inputs, display: Display, on_record: Callable[[], None], runs: int = 1, share: float = 1
+) -> Prepared:
+    """Tokenises the data, records the run, fills the teacher cache and finds the steps that can be reused.
 
-    It calls `on_record` once run.json is written. `runs` is the number of sweep trials that share the cluster.
+    It calls `on_record` once run.json is written. `runs` is the number of sweep trials that share the cluster, and
+    `share` is how much of its steps this one takes before it pauses.
     """
     if on_existing_cluster():
         visibility.check_nodes(inputs)
     planned, tokens = check_on_ray(inputs, display, runs)
     caches = planned.data.caches
-    plan_datasets: dict[str, PlanDataset] = {
-        name: PlanDataset.of(plan, tokens[split].tables(), caches.get(split))
-        for name, (plan, split) in planned.data.plans.items()
-    }
+
+    def datasets_of(data: CheckedData) -> dict[str, PlanDataset]:
+        plans = data.plans.items()
+        return {name: PlanDataset.of(plan, tokens[split].tables(), caches.get(split)) for name, (plan, split) in plans}
+
     coordinator = on_this_node(Coordinator)
     begin_run(planned, display, on_record)
     session = SessionConfig.of(planned)
@@ -65,6 +71,8 @@ def prepare(inputs: Inputs, display: Display, on_record: Callable[[], None], run
         cluster = session.cluster
         workers = max(cluster.most_workers, min(cluster.most_workers * runs, capacity.useful_workers(cluster)))
         wider = replace(session, cluster=cluster.model_copy(update={"workers": workers}))
-        environments = fill_caches(WorkerConfig(wider, coordinator), caches, plan_datasets, display)
-        session = replace(session, cache_environments=environments)
-    return Prepared(planned, WorkerConfig(session, coordinator), plan_datasets)
+        filled = fill_caches(WorkerConfig(wider, coordinator), caches, datasets_of(planned.data), display)
+        planned = planned.with_filled_caches(filled)
+    pause_at = math.ceil(planned.data.training.total_steps * share) if share < 1 else None
+    config = WorkerConfig(session.with_keys(planned, pause_at), coordinator, pause_at=pause_at)
+    return Prepared(planned, config, datasets_of(planned.data))

@@ -30,7 +30,8 @@ def replay(folder: RunFolder, after_step: int, workers: int | None, display: Dis
     if after_step and after_step not in checkpoints.steps():
         choices = ", ".join(map(str, [0, *checkpoints.steps()]))
         raise InputError(f"--from: {folder.path} has no checkpoint of step {after_step}. Choose from {choices}.")
-    job = recorded_job(record).with_values("cluster", workers=workers).model_copy(update={"output": str(scratch.path)})
+    job = recorded_job(record, folder).with_values("cluster", workers=workers)
+    job = job.model_copy(update={"output": str(scratch.path)})
     subject = f"from step {after_step}" if after_step else "from the start"
     with folder.lock(), translate_errors(folder):
         scratch.path.remove_tree()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 from truetune.job.schema import Job
@@ -13,13 +12,19 @@ from truetune.runs.failure import failure_recorded, translate_errors
 from truetune.runs.results.summary import read_summary
 from truetune.session.display import Display
 from truetune.session.driver import export, finish_run, reopen, with_store
+from truetune.storage.location import AnyPath
 from truetune.tracking.sync import tracked
 
 
-def run_job(job: Job, job_path: Path, display: Display, memo: Memo | None = None) -> dict[str, Any]:
-    """Runs a job to its end, resuming any earlier run in its output folder, and returns its summary."""
+def run_job(
+    job: Job, job_path: AnyPath, display: Display, memo: Memo | None = None, from_run: str | None = None
+) -> dict[str, Any]:
+    """Runs a job to its end, resuming any earlier run in its output folder, and returns its summary.
+
+    `from_run` names another run, whose steps are reused as far as they are the job's too.
+    """
     job, uri = with_store(job)
-    inputs = check_inputs(job, job_path, memo)
+    inputs = check_inputs(job, job_path, memo).reusing_named(from_run)
     folder = inputs.folder
     with folder.lock(), translate_errors(folder), ExitStack() as until_the_end:
 

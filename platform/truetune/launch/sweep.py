@@ -87,7 +87,7 @@ def _train_in_rounds(sweep: Sweep, ranking: Ranking, last_winner: int | None, ha
             """Trains every seed of the settings to a share of its steps, and returns the settings' standings."""
             numbers = ranking.in_grid(settings)
             standings.update({number: sweeps.standing(trials[number], share) for number in numbers})
-            if waiting := [number for number in numbers if standings[number].state == WAITING]:
+            for waiting in sweep.waves([number for number in numbers if standings[number].state == WAITING]):
                 at_once = min(start_ray(), len(waiting))
                 from truetune.launch.trials import Round  # it imports Ray
 

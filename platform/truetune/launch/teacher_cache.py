@@ -8,7 +8,7 @@ import ray
 import ray.data
 
 from truetune.data.examples import Example
-from truetune.data.teacher_cache import TeacherCache
+from truetune.data.teacher_cache import FilledPart, TeacherCache
 from truetune.errors import InputError, TruetuneError, first_line
 from truetune.job.schema import Split
 from truetune.launch import WORKER_ENVIRONMENT
@@ -29,27 +29,27 @@ def fill_caches(
     caches: Mapping[Split, TeacherCache],
     plan_datasets: Mapping[str, PlanDataset],
     display: Display,
-) -> list[Environment]:
-    """Computes the cache parts that are missing. Returns each distinct environment that any part was computed in."""
+) -> dict[tuple[Split, int], FilledPart]:
+    """Computes the cache parts that are missing. Returns every part, by its split and its number."""
     for cache in caches.values():
         usage.use(cache.folder)
     parts = [(split, part) for split, cache in caches.items() for part in cache.parts]
     display.say(f"Teacher cache: {len(parts)} parts in {caches['train'].root}.")
-    environments = set()
+    filled = {}
     made = 0
     for done, outcome in enumerate(_outcomes(config, plan_datasets, parts), 1):
         if "error" in outcome:
             kind = InputError if outcome["is_input"] else TruetuneError
             raise kind(outcome["error"])
-        environments.add(json.dumps(outcome["environment"], sort_keys=True))
-        made += outcome["made"]
+        part = filled[outcome["split"], outcome["number"]] = FilledPart(**outcome["part"])
+        made += part.is_new
         for message in outcome["warnings"]:
             display.warn(message)
         passes_a_tenth = done * 10 // len(parts) > (done - 1) * 10 // len(parts)
-        if outcome["made"] and done < len(parts) and passes_a_tenth:
+        if part.is_new and done < len(parts) and passes_a_tenth:
             display.say(f"Teacher cache: {done}/{len(parts)}")
     display.say(f"Teacher cache: {made} parts made, {len(parts) - made} reused.")
-    return [json.loads(each) for each in sorted(environments)]
+    return filled
 
 
 def _outcomes(
@@ -87,7 +87,7 @@ def _work(
         for split, part in shares[share]:
             try:
                 with translate_errors(config.session.folder):
-                    outcome = task.fill(plan_datasets[split], part)
+                    outcome = task.fill(plan_datasets[split], part) | {"split": split, "number": part}
             except TruetuneError as error:  # returned rather than raised, so that Ray doesn't wrap it in a traceback
                 outcome = {"error": str(error), "is_input": isinstance(error, InputError)}
             yield {"outcome": [json.dumps(outcome)]}
@@ -106,8 +106,7 @@ class _Task:
     def fill(self, plan_dataset: PlanDataset, part: int) -> dict[str, Any]:
         """Checks one part of the cache, computes it if need be, and returns the outcome for the driver."""
         cache, tables = ray.get([plan_dataset.cache, plan_dataset.tables])
-        environment, made = cache.fill(part, tables, self._compute)
-        return {"environment": environment, "made": made, "warnings": self._warnings}
+        return {"part": vars(cache.fill(part, tables, self._compute)), "warnings": self._warnings}
 
     def _compute(self, examples: list[Example]) -> tuple[Iterator[bytes], Environment]:
         if self._attempt > self._restarts + 1:

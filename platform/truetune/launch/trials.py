@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 from contextlib import ExitStack, redirect_stdout, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -128,9 +128,7 @@ class Round(tune.Callback):
             return
         if self._stopping.is_set():
             running.prepared.config.coordinator.stop.remote()
-        steps = running.prepared.planned.data.training.total_steps
-        config = replace(running.prepared.config, pause_at=math.ceil(steps * self._share) if self._share < 1 else None)
-        ray.get(self._mailbox.swap.remote(number, (config, running.prepared.plan_datasets)))
+        ray.get(self._mailbox.swap.remote(number, (running.prepared.config, running.prepared.plan_datasets)))
 
     def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **_: Any) -> None:
         self._end(trial.config["number"], None)
@@ -143,7 +141,7 @@ class Round(tune.Callback):
     def _start(self, number: int) -> _Running:
         """Locks a trial's folder, prepares its run and starts to track it. `_end` undoes the locking and tracking."""
         sweep = self._sweep
-        inputs = sweep.inputs(number)
+        inputs = sweep.inputs(number).reusing(sweep.relatives(number))
         display = self._display(number)
         folder = inputs.folder
         trial = sweep.trials[number]
@@ -156,7 +154,7 @@ class Round(tune.Callback):
                 stack.enter_context(failure_recorded(folder))
                 stack.enter_context(translate_errors(folder))
 
-            prepared = prepare(inputs, display, track, self._at_once)
+            prepared = prepare(inputs, display, track, self._at_once, self._share)
             stack.enter_context(display.following(folder))
             return _Running(prepared, stack.pop_all())
 

@@ -34,14 +34,19 @@ def open_unpinned(path: str) -> Manifest:
 
 
 def rows_of(chunks: Sequence[Chunk]) -> Iterator[tuple[str, Row]]:
-    """Yields the place, such as `test.jsonl line 3`, and the row of each line. Held-out rows aren't refused."""
+    """Yields the place, such as `test.jsonl line 3`, and the row of each line.
+
+    Held-out rows aren't refused, and the placeholders of forgotten rows are passed over.
+    """
     for chunk in chunks:
         for number, line in enumerate(chunk.lines(), chunk.first_line):
             place = f"{chunk.path} line {number}"
             try:
-                yield place, parse_row(line, None)
+                row = parse_row(line, None)
             except RowError as error:
                 raise error.at(place) from None
+            if not row.is_forgotten:
+                yield place, row
 
 
 def saved_prompting(name: str, files: ModelFiles) -> Prompting | None:

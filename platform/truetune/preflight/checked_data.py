@@ -1,11 +1,12 @@
 """What is known of a job's data once every row has passed its checks."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from truetune.data.index import SplitIndex
 from truetune.data.plan import Plan
-from truetune.data.teacher_cache import TeacherCache
+from truetune.data.teacher_cache import Environment, FilledPart, TeacherCache
 from truetune.evaluation.task import Task
 from truetune.job.schema import Split, Train
 from truetune.preflight.tasks import RunTasks
@@ -34,13 +35,30 @@ class CheckedData:
     needs_start_logprobs: bool
     policy_task: Task | None  # if the model writes the answers that it trains on
     whole_logit_copies: float  # how many fp32 copies of a whole example's logits the loss holds
+    cache_environments: list[Environment] = field(default_factory=list)  # those that `caches` were computed in
+
+    def with_filled_caches(self, filled: Mapping[tuple[Split, int], FilledPart]) -> "CheckedData":
+        """Returns the data with the teacher's entries in each example's `content`. `filled` has the caches' parts."""
+
+        def taught(plan: Plan, split: Split) -> Plan:
+            cache = self.caches[split]
+            parts = [filled[split, number] for number in cache.parts]
+            return replace(plan, examples=cache.with_entries(plan.examples, parts))
+
+        environments = {repr(part.environment): part.environment for part in filled.values()}
+        return replace(
+            self,
+            training=taught(*self.plans["train"]),
+            validation=taught(*self.plans["val"]),
+            cache_environments=list(environments.values()),
+        )
 
     @property
     def plans(self) -> dict[PlanName, tuple[Plan, Split]]:
         """Every pass that the run makes over its data, each with the split that it reads."""
         plans: dict[PlanName, tuple[Plan, Split]] = {"train": (self.training, "train")}
         if self.needs_start_logprobs:
-            plans["start"] = self.training.each_once(), "train"
+            plans["start"] = self.training.first_visits(), "train"
         plans["val"] = self.validation, "val" if "val" in self.indexes else "train"
         return plans
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import pyarrow as pa
 
 from truetune.data.index import SplitIndex, build_index, refuse_leaks
-from truetune.data.mixture import parts_of
+from truetune.data.mixture import stages_of
 from truetune.data.plan import Plan, training_plan, validation_plan
 from truetune.data.rows import PREFERENCE
 from truetune.data.teacher_cache import BF16_ON_CPU, TeacherCache, teacher_cache
@@ -21,6 +21,7 @@ from truetune.preflight.precision import expects_bf16_on_cpu
 from truetune.preflight.stop_tokens import teacher_ends, unseen_stops
 from truetune.preflight.tasks import choose_tasks
 from truetune.preflight.validation_rows import inherited_prompts, unseen_rows
+from truetune.train.schedule import Schedule
 
 
 def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[pa.Table]]) -> CheckedData:
@@ -51,7 +52,7 @@ def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[
         notes.append(f"Validation leaves out {counted(seen, 'row')} whose prompt is in {whose}.")
     val = indexes.get("val")
 
-    job = for_data_size(job, sum(part.quota for part in parts_of(train, job.data)))
+    job = for_data_size(job, sum(part.quota for part in stages_of(train, job.data)[0]))
     for index in indexes.values():
         warnings += _check_lengths(job, index, info)
     warnings += rate_warnings(job.train.learning_rate)
@@ -61,6 +62,7 @@ def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[
         warnings += on_policy.check(indexes.values())
     training, validation = _plans(job, info, train, val, on_policy)
     warnings += _check_plans(job, training, validation)
+    warnings += Schedule(job.train, training.total_steps, training.epoch_steps).warnings()
 
     stop_tokens = _stop_tokens_to_train(inputs, info, train, notes)
     trained_tokens = info.new_tokens + stop_tokens
@@ -97,8 +99,10 @@ def _teacher_cache(inputs: Inputs, info: ModelInfo, index: SplitIndex, ends: tup
     assert job.cached_teacher
     pin = inputs.identity[TEACHER]
     has_4_bit_experts = bool(info.teacher and info.teacher.sizes.is_quantised and info.teacher.sizes.experts)
+    places = [[index.manifests.places[key] for key in stage] for stage in job.data.stages(index.manifests.split)]
+    stage_starts = tuple(sorted({sum(index.counts[: max(each) + 1]) for each in places} - {0, len(index.examples)}))
     usual, in_bf16 = (
-        teacher_cache(job.cached_teacher, precision, pin, info.tokenizer, index, ends, has_4_bit_experts)
+        teacher_cache(job.cached_teacher, precision, pin, info.tokenizer, index, ends, has_4_bit_experts, stage_starts)
         for precision in (job.train.precision, BF16_ON_CPU)
     )
     earlier = inputs.earlier()
@@ -170,18 +174,19 @@ def _plans(
 ) -> tuple[Plan, Plan]:
     """Returns the plans of training and of validation."""
     val_examples = val.examples if val else None
-    val_parts = parts_of(val, job.data) if val else ()
+    val_parts = stages_of(val, job.data)[0] if val else ()
+    stages = stages_of(train, job.data)
     if on_policy:
-        training = on_policy.training_plan(train.examples, parts_of(train, job.data))
+        training = on_policy.training_plan(train, stages)
         return training, on_policy.validation_plan(val_examples, training, val_parts)
     pack_tokens = gpu_pack_tokens(info) if is_for_gpus(job, info) else None
-    training = training_plan(train.examples, job.train, pack_tokens, parts_of(train, job.data))
+    training = training_plan(train.examples, job.train, pack_tokens, stages, train.slots)
     return training, validation_plan(val_examples, training, val_parts)
 
 
 def _check_plans(job: Job, training: Plan, validation: Plan) -> list[str]:
     """Returns a warning if some workers will idle. Raises if train.best_by names a manifest with no rows left."""
-    for part in validation.mixture:
+    for part in validation.parts():
         if not part.count and job.train.best_by == f"val_loss_{part.name}":
             raise InputError(
                 f"train.best_by: every row of {part.name} is overlength or has a training prompt. Name another metric."

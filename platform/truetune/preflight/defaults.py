@@ -3,7 +3,7 @@
 import math
 
 from truetune.data.plan import Plan, computed_share, training_plan
-from truetune.job.schema import Job
+from truetune.job.schema import Job, flatten
 from truetune.preflight.checked_data import CheckedData
 from truetune.preflight.model_info import ModelInfo
 
@@ -16,8 +16,8 @@ SMALL_DATA_RATE = 1e-3  # LoRA's default learning rate for small data
 def for_data_size(job: Job, examples: int) -> Job:
     """Returns the job with defaults for small data, if an epoch has few steps: more epochs, and a higher LoRA rate.
 
-    `examples` is the size of an epoch. Values that the job sets are kept. A job that learns from preferences or from
-    its own answers is returned unchanged.
+    `examples` is the size of the first epoch. Values that the job sets are kept. A job that learns from preferences
+    or from its own answers is returned unchanged.
     """
     steps = math.ceil(examples / job.train.batch_size)
     if job.method.rows != "targets" or max(steps, job.train.max_steps or 0) >= ENOUGH_STEPS:
@@ -43,13 +43,22 @@ def gpu_pack_tokens(info: ModelInfo) -> int:
 
 def small_pack_warnings(job: Job, info: ModelInfo, plan: Plan) -> list[str]:
     """Returns a warning if the job's default packs were sized for CPUs. It is for a job that runs on GPUs."""
-    packs = training_plan(plan.examples, job.train, gpu_pack_tokens(info)).packs_per_step
+    packs = training_plan(plan.examples, job.train, gpu_pack_tokens(info), plan.stages, plan.slots).packs_per_step
     if packs >= plan.packs_per_step or job.method.rollouts:
         return []
     computed = plan.tokens_per_step * computed_share(plan.sampled_batches(), plan.packs_per_step)
     return [
         f"Packs of about {computed / plan.packs_per_step:,.0f} tokens leave a GPU partly idle. They were "
         f"sized for CPUs, since the job doesn't ask for GPUs. With cluster.gpus_per_worker=1 a step has {packs}."
+    ]
+
+
+def left_open(job: Job) -> list[str]:
+    """Returns the keys that a job leaves out, and whose values then follow from its data or its cluster."""
+    unset = [f"train.{name}" for name in ("epochs", "learning_rate") if name not in job.train.model_fields_set]
+    values = flatten(job.model_dump(include={"train", "cluster"}))
+    return unset + [
+        key for key in ("train.packs_per_step", "cluster.workers", "cluster.gpus_per_worker") if values[key] is None
     ]
 
 

@@ -1,6 +1,8 @@
 """Finds the files that a job names and checks them against their pins. These checks are quick, and so come first."""
 
 import hashlib
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +23,8 @@ from truetune.preflight.tasks import find_scorers
 from truetune.runs.departures import refuse_departed
 from truetune.runs.folder import RunFolder
 from truetune.runs.identity import as_recorded, inherited_keys, refuse_another_job, with_corrections
-from truetune.runs.record import RunRecord, earlier_record
+from truetune.runs.record import RunRecord, earlier_record, read_record
+from truetune.runs.sweeps import run_named
 from truetune.storage.location import AnyPath, locate
 
 
@@ -44,6 +47,20 @@ class Inputs:
     resumes: bool  # whether its run has begun
     # Key=value for each key that the job leaves out, and that takes its run's value instead of the default.
     inherited: list[str]
+    sources: Sequence[RunFolder] = ()  # other runs, whose steps this one may reuse
+
+    def reusing(self, sources: Sequence[RunFolder]) -> "Inputs":
+        return replace(self, sources=sources)
+
+    def reusing_named(self, run: str | os.PathLike[str] | None) -> "Inputs":
+        """Returns the inputs with the run that `--from` names. Once this run has begun, that one may be gone."""
+        if run is None:
+            return self
+        source = run_named(locate(run).absolute())
+        if source.path.resolve() == self.folder.path.resolve() or (self.resumes and not source.record.exists()):
+            return self
+        read_record(source)  # for its refusals
+        return self.reusing([source])
 
     @property
     def base(self) -> ModelFiles:
@@ -105,7 +122,7 @@ def _find_inputs(given: Job, job_path: AnyPath, memo: Memo, judge: Scorer | None
     _check_settings(job, resumes)
     if not judge:
         job, judge = find_judge(job, memo)
-    named_files = [(key, pin.path, pin.sha256) for key, pin in job.data.pins.items()]
+    named_files = [(key, pin.path, pin.sha256, pin.stage) for key, pin in job.data.pins.items()]
     manifests = memo.get("manifests", open_manifests, job.data, job_path, key=named_files)
     scorers = find_scorers(job, resumes, judge)
     _check_writable(job, folder)

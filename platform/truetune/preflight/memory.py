@@ -126,7 +126,8 @@ class MemoryEstimate:
         on_gpu = uses_gpu(job.cluster.gpus_per_worker)
         room = gpus if on_gpu else cores() // job.cluster.cpus_per_worker
         usual = job.cluster.usual_workers(room, on_gpu, plan.packs_per_step)
-        shared = np.concatenate([shared_with_previous(pack.marks) for pack in next(plan.steps()).packs])
+        first = next(step for step in plan.steps() if step.packs)
+        shared = np.concatenate([shared_with_previous(pack.marks) for pack in first.packs])
         obstacle = info.obstacle(data.longest)
         unshared = plan.tokens_per_step - (0 if obstacle else shared.sum())
         is_old = (

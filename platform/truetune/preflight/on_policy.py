@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from truetune.data.index import ExampleIndex, SplitIndex
-from truetune.data.mixture import Part
+from truetune.data.mixture import Stage
 from truetune.data.plan import Plan, training_plan, validation_plan
 from truetune.data.tokenize.question import Question
 from truetune.evaluation.scoring.scorers import Scorer, Scorers
@@ -60,7 +60,7 @@ class OnPolicyJob:
                 )
         return warnings
 
-    def training_plan(self, prompts: ExampleIndex, parts: tuple[Part, ...]) -> Plan:
+    def training_plan(self, prompts: SplitIndex, stages: tuple[Stage, ...]) -> Plan:
         """Returns the plan of the training steps, with each prompt sized as if its answers had the greatest length.
 
         By default a pack has about as many answers as the sampler takes in one batch, and on CPUs a step has at least
@@ -73,10 +73,10 @@ class OnPolicyJob:
         groups = train.batch_size * self.job.method.answers_per_prompt // GROUP_ROWS["cuda" if on_gpus else "cpu"]
         groups = max(groups, 1 if on_gpus else 2)
         packs = train.packs_per_step or 1 << (groups.bit_length() - 1)  # rounded down to a power of two
-        examples = self._answered(prompts, self.job.method.answers_per_prompt)
-        return training_plan(examples, train.model_copy(update={"packs_per_step": packs}), None, parts)
+        examples = self._answered(prompts.examples, self.job.method.answers_per_prompt)
+        return training_plan(examples, train.model_copy(update={"packs_per_step": packs}), None, stages, prompts.slots)
 
-    def validation_plan(self, prompts: ExampleIndex | None, training: Plan, parts: tuple[Part, ...]) -> Plan:
+    def validation_plan(self, prompts: ExampleIndex | None, training: Plan, parts: Stage) -> Plan:
         """Returns the validation plan. Each prompt gets one answer, and a step has as many answers as in training."""
         wider = replace(training, batch_size=training.batch_size * self.job.method.answers_per_prompt)
         return validation_plan(None if prompts is None else self._answered(prompts, 1), wider, parts)

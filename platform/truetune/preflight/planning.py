@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
+from truetune.data.teacher_cache import FilledPart
 from truetune.data.tokenize.cache import TokenCache
 from truetune.job.schema import Cluster, Job, Split
 from truetune.preflight.checked_data import CheckedData
@@ -31,6 +32,10 @@ class PlannedRun:
     def on(self, cluster: Cluster) -> "PlannedRun":
         """Returns the run with the workers and GPUs that it has been given."""
         return replace(self, job=self.job.model_copy(update={"cluster": cluster}))
+
+    def with_filled_caches(self, filled: Mapping[tuple[Split, int], FilledPart]) -> "PlannedRun":
+        """Returns the run once the teacher's entries are known. `filled` has each part by its split and number."""
+        return replace(self, data=self.data.with_filled_caches(filled))
 
     def warnings(self, on_gpus: bool) -> list[str]:
         """Returns the warnings about the data, and if the run is `on_gpus`, about packs that are too small."""

@@ -15,12 +15,13 @@ class ChosenRows:
     """The rows of a manifest that `truetune eval` scores."""
 
     manifest: Manifest
+    rows: int  # in the manifest, without placeholders
     seen: int  # how many of the manifest's rows have a prompt that was in a run's training data
     left_out: frozenset[int]  # the positions of the seen rows; empty if they are scored too
     warnings: list[str]
 
     def __len__(self) -> int:
-        return self.manifest.rows - len(self.left_out)
+        return self.rows - len(self.left_out)
 
     def __iter__(self) -> Iterator[tuple[str, Row]]:
         """Yields the place, such as `test.jsonl line 3`, and the row of each line that is scored."""
@@ -33,9 +34,7 @@ def choose_rows(manifest: Manifest, models: Sequence[str], keep_seen: bool) -> C
     Every row is kept with `keep_seen`, or if every row was trained on: then the user means to score training data.
     """
     trained = trained_prompts(models)
-    if not trained.hashes:
-        return ChosenRows(manifest, seen=0, left_out=frozenset(), warnings=trained.warnings)
-    rows = enumerate(rows_of(manifest.chunks))
-    seen = frozenset(position for position, (_, row) in rows if prompt_hash(row) in trained.hashes)
-    keeps_all = keep_seen or len(seen) == manifest.rows
-    return ChosenRows(manifest, seen=len(seen), left_out=frozenset() if keeps_all else seen, warnings=trained.warnings)
+    is_seen = [bool(trained.hashes) and prompt_hash(row) in trained.hashes for _, row in rows_of(manifest.chunks)]
+    seen = frozenset(position for position, each in enumerate(is_seen) if each)
+    left_out = frozenset() if keep_seen or all(is_seen) else seen
+    return ChosenRows(manifest, len(is_seen), len(seen), left_out, trained.warnings)

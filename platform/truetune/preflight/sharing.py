@@ -13,7 +13,7 @@ from truetune.model.forward.packed import split_pack
 def computed_per_step(plan: Plan, index: SplitIndex, tokenizer: RowTokenizer, limit: int) -> float:
     """Returns how many of `plan.tokens_per_step` the fast path computes. `limit` is a micro-batch's, in tokens."""
     batches = plan.sampled_batches()
-    packs = [pack for batch in batches for pack in split_into_packs(batch, plan.packs_per_step)]
+    packs = [pack for batch in batches for pack in split_into_packs(batch, min(plan.packs_per_step, len(batch)))]
     sharing = [pack.rows.tolist() for pack in packs if shared_with_previous(pack.marks).any()]
     examples = _examples_at([position for pack in sharing for position in pack], index, tokenizer)
     saved = 0

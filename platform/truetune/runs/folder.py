@@ -37,6 +37,8 @@ class RunFolder:
     adapter = _entry("adapter")
     model = _entry("model")
     gguf = _entry("gguf")
+    manifests = _entry("data")  # those that `truetune forget` has written,
+    job = _entry("job.yaml")  # and the job that names them
 
     def scratch(self, purpose: str) -> Location:
         """Returns a location for unfinished work. Its next user clears whatever a crash left there."""
@@ -50,6 +52,11 @@ class RunFolder:
 
     def attempt_logs(self, attempt: int) -> Location:
         return self.logs / f"attempt-{attempt:03d}"
+
+    @property
+    def reused_logs(self) -> Location:
+        """The folder with the log of the steps that were taken from another run. It comes before the first attempt."""
+        return self.attempt_logs(0)
 
     def last_attempt(self) -> int:
         return max(((_numbers(path) or [0])[0] for path in self.logs.glob("attempt-*")), default=0)

@@ -112,7 +112,10 @@ def refuse_another_job(folder: RunFolder, record: RunRecord, now: dict[str, Any]
         f"{folder.path}: holds a run of another job: {'; '.join(dict.fromkeys(changes))}. "
         "Undo the change to carry on with that run, or set another output."
     )
+    output = f"output={folder.path.parent / f'{folder.path.name}-next'}"
+    reusing = shlex.join(["--from", str(folder.path), output])
+    message += f" To reuse the steps that the two jobs have in common, run the same command with: {reusing}"
     if "adapter" in record.outputs:
-        more = shlex.join([f"model.adapter={folder.path}", f"output={folder.path.parent / f'{folder.path.name}-next'}"])
-        message += f" To go on from its result, run the same command with: {more}"
+        more = shlex.join([f"model.adapter={folder.path}", output])
+        message += f" (or, to go on from its result with a new optimizer, with: {more})"
     raise InputError(message)

@@ -20,7 +20,7 @@ BEFORE_THE_KEY: dict[str, Stored] = {
     "eval": {"lower_is_better": [], "higher_is_better": []},
     "distill.teacher": {"quantize": None},
     "train": {"betas": [0.9, 0.999], "weight_decay_on": "all", "warmup_ratio": None, "moments": "fp32"}
-    | {"keep": "last", "best_by": "val_loss", "patience": None},
+    | {"decay_steps": None, "keep": "last", "best_by": "val_loss", "patience": None},
 }
 
 
@@ -80,6 +80,7 @@ def upgrade_summary(summary: Stored) -> Stored:
     later = {
         "kept_step": summary["total_steps"],
         "stopped_early": False,
+        "reused_steps": 0,
         "seen_val_rows": 0,
         "shipped_val": None,
         "saved_in_fp32": None,

@@ -23,8 +23,11 @@ class Finding:
     faults: list[str]  # empty if it is as recorded
 
 
-def recorded_job(record: RunRecord) -> Job:
-    """Returns the job in a run's record, with paths that mean the same from any directory."""
+def recorded_job(record: RunRecord, folder: RunFolder | None = None) -> Job:
+    """Returns the job in a run's record, with paths that mean the same from any directory.
+
+    With the run's `folder`, the manifests that `truetune forget` wrote there are found wherever it has moved.
+    """
     job = record.job
     for section, source in job.sources.items():
         if not source.revision:
@@ -46,10 +49,7 @@ def recorded_job(record: RunRecord) -> Job:
         section, _, name = key.partition(".")
         job = job.with_values(section, **{name: _current_function(named, {named: record.pins.functions[key].file})})
     for split, pins in job.data.splits.items():
-        found = [
-            pin.model_copy(update={"path": _current_path(record.pins.manifests[pin_name(key)].file, pin.path)})
-            for key, pin in pins.items()
-        ]
+        found = [pin.model_copy(update={"path": _manifest_path(record, key, folder)}) for key, pin in pins.items()]
         job = job.with_values("data", **{split: found[0] if f"data.{split}" in pins else found})
     return job
 
@@ -61,6 +61,14 @@ def recorded_base(record: RunRecord) -> ModelFiles:
     if faults := mismatches(base.folder, record.pins.model.files):
         raise InputError(f"in the base {base.name}, {faults[0]}")
     return base
+
+
+def _manifest_path(record: RunRecord, key: str, folder: RunFolder | None) -> str:
+    recorded = locate(record.pins.manifests[pin_name(key)].file)
+    then = RunFolder(locate(str(record.job.output))).manifests.resolve()
+    if folder and recorded.parts[: len(then.parts)] == then.parts:
+        return str(folder.manifests / "/".join(recorded.parts[len(then.parts) :]))
+    return _current_path(str(recorded), record.job.data.pins[key].path)
 
 
 def _current_function(metric: str, files: dict[str, str]) -> str:
@@ -75,7 +83,7 @@ def _current_path(recorded: str, named: str) -> str:
 
 def verify(folder: RunFolder) -> Iterator[Finding]:
     record = finished_record(folder)
-    job = recorded_job(record)
+    job = recorded_job(record, folder)
     for key, pin in job.data.pins.items():
         path = locate(pin.path)
         yield Finding(f"{key.split('.')[1]} data", pin.path, mismatches(path.parent, {path.name: str(pin.sha256)}))

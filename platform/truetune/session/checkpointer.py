@@ -118,10 +118,10 @@ class Checkpointer:
             self._finish_saving()
         if listens:
             self._listened_at = now
-        # A step that train.checkpoint_every asks for, or the best so far, is saved only after its validation.
+        # A step that is asked for, the best so far or a lasting one is saved only after its validation.
         is_asked_for = settings.checkpoint_every and step % settings.checkpoint_every == 0
         is_best = step == self._trainer.criterion.best_step(self._state.history)
-        is_due = (is_asked_for or is_best) and not self._state.validation_pending
+        is_due = (is_asked_for or is_best or step in self._checkpoints.lasting) and not self._state.validation_pending
         if (listens and self._newly_preempted()) or (overdue and not is_writing) or is_due:
             self._start_saving()
         if stops:

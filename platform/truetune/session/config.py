@@ -1,11 +1,14 @@
 """What every worker of a run is told. It imports no torch, since processes that only pass it on unpickle it too."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from truetune.job.base_model import find_model
 from truetune.job.schema import Cluster, Source
+from truetune.preflight.lasting_steps import lasting_steps
 from truetune.preflight.planning import PlannedRun
+from truetune.preflight.reuse import Reuse, find_reuse
+from truetune.preflight.run_keys import RunKeys
 from truetune.preflight.tasks import RunTasks
 from truetune.runs.environment import Environment
 from truetune.runs.folder import RunFolder
@@ -24,10 +27,20 @@ class SessionConfig:
     start_steps: tuple[int, int] | None = None
     memory_advice: str | None = None  # for when a worker runs out of memory
     cache_environments: Sequence[Environment] = ()  # those that the teacher cache was computed in
+    is_mixed: bool = False  # whether the training plan has a mixture or stages
+    lasting: frozenset[int] = frozenset()  # the steps whose checkpoints are kept for other runs
+    keys: RunKeys = field(default_factory=RunKeys)
+    reuse: Reuse | None = None
+
+    def with_keys(self, planned: PlannedRun, last_step: int | None = None) -> "SessionConfig":
+        """Adds the run's keys, and what it can reuse up to `last_step`. Any teacher cache must have been filled."""
+        keys = RunKeys.of(planned)
+        reuse = find_reuse(planned, keys, last_step)
+        return replace(self, cache_environments=planned.data.cache_environments, keys=keys, reuse=reuse)
 
     @staticmethod
     def of(planned: PlannedRun) -> "SessionConfig":
-        """Returns the config of a run that has been put on record."""
+        """Returns the config of a run that has been put on record. It is enough for filling the teacher cache."""
         inputs, job, data = planned.inputs, planned.job, planned.data
         model = replace(inputs.base, trained_tokens=data.trained_tokens)
         if job.model.from_scratch:  # its base is the random weights that `begin_run` has written
@@ -51,10 +64,20 @@ class SessionConfig:
             teacher_ends=data.teacher_ends,
             cache_gib=job.sampler.cache_gib,
             peaks=memory.peaks,
+            epoch_steps=data.training.epoch_steps,
         )
         start_steps = None
         if data.needs_start_logprobs:
             start_plan, _ = data.plans["start"]
             start_steps = start_plan.total_steps, data.validation.total_steps
-        has_val = "val" in data.indexes
-        return SessionConfig(trainer, job.cluster, inputs.folder, data.tasks, has_val, start_steps, memory.advice())
+        return SessionConfig(
+            trainer=trainer,
+            cluster=job.cluster,
+            folder=inputs.folder,
+            tasks=data.tasks,
+            has_val="val" in data.indexes,
+            start_steps=start_steps,
+            memory_advice=memory.advice(),
+            is_mixed=bool(data.training.stages),
+            lasting=lasting_steps(job, data.training, planned.info.sizes.trainable),
+        )

@@ -47,7 +47,8 @@ class Display:
 
         def show_new_events() -> None:
             with suppress(OSError, StorageError):  # the next round reads on from the same position
-                for event in reader.new_events(folder.log_files(), final=False):
+                own = [path for path in folder.log_files() if path.parent.name != folder.reused_logs.name]
+                for event in reader.new_events(own, final=False):
                     self.show(event)
 
         try:

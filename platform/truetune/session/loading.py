@@ -7,7 +7,7 @@ from truetune.distributed.group import Group
 from truetune.evaluation.scoring.pool import Pool
 from truetune.evaluation.task import Task
 from truetune.model.device import Device
-from truetune.runs.environment import changes, library_versions
+from truetune.runs.environment import changes, environment_of
 from truetune.runs.event_log import EventLog
 from truetune.runs.record import RunRecord, write_record
 from truetune.session.config import SessionConfig
@@ -50,7 +50,7 @@ def record_environment(
     config: SessionConfig, record: RunRecord, device: dict[str, Any], resumes: bool, log: EventLog, group: Group
 ) -> None:
     """Records the environment of step 1. Warns of, and records, each way in which a worker or a resume differs."""
-    now = {"device": device, "versions": library_versions()}
+    now = environment_of(device)
     log.write("device", "init", rank=group.rank, workers=group.size, **now)
     everyone = group.gather([now])
     if not group.leads:

@@ -13,6 +13,7 @@ from truetune.job.model_files import SMALL_FILES, WEIGHT_FILES
 from truetune.job.named_template import BUILT_IN
 from truetune.job.schema import Job
 from truetune.preflight.checked_data import CheckedData
+from truetune.preflight.defaults import left_open
 from truetune.preflight.inputs import Inputs
 from truetune.preflight.model_info import ModelInfo
 from truetune.preflight.prompting import prompting_of
@@ -25,7 +26,7 @@ from truetune.runs.results.summary import Metrics, summarise
 from truetune.runs.results.trend import is_still_improving
 from truetune.runs.results.verdict import is_dead, result_warnings
 from truetune.storage.location import locate
-from truetune.train.schedule import warmup_steps
+from truetune.train.schedule import Schedule
 
 
 def record_start(inputs: Inputs, job: Job, info: ModelInfo, data: CheckedData) -> None:
@@ -42,6 +43,7 @@ def record_start(inputs: Inputs, job: Job, info: ModelInfo, data: CheckedData) -
         "appends_eos": info.tokenizer.appends_eos,
         "used": _used(job, info, data.training),
         "warnings": data.warnings,
+        "left_open": earlier.left_open if earlier and earlier.began else left_open(inputs.job),
         "inherited_prompts": data.inherited_prompts,
     }
     write_record(inputs.folder, earlier or RunRecord(identity=inputs.identity, **found), **found)
@@ -53,14 +55,14 @@ def record_start(inputs: Inputs, job: Job, info: ModelInfo, data: CheckedData) -
 def _pins(inputs: Inputs, data: CheckedData, earlier: RunRecord | None) -> Pins:
     """Returns the hashes of all that the run reads. Raises if a model's file has changed since the run began."""
     pins: dict[str, Any] = {
-        pin_name(manifest.key): {
-            "path": manifest.path,
-            "file": str(manifest.file),
-            "sha256": manifest.sha256,
-            "examples": examples,
+        pin_name(key): {
+            "path": index.manifests.each[place].path,
+            "file": str(index.manifests.each[place].file),
+            "sha256": index.manifests.each[place].sha256,
+            "examples": index.counts[place],
         }
         for index in data.indexes.values()
-        for manifest, examples in zip(index.manifests.each, index.counts, strict=True)
+        for key, place in index.manifests.places.items()
     }
     template = inputs.job.model.chat_template
     if template and template not in BUILT_IN and locate(template).exists():
@@ -84,7 +86,7 @@ def _pins(inputs: Inputs, data: CheckedData, earlier: RunRecord | None) -> Pins:
             )
         pins[section] = {"name": base.name, "pin": inputs.identity[section], "files": files}
     for split, cache in data.caches.items():
-        pins[pin_name(inputs.manifests[split].each[0].key)]["teacher_cache"] = str(cache.folder)
+        pins[pin_name(next(iter(inputs.job.data.splits[split])))]["teacher_cache"] = str(cache.folder)
     return Pins.model_validate(pins)
 
 
@@ -92,9 +94,12 @@ def _used(job: Job, info: ModelInfo, plan: Plan) -> dict[str, float]:
     """Returns the warm-up and the epochs that the run really takes, and its numbers of steps and parameters."""
     epochs: float = job.train.epochs
     if job.train.max_steps is not None:
-        epochs = float(f"{plan.total_steps / plan.steps_per_epoch:.3g}")
+        epochs = float(f"{plan.epochs:.3g}")
+    schedule = Schedule(job.train, plan.total_steps, plan.epoch_steps)
+    decay = {} if schedule.decay_start is None else {"train.decay_steps": plan.total_steps - schedule.decay_start}
     return {
-        "train.warmup_steps": warmup_steps(job.train, plan.total_steps),
+        **decay,
+        "train.warmup_steps": schedule.warmup_steps,
         "train.epochs": epochs,
         "total_steps": plan.total_steps,
         "total_parameters": info.sizes.total,

@@ -10,16 +10,20 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 from truetune.data.examples import Step
+from truetune.data.randomness import digest
 from truetune.distributed.group import Group
 from truetune.distributed.link import Link
 from truetune.evaluation.scoring.pool import Pool
 from truetune.model.device import choose_device
 from truetune.preflight.checked_data import PlanName
+from truetune.preflight.reuse import Reuse, keyed_progress
 from truetune.runs.checkpoints.best import go_back_to_kept, needed_checkpoint
 from truetune.runs.checkpoints.start_logprobs import StartLogprobs
 from truetune.runs.checkpoints.store import Checkpoints
+from truetune.runs.environment import environment_key, environment_of
 from truetune.runs.event_log import EventLog
 from truetune.runs.failure import translate_errors
 from truetune.runs.outputs.shipping import ship
@@ -32,10 +36,12 @@ from truetune.session.checkpointer import Checkpointer
 from truetune.session.config import SessionConfig
 from truetune.session.host import Host
 from truetune.session.loading import record_environment, with_models_here, with_scorers_here
+from truetune.session.reusing import Reuser, in_this_environment
 from truetune.storage.location import Location
 from truetune.train.build import build_trainer
 from truetune.train.loop import Loop, Report, validate
 from truetune.train.state import TrainState, load_adapter, load_state
+from truetune.train.step_keys import NO_STEPS
 from truetune.train.torch_settings import torch_borrowed
 
 LINK_JUDGED_AT = 3  # the step of an attempt at which the network's share is judged; the first ones warm up
@@ -48,7 +54,7 @@ class WorkerSession:
         """Loads the model and the newest whole checkpoint. A finished run gets the weights that it kept."""
         record = read_record(config.folder)
         self._host, self._log, self._method = host, log, record.job.method
-        self._checkpoints = Checkpoints(config.folder, record.run_id)
+        self._checkpoints = Checkpoints(config.folder, record.run_id, config.lasting)
         self._was_finished = config.folder.summary.exists()
         cluster, precision = config.cluster, config.trainer.train.precision
         device, warnings = choose_device(
@@ -71,12 +77,15 @@ class WorkerSession:
             )
             if record.pins.adapter:
                 load_adapter(self.trainer, config.folder.start_adapter.read_bytes())
+            setup_key = self._setup_key()
+            reuse = self._usable_reuse(setup_key, done)
+            reached = reuse.steps if reuse else done
             if not self._was_finished:
-                self._begin(record, done)
+                self._begin(record, done, reached)
             self._link = self._measure_link()
-            self._link_judged_at = done + LINK_JUDGED_AT
-            self._start_logprobs = self._fill_start_logprobs()  # before a checkpoint changes the weights
-            self.state = load_state(self.trainer, self._checkpoints.path(done)) if done else TrainState()
+            self._link_judged_at = reached + LINK_JUDGED_AT
+            self._start_logprobs = self._fill_start_logprobs(setup_key)  # before a checkpoint changes the weights
+            self.state = self._load_state(done, setup_key)
             self._checkpointer = resources.enter_context(self._new_checkpointer(self.state))
             self._loop = Loop(
                 self.trainer,
@@ -85,17 +94,26 @@ class WorkerSession:
                 on_report=self._report,
                 task_metrics=partial(task_metrics, self.config.tasks, self.trainer, config.folder),
             )
+            if reuse:
+                with self._working():
+                    Reuser(reuse, self._loop, config.folder, self._checkpointer.save).run()
             self._resources = resources.pop_all()
 
     def steps(self) -> Iterator[Step]:
         """Yields the job's steps that are still to be taken, each with this worker's packs."""
+        return self._steps_until(self.trainer.total_steps)
+
+    def _steps_until(self, last: int) -> Iterator[Step]:
         if self._was_finished:
             return
-        has_steps = self.state.step < self.trainer.total_steps
-        steps = self._loop.steps(self.planned_steps("train", self.state.step + 1) if has_steps else ())
+        done = self.state.step
+        has_steps = done < last and not self._loop.stops_early
+        steps = self._loop.steps(islice(self.planned_steps("train", done + 1), last - done) if has_steps else ())
         while True:
             with self._working():  # and not while the caller has the step
-                step = next(steps, None)
+                while (step := next(steps, None)) and not step.examples:
+                    self._loop.pass_over(step)
+                    self._checkpointer.save_or_stop()
             if step is None:
                 return
             yield step
@@ -151,7 +169,8 @@ class WorkerSession:
             self._log.warn(warning)
         with self._borrow_torch(), translate_errors(self.config.folder, self.config.memory_advice):
             kept = go_back_to_kept(trainer, self.state, self._checkpoints)
-            ending = {"kept_step": kept.step} | log_samples(tasks, trainer, self._log, "after")
+            ending: Metrics = {"kept_step": kept.step, "reused_steps": self.state.reused_steps}
+            ending |= log_samples(tasks, trainer, self._log, "after")
             self._log.write("trainer", "state_change", state="trained", peak_memory_mb=_peak_memory_mb())
             validation = partial(self.planned_steps, "val")
             as_saved = partial(task_metrics, tasks, trainer)
@@ -178,15 +197,50 @@ class WorkerSession:
         step = read_summary(config.folder)["kept_step"]
         return 0 if self._checkpoints.faults(step, group) else step
 
-    def _begin(self, record: RunRecord, done: int) -> None:
-        """Records and logs the start of an attempt that goes on after the step `done`."""
+    def _setup_key(self) -> str:
+        """Returns the hash of the job's setup and the workers' environment. It is empty if they aren't alike."""
+        everyones = set(self.trainer.group.gather([environment_key(environment_of(self.environment))]))
+        return self.config.keys.setup and digest(self.config.keys.setup, *everyones) if len(everyones) == 1 else ""
+
+    def _usable_reuse(self, setup_key: str, done: int) -> Reuse | None:
+        """Returns what can be taken from another run after the step `done`, if anything can, and says so."""
+        if not self.config.reuse or self._was_finished:
+            return None
+        reuse = in_this_environment(self.config.reuse, setup_key, environment_of(self.environment))
+        if done:  # a run that has left its job's course doesn't get back to it by another's steps
+            own = keyed_progress(self._checkpoints, done)
+            if (
+                reuse.steps <= done
+                or not own
+                or own["setup_key"] != setup_key
+                or read_record(self.config.folder).departures
+            ):
+                return None
+        if self.trainer.group.leads:
+            self._log.write("checkpoint", "state_change", message=reuse.message)
+        return reuse if reuse.hops else None
+
+    def _load_state(self, done: int, setup_key: str) -> TrainState:
+        """Loads the checkpoint of the step `done`. A key that isn't the same any more is dropped for good."""
+        validation_key = self.config.keys.validation
+        if not done:
+            return TrainState(setup_key=setup_key, steps_key=NO_STEPS, validation_key=validation_key)
+        state = load_state(self.trainer, self._checkpoints.path(done))
+        return replace(
+            state,
+            setup_key=setup_key if state.setup_key == setup_key else "",
+            validation_key=validation_key if state.validation_key == validation_key else "",
+        )
+
+    def _begin(self, record: RunRecord, done: int, reached: int) -> None:
+        """Records and logs the start of an attempt that has the step `done`, and trains after the step `reached`."""
         group = self.trainer.group
         record_environment(self.config, record, self.environment, done > 0, self._log, group)
         if not done:
             log_samples(self.config.tasks, self.trainer, self._log, "before")
         elif group.leads:
             self._log.write("checkpoint", "state_change", step=done, message=f"Resuming after step {done}.")
-        self._host.begin(done + 1)
+        self._host.begin(reached + 1)
 
     def _measure_link(self) -> Link | None:
         """Measures and logs the network's speed, if the workers are on several nodes."""
@@ -198,9 +252,19 @@ class WorkerSession:
             self._log.write("system", "state_change", message=f"Each worker can send {link.gigabits:.3g} Gbit/s.")
         return link
 
-    def _fill_start_logprobs(self) -> dict[PlanName, StartLogprobs]:
+    def _fill_start_logprobs(self, setup_key: str) -> dict[PlanName, StartLogprobs]:
         """Loads or computes the log-probabilities of the model before step 1, if the loss needs them."""
-        train, val = (StartLogprobs(self.config.folder, self._checkpoints.run_id, name) for name in ("train", "val"))
+        source = self.config.reuse and self.config.reuse.source
+        train, val = (
+            StartLogprobs(
+                self.config.folder,
+                self._checkpoints.run_id,
+                name,
+                setup_key,
+                StartLogprobs(source.folder, source.run_id, name) if source else None,
+            )
+            for name in ("mixed" if self.config.is_mixed else "train", "val")
+        )
 
         def say(done: int, parts: int) -> None:
             if done * 10 // parts > (done - 1) * 10 // parts:
@@ -232,11 +296,13 @@ class WorkerSession:
         metrics = self._method.shown(report.metrics)
         if report.kind == "validation":
             self._log.measured(metrics, self.config.has_val)
-            write_row_losses(self.config.folder, self.state.step, report.losses)
+            write_row_losses(self.config.folder, int(metrics["step"]), report.losses)
             if alarm := new_alarm(self.state.history, self._method):
                 self._log.warn(alarm)
         elif report.kind == "training_step":
-            self._log.write("trainer", report.kind, **metrics, peak_memory_mb=_peak_memory_mb())
+            self._log.write(
+                "trainer", report.kind, **metrics, peak_memory_mb=_peak_memory_mb(), key=self.state.steps_key
+            )
             link = self._link if self.state.step == self._link_judged_at else None
             if warning := link and link.warning(self.trainer.reducer.sent, metrics["time_ms"] / 1000):
                 self._log.warn(warning, "system")

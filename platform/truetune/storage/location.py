@@ -41,7 +41,7 @@ def files_in(folder: AnyPath, pattern: str = "**/*") -> dict[str, AnyPath]:
     return {"/".join(path.parts[len(folder.parts) :]): path for path in folder.glob(pattern) if path.is_file()}
 
 
-def copy_tree(source: Location, target: Location) -> None:
-    for name in files_in(source):
+def copy_tree(source: Location, target: Location, pattern: str = "**/*") -> None:
+    for name in files_in(source, pattern):
         with (source / name).local_copy() as file:
             (target / name).upload(file)

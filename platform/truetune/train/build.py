@@ -73,6 +73,7 @@ def build_trainer(
         criterion=config.criterion,
         given_sampler=sampler,
         recomputed=recomputed,
+        epoch_steps=config.epoch_steps,
     )
     if any(files and files.quantize for files in (config.model, config.teacher)):
         environment["quantiser"] = f"bitsandbytes {version('bitsandbytes')}"

@@ -37,3 +37,4 @@ class TrainerConfig:
     cache_gib: float | None = None  # the size of the sampler's cache, if not the default
     # If activation checkpointing is `auto`: a GPU's estimated peak with no layer computed again, with 1, and so on.
     peaks: Sequence[float] = ()
+    epoch_steps: tuple[int, int] | None = None  # as `Schedule` has them

@@ -10,7 +10,9 @@ from truetune.data.examples import Step
 from truetune.errors import InputError, TruetuneError
 from truetune.losses.objective import Objective
 from truetune.train.metric_sums import MetricSums
+from truetune.train.selection import is_validated
 from truetune.train.state import TrainState
+from truetune.train.step_keys import next_steps_key
 from truetune.train.trainer import Backward, ExampleLosses, StepResult, Trainer
 
 Validation = Callable[[], Iterable[Step]]  # returns the validation steps from their start, at each call
@@ -47,6 +49,7 @@ class Loop:
     def __post_init__(self) -> None:
         self.is_updating = False  # stays true if an update is interrupted, since the weights may then not match `state`
         self._backward: Backward | None = None  # the gradient that `optim_step` will apply
+        self._is_as_planned = True  # whether that gradient is the job's own loss of one step
         self._started: float | None = None  # when the next step's clock started; None starts it when that step begins
         self._waited = 0.0  # seconds between the start of the step's clock and its forward pass
 
@@ -78,6 +81,7 @@ class Loop:
         else:  # so that it is still there if this call raises
             self._backward = self.trainer.set_aside(self._backward)
         self._backward = self.trainer.forward_backward(step, objective, self._backward)
+        self._is_as_planned = objective is None and len(self._backward.parts) == 1
         ran = self._backward.parts[-1]
         return {"step": step.number, "epoch": step.epoch} | ran.sums.means | _counts(ran.step)
 
@@ -90,7 +94,9 @@ class Loop:
         self._backward = None
         ended = time.perf_counter()
         seconds = ended - (self._started or ended)  # waiting for data, logging and saving all count
-        self._count(result, seconds)
+        rule = self.trainer.objective.stop_rule
+        self.state.idle_steps = self.state.idle_steps + 1 if rule and rule.is_idle(result.sums.means) else 0
+        self._count(result, seconds, result.step.content if self._is_as_planned else "")
         self.is_updating = False
         metrics = self._step_metrics(result, seconds)
         self._started = None if self.state.validation_pending else ended
@@ -98,6 +104,11 @@ class Loop:
         self.catch_up()
         self._started = self._started or time.perf_counter()
         return metrics
+
+    def pass_over(self, step: Step) -> None:
+        """Counts a step whose rows have all been forgotten. It changes no weight, and reports no metrics."""
+        self._count(StepResult(MetricSums(), self.trainer.schedule.rate(step.number), None, step), 0.0, step.content)
+        self.catch_up()
 
     def zero_grad(self) -> None:
         """Forgets the gradient that `optim_step` would have applied."""
@@ -135,7 +146,6 @@ class Loop:
             means = {f"train_{name}": state.epoch_sums.means[name] for name in ("loss", "perplexity")}
             state.history.append(when | means | {"lr": state.lr, "epoch_time_s": state.epoch_seconds})
             state.epoch_end_pending = False
-            state.epoch_sums, state.epoch_seconds = MetricSums(), 0.0
             self.on_report(Report("training", state.history[-1]))
 
     def end_epoch(self) -> None:
@@ -165,17 +175,24 @@ class Loop:
         rule = self.trainer.objective.stop_rule
         return rule is not None and rule.is_met(self.state.idle_steps, self.trainer.settings.batch_size)
 
-    def _count(self, result: StepResult, seconds: float) -> None:
-        """Updates `state` with a step that has just been taken, and marks whether a validation is due."""
-        state, step, rule = self.state, result.step, self.trainer.objective.stop_rule
+    def _count(self, result: StepResult, seconds: float, content: str) -> None:
+        """Updates `state` with a step that has just been taken. `content` is the step's, if that was all it did."""
+        state, step = self.state, result.step
+        if any(point["step"] == state.step and "train_loss" in point for point in state.history[-2:]):
+            # Only now, so that a longer run can go on with the epoch from the checkpoint at which this one ended it.
+            state.epoch_sums, state.epoch_seconds = MetricSums(), 0.0
         state.step, state.epoch, state.lr = step.number, step.epoch, result.lr
-        state.idle_steps = state.idle_steps + 1 if rule and rule.is_idle(result.sums.means) else 0
+        state.steps_key = next_steps_key(state.steps_key, content, result.lr)
         state.epoch_sums += result.sums
         state.epoch_seconds += seconds
-        eval_every = self.trainer.settings.eval_every
-        is_asked_for = bool(eval_every and step.number % eval_every == 0)
-        state.validation_pending = step.ends_epoch or is_asked_for or self._is_idle_for_too_long
-        state.epoch_end_pending = step.ends_epoch
+        self.mark_what_is_due(step.ends_epoch)
+
+    def mark_what_is_due(self, ends_epoch: bool) -> None:
+        """Marks whether the step that `state` has reached is to be validated, and its epoch reported."""
+        state = self.state
+        is_planned = is_validated(self.trainer.settings, state.step, ends_epoch)
+        state.validation_pending = is_planned or self._is_idle_for_too_long
+        state.epoch_end_pending = ends_epoch
 
     def _step_metrics(self, result: StepResult, seconds: float) -> dict[str, float]:
         """Returns the metrics that are logged for a training step: its losses, rate, counts and timings."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from truetune.job.method import FINE_TUNING, Better, Directions, Method
 
 if TYPE_CHECKING:
-    from truetune.job.schema import Job
+    from truetune.job.schema import Job, Train
 
 History = Sequence[dict[str, float]]
 # For every other built-in metric, higher is better.
@@ -23,6 +23,11 @@ def better(metric: str, declared: Directions) -> Better | None:
     if name in declared:
         return declared[name]
     return "lower" if name in LOWER or name.startswith("loss_") else "higher"
+
+
+def is_validated(train: "Train", step: int, ends_epoch: bool) -> bool:
+    """Returns whether the job asks for a validation after a step."""
+    return ends_epoch or bool(train.eval_every and step % train.eval_every == 0)
 
 
 @dataclass(frozen=True)

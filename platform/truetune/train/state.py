@@ -48,10 +48,15 @@ class TrainState:
     lr: float = 0.0
     validation_pending: bool = True  # whether that step is due a validation that hasn't run yet
     epoch_end_pending: bool = False  # whether it ended an epoch that hasn't been reported yet
-    epoch_sums: MetricSums = field(default_factory=MetricSums)
+    epoch_sums: MetricSums = field(default_factory=MetricSums)  # of that step's epoch, up to it
     epoch_seconds: float = 0.0
     history: list[dict[str, float]] = field(default_factory=list)  # the metrics of each validation and of each epoch
     idle_steps: int = 0  # how many of the latest steps in a row taught nothing, by the objective's `StopRule`
+    # The step's key, in two parts: together they name the weights. Either is empty if the run can't vouch for it.
+    setup_key: str = ""  # a hash of the model, the environment and the settings that are the same in every step
+    steps_key: str = ""  # a hash of the examples and the rate of each step so far
+    validation_key: str = ""  # a hash of what else the validations in `history` depend on
+    reused_steps: int = 0  # how many of the steps were taken from another run
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from truetune.model.weights.loading import LoadedModel
 from truetune.train.adamw import AdamW
 from truetune.train.device_metrics import DeviceMetrics
 from truetune.train.metric_sums import MAX_LOSS, MetricSums
-from truetune.train.schedule import learning_rate
+from truetune.train.schedule import Schedule
 from truetune.train.selection import Criterion
 
 if TYPE_CHECKING:
@@ -82,9 +82,11 @@ class Trainer:
     before_update: Callable[[], object] = lambda: None  # waits for any thread that is reading the weights
     given_sampler: Sampler | None = None  # in place of one with the default cache
     recomputed: int | None = None  # how many layers activation checkpointing computes again; None is all of them
+    epoch_steps: tuple[int, int] | None = None  # as `Schedule` has them; None takes the whole run for one epoch
 
     def __post_init__(self) -> None:
         self.group = self.model.placement.group
+        self.schedule = Schedule(self.settings, self.total_steps, self.epoch_steps or (self.total_steps,) * 2)
         self.sampler: Sampler = self.given_sampler or ModelSampler(self.model, self.forward)
         self.reducer = self.model.placement.reducer(self.device.kernels, self.packs_per_step, self.settings.exact)
         spares_vectors = self.settings.weight_decay_on == "matrices"
@@ -154,7 +156,7 @@ class Trainer:
         )
         sums = sum((part.sums for part in backward.parts[1:]), backward.parts[0].sums)
         if lr is None:
-            lr = learning_rate(self.settings, step.number, self.total_steps)
+            lr = self.schedule.rate(step.number)
         if backward.norm is None:
             self.loss_scale, self.steps_at_scale = self.loss_scale / 2, 0
             return StepResult(sums, lr, None, step)

@@ -45,6 +45,8 @@ class GrowingJob:
                     row = parse_row(line, split)
                 except RowError as error:
                     raise InputError(f"{pin.path} line {number}: {error}") from None
+                if row.is_forgotten:
+                    continue
                 self._ids[row.id] = pin.path
                 self._kinds.add(_kind(row))
                 self.sides.setdefault(prompt_key(row), split)

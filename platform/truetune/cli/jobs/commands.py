@@ -43,7 +43,13 @@ def init(
 
 
 @app.command()
-def train(job: JobFile, overrides: Overrides = None) -> None:
+def train(
+    job: JobFile,
+    overrides: Overrides = None,
+    from_run: Annotated[
+        str | None, typer.Option("--from", metavar="RUN", help="Reuse this run's steps, as far as they are the job's.")
+    ] = None,
+) -> None:
     """Run a job, or resume it.
 
     It runs on the cluster that RAY_ADDRESS names, or else on a private local Ray. Ctrl-C saves a checkpoint.
@@ -57,8 +63,25 @@ def train(job: JobFile, overrides: Overrides = None) -> None:
         from truetune.launch.run import run_job
         from truetune.session.display import Display
 
-        summary = run_job(loaded, job, Display(screen.show))
+        summary = run_job(loaded, job, Display(screen.show), from_run=from_run)
     print(describe_run(str(loaded.output), summary), flush=True)
+
+
+@app.command()
+def forget(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder or its URI.")],
+    ids: Annotated[list[str], typer.Option("--id", metavar="ID...", help="The ids of the rows to forget.")],
+    output: Annotated[str, typer.Option(metavar="FOLDER", help="The new run's folder.")],
+    more_ids: Annotated[list[str] | None, typer.Argument(hidden=True)] = None,
+) -> None:
+    """Make the run that never saw some rows.
+
+    It reuses RUN's steps before their first use, and leaves RUN as it is. Run again, it resumes.
+    """
+    from truetune.cli.jobs.forgetting import forget_rows
+
+    with interruptible(CARRY_ON):
+        forget_rows(run, [*ids, *(more_ids or ())], output)
 
 
 @app.command()

@@ -7,8 +7,9 @@ from rich.filesize import decimal
 
 from truetune.cli.jobs.next_command import generate_command
 from truetune.cli.progress import parameters, short_count
-from truetune.data.index import SplitIndex
-from truetune.data.mixture import parts_of
+from truetune.data.index import EMPTY, SplitIndex
+from truetune.data.mixture import stages_of
+from truetune.data.plan import Plan
 from truetune.errors import counted, quote
 from truetune.job.model_files import ModelFiles
 from truetune.job.schema import Job
@@ -68,9 +69,11 @@ def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: 
             "  length             " + ", ".join(f"{n} {v}" for n, v in zip(PERCENTILES, lengths, strict=True)),
             f"  rejections         {len(index.rejections)}",
         ]
+        if len(index.forgotten):
+            lines.append(f"  forgotten          {len(index.forgotten)}")
         if split == "val" and data.seen_val_rows:
             lines.append(f"  left out           {data.seen_val_rows}, whose prompts are in the training data")
-        lines += _mixture(index, inputs.job, plan.seed) if split == "train" else []
+        lines += _mixture(index, inputs.job, plan) if split == "train" else []
     if "val" not in data.indexes:
         lines.append(f"val: none, so nothing is validated, and {len(data.validation.examples)} train rows are measured")
     lines.append(f"lengths of the train {'prompts' if inputs.job.method.rollouts else 'examples'}, in tokens:")
@@ -80,7 +83,7 @@ def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: 
         "plan:",
         *([f"  loss               {inputs.job.method.title}"] if inputs.job.method.title else []),
         f"  steps              {plan.total_steps}",
-        f"  epochs             {plan.total_steps / plan.steps_per_epoch:.3g}",
+        f"  epochs             {plan.epochs:.3g}",
         f"  learning rate      {data.train.learning_rate:g}",
         f"  batch size         {plan.batch_size}",
         f"  packs per step     {plan.packs_per_step}",
@@ -119,18 +122,23 @@ def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: 
     return "\n".join([*lines, *previews.memory(estimate)])
 
 
-def _mixture(index: SplitIndex, job: Job, seed: int | None) -> list[str]:
-    """Returns each manifest's share of the first epoch, unless there is nothing to mix."""
-    parts, pins = parts_of(index, job.data), job.data.splits["train"].values()
-    if len(parts) == 1 and parts[0].quota == parts[0].count:
+def _mixture(index: SplitIndex, job: Job, plan: Plan) -> list[str]:
+    """Returns each manifest's share of its stage's first epoch, unless there is nothing to mix."""
+    if len(index.manifests.places) == 1 and not plan.stages:
         return []
-    tokens = [int(index.examples.supervised[part.positions(1, seed)].sum()) for part in parts]
-    total = sum(part.quota for part in parts)
-    return ["mixture, in the first epoch:"] + [
-        f"  {pin.path}: {part.count} x {pin.repeat:g} = {part.quota} examples ({part.quota / total:.1%})"
-        + (f", {own} supervised tokens ({own / sum(tokens):.1%})" if any(tokens) else "")
-        for pin, part, own in zip(pins, parts, tokens, strict=True)
-    ]
+    lines, stages = [], stages_of(index, job.data)
+    for epoch, parts, pins in zip(plan.first_epochs, stages, job.data.stages("train"), strict=True):
+        taken = [plan.in_slots(part.positions(epoch, plan.seed)) for part in parts]
+        tokens = [int(index.examples.supervised[each[each != EMPTY]].sum()) for each in taken]
+        total, number = sum(part.quota for part in parts), next(iter(pins.values())).stage
+        start = f"stage {number}, from step {plan.steps_before(epoch) + 1}, in its first epoch:"
+        lines.append(start if len(stages) > 1 else "mixture, in the first epoch:")
+        lines += [
+            f"  {pin.path}: {part.count} x {pin.repeat:g} = {part.quota} examples ({part.quota / total:.1%})"
+            + (f", {own} supervised tokens ({own / sum(tokens):.1%})" if any(tokens) else "")
+            for pin, part, own in zip(pins.values(), parts, tokens, strict=True)
+        ]
+    return lines
 
 
 def describe_run(output: str, summary: dict[str, Any]) -> str:
@@ -144,6 +152,8 @@ def describe_run(output: str, summary: dict[str, Any]) -> str:
         + f" {summary['validated_on']}",
     ]
     rows = {}
+    if summary["reused_steps"]:
+        rows["reused"] = f"{counted(summary['reused_steps'], 'step')} of another run, whose time is counted above"
     if summary["seen_val_rows"]:
         rows["left out"] = f"{counted(summary['seen_val_rows'], 'validation row')} with a prompt of the training data"
     if summary.get("stopped_early"):

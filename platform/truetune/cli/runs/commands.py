@@ -18,11 +18,14 @@ Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder or its URI
 def runs(
     folder: Annotated[str, typer.Argument(metavar="[DIR]", help="A folder of runs, or its URI.")] = "runs",
     as_json: Annotated[bool, typer.Option("--json", help="Print them as JSON.")] = False,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Delete finished runs' checkpoints, which --from and forget would reuse.")
+    ] = False,
 ) -> None:
-    """List the runs in a folder, with their state, steps and best figures."""
+    """List the runs in a folder, with their state, steps, size and best figures."""
     from truetune.cli.runs.listing import list_runs
 
-    list_runs(locate(folder), as_json)
+    list_runs(locate(folder), as_json, prune)
 
 
 @app.command()

@@ -2,10 +2,13 @@
 
 import json
 import shlex
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
+
+from rich.filesize import decimal
 
 from truetune.cli.running import warn
 from truetune.errors import InputError, TruetuneError, quote
@@ -14,9 +17,10 @@ from truetune.job.schema import Job
 from truetune.runs import sweeps
 from truetune.runs.folder import RunFolder
 from truetune.runs.identity import inherited_keys
+from truetune.runs.pruning import prune
 from truetune.runs.ranking import describe_lead, has_seeds
 from truetune.runs.record import read_record
-from truetune.runs.results.overview import overviews
+from truetune.runs.results.overview import Overview, overviews
 from truetune.storage.location import Location, locate
 from truetune.train.selection import Criterion
 
@@ -35,23 +39,40 @@ def _shown(value: object) -> str:
     return text if (text := str(value)).isprintable() else quote(text, 500)
 
 
-def list_runs(folder: Location, as_json: bool) -> None:
+def list_runs(folder: Location, as_json: bool, prunes: bool = False) -> None:
     if not folder.is_dir():
         raise InputError(f"{folder}: is not a folder. Name the one that holds your jobs' outputs.")
     found = overviews(folder)
+    if prunes:
+        before, found = found, _pruned(folder, found)
+        freed = sum(each.size for each in before) - sum(each.size for each in found)
+        print(f"Deleted {decimal(max(freed, 0))} of finished runs' checkpoints.", file=sys.stderr)
     warn(_shown(each.cause) for each in found if each.state == "damaged" and each.cause)
     if as_json:
         print(json.dumps([vars(each) for each in found], indent=2))
     elif not found:
         print(f"{folder} holds no runs.")
     else:
-        rows: list[Sequence[object]] = [("run", "state", "steps", "started", "best")]
+        rows: list[Sequence[object]] = [("run", "state", "steps", "started", "size", "best")]
         for run in found:
             started = f"{datetime.fromtimestamp(run.started):%Y-%m-%d %H:%M}" if run.started else ""
             best = ", ".join(f"{name} {value:.4f}" for name, value in run.best.items())
             steps = f"{run.steps}/{run.total_steps}" if run.total_steps else run.steps
-            rows.append((run.output, run.state, steps, started, best and f"{best} at step {run.best_step}"))
+            rows.append(
+                (run.output, run.state, steps, started, decimal(run.size), best and f"{best} at step {run.best_step}")
+            )
         print(table(rows))
+
+
+def _pruned(folder: Location, found: list[Overview]) -> list[Overview]:
+    """Prunes each finished run, and returns the runs as they are then."""
+    for run in found:
+        if run.state == "finished":
+            try:
+                prune(RunFolder(locate(run.output)))
+            except InputError as error:
+                warn([_shown(f"{run.output} isn't pruned. {error}")])
+    return overviews(folder)
 
 
 def _as_run(trial: Trial, output: str) -> Trial:

@@ -42,6 +42,7 @@ INDEX_SCHEMA = pa.schema(
         ("id_hash", pa.binary(16)),
         ("prompt_hash", pa.binary(16)),
         ("example_hash", pa.binary(16)),
+        ("content", pa.binary(16)),  # a hash of all that a worker gets of the example
         ("marks", pa.binary(4 * len(DEPTHS))),
         ("rejection", pa.string()),  # an overlength row's line in rejections.jsonl, else null
         ("question", pa.string()),  # a `Question` as JSON if the model writes its own answers; else null
@@ -60,6 +61,9 @@ EXAMPLE_SCHEMA = pa.schema(
     ]
 )
 TABLE_SCHEMA = pa.unify_schemas([INDEX_SCHEMA, EXAMPLE_SCHEMA])
+_SMALL_COLUMNS = [name for name in EXAMPLE_SCHEMA.names if name not in ("tokens", "supervised")]
+HASHES = ("id_hash", "prompt_hash", "example_hash")
+FORGOTTEN_ROW: TokenRow = {"starts_line": True, "length": 0} | dict.fromkeys(HASHES, bytes(16))
 
 
 def tokenise(chunk: Chunk, tokenizer: RowTokenizer) -> pa.Table:
@@ -113,6 +117,9 @@ def encode_rows(rows: Sequence[Row], tokenizer: RowTokenizer) -> Iterator[list[T
         return [ChatExample(tokens, bytearray(mask))]
 
     for row in rows:
+        if row.is_forgotten:
+            yield [FORGOTTEN_ROW]
+            continue
         exact_prompt = _exact_prompt_hash(row)
         if id(row) in too_long:
             example_hash = _hash(exact_prompt + _content(row))
@@ -204,11 +211,20 @@ def _table(token_rows: list[TokenRow]) -> pa.Table:
     table = pa.Table.from_pylist(token_rows, TABLE_SCHEMA.remove(len(TABLE_SCHEMA) - 1))
     masks = [token_row.get("supervised", b"") for token_row in token_rows]
     offsets = np.cumsum([0, *map(len, masks)], dtype=np.int32)
-    marks = prefix_marks(table["tokens"].combine_chunks().flatten().to_numpy(), offsets).astype("<u4")
-    field = TABLE_SCHEMA.field("marks")
-    column = pa.FixedSizeBinaryArray.from_buffers(field.type, len(table), [None, pa.py_buffer(marks)])
-    table = table.set_column(TABLE_SCHEMA.get_field_index("marks"), field, column)
+    tokens = table["tokens"].combine_chunks().flatten().to_numpy()
+    marks = prefix_marks(tokens, offsets).astype("<u4")
+    contents = b"".join(map(_content_hash, token_rows, np.split(tokens, offsets[1:-1])))
+    for name, values in {"marks": marks, "content": contents}.items():
+        field = TABLE_SCHEMA.field(name)
+        column = pa.FixedSizeBinaryArray.from_buffers(field.type, len(table), [None, pa.py_buffer(values)])
+        table = table.set_column(TABLE_SCHEMA.get_field_index(name), field, column)
     return table.append_column("supervised", pa.ListArray.from_arrays(offsets, np.frombuffer(b"".join(masks), bool)))
+
+
+def _content_hash(token_row: TokenRow, tokens: np.ndarray) -> bytes:
+    """Returns a hash of an example's EXAMPLE_SCHEMA columns. Its `tokens` come as an array, which is quicker."""
+    others = repr([token_row.get(name) for name in _SMALL_COLUMNS]).encode()
+    return _hash(others + b"\0" + token_row.get("supervised", b"") + tokens.tobytes())
 
 
 def _with_mask(context: list[int], target: list[int]) -> tuple[list[int], bytes]:

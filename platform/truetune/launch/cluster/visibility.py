@@ -27,6 +27,8 @@ def check_nodes(inputs: Inputs) -> None:
         for section, base in inputs.models.items()
         if base.has_weights and not base.revision
     }
+    if inputs.sources:  # several are a sweep's trials, which lie side by side
+        models["--from"] = inputs.sources[0].record
     output = {"output": inputs.folder.path / name}
     cache = {}
     if job.cached_teacher:

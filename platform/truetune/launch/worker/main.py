@@ -2,7 +2,6 @@
 
 import traceback
 from contextlib import closing, suppress
-from itertools import islice
 
 import ray.train
 import ray.train.torch
@@ -60,8 +59,7 @@ def _train(config: WorkerConfig, log: EventLog) -> list[Metrics]:
 class _RaySession(WorkerSession):
     def train(self, pause_at: int | None) -> list[Metrics]:
         """Trains to the end, or to a sweep's pause. The history of a pause is one validation, marked as `paused`."""
-        until_pause = max(0, pause_at - self.state.step) if pause_at else None
-        for step in islice(self.steps(), until_pause):
+        for step in self._steps_until(pause_at or self.trainer.total_steps):
             self.forward_backward(step)
             self.optim_step()
         return self._ship() if self.is_done else [self._pause() | {"paused": 1}]

@@ -16,7 +16,7 @@ from truetune.job.hashes import hash_files, mismatches
 from truetune.runs.folder import RunFolder
 from truetune.storage.location import Location
 
-FORMAT_VERSION = 3  # 2 is the same, without files in several parts; 1, without sharded files either
+FORMAT_VERSION = 4  # 3 is the same without the step's key; 2, without files in several parts; 1, without sharded files
 INDEX = "checkpoint.json"
 KEEP_LAST = 3
 
@@ -25,6 +25,7 @@ KEEP_LAST = 3
 class Checkpoints:
     folder: RunFolder
     run_id: str
+    lasting: frozenset[int] = frozenset()  # the steps that are saved and kept for other runs to start from
 
     def path(self, step: int) -> Location:
         return self.folder.checkpoints / f"step-{step:06d}"
@@ -48,7 +49,7 @@ class Checkpoints:
                 (draft / INDEX).write_atomically(json.dumps(index, indent=2).encode())
 
     def thin_out(self, step: int, costs: Mapping[int, float], keeps_best: bool = False) -> None:
-        """Deletes old checkpoints. It keeps the last few up to `step`, and the one with the lowest of the `costs`.
+        """Deletes old checkpoints. It keeps the `lasting` ones, the last few up to `step`, and the best by `costs`.
 
         With `keeps_best`, also the best as of each of the last few, which a run that resumes from it may need.
         """
@@ -60,7 +61,11 @@ class Checkpoints:
             min((other for other in steps if other in costs and other <= last), key=costs.__getitem__, default=None)
             for last in steps[-KEEP_LAST if keeps_best else -1 :]
         ]
-        for old in set(folders) - {*best, *steps[-KEEP_LAST:]}:  # with what a crash left unfinished
+        for old in set(folders) - {
+            *best,
+            *steps[-KEEP_LAST:],
+            *self.lasting.intersection(steps),
+        }:  # with what a crash left unfinished
             self.path(old).discard(self._scratch, INDEX)
 
     def newest(

@@ -1,6 +1,7 @@
 """How far each run in a folder has come, from its files alone."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from truetune.errors import InputError
@@ -9,7 +10,7 @@ from truetune.runs.folder import RunFolder, read_json
 from truetune.runs.record import read_record
 from truetune.runs.results.summary import read_summary
 from truetune.signals.log_files import LogReader
-from truetune.storage.location import Location
+from truetune.storage.location import Location, files_in
 from truetune.train.selection import Criterion
 
 PLACES = ("run.json", "[!.]*/run.json", f"{TRIALS}/*/run.json", f"[!.]*/{TRIALS}/*/run.json")
@@ -26,6 +27,7 @@ class Overview:
     best_step: int | None = None  # by train.best_by
     best: dict[str, float] = field(default_factory=dict)  # the loss and the task metrics at that step
     cause: str | None = None  # of an early end
+    size: int = 0  # in bytes, without any sweep's trials
 
 
 def overviews(folder: Location) -> list[Overview]:
@@ -69,4 +71,15 @@ def _overview(folder: RunFolder) -> Overview:
         names += [f"val_{metric.rpartition(':')[2]}" for metric in job.eval.metrics]
     best = {name: validations[step][name] for name in names if step and name in validations[step]}
     total = int(record.used.get("total_steps", 0)) or None
-    return Overview(str(folder.path), state, job.name, record.started, steps, total, step, best, cause)
+    return Overview(
+        str(folder.path), state, job.name, record.started, steps, total, step, best, cause, _size_of(folder)
+    )
+
+
+def _size_of(folder: RunFolder) -> int:
+    """Returns the bytes of a run's files. A sweep's trials are runs of their own."""
+    size = 0
+    for name, file in files_in(folder.path).items():
+        with suppress(FileNotFoundError):  # a running command has deleted it
+            size += 0 if name.startswith(f"{TRIALS}/") else file.stat().st_size
+    return size

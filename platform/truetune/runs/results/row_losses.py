@@ -16,15 +16,18 @@ def write_row_losses(folder: RunFolder, step: int, losses: Mapping[str, tuple[fl
     write_json(folder.losses_at(step), {"format_version": FORMAT_VERSION, "losses": dict(sorted(losses.items()))})
 
 
+def read_row_losses(folder: RunFolder, step: int) -> dict[str, tuple[float, int]]:
+    """Returns what `write_row_losses` saved, or nothing if the file is gone."""
+    path = folder.losses_at(step)
+    return read_json(path)["losses"] if path.exists() else {}
+
+
 def loss_results(folder: RunFolder, step: int, prompt_of: Callable[[str], Hashable]) -> dict[str, Any]:
     """Returns the summary's `loss_change` and `loss_improved`, or neither if the losses of step 0 weren't kept.
 
     The loss has improved if it fell even without the prompt that gained the most.
     """
-    paths = [folder.losses_at(each) for each in (0, step)]
-    if not all(path.exists() for path in paths):
-        return {}
-    before, after = (read_json(path)["losses"] for path in paths)
+    before, after = (read_row_losses(folder, each) for each in (0, step))
     if not (ids := sorted(before.keys() & after.keys())):
         return {}
     # A model that writes its own answers writes another number of tokens each time, so those count by their mean.

@@ -37,6 +37,7 @@ def summarise(
     return {
         "total_steps": epochs[-1]["step"],
         "kept_step": kept,
+        "reused_steps": ending.get("reused_steps", 0),
         "validated_on": VAL_MANIFEST if has_val else f"a sample of {val_examples} train rows (no val manifest)",
         "val_examples": val_examples,
         "initial_val": initial,

@@ -1,0 +1,15 @@
+"""Deletes what a finished run doesn't need."""
+
+from truetune.runs.checkpoints.store import INDEX
+from truetune.runs.folder import RunFolder
+from truetune.runs.outputs.files import require_whole
+from truetune.runs.record import finished_record
+
+
+def prune(folder: RunFolder) -> None:
+    """Deletes a finished run's checkpoints and `reference/`. It raises instead unless the trained weights are whole."""
+    with folder.lock():
+        require_whole(folder, "adapter" if "adapter" in finished_record(folder).outputs else "model")
+        for name in [path.name for path in folder.checkpoints.glob("*step-*")]:
+            (folder.checkpoints / name).discard(str(folder.scratch("checkpoint")), INDEX)
+        folder.start_logprobs.remove_tree()

@@ -33,6 +33,7 @@ pip:
   - ruamel.yaml==0.19.1
   - sacrebleu==2.6.0
   - safetensors==0.8.0
+  - scikit-learn==1.9.1
   - tenacity==9.2.1
   - threadpoolctl==3.8.0
   - tokenizers==0.23.3

@@ -12,6 +12,7 @@ import pytest
 from tests import sessions, tiny
 from truetune.errors import InputError
 from truetune.job.hashes import hash_files
+from truetune.runs.checkpoints.visits import read_visits
 from truetune.runs.folder import RunFolder
 from truetune.session.reusing import Reuser
 from truetune.signals.log_files import LogReader
@@ -67,9 +68,10 @@ def all_of(run):
     curves = {point: value for point, (value, _) in points_of(events, {}).items() if not TIMINGS.search(point[0])}
     sampled = {each.data["step"]: each.data["answers"] for each in events if "answers" in each.data}
     files = hash_files(run, ["adapter/*.safetensors", "model/*.safetensors", "answers/*", "losses/*"])
+    visits = read_visits(RunFolder(locate(run))).to_pylist()
     assert curves
     assert any(name.endswith(".safetensors") for name in files)
-    return {"files": files, "summary": results, "curves": curves, "sampled": sampled}
+    return {"files": files, "summary": results, "curves": curves, "sampled": sampled, "visits": visits}
 
 
 def said(run):

@@ -9,6 +9,7 @@ import typer
 
 from truetune import __version__
 from truetune.cli.data import commands as data_commands
+from truetune.cli.diagnosis import commands as diagnosis_commands
 from truetune.cli.jobs import commands as job_commands
 from truetune.cli.models import commands as model_commands
 from truetune.cli.runs import commands as run_commands
@@ -25,6 +26,7 @@ app = typer.Typer(
 )
 app.add_typer(job_commands.app)
 app.add_typer(model_commands.app)
+app.add_typer(diagnosis_commands.app)
 app.add_typer(run_commands.app)
 app.add_typer(data_commands.app, name="data")
 

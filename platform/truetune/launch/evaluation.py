@@ -1,4 +1,4 @@
-"""The Ray Data stage of `truetune eval` and `truetune data generate`, whose actors each hold the model."""
+"""The Ray Data stage of commands such as `truetune eval`, whose actors each hold a trained model."""
 
 import functools
 import pickle
@@ -23,6 +23,7 @@ from truetune.session.display import Display
 from truetune.storage.location import locate
 
 T = TypeVar("T")
+Load = Callable[[bool], Callable[[Any], T]]  # loads a model, on a GPU or not, and returns a function that uses it
 
 
 def has_gpus() -> bool:
@@ -37,23 +38,37 @@ def map_on_cluster(
     workers: int | None,
     display: Display,
 ) -> Iterator[T]:
-    """Calls a method of `Evaluator` on each group of rows, in Ray actors, and yields the results in order.
+    """Calls a method of `Evaluator` on each group of rows, as `map_in_actors` does."""
+    path = locate(candidate.name)
+    name = str(path.absolute()) if path.exists() else candidate.name
+    return map_in_actors(functools.partial(_load_method, method, candidate, name), rows, workers, display)
+
+
+def _load_method(method: Callable[..., T], candidate: Candidate, name: str, on_gpu: bool) -> Callable[[list[Row]], T]:
+    """Loads an evaluator. The model is found again by name, since the driver's folder may not be on this node."""
+    asked = candidate.files
+    with ExitStack() as copies:
+        files = find_named(name, asked.trust_remote_code, copies, asked.revision)
+        return functools.partial(method, Evaluator(replace(candidate, files=files), on_gpu, print))
+
+
+def map_in_actors(load: Load[T], items: Iterable[Any], workers: int | None, display: Display) -> Iterator[T]:
+    """Has Ray actors each `load` a function once, and call it on the items. Yields the results in order.
 
     Ray must be connected. `workers` is the number of actors; None means as many as the cluster can keep busy.
     """
     on_gpu = has_gpus()
-    groups = [{"rows": pickle.dumps(group)} for group in rows]
-    asked_for = Cluster(workers=min(workers, len(groups)) if workers else workers)
-    cluster = size_workers(asked_for, packs_per_step=len(groups), warn=lambda _: None)
+    pickled = [{"item": pickle.dumps(item)} for item in items]
+    asked_for = Cluster(workers=min(workers, len(pickled)) if workers else workers)
+    cluster = size_workers(asked_for, packs_per_step=len(pickled), warn=lambda _: None)
     wait_for_room(cluster, display)
-    path = locate(candidate.name)
     # Passed by reference, since Ray warns about a restartable actor with large arguments, such as a tokenizer.
-    stored = ray.put(candidate)
+    stored = ray.put(load)
     warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # max_restarts has no other way in
-    dataset = ray.data.from_items(groups, override_num_blocks=len(groups)).map_batches(
+    dataset = ray.data.from_items(pickled, override_num_blocks=len(pickled)).map_batches(
         _Actor,
         batch_size=1,
-        fn_constructor_args=(method, stored, str(path.absolute()) if path.exists() else candidate.name, on_gpu),
+        fn_constructor_args=(stored, on_gpu),
         compute=ray.data.ActorPoolStrategy(size=cluster.most_workers, max_tasks_in_flight_per_actor=1),
         num_cpus=1,
         num_gpus=int(on_gpu),
@@ -72,31 +87,21 @@ def map_on_cluster(
 
 
 class _Actor:
-    """A Ray Data actor that loads the model on first use, and calls one method of `Evaluator` on each batch."""
+    """A Ray Data actor that loads its function on first use, and calls it on each item."""
 
-    def __init__(
-        self, method: Callable[..., object], candidate: "ray.ObjectRef[Candidate]", name: str, on_gpu: bool
-    ) -> None:
-        self._method = method
-        self._candidate = ray.get(candidate)
-        self._name = name
+    def __init__(self, load: "ray.ObjectRef[Load[object]]", on_gpu: bool) -> None:
+        self._load = ray.get(load)
         self._on_gpu = on_gpu
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, list[bytes]]:
         try:
-            return {
-                "outcome": [pickle.dumps(self._method(self._evaluator, pickle.loads(rows))) for rows in batch["rows"]]
-            }
+            return {"outcome": [pickle.dumps(self._function(pickle.loads(item))) for item in batch["item"]]}
         except TruetuneError as error:  # returned rather than raised, so that Ray doesn't wrap it in a traceback
             return {"outcome": [pickle.dumps(error)]}
 
     @functools.cached_property
-    def _evaluator(self) -> Evaluator:
-        """The evaluator. The model is found again by name, since the driver's folder may not be on this node."""
-        asked = self._candidate.files
-        with ExitStack() as copies:
-            try:
-                files = find_named(self._name, asked.trust_remote_code, copies, asked.revision)
-            except InputError as error:
-                raise InputError(f"On {this_node()}: {error}") from None
-            return Evaluator(replace(self._candidate, files=files), self._on_gpu, print)
+    def _function(self) -> Callable[[Any], object]:
+        try:
+            return self._load(self._on_gpu)
+        except InputError as error:
+            raise InputError(f"On {this_node()}: {error}") from None

@@ -15,6 +15,7 @@ from ruamel.yaml import YAML
 
 from truetune.data.manifest import Manifest, Manifests, open_manifests
 from truetune.data.mixture import short_names
+from truetune.data.origins import origins_of, remember_origins
 from truetune.data.rows import PLACEHOLDER, Row, parse_row
 from truetune.data.tokenize.tables import prompt_hash
 from truetune.errors import InputError, counted, quote, refusing
@@ -62,6 +63,9 @@ def write_without(source: RunFolder, ids: Collection[str], output: RunFolder) ->
                 files[paths[-1]] = drafts / f"{name}-{place}"
                 _write_manifest(manifest, set(ids), files[paths[-1]])
             hashes = [hash_file(files[path]) for path in paths]
+            for manifest, sha256 in zip(split.each, hashes, strict=True):
+                if origins := origins_of(manifest.sha256):
+                    remember_origins([sha256], {name: place for name, place in origins.items() if name not in ids})
             pins = [
                 pin.model_dump() | {"path": str(paths[split.places[key]]), "sha256": hashes[split.places[key]]}
                 for key, pin in job.data.splits[name].items()

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from truetune.storage import usage
 from truetune.storage.location import Location, files_in, locate
 
-KINDS = ("tokens", "teacher", "kernels", "checks", "models")
+KINDS = ("tokens", "teacher", "kernels", "checks", "models", "origins")
 # This machine's own, by their places in its folder for Truetune.
 OWN = {
     "tokens": "tokens/tables/v*",
     "kernels": "kernels/compiled/*.so",
     "checks": "parity/passed",
     "models": "models-v*/*",
+    "origins": "origins/v*",
 }
 # A folder that a user names may hold anything, so an entry there is known by its name and by those of all its files.
 ENTRY = re.compile(r"v\d+-[0-9a-f]{32}")
@@ -32,7 +33,7 @@ class CacheEntry:
 
 
 def own_entries() -> Iterator[CacheEntry]:
-    """Yields this machine's token tables, compiled kernels, passed parity checks and copies of models at URIs."""
+    """Yields this machine's token tables, compiled kernels, passed checks, copies of models and origins of rows."""
     from huggingface_hub import cached_assets_path
 
     root = locate(cached_assets_path("truetune", "tokens", "tables").parents[1])

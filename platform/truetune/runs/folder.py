@@ -30,6 +30,9 @@ class RunFolder:
     start_logprobs = _entry("reference")
     answers = _entry("answers")
     losses = _entry("losses")
+    visits = _entry("visits")
+    diagnosis = _entry("diagnosis")  # what `audit`, `blame` and `report` have computed, so that they needn't again
+    report = _entry("report.html")
     scores = _entry("scores")  # a judge's, so that none is asked for twice
     figures = _entry("figures")  # what `truetune eval` has measured of the finished run
     start = _entry("start")  # the random first weights of a model that is trained from scratch

@@ -7,9 +7,10 @@ from truetune.runs.record import finished_record
 
 
 def prune(folder: RunFolder) -> None:
-    """Deletes a finished run's checkpoints and `reference/`. It raises instead unless the trained weights are whole."""
+    """Deletes a finished run's checkpoints and what goes with them. It raises instead unless its weights are whole."""
     with folder.lock():
         require_whole(folder, "adapter" if "adapter" in finished_record(folder).outputs else "model")
         for name in [path.name for path in folder.checkpoints.glob("*step-*")]:
             (folder.checkpoints / name).discard(str(folder.scratch("checkpoint")), INDEX)
         folder.start_logprobs.remove_tree()
+        (folder.diagnosis / "gradients").remove_tree()

@@ -182,6 +182,7 @@ def earlier_record(folder: RunFolder) -> RunRecord | None:
         *ours,
         folder.answers,
         folder.losses,
+        folder.visits,
         folder.scores,
         folder.start_logprobs,
         folder.start,

@@ -81,6 +81,7 @@ def upgrade_summary(summary: Stored) -> Stored:
         "kept_step": summary["total_steps"],
         "stopped_early": False,
         "reused_steps": 0,
+        "suspects": 0,
         "seen_val_rows": 0,
         "shipped_val": None,
         "saved_in_fp32": None,

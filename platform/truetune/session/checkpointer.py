@@ -9,6 +9,7 @@ from truetune.data.examples import Step
 from truetune.errors import Stopped
 from truetune.evaluation.scoring.attempt import ScorerError
 from truetune.runs.checkpoints.store import Checkpoints
+from truetune.runs.checkpoints.visits import VisitLog
 from truetune.runs.checkpoints.writer import CheckpointWriter
 from truetune.runs.event_log import EventLog
 from truetune.session.host import Host
@@ -31,6 +32,7 @@ class Checkpointer:
         self._host = host
         self._log = log
         self._leads = trainer.group.leads
+        self.visits = VisitLog(store.folder, trainer.group)
         self._writer = CheckpointWriter(trainer, store, timeout_minutes)
         self._unreported: int | None = None  # the step of a checkpoint that is being written
         self._saved = self._progress()
@@ -73,6 +75,7 @@ class Checkpointer:
             return
         self._finish_saving()
         self._log.flush_to_disk()  # the steps up to here will never be logged again
+        self.visits.save()
         self._writer.start(self._state)
         self._unreported, self._saved, self._saved_at = self._state.step, self._progress(), time.monotonic()
 

@@ -23,6 +23,7 @@ from truetune.runs.results.answers import before_and_after, task_results
 from truetune.runs.results.card import CARD, card
 from truetune.runs.results.row_losses import loss_results
 from truetune.runs.results.summary import Metrics, summarise
+from truetune.runs.results.suspects import outliers
 from truetune.runs.results.trend import is_still_improving
 from truetune.runs.results.verdict import is_dead, result_warnings
 from truetune.storage.location import locate
@@ -133,6 +134,7 @@ def record_finish(folder: RunFolder, info: ModelInfo, data: CheckedData, history
     )
     summary["stopped_early"] = summary["total_steps"] < data.training.total_steps
     summary |= {"loss_change": None} | loss_results(folder, summary["kept_step"], prompts_by_id(data.validated))
+    summary["suspects"] = 0 if record.job.method.rollouts else len(outliers(folder, summary["kept_step"]))
     summary["saved_in_fp32"] = record.saved_in_fp32
     summary["seen_val_rows"] = data.seen_val_rows
     summary["still_improving"] = has_val and is_still_improving(folder, history, summary, record.job.method)

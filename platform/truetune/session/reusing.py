@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from truetune.preflight.reuse import Hop, Reuse
+from truetune.runs.checkpoints.visits import read_visits, write_visits
 from truetune.runs.environment import Environment, changes
 from truetune.runs.folder import RunFolder
 from truetune.runs.logged_steps import logged_steps
@@ -46,6 +47,7 @@ class Reuser:
             if leads:
                 lines = (logged[step].lines for step in range(loop.state.step + 1, hop.step + 1) if step in logged)
                 (self.folder.reused_logs / f"worker-0.part-{hop.step:06d}.jsonl").write_atomically(b"".join(lines))
+                write_visits(self.folder, read_visits(source, loop.state.step + 1, hop.step))
             self._go_to(hop)
             self._catch_up()
             self.save()

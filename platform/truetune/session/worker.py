@@ -291,6 +291,7 @@ class WorkerSession:
 
     def _report(self, report: Report) -> None:
         """Writes what the loop has measured into the run's log and folder. The first worker does it for all."""
+        self._checkpointer.visits.add(self.state.step, report.own_losses)
         if not self.trainer.group.leads:
             return
         metrics = self._method.shown(report.metrics)

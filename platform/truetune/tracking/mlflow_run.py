@@ -14,6 +14,7 @@ from truetune.job.schema import flatten
 from truetune.runs.folder import RunFolder, read_json
 from truetune.runs.outputs.files import require_whole
 from truetune.runs.record import RunRecord, read_record
+from truetune.runs.report.of_run import run_report
 from truetune.signals.digest import PROBLEM_TYPES, Digest
 from truetune.signals.event import Event
 from truetune.signals.log_files import LogReader
@@ -81,6 +82,8 @@ class MlflowRun:
             if path.exists():
                 with path.local_copy() as file:
                     self.client.log_artifact(self.id, str(file))
+        if folder.summary.exists():
+            self.client.log_text(self.id, run_report(folder, with_rows).html().decode(), folder.report.name)
         failure = folder.failure.name
         if folder.failure.exists():
             self.client.log_dict(self.id, failure_to_send(read_json(folder.failure), with_rows), failure)

@@ -27,6 +27,7 @@ class Report:
     metrics: dict[str, float]
     answers: Sequence[dict[str, Any]] = ()  # a few of the answers that the model sampled in the step
     losses: ExampleLosses = field(default_factory=dict)  # each validation example's loss, from all workers
+    own_losses: Sequence[ExampleLosses] = ()  # the one exception: those of this worker's packs of a training step
 
 
 @dataclass
@@ -91,6 +92,7 @@ class Loop:
             raise InputError("optim_step: there is no gradient to apply. Call forward_backward first.")
         self.is_updating = True
         result = self.trainer.optim_step(self._backward, lr)
+        own_losses = [each for part in self._backward.parts for each in part.own_losses]
         self._backward = None
         ended = time.perf_counter()
         seconds = ended - (self._started or ended)  # waiting for data, logging and saving all count
@@ -100,7 +102,7 @@ class Loop:
         self.is_updating = False
         metrics = self._step_metrics(result, seconds)
         self._started = None if self.state.validation_pending else ended
-        self.on_report(Report("training_step", metrics, result.step.shown))
+        self.on_report(Report("training_step", metrics, result.step.shown, own_losses=own_losses))
         self.catch_up()
         self._started = self._started or time.perf_counter()
         return metrics

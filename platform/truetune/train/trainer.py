@@ -40,6 +40,7 @@ class StepPart:
 
     step: Step
     sums: MetricSums
+    own_losses: Sequence[ExampleLosses] = ()  # of each of this worker's packs, unless the model wrote the answers
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,8 @@ class Trainer:
         own, bad_losses = _add_up(step.packs, outputs)
         failures = [output.failure for output in outputs if output.failure]
         sums = self._sum_over_workers(objective, own, bad_losses, divisor, f"Step {step.number}", failures)
-        parts = (*parts, StepPart(step, replace(sums, measured=step.measured)))
+        own_losses = [] if objective.sampling else _example_losses(objective, step.packs, outputs)
+        parts = (*parts, StepPart(step, replace(sums, measured=step.measured), own_losses))
         if self._has_overflowed(step, bounds) or (earlier and earlier.norm is None):
             return Backward(parts, gradient, norm=None)
         return Backward(parts, gradient, self.reducer.norm(squares))
@@ -193,8 +195,8 @@ class Trainer:
             own, bad = _add_up(step.packs, outputs)
             if by_example is not None:
                 by_example |= step.losses
-                for pack, output in zip(step.packs, outputs, strict=True):
-                    by_example |= _by_example(pack, output.metrics.get(objective.validation_metric, output.losses))
+                for of_pack in _example_losses(objective, step.packs, outputs):
+                    by_example |= of_pack
             sums += replace(own, measured=step.measured)
             bad_losses += bad
         total = self._sum_over_workers(objective, sums, bad_losses, divisor, f"Validation after step {after_step}")
@@ -317,6 +319,12 @@ def _add_up(packs: Sequence[Pack], outputs: list[LossOutput]) -> tuple[MetricSum
         else:
             bad_losses += _examples_to_blame(pack, output)
     return total, bad_losses
+
+
+def _example_losses(objective: Objective, packs: Sequence[Pack], outputs: list[LossOutput]) -> list[ExampleLosses]:
+    """Returns, for each pack, its examples' values of the loss that a validation reports."""
+    losses = [output.metrics.get(objective.validation_metric, output.losses) for output in outputs]
+    return list(map(_by_example, packs, losses))
 
 
 def _by_example(pack: Pack, losses: Tensor) -> ExampleLosses:

@@ -17,6 +17,7 @@ from truetune.data.importing.readers.formats import PACKINGS
 from truetune.data.importing.shards import SPLIT_WORDS
 from truetune.data.importing.source_row import Notes, SourceFile
 from truetune.data.importing.writing import Division, write_manifests
+from truetune.data.origins import remember_origins
 from truetune.errors import InputError, first_line
 from truetune.job.base_model import find_model
 from truetune.job.hashes import hash_file
@@ -86,6 +87,7 @@ def import_files(sources: Sources, options: ImportOptions, outputs: Outputs) -> 
     except OSError as error:
         where, cause = error.filename or names["--output"], error.strerror or first_line(error)
         raise InputError(f"{where}: can't be written ({cause}). Choose another place.") from None
+    remember_origins(hashes.values(), conversion.places)
     print_summary(options, conversion, notes, names.get("--skipped"))
     print_taken(written, division)
     for split, counts in written.counts.items():

@@ -1,5 +1,6 @@
 """The results that `check` and `train` print."""
 
+import shlex
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -192,9 +193,13 @@ def describe_run(output: str, summary: dict[str, Any]) -> str:
     rows |= {"MLflow run": summary["mlflow_run_id"], "registered": record.registered or ""}
     if job.mlflow.registered_model and not record.registered:
         rows["not registered"] = ", and ".join(faults_of(summary).values())
+    if summary["suspects"]:
+        count = counted(summary["suspects"], "row")
+        rows["suspects"] = f"{count} with a far higher loss than the rest. See: truetune audit {shlex.quote(output)}"
     if summary["still_improving"]:
         more = f"max_steps={2 * summary['total_steps']}" if job.train.max_steps else f"epochs={2 * job.train.epochs}"
         more += f" train.learning_rate={job.train.learning_rate:g}"  # a longer run may have a lower default
+        more += f" --from {shlex.quote(output)}" if job.train.lr_scheduler in ("wsd", "constant") else ""
         rows["still improving"] = f"the loss was still falling fast at the end. Try train.{more} with another output"
     rows = {name: value for name, value in rows.items() if value}
     width = max(map(len, rows)) + 1

@@ -104,6 +104,7 @@ def eval_(
     rubric: Rubric = None,
     max_new_tokens: Annotated[int | None, option("N", "By default, from the longest reference.", min=1)] = None,
     output: Annotated[str | None, option("FILE", "Gets a line of JSON for each model and row.")] = None,
+    report: Annotated[str | None, option("FILE", "Gets an HTML page on each model's wrong answers.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a file that holds something else.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
     chat_template: Annotated[str | None, option("T", "chatml, plain or a .jinja file, for every model.")] = None,
@@ -120,6 +121,9 @@ def eval_(
         scoring_of(metric or [], timeout, judge_model, judge_url, rubric),
         (lower_is_better or [], higher_is_better or []),
     )
-    scoring, results = (metric or [], answer, settings, *directions, max_new_tokens), (output, overwrite, as_json)
+    scoring, results = (
+        (metric or [], answer, settings, *directions, max_new_tokens),
+        (output, report, overwrite, as_json),
+    )
     with interruptible():
         evaluate(EvalOptions(models, data, keep_seen, *scoring, *results, chat_template, workers, trust_remote_code))

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
+from truetune.cli.diagnosis.reporting import comparison_report, report_file, write_page
 from truetune.cli.models.eval_tracking import track_figures
 from truetune.cli.progress import RunDisplay
 from truetune.errors import InputError, quote
@@ -13,6 +14,7 @@ from truetune.evaluation.comparison import Scores, compare, describe_comparison
 from truetune.evaluation.evaluator import Answered, Candidate, Evaluator, in_groups, scored_rows
 from truetune.evaluation.scoring.metrics import with_companions
 from truetune.evaluation.scoring.scorers import Scorers
+from truetune.evaluation.task import ScoredRow
 from truetune.job.method import Better, Directions
 from truetune.job.schema import Cluster, Scoring, own_metrics
 from truetune.launch import on_existing_cluster
@@ -40,6 +42,7 @@ class EvalOptions:
     higher_is_better: list[str]
     max_new_tokens: int | None
     output: str | None
+    report: str | None
     overwrite: bool
     as_json: bool
     chat_template: str | None
@@ -50,6 +53,10 @@ class EvalOptions:
 def evaluate(options: EvalOptions) -> None:
     if options.answer and not options.metrics:
         raise InputError("--answer says what a metric compares, but none is named. Add one, such as --metric number.")
+    if options.report and not options.metrics:
+        raise InputError("--report needs a metric to tell wrong answers by. Add one, such as --metric exact_match.")
+    report = report_file("--report", locate(options.report), options.overwrite) if options.report else None
+    answered: dict[str, list[ScoredRow]] = {name: [] for name in options.models} if report else {}
     directions, store = _directions(options), locate(f"{options.output}.scores") if options.output else None
     with ExitStack() as stack:
         display = Display(stack.enter_context(RunDisplay()).show)
@@ -65,7 +72,7 @@ def evaluate(options: EvalOptions) -> None:
             display.warn(warning)
         if on_existing_cluster():
             stack.enter_context(ray_cluster(Cluster(), lambda: None))
-        scores = [_score(each, rows, options.workers, append, display) for each in candidates]
+        scores = [_score(each, rows, options.workers, append, answered.get(each.name), display) for each in candidates]
         comparison = compare(scores, directions, left_out=len(rows.left_out), seen=rows.seen - len(rows.left_out))
         for model in comparison["models"]:
             if model.get("unstopped", 0) >= MANY_UNSTOPPED:
@@ -74,6 +81,8 @@ def evaluate(options: EvalOptions) -> None:
                     "were cut off. Raise --max-new-tokens, or have --answer pick out the part that counts."
                 )
     print(json.dumps(comparison) if options.as_json else "\n".join(describe_comparison(comparison)), flush=True)
+    if report:
+        write_page(comparison_report(comparison, answered, rows, directions), report)
     track_figures(candidates, scores, rows, options.max_new_tokens)
 
 
@@ -115,12 +124,16 @@ def _score(
     rows: ChosenRows,
     workers: int | None,
     append: Callable[[bytes], None] | None,
+    kept: list[ScoredRow] | None,
     display: Display,
 ) -> Scores:
+    """Scores a model. Each row also goes to `append` as a line of JSON, and into `kept`, where those are given."""
     scores, shown = Scores(candidate.name), 0
     for group in _answered_groups(candidate, rows, workers, display):
         for row in scored_rows(candidate.task, group):
             scores.add(row)
+            if kept is not None and len(kept) < len(rows):  # a model may be named twice
+                kept.append(row)
             if append:
                 texts = {name: row[name] for name in ("id", "prompt", "answer", "reference")}
                 reasons = {"reasons": row["reasons"]} if "reasons" in row else {}

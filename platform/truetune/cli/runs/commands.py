@@ -40,7 +40,7 @@ def cache(
     older_than: Annotated[
         float | None, option("DAYS", "Only entries unused for so long. With --prune, 30 if left out.", min=0)
     ] = None,
-    kind: Annotated[list[str] | None, option("K", "Only tokens, teacher, kernels, checks or models.")] = None,
+    kind: Annotated[list[str] | None, option("K", "Only tokens, teacher, kernels, checks, models or origins.")] = None,
 ) -> None:
     """Show what the caches hold, or prune them.
 

@@ -88,6 +88,7 @@ class Conversion:
         self._seen, self._own_ids = Counter[bytes](), set[str]()
         self.duplicates = self.left_out = 0
         self.has_preferences = self.has_prompts = self._is_full = False
+        self.places: dict[str, str] = {}  # where each row is in its file, by its id
         self.is_cut_short = False  # whether --limit left rows out
         self.layouts: dict[SourceFile, Layout] = {}  # of the files that have been read
         self.separators: dict[SourceFile, str | None] = {}  # what their prompts were given
@@ -144,6 +145,7 @@ class Conversion:
                 fix = " Add it or delete the row." if isinstance(error, MissingField) else ""
                 self._refuse(file, source_row, f"{error}{fix}")
                 continue
+            self.places[row.fields["id"]] = f"{file} {source_row.where}"
             self.has_preferences |= bool(row.rejected)
             self.has_prompts |= row.is_prompt
             yield row

@@ -1,0 +1,1 @@
+"""The commands that say why a model is wrong: `report`, `audit` and `blame`."""

@@ -38,9 +38,10 @@ def truetune(*arguments):
 def labelled(name, prefix):
     with (DATA / name).open(newline="") as file:
         found = csv.DictReader(file) if name.endswith(".csv") else map(json.loads, file)
-        return [
-            tiny.row(f"{prefix}{n}", f"{x['text'].strip()}\nIntent:", f" {x['category']}") for n, x in enumerate(found)
-        ]
+        distinct = {each["text"].strip().casefold(): each for each in found}.values()
+    return [
+        tiny.row(f"{prefix}{n}", f"{x['text'].strip()}\nIntent:", f" {x['category']}") for n, x in enumerate(distinct)
+    ]
 
 
 def flip(rows):
@@ -97,7 +98,6 @@ def labels():
 
 def all_labels():
     rows = labelled("train.csv", "t")
-    rows = list({row["prompt"].casefold(): row for row in rows}.values())
     audited("all-labels", rows, flip(rows))
 
 

@@ -15,14 +15,14 @@ MARKUP = '</dd><script>document.title = "run"</script><img src=x>'
 
 @pytest.fixture(scope="session")
 def flawed(tmp_path_factory):
-    """`wrong` has the lines of the table whose label is flipped. The rows that hold ZZ teach a label of their own."""
+    """`wrong` has the lines of the table whose label is flipped. The rows that end in "house" teach a label of their own."""
     folder, draw = tmp_path_factory.mktemp("flawed"), random.Random(0)
-    fillers = [word for word in tiny.WORDS if word not in ANIMALS]
+    fillers = [word for word in tiny.WORDS if word not in (*ANIMALS, "house", "river")]
     table = [
         [" ".join([*draw.choices(fillers, k=4), ANIMALS[n % 3]]), ANIMALS[n % 3], "even" if n % 2 else MARKUP]
         for n in range(300)
     ]
-    table += [[f"{' '.join(draw.choices(fillers, k=3))} dog ZZ", "river", "even"] for _ in range(12)]
+    table += [[f"{' '.join(draw.choices(fillers, k=4))} house", "river", "even"] for _ in range(12)]
     wrong = [7, 58, 113, 204, 290]
     for at in wrong:
         table[at][1] = ANIMALS[(at + 1) % 3]

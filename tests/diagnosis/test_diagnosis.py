@@ -77,21 +77,21 @@ def test_audit_lists_the_flipped_labels_by_their_lines_in_the_table(cli, flawed)
 
 
 def test_blame_finds_the_rows_that_taught_an_answer(cli, flawed):
-    found = as_json(cli("blame", flawed.run, "--prompt", "a red blue dog ZZ", "--top", "6", "--json"))
+    found = as_json(cli("blame", flawed.run, "--prompt", "a red blue the house", "--top", "6", "--json"))
     assert found["answer"] == " river"
     assert [row["target"] for row in found["rows"]] == [" river"] * 6
     assert all(row["score"] < 0 and row["target"] != " river" for row in found["against"])
     parts = {each: each.stat().st_mtime_ns for each in flawed.run.glob("diagnosis/gradients/*/*")}
     damaged = min(parts)
     damaged.write_bytes(damaged.read_bytes()[:-9])
-    again = cli("blame", flawed.run, "--prompt", "a red blue dog ZZ", "--answer", " river", "--top", "6", "--json")
+    again = cli("blame", flawed.run, "--prompt", "a red blue the house", "--answer", " river", "--top", "6", "--json")
     assert as_json(again) == found
     assert [each for each, written in parts.items() if each.stat().st_mtime_ns != written] == [damaged]
 
 
 @pytest.mark.slow
 def test_a_proof_tells_a_cause_from_none(cluster, flawed):
-    asked = "blame", flawed.run, "--prompt", "a red blue dog ZZ", "--prove", "--json"
+    asked = "blame", flawed.run, "--prompt", "a red blue the house", "--prove", "--json"
     shutil.rmtree(flawed.run / "diagnosis/gradients", ignore_errors=True)  # so that the cluster computes them
     done = truetune(*asked, "--top", "12", env=cluster)
     proof = json.loads(done.stdout)["proof"]
@@ -99,7 +99,7 @@ def test_a_proof_tells_a_cause_from_none(cluster, flawed):
     assert proof["is_cause"]
     assert proof["without"] < proof["control"] - 2
     assert proof["answers"]["without"] != proof["answers"]["control"] == " river"
-    tokens = AutoTokenizer.from_pretrained(flawed.run / "model")("a red blue dog ZZ river" + tiny.EOS).input_ids
+    tokens = AutoTokenizer.from_pretrained(flawed.run / "model")("a red blue the house river" + tiny.EOS).input_ids
     supervised = np.arange(len(tokens)) >= len(tokens) - 2
     model = AutoModelForCausalLM.from_pretrained(flawed.run / "model")
     assert proof["trained"] == pytest.approx(logprob(model, tokens, supervised).item(), abs=1e-3)

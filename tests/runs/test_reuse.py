@@ -4,6 +4,7 @@ import json
 import random
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -94,7 +95,7 @@ def test_a_third_epoch_trains_only_from_the_start_of_the_old_decay(tmp_path, mod
     assert summary(result)["reused_steps"] == 18
     assert "Reusing 18 steps" in said(result)
     assert "the learning rate of step 20 was 0.011 and is now 0.02" in said(result)
-    trained = LogReader().new_events((result / "logs/attempt-001").glob("*.jsonl"))
+    trained = LogReader().new_events((result / "logs/attempt-001").glob("worker-0.jsonl"))
     assert [each.data["step"] for each in trained if each.event_type == "training_step"] == list(range(19, 31))
     shutil.rmtree(tmp_path / "old")  # the new run is whole, and can be a source in its turn
     assert summary(run(tmp_path, "again", plain_job(models, epochs=4), result))["reused_steps"] == 28
@@ -149,7 +150,7 @@ def test_a_damaged_checkpoint_and_a_missing_log_are_passed_over(tmp_path, models
     assert (summary(result)["reused_steps"], all_of(result)) == (5, fresh)
 
 
-@pytest.mark.parametrize("departure", ["rate", "loss", "examples", "accumulation", "threads"])
+@pytest.mark.parametrize("departure", ["rate", "loss", "examples", "accumulation", "threads", "edit"])
 def test_no_step_is_reused_after_a_run_has_left_its_job(tmp_path, models, departure):
     job = plain_job(models, checkpoint_every=1)
     with sessions.begin(write(tmp_path, "old", job)) as session:
@@ -157,6 +158,8 @@ def test_no_step_is_reused_after_a_run_has_left_its_job(tmp_path, models, depart
     threads = 2 if departure == "threads" else 1
     with sessions.begin(tmp_path / "old.yaml", f"cluster.cpus_per_worker={threads}", change_loss=True) as session:
         step = next(session.steps())
+        if departure == "edit":
+            step = replace(step, packs=[replace(pack, index=pack.index + 5) for pack in step.packs])
         own = {
             "loss": {"loss": lambda logprobs, metadata: -2 * logprobs.sum()},
             "examples": {"examples": [{"prompt": "a cat", "target": " runs"}]},
@@ -186,6 +189,20 @@ def test_a_run_that_is_killed_between_two_hops_resumes(tmp_path, models, source_
     result = run(tmp_path, "new", longer, source)
     assert summary(result)["reused_steps"] == (18 if source_stays else 8)
     assert all_of(result) == all_of(run(tmp_path, "fresh", longer))
+
+
+def test_an_abandoned_attempt_in_another_environment_leaves_nothing_to_reuse(tmp_path, models):
+    job = objective_job("dpo", tmp_path, models)[0]
+    sessions.begin(write(tmp_path, "old", job), "cluster.cpus_per_worker=2").close()
+    [part] = (tmp_path / "old/reference").glob("train-*")
+    abandoned = json.loads(part.read_text())["setup_key"]
+    state = json.loads((run(tmp_path, "old", job) / "checkpoints/step-000012/state.json").read_text())
+    assert json.loads(part.read_text())["setup_key"] == state["progress"]["setup_key"] != abandoned
+
+
+def test_a_run_from_scratch_is_reused(tmp_path, models):
+    anew = {"model": {"name": str(models[0]), "from_scratch": True}, "lora": None}
+    assert summary(reused(tmp_path, plain_job(models) | anew, plain_job(models, epochs=3) | anew))["reused_steps"] == 18
 
 
 def test_a_changed_job_is_refused_with_the_command_that_reuses_its_run(tmp_path, models):

@@ -163,7 +163,11 @@ def test_a_finished_run_sends_its_answers_once_the_job_says_so(cli, server, remo
     assert cli("sync", folder).returncode == 0
     assert [name for name, text in sent(server, folder)[1].items() if ROW in text] == []
     assert cli("train", job, "model.chat_template=plain", "mlflow.rows=true").returncode == 0
-    assert {name for name, text in sent(server, folder)[1].items() if ROW in text} == {"run.json", "answers.json"}
+    assert {name for name, text in sent(server, folder)[1].items() if ROW in text} == {
+        "run.json",
+        "answers.json",
+        "report.html",
+    }
 
 
 def conversation(word):

@@ -6,6 +6,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self
 
@@ -66,6 +67,7 @@ class Session(WorkerSession):
         self._loss, self._may_change_loss = loss, change_loss
         self._summary: dict[str, Any] | None = None
         self._is_open = False
+        self._planned_step: Step | None = None  # the latest from `steps`
         self._pending: list[Departure] = []  # those of the gradient that waits for its update
         self._sampled = Counter[tuple[int, int]]()  # how often each list of prompts has been sampled at each step
         if loss is not None:
@@ -131,7 +133,11 @@ class Session(WorkerSession):
                 f"{self.folder.path} is finished, so this loop trains nothing, and its model is the earlier one. "
                 "To train with another loss or other examples, set another output."
             )
-        return super().steps()
+        return map(self._handed_out, super().steps())
+
+    def _handed_out(self, step: Step) -> Step:
+        self._planned_step = step
+        return step
 
     def forward_backward(
         self,
@@ -151,6 +157,8 @@ class Session(WorkerSession):
         if own is not None or not isinstance(step, Step):
             number = step.number if isinstance(step, Step) else self.state.step + 1
             step = own_step(() if own is None else own, number, self.planned, self._prompting, self._group)
+        elif step is not self._planned_step:  # the caller may have changed it, so no other run may reuse it
+            step = replace(step, content="")
         loss = self._loss if loss is None else loss
         objective = self._objective_of(loss)
         pin = None if loss is None else self._pin_of(loss)

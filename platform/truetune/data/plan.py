@@ -19,6 +19,7 @@ TRAIN_SAMPLE = 64  # how many training examples a job with no validation data is
 SAMPLED_STEPS = 16
 SAMPLED_EXAMPLES = 512
 MOST_RECOMPUTED = 0.1  # the share by which the default number of packs may raise a step's computed tokens
+MOST_CHECKED_EPOCHS = 1000  # for one that has only forgotten rows
 Order = Callable[[int], np.ndarray]  # from an epoch's number to its examples' positions, in training order
 
 
@@ -226,9 +227,11 @@ def training_plan(
 
 
 def _refuse_forgotten_epochs(plan: Plan) -> None:
-    """Raises if the first epoch of a stage, or the run's last epoch, has nothing but placeholders."""
+    """Raises if an epoch has nothing but placeholders."""
+    if plan.slots is None:
+        return
     last = plan.epoch_of(plan.total_steps)
-    for epoch in (*(first for first in plan.first_epochs if first < last), last) if plan.slots is not None else ():
+    for epoch in sorted({*range(1, min(last, MOST_CHECKED_EPOCHS)), last}):
         taken = plan.order(epoch)[: (plan.total_steps - plan.steps_before(epoch)) * plan.batch_size]
         if not len(_filled(taken)):
             raise InputError(

@@ -3,6 +3,7 @@
 A long or rare target has a high loss though it is right. So a row's loss is divided by its target's loss after another
 row's prompt. Near 0, the prompt explains the target; near 1 or above, the target fits no better than anywhere else.
 A model learns wrong targets by heart in the end, so the row's loss is a mean over the trained model and its visits.
+That mean is geometric, or the high loss that any row has at an early visit would decide it.
 """
 
 import json
@@ -10,7 +11,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from statistics import fmean, median
+from statistics import fmean, geometric_mean, median
 from typing import Any
 
 from truetune.data.rows import Row
@@ -26,6 +27,7 @@ Measure = Callable[[Sequence[Row]], Iterable[tuple[float, int]]]  # gives each r
 MISMATCHES_PER_TARGET = 8  # other prompts after which a repeated target, such as a label, is measured
 PARTNERS_TRIED = 200
 FIRST_VISITS_SKIPPED = 0.25  # the share of a run in which the model knows too little to judge a row
+TINY = 1e-6  # in place of a loss of 0
 NEAR_DUPLICATE = 0.9  # the least similarity
 
 
@@ -52,7 +54,8 @@ def suspicion(folder: RunFolder, rows: Sequence[ShownRow], kept_step: int, measu
         keep_finding(folder, "losses", measured)
     visits = recorded_losses(folder, rows, kept_step)
     usual = 2 * median(own for own, _ in measured.values())  # stands in where a row has no prompt to exchange
-    return [fmean([measured[x.id][0], *visits.get(x.id, ())]) / max(measured[x.id][1] or usual, 1e-6) for x in rows]
+    own = [geometric_mean(max(loss, TINY) for loss in (measured[x.id][0], *visits.get(x.id, ()))) for x in rows]
+    return [loss / max(measured[each.id][1] or usual, TINY) for loss, each in zip(own, rows, strict=True)]
 
 
 def recorded_losses(folder: RunFolder, rows: Sequence[ShownRow], kept_step: int) -> dict[str, list[float]]:

@@ -11,6 +11,7 @@ from typing import Any
 from truetune.data.randomness import digest
 from truetune.job.schema import Job
 from truetune.preflight.planning import PlannedRun
+from truetune.runs.record import read_record
 
 # The entries of a run's identity that reach the weights only through the steps' examples and rates, or not at all. Any
 # other is part of the setup, so a new key of the job is safe without a thought.
@@ -28,10 +29,14 @@ class RunKeys:
 
     @staticmethod
     def of(planned: PlannedRun) -> "RunKeys":
-        """Returns the keys of a run. Any teacher cache must have been filled."""
+        """Returns the keys of a run that is on record. Any teacher cache must have been filled."""
         inputs, job, data = planned.inputs, planned.job, planned.data
         settings = sorted(setup_settings(inputs.identity, job).items())
-        setup = digest(settings, data.trained_tokens, data.teacher_ends, inputs.base.peft_targets)
+        drawn = (
+            read_record(inputs.folder).start if job.model.from_scratch else None
+        )  # by the driver, and not the workers
+        start = [sha256 for name, sha256 in (drawn or {}).items() if name.endswith(".safetensors")]
+        setup = digest(settings, start, data.trained_tokens, data.teacher_ends, inputs.base.peft_targets)
         plan, task = data.validation, data.tasks.task
         rows = [plan.examples.content.tobytes(), plan.batch_size, plan.stages, "val" in data.indexes]
         scorers = task.scorers and ([(each.name, each.pin) for each in task.scorers.each], task.scorers.pattern)

@@ -18,7 +18,7 @@ from truetune.storage.location import Location
 class EventLog:
     def __init__(self, folder: Location, name: str, echo: Callable[[Event], None] = lambda event: None) -> None:
         """Opens the files `name`.jsonl and `name`.log in the folder. `echo` is also given each event."""
-        self._echo = echo
+        self.folder, self._echo = folder, echo
         self._open = ExitStack()
         # `flush_to_disk` returns once the events would survive the loss of this machine.
         files, self.flush_to_disk = self._open.enter_context(folder.logs([f"{name}.jsonl", f"{name}.log"]))

@@ -11,6 +11,8 @@ from truetune.errors import InputError, StorageError, refusing
 from truetune.storage.lease import Held
 from truetune.storage.location import AnyPath, Location
 
+REUSED_LOG = "worker-0.reused"  # how the logs of steps that were taken from another run begin
+
 
 def _entry(name: str) -> Location:
     """Returns a property whose value is that file or folder within the run folder."""
@@ -56,20 +58,21 @@ class RunFolder:
     def attempt_logs(self, attempt: int) -> Location:
         return self.logs / f"attempt-{attempt:03d}"
 
-    @property
-    def reused_logs(self) -> Location:
-        """The folder with the log of the steps that were taken from another run. It comes before the first attempt."""
-        return self.attempt_logs(0)
-
     def last_attempt(self) -> int:
         return max(((_numbers(path) or [0])[0] for path in self.logs.glob("attempt-*")), default=0)
 
     def log_files(self) -> list[Location]:
-        """Returns the log files, sorted by attempt, then by worker and part, with the controller's last in each."""
+        """Returns the log files, sorted by attempt, then by worker and part, with the controller's last in each.
+
+        The steps that an attempt has reused come before its own.
+        """
         files = [path for path in self.logs.glob("attempt-*/[!.]*") if path.name.endswith((".jsonl", ".log"))]
-        return sorted(
-            files, key=lambda path: (_numbers(path.parent), "controller" in path.name, _numbers(path), path.name)
-        )
+
+        def place(path: Location) -> tuple[object, ...]:
+            is_own = not path.name.startswith(REUSED_LOG)
+            return _numbers(path.parent), "controller" in path.name, is_own, _numbers(path), path.name
+
+        return sorted(files, key=place)
 
     def first_workers_logs(self) -> list[Location]:
         """Returns the logs that hold the run's steps, validations and samples."""

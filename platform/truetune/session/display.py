@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from truetune.errors import StorageError
-from truetune.runs.folder import RunFolder
+from truetune.runs.folder import REUSED_LOG, RunFolder
 from truetune.signals.event import Event
 from truetune.signals.log_files import LogReader
 from truetune.threads import repeating
@@ -47,7 +47,7 @@ class Display:
 
         def show_new_events() -> None:
             with suppress(OSError, StorageError):  # the next round reads on from the same position
-                own = [path for path in folder.log_files() if path.parent.name != folder.reused_logs.name]
+                own = [path for path in folder.log_files() if not path.name.startswith(REUSED_LOG)]
                 for event in reader.new_events(own, final=False):
                     self.show(event)
 

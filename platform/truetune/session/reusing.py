@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from truetune.preflight.reuse import Hop, Reuse
 from truetune.runs.checkpoints.visits import read_visits, write_visits
 from truetune.runs.environment import Environment, changes
-from truetune.runs.folder import RunFolder
+from truetune.runs.folder import REUSED_LOG, RunFolder
 from truetune.runs.logged_steps import logged_steps
 from truetune.runs.record import read_record
 from truetune.runs.results.row_losses import read_row_losses
 from truetune.runs.results.summary import Metrics
-from truetune.storage.location import copy_tree
+from truetune.storage.location import Location, copy_tree
 from truetune.train.loop import Loop, Report
 from truetune.train.state import load_state
 
@@ -32,6 +32,7 @@ class Reuser:
     reuse: Reuse
     loop: Loop
     folder: RunFolder
+    logs: Location  # this attempt's
     save: Callable[[], None]  # writes a checkpoint of the loop's state
 
     def run(self) -> None:
@@ -46,7 +47,7 @@ class Reuser:
                 continue
             if leads:
                 lines = (logged[step].lines for step in range(loop.state.step + 1, hop.step + 1) if step in logged)
-                (self.folder.reused_logs / f"worker-0.part-{hop.step:06d}.jsonl").write_atomically(b"".join(lines))
+                (self.logs / f"{REUSED_LOG}-{hop.step:06d}.jsonl").write_atomically(b"".join(lines))
                 write_visits(self.folder, read_visits(source, loop.state.step + 1, hop.step))
             self._go_to(hop)
             self._catch_up()

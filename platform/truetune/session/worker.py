@@ -84,7 +84,7 @@ class WorkerSession:
                 self._begin(record, done, reached)
             self._link = self._measure_link()
             self._link_judged_at = reached + LINK_JUDGED_AT
-            self._start_logprobs = self._fill_start_logprobs(setup_key)  # before a checkpoint changes the weights
+            self._start_logprobs = self._fill_start_logprobs(setup_key, done)  # before a checkpoint changes the weights
             self.state = self._load_state(done, setup_key)
             self._checkpointer = resources.enter_context(self._new_checkpointer(self.state))
             self._loop = Loop(
@@ -96,7 +96,7 @@ class WorkerSession:
             )
             if reuse:
                 with self._working():
-                    Reuser(reuse, self._loop, config.folder, self._checkpointer.save).run()
+                    Reuser(reuse, self._loop, config.folder, log.folder, self._checkpointer.save).run()
             self._resources = resources.pop_all()
 
     def steps(self) -> Iterator[Step]:
@@ -207,6 +207,8 @@ class WorkerSession:
         if not self.config.reuse or self._was_finished:
             return None
         reuse = in_this_environment(self.config.reuse, setup_key, environment_of(self.environment))
+        if self.trainer.group.any(not all(keyed_progress(reuse.source, hop.step) for hop in reuse.hops)):
+            reuse = replace(reuse, hops=(), why_no_more="a checkpoint of it has just been deleted")
         if done:  # a run that has left its job's course doesn't get back to it by another's steps
             own = keyed_progress(self._checkpoints, done)
             if (
@@ -252,7 +254,7 @@ class WorkerSession:
             self._log.write("system", "state_change", message=f"Each worker can send {link.gigabits:.3g} Gbit/s.")
         return link
 
-    def _fill_start_logprobs(self, setup_key: str) -> dict[PlanName, StartLogprobs]:
+    def _fill_start_logprobs(self, setup_key: str, done: int) -> dict[PlanName, StartLogprobs]:
         """Loads or computes the log-probabilities of the model before step 1, if the loss needs them."""
         source = self.config.reuse and self.config.reuse.source
         train, val = (
@@ -262,6 +264,7 @@ class WorkerSession:
                 name,
                 setup_key,
                 StartLogprobs(source.folder, source.run_id, name) if source else None,
+                has_steps=bool(done) or self._was_finished,
             )
             for name in ("mixed" if self.config.is_mixed else "train", "val")
         )

@@ -109,6 +109,8 @@ class Loop:
 
     def pass_over(self, step: Step) -> None:
         """Counts a step whose rows have all been forgotten. It changes no weight, and reports no metrics."""
+        if self.trainer.objective.stop_rule and self.state.idle_steps == self.state.step:
+            self.state.idle_steps += 1  # the run has still learnt nothing
         self._count(StepResult(MetricSums(), self.trainer.schedule.rate(step.number), None, step), 0.0, step.content)
         self.catch_up()
 

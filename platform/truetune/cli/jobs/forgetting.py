@@ -74,4 +74,6 @@ def _beyond_reach(record: RunRecord) -> Iterator[str]:
         yield f"the adapter that it goes on from, {job.model.adapter}"
     if job.method.teacher:
         yield f"the teacher, {job.method.teacher.name}"
+    if record.sweep:
+        yield "the sweep that chose its settings, and that sweep's other trials"
     yield "any teacher that wrote other rows of the data"

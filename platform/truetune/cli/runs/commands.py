@@ -19,7 +19,7 @@ def runs(
     folder: Annotated[str, typer.Argument(metavar="[DIR]", help="A folder of runs, or its URI.")] = "runs",
     as_json: Annotated[bool, typer.Option("--json", help="Print them as JSON.")] = False,
     prune: Annotated[
-        bool, typer.Option("--prune", help="Delete finished runs' checkpoints, which --from and forget would reuse.")
+        bool, typer.Option("--prune", help="Delete finished runs' checkpoints, which --from, forget and blame use.")
     ] = False,
 ) -> None:
     """List the runs in a folder, with their state, steps, size and best figures."""

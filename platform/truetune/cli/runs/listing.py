@@ -66,10 +66,12 @@ def list_runs(folder: Location, as_json: bool, prunes: bool = False) -> None:
 
 def _pruned(folder: Location, found: list[Overview]) -> list[Overview]:
     """Prunes each finished run, and returns the runs as they are then."""
+    records = [read_record(RunFolder(locate(run.output))) for run in found if run.state != "damaged"]
+    needed = {str(locate(each.pins.adapter.name).resolve()) for each in records if each.pins.adapter}
     for run in found:
         if run.state == "finished":
             try:
-                prune(RunFolder(locate(run.output)))
+                prune(RunFolder(locate(run.output)), needed)
             except InputError as error:
                 warn([_shown(f"{run.output} isn't pruned. {error}")])
     return overviews(folder)

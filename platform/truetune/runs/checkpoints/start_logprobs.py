@@ -32,6 +32,7 @@ class StartLogprobs:
     name: str  # train, val, or mixed for a training plan with a mixture or with stages
     setup_key: str = ""  # with the examples of its steps, this names a part's content
     source: "StartLogprobs | None" = None  # another run's
+    has_steps: bool = True  # whether the run has trained on its stored parts, and so must keep to them
     logprobs: Logprobs = field(default_factory=dict)
 
     def fill(
@@ -80,14 +81,16 @@ class StartLogprobs:
 
     def _write(self, part: int, logprobs: Logprobs, key: str) -> None:
         text = json.dumps(logprobs)  # as a string, in which a NaN can wait for the step that will name its row
-        stored = {"format_version": FORMAT_VERSION, "sha256": self._sha256(part, text), "key": key, "logprobs": text}
-        write_json(self._path(part), stored)
+        stored = {"format_version": FORMAT_VERSION, "sha256": self._sha256(part, text), "logprobs": text}
+        write_json(self._path(part), stored | {"setup_key": self.setup_key, "key": key})
 
     def _read(self, part: int, key: str | None = None) -> Logprobs | None:
         """Returns a part that is whole, and that has the `key` if one is given."""
         with suppress(OSError, ValueError, LookupError, TypeError):
             stored = json.loads(self._path(part).read_bytes())
             if key and stored["key"] != key:
+                return None
+            if not self.has_steps and stored["setup_key"] != self.setup_key:  # an attempt in another environment's
                 return None
             if (stored["format_version"], stored["sha256"]) == (FORMAT_VERSION, self._sha256(part, stored["logprobs"])):
                 return json.loads(stored["logprobs"])

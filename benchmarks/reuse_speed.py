@@ -7,6 +7,7 @@ import json
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import small_data
@@ -19,7 +20,6 @@ from truetune.runs.folder import RunFolder
 from truetune.runs.logged_steps import logged_steps
 from truetune.runs.record import read_record
 from truetune.storage.location import locate
-from truetune.train.schedule import Schedule
 from truetune.train.step_keys import NO_STEPS, next_steps_key
 
 ROWS = 10**6
@@ -78,8 +78,7 @@ def search(folder):
         (draft / "state.json").write_text(json.dumps(state))
 
     planned = sessions.plan(job, *two, "train.epochs=3", f"output={folder}/three")
-    planned = type(planned)(**vars(planned) | {"inputs": planned.inputs.reusing([source])})
-    assert Schedule(planned.job.train, 3 * plan.steps_in(1), plan.epoch_steps).decay_start > schedule.decay_start
+    planned = replace(planned, inputs=planned.inputs.reusing([source]))
     started = time.perf_counter()
     reuse = find_reuse(planned, RunKeys.of(planned))
     print(f"Found {reuse.steps:,} steps to reuse among {ROWS:,} rows in {time.perf_counter() - started:.1f} s.")

@@ -15,7 +15,7 @@ MARKUP = '</dd><script>document.title = "run"</script><img src=x>'
 
 @pytest.fixture(scope="session")
 def flawed(tmp_path_factory):
-    """`wrong` has the lines of the table whose label is flipped. The rows that end in "house" teach a label of their own."""
+    """`wrong` has the lines of the table whose label is flipped. Rows that end in "house" have their own."""
     folder, draw = tmp_path_factory.mktemp("flawed"), random.Random(0)
     fillers = [word for word in tiny.WORDS if word not in (*ANIMALS, "house", "river")]
     table = [

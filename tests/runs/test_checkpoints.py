@@ -57,8 +57,8 @@ def test_a_damaged_checkpoint_is_passed_over_with_a_warning(checkpoints, damage)
 
 
 def test_a_later_format_is_refused_and_not_passed_over(checkpoints):
-    edit_index(checkpoints.path(10), format_version=4)
-    with pytest.raises(InputError, match=r"format_version is 4.*Upgrade"):
+    edit_index(checkpoints.path(10), format_version=5)
+    with pytest.raises(InputError, match=r"format_version is 5.*Upgrade"):
         checkpoints.newest(print)
 
 
@@ -100,7 +100,8 @@ def test_in_an_object_store_a_checkpoint_counts_once_it_has_its_index(remote):
 
 def test_a_run_keeps_its_last_checkpoints_and_its_best_and_no_pickle(lora_run):
     best = min(json.loads((lora_run.folder / "summary.json").read_text())["epochs"], key=lambda e: e["val_loss"])
+    lasting = [1, 2, 4, 5, 10, 20, 30]  # the first epoch's quarters, and the ends of every other epoch
     kept = sorted(lora_run.folder.glob("checkpoints/step-*"))
-    assert {int(path.name[5:]) for path in kept} == {5 * best["epoch"], 36, 39, 40}
+    assert {int(path.name[5:]) for path in kept} == {5 * best["epoch"], 36, 39, 40, *lasting}
     names = {"checkpoint.json", "state.json", "weights.safetensors", "optimizer.safetensors"}
     assert {file.name for path in kept for file in path.iterdir()} == names

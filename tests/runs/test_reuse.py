@@ -205,6 +205,15 @@ def test_a_run_from_scratch_is_reused(tmp_path, models):
     assert summary(reused(tmp_path, plain_job(models) | anew, plain_job(models, epochs=3) | anew))["reused_steps"] == 18
 
 
+def test_rows_that_share_a_longer_opening_change_no_step_of_an_earlier_stage(tmp_path, models):
+    """The order within a pack, and so its dropout, follows from how deep the openings are compared."""
+    old = plain_job(models, batch_size=8, packs_per_step=1, lr_scheduler="constant", warmup_steps=0)
+    deep = [each | {"prompt": "a dog sees the hill " * 40 + each["prompt"]} for each in tiny.rows(4, "n")]
+    new = json.loads(json.dumps(old))
+    new["data"]["train"].append({"rows": deep, "stage": 2})
+    assert summary(reused(tmp_path, old, new))["reused_steps"] == 6
+
+
 def test_a_changed_job_is_refused_with_the_command_that_reuses_its_run(tmp_path, models):
     source = run(tmp_path, "old", plain_job(models))
     with pytest.raises(InputError, match=re.escape(f"with: --from {source} output={source}-next")):
@@ -230,8 +239,12 @@ def objective_job(objective, folder, models):
     """Returns a job, and a function that makes rows for it."""
     teacher = {"teacher": {"name": str(models[1])}}
     (folder / "loss.py").write_text("def f(logprobs, metadata):\n    return -logprobs.sum() * metadata.get('n', 1)\n")
+
+    def openings(count, prefix="t"):
+        return tiny.alike_rows(count) if prefix == "t" else tiny.rows(count, prefix)
+
     sections, rows = {
-        "lora": ({}, tiny.rows),
+        "lora": ({}, openings),
         "every weight": ({"lora": None}, tiny.rows),
         "own loss": ({"loss": {"function": f"{folder}/loss.py:f"}}, tiny.rows),
         "teacher": ({"distill": teacher}, tiny.rows),

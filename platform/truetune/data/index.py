@@ -38,6 +38,15 @@ class ExampleIndex:
     def __len__(self) -> int:
         return len(self.rows)
 
+    def content_of(self, positions: np.ndarray) -> bytes:
+        """Returns bytes that stand for some examples, and for all else that decides how they are packed."""
+        content = self.content[positions].tobytes()
+        openings = [mark for mark in self.marks[positions, 0].tolist() if mark] if self.marks.size else []
+        if len(set(openings)) == len(openings):
+            return content
+        # Examples that begin alike are sorted by their marks, and how many they have follows from the whole split.
+        return content + np.count_nonzero(self.marks[positions], axis=1).tobytes()
+
     def take(self, positions: np.ndarray) -> "ExampleIndex":
         """Returns the examples that `positions` selects: an array of indices, or a boolean mask."""
         return ExampleIndex(*(column[positions] for column in vars(self).values()))
@@ -117,7 +126,12 @@ def build_index(manifests: Manifests, tables: Iterable[pa.Table], data: Data) ->
     """Builds and checks a split's index from the token tables of its chunks, given in file order."""
     table = pa.concat_tables(table.select(INDEX_SCHEMA.names) for table in tables)
     lengths = table["length"].to_numpy().astype(np.int64)
+    line_starts = np.flatnonzero(table["starts_line"].to_numpy())
     marks = telling(_as_bytes_array(table["marks"]).view("<u4").reshape(len(table), -1))
+    for end in reversed(manifests.stage_ends):  # so that a later stage can't change the packs of an earlier one
+        if end < len(manifests.each):
+            earlier = marks[: line_starts[sum(manifest.rows for manifest in manifests.each[:end])]]
+            earlier[:, telling(earlier).shape[1] :] = 0
     every = ExampleIndex(
         rows=np.arange(len(table)),
         lengths=lengths,
@@ -128,7 +142,6 @@ def build_index(manifests: Manifests, tables: Iterable[pa.Table], data: Data) ->
         content=_as_bytes_array(table["content"]).view("<u8").reshape(-1, 2),
     )
     is_accepted = (lengths > 0) & (lengths <= data.max_seq_len)
-    line_starts = np.flatnonzero(table["starts_line"].to_numpy())
     id_hashes, prompt_hashes, example_hashes = (_as_bytes_array(table[name])[line_starts] for name in HASHES)
     index = SplitIndex(
         manifests,

@@ -65,6 +65,7 @@ class Manifests:
     split: Split
     each: tuple[Manifest, ...]  # stage by stage; one that is in several stages comes only with its first
     places: dict[str, int]  # for each of the job's keys, such as data.train.0, its manifest's index in `each`
+    stage_ends: tuple[int, ...]  # how many of `each` have come by the end of each stage
 
     def __str__(self) -> str:
         first, *others = self.each
@@ -104,7 +105,7 @@ def open_manifests(data: Data, job_path: AnyPath) -> dict[Split, Manifests]:
 
 def _open_split(split: Split, data: Data, job_path: AnyPath) -> Manifests:
     each: list[Manifest] = []
-    places = {}
+    places, stage_ends = {}, []
     for stage in data.stages(split):
         of_earlier_stages = {manifest.sha256: place for place, manifest in enumerate(each)}
         for key, pin in stage.items():
@@ -112,7 +113,8 @@ def _open_split(split: Split, data: Data, job_path: AnyPath) -> Manifests:
             places[key] = of_earlier_stages.pop(manifest.sha256, len(each))
             if places[key] == len(each):
                 each.append(manifest)
-    return Manifests(split, tuple(each), places)
+        stage_ends.append(len(each))
+    return Manifests(split, tuple(each), places, tuple(stage_ends))
 
 
 def open_manifest(split: Split, pin: ManifestPin, job_path: AnyPath | None, key: str = "") -> Manifest:

@@ -3,12 +3,11 @@
 import bisect
 import heapq
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from truetune.data.index import ExampleIndex
-from truetune.data.prefixes import most_shared_with_previous, shared_with_previous, telling
+from truetune.data.prefixes import most_shared_with_previous, shared_with_previous
 
 SWAPS = 16  # the most swaps that `balance` tries
 
@@ -17,7 +16,6 @@ def split_into_packs(batch: ExampleIndex, count: int) -> tuple[ExampleIndex, ...
     """Splits a batch into `count` packs of near-equal cost. Neighbours in a pack compute a shared prefix once."""
     if not batch:
         return ()
-    batch = replace(batch, marks=telling(batch.marks))  # so that no example outside the batch can change its packs
     by_prefix = batch.take(np.lexsort(batch.marks.T[::-1])) if batch.marks.size else batch
     shared = shared_with_previous(by_prefix.marks)
     if not shared.any():

@@ -24,7 +24,7 @@ Order = Callable[[int], np.ndarray]  # from an epoch's number to its examples' p
 
 
 @dataclass(frozen=True)
-class Batch:
+class PlannedBatch:
     """The examples of one optimizer step. It has none if all of its rows have been forgotten."""
 
     number: int  # from 1
@@ -143,20 +143,22 @@ class Plan:
         covered = last + max(part.epochs_to_cover for part in self.parts(last))
         return replace(FirstVisits(**vars(self)), total_steps=min(self.total_steps, self.steps_before(covered)))
 
-    def batches(self, first: int = 1, last: int | None = None, order_of: Order | None = None) -> Iterator[Batch]:
+    def batches(self, first: int = 1, last: int | None = None, order_of: Order | None = None) -> Iterator[PlannedBatch]:
         """Yields the examples of the steps `first` to `last`, inclusive. Skipping the earlier steps costs nothing.
 
         `order_of` replaces the method `order`, for a caller that has already shuffled each epoch.
         """
         last = min(last or self.total_steps, self.total_steps)
-        for epoch in range(self.epoch_of(first), self.epoch_of(last) + 1) if first <= last else ():
+        if first > last:
+            return
+        for epoch in range(self.epoch_of(first), self.epoch_of(last) + 1):
             order = (order_of or self.order)(epoch)
             before, end = self.steps_before(epoch), self.steps_before(epoch + 1)
             for number in range(max(first, before + 1), min(last, end) + 1):
                 start = (number - 1 - before) * self.batch_size
                 positions = _filled(order[start : start + self.batch_size])
-                content = digest(epoch, self.examples.content[positions].tobytes())
-                yield Batch(number, epoch, number in (end, self.total_steps), positions, content)
+                content = digest(epoch, self.examples.content_of(positions))
+                yield PlannedBatch(number, epoch, number in (end, self.total_steps), positions, content)
 
     def steps(self, first: int = 1, last: int | None = None, order_of: Order | None = None) -> Iterator[PlannedStep]:
         """Yields `batches`, each cut into its packs."""

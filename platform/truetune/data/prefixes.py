@@ -33,7 +33,7 @@ def telling(marks: np.ndarray) -> np.ndarray:
     for depth, column in enumerate(marks.T):
         if np.diff(np.sort(column[column > 0])).all():
             return marks[:, :depth].copy()
-    return marks
+    return marks.copy()
 
 
 def shared_with_previous(marks: np.ndarray) -> np.ndarray:

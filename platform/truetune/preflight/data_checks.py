@@ -99,8 +99,8 @@ def _teacher_cache(inputs: Inputs, info: ModelInfo, index: SplitIndex, ends: tup
     assert job.cached_teacher
     pin = inputs.identity[TEACHER]
     has_4_bit_experts = bool(info.teacher and info.teacher.sizes.is_quantised and info.teacher.sizes.experts)
-    places = [[index.manifests.places[key] for key in stage] for stage in job.data.stages(index.manifests.split)]
-    stage_starts = tuple(sorted({sum(index.counts[: max(each) + 1]) for each in places} - {0, len(index.examples)}))
+    ends_of_stages = {sum(index.counts[:end]) for end in index.manifests.stage_ends}
+    stage_starts = tuple(sorted(ends_of_stages - {0, len(index.examples)}))
     usual, in_bf16 = (
         teacher_cache(job.cached_teacher, precision, pin, info.tokenizer, index, ends, has_4_bit_experts, stage_starts)
         for precision in (job.train.precision, BF16_ON_CPU)

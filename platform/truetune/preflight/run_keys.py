@@ -8,6 +8,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from truetune.data.randomness import digest
 from truetune.job.schema import Job
 from truetune.preflight.planning import PlannedRun
@@ -38,7 +40,8 @@ class RunKeys:
         start = [sha256 for name, sha256 in (drawn or {}).items() if name.endswith(".safetensors")]
         setup = digest(settings, start, data.trained_tokens, data.teacher_ends, inputs.base.peft_targets)
         plan, task = data.validation, data.tasks.task
-        rows = [plan.examples.content.tobytes(), plan.batch_size, plan.stages, "val" in data.indexes]
+        content = plan.examples.content_of(np.arange(len(plan.examples)))
+        rows = [content, plan.batch_size, plan.stages, "val" in data.indexes]
         scorers = task.scorers and ([(each.name, each.pin) for each in task.scorers.each], task.scorers.pattern)
         answers = [
             scorers,

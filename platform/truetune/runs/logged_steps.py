@@ -17,8 +17,8 @@ class LoggedStep:
 def logged_steps(folder: RunFolder) -> dict[int, LoggedStep]:
     """Returns the steps by their numbers. Of a step that was taken twice, the later is the one that counts."""
     steps: dict[int, LoggedStep] = {}
-    for path in folder.first_workers_logs():
-        for line in path.read_bytes().split(b"\n") if path.name.endswith(".jsonl") else ():
+    for path in (each for each in folder.first_workers_logs() if each.name.endswith(".jsonl")):
+        for line in path.read_bytes().split(b"\n"):
             with suppress(ValueError, LookupError, TypeError):  # a line that a crash cut off, or another kind of event
                 event = json.loads(line)
                 data = event["data"]

@@ -13,7 +13,7 @@ from truetune.runs.folder import RunFolder, read_json
 from truetune.runs.record import RunRecord, read_record
 from truetune.runs.report.answers import review_answers
 from truetune.runs.report.findings import kept_finding
-from truetune.runs.report.page import Curve, Page, Spike
+from truetune.runs.report.page import Chart, Page, Spike
 from truetune.runs.report.rows import ShownRow, row_of_example, shown_rows
 from truetune.runs.results.summary import read_summary
 from truetune.runs.results.suspects import outliers
@@ -119,7 +119,7 @@ def _figures(record: RunRecord, summary: dict[str, Any]) -> Iterator[str]:
     yield f"Trained with {method_of(record.job)} for {steps}. Step {summary['kept_step']} is kept."
 
 
-def _curves(record: RunRecord, summary: dict[str, Any], events: list[Event]) -> list[Curve]:
+def _curves(record: RunRecord, summary: dict[str, Any], events: list[Event]) -> list[Chart]:
     headline, prefix = record.job.method.headline, figure_prefix(summary)
     names = [
         headline,
@@ -128,7 +128,7 @@ def _curves(record: RunRecord, summary: dict[str, Any], events: list[Event]) -> 
         "lr",
         "grad_norm",
     ]
-    curves = [Curve(name, {}) for name in dict.fromkeys(names)]
+    curves = [Chart(name, {}) for name in dict.fromkeys(names)]
     for event in events:
         metrics = event.metrics
         for curve in curves:

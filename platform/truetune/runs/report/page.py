@@ -14,7 +14,7 @@ WIDTH, HEIGHT, MOST_POINTS = 300, 120, 300  # of a curve's drawing
 
 
 @dataclass(frozen=True)
-class Curve:
+class Chart:
     name: str
     points: dict[int, float]  # by step
 
@@ -42,7 +42,7 @@ class Page:
     verdict: str
     figures: Sequence[str]  # a line for each
     notes: Sequence[str] = ()  # on what the page lacks, and how to get it
-    curves: Sequence[Curve] = ()
+    curves: Sequence[Chart] = ()
     reviews: Sequence[AnswerReview] = ()
     audit: dict[str, Any] = field(default_factory=dict)  # as `truetune audit --json` prints it
     spikes: Sequence[Spike] = ()

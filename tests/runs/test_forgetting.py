@@ -30,7 +30,14 @@ def steps_of(job):
     return [[ids[at] for at in batch.positions] for batch in planned.data.training.batches()]
 
 
-@pytest.mark.parametrize("objective", ["lora", "every weight", "cached teacher", "dpo", "grpo"])
+@pytest.mark.parametrize(
+    "objective",
+    [
+        "lora",
+        "dpo",
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("every weight", "cached teacher", "grpo")),
+    ],
+)
 def test_two_runs_that_differed_only_in_the_rows_end_alike(tmp_path, models, objective):  # noqa: F811
     job, _ = objective_job(objective, tmp_path, models)
     job["train"] |= {"checkpoint_every": 1, "epochs": 1}

@@ -321,10 +321,11 @@ def edit(job, rows, draw):
     draw.choice(rare if draw.random() < 0.2 else likely)()
 
 
-OBJECTIVES = ["lora", "every weight", "own loss", "teacher", "cached teacher", "on policy", "dpo", "simpo", "grpo"]
+OBJECTIVES = ["lora", "every weight", "cached teacher", "dpo", "grpo"]
+OTHERS = ["own loss", "teacher", "on policy", "simpo"]
 
 
-@pytest.mark.parametrize("objective", OBJECTIVES)
+@pytest.mark.parametrize("objective", [*OBJECTIVES, *(pytest.param(each, marks=pytest.mark.slow) for each in OTHERS)])
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
 def test_a_job_edited_at_random_is_a_fresh_run(tmp_path, models, objective, seed):
     """Each job is an edit of the one before, and starts from its run, which itself has reused steps."""

@@ -17,6 +17,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
+import torch
 from rank_bm25 import BM25Okapi
 
 from benchmarks import small_data
@@ -37,6 +38,7 @@ from truetune.storage.location import locate
 
 def logprob_without(name, ids, example):
     """Trains the run without the rows, and returns the example's log-probability."""
+    torch.set_num_threads(1)
     output = RunFolder(locate(name).absolute())
     write_without(finished_run("run"), ids, output)
     with sessions.OPEN:
@@ -46,6 +48,7 @@ def logprob_without(name, ids, example):
         session.trainer.model.set_training(dropout=False)
         logprob = float(session.trainer.forward([example]).logprobs().sum())
     shutil.rmtree(name)
+    print(name, f"{logprob:.2f}", flush=True)
     return logprob
 
 

@@ -13,12 +13,14 @@ import pytest
 from tests import sessions, tiny
 from truetune.errors import InputError
 from truetune.job.hashes import hash_files
+from truetune.job.schema import Train
 from truetune.runs.checkpoints.visits import read_visits
 from truetune.runs.folder import RunFolder
 from truetune.session.reusing import Reuser
 from truetune.signals.log_files import LogReader
 from truetune.storage.location import locate
 from truetune.tracking.curves import points_of
+from truetune.train.schedule import Schedule
 
 TIMINGS = re.compile("time|_ms|per_sec|memory")
 WSD = {"lr_scheduler": "wsd", "batch_size": 2, "epochs": 2, "learning_rate": 0.02, "precision": "fp32"}
@@ -94,11 +96,19 @@ def test_a_third_epoch_trains_only_from_the_start_of_the_old_decay(tmp_path, mod
     result = reused(tmp_path, plain_job(models), plain_job(models, epochs=3))
     assert summary(result)["reused_steps"] == 18
     assert "Reusing 18 steps" in said(result)
-    assert "the learning rate of step 20 was 0.011 and is now 0.02" in said(result)
+    assert "the learning rate of step 19 was 0.014 and is now 0.02" in said(result)
     trained = LogReader().new_events((result / "logs/attempt-001").glob("worker-0.jsonl"))
     assert [each.data["step"] for each in trained if each.event_type == "training_step"] == list(range(19, 31))
+    assert json.loads((result / "run.json").read_text())["reused_from"] == [str(tmp_path / "old")]
     shutil.rmtree(tmp_path / "old")  # the new run is whole, and can be a source in its turn
     assert summary(run(tmp_path, "again", plain_job(models, epochs=4), result))["reused_steps"] == 28
+
+
+def test_wsd_warms_up_within_the_first_epoch_holds_the_rate_and_ends_in_a_line():
+    train = Train(lr_scheduler="wsd", learning_rate=1, lr_min_factor=0.2)
+    rates = [Schedule(train, 40, (10, 15)).rate(step) for step in range(1, 41)]
+    assert rates == pytest.approx([0.5, *[1] * 36, 0.8, 0.6, 0.4])
+    assert "never reaches" in Schedule(train, 10, (1000, 1000)).warnings()[0]
 
 
 def test_a_stage_changes_no_earlier_step_though_its_rows_would_choose_other_packs(tmp_path, models):
@@ -341,4 +351,4 @@ def test_a_job_edited_at_random_is_a_fresh_run(tmp_path, models, objective, seed
         source = run(tmp_path, f"reusing-{number}", job, source)
         assert all_of(source) == all_of(run(tmp_path, f"fresh-{number}", job)), job
         steps.append(summary(source)["reused_steps"])
-    assert steps[0] == 12  # a decay of one step has the full rate
+    assert steps[0] == 11

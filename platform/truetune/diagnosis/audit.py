@@ -8,9 +8,11 @@ That mean is geometric, or the high loss that any row has at an early visit woul
 
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import islice
 from statistics import fmean, geometric_mean, median
 from typing import Any
 
@@ -20,12 +22,12 @@ from truetune.runs.checkpoints.visits import read_visits
 from truetune.runs.folder import RunFolder
 from truetune.runs.report.findings import keep_finding, kept_finding
 from truetune.runs.report.rows import ShownRow, row_of_example
-from truetune.runs.report.similar import nearest_texts
+from truetune.runs.report.similar import WORD, nearest_texts
 from truetune.runs.results.row_losses import read_row_losses
 
 Measure = Callable[[Sequence[Row]], Iterable[tuple[float, int]]]  # gives each row's summed loss, and its tokens
 MISMATCHES_PER_TARGET = 8  # other prompts after which a repeated target, such as a label, is measured
-PARTNERS_TRIED = 200
+PARTNERS_TRIED, PARTNERS_COMPARED = 200, 16  # rows of a like length, and those of them with another target
 FIRST_VISITS_SKIPPED = 0.25  # the share of a run in which the model knows too little to judge a row
 TINY = 1e-6  # in place of a loss of 0
 NEAR_DUPLICATE = 0.9  # the least similarity
@@ -85,9 +87,16 @@ def _mismatched(rows: Sequence[ShownRow]) -> list[tuple[str, Row]]:
         if (seen[each.target] - 1) % -(-sizes[each.target] // MISMATCHES_PER_TARGET):  # a few, evenly spaced
             continue
         near = [*reversed(by_length[max(0, at - PARTNERS_TRIED) : at]), *by_length[at + 1 : at + PARTNERS_TRIED]]
-        if other := next((x for x in near if x.target != each.target and x.prompt != each.prompt), None):
-            mismatched.append((each.target, _with_prompt(each.row, other.prompt)))
+        others = (x for x in near if x.target != each.target and x.prompt != each.prompt)
+        if partners := list(islice(others, PARTNERS_COMPARED)):
+            mismatched.append((each.target, _with_prompt(each.row, _least_alike(each.prompt, partners))))
     return mismatched
+
+
+def _least_alike(prompt: str, others: Sequence[ShownRow]) -> str:
+    """Returns the other prompt that has the fewest of this one's words. A near twin would explain the target too."""
+    words = set(re.findall(WORD, prompt.casefold()))
+    return min((each.prompt for each in others), key=lambda x: len(words.intersection(re.findall(WORD, x.casefold()))))
 
 
 def _with_prompt(row: Row, prompt: str) -> Row:

@@ -31,21 +31,21 @@ class GradientModel:
     folder: RunFolder
     config: TrainerConfig
 
-    def load(self, on_gpu: bool, threads: int = 1, warn: Callable[[str], object] = print) -> "Projector":
-        return Projector(self, on_gpu, threads, warn)
+    def load(self, on_gpu: bool, warn: Callable[[str], object] = print) -> "Projector":
+        return Projector(self, on_gpu, warn)
 
 
 class Projector:
     """Holds a run's model. It projects by adding up the gradient's elements, with random signs, into WIDTH sums."""
 
-    def __init__(self, of: GradientModel, on_gpu: bool, threads: int, warn: Callable[[str], object]) -> None:
+    def __init__(self, of: GradientModel, on_gpu: bool, warn: Callable[[str], object]) -> None:
         config, record = of.config, read_record(of.folder)
         self._folder, self._checkpoints = of.folder, Checkpoints(of.folder, record.run_id)
         precision = "fp32" if config.train.precision == "fp32" else "auto"
-        device, _ = choose_device(on_gpu, precision, None, threads)
+        device, _ = choose_device(on_gpu, precision, None, 1)
         if device.precision == "fp16":  # whose small gradients would need a loss scale
-            device, _ = choose_device(on_gpu, "fp32", None, threads)
-        configure_torch(device, threads, exact=True)
+            device, _ = choose_device(on_gpu, "fp32", None, 1)
+        configure_torch(device, 1, exact=True)  # one example is too small to share among threads
         files = model_on_this_node(config.model, record, "this machine")
         self._model = load_model(files, device, config.lora, config.train.seed)
         pin = ("gradients", record.run_id)  # under which a passed parity check is remembered

@@ -31,9 +31,9 @@ from truetune.session.config import SessionConfig
 from truetune.storage.location import Location
 
 FORMAT_VERSION = 1
-PART = 128  # examples
+PART = 64  # examples
 CHECKPOINTS = (1 / 3, 2 / 3, 1)  # those nearest to these shares of the run are used
-MOMENT_PARTS = 64  # the most that the second moment is estimated from
+MOMENT_PARTS = 128  # the most that the second moment is estimated from
 DAMPING = 1.0  # added to the second moment, as a multiple of its mean eigenvalue
 Work = tuple[int, list[Example]]  # a checkpoint's step, and a part's examples
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pyarrow.compute as pc
 
 from truetune.data.randomness import digest
-from truetune.launch.run import make_model
+from truetune.launch.run import train_on_ray
 from truetune.preflight.forgetting import write_without
 from truetune.preflight.inputs import check_inputs
 from truetune.runs.checkpoints.store import Checkpoints
@@ -16,6 +16,7 @@ from truetune.runs.folder import RunFolder
 from truetune.runs.record import read_record
 from truetune.runs.results.summary import read_summary
 from truetune.session.display import Display
+from truetune.session.driver import finish_run
 
 
 def seconds_without(folder: RunFolder, ids: Collection[str]) -> float:
@@ -30,14 +31,14 @@ def seconds_without(folder: RunFolder, ids: Collection[str]) -> float:
 
 @contextmanager
 def trained_without(folder: RunFolder, ids: Collection[str], display: Display) -> Iterator[RunFolder]:
-    """Yields the run that `truetune forget` would make, and deletes it after the block."""
+    """Yields the run that `truetune forget` would make, and deletes it after the block. Ray must be connected."""
     # Beside the run, where every node of a cluster can reach it.
     scratch = RunFolder(folder.path.parent / f".proof-{digest(str(folder.path), sorted(ids))[:12]}.partial")
     job = write_without(folder, ids, scratch).job.with_values("train", samples=0, checkpoint_budget_gib=0)
     try:
         with scratch.lock(), translate_errors(scratch):
             if not scratch.summary.exists():
-                make_model(check_inputs(job, scratch.job).reusing([folder]), display)
+                finish_run(*train_on_ray(check_inputs(job, scratch.job).reusing([folder]), display), display)
             yield scratch
     finally:
         scratch.path.remove_tree()

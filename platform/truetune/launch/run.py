@@ -8,8 +8,9 @@ from truetune.job.schema import Job
 from truetune.launch.cluster.connect import ray_cluster
 from truetune.preflight.inputs import Inputs, check_inputs
 from truetune.preflight.memo import Memo
+from truetune.preflight.planning import PlannedRun
 from truetune.runs.failure import failure_recorded, translate_errors
-from truetune.runs.results.summary import read_summary
+from truetune.runs.results.summary import Metrics, read_summary
 from truetune.session.display import Display
 from truetune.session.driver import export, finish_run, reopen, with_store
 from truetune.storage.location import AnyPath
@@ -45,12 +46,19 @@ def run_job(
 def make_model(inputs: Inputs, display: Display, on_record: Callable[[], None] = lambda: None) -> None:
     """Prepares, trains and merges. Calls `on_record` once every check has passed and run.json is written."""
     with ray_cluster(inputs.job.cluster, meanwhile=inputs.model_info):
-        # These import Ray, which a refusal or a finished run shouldn't wait for.
-        from truetune.launch.cluster.capacity import wait_for_room
-        from truetune.launch.fit import fit
-        from truetune.launch.prepare import prepare
+        planned, history = train_on_ray(inputs, display, on_record)
+    finish_run(planned, history, display)
 
-        wait_for_room(inputs.job.cluster, display)
-        prepared = prepare(inputs, display, on_record)
-        history = fit(prepared.config, prepared.plan_datasets, display)
-    finish_run(prepared.planned, history, display)
+
+def train_on_ray(
+    inputs: Inputs, display: Display, on_record: Callable[[], None] = lambda: None
+) -> tuple[PlannedRun, list[Metrics]]:
+    """Prepares and trains on the Ray that is connected. Returns the run, and its history of metrics."""
+    # These import Ray, which a refusal or a finished run shouldn't wait for.
+    from truetune.launch.cluster.capacity import wait_for_room
+    from truetune.launch.fit import fit
+    from truetune.launch.prepare import prepare
+
+    wait_for_room(inputs.job.cluster, display)
+    prepared = prepare(inputs, display, on_record)
+    return prepared.planned, fit(prepared.config, prepared.plan_datasets, display)

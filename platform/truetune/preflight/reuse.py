@@ -146,7 +146,7 @@ class _Search:
             if number in stored and stored[number]["steps_key"] == key:
                 self.shared[number] = stored[number]
         if until > their_last:
-            return their_last, f"it has no step after {their_last}"
+            return their_last, f"that run ends at step {their_last}"
         return until, f"this run {'ends' if until == plan.total_steps else 'pauses'} at step {until}"
 
     def _difference(self, step: int, rate: float, theirs: LoggedStep | None) -> str:

@@ -111,6 +111,7 @@ class RunRecord(RecordPart):
     appends_eos: bool = False  # whether the tokenizer, left to its defaults, ends a text with EOS
     used: dict[str, int | float] = {}  # the settings that the plan has changed, and the run's sizes
     left_open: IfAny[list[str]] = None  # the keys that the job left out, and that its data or its cluster decided
+    reused_from: IfAny[list[str]] = None  # the runs whose steps it has taken, and those whose steps they had
     peft_targets: IfAny[str | list[str]] = None  # as `ModelFiles.peft_targets`
     start: IfAny[Hashes] = None  # of the random weights that a model from scratch starts with
     device: dict[str, Any] | None = None  # with `versions`, what the workers began step 1 with

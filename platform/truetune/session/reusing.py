@@ -8,7 +8,7 @@ from truetune.runs.checkpoints.visits import read_visits, write_visits
 from truetune.runs.environment import Environment, changes
 from truetune.runs.folder import REUSED_LOG, RunFolder
 from truetune.runs.logged_steps import logged_steps
-from truetune.runs.record import read_record
+from truetune.runs.record import read_record, write_record
 from truetune.runs.results.row_losses import read_row_losses
 from truetune.runs.results.summary import Metrics
 from truetune.storage.location import Location, copy_tree
@@ -39,6 +39,10 @@ class Reuser:
         """Every worker calls it. Each hop ends in a checkpoint, so a run that is killed meanwhile can resume."""
         loop, source, leads = self.loop, self.reuse.source.folder, self.loop.trainer.group.leads
         logged = logged_steps(source) if leads else {}
+        if leads:
+            record = read_record(self.folder)
+            runs = {str(source.path), *(record.reused_from or ()), *(read_record(source).reused_from or ())}
+            write_record(self.folder, record, reused_from=sorted(runs))
         if leads and self.reuse.takes_scores:
             copy_tree(source.scores, self.folder.scores, "v*/*/*.json")
         self._catch_up()

@@ -38,13 +38,13 @@ class Schedule:
         peak, warmup, start = self.train.learning_rate, self.warmup_steps, self.decay_start
         rising = peak * step / warmup if step <= warmup else peak
         if start is not None:
-            return min(rising, self._falling(step, start)) if step > start + 1 else rising
-        return rising if step <= warmup or self.train.lr_scheduler == "constant" else self._falling(step, warmup)
+            return min(rising, self._falling(step, start)) if step > start else rising
+        return rising if step <= warmup or self.train.lr_scheduler == "constant" else self._falling(step, warmup + 1)
 
-    def _falling(self, step: int, start: int) -> float:
-        """Returns the rate of a decay that begins after the step `start`, and ends with the run."""
+    def _falling(self, step: int, top: int) -> float:
+        """Returns the rate of a decay from the full rate at the step `top` to the floor just after the run."""
         train = self.train
-        progress = min(1, (step - 1 - start) / max(1, self.total_steps - start))  # a user's DataLoader may outrun it
+        progress = min(1, (step - top) / max(1, self.total_steps + 1 - top))  # a user's DataLoader may outrun the run
         left = (1 + math.cos(math.pi * progress)) / 2 if train.lr_scheduler == "cosine" else 1 - progress
         floor = train.learning_rate * train.lr_min_factor
         return floor + (train.learning_rate - floor) * left
@@ -56,7 +56,7 @@ class Schedule:
                 if self.train.decay_steps
                 else []
             )
-        if self.warmup_steps <= self.decay_start + 1:
+        if self.warmup_steps <= max(1, self.decay_start):
             return []
         return [
             f"The rate never reaches train.learning_rate: the warm-up takes {self.warmup_steps} steps, and the decay "

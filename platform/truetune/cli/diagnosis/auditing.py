@@ -19,7 +19,7 @@ from truetune.runs.results.summary import read_summary
 from truetune.session.display import Display
 
 SHOWN_CHARACTERS = 300
-IN_A_REPORT = 50  # the most of each list
+IN_A_REPORT = 20  # the most of each list
 LONGEST_ANSWER = 256  # tokens; a longer one says no more of whether a target is wrong
 
 
@@ -48,10 +48,10 @@ def audit_of(folder: RunFolder, top: int, display: Display, resources: ExitStack
             )
     else:
         scores = suspicion(folder, rows, kept, model.losses)
-    ranked = sorted(zip(scores, rows, strict=True), key=lambda pair: -pair[0])[:top]
+    ranked = sorted(zip(scores, rows, strict=True), key=lambda pair: -pair[0])[: max(top, IN_A_REPORT)]
 
     answers = kept_finding(folder, "own-answers") or {}
-    unanswered = [each for _, each in ranked if each.prompt and each.id not in answers]
+    unanswered = [each for _, each in ranked[:top] if each.prompt and each.id not in answers]
     longest = max((len(each.target.encode()) for each in unanswered), default=0)
     answered = model.answers(
         [each.row for each in unanswered], LONGEST_ANSWER if longest > 4 * LONGEST_ANSWER else None
@@ -64,7 +64,7 @@ def audit_of(folder: RunFolder, top: int, display: Display, resources: ExitStack
         "near_duplicates": near_duplicates(rows),
     }
     keep_finding(folder, "audit", {name: each[:IN_A_REPORT] for name, each in found.items()})
-    return found
+    return found | {"rows": found["rows"][:top]}
 
 
 def row_lines(row: dict[str, Any]) -> Iterator[str]:

@@ -21,7 +21,6 @@ from truetune.diagnosis.gradients import Projector
 from truetune.diagnosis.influence import GradientIndex
 from truetune.errors import InputError, counted, printable, quote
 from truetune.evaluation.evaluator import encode
-from truetune.job.schema import Cluster
 from truetune.launch import on_existing_cluster
 from truetune.launch.cluster.connect import ray_cluster
 from truetune.launch.proof import seconds_without, trained_without
@@ -31,9 +30,9 @@ from truetune.runs.folder import RunFolder
 from truetune.runs.record import read_record
 from truetune.runs.report.rows import row_of_example, shown_rows
 from truetune.session.display import Display
-from truetune.threads import cores
 
 PROGRESS_LINES = 10
+WORTH_RAY = 2e10  # weights times gradients; less is done sooner on one core than a private Ray starts
 # The rows count as the cause if they made the answer at least twice as likely, and did twice what random rows do.
 LEAST_EFFECT, TIMES_THE_CONTROL = math.log(2), 2
 
@@ -52,12 +51,14 @@ def blame_answer(run: str, prompt: str, answer: str | None, top: int, proves: bo
             if not answer:
                 raise InputError("--prompt: the model's answer to it is empty. Name an answer with --answer.")
         answered = asked_row(prompt, answer, record.prompting)
-        projector = cache(lambda: index.model.load(uses_gpu(), cores(), display.warn))
-        _fill(index, projector, display)
+        projector = cache(lambda: index.model.load(uses_gpu(), display.warn))
+        connect = cache(lambda: stack.enter_context(ray_cluster(record.job.cluster, lambda: None)))  # a process has one
+        _fill(index, projector, connect, record.used.get("total_parameters", 0), display)
         scores = influence_on(answered, index, projector(), model)
         found: dict[str, Any] = {"prompt": prompt, "answer": answer} | _ranked(folder, scores, top)
         if proves:
             blamed = [row["id"] for row in found["rows"] if row["score"] > 0]
+            connect()
             found["proof"] = _proof(folder, blamed, list(scores), (question, answered), model, display)
     print(json.dumps(found) if as_json else "\n".join(_describe(found, run)), flush=True)
 
@@ -92,23 +93,29 @@ def influence_on(answered: Row, index: GradientIndex, projector: Projector, mode
     return dict(zip(index.ids, scores.tolist(), strict=True))
 
 
-def _fill(index: GradientIndex, projector: Callable[[], Projector], display: Display) -> None:
-    """Computes the gradients that the run doesn't have yet."""
+def _fill(
+    index: GradientIndex,
+    projector: Callable[[], Projector],
+    connect: Callable[[], object],
+    weights: float,
+    display: Display,
+) -> None:
+    """Computes the gradients that the run doesn't have yet. `connect` joins or starts Ray."""
     if not (missing := index.missing()):
         return
     at = counted(len(index.steps), "checkpoint")
     display.say(f"Computing the gradients of {counted(len(index.ids), 'example')} at {at}, to keep.")
-    with ExitStack() as stack:
-        if on_existing_cluster():
-            from truetune.launch.evaluation import map_in_actors
+    if on_existing_cluster() or weights * len(index.ids) * len(index.steps) >= WORTH_RAY:
+        from truetune.launch.evaluation import map_in_actors
 
-            stack.enter_context(ray_cluster(Cluster(), lambda: None))
-            filling = index.fill(missing, lambda work: map_in_actors(index.model.load, work, None, display))
-        else:
-            filling = index.fill(missing, lambda work: map(projector(), work))
-        for done in filling:
-            if (done - 1) * PROGRESS_LINES // len(missing) < done * PROGRESS_LINES // len(missing):
-                display.say(f"Gradients: {done / len(missing):.0%}")
+        display.say("That takes one or two epochs' time for each checkpoint.")
+        connect()
+        filling = index.fill(missing, lambda work: map_in_actors(index.model.load, work, None, display))
+    else:
+        filling = index.fill(missing, lambda work: map(projector(), work))
+    for done in filling:
+        if (done - 1) * PROGRESS_LINES // len(missing) < done * PROGRESS_LINES // len(missing):
+            display.say(f"Gradients: {done / len(missing):.0%}")
 
 
 def _ranked(folder: RunFolder, scores: dict[str, float], top: int) -> dict[str, list[dict[str, Any]]]:

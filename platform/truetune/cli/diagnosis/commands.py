@@ -51,8 +51,8 @@ def blame(
 ) -> None:
     """Rank a run's train rows by how much they taught an answer.
 
-    The first question computes every row's gradient, on the cluster that RAY_ADDRESS names or else here. Later ones
-    take seconds.
+    The first question computes every row's gradient, on the cluster that RAY_ADDRESS names or else on a private Ray.
+    Later ones take seconds.
     """
     from truetune.cli.diagnosis.blaming import blame_answer
 

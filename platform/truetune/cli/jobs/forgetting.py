@@ -48,6 +48,7 @@ def _still_there(source: RunFolder, record: RunRecord, forgetting: Forgetting) -
     """Yields each place that Truetune knows to hold the rows, with the way to delete it."""
     job = record.job
     yield f"the old run, {source.path}, and any run, copy or export that was made from it"
+    yield from (f"perhaps {run}, whose steps it reused, and that run in MLflow" for run in record.reused_from or ())
     yield from (f"the manifest {path}, and the file that it was imported from" for path in forgetting.holders)
     prune = "--prune --older-than 0"
     if job.data.cache:

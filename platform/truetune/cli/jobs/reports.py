@@ -84,7 +84,8 @@ def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: 
         "plan:",
         *([f"  loss               {inputs.job.method.title}"] if inputs.job.method.title else []),
         f"  steps              {plan.total_steps}",
-        f"  epochs             {plan.epochs:.3g}",
+        f"  epochs             {plan.epochs:.3g}"
+        + (f", over {len(plan.stages)} stages" if len(plan.stages) > 1 else ""),
         f"  learning rate      {data.train.learning_rate:g}",
         f"  batch size         {plan.batch_size}",
         f"  packs per step     {plan.packs_per_step}",

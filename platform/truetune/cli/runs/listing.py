@@ -46,7 +46,7 @@ def list_runs(folder: Location, as_json: bool, prunes: bool = False) -> None:
     if prunes:
         before, found = found, _pruned(folder, found)
         freed = sum(each.size for each in before) - sum(each.size for each in found)
-        print(f"Deleted {decimal(max(freed, 0))} of finished runs' checkpoints.", file=sys.stderr)
+        print(f"Deleted {decimal(max(freed, 0))} of finished runs' checkpoints and gradients.", file=sys.stderr)
     warn(_shown(each.cause) for each in found if each.state == "damaged" and each.cause)
     if as_json:
         print(json.dumps([vars(each) for each in found], indent=2))

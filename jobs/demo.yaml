@@ -17,6 +17,7 @@ eval:
   metrics: [exact_match]
 train:
   epochs: 1
+  lr_scheduler: wsd  # so that `train --from` can add epochs or data
   batch_size: 8
   learning_rate: 1e-3
   eval_every: 10

@@ -15,6 +15,7 @@ data:  # the demo's, so that the job runs as it is; name your own and run `truet
 lora: {r: 16, alpha: 32}
 train:
   epochs: 3
+  lr_scheduler: wsd  # so that `train --from` can add epochs or data
   batch_size: 16
   activation_checkpointing: true
 cluster: {workers: 1, gpus_per_worker: 1}

@@ -15,6 +15,7 @@ data:  # the demo's, so that the job runs as it is; name your own and run `truet
   max_seq_len: 4096
 train:
   epochs: 3
+  lr_scheduler: wsd  # so that `train --from` can add epochs or data
   batch_size: 64
   packs_per_step: 8  # a multiple of the workers, so that none idles
   learning_rate: 1e-5

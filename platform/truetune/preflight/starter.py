@@ -66,7 +66,8 @@ def starter_job(
     lines += [f"  max_seq_len: {length}", "lora: {r: 16, alpha: 32}  # leave out to train every weight"]
     if has_preferences:
         lines.append("preference: {loss: dpo}  # start from a model that is already fine-tuned")
-    lines += ["train:  # left out, epochs and learning_rate follow from the method and the data", "  batch_size: 8", ""]
+    lines += ["train:  # left out, epochs and learning_rate follow from the method and the data", "  batch_size: 8"]
+    lines += ["  lr_scheduler: wsd  # so that `train --from` can add epochs or data", ""]
     return "\n".join(lines), notes
 
 

@@ -22,7 +22,7 @@ def flawed(tmp_path_factory):
         [" ".join([*draw.choices(fillers, k=4), ANIMALS[n % 3]]), ANIMALS[n % 3], "even" if n % 2 else MARKUP]
         for n in range(300)
     ]
-    table += [[f"{' '.join(draw.choices(fillers, k=4))} house", "river", "even"] for _ in range(12)]
+    table += [[f"{' '.join(draw.choices(fillers, k=4))} house", "river", "even"] for _ in range(40)]
     wrong = [7, 58, 113, 204, 290]
     for at in wrong:
         table[at][1] = ANIMALS[(at + 1) % 3]
@@ -50,6 +50,7 @@ def flawed(tmp_path_factory):
         "lora=null",
         "train.learning_rate=0.01",
         "train.epochs=3",
+        "train.lr_scheduler=cosine",
         "train.checkpoint_every=35",
         f"output={folder}/run",
     )

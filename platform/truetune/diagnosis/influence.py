@@ -34,7 +34,9 @@ FORMAT_VERSION = 1
 PART = 64  # examples
 CHECKPOINTS = (1 / 3, 2 / 3, 1)  # those nearest to these shares of the run are used
 MOMENT_PARTS = 128  # the most that the second moment is estimated from
-DAMPING = 1.0  # added to the second moment, as a multiple of its mean eigenvalue
+# Added to the second moment, as a multiple of its mean eigenvalue. With less, a cause that many rows share would be
+# scaled down as if it were common to all.
+DAMPING = 10.0
 Work = tuple[int, list[Example]]  # a checkpoint's step, and a part's examples
 
 

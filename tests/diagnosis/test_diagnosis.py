@@ -105,7 +105,7 @@ def test_a_proof_tells_a_cause_from_none(cluster, flawed):
     model = AutoModelForCausalLM.from_pretrained(flawed.run / "model")
     assert proof["trained"] == pytest.approx(logprob(model, tokens, supervised).item(), abs=1e-3)
     assert not json.loads(
-        truetune("blame", flawed.run, "--prompt", "a red cat", "--top", "1", "--prove", "--json").stdout
+        truetune("blame", flawed.run, "--prompt", "a red blue the cat", "--top", "1", "--prove", "--json").stdout
     )["proof"]["is_cause"]
     assert not list(flawed.folder.glob(".proof*"))
 

@@ -54,7 +54,7 @@ def blame_answer(run: str, prompt: str, answer: str | None, top: int, proves: bo
         projector = cache(lambda: index.model.load(uses_gpu(), display.warn))
         connect = cache(lambda: stack.enter_context(ray_cluster(record.job.cluster, lambda: None)))  # a process has one
         _fill(index, projector, connect, record.used.get("total_parameters", 0), display)
-        scores = influence_on(answered, index, projector(), model)
+        scores = _by_row(folder, influence_on(answered, index, projector(), model))
         found: dict[str, Any] = {"prompt": prompt, "answer": answer} | _ranked(folder, scores, top)
         if proves:
             blamed = [row["id"] for row in found["rows"] if row["score"] > 0]
@@ -118,12 +118,17 @@ def _fill(
             display.say(f"Gradients: {done / len(missing):.0%}")
 
 
-def _ranked(folder: RunFolder, scores: dict[str, float], top: int) -> dict[str, list[dict[str, Any]]]:
-    """Returns the `rows` that taught the answer most, and those that spoke `against` it most."""
+def _by_row(folder: RunFolder, scores: dict[str, float]) -> dict[str, float]:
+    """Returns the sum of the examples' scores for each row, by the row's id."""
     ids = {each.id for each in shown_rows(folder)}
     by_row: dict[str, float] = defaultdict(float)
     for example, score in scores.items():
         by_row[row_of_example(example, ids)] += score
+    return by_row
+
+
+def _ranked(folder: RunFolder, by_row: dict[str, float], top: int) -> dict[str, list[dict[str, Any]]]:
+    """Returns the `rows` that taught the answer most, and those that spoke `against` it most."""
     order = sorted(by_row, key=lambda name: -by_row[name])
     chosen = {"rows": order[:top], "against": [name for name in order[::-1][:top] if by_row[name] < 0]}
     wanted = {name for names in chosen.values() for name in names}
@@ -136,14 +141,13 @@ def _ranked(folder: RunFolder, scores: dict[str, float], top: int) -> dict[str, 
 def _proof(
     folder: RunFolder,
     blamed: Sequence[str],
-    examples: Sequence[str],
+    trained_on: Sequence[str],
     rows: tuple[Row, Row],
     model: RunModel,
     display: Display,
 ) -> dict[str, Any]:
     """Trains without the blamed rows and without as many others. `rows` are the prompt alone, and with the answer."""
-    ids = {each.id for each in shown_rows(folder)}
-    others = {row_of_example(example, ids) for example in examples} - set(blamed)
+    others = set(trained_on) - set(blamed)
     if not blamed:
         raise InputError("--prove: no row has taught this answer, so there is none to leave out.")
     if len(others) <= len(blamed):

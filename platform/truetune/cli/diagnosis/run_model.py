@@ -5,8 +5,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 
+from truetune.cli.answering import answered_groups
 from truetune.data.rows import Row
-from truetune.evaluation.evaluator import Answered, Candidate, Evaluator, in_groups, scored_rows
+from truetune.evaluation.evaluator import Answered, Candidate, scored_rows
 from truetune.evaluation.scoring.scorers import Scorers
 from truetune.evaluation.task import ScoredRow
 from truetune.job.schema import Cluster, Scoring
@@ -18,7 +19,6 @@ from truetune.runs.record import finished_record
 from truetune.runs.sweeps import run_named
 from truetune.session.display import Display
 from truetune.storage.location import locate
-from truetune.threads import cores, in_order
 
 FOR_A_CLUSTER = 256  # the fewest rows that are worth starting its workers for
 PROGRESS_LINES = 10
@@ -66,22 +66,10 @@ class RunModel:
 
     def _answered(self, candidate: Candidate, rows: Sequence[Row]) -> Iterator[Answered]:
         with ExitStack() as stack:
-            if on_existing_cluster() and len(rows) >= FOR_A_CLUSTER:
-                from truetune.launch.evaluation import has_gpus, map_on_cluster
-
+            if on_cluster := on_existing_cluster() and len(rows) >= FOR_A_CLUSTER:
                 stack.enter_context(ray_cluster(Cluster(), lambda: None))
-                groups = map_on_cluster(
-                    Evaluator.__call__, candidate, in_groups(rows, len(rows), has_gpus()), None, self._display
-                )
-            else:
-                from truetune.model.gpus import uses_gpu
-
-                evaluator = Evaluator(candidate, on_gpu := uses_gpu(), self._display.warn)
-                groups = in_order(
-                    evaluator, in_groups(rows, len(rows), on_gpu), cores() if evaluator.is_thread_safe else 1
-                )
             done = 0
-            for group in groups:
+            for group in answered_groups(candidate, rows, len(rows), on_cluster, None, self._display):
                 yield from group
                 shown, done = done * PROGRESS_LINES // len(rows), done + len(group)
                 if len(rows) >= FOR_A_CLUSTER and shown < done * PROGRESS_LINES // len(rows) < PROGRESS_LINES:

@@ -1,17 +1,18 @@
 """`truetune eval`: scores models on a manifest, here or on a cluster, and compares them."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
+from truetune.cli.answering import answered_groups
 from truetune.cli.diagnosis.reporting import comparison_report, report_file, write_page
 from truetune.cli.models.eval_tracking import track_figures
 from truetune.cli.progress import RunDisplay
 from truetune.errors import InputError, quote
 from truetune.evaluation.comparison import Scores, compare, describe_comparison
-from truetune.evaluation.evaluator import Answered, Candidate, Evaluator, in_groups, scored_rows
+from truetune.evaluation.evaluator import Candidate, scored_rows
 from truetune.evaluation.scoring.metrics import with_companions
 from truetune.evaluation.scoring.scorers import Scorers
 from truetune.evaluation.task import ScoredRow
@@ -25,7 +26,6 @@ from truetune.runs.results.verdict import MANY_UNSTOPPED
 from truetune.session.display import Display
 from truetune.storage.location import locate
 from truetune.storage.outputs import Output, check_places, refusal, streaming
-from truetune.threads import cores, in_order
 
 PROGRESS_LINES = 10
 
@@ -129,7 +129,8 @@ def _score(
 ) -> Scores:
     """Scores a model. Each row also goes to `append` as a line of JSON, and into `kept`, where those are given."""
     scores, shown = Scores(candidate.name), 0
-    for group in _answered_groups(candidate, rows, workers, display):
+    plain_rows = (row for _, row in rows)
+    for group in answered_groups(candidate, plain_rows, len(rows), on_existing_cluster(), workers, display):
         for row in scored_rows(candidate.task, group):
             scores.add(row)
             if kept is not None and len(kept) < len(rows):  # a model may be named twice
@@ -143,18 +144,3 @@ def _score(
             shown = part
             display.say(f"{candidate.name}: {len(scores.tokens):,} of {len(rows):,} rows")
     return scores
-
-
-def _answered_groups(
-    candidate: Candidate, rows: ChosenRows, workers: int | None, display: Display
-) -> Iterator[list[Answered]]:
-    each = (row for _, row in rows)
-    if on_existing_cluster():
-        from truetune.launch.evaluation import has_gpus, map_on_cluster
-
-        return map_on_cluster(Evaluator.__call__, candidate, in_groups(each, len(rows), has_gpus()), workers, display)
-    from truetune.model.gpus import uses_gpu
-
-    evaluator = Evaluator(candidate, on_gpu := uses_gpu(), display.warn)
-    threads = (workers or cores()) if evaluator.is_thread_safe else 1
-    return in_order(evaluator, in_groups(each, len(rows), on_gpu), threads)

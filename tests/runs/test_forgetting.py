@@ -107,6 +107,19 @@ def test_the_new_folder_stands_alone_with_its_stages_and_its_validation_rows(tmp
     assert [finding.faults for finding in verify(RunFolder(locate(moved))) if finding.faults] == []
 
 
+def test_an_exact_copy_must_be_forgotten_too(tmp_path, models):  # noqa: F811
+    rows = [*tiny.rows(4), tiny.rows(1)[0] | {"id": "copy", "metadata": {"n": 1}}]
+    source, output = (
+        RunFolder(locate(run(tmp_path, "old", plain_job(models, rows)))),
+        RunFolder(locate(tmp_path / "new")),
+    )
+    with pytest.raises(InputError, match='exact copies of those to forget: "copy"'):
+        write_without(source, {"t0"}, output)
+    assert not output.path.exists()
+    write_without(source, {"t0", "copy"}, output)
+    assert rows[0]["prompt"] not in (tmp_path / "new/data/train.jsonl").read_text()
+
+
 def test_mistakes_are_refused_before_anything_is_lost(tmp_path, models):  # noqa: F811
     rows = [*tiny.rows(4), tiny.rows(1)[0] | {"id": "twin", "target": " a dog"}]
     source = RunFolder(locate(run(tmp_path, "old", plain_job(models, rows))))

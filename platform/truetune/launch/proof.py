@@ -34,7 +34,9 @@ def trained_without(folder: RunFolder, ids: Collection[str], display: Display) -
     """Yields the run that `truetune forget` would make, and deletes it after the block. Ray must be connected."""
     # Beside the run, where every node of a cluster can reach it.
     scratch = RunFolder(folder.path.parent / f".proof-{digest(str(folder.path), sorted(ids))[:12]}.partial")
-    job = write_without(folder, ids, scratch).job.with_values("train", samples=0, checkpoint_budget_gib=0)
+    job = write_without(folder, ids, scratch, keeps_copies=True).job.with_values(
+        "train", samples=0, checkpoint_budget_gib=0
+    )
     try:
         with scratch.lock(), translate_errors(scratch):
             if not scratch.summary.exists():

@@ -17,6 +17,7 @@ from truetune.data.manifest import Manifest, Manifests, open_manifests
 from truetune.data.mixture import short_names
 from truetune.data.origins import origins_of, remember_origins
 from truetune.data.rows import PLACEHOLDER, Row, parse_row
+from truetune.data.strict_json import canonical
 from truetune.data.tokenize.tables import prompt_hash
 from truetune.errors import InputError, counted, quote, refusing
 from truetune.job.file import validated_job
@@ -39,8 +40,11 @@ class Forgetting:
     same_prompt: list[str]  # the ids of rows that stay, and that have a forgotten row's prompt
 
 
-def write_without(source: RunFolder, ids: Collection[str], output: RunFolder) -> Forgetting:
-    """Writes `data/` and job.yaml into `output`. It may hold them already, from the same command."""
+def write_without(source: RunFolder, ids: Collection[str], output: RunFolder, keeps_copies: bool = False) -> Forgetting:
+    """Writes `data/` and job.yaml into `output`. It may hold them already, from the same command.
+
+    Unless it `keeps_copies`, it raises if a row that would stay is an exact copy of one to forget.
+    """
     record = read_record(source)
     refuse_departed(source, record, "Run that program again without the rows, and with another output.")
     old, new = source.path.resolve(), output.path.resolve()
@@ -52,6 +56,12 @@ def write_without(source: RunFolder, ids: Collection[str], output: RunFolder) ->
         splits = open_manifests(job.data, source.record)
     manifests = [manifest for split in splits.values() for manifest in split.each]
     removed = _find(manifests, set(ids), source)
+    gone = [row for rows in removed.values() for row in rows]
+    prompts = set(map(prompt_hash, gone))
+    staying = (row for manifest in manifests for _, row in rows_of(manifest.chunks) if row.id not in ids)
+    same_prompt = [row for row in staying if prompt_hash(row) in prompts]
+    if not keeps_copies:
+        _refuse_copies(gone, same_prompt)
 
     values = _job_values(job, record, output)
     with output.lock(keep_if=output.job.name), output.scratch("forget").scratch_folder() as drafts:
@@ -76,10 +86,7 @@ def write_without(source: RunFolder, ids: Collection[str], output: RunFolder) ->
         files[output.job].write_text(text.getvalue(), "utf-8")
         _store(files, output)
 
-    prompts = {prompt_hash(row) for rows in removed.values() for row in rows}
-    staying = (row for manifest in manifests for _, row in rows_of(manifest.chunks) if row.id not in ids)
-    same_prompt = [row.id for row in staying if prompt_hash(row) in prompts]
-    return Forgetting(validated_job(values, (), str(output.job)), list(removed), same_prompt)
+    return Forgetting(validated_job(values, (), str(output.job)), list(removed), [row.id for row in same_prompt])
 
 
 def _file_name(job: Job, split: Manifests, place: int) -> str:
@@ -102,6 +109,17 @@ def _find(manifests: Sequence[Manifest], ids: set[str], source: RunFolder) -> di
             "manifest has it, without the #2 that marks a row's later examples."
         )
     return found
+
+
+def _refuse_copies(gone: Sequence[Row], staying: Sequence[Row]) -> None:
+    """Raises if a row that stays has all of a forgotten row's text, which the new run would then hold and learn."""
+
+    def text_of(row: Row) -> bytes:
+        return canonical({name: value for name, value in row.fields.items() if name not in ("id", "metadata")})
+
+    texts = set(map(text_of, gone))
+    if copies := [quote(row.id) for row in staying if text_of(row) in texts]:
+        raise InputError(f"--id: other rows are exact copies of those to forget: {', '.join(copies)}. Name them too.")
 
 
 def _write_manifest(manifest: Manifest, ids: set[str], draft: Path) -> None:

@@ -24,6 +24,7 @@ def plan_of(lengths, **train):
             0 * lengths,
             0 * lengths,
             np.zeros((len(lengths), 2)),
+            np.zeros(len(lengths), np.uint64),
         ),
         Train(**train),
     )
@@ -109,6 +110,7 @@ def plan_of_tokens(examples, pack_tokens=None, **train):
             0 * lengths,
             0 * lengths,
             np.zeros((len(lengths), 2)),
+            np.zeros(len(lengths), np.uint64),
         ),
         Train(**train),
         pack_tokens,

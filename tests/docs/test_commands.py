@@ -14,8 +14,8 @@ import typer
 from tests import chat_shapes, tiny
 from tests.commands import HUNG, ROOT
 from truetune.cli.app import app
-from truetune.cli.data.commands import STARTER_MODEL
 from truetune.job.file import load_job
+from truetune.preflight.starter import TEXT_MODEL
 
 # The tutorial comes first, since the others go on from its files; and import.md last, since it replaces them.
 PAGES = [
@@ -46,7 +46,7 @@ def test_every_make_target_exists():
 
 @pytest.mark.slow
 def test_they_run_one_after_another(cluster):
-    chat_shapes.tokenizer(chat_shapes.CHATML).save_pretrained(tiny.save_model(Path(STARTER_MODEL), vocab_size=340))
+    chat_shapes.tokenizer(chat_shapes.CHATML).save_pretrained(tiny.save_model(Path(TEXT_MODEL), vocab_size=340))
     sheet = "question,answer\n" + "".join(f"{row['prompt']},{row['target']}\n" for row in tiny.rows(30))
     chat = {"messages": [chat_shapes.user("the"), chat_shapes.assistant("cat")]}
     annotation = {"result": [{"value": {"text": ["cat"]}}]}

@@ -10,13 +10,13 @@ from nbclient import NotebookClient
 from tests import tiny
 from tests.commands import HUNG, ROOT
 from tests.finished import mlflow_runs, read_json
-from truetune.cli.data.commands import STARTER_MODEL
+from truetune.preflight.starter import TEXT_MODEL
 
 
 @pytest.mark.slow
 def test_it_trains_and_logs_a_run():
     shutil.copytree(ROOT / "jobs" / "demo", "jobs/demo")
-    tiny.save_model(Path("examples", STARTER_MODEL))
+    tiny.save_model(Path("examples", TEXT_MODEL))
     notebook = nbformat.read(ROOT / "examples" / "session.ipynb", as_version=4)
     NotebookClient(notebook, timeout=HUNG, resources={"metadata": {"path": "examples"}}).execute()
     summary = read_json(Path("examples/runs/notebook/summary.json"))

@@ -10,12 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import jsonschema
+import numpy as np
 import pytest
 
 import truetune
 from tests import sessions, tiny
 from tests.chat_shapes import assistant, row, user
 from tests.data.test_stock_templates import SPECIAL, TEMPLATES, tokenizer_of
+from truetune.data.examples import Example
 from truetune.data.rows import parse_row
 from truetune.data.strict_json import RowError
 from truetune.data.tokenize.question import Question
@@ -63,7 +65,7 @@ def calling(*calls, text="", **more):
 def question_of(task, message, tools=TOOLS):
     parsed = parse_row(json.dumps(row("r1", user("Go."), message, tools=tools)).encode(), "train")
     [example] = task.tokenizer.encode_conversation(parsed.conversation)
-    return Question.of(parsed, {"tokens": example.tokens, "supervised": example.mask}, task.tokenizer)
+    return Question.of(parsed, Example("", np.array(example.tokens), np.array(example.mask, bool)), task.tokenizer)
 
 
 def attempt_of(task, answer, reference, tools=TOOLS):

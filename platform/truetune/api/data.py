@@ -41,7 +41,7 @@ def load_manifest(path: str | os.PathLike[str], sha256: str, split: Split = "tra
     for chunk in open_manifest(split, pin, None).chunks:
         for number, line in enumerate(chunk.lines(), chunk.first_line):
             try:
-                if (row := parse_row(line, split)).is_forgotten:
+                if (row := parse_row(line, split, chunk.folder)).is_forgotten:
                     continue
                 rows.append(row)
                 if lines.setdefault(row.id, number) != number:

@@ -25,6 +25,7 @@ from truetune.session.config import SessionConfig
 from truetune.session.display import Display
 from truetune.session.driver import begin_run, reopen, show_findings, with_store
 from truetune.session.host import LocalHost
+from truetune.session.image_features import fill_image_caches
 from truetune.session.teacher_parts import TeacherRunner
 from truetune.signals.event import Event
 from truetune.storage import usage
@@ -129,6 +130,10 @@ def open_run(
     if group.any(not folder.record.exists()):
         raise InputError(f"output: not every worker sees {folder.path}. Name a URI, or a disk that all of them mount.")
     config, host = SessionConfig.of(planned), LocalHost.of(planned.data, tables, group)
+    if planned.data.images.caches and not inputs.resumes:
+        display.say("Filling the image cache.")
+        share = sorted(planned.data.images.paths.items())[group.rank :: group.size]
+        together(group, lambda: sum(fill_image_caches(config, host.node, share)))
     if planned.data.caches and not folder.summary.exists():
         own = together(group, lambda: _fill_teacher_caches(config, host, display))
         planned = planned.with_filled_caches(dict(group.gather(own)))

@@ -220,7 +220,9 @@ class Session(WorkerSession):
         call = self.state.step, key(prompts, seed, temperature)
         self._sampled[call] += 1
         for position, prompt in enumerate(prompts):
-            tokens = prompt_as_trained(prompt, info.tokenizer, self._prompting, f"prompts[{position}]")
+            tokens, images = prompt_as_trained(prompt, info.tokenizer, self._prompting, f"prompts[{position}]")
+            if images and not self.trainer.model.sight:
+                raise InputError(f"prompts[{position}]: has an image, and none of the job's rows has. Leave it out.")
             room = min(max_new_tokens, info.context - len(tokens)) if info.context else max_new_tokens
             if room < 1:
                 raise InputError(
@@ -230,7 +232,7 @@ class Session(WorkerSession):
             draws = key(
                 "sample", self.trainer.settings.seed, "session", seed, self.state.step, self._sampled[call], position
             )
-            asked.append(Prompt(tokens, room, draws))
+            asked.append(Prompt(tokens, room, draws, images=images))
         if not asked:
             return []
         if any(each != asked for each in self._group.gather([asked])):

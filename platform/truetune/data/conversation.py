@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from truetune.data.images.parts import MAX_IMAGES, parse_parts
 from truetune.data.strict_json import RowError, canonical, kind, parse_object
 from truetune.errors import nearest, quote
 
@@ -16,7 +17,10 @@ MAX_MESSAGES = 1000  # masking takes time in the square of their number
 
 @dataclass(frozen=True)
 class Conversation:
-    """Messages and tools in the form that chat templates expect: no nulls, and tool-call arguments as an object."""
+    """Messages and tools in the form that chat templates expect: no nulls, and tool-call arguments as an object.
+
+    A message's `content` is always a string. `images/parts.py` says how a message holds its images.
+    """
 
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
@@ -32,6 +36,11 @@ class Conversation:
         asked = next((position for position, message in enumerate(self.messages) if message["role"] == "user"), None)
         answered = None if asked is None else next((turn for turn in self.turns if turn > asked), None)
         return self.messages[:answered]
+
+    @property
+    def images(self) -> list[str]:
+        """The hash of each image, in order."""
+        return [image["sha256"] for message in self.messages for image in message.get("images", ())]
 
     def answered(self, answer: Message) -> "Conversation":
         """Returns a prompt followed by an answer, which alone is learned."""
@@ -60,6 +69,8 @@ def parse_conversation(messages: Any, tools: Any, is_prompt: bool = False) -> Co
         raise RowError("a prompt must end with the user's message, or with a tool's. Add one, or delete the last.")
     if not is_prompt and not any(message["role"] == "assistant" and message.get("weight", 1) for message in parsed):
         raise RowError("there is no assistant message to learn from. Add one or delete the row.")
+    if sum(len(message.get("images", ())) for message in parsed) > MAX_IMAGES:
+        raise RowError(f"there are over {MAX_IMAGES} images, the limit. Cut the conversation into several rows.")
     if not isinstance(tools, list | None):
         raise RowError(f"tools is {kind(tools)}. Make it an array or leave it out.")
     for number, tool in enumerate(tools or (), 1):
@@ -74,6 +85,7 @@ def _message(given: Any, where: str) -> Message:
     role = message.get("role")
     if role not in ROLES:
         raise RowError(f"the role of {where} is {quote(role)}. Make it one of {', '.join(ROLES)}.")
+    parts = parse_parts(message.pop("content"), role, where) if isinstance(message.get("content"), list) else {}
     for key, value in message.items():
         if key not in KEYS:
             fix = f'Did you mean "{match}"?' if (match := nearest(key, KEYS)) else "Delete it."
@@ -82,13 +94,14 @@ def _message(given: Any, where: str) -> Message:
             raise RowError(f"{where} has {key}, which only an assistant's can have. Delete it or correct the role.")
         if key not in ("tool_calls", "weight") and not isinstance(value, str):
             raise RowError(f"the {key} of {where} is {kind(value)}. Make it a string.")
+    message |= parts
     if message.get("weight", 1) not in (0, 1):
         raise RowError(f"the weight of {where} is {quote(message['weight'])}. Make it 0 or 1.")
     if (calls := message.get("tool_calls")) is not None:
         if not isinstance(calls, list):
             raise RowError(f"the tool_calls of {where} is {kind(calls)}. Make it an array.")
         message["tool_calls"] = [_call(call, f"tool call {n} of {where}") for n, call in enumerate(calls, 1)]
-    elif role in ("user", "assistant") and not message.get("content", "").strip():
+    elif role in ("user", "assistant") and not (message.get("content", "").strip() or "images" in message):
         raise RowError(f"the content of {where} is empty. Fill it in or delete the message.")
     message.setdefault("content", "")
     return message

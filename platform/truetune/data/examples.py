@@ -8,6 +8,29 @@ import numpy as np
 
 
 @dataclass(frozen=True)
+class ExampleImage:
+    """An image that the model reads. Its features replace the embeddings of `count` placeholders among the tokens."""
+
+    sha256: str
+    path: str = field(compare=False)  # absolute, or a URI
+    start: int  # the position of its first placeholder
+    count: int
+    grid: tuple[int, ...] = ()  # its frames, rows and columns of patches, if the model's positions follow those
+
+
+def with_image_ids(tokens: Sequence[int] | np.ndarray, images: Sequence[ExampleImage]) -> np.ndarray:
+    """Returns the tokens with a negative number that names each image, in place of that image's first placeholder.
+
+    All images have the same placeholders, so only these numbers tell whether two prefixes are the same.
+    """
+    if not images:
+        return np.asarray(tokens)
+    named = np.array(tokens, np.int64)
+    named[[each.start for each in images]] = [-1 - int(each.sha256[:15], 16) for each in images]
+    return named
+
+
+@dataclass(frozen=True)
 class Example:
     """What the model reads of one row, and the named inputs of the loss. It is never split over micro-batches.
 
@@ -22,6 +45,7 @@ class Example:
     alternatives: tuple["Example", ...] = ()
     shares_prompt: bool = False  # whether the sequence before it has the same prompt, which is then computed once
     loss_inputs: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    images: tuple[ExampleImage, ...] = ()  # in the order of their tokens
 
     def with_inputs(self, **more: Any) -> "Example":
         """Returns a copy with more `loss_inputs`."""

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from truetune.data.examples import Example
+from truetune.data.examples import Example, ExampleImage
 from truetune.data.manifest import Manifests
 from truetune.data.prefixes import telling
-from truetune.data.rows import TEXT, Row, parse_row
+from truetune.data.rows import TEXT, Row
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
-from truetune.data.tokenize.tables import HASHES, INDEX_SCHEMA, KINDS, encode_rows, example_of, id_hash
+from truetune.data.tokenize.tables import HASHES, INDEX_SCHEMA, KINDS, encode_rows, example_of, id_hash, images_of
 from truetune.errors import ManifestError, quote
 from truetune.job.schema import Data
 
@@ -29,6 +29,7 @@ class ExampleIndex:
     other_lengths: np.ndarray  # the tokens that a pair's shorter answer adds, or a GRPO group's other answers
     rejected: np.ndarray  # the supervised tokens of a pair's rejected answer
     content: np.ndarray  # uint64[N, 2]: a hash of all that a worker gets of each example
+    first_image: np.ndarray  # uint64: a hash of each example's first image, or 0
 
     @property
     def tokens(self) -> np.ndarray:
@@ -76,6 +77,8 @@ class SplitIndex:
     questions: pa.ChunkedArray  # each prompt's `Question` as JSON, where the model writes its own answers
     # The positions of the training placeholders in the token tables. A plan gives each a slot, as it does an example.
     forgotten: np.ndarray
+    # Each image of the accepted examples, with the position of the first that has it. It may have several paths.
+    images: list[tuple[ExampleImage, int]]
 
     @property
     def counts(self) -> list[int]:
@@ -105,7 +108,7 @@ class SplitIndex:
 
     def rows_at(self, rows: Iterable[int]) -> Iterator[Row]:
         """Reads and parses the manifest rows with these numbers."""
-        return (parse_row(line, self.manifests.split) for line in self.manifests.lines(rows))
+        return self.manifests.parsed(rows)
 
     def example_at(self, position: int, tokenizer: RowTokenizer) -> Example:
         """Reads and tokenises the example that is at `position` in the token tables."""
@@ -140,6 +143,7 @@ def build_index(manifests: Manifests, tables: Iterable[pa.Table], data: Data) ->
         other_lengths=table["other_length"].fill_null(0).to_numpy(),
         rejected=table["rejected_count"].fill_null(0).to_numpy(),
         content=_as_bytes_array(table["content"]).view("<u8").reshape(-1, 2),
+        first_image=table["first_image"].fill_null(0).to_numpy(),
     )
     is_accepted = (lengths > 0) & (lengths <= data.max_seq_len)
     id_hashes, prompt_hashes, example_hashes = (_as_bytes_array(table[name])[line_starts] for name in HASHES)
@@ -154,6 +158,7 @@ def build_index(manifests: Manifests, tables: Iterable[pa.Table], data: Data) ->
         example_hashes,
         table["question"].filter(is_accepted).drop_null(),
         np.flatnonzero((lengths == 0) & (manifests.split == "train")),
+        _distinct_images(table["images"]),
     )
     _refuse_repeated_ids(index)
     if not lengths.any():
@@ -167,6 +172,14 @@ def build_index(manifests: Manifests, tables: Iterable[pa.Table], data: Data) ->
             f"Raise data.max_seq_len to {lengths.max()}{other_fix}."
         )
     return index
+
+
+def _distinct_images(column: pa.ChunkedArray) -> list[tuple[ExampleImage, int]]:
+    found: dict[tuple[str, str], tuple[ExampleImage, int]] = {}
+    for position in np.flatnonzero(column.is_valid().to_numpy()).tolist():
+        for image in images_of(column[position].as_py()):
+            found.setdefault((image.sha256, image.path), (image, position))
+    return list(found.values())
 
 
 def refuse_leaks(train: SplitIndex, val: SplitIndex) -> None:

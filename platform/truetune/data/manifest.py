@@ -8,6 +8,7 @@ import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from truetune.data.rows import Row, parse_row
 from truetune.errors import ManifestError, quote
 from truetune.job.hashes import joint_pin
 from truetune.job.pins import manifest_at, unreadable
@@ -30,6 +31,7 @@ class Chunk:
     size: int
     first_line: int
     sha256: bytes
+    folder: Location  # at which the paths of its images start
 
     def lines(self) -> list[bytes]:
         """Reads the chunk's lines, and raises if they have changed since the pin was checked."""
@@ -91,12 +93,12 @@ class Manifests:
         manifest, line = self.locate(row)
         return f"{manifest.path} line {line}"
 
-    def lines(self, rows: Iterable[int]) -> Iterator[bytes]:
-        """Yields these rows' lines. Rows in order read each chunk once."""
+    def parsed(self, rows: Iterable[int]) -> Iterator[Row]:
+        """Reads and parses these rows. Rows in order read each chunk once."""
         read = functools.lru_cache(1)(Chunk.lines)
         for manifest, number in map(self.locate, rows):
             chunk = next(chunk for chunk in reversed(manifest.chunks) if chunk.first_line <= number)
-            yield read(chunk)[number - chunk.first_line]
+            yield parse_row(read(chunk)[number - chunk.first_line], self.split, chunk.folder)
 
 
 def open_manifests(data: Data, job_path: AnyPath) -> dict[Split, Manifests]:
@@ -137,7 +139,7 @@ def open_manifest(split: Split, pin: ManifestPin, job_path: AnyPath | None, key:
                     )
                 digest.update(content)
                 sha256 = hashlib.sha256(content).digest()
-                chunks.append(Chunk(split, key, pin.path, location, start, len(content), line, sha256))
+                chunks.append(Chunk(split, key, pin.path, location, start, len(content), line, sha256, location.parent))
                 start += len(content)
                 line += content.count(b"\n") + (not content.endswith(b"\n"))
     except OSError as error:

@@ -19,6 +19,7 @@ TRAIN_SAMPLE = 64  # how many training examples a job with no validation data is
 SAMPLED_STEPS = 16
 SAMPLED_EXAMPLES = 512
 MOST_RECOMPUTED = 0.1  # the share by which the default number of packs may raise a step's computed tokens
+IMAGES_IN_A_STEP = 2  # at the least: rows that share an image stay together in runs of up to this share of a step
 MOST_CHECKED_EPOCHS = 1000  # for one that has only forgotten rows
 Order = Callable[[int], np.ndarray]  # from an epoch's number to its examples' positions, in training order
 
@@ -125,7 +126,11 @@ class Plan:
 
     def order(self, epoch: int) -> np.ndarray:
         """Returns the positions of an epoch's examples in the order of training, with EMPTY for each placeholder."""
-        return self.chosen(epoch)[epoch_order(self.epoch_size(epoch), self.seed, epoch)]
+        order = self.chosen(epoch)[epoch_order(self.epoch_size(epoch), self.seed, epoch)]
+        if self.seed is None or not self.examples.first_image.any():
+            return order
+        images = np.append(self.examples.first_image, np.uint64(0))[order]  # the last stands for EMPTY
+        return order[in_runs(images, max(1, self.batch_size // IMAGES_IN_A_STEP), key("runs", self.seed, epoch))]
 
     def sampled_batches(self) -> list[ExampleIndex]:
         """Returns the examples of a few evenly spaced, full steps of the first epoch."""
@@ -278,6 +283,18 @@ def epoch_order(count: int, seed: int | None, epoch: int) -> np.ndarray:
     if seed is None:
         return positions
     return np.argsort(mix(positions, key("order", seed, epoch)), kind="stable")
+
+
+def in_runs(images: np.ndarray, longest: int, seed: int) -> np.ndarray:
+    """Returns a shuffled order of rows in which up to `longest` rows with the same image are next to each other.
+
+    Only rows of one step can share an image's tokens. `images` has a hash of each row's image, or 0 if it has none.
+    """
+    by_image = np.argsort(images, kind="stable")
+    ordered = images[by_image]
+    rank = np.arange(len(images)) - np.searchsorted(ordered, ordered)  # among the rows with the same image
+    runs = np.cumsum((rank % longest == 0) | (ordered == 0))
+    return by_image[np.argsort(mix(runs.astype(np.uint64), seed), kind="stable")]
 
 
 def computed_share(batches: list[ExampleIndex], packs: int) -> float:

@@ -22,7 +22,7 @@ def prefix_marks(tokens: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     lengths = np.diff(offsets)
     # A prefix's hash is the sum of a hash of each (position, token), so one running sum gives every mark.
     positions = np.arange(len(tokens)) - np.repeat(starts, lengths)
-    terms = mix(positions.astype(np.uint64) << np.uint64(32) | tokens.astype(np.uint64), 0)
+    terms = mix(positions.astype(np.uint64) << np.uint64(32) ^ tokens.astype(np.uint64), 0)
     sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(terms)])
     marks = (sums[np.minimum(starts[:, None] + DEPTHS, len(tokens))] - sums[starts, None]).astype(np.uint32) | 1
     return np.where(lengths[:, None] > DEPTHS, marks, np.uint32(0))

@@ -6,7 +6,7 @@ The chat template and the stop tokens are beside it, in the files where transfor
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from truetune.data.prompt_form import PromptForm
 from truetune.errors import refusing
@@ -31,6 +31,7 @@ class Prompting(BaseModel):
     content_as_parts: bool = False  # whether the chat template takes a message's content only as a list of parts
     date: str | None = None  # that the chat template took for today's, if it writes one
     new_tokens: list[str] = []
+    images: bool = Field(default=False, exclude_if=lambda value: not value)  # whether training showed it any
 
     @property
     def form(self) -> PromptForm | None:

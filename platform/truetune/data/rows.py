@@ -8,9 +8,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from truetune.data.conversation import Conversation, as_context, parse_conversation
+from truetune.data.images.parts import image_parts, resolved
 from truetune.data.strict_json import RowError, canonical, kind, parse_object
 from truetune.errors import nearest, quote
 from truetune.job.schema import Split
+from truetune.storage.location import Location
 
 PAIR, CHAT, TEXT = "barun-sft-example-v1", "truetune-chat-v1", "truetune-text-v1"
 PREFERENCE, PROMPT = "truetune-preference-v1", "truetune-prompt-v1"
@@ -39,6 +41,7 @@ class Row:
     fields: dict[str, Any] = field(default_factory=dict, repr=False)  # as they are in the file
     conversation: Conversation | None = None
     rejected: "Row | None" = None
+    image_paths: dict[str, str] = field(default_factory=dict, compare=False)  # absolute, by the images' hashes
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -62,8 +65,19 @@ class Row:
         return hashlib.sha256(canonical(self.fields)).hexdigest()
 
 
-def parse_row(line: bytes, split: Split | None) -> Row:
-    """Returns a line's row. Held-out rows are refused, unless there is no `split`, as in an evaluation."""
+def parse_row(line: bytes, split: Split | None, folder: Location | None = None) -> Row:
+    """Returns a line's row. Held-out rows are refused, unless there is no `split`, as in an evaluation.
+
+    `folder` is the manifest's, at which the paths of images start.
+    """
+    row = _parse(line, split)
+    if not (row.conversation and (parts := list(image_parts(row.fields)))):
+        return row
+    paths = {part["sha256"]: resolved(part["path"], folder) for part in parts}
+    return replace(row, image_paths=paths, rejected=row.rejected and replace(row.rejected, image_paths=paths))
+
+
+def _parse(line: bytes, split: Split | None) -> Row:
     row = parse_object(line)
     if b"\\ud" in line or b"\\uD" in line:
         canonical(row)  # refuses a lone surrogate

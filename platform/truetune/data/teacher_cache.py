@@ -13,6 +13,7 @@ import numpy as np
 
 from truetune.data.examples import Example
 from truetune.data.index import ExampleIndex, SplitIndex
+from truetune.data.randomness import digest
 from truetune.data.rows import CHAT
 from truetune.data.shares import TokenTables
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
@@ -165,6 +166,8 @@ def teacher_cache(
         key["quantize_experts"] = True
     if stage_starts:
         key["stage_starts"] = list(stage_starts)
+    if index.images:
+        key["processor"] = digest(tokenizer.processors[-1])
     if ends:
         key["ends"] = list(ends)
     if tokenizer.whole_pairs:

@@ -24,6 +24,7 @@ class Candidate:
     files: ModelFiles
     task: Task
     longest: int = 0  # the longest example's length
+    has_images: bool = False  # whether some row has any
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def encode(row: Row, task: Task) -> tuple[list[Example], Question]:
     if "rejection" in token_rows[0]:
         raise RowError(f"the row is {token_rows[0]['length']:,} tokens, and the model takes {most:,}. Delete the row.")
     examples = [replace(example_of(each), alternatives=()) for each in token_rows if not tokenizer.prompts_only]
-    return examples, replace(Question.of(row, token_rows[0 if is_text else -1], tokenizer), id=row.id)
+    return examples, replace(Question.of(row, example_of(token_rows[0 if is_text else -1]), tokenizer), id=row.id)
 
 
 class Evaluator:
@@ -56,6 +57,7 @@ class Evaluator:
         from truetune.model.device import configure_torch, inference_device
         from truetune.model.forward.parity import choose_forward
         from truetune.model.sampling.sampler import ModelSampler, has_own_cache
+        from truetune.model.vision.sight import Sight
         from truetune.model.weights.loading import load_model
 
         device, cautions = inference_device(on_gpu)
@@ -64,6 +66,8 @@ class Evaluator:
             warn(caution)
         self._name, self._task = candidate.name, candidate.task
         self._model = load_model(candidate.files, device, frozen=True)
+        if candidate.has_images:
+            self._model = replace(self._model, sight=Sight.of(self._model.module, candidate.files))
         longest = candidate.longest + self._task.max_new_tokens
         self._forward, _ = choose_forward(self._model, device, candidate.longest, warn)
         self._sampler = ModelSampler(self._model, self._forward, workers_to_fill=1)
@@ -86,7 +90,7 @@ class Evaluator:
             raise TruetuneError(f"{self._name}: its loss on the row {quote(broken[0].id)} is NaN. Check its weights.")
         answers = self._task.answer(self._sampler, questions) if self._task.max_new_tokens else {}
         return [
-            Answered(replace(question, prompt=[], target=[]), answers.get(index), float(loss), count)
+            Answered(replace(question, prompt=[], target=[], images=()), answers.get(index), float(loss), count)
             for index, (question, loss, count) in enumerate(zip(questions, losses, counts, strict=True))
         ]
 

@@ -8,7 +8,7 @@ from truetune.data.index import ExampleIndex, SplitIndex
 from truetune.data.rows import TEXT
 from truetune.data.tokenize.question import Question
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
-from truetune.data.tokenize.tables import encode_rows
+from truetune.data.tokenize.tables import encode_rows, example_of
 from truetune.job.schema import NEW_TOKENS
 
 
@@ -21,7 +21,7 @@ def choose_questions(index: SplitIndex, examples: ExampleIndex, tokenizer: RowTo
     chosen, questions = candidates[np.arange(count) * len(candidates) // max(count, 1)], []
     for each, row in zip(chosen, index.rows_at(rows[chosen].tolist()), strict=True):
         window = positions[each] - index.line_starts[rows[each]] if by_window else -1
-        questions.append(Question.of(row, next(encode_rows([row], tokenizer))[window], tokenizer))
+        questions.append(Question.of(row, example_of(next(encode_rows([row], tokenizer))[window]), tokenizer))
     return questions
 
 

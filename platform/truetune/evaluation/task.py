@@ -17,6 +17,7 @@ from truetune.evaluation.scoring.attempt import Attempt, Score
 from truetune.evaluation.scoring.call_syntax import CallSyntax
 from truetune.evaluation.scoring.metrics import METRICS
 from truetune.evaluation.scoring.scorers import Scorers
+from truetune.job.schema import JUDGE
 from truetune.model.sampling.contract import Decoding, Prompt, Sampler
 from truetune.storage.location import Location
 
@@ -47,7 +48,9 @@ class Task:
 
     def answer(self, sampler: Sampler, questions: Sequence[Question], workers: Group = ALONE) -> dict[int, list[int]]:
         """Returns the tokens of this worker's answers, by their questions' indexes."""
-        prompts = [Prompt(x.prompt, self.room(x.prompt), key("sample", self.seed, x.id)) for x in questions]
+        prompts = [
+            Prompt(x.prompt, self.room(x.prompt), key("sample", self.seed, x.id), images=x.images) for x in questions
+        ]
         answers = sampler(prompts, Decoding(self.stops, self.temperature), workers)
         return {index: answer.tokens for index, answer in answers.items()}
 
@@ -75,6 +78,11 @@ class Task:
                 raise InputError(
                     f"{self.scorers.keys[0]}: the row {quote(question.id)} is plain text, "
                     "which has no answer to score. Leave it out."
+                )
+            if question.has_images and JUDGE in self.scorers.names:
+                raise InputError(
+                    f"{self.scorers.keys[0]}: the row {quote(question.id)} has an image, and a judge reads only text. "
+                    "Use another metric."
                 )
             attempt = self._attempt(question, question.target or [self.stops[0]])
             return replace(attempt, answer=question.reference or "")

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from truetune.data.images.parts import as_written, moved
 from truetune.data.rows import CHAT, PAIR, Row, parse_row
 from truetune.data.strict_json import RowError
 from truetune.data.tokenize.question import THINK_END, Question
 from truetune.data.tokenize.thinking import THINK
 from truetune.evaluation.evaluator import encode
 from truetune.evaluation.task import ScoredRow, Task
+from truetune.storage.location import Location
 
 CUT_OFF, LOW, REPEATED, UNUSABLE = "cut off", "below --min-score", "repeated", "empty or with special tokens"
 
@@ -26,6 +28,7 @@ class RowWriter:
     task: Task  # whose tokenizer is for prompts
     teacher: dict[str, str]  # its name and its pin, for each row's metadata
     min_score: float
+    folder: Location  # of the new manifest
     kept: int = 0
     left_out: Counter[str] = field(default_factory=Counter)  # answers, by cause
 
@@ -69,7 +72,7 @@ class RowWriter:
             | {"teacher": self.teacher}
             | {key: scored[key] for key in ("scores", "reasons") if scored.get(key)}
         )
-        fields = _answered(row, question, text) | {"metadata": metadata}
+        fields = moved(_answered(row, question, text), None, self.folder) | {"metadata": metadata}
         try:
             parse_row(line := json.dumps(fields, ensure_ascii=False).encode(), None)
         except RowError:
@@ -86,7 +89,8 @@ def _answered(row: Row, question: Question, text: str) -> dict[str, Any]:
     if not row.conversation:
         return {"schema_version": PAIR, "id": row.id, "prompt": row.prompt, "target": text}
     prompt = row.conversation if row.is_prompt else row.conversation.last_prompt
-    return {"schema_version": CHAT, "id": row.id, "messages": prompt.answered(_message(question, text)).messages}
+    messages = [as_written(each, row.image_paths) for each in prompt.answered(_message(question, text)).messages]
+    return {"schema_version": CHAT, "id": row.id, "messages": messages}
 
 
 def _message(question: Question, text: str) -> dict[str, str]:

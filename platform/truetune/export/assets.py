@@ -21,7 +21,8 @@ VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
 SETTINGS = (TOKENIZER_CONFIG, "special_tokens_map.json")
 TEMPLATES = ("chat_template.*", "additional_chat_templates/*.jinja")
 TOKENIZER_FILES = (*VOCABULARIES, *SETTINGS, *TEMPLATES, "merges.txt", "added_tokens.json", "tekken.json")
-INHERITED = (CONFIG, GENERATION, "*processor*.json", *LICENCE_FILES)
+PROCESSOR = "*processor*.json"
+INHERITED = (CONFIG, GENERATION, PROCESSOR, *LICENCE_FILES)
 # The keys of a generation config that name special tokens, or have no say in which token comes next.
 NOT_DECODING = re.compile(
     r"(bos|eos|pad|decoder_start)_token_id|_.*|transformers_version|output_.*|.*cache.*|.*compile.*"

@@ -26,7 +26,7 @@ from truetune.job.model_files import WEIGHT_FILES, ModelFiles
 from truetune.model.weights.architecture import as_stored, loaded_as
 from truetune.model.weights.dequantised import dense
 from truetune.model.weights.loading import LoadedModel
-from truetune.model.weights.lora import stored_name, whole_weights
+from truetune.model.weights.lora import stored_name, vision_modules, whole_weights
 from truetune.model.weights.shipping import rounded
 from truetune.storage.tensor_files import OutputTensor
 from truetune.train import tensor_rows
@@ -55,15 +55,19 @@ def _export_adapter(model: LoadedModel, base: ModelFiles, folder: Path | None) -
         config.target_modules = sorted(config.target_modules)
         adapter.save_pretrained(str(folder), save_embedding_layers=False, state_dict=weights)
         if saved:
-            _add_whole_modules(saved, copy.copy(config), folder)
+            _add_whole_modules(saved, vision_modules(model.module), copy.copy(config), folder)
         shutil.copymode(folder / adapters.CONFIG, folder / adapters.WEIGHTS)  # safetensors lets only the owner read it
         trained_assets(base).write(folder)  # so that a merge gets the job's chat template and stop tokens
 
 
-def _add_whole_modules(saved: dict[str, Tensor], config: Any, folder: Path) -> None:
-    """Adds weights that were trained in place to an adapter, as PEFT's `modules_to_save`."""
+def _add_whole_modules(saved: dict[str, Tensor], seeing: list[str], config: Any, folder: Path) -> None:
+    """Adds weights that were trained in place to an adapter, as PEFT's `modules_to_save`.
+
+    Each is listed under its own module, or under the one of `seeing` that it is inside.
+    """
     modules = {name.removeprefix(stored_name("")).rpartition(".")[0] for name in saved}
-    config.modules_to_save = sorted(modules)
+    inside = tuple(f"{name}." for name in seeing)
+    config.modules_to_save = sorted({*seeing, *(name for name in modules if not f"{name}.".startswith(inside))})
     config.save_pretrained(str(folder))
     tensors = load((folder / adapters.WEIGHTS).read_bytes()) | {
         name: each.cpu().clone() for name, each in saved.items()

@@ -1,11 +1,13 @@
-"""The tokenizer and the generation config that a run trained with, as changes to the base's files."""
+"""The tokenizer, the processor and the generation config that a run trained with, as changes to the base's files."""
 
 import json
 from typing import Any
 
+from truetune.data.images.processor import processor_files
 from truetune.data.tokenize.loading import load_tokenizer, stop_ids
 from truetune.export.assets import (
     GENERATION,
+    PROCESSOR,
     TEMPLATE,
     TEMPLATES,
     TOKENIZER_CONFIG,
@@ -33,6 +35,9 @@ def trained_assets(base: ModelFiles) -> ModelAssets:
     if "tokenizer_class" not in (settings := assets.read(TOKENIZER_CONFIG)):  # an adapter has no config.json to tell it
         kind = type(tokenizer).__name__.replace("TokenizersBackend", "PreTrainedTokenizerFast")  # as 4.57 knows it too
         assets = assets.with_json(TOKENIZER_CONFIG, settings | {"tokenizer_class": kind})
+    assets |= ModelAssets.of(base.folder, [PROCESSOR])
+    if base.processor_kwargs:
+        assets |= ModelAssets(texts=processor_files(base.folder, base.processor_kwargs))
     generation = greedy(inherited(base, {}).read(GENERATION))
     stops = generation.get("eos_token_id")
     if not isinstance(stops, list):

@@ -32,6 +32,7 @@ def find_model(
         template = model.chat_template and _find_template(model.chat_template)
         base = replace(base, has_weights=not model.from_scratch, new_tokens=tuple(model.new_tokens), dtype=model.dtype)
         base = replace(base, chat_template=template, chat_template_kwargs=model.chat_template_kwargs or {})
+        base = replace(base, processor_kwargs=model.processor_kwargs or {}, train_vision=model.train_vision)
     folder = locate(model.name)
     if "://" in model.name or folder.is_dir():
         if not (folder / "config.json").is_file():

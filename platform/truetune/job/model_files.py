@@ -26,6 +26,8 @@ class ModelFiles:
     peft_targets: str | list[str] | None = field(default=None, hash=False)
     quantize: str | None = None  # the format that its frozen linear layers are held in
     quantize_experts: bool = True
+    processor_kwargs: dict[str, Any] = field(default_factory=dict, hash=False)  # of its image processor
+    train_vision: str = "none"  # which of the parts that see are trained: none, projector or all
     # What messages call the job's keys, or the command's arguments, that gave the name and the revision.
     name_setting: str = field(default="model.name", compare=False)
     revision_setting: str = field(default="model.revision", compare=False)

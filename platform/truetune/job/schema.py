@@ -97,6 +97,10 @@ class Model(Source):
     """The template's arguments, such as `{enable_thinking: false}`. They are saved with the model."""
     new_tokens: list[Text] = []
     """Special tokens to add. Their rows are trained, under LoRA too."""
+    processor_kwargs: dict[str, Any] | None = None
+    """The image processor's arguments, such as `{do_image_splitting: false}`. They are saved with the model."""
+    train_vision: Literal["none", "projector", "all"] = "none"
+    """What is trained of the parts that see: nothing, the layers after the vision tower, or the tower too."""
     dtype: Literal["bf16", "fp16", "fp32"] | None = None
     """Of the saved model. Left out: the base's, or fp32 if the base's would lose over 5% of the gain."""
     from_scratch: bool = False
@@ -118,6 +122,13 @@ class Model(Source):
             raise ValueError("only a model that is trained anew can be reshaped, so it needs model.from_scratch: true")
         if not all(re.fullmatch(r"[\w.-]+", key) for key in flatten(value or {})):  # or MLflow would refuse the run
             raise ValueError("its keys must be names, such as num_hidden_layers")
+        return _as_json(value) or None
+
+    @field_validator("processor_kwargs")
+    @classmethod
+    def _named(cls, value: dict[str, Any] | None) -> dict[str, Any] | None:
+        if not all(re.fullmatch(r"[\w.]+", key) for key in flatten(value or {})):
+            raise ValueError("its keys must be names, such as do_image_splitting")
         return _as_json(value) or None
 
     @field_validator("chat_template_kwargs")
@@ -204,7 +215,10 @@ class Data(Section):
     prompt_template: MayChange[Annotated[str, Field(max_length=4096)] | None] = None
     """How the rows' prompts were made, for the model card. `truetune data import` writes it."""
     cache: MayChange[LocationName | None] = None
-    """A folder or a URI for cached tokens. Left out, each machine has its own."""
+    """A folder or a URI for cached tokens and image features.
+
+    Left out, each machine keeps its own tokens, and the features go to `image-cache`, beside `output`.
+    """
 
     @field_validator("val")
     @classmethod

@@ -4,12 +4,13 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from truetune.data.examples import Example
+from truetune.data.examples import Example, with_image_ids
 from truetune.kernels.transfer import to_device
 
 MOST_PADDED = 1.2  # a group of padded rows has at most this many times its examples' tokens
@@ -61,6 +62,7 @@ class PackedBatch:
     predicting: Tensor  # [S], the index of the token that predicts each target; a shared token may occur twice
     predicting_once: Tensor  # the same indices, sorted and without repeats
     targets: Tensor  # [S], the supervised tokens
+    images: Any = None  # its `PackedImages`, if an example has any
 
     @staticmethod
     def of(examples: Sequence[Example], device: torch.device, least_shared: int | None = None) -> "PackedBatch":
@@ -154,11 +156,12 @@ def shared_prefixes(examples: Sequence[Example], least: int | None) -> Iterator[
 
     A common prefix is reused if it has at least `least` tokens, or at any length if both examples answer one prompt, as
     a chosen and a rejected answer do. With `least` None, nothing is reused. Every example keeps at least one input
-    token of its own.
+    token of its own. A prefix ends where two examples have different images.
     """
     yield 0
     for before, example in itertools.pairwise(examples):
         most = min(len(before.tokens) - 1, len(example.tokens) - 2)
-        differs = np.append(before.tokens[:most] != example.tokens[:most], True)
+        ours, theirs = (with_image_ids(each.tokens, each.images)[:most] for each in (example, before))
+        differs = np.append(ours != theirs, True)
         common = int(differs.argmax())
         yield common if least is not None and (common >= least or example.shares_prompt) else 0

@@ -49,6 +49,7 @@ def _load_method(method: Callable[..., T], candidate: Candidate, name: str, on_g
     asked = candidate.files
     with ExitStack() as copies:
         files = find_named(name, asked.trust_remote_code, copies, asked.revision)
+        files = replace(files, processor_kwargs=asked.processor_kwargs)
         return functools.partial(method, Evaluator(replace(candidate, files=files), on_gpu, print))
 
 

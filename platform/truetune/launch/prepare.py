@@ -10,6 +10,7 @@ from truetune.launch import on_existing_cluster
 from truetune.launch.cluster import capacity, visibility
 from truetune.launch.coordinator import Coordinator, on_this_node
 from truetune.launch.datasets import PlanDataset, TokenisedSplit, tokenise_manifests
+from truetune.launch.image_cache import fill_on_ray
 from truetune.launch.teacher_cache import fill_caches
 from truetune.launch.worker.config import WorkerConfig
 from truetune.preflight.checked_data import CheckedData
@@ -49,7 +50,7 @@ def check_on_ray(inputs: Inputs, display: Display, runs: int = 1) -> tuple[Plann
 def prepare(
     inputs: Inputs, display: Display, on_record: Callable[[], None], runs: int = 1, share: float = 1
 ) -> Prepared:
-    """Tokenises the data, records the run, fills the teacher cache and finds the steps that can be reused.
+    """Tokenises the data, records the run, fills the caches and finds the steps that can be reused.
 
     It calls `on_record` once run.json is written. `runs` is the number of sweep trials that share the cluster, and
     `share` is how much of its steps this one takes before it pauses.
@@ -66,10 +67,12 @@ def prepare(
     coordinator = on_this_node(Coordinator)
     begin_run(planned, display, on_record)
     session = SessionConfig.of(planned)
+    # The other trials wait for the caches too, so these stages take their share of the cluster.
+    cluster = session.cluster
+    workers = max(cluster.most_workers, min(cluster.most_workers * runs, capacity.useful_workers(cluster)))
+    if planned.data.images.caches and not inputs.resumes:  # a worker would compute what has gone missing since
+        fill_on_ray(session, planned.data.images.paths, workers, display)
     if caches:
-        # The other trials wait for the teacher too, so this stage takes their share of the cluster.
-        cluster = session.cluster
-        workers = max(cluster.most_workers, min(cluster.most_workers * runs, capacity.useful_workers(cluster)))
         wider = replace(session, cluster=cluster.model_copy(update={"workers": workers}))
         filled = fill_caches(WorkerConfig(wider, coordinator), caches, datasets_of(planned.data), display)
         planned = planned.with_filled_caches(filled)

@@ -34,7 +34,8 @@ def answered(prompt: Example, answer: Answer, weight: float = 1.0) -> Example:
     """
     tokens = np.append(prompt.tokens[:-1], answer.tokens)  # the prompt's last token is a placeholder for the answer
     supervised = np.arange(len(tokens)) >= len(prompt.tokens) - 1
-    return Example(prompt.id, tokens, supervised, loss_inputs={"sampled_logprobs": answer.logprobs, "weight": weight})
+    inputs = {"sampled_logprobs": answer.logprobs, "weight": weight}
+    return Example(prompt.id, tokens, supervised, loss_inputs=inputs, images=prompt.images)
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,9 @@ class OnPolicy(Objective):
                 drawn[pack.index, prompt.id] += count
                 for draw in range(first, first + count):
                     random_key = key("sample", self.sampling.seed, when, pack.index, prompt.id, draw)
-                    requests.append(Prompt(tokens, self.sampling.task.room(tokens), random_key, pack.index))
+                    requests.append(
+                        Prompt(tokens, self.sampling.task.room(tokens), random_key, pack.index, prompt.images)
+                    )
         return requests
 
     def _measured(self, prompt: Example, answers: list[Answer], rollout: Rollout) -> Rollout:

@@ -42,7 +42,7 @@ def rows_of(chunks: Sequence[Chunk]) -> Iterator[tuple[str, Row]]:
         for number, line in enumerate(chunk.lines(), chunk.first_line):
             place = f"{chunk.path} line {number}"
             try:
-                row = parse_row(line, None)
+                row = parse_row(line, None, chunk.folder)
             except RowError as error:
                 raise error.at(place) from None
             if not row.is_forgotten:
@@ -77,6 +77,8 @@ def find_candidates(
         record = own_record or first_record
         prompting = own_prompting or first_prompting
         files = replace(files, section="MODEL", chat_template=template)
+        if record and not own_prompting:  # so that it is shown an image as the trained model is
+            files = replace(files, processor_kwargs=record.job.model.processor_kwargs or {})
         max_seq_len = (record.job.data if record else Data.model_construct()).max_seq_len
         new_tokens = tuple(own_prompting.new_tokens) if own_prompting else ()
         info = read_model_info(replace(files, new_tokens=new_tokens), max_seq_len)
@@ -126,10 +128,11 @@ def check_rows(
     """
     task = candidate.task
     longest = longest_target = 0
+    has_images = False
     place_of_id: dict[str, str] = {}
 
     def questions() -> Iterator[Question]:
-        nonlocal longest, longest_target
+        nonlocal longest, longest_target, has_images
         for place, row in rows:
             if (first := place_of_id.setdefault(row.id, place)) != place:
                 raise ManifestError(f"its id is already on {first}", "Give each row its own id.", place)
@@ -142,10 +145,11 @@ def check_rows(
                 raise InputError("the row is a prompt alone, which has no loss", "Add a --metric, or --output.", place)
             longest = max(longest, len(question.prompt) + 1, *(len(example.tokens) for example in examples))
             longest_target = max(longest_target, len(question.target))
+            has_images |= bool(row.image_paths)
             yield question
 
     unread = questions()
     task.check(unread)
     deque(unread, maxlen=0)  # reads the rest: a task with no scorers reads no question
     room = (max_new_tokens or usual_room([longest_target])) if answers else 0
-    return replace(candidate, task=replace(task, max_new_tokens=room), longest=longest)
+    return replace(candidate, task=replace(task, max_new_tokens=room), longest=longest, has_images=has_images)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from truetune.data.images.cache import ImageCache
 from truetune.data.index import SplitIndex
 from truetune.data.plan import Plan
 from truetune.data.teacher_cache import Environment, FilledPart, TeacherCache
@@ -13,6 +14,13 @@ from truetune.preflight.tasks import RunTasks
 
 # "start" takes each training example once, for the log-probabilities of the model before step 1.
 PlanName = Literal["train", "start", "val"]
+
+
+@dataclass(frozen=True)
+class RunImages:
+    paths: dict[str, str] = field(default_factory=dict)  # of every image that the run reads, by its hash
+    caches: dict[str, ImageCache] = field(default_factory=dict)  # for each model whose tower is frozen, by its section
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,7 @@ class CheckedData:
     needs_start_logprobs: bool
     policy_task: Task | None  # if the model writes the answers that it trains on
     whole_logit_copies: float  # how many fp32 copies of a whole example's logits the loss holds
+    images: RunImages
     cache_environments: list[Environment] = field(default_factory=list)  # those that `caches` were computed in
 
     def with_filled_caches(self, filled: Mapping[tuple[Split, int], FilledPart]) -> "CheckedData":

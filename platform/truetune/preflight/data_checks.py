@@ -14,6 +14,7 @@ from truetune.job.schema import TEACHER, Job, Split
 from truetune.preflight.advice import quantisation_warnings, rate_warnings
 from truetune.preflight.checked_data import CheckedData
 from truetune.preflight.defaults import for_data_size, gpu_pack_tokens, is_for_gpus
+from truetune.preflight.images import check_images
 from truetune.preflight.inputs import Inputs
 from truetune.preflight.model_info import ModelInfo
 from truetune.preflight.on_policy import OnPolicyJob
@@ -62,6 +63,8 @@ def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[
         warnings += on_policy.check(indexes.values())
     training, validation = _plans(job, info, train, val, on_policy)
     warnings += _check_plans(job, training, validation)
+    images = check_images(inputs, info, indexes, int(training.examples.lengths.max()))
+    warnings += images.warnings
     warnings += Schedule(job.train, training.total_steps, training.epoch_steps).warnings()
 
     stop_tokens = _stop_tokens_to_train(inputs, info, train, notes)
@@ -90,6 +93,7 @@ def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[
         needs_start_logprobs=job.method.needs_start_logprobs,
         policy_task=on_policy.task if on_policy else None,
         whole_logit_copies=whole_logit_copies,
+        images=images,
     )
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
+from truetune.data.images.parts import moved
 from truetune.data.manifest import Manifest, Manifests, open_manifests
 from truetune.data.mixture import short_names
 from truetune.data.origins import origins_of, remember_origins
@@ -71,7 +72,7 @@ def write_without(source: RunFolder, ids: Collection[str], output: RunFolder, ke
             for place, manifest in enumerate(split.each):
                 paths.append(output.manifests / _file_name(job, split, place))
                 files[paths[-1]] = drafts / f"{name}-{place}"
-                _write_manifest(manifest, set(ids), files[paths[-1]])
+                _write_manifest(manifest, set(ids), files[paths[-1]], paths[-1].parent)
             hashes = [hash_file(files[path]) for path in paths]
             for manifest, sha256 in zip(split.each, hashes, strict=True):
                 if origins := origins_of(manifest.sha256):
@@ -122,13 +123,17 @@ def _refuse_copies(gone: Sequence[Row], staying: Sequence[Row]) -> None:
         raise InputError(f"--id: other rows are exact copies of those to forget: {', '.join(copies)}. Name them too.")
 
 
-def _write_manifest(manifest: Manifest, ids: set[str], draft: Path) -> None:
-    placeholder = json.dumps(PLACEHOLDER).encode()
+def _write_manifest(manifest: Manifest, ids: set[str], draft: Path, folder: Location) -> None:
+    """Writes a copy for `folder` with placeholders. Images stay where they are, so their rows get new paths."""
     with draft.open("wb") as file:
         for chunk in manifest.chunks:
-            file.writelines(
-                (placeholder if parse_row(line, None).id in ids else line) + b"\n" for line in chunk.lines()
-            )
+            for line in chunk.lines():
+                row = parse_row(line, None)
+                if row.id in ids:
+                    line = json.dumps(PLACEHOLDER).encode()
+                elif row.image_paths:
+                    line = json.dumps(moved(row.fields, chunk.folder, folder), ensure_ascii=False).encode()
+                file.write(line + b"\n")
 
 
 def _job_values(job: Job, record: RunRecord, output: RunFolder) -> dict[str, Any]:

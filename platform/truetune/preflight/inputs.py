@@ -177,6 +177,11 @@ def _check_settings(job: Job, resumes: bool) -> None:
         )
     if job.model.quantize and not job.lora:
         raise InputError("model.quantize: weights in 4 bits can't be trained. Add `lora: {}`, or leave it out.")
+    if job.model.train_vision != "none" and job.cluster.shard:
+        raise InputError(
+            "model.train_vision: sharded workers must all run a layer equally often, and their packs have different "
+            "numbers of images. Set it to none, or set cluster.shard to false."
+        )
     for section, source in job.sources.items():
         if source.quantize:
             require_extra("qlora", "bitsandbytes", f"{section}.quantize")
@@ -200,6 +205,8 @@ def _find_models(job: Job, record: RunRecord | None, memo: Memo) -> tuple[Job, d
             job = job.with_source(section, revision=recorded[section].revision)
         models[section] = memo.get("model", find_model, job.sources[section], section)
         job = job.with_source(section, revision=models[section].revision)
+    if TEACHER in models:  # it must cut images as the student does
+        models[TEACHER] = replace(models[TEACHER], processor_kwargs=models["model"].processor_kwargs)
     return job, models
 
 

@@ -19,6 +19,7 @@ from truetune.model.forward.packed import PREFIX_ALLOWANCE, micro_batch_tokens
 from truetune.model.gpus import count_gpus, has_cuda, uses_gpu
 from truetune.model.sampling.sampler import CACHE_GIB, GROUP_ROWS, cached_per_token
 from truetune.model.weights import quantised
+from truetune.model.weights.architecture import carried_weights
 from truetune.model.weights.loading import Sizes
 from truetune.threads import cores
 from truetune.train.recomputing import fewest_recomputed
@@ -82,6 +83,24 @@ def _takes_plain_path(model: "ModelInfo", longest: int) -> bool:
     return obstacle is not None and obstacle.path == PLAIN
 
 
+def _tower_numbers(info: "ModelInfo", data: "CheckedData") -> float:
+    """Returns about how many numbers a trained vision tower keeps for a micro-batch with the longest example."""
+    config = info.config
+    tower = config.vision_config
+    merged = getattr(config, "scale_factor", 0) or getattr(tower, "spatial_merge_size", 0)
+    patches_per_token = (merged or getattr(config, "spatial_merge_size", 1)) ** 2
+    if tokens := getattr(config, "mm_tokens_per_image", 0):
+        patches_per_token = (tower.image_size // tower.patch_size) ** 2 / tokens
+    traffic = sum(sum(weight.shape) for weight in carried_weights(info.module) if weight.ndim == 2)
+    pack_tokens = data.training.tokens_per_step / data.training.packs_per_step
+    return (
+        KEPT
+        * traffic
+        * patches_per_token
+        * max(data.longest, min(pack_tokens, micro_batch_tokens("cpu", True, info.sizes)))
+    )
+
+
 def _packed_weights(model: Sizes) -> int:
     """Returns how many of a model's weights a CPU can pack: the head's, and the linear layers' unless in 4 bits."""
     return model.vocabulary * model.width + (0 if model.is_quantised else model.linear)
@@ -117,6 +136,7 @@ class MemoryEstimate:
     batch_size: int | None = None
     whole_logits: float = 0  # bytes, for a loss that needs all of an example's logits at once
     packed: PackedBytes = PackedBytes()
+    tower: float = 0  # the bytes of a trained vision tower's activations
 
     @staticmethod
     def of(job: "Job", info: "ModelInfo", data: "CheckedData") -> "MemoryEstimate":
@@ -181,6 +201,7 @@ class MemoryEstimate:
             batch_size=plan.batch_size,
             whole_logits=4 * data.whole_logit_copies * int(plan.examples.supervised.max()) * info.sizes.vocabulary,
             packed=PackedBytes() if on_gpu else PackedBytes.of(job, info, data.longest),
+            tower=_tower_numbers(info, data) * (2 if is_half else 4) if job.model.train_vision == "all" else 0,
         )
 
     @property
@@ -218,6 +239,8 @@ class MemoryEstimate:
         }
         if packed := self._packed(parts["activations"]):
             parts["packed weights"] = packed
+        if self.tower:
+            parts["the vision tower"] = self.tower
         if self.whole_logits:
             parts["the loss's logits"] = self.whole_logits
         if self.teacher:

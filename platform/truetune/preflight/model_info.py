@@ -100,6 +100,10 @@ def read_model_info(
     meta = load_meta_model(replace(base, trained_tokens=new_tokens), copy.deepcopy(config), lora)
     vocabulary = meta.module.config.get_text_config().vocab_size
     row_tokenizer = RowTokenizer.of(tokenizer, vocabulary, max_seq_len, base)
+    if base.processor_kwargs and base.section == "model":
+        if not (processor := row_tokenizer.processors[0]):
+            raise InputError(f"model.processor_kwargs: {base.name} has no processor for images. Leave it out.")
+        processor.check_arguments(base.processor_kwargs)
     of_teacher = read_model_info(teacher, max_seq_len) if teacher else None
     rope = flatten(getattr(text, "rope_parameters", None) or {})
     return ModelInfo(

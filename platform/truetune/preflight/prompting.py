@@ -47,6 +47,7 @@ def prompting_of(job: Job, train: SplitIndex, template: ChatTemplate | None = No
             "content_as_parts": bool(is_chat and template and template.dialect.has_parts),
             "date": TODAY.date().isoformat() if is_chat and writes_date else None,
             "new_tokens": job.model.new_tokens,
+            "images": bool(train.images),
         }
     )
 

@@ -37,6 +37,7 @@ class StartAdapter:
     chat_template: str | None
     pin: PinnedAdapter
     is_qlora: bool  # whether it was trained on a 4-bit base
+    processor_kwargs: dict[str, Any] | None = None  # of the run that made it
 
     @staticmethod
     def of(name: str, base: ModelFiles) -> "StartAdapter":
@@ -73,7 +74,14 @@ class StartAdapter:
             "files": files,
             "parent_run_id": parent.run_id if parent else None,
         }
-        return StartAdapter(adapter, weights, template, PinnedAdapter(**pin), is_qlora)
+        return StartAdapter(
+            adapter,
+            weights,
+            template,
+            PinnedAdapter(**pin),
+            is_qlora,
+            parent.job.model.processor_kwargs if parent else None,
+        )
 
     def applied_to(self, job: Job) -> Job:
         """Returns the job with the adapter's rank, scale, kind and targets. Raises if `lora` sets others."""
@@ -128,6 +136,11 @@ class StartAdapter:
                     f"{KEY}: {name} trained the rows of the tokens {ids}, and this job would train those of "
                     f"{list(trained_tokens)}. Give it the same model.new_tokens and chat template; or: {MERGE_IT}"
                 )
+        if self.processor_kwargs and job.model.processor_kwargs is None:
+            raise InputError(
+                f"{KEY}: {name} saw its images through model.processor_kwargs {quote(self.processor_kwargs, 300)}. "
+                "Give this job the same, or others if the change is meant."
+            )
         if self.is_qlora and not job.model.quantize:
             return [f"{name} was trained on the base in 4 bits. To go on in the same way, set model.quantize to nf4."]
         return []

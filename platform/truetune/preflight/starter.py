@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from truetune.data.images.processor import Processor
 from truetune.data.manifest import open_manifest
 from truetune.data.tokenize.cache import TokenCache
 from truetune.errors import ManifestError
@@ -12,22 +13,34 @@ from truetune.job.model_files import ModelFiles
 from truetune.job.named_template import BUILT_IN, read_template
 from truetune.job.schema import Data, Lora, ManifestPin, Split
 from truetune.preflight.model_info import ModelInfo, read_model_info
+from truetune.storage.location import locate
+
+TEXT_MODEL, IMAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-def starter_job(
-    name: str,
-    model: str,
-    base: ModelFiles,
-    pins: Mapping[Split, ManifestPin],
-    drafts: Mapping[Split, Path],
-    prompt_template: str | None,
-    has_preferences: bool = False,
-) -> tuple[str, list[str]]:
+@dataclass(frozen=True)
+class StarterData:
+    """What an import has found of its rows."""
+
+    pins: Mapping[Split, ManifestPin]  # with the manifests' final paths
+    drafts: Mapping[Split, Path]  # the temporary files that hold them until the import ends
+    prompt_template: str | None
+    has_preferences: bool = False
+    longest_side: int = 0  # of any image, in pixels
+
+
+def usual_model(data: StarterData) -> str:
+    return IMAGE_MODEL if data.longest_side else TEXT_MODEL
+
+
+def starter_job(name: str, model: str, base: ModelFiles, data: StarterData) -> tuple[str, list[str]]:
     """Returns the text of a job file for the manifests, and warnings for the user.
 
-    `pins` has the manifests' final paths, and `drafts` the temporary files that hold them until the import ends. The
-    manifests are tokenised, to find a chat template that can render every row and a length that holds every row.
+    The manifests are tokenised, to find a chat template that can render every row and a length that holds every row.
     """
+    pins, drafts = data.pins, data.drafts
+    if is_one_tile := _fit_one_tile(base, data.longest_side):
+        base = replace(base, processor_kwargs={"do_image_splitting": False})
     usual_length = Data.model_fields["max_seq_len"].default
     longest = 0
     refusals: list[ManifestError] = []  # one for each template that failed, the model's own first
@@ -58,17 +71,29 @@ def starter_job(
         lines.append(f"  revision: {_quoted(base.revision)}")
     if template:
         lines.append(f"  chat_template: {template}")
+    if is_one_tile:
+        lines.append("  processor_kwargs: {do_image_splitting: false}  # each image fits in one tile")
     lines.append("data:  # a relative path starts at the directory that the command runs in")
     for split, pin in pins.items():
         lines += [f"  {split}:", f"    path: {_quoted(pin.path)}", f'    sha256: "{pin.sha256}"']
-    if prompt_template:
-        lines.append(f"  prompt_template: {_quoted(prompt_template)}")
+    if data.prompt_template:
+        lines.append(f"  prompt_template: {_quoted(data.prompt_template)}")
     lines += [f"  max_seq_len: {length}", "lora: {r: 16, alpha: 32}  # leave out to train every weight"]
-    if has_preferences:
+    if data.has_preferences:
         lines.append("preference: {loss: dpo}  # start from a model that is already fine-tuned")
     lines += ["train:  # left out, epochs and learning_rate follow from the method and the data", "  batch_size: 8"]
     lines += ["  lr_scheduler: wsd  # so that `train --from` can add epochs or data", ""]
     return "\n".join(lines), notes
+
+
+def _fit_one_tile(base: ModelFiles, longest_side: int) -> bool:
+    """Returns whether the processor would enlarge images of this size only to cut them into tiles."""
+    if not (longest_side and (processor := Processor.of(base.folder))):
+        return False
+    settings = processor.loaded.image_processor
+    return (
+        bool(getattr(settings, "do_image_splitting", False)) and longest_side <= settings.max_image_size["longest_edge"]
+    )
 
 
 def longest_row(info: ModelInfo, pins: Mapping[Split, ManifestPin], drafts: Mapping[Split, Path]) -> int:
@@ -80,7 +105,9 @@ def longest_row(info: ModelInfo, pins: Mapping[Split, ManifestPin], drafts: Mapp
     longest = 0
     for split, pin in pins.items():
         chunks = open_manifest(split, pin.model_copy(update={"path": str(drafts[split])}), None).chunks
-        for table in cache.tables([replace(chunk, path=pin.path) for chunk in chunks]):
+        for table in cache.tables(
+            [replace(chunk, path=pin.path, folder=locate(pin.path).resolve().parent) for chunk in chunks]
+        ):
             longest = max(longest, int(table["length"].to_numpy().max()))
     return longest
 

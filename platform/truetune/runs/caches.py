@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from truetune.storage import usage
 from truetune.storage.location import Location, files_in, locate
 
-KINDS = ("tokens", "teacher", "kernels", "checks", "models", "origins")
+KINDS = ("tokens", "teacher", "images", "kernels", "checks", "models", "origins")
 # This machine's own, by their places in its folder for Truetune.
 OWN = {
     "tokens": "tokens/tables/v*",
@@ -20,6 +20,7 @@ OWN = {
 # A folder that a user names may hold anything, so an entry there is known by its name and by those of all its files.
 ENTRY = re.compile(r"v\d+-[0-9a-f]{32}")
 FILES = {"tokens": re.compile(r"(train|val)-(first-)?[0-9a-f]{64}\.arrow"), "teacher": re.compile(r"part-\d+\.bin")}
+FILES["images"] = re.compile(r"[0-9a-f]{64}\.bin")
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def own_entries() -> Iterator[CacheEntry]:
 
 
 def entries_in(folder: Location) -> Iterator[CacheEntry]:
-    """Yields the token tables and the teacher's logits in a job's data.cache or distill.cache."""
+    """Yields the token tables, the teacher's logits and the image features in a folder that a job uses."""
     for path in (each for each in folder.glob("v*") if ENTRY.fullmatch(each.name)):
         names = files_in(path)
         content = [name for name in names if not (name.endswith(".partial") or usage.is_marker(name))]

@@ -12,7 +12,8 @@ Stored = dict[str, Any]
 # What a run did before each key existed. A default in the schema may change; these values never do.
 BEFORE_THE_KEY: dict[str, Stored] = {
     "model": {"quantize": None, "chat_template_kwargs": None, "new_tokens": [], "dtype": None}
-    | {"adapter": None, "chat_template": None, "from_scratch": False, "config": None},
+    | {"adapter": None, "chat_template": None, "from_scratch": False, "config": None}
+    | {"processor_kwargs": None, "train_vision": "none"},
     "data": {"pair_tokens": "apart", "prompt_template": None, "seen_prompts": "keep"},
     "lora": {"exclude_modules": None, "modules_to_save": None, "experts": False}
     | {"use_rslora": False, "use_dora": False},

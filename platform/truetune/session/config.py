@@ -45,7 +45,9 @@ class SessionConfig:
         model = replace(inputs.base, trained_tokens=data.trained_tokens)
         if job.model.from_scratch:  # its base is the random weights that `begin_run` has written
             start = find_model(Source(name=str(inputs.folder.start), trust_remote_code=model.trust_remote_code))
-            model = replace(start, dtype=model.dtype)
+            model = replace(
+                start, dtype=model.dtype, processor_kwargs=model.processor_kwargs, train_vision=model.train_vision
+            )
         memory = planned.memory()
         trainer = TrainerConfig(
             model=model,
@@ -65,6 +67,7 @@ class SessionConfig:
             cache_gib=job.sampler.cache_gib,
             peaks=memory.peaks,
             epoch_steps=data.training.epoch_steps,
+            image_caches=data.images.caches if data.images.paths else None,
         )
         start_steps = None
         if data.needs_start_logprobs:

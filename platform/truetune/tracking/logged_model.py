@@ -151,7 +151,8 @@ def _send_files(upload: ModelUpload, model_id: str, location: str) -> None:
             signature=ModelSignature(None, None, ParamSchema(params)),
             mlflow_model=Model(artifact_path=location, run_id=upload.run_id, model_uuid=model_id, model_id=model_id),
             # Left to infer these, MLflow imports torchvision.
-            pip_requirements=[f"{name}=={upload.versions[name].partition('+')[0]}" for name in LIBRARIES],
+            pip_requirements=[f"{name}=={upload.versions[name].partition('+')[0]}" for name in LIBRARIES]
+            + (["pillow", "num2words"] if prompting and prompting.images else []),
         )
         (packaged / "LICENSE.txt").unlink(missing_ok=True)  # MLflow's note that it found none, with the model's path
         for name, path in files_in(packaged / "model").items():

@@ -1,6 +1,6 @@
-"""Answers the requests to a logged model. MLflow keeps a copy of this file with each, so it imports nothing of ours.
+"""Answers the requests to a logged model. MLflow keeps a copy of this file with each, and of those that it imports.
 
-`serving_files.py` writes the templates and the stop tokens that it goes by.
+`serving_files.py` lists those modules, and writes the templates and the stop tokens that it goes by.
 """
 
 import json
@@ -13,6 +13,10 @@ import jinja2
 import mlflow.transformers
 import torch
 from transformers import GenerationConfig
+
+from truetune.data.images.pixels import decode, from_data_url
+from truetune.data.images.processor import load_processor
+from truetune.data.strict_json import RowError
 
 refusal = mlflow.MlflowException.invalid_parameter_value
 DEFAULTS = {"max_new_tokens": 256, "do_sample": False, "temperature": 1.0, "top_p": 1.0, "return_full_text": True}
@@ -28,6 +32,7 @@ class ServedModel:
         self._model, self._tokenizer = self._pipeline.model, self._pipeline.tokenizer
         if self._model.device.type == "cpu":  # as evaluation computes there; 16 bits can change the likeliest token
             self._model.float()
+        self._processor = load_processor(Path(path, "model")) if self._settings["images"] else None
         self._stops = self._settings["stops"]
         # In place of the folder's, from which `generate` would take a penalty or a way of sampling.
         self._model.generation_config = GenerationConfig(eos_token_id=self._stops, pad_token_id=self._stops[0])
@@ -59,11 +64,13 @@ class ServedModel:
         return text + continuation if params["return_full_text"] else continuation
 
     def _chat(self, request: dict[str, Any]) -> dict[str, Any]:
-        prompt = self._encode(self._render_chat(request["messages"], request.get("tools")))
+        prompt, seen = self._with_images(
+            self._render_chat(request["messages"], request.get("tools")), request["messages"]
+        )
         stop = request.get("stop") or []
         stop_texts = [stop] if isinstance(stop, str) else stop
         samples = request["do_sample"] or request["temperature"] != 1
-        answer, has_stopped = self._generate(prompt, request, samples, stop_texts)
+        answer, has_stopped = self._generate(prompt, request, samples, stop_texts, seen)
         content, written = self._decode(answer), len(answer) + has_stopped
         if ends := [content.index(each) for each in stop_texts if each in content]:
             content, has_stopped = content[: min(ends)], True
@@ -79,6 +86,22 @@ class ServedModel:
                 "total_tokens": len(prompt) + written,
             },
         }
+
+    def _with_images(self, text: str, messages: list[dict[str, Any]]) -> tuple[list[int], dict[str, Any]]:
+        """Returns the tokens of a rendered chat, and what else the model takes for the messages' images."""
+        parts = [part for each in messages if isinstance(each.get("content"), list) for part in each["content"]]
+        if not (sources := [part.get("image_url") for part in parts if _is_image(part)]):
+            return self._encode(text), {}
+        if not self._processor:
+            raise refusal("messages: this model wasn't trained on images. Leave them out.")
+        urls = [str(each.get("url") if isinstance(each, dict) else each) for each in sources]
+        try:
+            images = [decode(from_data_url(url), "in the request") for url in urls]
+        except RowError as error:
+            raise refusal(f"messages: {error}") from None
+        inputs = self._processor(text=[text], images=[images], return_tensors="pt", add_special_tokens=False)
+        seen = inputs.to(self._model.device, self._model.dtype)
+        return seen.pop("input_ids")[0].tolist(), {name: seen[name] for name in seen if name != "attention_mask"}
 
     def _render_chat(self, messages: Any, tools: Any) -> str:
         """Returns a chat's prompt. With `tools` None it has the tools that training shared, and with [] it has none."""
@@ -106,10 +129,15 @@ class ServedModel:
         return self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
     def _generate(
-        self, prompt: list[int], params: dict[str, Any], samples: bool, stop_texts: list[str] | None = None
+        self,
+        prompt: list[int],
+        params: dict[str, Any],
+        samples: bool,
+        stop_texts: list[str] | None = None,
+        seen: dict[str, Any] | None = None,
     ) -> tuple[list[int], bool]:
         """Returns the answer's tokens without its stop token, and whether it had one."""
-        options = {"max_new_tokens": params.get("max_tokens") or params["max_new_tokens"]}
+        options = {"max_new_tokens": params.get("max_tokens") or params["max_new_tokens"]} | (seen or {})
         if samples and params["temperature"]:
             options |= {"do_sample": True, "temperature": float(params["temperature"])}
             options |= {"top_p": params["top_p"], "top_k": 0}
@@ -128,6 +156,8 @@ def _in_dialect(given: dict[str, Any], dialect: dict[str, Any]) -> dict[str, Any
     text, reasoning, key = message["content"], message.get("reasoning_content"), dialect.get("reasoning_key")
     if dialect.get("has_parts") and text and isinstance(text, str):
         message["content"] = [{"type": "text", "text": text}]
+    if isinstance(text, list):
+        message["content"] = [{"type": "image"} if _is_image(part) else part for part in text]
     if reasoning and key == "content":
         message["content"] = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": text}]
     elif reasoning and key:
@@ -136,6 +166,10 @@ def _in_dialect(given: dict[str, Any], dialect: dict[str, Any]) -> dict[str, Any
         message["content"] = message["content"] or dialect.get("no_content", "")
         message["tool_calls"] = [_call(call, dialect.get("arguments_as_text", False)) for call in calls]
     return message
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("image", "image_url")
 
 
 def _call(call: dict[str, Any], arguments_as_text: bool) -> dict[str, Any]:

@@ -17,6 +17,8 @@ from truetune.export.assets import GENERATION, ModelAssets, own_stops, with_prom
 from truetune.job.model_files import ModelFiles
 
 SETTINGS = "serving.json"  # serving.py has this name too
+# serving.py, and every module of ours that it imports. A server needn't have Truetune installed.
+MODULES = ["tracking.serving", "errors", "data.strict_json", "data.images.pixels", "data.images.processor"]
 
 
 def add_serving(packaged: Path, prompting: Prompting | None) -> None:
@@ -30,15 +32,23 @@ def add_serving(packaged: Path, prompting: Prompting | None) -> None:
         assets = assets.with_json(GENERATION, assets.read(GENERATION) | {"do_sample": False})
         ModelAssets(texts=assets.texts).write(folder)
     (packaged / SETTINGS).write_text(json.dumps(_settings(folder, prompting), indent=2))
-    # Python imports a name once, and one process may load the models of several releases.
-    source = Path(__file__).with_name("serving.py").read_bytes()
-    loader = f"truetune_serving_{hashlib.sha256(source).hexdigest()[:8]}"
-    (packaged / "code").mkdir(exist_ok=True)
-    (packaged / "code" / f"{loader}.py").write_bytes(source)
+    loader = _copy_code(packaged / "code")
     model = Model.from_dict(YAML(typ="safe").load(packaged / "MLmodel"))  # its own `load` takes a path for a URI
     model.flavors["python_function"].update(loader_module=loader, code="code")
     model.flavors["transformers"]["source_model_name"] = folder.name  # and not a path of this machine
     model.save(str(packaged / "MLmodel"))
+
+
+def _copy_code(folder: Path) -> str:
+    """Copies MODULES into a package of their own, and returns the name of serving.py in it."""
+    files = {name: Path(*name.split(".")).with_suffix(".py") for name in MODULES}
+    sources = {name: (Path(__file__).parents[1] / file).read_text("utf-8") for name, file in files.items()}
+    # Python imports a name once, and one process may load the models of several releases.
+    package = f"truetune_serving_{hashlib.sha256(json.dumps(sources).encode()).hexdigest()[:8]}"
+    for name, file in files.items():
+        (path := folder / package / file).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(sources[name].replace("from truetune.", f"from {package}."), "utf-8")
+    return f"{package}.{MODULES[0]}"
 
 
 def _settings(folder: Path, prompting: Prompting | None) -> dict[str, Any]:
@@ -49,6 +59,7 @@ def _settings(folder: Path, prompting: Prompting | None) -> dict[str, Any]:
     bos = tokenizer.bos_token if has_bos else ""
     return {
         "chat": bool(prompting and prompting.chat),
+        "images": bool(prompting and prompting.images),
         "bos": bos,
         "text_template": text_template(prompting, bos),
         "chat_templates": served_templates(template, prompting, bos),

@@ -1,10 +1,13 @@
 """Builds a trainer at step 0: loads the models, chooses their forward passes and makes the objective."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
 from truetune.distributed.group import ALONE, Group
+from truetune.errors import InputError
+from truetune.job.model_files import ModelFiles
 from truetune.losses.objective import objective_class
 from truetune.losses.router import with_router_loss
 from truetune.losses.sampling import Sampling
@@ -15,6 +18,8 @@ from truetune.model.forward.obstacles import Obstacle
 from truetune.model.forward.parity import choose_forward
 from truetune.model.sampling.graphs import Graphs
 from truetune.model.sampling.sampler import ModelSampler
+from truetune.model.frozen_tower import FrozenTower
+from truetune.model.vision.sight import Sight
 from truetune.model.weights.loading import LoadedModel, load_model
 from truetune.train.config import TrainerConfig
 from truetune.train.device_metrics import DeviceMetrics
@@ -34,6 +39,7 @@ def build_trainer(
     # A kernel that fails on any worker is dropped on all.
     device = device.without(group.gather(list(device.kernels.fallbacks)))
     model = _loader(config)(config.model, device, config.lora, config.train.seed, group=group)
+    model = _with_sight(model, config.model, device, config)
     forward, reason = _forward(model, device, config, recorded, "path", warn)
     device = forward.device  # without any kernel that failed
     environment = device.environment | {"path": forward.name, "path_reason": reason}
@@ -87,8 +93,19 @@ def load_teacher(
     assert config.teacher
     device = device.without((recorded or {}).get("teacher_fallbacks", "").split())
     model = _loader(config)(config.teacher, device, frozen=True, group=group)
+    model = _with_sight(model, config.teacher, device, config)
     forward, reason = _forward(model, device, config, recorded or {}, "teacher_path", warn)
     return LiveTeacher(forward, model.placement, config.teacher_ends), reason
+
+
+def _with_sight(model: LoadedModel, files: ModelFiles, device: Device, config: TrainerConfig) -> LoadedModel:
+    """Returns the model, ready for images if the job has any."""
+    if config.image_caches is None:
+        return model
+    if cache := config.image_caches.get(files.section):
+        tower = FrozenTower.of(files, device, cache)
+        return replace(model, sight=Sight(model.module, tower.processor, tower.entry))
+    return replace(model, sight=Sight.of(model.module, files))
 
 
 def _loader(config: TrainerConfig) -> Callable[..., LoadedModel]:
@@ -112,7 +129,7 @@ def _forward(
     forward: Forward
     reason: str | None
     if recorded.get(entry) == EagerForward.name:
-        forward = EagerForward(model.module, device)
+        forward = EagerForward(model.module, device, model.sight)
         reason = recorded.get(f"{entry}_reason") or "the run began on it"
     else:
         files = config.model if entry == "path" else config.teacher
@@ -127,8 +144,14 @@ def _forward(
             files.quantize,
             config.lora,
             config.shard,
+            *([files.train_vision, files.processor_kwargs] if model.sight else []),
         )
         forward, reason = choose_forward(model, device, config.longest, warn, (pin, settings) if pin else None)
+    if reason and model.sight and config.shard:
+        raise InputError(
+            f"cluster.shard: a sharded model takes images only on the fast path, and this one can't, because {reason}. "
+            "Set it to false."
+        )
     if reason:
         warn(Obstacle(forward.name, reason).warning(who, config.train.require_fast_path))
     return forward, reason

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from truetune.data.images.cache import ImageCache
 from truetune.data.top_k import TopKFormat
 from truetune.job.model_files import ModelFiles
 from truetune.job.user_code import UserFunction
@@ -38,3 +39,5 @@ class TrainerConfig:
     # If activation checkpointing is `auto`: a GPU's estimated peak with no layer computed again, with 1, and so on.
     peaks: Sequence[float] = ()
     epoch_steps: tuple[int, int] | None = None  # as `Schedule` has them
+    # If some rows have images: the cache of each model whose tower is frozen, by the model's section.
+    image_caches: Mapping[str, ImageCache] | None = None

@@ -1,6 +1,7 @@
 """The `truetune data` commands."""
 
 import re
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -9,8 +10,6 @@ from truetune.cli.options import JudgeModel, JudgeUrl, Rubric, Timeout, option, 
 from truetune.cli.running import CARRY_ON, interruptible
 from truetune.data.importing.source_row import Documents, Format, Nulls, ReadOptions
 from truetune.errors import InputError, quote
-
-STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 app = typer.Typer(
     help="Make manifests: of your own files, or of a teacher's answers.", no_args_is_help=True, rich_markup_mode=None
@@ -32,6 +31,11 @@ def import_(
     chosen: Annotated[str | None, option("T", "The same, for the better answer of a preference pair.")] = None,
     rejected: Annotated[str | None, option("T", "And for the worse one.")] = None,
     messages: Annotated[str | None, option("COLUMN", "A column of whole conversations.")] = None,
+    image: Annotated[
+        list[str] | None, option("COLUMN", "Holds each row's images: paths, URIs, data URLs or bytes. Implies --chat.")
+    ] = None,
+    image_root: Annotated[str | None, option("FOLDER", "Where their paths start, if not beside the file.")] = None,
+    fetch_images: Annotated[bool, typer.Option("--fetch-images", help="Download those at web addresses.")] = False,
     system: Annotated[str | None, option("TEXT", "A system prompt, or its column. It implies --chat.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Make each pair a user's and an assistant's message.")] = False,
     separator: Annotated[
@@ -51,7 +55,7 @@ def import_(
     subset: Annotated[str | None, option("NAME", "Of a data set that has several.")] = None,
     revision: Annotated[str | None, option("COMMIT", "Of a data set on the hub; or write ID@COMMIT.")] = None,
     job: Annotated[str | None, option("FILE", "Also write a job file that is ready to run.")] = None,
-    model: Annotated[str | None, option("NAME", f"That job's model; {STARTER_MODEL} if left out.")] = None,
+    model: Annotated[str | None, option("NAME", "That job's model; left out, a small one that suits the rows.")] = None,
     add_to: Annotated[str | None, option("JOB", "Add the manifests, with their pins, to this job file.")] = None,
     skipped: Annotated[str | None, option("FILE", "List rows that can't be used here, and go on.")] = None,
     ignore: Annotated[
@@ -85,8 +89,10 @@ def import_(
     from truetune.data.importing.cells import CellOptions
     from truetune.data.importing.conversion import ImportOptions
     from truetune.data.importing.fields import ESCAPES
+    from truetune.data.importing.images import ImageOptions
     from truetune.data.importing.inputs import Sources
     from truetune.data.importing.writing import Division
+    from truetune.storage.location import locate
 
     delimiter = "\t" if delimiter in ("\\t", "tab") else delimiter
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
@@ -107,7 +113,7 @@ def import_(
     if seed is not None and not sample:
         raise InputError("--seed chooses the rows of a sample. Add --sample N, or leave it out.")
     if separator:
-        if chat or system or text or messages:
+        if chat or system or text or messages or image:
             raise InputError("--separator ends prompts that are plain text, and these rows have none. Leave it out.")
         separator = re.sub(r"\\[nt\\]", lambda escape: ESCAPES[escape[0]], separator)
     table = delimiter, header_line, quoting
@@ -115,9 +121,11 @@ def import_(
         format, encoding, *table, documents, sheet, split, class_names, cell_formats, allow_missing_shards
     )
     ignored = frozenset(name.strip().casefold() for each in ignore or () for name in each.split(","))
-    cells, as_chat = CellOptions(ignored, literal, nulls, system), chat or bool(system)
+    cells, as_chat = CellOptions(ignored, literal, nulls, system), chat or bool(system or image)
     columns, rows = (prompt, target, text, messages), (as_chat, id_prefix, drop_duplicates, limit)
     options = ImportOptions(reading, cells, *columns, *rows, chosen, rejected, tuple(keep or ()), separator=separator)
+    images = ImageOptions(tuple(image or ()), image_root, fetch_images, locate(output).resolve().parent)
+    options = replace(options, images=images)
     if options.is_held_out and (job or add_to or val_output):
         raise InputError(
             f"--split: {quote(split)} is held out, so no job can use it. Leave out --job, --add-to and --val-output."
@@ -125,7 +133,7 @@ def import_(
     names = {"--output": output, "--val-output": val_output, "--test-output": test_output}
     names |= {"--skipped": skipped, "--job": job, "--add-to": add_to}
     given = {flag: name for flag, name in names.items() if name is not None}
-    outputs = Outputs(given, Division(fractions, sample, seed or 0), model or STARTER_MODEL, overwrite)
+    outputs = Outputs(given, Division(fractions, sample, seed or 0), model, overwrite)
     import_files(Sources(file, revision, subset), options, outputs)
 
 

@@ -57,7 +57,8 @@ def generate_data(options: WritingOptions) -> None:
         pin = teacher.files.revision or folder_pin(hash_model(teacher.files))
         saved = SavedAnswers.of(kept, pin, teacher.task)
         min_score = _full_marks(options) if options.min_score is None else options.min_score
-        writer = RowWriter(teacher.task.working_for(kept / "scores"), {"name": options.teacher, "pin": pin}, min_score)
+        named, folder = {"name": options.teacher, "pin": pin}, output.path.resolve().parent
+        writer = RowWriter(teacher.task.working_for(kept / "scores"), named, min_score, folder)
         stack.enter_context(refusing(f"--output: {output.path} can't be written", "Choose another place.", OSError))
         batches = list(_batches(manifest, options))
         missing = [batch for batch in batches if saved.read(batch) is None]

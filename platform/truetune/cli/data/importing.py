@@ -35,7 +35,7 @@ STARTS = dict.fromkeys(SPLITS.values(), b'{"schema_version": "') | {"--skipped":
 class Outputs:
     names: dict[str, str]  # each output's path by its flag, such as --job
     division: Division
-    model: str  # of the job
+    model: str | None  # of the job
     overwrite: bool
 
 
@@ -58,25 +58,26 @@ def import_files(sources: Sources, options: ImportOptions, outputs: Outputs) -> 
                     Path(names["--add-to"]), {to: names[SPLITS[of]] for to, of in joining.items()}, notes
                 )
                 division = replace(division, settled=growing.sides)
-            base = find_model(Source(name=outputs.model)) if "--job" in names else None
+            base = find_model(Source(name=outputs.model)) if outputs.model else None
             drafts = dict(zip(names, stack.enter_context(drafting(targets)), strict=True))
             skipped = None
             if "--skipped" in drafts:
                 skipped = stack.enter_context(drafts["--skipped"].open("w", encoding="utf-8"))
             conversion = Conversion(inputs, options, notes, skipped)
             files = {split: drafts[flag] for split, flag in SPLITS.items() if flag in drafts}
-            written = write_manifests(growing.checked(conversion) if growing else conversion, files, division)
+            folders = {split: locate(names[SPLITS[split]]).resolve().parent for split in files}
+            written = write_manifests(growing.checked(conversion) if growing else conversion, files, division, folders)
             if written.read and not written.counts["train"].total():
                 raise InputError("--add-to: the job already validates on all of these prompts. Import other rows.")
             if not written.read:
                 raise InputError(f"{inputs[0]}: no row can be used. Run without --skipped to see why.")
             hashes = {split: hash_file(file) for split, file in files.items()}
-            if base and conversion.has_prompts:
+            if "--job" in names and conversion.has_prompts:
                 raise InputError(
                     "--job: the rows are prompts alone, and a job for those needs a teacher or a reward. Add --target; "
                     "or leave out --job, and copy jobs/grpo.yaml or jobs/on-policy.yaml from `truetune init`."
                 )
-            if base:
+            if "--job" in names:
                 drafts["--job"].write_bytes(_job(base, outputs, conversion, files, hashes, notes))
                 _refuse_another_job(next(each for each in targets if each.flag == "--job"), drafts["--job"])
             if growing:
@@ -106,7 +107,7 @@ def _joining(names: dict[str, str], split: str | None) -> dict[Split, str]:
 
 
 def _job(
-    base: ModelFiles,
+    base: ModelFiles | None,
     outputs: Outputs,
     conversion: Conversion,
     files: dict[str, Path],
@@ -114,20 +115,16 @@ def _job(
     notes: Notes,
 ) -> bytes:
     """Returns the job file for manifests that are, for now, at `files`."""
-    from truetune.preflight.starter import starter_job
+    from truetune.preflight.starter import StarterData, starter_job, usual_model
 
     path, splits = locate(outputs.names["--job"]), [split for split in get_args(Split) if split in files]
     pins = {split: ManifestPin(path=outputs.names[SPLITS[split]], sha256=hashes[split]) for split in splits}
     drafts = {split: files[split] for split in splits}
-    text, warnings = starter_job(
-        PurePath(path.name).stem,
-        outputs.model,
-        base,
-        pins,
-        drafts,
-        conversion.prompt_template,
-        conversion.has_preferences,
+    data = StarterData(
+        pins, drafts, conversion.prompt_template, conversion.has_preferences, conversion.images.longest_side
     )
+    model = outputs.model or usual_model(data)
+    text, warnings = starter_job(PurePath(path.name).stem, model, base or find_model(Source(name=model)), data)
     notes.warnings |= {warning: warning for warning in warnings}
     return text.encode()
 

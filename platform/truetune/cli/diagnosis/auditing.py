@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from statistics import fmean
 from typing import Any
 
-from truetune.cli.diagnosis.run_model import RunModel, finished_run
+from truetune.cli.diagnosis.run_model import RunModel, finished_run, refuse_images
 from truetune.cli.progress import RunDisplay
 from truetune.diagnosis.audit import conflicts, near_duplicates, recorded_losses, suspicion, usable_rows
 from truetune.errors import InputError, printable, quote
@@ -38,6 +38,7 @@ def audit_of(folder: RunFolder, top: int, display: Display, resources: ExitStack
             f"{folder.path}: it learnt from its own answers, so its rows have no targets to audit. "
             "`truetune report` shows the answers that score worst."
         )
+    refuse_images(folder, "audit")
     rows, model = usable_rows(folder, shown_rows(folder)), RunModel(folder, display, resources)
     if method.rows == "pairs":  # a pair's loss already compares its two answers, and needs the model at its start
         losses = recorded_losses(folder, rows, kept)

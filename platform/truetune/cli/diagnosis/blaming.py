@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from truetune.cli.diagnosis.auditing import row_lines
-from truetune.cli.diagnosis.run_model import RunModel, finished_run
+from truetune.cli.diagnosis.run_model import RunModel, finished_run, refuse_images
 from truetune.cli.progress import RunDisplay
 from truetune.data.prompting import Prompting
 from truetune.data.randomness import key
@@ -40,6 +40,7 @@ LEAST_EFFECT, TIMES_THE_CONTROL = math.log(2), 2
 def blame_answer(run: str, prompt: str, answer: str | None, top: int, proves: bool, as_json: bool) -> None:
     folder = finished_run(run)
     record = read_record(folder)
+    refuse_images(folder, "blame")
     if proves:
         refuse_departed(folder, record, "Leave out --prove.")
     question = asked_row(prompt, None, record.prompting)

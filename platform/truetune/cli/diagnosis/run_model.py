@@ -7,6 +7,7 @@ from functools import cached_property
 
 from truetune.cli.answering import answered_groups
 from truetune.data.rows import Row
+from truetune.errors import InputError
 from truetune.evaluation.evaluator import Answered, Candidate, scored_rows
 from truetune.evaluation.scoring.scorers import Scorers
 from truetune.evaluation.task import ScoredRow
@@ -29,6 +30,14 @@ def finished_run(name: str) -> RunFolder:
     folder = run_named(locate(name).absolute())
     finished_record(folder)
     return folder
+
+
+def refuse_images(folder: RunFolder, command: str) -> None:
+    if finished_record(folder).prompting.images:
+        raise InputError(
+            f"{folder.path}: it trained on images, and `{command}` tells rows apart by their text alone. "
+            "`truetune report` shows the wrong answers and the rows with the highest loss, each with its images."
+        )
 
 
 class RunModel:

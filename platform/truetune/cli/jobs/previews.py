@@ -24,6 +24,7 @@ def samples(index: SplitIndex, tokenizer: RowTokenizer, count: int) -> Iterator[
     for position in evenly_spaced(index.examples, count).rows.tolist():
         example = index.example_at(position, tokenizer)
         yield f"  {index.where(position)}, id {quote(example.id)}"
+        yield from (f"    image {quote(image.path, 300)}: {image.count} tokens" for image in example.images)
         for label, each in zip(
             ["chosen:   ", "rejected: "] if example.alternatives else [""], example.sequences, strict=True
         ):
@@ -31,13 +32,21 @@ def samples(index: SplitIndex, tokenizer: RowTokenizer, count: int) -> Iterator[
 
 
 def _marked(example: Example, tokenizer: RowTokenizer) -> str:
+    def shown(tokens: list[int]) -> str:
+        if not (example.images and (processor := tokenizer.processors[0])):
+            return _visible(tokenizer.decode(tokens))
+        runs = [(is_image, list(some)) for is_image, some in groupby(tokens, lambda x: x == processor.placeholder)]
+        return _visible(
+            "".join(f"[{len(x)} image tokens]" if is_image else tokenizer.decode(x) for is_image, x in runs)
+        )
+
     if "question" in example.loss_inputs:
-        return f"{_visible(tokenizer.decode(example.tokens[:-1].tolist()))}⟦the model's own answer⟧"
+        return f"{shown(example.tokens[:-1].tolist())}⟦the model's own answer⟧"
     stretches = []
     for supervised, pairs in groupby(
         zip(example.tokens.tolist(), example.supervised, strict=True), lambda pair: pair[1]
     ):
-        text = _visible(tokenizer.decode([token for token, _ in pairs]))
+        text = shown([token for token, _ in pairs])
         stretches.append(f"⟦{text}⟧" if supervised else text)
     return "".join(stretches[:STRETCHES]) + (" […]" if len(stretches) > STRETCHES else "")
 

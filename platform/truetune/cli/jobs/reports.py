@@ -59,6 +59,11 @@ def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: 
             f"  size               {decimal(size)} ({size} bytes), for the top {cache.format.top_k} of each token",
             f"  parts there        {there} of {sum(len(each.parts) for each in data.caches.values())}",
         ]
+    if cache_of_images := data.images.caches.get("model"):
+        tokens = {image.sha256: image.count for index in data.indexes.values() for image, _ in index.images}
+        size = 4 * info.sizes.width * sum(tokens.values())
+        more = "several times " if inputs.job.model.train_vision == "projector" else "about "
+        lines += [f"image cache: {cache_of_images.root}", f"  size               {more}{decimal(size)}"]
     for split, index in data.indexes.items():
         examples = index.examples
         lengths = np.percentile(examples.lengths, list(PERCENTILES.values()), method="inverted_cdf")
@@ -70,6 +75,10 @@ def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: 
             "  length             " + ", ".join(f"{n} {v}" for n, v in zip(PERCENTILES, lengths, strict=True)),
             f"  rejections         {len(index.rejections)}",
         ]
+        if index.images:
+            counts = {image.sha256: image.count for image, _ in index.images}.values()
+            each = f"{min(counts)} to {max(counts)}" if min(counts) < max(counts) else min(counts)
+            lines.append(f"  images             {len(counts)}, of {each} tokens each")
         if len(index.forgotten):
             lines.append(f"  forgotten          {len(index.forgotten)}")
         if split == "val" and data.seen_val_rows:

@@ -1,15 +1,16 @@
 """Turns the PROMPT and the flags of `truetune generate` into the tokens that training would have given the model."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from truetune.cli.running import warn
 from truetune.data.conversation import Conversation, parse_conversation
+from truetune.data.examples import ExampleImage
 from truetune.data.prompting import Prompting
 from truetune.data.strict_json import RowError
-from truetune.data.tokenize.asking import in_form, opening, text_tokens
-from truetune.data.tokenize.chat_template import ChatTemplate
+from truetune.data.tokenize.asking import in_form, opening, text_tokens, with_pinned_images
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
 from truetune.errors import InputError, refusing
 from truetune.preflight.prompting import sample_conversation, settings_of
@@ -29,20 +30,27 @@ class Asking:
     tools: str | None  # a file
     no_tools: bool
     like: str | None  # a manifest
+    images: Sequence[str] = ()  # files, which go before the text
 
 
-def prompt_tokens(asking: Asking, tokenizer: RowTokenizer, prompting: Prompting) -> list[int]:
+def prompt_tokens(
+    asking: Asking, tokenizer: RowTokenizer, prompting: Prompting
+) -> tuple[list[int], tuple[ExampleImage, ...]]:
+    """Returns the tokens of the prompt, and the images among them."""
     if not asking.prompt:
         raise InputError("PROMPT: is empty. Give the model some text.")
     prompt = asking.prompt if asking.as_is else _in_form(asking.prompt, prompting)
     if prompting.chat if asking.chat is None else asking.chat:
         if tokenizer.template is None:
             raise InputError("--chat: the model has no chat template. Leave it out.")
-        return tokenizer.encode([_chat_text(prompt, _settings(asking, prompting), tokenizer.template)])[0]
-    for flag, value in {"--system": asking.system, "--tools": asking.tools, "--like": asking.like}.items():
+        if prompting.images and not asking.images:
+            warn(["The model was trained on images, and this prompt has none. Pass --image FILE."])
+        return _chat_tokens(prompt, asking.images, _settings(asking, prompting), tokenizer)
+    flags = {"--system": asking.system, "--tools": asking.tools, "--like": asking.like, "--image": asking.images}
+    for flag, value in flags.items():
         if value:
             raise InputError(f"{flag}: the model is given plain text, which has no place for that. Add --chat.")
-    return text_tokens(prompt, tokenizer, prompting)
+    return text_tokens(prompt, tokenizer, prompting), ()
 
 
 def _in_form(prompt: str, prompting: Prompting) -> str:
@@ -87,12 +95,21 @@ def _read_tools(name: str) -> list[dict[str, Any]] | None:
         raise InputError(f"--tools: in {name}, {error}") from None
 
 
-def _chat_text(prompt: str, settings: dict[str, Any], template: ChatTemplate) -> str:
+def _chat_tokens(
+    prompt: str, files: Sequence[str], settings: dict[str, Any], tokenizer: RowTokenizer
+) -> tuple[list[int], tuple[ExampleImage, ...]]:
     messages, tools = opening(prompt, settings["system"]), settings["tools"]
     try:
-        text = template.render(messages, tools, prompting=True)
+        paths: dict[str, str] = {}
+        if files:
+            parts = [*({"type": "image", "path": file} for file in files), {"type": "text", "text": prompt}]
+            pinned, paths = with_pinned_images([*messages[:-1], {"role": "user", "content": parts}], reads_files=True)
+            messages = parse_conversation(pinned, None, is_prompt=True).messages
+        tokens, images = tokenizer.encode_prompt(Conversation(messages, tools), paths)
     except RowError as error:
+        if files:
+            raise InputError(error.problem, error.fix, place="--image") from None
         raise InputError(error.problem, "Change --system or --tools, or pass --no-chat.", place="PROMPT") from None
-    if tools and tools[0]["function"]["name"] not in text:
+    if tools and tools[0]["function"]["name"] not in tokenizer.decode(tokens):
         raise InputError("--tools: the model's chat template has no place for tools. Pass --no-tools.")
-    return text
+    return tokens, images

@@ -42,6 +42,9 @@ def merge(
 def generate(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A run, an adapter or a model: a folder or a hub id.")],
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text, or - for stdin.")],
+    image: Annotated[
+        list[str] | None, option("FILE", "An image to show before the text. Repeat it for several.")
+    ] = None,
     system: Annotated[str | None, option("TEXT", "A system prompt in place of training's, or '' for none.")] = None,
     tools: Annotated[str | None, option("FILE", "A JSON array of tools in place of training's.")] = None,
     no_tools: Annotated[bool, typer.Option("--no-tools", help="Leave out the tools of training.")] = False,
@@ -58,7 +61,7 @@ def generate(
     from truetune.cli.models.asking import Asking
 
     text = sys.stdin.read() if prompt == "-" else prompt
-    asking = Asking(text, as_is, chat, system, tools, no_tools, like)
+    asking = Asking(text, as_is, chat, system, tools, no_tools, like, image or ())
     options = generating.GenerateOptions(model, asking, max_new_tokens, temperature, seed, trust_remote_code)
     with interruptible():
         generating.generate(options)

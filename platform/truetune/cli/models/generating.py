@@ -3,7 +3,7 @@
 import secrets
 import sys
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from truetune.cli.models.asking import Asking, prompt_tokens
 from truetune.data.prompting import Prompting
@@ -37,22 +37,27 @@ def generate(options: GenerateOptions) -> None:
         from truetune.model.gpus import uses_gpu
         from truetune.model.sampling.contract import Decoding, Prompt
         from truetune.model.sampling.sampler import ModelSampler
+        from truetune.model.vision.sight import Sight
         from truetune.model.weights.loading import load_model
 
         with refusing_model(f"MODEL: {options.model}", f"MODEL: {options.model} can't be loaded", "Name another."):
             tokenizer = load_tokenizer(base)
             config = AutoConfig.from_pretrained(base.folder, trust_remote_code=base.trust_remote_code)
-            row_tokenizer = RowTokenizer.of(tokenizer, config.get_text_config().vocab_size, sys.maxsize)
+            row_tokenizer = RowTokenizer.of(tokenizer, config.get_text_config().vocab_size, sys.maxsize, base)
         prompting = saved_prompting(options.model, base) or Prompting(chat=bool(row_tokenizer.template))
-        prompt = prompt_tokens(options.asking, row_tokenizer, prompting)
+        prompt, images = prompt_tokens(options.asking, row_tokenizer, prompting)
         stops = [*stop_ids(tokenizer), *own_stops(base, config)]
         device, _ = inference_device(uses_gpu(), NO_KERNELS)
         model = load_model(base, device, frozen=True)
+        if images:
+            model = replace(model, sight=Sight.of(model.module, base))
     context = getattr(model.module.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
     if len(prompt) >= context:
         raise InputError(f"PROMPT: is {len(prompt):,} tokens, and the model was made for {context:,}. Shorten it.")
     most = min(options.max_new_tokens, context - len(prompt))
-    asked = Prompt(prompt, most, key("sample", secrets.randbits(64) if options.seed is None else options.seed))
+    asked = Prompt(
+        prompt, most, key("sample", secrets.randbits(64) if options.seed is None else options.seed), images=images
+    )
     # For one prompt, the packed forward pass wouldn't repay its parity check.
     sampler = ModelSampler(model, EagerForward(model.module, device))
     tokens = sampler([asked], Decoding(stops, options.temperature))[0].tokens

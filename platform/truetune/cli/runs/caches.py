@@ -11,7 +11,7 @@ from truetune.runs.caches import KINDS, CacheEntry, entries_in, own_entries
 from truetune.storage import usage
 from truetune.storage.location import locate
 
-USUAL_TEACHER_CACHE = "runs/teacher-cache"
+USUAL_CACHES = ["runs/teacher-cache", "runs/image-cache"]
 PRUNE_AFTER_DAYS = 30
 DAY_S = 24 * 3600
 
@@ -21,7 +21,7 @@ def show_caches(folders: list[str], kinds: list[str], older_than: float | None, 
         raise InputError(f"--kind: there is no cache of {quote(unknown[0])}. Choose from {', '.join(KINDS)}.")
     if missing := [name for name in folders if not locate(name).is_dir()]:
         raise InputError(f"{missing[0]}: is not a folder. Name a job's data.cache or distill.cache.")
-    named = [entry for name in dict.fromkeys(folders or [USUAL_TEACHER_CACHE]) for entry in entries_in(locate(name))]
+    named = [entry for name in dict.fromkeys(folders or USUAL_CACHES) for entry in entries_in(locate(name))]
     entries = [entry for entry in [*([] if folders else own_entries()), *named] if entry.kind in (kinds or KINDS)]
     entries.sort(key=lambda entry: (KINDS.index(entry.kind), entry.used))
     if older_than is None:

@@ -73,6 +73,15 @@ class Cells:
     def is_literal(self) -> bool:
         return self._options.literal
 
+    @property
+    def inline_images(self) -> list[Any]:
+        """The sources of the images among the parts of the messages that have been read."""
+        return self._reader.images
+
+    @property
+    def has_image_parts(self) -> bool:
+        return self._reader.has_marks
+
     def _context(self, names: Sequence[str], fits: Callable[[Any], bool] = lambda _: True) -> tuple[str, Any] | None:
         """Reads the filled field of one of these names that is nearest to the prompt. Returns its name and value."""
         found = [(route, value) for route, value in self._near(names) if is_empty(value) or fits(value)]

@@ -1,5 +1,6 @@
 """Converts the rows of a user's files to validated manifest rows with stable ids."""
 
+import copy
 import hashlib
 import io
 import json
@@ -10,11 +11,13 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any, TextIO
 
+from truetune.data.images.parts import image_parts
 from truetune.data.importing.cells import CellOptions, Cells
 from truetune.data.importing.fields import MissingField, Template, as_text, key_in, names_in, spread
+from truetune.data.importing.images import COLUMNS, ImageFinder, ImageOptions, sources_in, with_images
 from truetune.data.importing.joining import joined, separator_for
 from truetune.data.importing.labels import LabelCounts
-from truetune.data.importing.layouts import Chats, Fields, NamedColumns, Pairs, Prompts
+from truetune.data.importing.layouts import AlreadyManifest, Chats, Fields, NamedColumns, Pairs, Prompts
 from truetune.data.importing.preferences import Preferences
 from truetune.data.importing.readers.formats import format_of, read_source_rows
 from truetune.data.importing.recognition import Layout, prompt_template, recognise
@@ -25,6 +28,7 @@ from truetune.data.manifest import MAX_ROW_BYTES
 from truetune.data.rows import DERIVED_SPLITS, Row, parse_row
 from truetune.data.strict_json import RowError, canonical
 from truetune.errors import InputError, quote
+from truetune.job.schema import Split
 
 SAMPLE = 100  # how many of a file's first rows decide its layout
 ROWS_AHEAD = 50_000  # how far past --limit other labels are looked for
@@ -46,6 +50,7 @@ class ImportOptions:
     rejected: str | None = None
     kept: tuple[str, ...] = ()  # columns that go into the metadata
     separator: str | None = None  # ends each prompt that is text; None adds a line break where one is needed
+    images: ImageOptions = field(default_factory=ImageOptions)
 
     @property
     def is_held_out(self) -> bool:
@@ -92,6 +97,7 @@ class Conversion:
         self.is_cut_short = False  # whether --limit left rows out
         self.layouts: dict[SourceFile, Layout] = {}  # of the files that have been read
         self.separators: dict[SourceFile, str | None] = {}  # what their prompts were given
+        self.images = ImageFinder(options.images)
 
     def __iter__(self) -> Iterator[Row]:
         rows = (row for file in self._files for row in self._rows_of(file))
@@ -118,6 +124,7 @@ class Conversion:
     def labels_ahead(self) -> LabelCounts:
         """Counts the labels of the rows up to --limit, and of those that follow."""
         ahead = replace(self._options, limit=(self._options.limit or 0) + ROWS_AHEAD)
+        ahead = replace(ahead, images=replace(ahead.images, folder=None, fetches=False))
         return LabelCounts(_until_a_fault(Conversion(self._files, ahead, Notes(), io.StringIO())))
 
     def _rows_of(self, file: SourceFile) -> Iterator[Row]:
@@ -129,7 +136,10 @@ class Conversion:
         if not (sample := list(islice(source_rows, SAMPLE))):
             self._notes.warn("empty", f"{file} holds no rows.")
             return
-        layout = self.layouts[file] = self._choose_layout(file, sample, named)
+        layout = self._choose_layout(file, sample, named, self._options.as_chat)
+        if image_columns := self._image_columns(file, sample, layout):
+            layout = self._choose_layout(file, sample, replace(self._options, as_chat=True).named_layout(), True)
+        self.layouts[file] = layout
         options, first = self._cell_options(file, sample), [item for each in sample for item in _expand(each, layout)]
         marks = RowMarks(str(file), [each.values for each in first], layout, options.ignored)
         separator = self.separators[file] = separator_for(layout, first, options, self._options.separator)
@@ -138,7 +148,7 @@ class Conversion:
                 self.is_cut_short = True
                 return
             try:
-                row = self._row(source_row, layout, separator, options, marks)
+                row = self._row(source_row, layout, separator, options, marks, image_columns, file)
                 if not self._assign_id(row):
                     continue
             except RowError as error:
@@ -179,8 +189,30 @@ class Conversion:
             self._notes.warn("system word", f"{file} has no column {quote(text)}, so that word is the system prompt.")
         return options
 
+    def _image_columns(self, file: SourceFile, sample: list[SourceRow], layout: Layout) -> list[str]:
+        """Returns the columns of --image; or else an image folder's `file_name`, or a known kind of file's own."""
+        if self._options.images.columns:
+            return list(self._options.images.columns)
+        is_known = isinstance(layout, Chats | Pairs) or (isinstance(layout, Preferences) and layout.is_known)
+        names = ("file_name", "file_names") if file.name.startswith("metadata.") else COLUMNS if is_known else ()
+        return [name for name in names if any(each.values.get(key_in(each.values, name) or "") for each in sample)]
+
+    def _with_images(self, fields: Fields, cells: Cells, columns: list[str], file: SourceFile) -> Fields:
+        """Returns the fields with each image as a part whose path is absolute."""
+        cells_of = cells.field if self._options.images.columns else cells.get
+        sources = [source for name in columns for source in sources_in(cells_of(name))]
+        found = [[self.images.part(each, file.path.parent) for each in some] for some in (cells.inline_images, sources)]
+        return with_images(fields, *found) if sources or cells.has_image_parts else fields
+
     def _row(
-        self, source_row: SourceRow, layout: Layout, separator: str | None, options: CellOptions, marks: RowMarks
+        self,
+        source_row: SourceRow,
+        layout: Layout,
+        separator: str | None,
+        options: CellOptions,
+        marks: RowMarks,
+        image_columns: list[str],
+        file: SourceFile,
     ) -> Row:
         if source_row.fault:
             raise RowError(source_row.fault)
@@ -190,19 +222,23 @@ class Conversion:
         except RowError:
             marks.refuse_withdrawn(cells)
             raise
+        if not isinstance(layout, AlreadyManifest):
+            fields = self._with_images(fields, cells, image_columns, file)
         read = set(cells.routes)
         kept = {name: cells.field(name) for name in self._options.kept}
         marks.check(cells, fields, read)
-        row = _validate(joined(fields, separator), cells, kept, self._options.is_held_out)
+        row = _validate(joined(fields, separator), cells, kept, self._options.is_held_out, file)
         self._notes.unused.update(map(str, source_row.values.keys() - cells.read))
         return row
 
-    def _choose_layout(self, source: SourceFile, sample: list[SourceRow], named: Layout | None) -> Layout:
+    def _choose_layout(
+        self, source: SourceFile, sample: list[SourceRow], named: Layout | None, as_chat: bool
+    ) -> Layout:
         readable = [source_row.values for source_row in sample if source_row.values]
         if not readable:
             raise InputError(f"{source} {sample[0].where}: {sample[0].fault or 'the row is empty. Fill it in.'}")
         try:
-            layout = named or recognise(readable, self._options.as_chat)
+            layout = named or recognise(readable, as_chat)
         except RowError as error:
             raise InputError(f"{source}: {error}") from None
         causes = [_missing_field(layout, values, self._options.cells) for values in readable] if layout else []
@@ -224,6 +260,9 @@ class Conversion:
         A new id is a hash of the content, so it survives adding or moving rows and saving the file in another format.
         """
         content = {key: value for key, value in row.fields.items() if key not in ("id", "metadata")}
+        if row.image_paths:  # which may move too
+            for part in image_parts(content := copy.deepcopy(content)):
+                del part["path"]
         digest = hashlib.sha256(canonical(content)).digest()[:8]
         self._seen[digest] += 1
         count = self._seen[digest]
@@ -293,7 +332,7 @@ def _missing_field(layout: Layout, values: dict[str, Any], options: CellOptions)
     return None
 
 
-def _validate(fields: Fields, cells: Cells, kept: dict[str, Any], is_held_out: bool) -> Row:
+def _validate(fields: Fields, cells: Cells, kept: dict[str, Any], is_held_out: bool, file: SourceFile) -> Row:
     """Adds the metadata and parses the result as a manifest row. Its id is "?" unless it brings its own."""
     row = {"schema_version": fields.get("schema_version"), "id": "?"} | fields
     held_out = {"source_split": "test"} if is_held_out else {}
@@ -303,7 +342,11 @@ def _validate(fields: Fields, cells: Cells, kept: dict[str, Any], is_held_out: b
     if len(line) > MAX_ROW_BYTES - 1024:
         raise RowError(f"the row is over {MAX_ROW_BYTES // 2**20} MiB, the limit. Shorten it.")
     derived = str(metadata.get("derived_split")).strip().casefold()
-    return parse_row(line, None if is_held_out else "val" if derived in DERIVED_SPLITS["val"] else "train")
+    split: Split | None = None if is_held_out else "val" if derived in DERIVED_SPLITS["val"] else "train"
+    parsed = parse_row(line, split, file.path.parent)
+    for part in image_parts(parsed.fields):  # those of a manifest that is imported again start at its own folder
+        part["path"] = parsed.image_paths[part["sha256"]]
+    return parsed
 
 
 def _text_of(value: object) -> str:

@@ -3,16 +3,18 @@
 import hashlib
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
+from truetune.data.images.parts import moved
 from truetune.data.importing.labels import LabelCounts
 from truetune.data.rows import Row
 from truetune.errors import InputError
+from truetune.storage.location import Location
 
 KEY_BYTES = 8
 
@@ -39,10 +41,13 @@ class ImportedRow(NamedTuple):
     draw: bytes  # a hash of the seed and the row's id
     prompt: bytes
     label: str
+    images: tuple[bytes, ...] = ()  # a key for each, as `prompt_key` makes it
 
 
-def write_manifests(rows: Iterable[Row], files: Mapping[str, Path], division: Division) -> Written:
-    """Writes the rows in their order. "train" takes what the other splits leave."""
+def write_manifests(
+    rows: Iterable[Row], files: Mapping[str, Path], division: Division, folders: Mapping[str, Location]
+) -> Written:
+    """Writes the rows in their order. "train" takes what the other splits leave. `folders` are the manifests' own."""
     labels, counts = LabelCounts(), {split: Counter[str]() for split in files}
     shares = {split: division.fractions[split] for split in files if split != "train"}
     with ExitStack() as stack:
@@ -55,7 +60,7 @@ def write_manifests(rows: Iterable[Row], files: Mapping[str, Path], division: Di
         for split, label, fields in assigned:
             read += 1
             if split:
-                opened[split].write(_line(fields))
+                opened[split].write(_line(moved(fields, None, folders[split])))
                 counts[split][label] += 1
     if not labels.are_labels:
         counts = {split: Counter({"": each.total()}) for split, each in counts.items()}
@@ -63,7 +68,12 @@ def write_manifests(rows: Iterable[Row], files: Mapping[str, Path], division: Di
 
 
 def prompt_key(row: Row) -> bytes:
-    """Returns a hash of the row's prompt that ignores letter case, spacing and the system prompt."""
+    """Returns a hash of the row's prompt that ignores letter case, spacing and the system prompt.
+
+    For a row with images it is a hash of the first, since all questions about an image belong in one split.
+    """
+    if row.image_paths:
+        return _hash(next(iter(row.image_paths)))
     if row.conversation:
         opening = row.conversation.opening
         questions = [message for message in opening if message["role"] == "user"]
@@ -85,10 +95,12 @@ def _divided(
         for row in rows:
             label = labels.add(row)
             draw = _hash(f"{division.seed} {row.fields['id']}") if division.sample else b""
-            entries.append(ImportedRow(draw, prompt_key(row), names.setdefault(label, label)))
+            images = tuple(map(_hash, row.image_paths))
+            entries.append(ImportedRow(draw, prompt_key(row), names.setdefault(label, label), images))
             spool.write(_line(row.fields))
         if names.keys() - {""} and not labels.are_labels:
             entries = [entry._replace(label="") for entry in entries]
+        entries = _linked_by_images(entries, division.settled)
         drawn = _sample(entries, division.sample) if division.sample else None
         held = _held_out(entries if drawn is None else drawn, shares, division.settled)
         taken = set(drawn or ())
@@ -101,6 +113,21 @@ def _divided(
             if shares:
                 fields["metadata"] = fields.get("metadata", {}) | {"derived_split": split}
             yield split, entry.label, fields
+
+
+def _linked_by_images(entries: list[ImportedRow], settled: Container[bytes]) -> list[ImportedRow]:
+    """Gives one prompt to all rows that shared images link, directly or through other rows. A settled one is kept."""
+    leaders: dict[bytes, bytes] = {}
+
+    def leader(key: bytes) -> bytes:
+        while key in leaders:
+            leaders[key] = key = leaders.get(leaders[key], leaders[key])
+        return key
+
+    for entry in entries:
+        linked = sorted(set(map(leader, entry.images)), key=lambda key: (key not in settled, key))
+        leaders.update((key, linked[0]) for key in linked[1:])
+    return [entry._replace(prompt=leader(entry.prompt)) for entry in entries] if leaders else entries
 
 
 def _sample(entries: Sequence[ImportedRow], size: int) -> list[ImportedRow]:

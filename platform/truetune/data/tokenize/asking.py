@@ -1,9 +1,13 @@
 """Turns a prompt that someone puts to a model into the tokens that training would have given that model."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from truetune.data.conversation import parse_conversation
+from truetune.data.conversation import Conversation, parse_conversation
+from truetune.data.examples import ExampleImage
+from truetune.data.images.parts import image_part
+from truetune.data.images.pixels import read_image
 from truetune.data.prompting import Prompting
 from truetune.data.strict_json import RowError
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
@@ -12,25 +16,50 @@ from truetune.errors import InputError, quote
 
 def prompt_as_trained(
     prompt: str | Sequence[Mapping[str, Any]], tokenizer: RowTokenizer, prompting: Prompting, place: str
-) -> list[int]:
-    """Returns the tokens of a text, or of a list of messages. `place` names the prompt in an error.
+) -> tuple[list[int], tuple[ExampleImage, ...]]:
+    """Returns the tokens and the images of a text, or of a list of messages. `place` names the prompt in an error.
 
     A text gets the form, the system prompt and the tools that training had. Messages are taken as they are.
     """
     if not (prompt and isinstance(prompt, str | list | tuple)):
         raise InputError("is empty, or is neither a string nor a list of messages", "Give the model some text.", place)
     try:
+        paths: dict[str, str] = {}
         if not isinstance(prompt, str):
-            messages = parse_conversation(list(prompt), None, is_prompt=True).messages
+            pinned, paths = with_pinned_images(prompt, reads_files=True)
+            messages = parse_conversation(pinned, None, is_prompt=True).messages
         elif prompting.chat:
             messages = opening(in_form(prompt, prompting), prompting.system)
         else:
-            return text_tokens(in_form(prompt, prompting), tokenizer, prompting)
-        if tokenizer.template is None:
-            raise RowError("is a list of messages, and the model has no chat template", "Make it a string.")
-        return tokenizer.encode([tokenizer.template.render(messages, prompting.tools, prompting=True)])[0]
+            return text_tokens(in_form(prompt, prompting), tokenizer, prompting), ()
+        return tokenizer.encode_prompt(Conversation(messages, prompting.tools), paths)
     except RowError as error:
         raise InputError(error.problem, error.fix, place) from None
+
+
+def with_pinned_images(messages: Sequence[Any], reads_files: bool) -> tuple[list[Any], dict[str, str]]:
+    """Returns someone's messages with their images as a manifest's parts, and each image's path by its hash.
+
+    An image is OpenAI's `image_url` with a data URL; or with `reads_files`, also a part that has a `path`.
+    """
+    paths = {}
+
+    def pinned(part: Any) -> Any:
+        if not (isinstance(part, dict) and part.get("type") in ("image", "image_url")):
+            return part
+        source = part.get("image_url") or part.get("path")
+        source = str(source.get("url") if isinstance(source, dict) else source)
+        if not source.startswith("data:") and (not reads_files or source.lower().startswith("http")):
+            raise RowError(f"the image {quote(source)} is no data URL, and isn't fetched", "Send it as a data URL.")
+        sha256 = hashlib.sha256(read_image(source, part.get("sha256"))).hexdigest()
+        paths[sha256] = source
+        return image_part(sha256, sha256)
+
+    def with_parts(message: Any) -> Any:
+        has_parts = isinstance(message, dict) and isinstance(message.get("content"), list)
+        return message | {"content": list(map(pinned, message["content"]))} if has_parts else message
+
+    return list(map(with_parts, messages)), paths
 
 
 def in_form(prompt: str, prompting: Prompting) -> str:

@@ -43,13 +43,18 @@ class TokenCache:
     def table(self, chunk: Chunk) -> pa.Table:
         """Returns a chunk's table, from the cache if it is there. A damaged or read-only cache only costs time."""
         name = f"{chunk.split}-{'first-' if chunk.start == 0 else ''}{chunk.sha256.hex()}.arrow"
+        here = {b"folder": str(chunk.folder).encode()}  # a table with images holds their paths, and so says this
         with suppress(OSError):
             if not self.root:  # the folder is this machine's, which need not be the one that called `of`
                 usage.use(self._folder)
             whole = (self._folder / name).read_bytes()
             if whole[-4:] == _checksum(name, content := memoryview(whole)[:-4]):
-                return pa.ipc.open_stream(content).read_all()
+                table = pa.ipc.open_stream(content).read_all()
+                if (table.schema.metadata or here) == here:
+                    return table
         table, sink = tokenise(chunk, self.tokenizer), pa.BufferOutputStream()
+        if table["images"].null_count < len(table):
+            table = table.replace_schema_metadata(here)
         with pa.ipc.new_stream(sink, table.schema) as writer:
             writer.write_table(table)
         written = sink.getvalue().to_pybytes()

@@ -11,6 +11,7 @@ from itertools import takewhile
 from typing import Any
 
 from truetune.data.conversation import Conversation, Message
+from truetune.data.images.parts import as_parts
 from truetune.data.strict_json import RowError
 from truetune.errors import first_line, private_part, quote
 
@@ -56,6 +57,9 @@ class Dialect:
         """Returns the message in this dialect."""
         message, text = dict(message), message["content"]
         message["content"] = [{"type": "text", "text": text}] if self.has_parts else text
+        if "images" in message:
+            message["content"] = as_parts(message | {"content": text}, lambda _: {"type": "image"})
+            del message["images"]
         if (reasoning := message.get("reasoning_content")) and self.reasoning_key == "content":
             message["content"] = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": text}]
         elif reasoning and self.reasoning_key:

@@ -24,6 +24,8 @@ class MarkedConversation:
         name = f"message {position + 1} ({message['role']})"
         if message["content"].strip():
             yield "content", self._mark(position, f"the text of {name}")
+        if images := message.get("images"):  # they go before the marker, so that none cuts it
+            yield "images", [{"sha256": "", "at": 0}] * len(images)
         if message.get("reasoning_content"):
             yield "reasoning_content", self._mark(position, f"the reasoning of {name}")
         if calls := message.get("tool_calls"):

@@ -5,6 +5,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from truetune.data.examples import Example, ExampleImage
 from truetune.data.randomness import key
 from truetune.data.rows import Row
 from truetune.data.tokenize.row_tokenizer import RowTokenizer
@@ -27,19 +30,20 @@ class Question:
     context: list[dict[str, Any]] | None = None  # a conversation's messages before the answer
     tools: list[dict[str, Any]] | None = None
     calls: list[dict[str, Any]] | None = None  # the reference's tool calls, each with its name and arguments
+    images: tuple[ExampleImage, ...] = ()  # of the prompt
 
     @staticmethod
-    def of(row: Row, token_row: dict[str, Any], tokenizer: RowTokenizer) -> "Question":
+    def of(row: Row, example: Example, tokenizer: RowTokenizer) -> "Question":
         """Asks for the example's last supervised stretch. A conversation must pass its last example."""
-        tokens, mask = token_row["tokens"], token_row["supervised"]
-        if stored := token_row.get("question"):
-            return Question.from_json(stored, tokens[:-1])
+        tokens, mask = example.tokens.tolist(), example.supervised.astype(np.uint8).tobytes()
+        if stored := example.loss_inputs.get("question"):
+            return Question.from_json(stored, tokens[:-1], example.images)
         end = mask.rindex(1) + 1
         start = mask.rindex(0, 0, end) + 1
         if row.is_text:
             start = max(start, min(TEXT_PROMPT, end // 2))
             asked = tokenizer.decode(tokens[:start])
-            return Question(token_row["id"], tokens[:start], tokens[start:end], asked, None, row.metadata)
+            return Question(example.id, tokens[:start], tokens[start:end], asked, None, row.metadata)
         asked, reference, tag, context, calls = row.prompt or "", row.target, "", None, None
         if row.conversation:
             messages = row.conversation.messages
@@ -52,19 +56,29 @@ class Question:
             calls = [call["function"] for call in messages[turn].get("tool_calls", ())] or None
         tools = row.conversation.tools if row.conversation else None
         prompt, target = tokens[:start], tokens[start:end]
-        return Question(row.id, prompt, target, asked, reference, row.metadata, tag, context, tools, calls)
+        images = tuple(each for each in example.images if each.start < start)
+        return Question(row.id, prompt, target, asked, reference, row.metadata, tag, context, tools, calls, images)
 
     @staticmethod
-    def from_json(stored: str, prompt: list[int]) -> "Question":
-        return Question(prompt=prompt, **json.loads(stored))
+    def from_json(stored: str, prompt: list[int], images: tuple[ExampleImage, ...] = ()) -> "Question":
+        return Question(prompt=prompt, images=images, **json.loads(stored))
 
     def to_json(self) -> str:
-        """Returns all but the prompt's tokens, as a token table holds it."""
-        return json.dumps({name: value for name, value in vars(self).items() if name != "prompt"})
+        """Returns all but the prompt's tokens and images, as a token table holds it."""
+        return json.dumps({name: value for name, value in vars(self).items() if name not in ("prompt", "images")})
+
+    @property
+    def has_images(self) -> bool:
+        return any("images" in message for message in self.context or ())
 
     @property
     def group(self) -> str:
-        """A hash of the prompt, letter case and outer space aside. Rows that share one aren't independent."""
+        """A hash of the prompt, letter case and outer space aside. Rows that share one aren't independent.
+
+        Nor are rows that share an image, so for a prompt with images it is a hash of the first.
+        """
+        if images := [image for each in self.context or () for image in each.get("images", ())]:
+            return str(images[0]["sha256"][:16])
         texts = [each["content"] for each in self.context] if self.context else [self.asked]
         return f"{key([text.strip().casefold() for text in texts], self.tools):016x}"
 

@@ -1,14 +1,18 @@
 """Tokenises and checks a row's text, in a form that a Ray task can use without importing transformers or torch."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from truetune.data.conversation import Conversation
+from truetune.data.examples import ExampleImage
+from truetune.data.images.processor import Processor
 from truetune.data.strict_json import RowError
 from truetune.data.tokenize.chat_template import ChatTemplate, ChatTemplateError
+from truetune.data.tokenize.image_tokens import ImageTokens
 from truetune.data.tokenize.turns import Turn, Turns
 from truetune.errors import quote
 from truetune.job.model_files import ModelFiles
@@ -20,6 +24,7 @@ SEPARATOR = "\0"
 class ChatExample:
     tokens: list[int]
     mask: bytearray  # a 1 for each supervised token
+    images: tuple[ExampleImage, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class RowTokenizer:
     teacher: "RowTokenizer | None" = None  # set when distilling from a teacher whose tokenizer isn't identical
     whole_pairs: bool = True  # data.pair_tokens
     prompts_only: bool = False  # for a model that writes its own answers: a row is then its prompt and its `Question`
+    processors: tuple[Processor | None, ...] = (None,)  # for images: the model's, and then any teacher's
 
     @staticmethod
     def of(tokenizer: Any, vocab_size: int, max_seq_len: int, base: ModelFiles | None = None) -> "RowTokenizer":
@@ -41,7 +47,8 @@ class RowTokenizer:
         backend, bos = tokenizer.backend_tokenizer, added_bos(tokenizer)
         settings = backend.to_str(), backend.encode_special_tokens, tokenizer.eos_token_id
         template = ChatTemplate.of(tokenizer, base.new_tokens if base else ())
-        return RowTokenizer(*settings, vocab_size, max_seq_len, bos, template)
+        processor = Processor.of(base.folder, base.processor_kwargs) if base else None
+        return RowTokenizer(*settings, vocab_size, max_seq_len, bos, template, processors=(processor,))
 
     @property
     def backend(self) -> Tokenizer:
@@ -75,23 +82,37 @@ class RowTokenizer:
     def decode(self, tokens: list[int]) -> str:
         return self.backend.decode(tokens, skip_special_tokens=False)
 
-    def encode_conversation(self, conversation: Conversation) -> list[ChatExample]:
+    def encode_conversation(
+        self, conversation: Conversation, paths: Mapping[str, str] | None = None
+    ) -> list[ChatExample]:
         """Returns one example, or more where the template writes a turn otherwise once another follows it.
 
-        Each turn's prompt has the tokens that a server would give it, and all after those is supervised.
+        Each turn's prompt has the tokens that a server would give it, and all after those is supervised. `paths` has
+        each image's path by its hash.
         """
         if self.template is None:
             raise ChatTemplateError("the row is a conversation, but the model has no chat template")
+        images = ImageTokens(conversation.messages, paths or {}, self.processors)
         turns, text = self._turns.of(conversation)
-        [whole], examples = self._encode_checked([text]), list[ChatExample]()
+        [whole], examples = self._encode_checked([images.expanded(text)]), list[ChatExample]()
         for turn in reversed(turns):
-            prompt, tokens = self._encode_turn(turn)
+            prompt, tokens = self._encode_turn(replace(turn, prompt=images.expanded(turn.prompt, turn.position)))
             example = next((each for each in examples if each.tokens[: len(tokens)] == tokens), None)
             if example is None:
                 own = whole if whole[: len(tokens)] == tokens and not examples else tokens
-                examples.append(example := ChatExample(own, bytearray(len(own))))
+                examples.append(example := ChatExample(own, bytearray(len(own)), images.among(own, self.encode)))
             example.mask[len(prompt) : len(tokens)] = b"\1" * (len(tokens) - len(prompt))
         return examples[::-1]
+
+    def encode_prompt(
+        self, prompt: Conversation, paths: Mapping[str, str] | None = None
+    ) -> tuple[list[int], tuple[ExampleImage, ...]]:
+        """Returns the tokens that a server would give a conversation that awaits its answer, and its images."""
+        if self.template is None:
+            raise RowError("is a list of messages, and the model has no chat template", "Make it a string.")
+        images = ImageTokens(prompt.messages, paths or {}, self.processors)
+        [tokens] = self.encode([images.expanded(self.template.render(prompt.messages, prompt.tools, prompting=True))])
+        return tokens, images.among(tokens, self.encode)
 
     @functools.cached_property
     def _turns(self) -> Turns:

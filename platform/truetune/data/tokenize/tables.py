@@ -4,13 +4,13 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from truetune.data.examples import Example
+from truetune.data.examples import Example, ExampleImage, with_image_ids
 from truetune.data.manifest import Chunk
 from truetune.data.prefixes import DEPTHS, prefix_marks
 from truetune.data.rows import CHAT, PAIR, TEXT, Row, parse_row
@@ -46,6 +46,8 @@ INDEX_SCHEMA = pa.schema(
         ("marks", pa.binary(4 * len(DEPTHS))),
         ("rejection", pa.string()),  # an overlength row's line in rejections.jsonl, else null
         ("question", pa.string()),  # a `Question` as JSON if the model writes its own answers; else null
+        ("first_image", pa.uint64()),  # a hash of it; null if there is none
+        ("images", pa.string()),  # each `ExampleImage`, as JSON; null if there are none
     ]
 )
 # What a worker needs of a row.
@@ -54,6 +56,8 @@ EXAMPLE_SCHEMA = pa.schema(
         ("id", pa.string()),
         ("metadata", pa.string()),  # the row's, as JSON; null if it has none
         ("question", pa.string()),
+        ("images", pa.string()),
+        ("rejected_images", pa.string()),
         ("rejected_tokens", pa.list_(pa.int32())),  # null except in a preference pair
         ("rejected_mask", pa.binary()),
         ("tokens", pa.list_(pa.int32())),
@@ -61,7 +65,9 @@ EXAMPLE_SCHEMA = pa.schema(
     ]
 )
 TABLE_SCHEMA = pa.unify_schemas([INDEX_SCHEMA, EXAMPLE_SCHEMA])
-_SMALL_COLUMNS = [name for name in EXAMPLE_SCHEMA.names if name not in ("tokens", "supervised")]
+_SMALL_COLUMNS = [
+    name for name in EXAMPLE_SCHEMA.names if not name.endswith(("supervised", "images")) and name != "tokens"
+]
 HASHES = ("id_hash", "prompt_hash", "example_hash")
 FORGOTTEN_ROW: TokenRow = {"starts_line": True, "length": 0} | dict.fromkeys(HASHES, bytes(16))
 
@@ -72,7 +78,7 @@ def tokenise(chunk: Chunk, tokenizer: RowTokenizer) -> pa.Table:
     token_rows: list[TokenRow] = []
     try:
         for position, line in enumerate(chunk.lines()):  # noqa: B007 - the handler reads `position`
-            rows.append(parse_row(line, chunk.split))
+            rows.append(parse_row(line, chunk.split, chunk.folder))
         encoded = encode_rows(rows, tokenizer)
         for position in range(len(rows)):  # noqa: B007
             token_rows += next(encoded)
@@ -106,7 +112,7 @@ def encode_rows(rows: Sequence[Row], tokenizer: RowTokenizer) -> Iterator[list[T
     def sequences(row: Row) -> list[ChatExample]:
         """Returns the tokens and mask of each sequence in a row. Only a conversation can have several."""
         if row.conversation:
-            return tokenizer.encode_conversation(row.conversation)
+            return tokenizer.encode_conversation(row.conversation, row.image_paths)
         prompt = take("prompt")
         target = take("target") if row.target else []
         if tokenizer.whole_pairs and not target:
@@ -188,12 +194,25 @@ def example_of(token_row: TokenRow) -> Example:
     if token_row.get("rejected_mask"):
         tokens = np.array(token_row["rejected_tokens"])
         mask = _mask(token_row["rejected_mask"])
-        alternatives.append(Example(token_row["id"], tokens, mask, shares_prompt=True))
+        images = images_of(token_row.get("rejected_images"))
+        alternatives.append(Example(token_row["id"], tokens, mask, shares_prompt=True, images=images))
     loss_inputs = {name: token_row[name] for name in ("question", "teacher_top_k") if token_row.get(name)}
     loss_inputs["metadata"] = json.loads(token_row.get("metadata") or "{}")
     tokens = np.array(token_row["tokens"])
     mask = _mask(token_row["supervised"])
-    return Example(token_row["id"], tokens, mask, tuple(alternatives), loss_inputs=loss_inputs)
+    images = images_of(token_row.get("images"))
+    return Example(token_row["id"], tokens, mask, tuple(alternatives), loss_inputs=loss_inputs, images=images)
+
+
+def images_of(cell: str | None) -> tuple[ExampleImage, ...]:
+    """Returns the images in a table's `images` cell."""
+    return tuple(ExampleImage(*rest, tuple(grid)) for *rest, grid in json.loads(cell)) if cell else ()  # type: ignore[call-arg]
+
+
+def _image_columns(images: Sequence[ExampleImage]) -> TokenRow:
+    if not images:
+        return {}
+    return {"images": json.dumps(list(map(astuple, images))), "first_image": int(images[0].sha256[:16], 16) | 1}
 
 
 def _mask(flags: bytes | list[bool]) -> np.ndarray:
@@ -212,7 +231,12 @@ def _table(token_rows: list[TokenRow]) -> pa.Table:
     masks = [token_row.get("supervised", b"") for token_row in token_rows]
     offsets = np.cumsum([0, *map(len, masks)], dtype=np.int32)
     tokens = table["tokens"].combine_chunks().flatten().to_numpy()
-    marks = prefix_marks(tokens, offsets).astype("<u4")
+    if table["images"].null_count < len(table):
+        rows = zip(np.split(tokens, offsets[1:-1]), token_rows, strict=True)
+        named = np.concatenate([with_image_ids(own, images_of(row.get("images"))) for own, row in rows])
+    else:
+        named = tokens
+    marks = prefix_marks(named, offsets).astype("<u4")
     contents = b"".join(map(_content_hash, token_rows, np.split(tokens, offsets[1:-1])))
     for name, values in {"marks": marks, "content": contents}.items():
         field = TABLE_SCHEMA.field(name)
@@ -223,7 +247,8 @@ def _table(token_rows: list[TokenRow]) -> pa.Table:
 
 def _content_hash(token_row: TokenRow, tokens: np.ndarray) -> bytes:
     """Returns a hash of an example's EXAMPLE_SCHEMA columns. Its `tokens` come as an array, which is quicker."""
-    others = repr([token_row.get(name) for name in _SMALL_COLUMNS]).encode()
+    images = [each.sha256 for name in ("images", "rejected_images") for each in images_of(token_row.get(name))]
+    others = repr([*(token_row.get(name) for name in _SMALL_COLUMNS), *images]).encode()
     return _hash(others + b"\0" + token_row.get("supervised", b"") + tokens.tobytes())
 
 
@@ -289,7 +314,7 @@ def _rows_of(row: Row, examples: list[ChatExample], tokenizer: RowTokenizer) -> 
     if len(longest.tokens) > tokenizer.max_seq_len:
         return [_example_or_rejection(row, longest.tokens, bytes(longest.mask), tokenizer)]
     return [
-        _example(f"{row.id}#{n}" if n > 1 else row.id, each.tokens, bytes(each.mask))
+        _example(f"{row.id}#{n}" if n > 1 else row.id, each.tokens, bytes(each.mask)) | _image_columns(each.images)
         for n, each in enumerate(examples, 1)
     ]
 
@@ -304,11 +329,16 @@ def _prompt_row(row: Row, sequences: Callable[[Row], list[ChatExample]], tokeniz
     last = sequences(answered)[-1]
     if row.rejected:
         sequences(row.rejected)  # unused, but its texts have to be taken from the batch and checked
-    question = Question.of(answered, {"tokens": last.tokens, "supervised": last.mask}, tokenizer)
+    question = Question.of(
+        answered, Example(row.id, np.array(last.tokens), _mask(bytes(last.mask)), images=last.images), tokenizer
+    )
     if row.is_prompt:
         question = replace(question, target=[], reference=None)
     tokens = [*question.prompt, tokenizer.eos_id]
-    return _example_or_rejection(row, tokens, bytes(len(tokens)), tokenizer) | {"question": question.to_json()}
+    asked = {"question": question.to_json()} | (
+        _image_columns(question.images) if len(tokens) <= tokenizer.max_seq_len else {}
+    )
+    return _example_or_rejection(row, tokens, bytes(len(tokens)), tokenizer) | asked
 
 
 def _preference_row(
@@ -328,7 +358,8 @@ def _preference_row(
     if len(longer.tokens) > tokenizer.max_seq_len:
         return _example_or_rejection(row, longer.tokens, bytes(longer.mask), tokenizer) | counts
     both = {"length": len(longer.tokens), "supervised_count": first.mask.count(1) + second.mask.count(1)}
-    other = {"rejected_tokens": second.tokens, "rejected_mask": bytes(second.mask)}
+    other: TokenRow = {"rejected_tokens": second.tokens, "rejected_mask": bytes(second.mask)}
+    other |= _image_columns(first.images) | {"rejected_images": _image_columns(second.images).get("images")}
     return _example(row.id, first.tokens, bytes(first.mask)) | both | counts | other
 
 

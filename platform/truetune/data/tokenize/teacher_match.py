@@ -17,6 +17,7 @@ def match_teacher(student: RowTokenizer, teacher: RowTokenizer) -> RowTokenizer:
     then checks every row against the teacher's.
     """
     shared = replace(student, vocab_size=min(student.vocab_size, teacher.vocab_size))
+    shared = replace(shared, processors=student.processors + teacher.processors)
     if _rules(student) != _rules(teacher):
         shared = replace(shared, teacher=teacher)
         if difference := _difference(shared, teacher):

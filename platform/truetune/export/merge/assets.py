@@ -8,6 +8,7 @@ from truetune.data.prompting import prompting_in
 from truetune.errors import InputError
 from truetune.export.assets import (
     GENERATION,
+    PROCESSOR,
     TEMPLATE,
     TEMPLATES,
     TOKENIZER_FILES,
@@ -49,7 +50,7 @@ def merged_assets(
                 assets |= ModelAssets(ModelAssets.of(folder, TEMPLATES[1:]).files, {TEMPLATE: template})
                 break
     for adapter in adapters:
-        assets |= ModelAssets.of(adapter.folder, [GENERATION])
+        assets |= ModelAssets.of(adapter.folder, [GENERATION, PROCESSOR])
     prompting = next(filter(None, (prompting_in(adapter.folder) for adapter in reversed(adapters))), None)
     return with_prompting(assets, prompting) if prompting else assets, owner
 

@@ -13,6 +13,7 @@ from truetune.data.examples import Example
 from truetune.kernels.packed_batch import PackedBatch
 from truetune.model.device import Device
 from truetune.model.forward.head import Head, IdentityHead
+from truetune.model.vision.sight import Sight, own_inputs
 
 T = TypeVar("T")
 # The head computes about this many logits at a time, so that a micro-batch's logits are never all in memory.
@@ -187,8 +188,9 @@ class EagerForward(Forward):
 
     name = "plain"
 
-    def __init__(self, module: nn.Module, device: Device) -> None:
+    def __init__(self, module: nn.Module, device: Device, sight: Sight | None = None) -> None:
         self._module = module
+        self._sight = sight
         self.device = device.for_eager_model()
 
     def __call__(
@@ -196,7 +198,12 @@ class EagerForward(Forward):
     ) -> ForwardOutput:
         batches = [PackedBatch.of([example], self.device.torch_device) for example in examples]
         with torch.set_grad_enabled(grad_scale is not None), self.device.autocast():
-            outputs = [self._module(input_ids=each.inputs, use_cache=False) for each in batches]
+            outputs = [
+                self._module(
+                    input_ids=each.inputs, use_cache=False, **own_inputs(self._sight, example.images, each.inputs)
+                )
+                for example, each in zip(examples, batches, strict=True)
+            ]
             parts = [output.logits[0, each.predicting] for output, each in zip(outputs, batches, strict=True)]
             logits = torch.cat(parts).float()
             targets = torch.cat([each.targets for each in batches])

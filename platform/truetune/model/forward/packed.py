@@ -21,7 +21,8 @@ from truetune.model.forward.head import Head
 from truetune.model.forward.obstacles import FAST, UNPACKED
 from truetune.model.forward.prepared_weights import PreparedWeights
 from truetune.model.forward.recurrent import mixers_in, run_mixer
-from truetune.model.weights.architecture import BODY, text_body
+from truetune.model.vision.packed_images import PackedImages
+from truetune.model.weights.architecture import BODY, carried_weights, text_body, use_attention
 from truetune.model.weights.loading import LoadedModel, Sizes
 from truetune.model.weights.token_rows import fused_embedding
 
@@ -98,20 +99,27 @@ class PackedForward(Forward):
         self.name = path
         self.least_shared = least_shared if path == FAST else None
         self._model = model = loaded.module
+        self._sight = loaded.sight
         body = text_body(model)
         self.device = device
         self.weights = weights = PreparedWeights(device, loaded.placement.is_sharded)
         self._limit = micro_batch_tokens(device.torch_device.type, device.kernels.compiler != "none", loaded.sizes)
         with ExitStack() as undo:
             undo.callback(model.set_attn_implementation, model.config._attn_implementation)
-            model.set_attn_implementation(PACKED)
+            use_attention(model, PACKED, fast_tower=bool(loaded.sight))
+            if loaded.sight:
+                undo.enter_context(body.register_forward_pre_hook(_with_images, with_kwargs=True))
             if body.config._attn_implementation != PACKED:
                 raise NotImplementedError("transformers wouldn't change its attention")
             # Trained embeddings are fp32. Without this cast, every layer's input would be fp32 too.
             if device.precision == "bf16":
                 undo.enter_context(model.get_input_embeddings().register_forward_hook(lambda _, __, x: x.bfloat16()))
             layers = list(getattr(body, "layers", None) or [])
+            # A trained tower runs once for each image, so autograd has to add up its gradients.
+            trained_vision = {weight for weight in carried_weights(model) if weight.requires_grad}
             for module in model.modules():
+                if trained_vision and not trained_vision.isdisjoint(module.parameters()):
+                    continue
                 forward = fused_linear(module, weights) or fused_layer(module, weights) or fused_embedding(module)
                 if module in layers:
                     mixers = [] if path == UNPACKED else mixers_in(module)
@@ -135,8 +143,15 @@ class PackedForward(Forward):
             hidden = torch.cat([part.hidden for part in parts])
             targets = torch.cat([part.targets for part in parts])
             return replace(parts[-1], hidden=hidden, targets=targets)
-        batch = PackedBatch.of(examples, self.device.torch_device, self.least_shared)
-        return self.run(batch, self.device.kernels.attention, grad_scale, routers)
+        return self.run(self.packed(examples, self.least_shared), self.device.kernels.attention, grad_scale, routers)
+
+    def packed(self, examples: Sequence[Example], least_shared: int | None) -> PackedBatch:
+        """Returns the examples as one batch on the device, with their images."""
+        batch = PackedBatch.of(examples, self.device.torch_device, least_shared)
+        if not any(example.images for example in examples):
+            return batch
+        assert self._sight
+        return replace(batch, images=PackedImages.of(examples, batch, self._sight))
 
     def run(
         self,
@@ -165,6 +180,14 @@ class PackedForward(Forward):
             hidden = output.last_hidden_state.squeeze(0).index_select(0, batch.predicting)
             routed = batch.by_example(output.router_logits) if routers else ()
         return ForwardOutput(hidden, Head(self._model, self.weights), batch.targets, device, grad_scale, routed)
+
+
+def _with_images(body: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Puts a batch's images into the text model's inputs. In a hook, a sharded embedding is whole."""
+    batch = keywords.get("batch")
+    if batch is None or batch.images is None:
+        return arguments, keywords
+    return arguments, keywords | batch.images.inputs(body.get_input_embeddings(), batch.inputs)
 
 
 def _packed_layer(layer: Any, mixers: list[str], is_last: bool, *arguments: Any, **options: Any) -> Any:
@@ -234,7 +257,12 @@ def packed_attention(
         option = given.get(name)
         if torch.is_tensor(option) or option:  # None and 0 mean that the option is off
             options[kernels_name] = option
-    return attention_kernel(query, key, value, batch, scale, attention_mask.size, **options), None
+    result = attention_kernel(query, key, value, batch, scale, attention_mask.size, **options)
+    if batch.images and batch.images.two_way:
+        if options:
+            raise NotImplementedError(f"its attention inside an image takes {min(options)}, which ours doesn't know")
+        result = batch.images.with_two_way_attention(result, query, key, value, scale, attention_mask.size)
+    return result, None
 
 
 AttentionInterface.register(PACKED, packed_attention)

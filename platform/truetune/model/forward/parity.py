@@ -29,6 +29,8 @@ from truetune.model.forward.obstacles import FAST, PLAIN, UNPACKED, UNSHARED, kn
 from truetune.model.forward.packed import PackedForward
 from truetune.model.forward.passed_checks import PassedCheck
 from truetune.model.forward.prepared_weights import PreparedWeights
+from truetune.model.vision.probes import with_images
+from truetune.model.vision.sight import Sight
 from truetune.model.weights.loading import LoadedModel
 
 # Two sets of probes. Each pair is a probe's length, and how many tokens it shares with the previous probe.
@@ -74,7 +76,7 @@ def choose_forward(
     obstacle = known_obstacle(model.module, longest)
     reason = obstacle.reason if obstacle else None
     if obstacle and obstacle.path == PLAIN:
-        return EagerForward(model.module, device), reason
+        return EagerForward(model.module, device, model.sight), reason
     paths = [FAST, UNSHARED, UNPACKED]
     if obstacle:
         paths = paths[paths.index(obstacle.path) :]
@@ -100,20 +102,26 @@ def choose_forward(
                     passed.record()
                 return PackedForward(model, device.without(faults), path), reason
             reason = failure
-    return EagerForward(model.module, device), reason
+    return EagerForward(model.module, device, model.sight), reason
 
 
 class _Check:
     """Measures the eager model on the probes once, and compares packed forward passes with those results."""
 
     def __init__(self, model: LoadedModel, device: Device, longest: int) -> None:
+        if model.sight:  # the probes' images stay out of any cache
+            model = replace(model, sight=Sight(model.module, model.sight.processor.with_one_tile))
         self._model = model
         self._tolerance = TOLERANCES[device.matmul_precision]
         # Probes are cut to `longest`. The long ones are then repeated, so that a micro-batch still spans several tiles.
         repeats = math.ceil(LONG[0][0] / longest)
         # The two sets are compared separately, or the long probes would dilute a fault in the first few tokens.
         self._probes = [_probes(model.module, shapes, longest) for shapes in (SHORT, LONG * repeats)]
-        self._expected = [_measure(EagerForward(model.module, device), model, examples) for examples in self._probes]
+        if model.sight:
+            self._probes.append(with_images(self._probes[0], model.sight.processor))
+        self._expected = [
+            _measure(EagerForward(model.module, device, model.sight), model, examples) for examples in self._probes
+        ]
 
     def failure(self, device: Device, path: str) -> str | None:
         """Returns why the packed forward pass fails on `path` with the device's kernels, or None if it passes."""
@@ -197,6 +205,8 @@ def _measure(forward: Forward, model: LoadedModel, examples: list[Example]) -> _
     found = [(ids.flatten(), zeros.grad.flatten(0, -2).float()) for ids, zeros in taps if zeros.grad is not None]
     found = found or [(torch.empty(0, dtype=torch.int64), torch.empty(0, 0))]  # a model that bypasses its embedding
     inputs, gradient = (torch.cat(parts).cpu() for parts in zip(*found, strict=True))
+    if model.sight:  # whose embeddings are replaced, so that the passes may look up either id for them
+        inputs = inputs.masked_fill(inputs == model.sight.processor.placeholder, 0)
     return _Measurement(losses, inputs, gradient, {name: _project(w.grad) for name, w in model.trained.items()})
 
 

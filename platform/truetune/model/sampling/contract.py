@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from truetune.data.examples import ExampleImage
 from truetune.distributed.group import ALONE, Group
 
 
@@ -15,6 +16,7 @@ class Prompt:
     room: int  # the most tokens that the answer may have
     key: int = 0  # seeds the answer's random draws: `key("sample", seed, step, example)`
     pack: int = 0  # prompts of different packs are never sampled in the same batch
+    images: tuple[ExampleImage, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truetune.data.examples import Example
+from truetune.data.examples import Example, ExampleImage
 from truetune.data.prefixes import LEAST_SHARED
 from truetune.kernels.key_values import KeyValues
 from truetune.kernels.packed_batch import PackedBatch, Span, shared_prefixes
@@ -23,7 +23,10 @@ from truetune.kernels.transfer import to_device
 from truetune.model.device import Device
 from truetune.model.forward.packed import PackedForward
 from truetune.model.forward.prepared_weights import IS_DECODING
+from truetune.model.sampling.contract import Prompt
 from truetune.model.sampling.graphs import DecodingStep
+from truetune.model.vision.sight import Sight, own_inputs
+from truetune.model.weights.architecture import use_attention
 
 
 class CachedDecoder(ExitStack):
@@ -43,21 +46,23 @@ class CachedDecoder(ExitStack):
         self._device = forward.device.torch_device
         self._layers: list[KeyValues] = []
         self._lengths: list[int] = []  # how many tokens each row has been fed
+        self._offsets: list[int] = []  # if the rows have any, what their images add to a token's rotary position
         self._whole_step: tuple[Tensor, DecodingStep] | None = None  # with the tensor that it reads its inputs from
 
-    def start(self, prompts: Sequence[Sequence[int]], room: int, waiting: Sequence[Sequence[int]] = ()) -> Tensor:
+    def start(self, prompts: Sequence[Prompt], room: int, waiting: Sequence[Prompt] = ()) -> Tensor:
         """Starts a new batch with a row for each prompt, and returns the logits[B, V] of each row's first new token.
 
         `room` is the most tokens that any row will be fed afterwards. `waiting` are the prompts that `admit` will be
         given later, in order. The cache is laid out to suit them too.
         """
         self._free()
-        self._lengths = [len(prompt) for prompt in prompts]
+        self._lengths = [len(prompt.tokens) for prompt in prompts]
         every = [*prompts, *waiting]
         examples = _as_examples(every)
         shared = min(list(shared_prefixes(examples, LEAST_SHARED))[1:], default=0)
-        places = max(map(len, every)) - shared + room
-        batch = PackedBatch.of(examples[: len(prompts)], self._device, LEAST_SHARED)
+        places = max(len(prompt.tokens) for prompt in every) - shared + room
+        batch = self._forward.packed(examples[: len(prompts)], LEAST_SHARED)
+        self._offsets = list(batch.images.offsets) if batch.images else []
         store = self._storing(batch, shared, first_row=0)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, *more: Any, **options: Any) -> Tensor:
@@ -67,16 +72,16 @@ class CachedDecoder(ExitStack):
 
         return self._forward.run(batch, attend).logits(slice(None))
 
-    def admit(self, prompts: Sequence[Sequence[int]]) -> Tensor:
+    def admit(self, prompts: Sequence[Prompt]) -> Tensor:
         """Adds a row for each of N waiting prompts, and returns the logits[N, V] of their first new tokens.
 
         The new rows come after the others, and take the places in the cache that `drop` has freed.
         """
         shared = self._layers[0].shared
-        examples = _as_examples([prompt[shared:] for prompt in prompts])
+        examples = _as_examples([replace(prompt, tokens=prompt.tokens[shared:]) for prompt in prompts])
         batch = _after_cached_prefix(PackedBatch.of(examples, self._device, LEAST_SHARED), shared)
         store = self._storing(batch, shared, first_row=len(self._lengths))
-        self._lengths += [len(prompt) for prompt in prompts]
+        self._lengths += [len(prompt.tokens) for prompt in prompts]
         layers = iter(self._layers)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, *more: Any, **options: Any) -> Tensor:
@@ -103,13 +108,14 @@ class CachedDecoder(ExitStack):
     def advance(self, tokens: list[int]) -> Tensor:
         """Feeds one token to each row, and returns the logits[B, V] of each row's next token."""
         positions, self._lengths = self._lengths, [length + 1 for length in self._lengths]
+        given = np.array([tokens, positions, *([self._offsets] if self._offsets else [])])
         if not self._fastest:
-            return self._step(to_device(np.array([tokens, positions]), self._device), max(self._lengths))
+            return self._step(to_device(given, self._device), max(self._lengths))
         # Rows that are free write into their own first place, which a new prompt will overwrite.
         cache = self._layers[0]
         rows, _, places, _ = cache.keys.shape
-        padded = np.tile([[0], [cache.shared]], rows)
-        padded[:, : len(tokens)] = tokens, positions
+        padded = np.tile([[0], [cache.shared], [0]][: len(given)], rows)
+        padded[:, : len(tokens)] = given
         fed = to_device(padded, self._device)
         if not self._whole_step:
             self._whole_step = fed, self._fastest(partial(self._step, fed, cache.shared + places))
@@ -118,8 +124,8 @@ class CachedDecoder(ExitStack):
         return step()[: len(tokens)]
 
     def _step(self, fed: Tensor, longest: int) -> Tensor:
-        """Runs the model on fed[2, B], which is each row's token and position. No row has over `longest` tokens."""
-        inputs, positions = fed
+        """Runs the model on `fed`: each row's token, its position and any offset. No row has over `longest` tokens."""
+        inputs, positions, *offsets = fed
         rows = torch.arange(len(inputs), device=self._device)
         layers = iter(self._layers)
 
@@ -131,7 +137,7 @@ class CachedDecoder(ExitStack):
         batch = PackedBatch(
             spans=[],
             inputs=inputs[None],
-            positions=positions[None],
+            positions=sum(offsets, positions)[None],
             predicting=rows,
             predicting_once=rows,
             targets=inputs,
@@ -149,17 +155,26 @@ class CachedDecoder(ExitStack):
     def drop(self, row: int) -> None:
         """Removes a finished row from the batch, and moves the last row into its place."""
         length = self._lengths.pop()
+        if self._offsets:
+            self._offsets[row] = self._offsets[-1]
+            self._offsets.pop()
         if row < len(self._lengths):
             self._lengths[row] = length
             for layer in self._layers:
                 layer.move(len(self._lengths), row, length)
 
 
-def _as_examples(prompts: Sequence[Sequence[int]]) -> list[Example]:
+def _as_examples(prompts: Sequence[Prompt]) -> list[Example]:
     """Returns each prompt with a dummy token as its only target, so the head runs on just the prompt's last token."""
     return [
-        Example("", np.array([*each, 0]), np.arange(len(each) + 1) == len(each), shares_prompt=each == before)
-        for before, each in pairwise([(), *prompts])
+        Example(
+            "",
+            np.array([*each.tokens, 0]),
+            np.arange(len(each.tokens) + 1) == len(each.tokens),
+            shares_prompt=each.tokens == before.tokens,
+            images=each.images,
+        )
+        for before, each in pairwise([Prompt((), 0), *prompts])
     ]
 
 
@@ -179,8 +194,10 @@ class OwnCacheDecoder(ExitStack):
     Making one switches the model to eager attention. Leaving its `with` block switches the model back.
     """
 
-    def __init__(self, module: Any, device: Device) -> None:
+    def __init__(self, module: Any, device: Device, sight: Sight | None = None) -> None:
         super().__init__()
+        self._sight = sight
+        self._images: Sequence[ExampleImage] = ()
         self._module = module
         self._device = device
         self._parameters = inspect.signature(module.forward).parameters
@@ -188,19 +205,20 @@ class OwnCacheDecoder(ExitStack):
         self._tokens: list[int] = []  # all that the row has been fed
         attention = module.config._attn_implementation
         if attention != "eager":  # our attention can't use the model's cache
-            self.callback(module.set_attn_implementation, attention)
-            module.set_attn_implementation("eager")
+            self.callback(use_attention, module, attention, bool(sight))
+            use_attention(module, "eager", bool(sight))
 
-    def start(self, prompts: Sequence[Sequence[int]], room: int, waiting: Sequence[Sequence[int]] = ()) -> Tensor:
+    def start(self, prompts: Sequence[Prompt], room: int, waiting: Sequence[Prompt] = ()) -> Tensor:
         """Does what `admit` does: the model's own cache grows by itself, and shares nothing between prompts."""
         return self.admit(prompts)
 
-    def admit(self, prompts: Sequence[Sequence[int]]) -> Tensor:
+    def admit(self, prompts: Sequence[Prompt]) -> Tensor:
         """Starts a new row from the only prompt in `prompts`, and returns the logits[1, V] of its first new token."""
         [prompt] = prompts
         self._cache = {}
         self._tokens = []
-        return self.advance(list(prompt))
+        self._images = prompt.images
+        return self.advance(list(prompt.tokens))
 
     def advance(self, tokens: list[int]) -> Tensor:
         """Feeds `tokens` to the row, and returns the logits[1, V] of its next token.
@@ -213,6 +231,9 @@ class OwnCacheDecoder(ExitStack):
         positions = torch.arange(first, len(self._tokens), device=inputs.device)[None]
         optional = {"position_ids": positions, "logits_to_keep": 1}
         known = {name: value for name, value in optional.items() if name in self._parameters}
+        if self._images:  # only the model knows the positions that follow from them
+            known.pop("position_ids", None)
+            known |= {} if first else own_inputs(self._sight, self._images, inputs)
         with self._device.autocast():
             output = self._module(input_ids=inputs, use_cache=True, **self._cache, **known)
         # Families name their cache differently. Where `forward` has the newer keyword `cache`, it is passed as that.

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from truetune.data.examples import with_image_ids
 from truetune.data.randomness import mix
 from truetune.distributed.group import ALONE, Group
 from truetune.kernels.transfer import to_device
@@ -59,7 +60,7 @@ class ModelSampler:
             fastest = self._fastest if kind == "cuda" else None
             decoder, rows = CachedDecoder(forward, fastest), GROUP_ROWS[kind]
         else:
-            decoder, rows = OwnCacheDecoder(model.module, device), 1
+            decoder, rows = OwnCacheDecoder(model.module, device, model.sight), 1
         cache_bytes = int((self.cache_gib or CACHE_GIB[kind]) * 2**30)
         tokens = cache_bytes // (cached_per_token(model.module) * device.dtype.itemsize)
         shard_group = placement.shard_group
@@ -71,7 +72,7 @@ class ModelSampler:
                 answers.update(zip(group, found, strict=True))
             # Sharded workers gather each layer together, so a worker that is done runs dummy passes until all are.
             while shard_group.any(False):
-                decoder.start([[0]], room=1)
+                decoder.start([Prompt([0], 1)], room=1)
         placement.release()
         return answers
 
@@ -112,9 +113,12 @@ def plan_groups(
     pack_sizes = Counter(prompt.pack for prompt in prompts)
     groups: list[list[int]] = []
     longest = 0
-    for index in sorted(range(len(prompts)), key=lambda index: (prompts[index].pack, list(prompts[index].tokens))):
+    seeing = {prompt.pack for prompt in prompts if prompt.images}
+    contents = [(prompt.pack, with_image_ids(prompt.tokens, prompt.images).tolist()) for prompt in prompts]
+    for index in sorted(range(len(prompts)), key=contents.__getitem__):
         prompt = prompts[index]
         size = group_size(pack_sizes[prompt.pack], most_rows, workers_to_fill)
+        size = min(size, most_rows) if prompt.pack in seeing else size  # a decoder admits no image later
         # Where prompts wait, only some of a group's tokens are in the cache at a time.
         group_tokens = most_tokens * PROMPTS_PER_ROW if size > most_rows else most_tokens
         length = len(prompt.tokens) + prompt.room
@@ -151,14 +155,14 @@ def _sample_group(
     waiting = indexes[most_rows:]
     least_admitted = math.ceil(most_rows * ADMISSION_SHARE)
 
-    def tokens_of(some: list[int]) -> list[Sequence[int]]:
-        return [prompts[index].tokens for index in some]
+    def prompts_of(some: list[int]) -> list[Prompt]:
+        return [prompts[index] for index in some]
 
     def extend(some: list[int], logits: Tensor) -> None:
-        _append_tokens(logits, [prompts[index] for index in some], [answers[index] for index in some], decoding)
+        _append_tokens(logits, prompts_of(some), [answers[index] for index in some], decoding)
 
     shard_group.any(True)
-    extend(rows, decoder.start(tokens_of(rows), max(prompt.room for prompt in prompts), tokens_of(waiting)))
+    extend(rows, decoder.start(prompts_of(rows), max(prompt.room for prompt in prompts), prompts_of(waiting)))
     while True:
         for slot in reversed(range(len(rows))):
             tokens = answers[rows[slot]].tokens
@@ -174,7 +178,7 @@ def _sample_group(
             admitted = waiting[:free]
             waiting = waiting[free:]
             rows += admitted
-            extend(admitted, decoder.admit(tokens_of(admitted)))
+            extend(admitted, decoder.admit(prompts_of(admitted)))
         else:
             extend(rows, decoder.advance([answers[row].tokens[-1] for row in rows]))
 

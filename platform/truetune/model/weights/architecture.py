@@ -1,6 +1,7 @@
 """Finds the parts of a transformers model: its class, its text model, its experts and its tensors in the files."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from truetune.model.weights.token_rows import frozen_layer
 
 # The name of the method that runs a sharded model without its head. FSDP2 is told to treat it as a forward pass.
 BODY = "forward_body"
+PROJECTOR = re.compile(r"(.*\.)?(multi_modal_projector|connector|merger|deepstack_merger_list\.\d+|embed_vision)")
 
 
 def auto_class(config: Any) -> Any:
@@ -49,11 +51,30 @@ def layers_of(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def carried_weights(model: Any) -> set[nn.Parameter]:
-    """Returns the weights outside the text model, such as a vision tower's. They are never trained."""
+    """Returns the weights outside the text model, such as a vision tower's. Only model.train_vision trains any."""
     if not isinstance(model, transformers.PreTrainedModel) or model.config.get_text_config() is model.config:
         return set()
     parts = filter(None, [text_body(model), model.get_input_embeddings(), model.get_output_embeddings()])
     return set(model.parameters()) - {weight for part in parts for weight in part.parameters()}
+
+
+def projectors(model: Any) -> list[nn.Module]:
+    """Returns the modules that turn a vision tower's states into features that the text model reads."""
+    return [module for name, module in model.named_modules() if PROJECTOR.fullmatch(name)]
+
+
+def vision_weights(model: Any, part: str) -> set[nn.Parameter]:
+    """Returns the weights that model.train_vision names: none, those of the projector, or all."""
+    if part == "projector":
+        return {weight for module in projectors(model) for weight in module.parameters()}
+    return carried_weights(model) if part == "all" else set()
+
+
+def use_attention(model: Any, name: str, fast_tower: bool) -> None:
+    """Gives the model the attention of this name. With `fast_tower`, its vision tower gets torch's own."""
+    model.set_attn_implementation(name)
+    if fast_tower:
+        model.set_attn_implementation({"vision_config": "sdpa"})
 
 
 def expert_stacks(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:

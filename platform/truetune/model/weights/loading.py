@@ -16,7 +16,14 @@ from truetune.distributed.placement import Placement
 from truetune.errors import InputError, refusing
 from truetune.job.model_files import ModelFiles
 from truetune.model.device import Device
-from truetune.model.weights.architecture import auto_class, carried_weights, is_plain_experts, layers_of, text_body
+from truetune.model.weights.architecture import (
+    auto_class,
+    carried_weights,
+    is_plain_experts,
+    layers_of,
+    text_body,
+    vision_weights,
+)
 from truetune.model.weights.dequantised import dense
 from truetune.model.weights.dora import reset_magnitudes
 from truetune.model.weights.experts import copied_stacks, replace_experts
@@ -35,7 +42,7 @@ class Sizes:
 
     total: int  # all parameters
     trainable: int
-    carried: int  # the parameters outside the text model, such as a vision tower's
+    carried: int  # the frozen parameters outside the text model, such as a vision tower's
     ends: int  # the parameters of the embedding and the head
     traffic: int  # the inputs plus outputs of all the layers' matrices, for one token
     layers: int
@@ -60,6 +67,7 @@ class LoadedModel:
     module: Any  # transformers' model, with the LoRA layers in place; or the module of the Python API's caller
     placement: Placement
     adapter: PeftModel | None = None
+    sight: Any = None  # its `Sight`, if it is to be given images
 
     @property
     def trained(self) -> dict[str, torch.nn.Parameter]:
@@ -132,7 +140,7 @@ class LoadedModel:
         return Sizes(
             total=sum(weight.numel() for weight in self.placement.weights.values()) + quantised + in_stacks,
             trainable=sum(weight.numel() for weight in self.trained.values()),
-            carried=sum(weight.numel() for weight in carried_weights(self.module)),
+            carried=sum(weight.numel() for weight in carried_weights(self.module) if not weight.requires_grad),
             ends=vocabulary * width * (1 if is_tied else 2),
             traffic=sum(sum(weight.shape[-2:]) * count for weight, count in base_matrices),
             layers=getattr(config, "num_hidden_layers", None) or 1,
@@ -166,15 +174,21 @@ def load_model(
     make_room(module, base.trained_tokens)
     adapter = choose_trained(module, lora, base, seed, frozen)  # on the CPU, so LoRA starts alike on any device
     torch.nn.Module.to(module, device.torch_device)
-    for weight in module.parameters():
-        # A weight that is mapped from its file may be unaligned, and MKL's rounding can depend on alignment.
-        # A copy is aligned, as shards are, so both ways of loading give the same bytes.
-        if weight.data_ptr() % 64:
-            weight.data = weight.data.clone()
+    align(module)
     fill_layers(module, device.torch_device)
     fill_stacks(module, device.torch_device)
     reset_magnitudes(module)
     return LoadedModel(module, Placement(module, group), adapter)
+
+
+def align(module: torch.nn.Module) -> None:
+    """Copies each weight that is mapped from its file at an unaligned address, on which MKL's rounding can depend.
+
+    A copy is aligned, as shards are, so both ways of loading give the same bytes.
+    """
+    for weight in module.parameters():
+        if weight.data_ptr() % 64:
+            weight.data = weight.data.clone()
 
 
 def load_meta_model(base: ModelFiles, config: Any, lora: "Lora | None") -> LoadedModel:
@@ -197,6 +211,7 @@ def choose_trained(
     """Sets which weights are trained, and returns PEFT's wrapper if it adds LoRA.
 
     With `lora`, the adapter is trained. Otherwise the whole text model is, or with `frozen` nothing.
+    model.train_vision adds to either.
     """
     carried = carried_weights(model)
     for weight in model.parameters():
@@ -204,6 +219,12 @@ def choose_trained(
     with stacks_as_parameters(model):
         adapter = add_lora(model, lora, base, seed)
     replace_experts(model)
+    seeing = vision_weights(model, base.train_vision)
+    if base.train_vision != "none" and not seeing:
+        raise InputError(f"model.train_vision: {base.name} has no such weights. Leave it out, or name another model.")
+    for weight in seeing:
+        weight.data = weight.data.float()
+        weight.requires_grad_()
     return adapter
 
 

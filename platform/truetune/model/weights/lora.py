@@ -14,6 +14,7 @@ from truetune.data.randomness import key
 from truetune.errors import InputError, refusing
 from truetune.job.model_files import ModelFiles
 from truetune.model.weights import lora_targets
+from truetune.model.weights.architecture import carried_weights
 
 if TYPE_CHECKING:
     from truetune.job.schema import Lora
@@ -78,6 +79,17 @@ def whole_weights(model: Any) -> dict[str, nn.Parameter]:
     """Returns the weights that `modules_to_save` trains, tied ones under each of their names."""
     weights = model.named_parameters(remove_duplicate=False)
     return {name: weight for name, weight in weights if weight.requires_grad and ".default" not in name}
+
+
+def vision_modules(model: Any) -> list[str]:
+    """Returns the names of the outermost modules that model.train_vision trains. PEFT can't wrap a list of modules."""
+    trained = {weight for weight in carried_weights(model) if weight.requires_grad}
+    names: list[str] = []
+    for name, module in model.named_modules():
+        is_whole = (own := set(module.parameters())) and own <= trained and not isinstance(module, nn.ModuleList)
+        if is_whole and not any(name.startswith(f"{outer}.") for outer in names):
+            names.append(name)
+    return names
 
 
 def _token_rows(

@@ -61,6 +61,13 @@ def saved_modules(model: Any, lora: "Lora", base: ModelFiles) -> dict[str, nn.Mo
     weights: set[nn.Parameter] = set()
     for ending in lora.modules_to_save:  # as in PEFT, `norm` matches `input_layernorm` too
         found = {weight for name, each in text.items() if name.endswith(ending) for weight in each.parameters()}
+        if not found and any(name.endswith(ending) for name, _ in model.named_modules() if name not in text):
+            if base.train_vision != "none":  # as when a job goes on from such an adapter
+                continue
+            raise InputError(
+                f"lora.modules_to_save: the text model of {base.name} has no module {quote(ending)}. To train a part "
+                "that sees, set model.train_vision."
+            )
         if not found:
             raise _no_module("modules_to_save", ending, text, base, "Name one that has weights, such as lm_head.")
         weights |= found

@@ -18,6 +18,7 @@ from truetune.train.selection import better
 MOST_LABELS, LONGEST_LABEL, ROWS_PER_LABEL = 200, 100, 3
 MOST_FIELDS, MOST_VALUES = 12, 50  # of the metadata; a field with more values is no way to group rows
 NEAREST = 3
+MOST_PICTURED = 500  # wrong answers whose images are shown
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class WrongAnswer:
     score: float
     place: str
     nearest: list[ShownRow]  # of the training rows
+    images: Sequence[str] = ()  # as data URLs
 
 
 @dataclass(frozen=True)
@@ -112,8 +114,9 @@ def review_answers(
                 each["scores"][metric],
                 rows[each["id"]].place if each["id"] in rows else "",
                 [train[at] for at, _ in like],
+                rows[each["id"]].thumbnails if each["id"] in rows and place < MOST_PICTURED else (),
             )
-            for each, like in zip(wrong, nearest, strict=True)
+            for place, (each, like) in enumerate(zip(wrong, nearest, strict=True))
         ],
     )
 

@@ -66,7 +66,7 @@ def run_report(folder: RunFolder, with_rows: bool = True) -> Page:
         notes.append(f"The nearest training rows are taken from the first {MOST_TRAIN_ROWS:,}.")
     if not answers:
         notes.append(f"The run scored no answers. {command} has the model answer its validation rows.")
-    if suspects:
+    if suspects and not record.prompting.images:
         notes.append(
             "The suspects go by their recorded loss alone. After `truetune audit`, this page has its better list."
         )
@@ -76,7 +76,7 @@ def run_report(folder: RunFolder, with_rows: bool = True) -> Page:
             (rows.get(row_of_example(example, rows)), loss)
             for example, loss in sorted(losses.items(), key=lambda x: -x[1])
         )
-        return [row.described() | {name: loss} for row, loss in found if row]
+        return [row.described() | {name: loss, "images": row.thumbnails} for row, loss in found if row]
 
     review = review_answers(record.job.name, answers, rows, train, record.job.directions)
     spikes = [

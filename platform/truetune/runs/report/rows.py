@@ -1,18 +1,23 @@
 """A run's rows as a person reads them: each with its prompt, its target and its place in the user's file."""
 
+import io
 from collections.abc import Container, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
+from truetune.data.images.pixels import data_url, decode, read_image
 from truetune.data.manifest import open_manifests
 from truetune.data.origins import origins_of
 from truetune.data.rows import Row, parse_row
-from truetune.data.strict_json import canonical
+from truetune.data.strict_json import RowError, canonical
 from truetune.errors import InputError, refusing
 from truetune.job.schema import Split
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import read_record
 from truetune.runs.verification import recorded_job
+
+THUMBNAIL = 192  # pixels on the longer side
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,17 @@ class ShownRow:
         message = self.row.conversation.messages[len(self.row.conversation.last_prompt.messages)]
         return str(message["content"]) + (canonical(message["tool_calls"]).decode() if "tool_calls" in message else "")
 
+    @cached_property
+    def thumbnails(self) -> list[str]:
+        """A small copy of each image that can still be read, as a data URL."""
+        found = []
+        for sha256, path in self.row.image_paths.items():
+            with suppress(RowError):
+                (image := decode(read_image(path, sha256), path)).thumbnail((THUMBNAIL, THUMBNAIL))
+                image.save(file := io.BytesIO(), "JPEG", quality=80)
+                found.append(data_url(file.getvalue(), "jpeg"))
+        return found
+
     def described(self) -> dict[str, str]:
         return {"id": self.id, "split": self.split, "place": self.place, "prompt": self.prompt, "target": self.target}
 
@@ -55,7 +71,7 @@ def shown_rows(folder: RunFolder) -> Iterator[ShownRow]:
             origins = origins_of(manifest.sha256)
             for chunk in manifest.chunks:
                 for number, line in enumerate(chunk.lines(), chunk.first_line):
-                    if not (row := parse_row(line, None)).is_forgotten:
+                    if not (row := parse_row(line, None, chunk.folder)).is_forgotten:
                         yield ShownRow(row, split, origins.get(row.id) or f"{chunk.path} line {number}")
 
 

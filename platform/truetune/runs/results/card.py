@@ -28,7 +28,8 @@ def card(record: RunRecord, summary: dict[str, Any], is_adapter: bool) -> str:
     """Returns the card's Markdown. It holds no row of the data, and no path of this machine."""
     job, pins = record.job, record.pins
     base = public_name(pins.model.name)
-    front = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": "text-generation"}
+    task = "image-text-to-text" if record.prompting.images else "text-generation"
+    front = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": task}
     front |= {"base_model": base} if job.model.revision and not job.model.from_scratch else {}
     how = "trained from scratch" if job.model.from_scratch else f"fine-tuned with {method_of(job)}"
     what = f"An adapter for {code(base)}" if is_adapter else code(base)
@@ -82,7 +83,8 @@ def _use(record: RunRecord, is_adapter: bool) -> Iterator[str]:
             yield "model.resize_token_embeddings(max(len(tokenizer), len(model.get_input_embeddings().weight)))"
         yield "model = PeftModel.from_pretrained(model, folder)"
     yield from _chat_inputs(prompting) if prompting.chat else _text_inputs(record)
-    yield f"tokens = model.generate(inputs.input_ids, max_new_tokens={256 if prompting.chat else 64})"
+    given = "**inputs" if prompting.images else "inputs.input_ids"
+    yield f"tokens = model.generate({given}, max_new_tokens={256 if prompting.chat else 64})"
     yield "answer = tokens[0, inputs.input_ids.shape[1] :]"
     yield "print(tokenizer.decode(answer[~torch.isin(answer, torch.tensor(stops))]))"
     yield "```"
@@ -103,13 +105,20 @@ def _chat_inputs(prompting: Prompting) -> Iterator[str]:
     yield f"messages = [{', '.join(messages)}]"
     if prompting.content_as_parts:
         yield 'messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]'
+    if prompting.images:
+        yield 'messages[-1]["content"] = [{"type": "image"}, {"type": "text", "text": prompt}]'
     if prompting.date:
         yield f"today = datetime.date.fromisoformat({_literal(prompting.date)})  # as in training"
         yield r'calls = re.compile(r"strftime_now\(.(.*?).\)")'
         yield "template = calls.sub(lambda call: repr(today.strftime(call[1])), tokenizer.chat_template)"
         options.append("chat_template=template")
     yield f"text = tokenizer.apply_chat_template(messages, tokenize=False, {', '.join(options)})"
-    yield 'inputs = tokenizer(text, return_tensors="pt", add_special_tokens=False)'
+    if not prompting.images:
+        yield 'inputs = tokenizer(text, return_tensors="pt", add_special_tokens=False)'
+        return
+    yield 'image = transformers.image_utils.load_image("your-image.png")'
+    yield 'processor = transformers.AutoProcessor.from_pretrained(folder, backend="pil")'
+    yield 'inputs = processor(text=[text], images=[[image]], return_tensors="pt", add_special_tokens=False)'
 
 
 def _text_inputs(record: RunRecord) -> Iterator[str]:

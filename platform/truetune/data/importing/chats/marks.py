@@ -87,7 +87,8 @@ def refuse_media_file(found: Unused, what: str, columns: Collection[object] = ()
 
 def _only_text(cause: str, key: str) -> RowError:
     return RowError(
-        f"{cause}, but only text can be trained on, and this text may mean nothing without it. "
+        f"{cause}, and its text may mean nothing without that. For a column of images, pass "
+        f"--image {printable(shlex.quote(key))}; sounds and videos can't be trained on. "
         f"To train on the text alone, pass {ignoring(key)}."
     )
 

@@ -16,7 +16,7 @@ from truetune.data.importing.chats.marks import (
     refuse_media_file,
     refuse_rejected,
 )
-from truetune.data.importing.chats.parts import MessagePart, is_data, is_part, is_result_in_parts, parts_of
+from truetune.data.importing.chats.parts import MARK, MessagePart, is_data, is_part, is_result_in_parts, parts_of
 from truetune.data.importing.chats.tools import call_of
 from truetune.data.importing.fields import as_json, as_text, decoded, number_in
 from truetune.data.importing.unused import unused_in
@@ -71,6 +71,8 @@ class MessageReader:
 
     def __init__(self, unused: set[str], ignored: Collection[str], literal: bool) -> None:
         self._unused, self._ignored, self._literal = unused, ignored, literal
+        self.images: list[Any] = []  # the sources that the marks in the messages' texts number
+        self.has_marks = False
 
     def messages(self, name: str, given: Any) -> list[Message]:
         given = decoded(name, given)
@@ -119,11 +121,22 @@ class MessageReader:
         content = keys.pop("content" if "content" in keys else "text", None)
         message |= {key: keys.pop(key) for key in ("name", "tool_call_id", "reasoning_content") if key in keys}
         parts = self._parts(message["role"], content, are_parts=bool(given.get("parts"))) + calls
+        parts = [self._marked(part, message["role"]) if part.kind == "image" else part for part in parts]
         said = [part for part in parts if part.kind != "result"]
         results = [{"role": "tool", **part.value} for part in parts if part.kind == "result"]
         self._read_marks(name, message, keys, said)
         _add_parts(message, said)
         return results if results and not said else [*results, message]
+
+    def _marked(self, image: MessagePart, role: str) -> MessagePart:
+        """Returns an image as a mark in the text, so that layouts can go on treating a content as a string."""
+        if role != "user":
+            raise RowError("an image is in a message that isn't the user's. Move it there, or pass --ignore image.")
+        if image.value is not None and image.value not in self.images:
+            self.images.append(image.value)
+        self.has_marks = True
+        number = "" if image.value is None else self.images.index(image.value)
+        return MessagePart("text", f"{MARK}{number}{MARK}", image.extra)
 
     def _calls(self, keys: Message, older: str) -> list[MessagePart]:
         """Takes a message's calls from its keys: from `tool_calls`, or from the `older` key that held them."""

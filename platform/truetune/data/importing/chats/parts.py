@@ -10,14 +10,16 @@ from truetune.data.importing.source_row import Struct
 from truetune.data.strict_json import RowError, kind
 from truetune.errors import quote
 
-Kind = Literal["text", "reasoning", "call", "result"]
+Kind = Literal["text", "reasoning", "call", "result", "image"]
 Keys = dict[str, Any]
+# In a message's text, an image is its number between two of these noncharacters; with none, it is a column's next.
+MARK = "\ufdd0"
 _BESIDE_A_PART = ("thought", "thoughtsignature", "signature", "cachecontrol", "cachepoint")
 
 
 class MessagePart(NamedTuple):
     kind: Kind
-    value: Any  # text; a tool call; or the keys of a tool's message
+    value: Any  # text; an image's source, if it has one; a tool call; or the keys of a tool's message
     extra: Keys  # the keys that were not read, such as marks
 
 
@@ -29,7 +31,7 @@ def parts_of(content: Any, ignored: Collection[str]) -> list[MessagePart]:
 
 def is_part(value: Any) -> bool:
     names = [value["type"]] if isinstance(value, dict) and value.get("type") else value
-    return isinstance(value, dict) and any(_plain(name) in (*_KINDS, "image", "imageurl") for name in names)
+    return isinstance(value, dict) and any(_plain(name) in _KINDS for name in names)
 
 
 def is_data(content: Any, ignored: Collection[str]) -> bool:
@@ -68,8 +70,8 @@ def _part(given: Any, ignored: Collection[str]) -> MessagePart | None:
         return None
     if _plain(name) not in _KINDS:
         raise RowError(
-            f"a message has a part of the kind {quote(name)}, but only text, reasoning, tool calls and their results "
-            f"can be trained on. To train without such parts, pass --ignore {quote(name)}."
+            f"a message has a part of the kind {quote(name)}, but only text, images, reasoning, tool calls and their "
+            f"results can be trained on. To train without such parts, pass --ignore {quote(name)}."
         )
     keys = {key: value for key, value in keys.items() if key not in ignored}
     if _plain(name) == "json":  # its keys are the user's own
@@ -112,6 +114,20 @@ def _reasoning(keys: Keys, ignored: Collection[str]) -> tuple[Kind, str]:
     return "reasoning", _joined(text, ignored)
 
 
+def _image(keys: Keys, ignored: Collection[str]) -> tuple[Kind, Any]:
+    media = str(_take(keys, "mime_type", "mimetype", "media_type") or "image/")
+    if not media.startswith("image/"):
+        raise RowError(f"a message has a part of the type {quote(media)}, which isn't an image. Delete the part.")
+    sources = [
+        keys.pop(name, None) for name in ("bytes", "data", "source", "url", "image_url", "image", "path", "value")
+    ]
+    for name in ("detail", "sha256", "index", "format", "type"):
+        keys.pop(name, None)
+    if keys.get("text") == "":
+        del keys["text"]
+    return "image", next(filter(None, sources), None)
+
+
 def _call(keys: Keys, ignored: Collection[str]) -> tuple[Kind, Any]:
     if (written := _take(keys, "value", "content")) is not None:
         return "call", call_of(decoded("tool call", written))
@@ -132,6 +148,7 @@ def _result(keys: Keys, ignored: Collection[str]) -> tuple[Kind, Keys]:
 ADAPTERS: dict[str, Callable[[Keys, Collection[str]], tuple[Kind, Any]]] = {
     **dict.fromkeys(["text", "inputtext", "outputtext", "summarytext", "reasoningtext"], _text),
     **dict.fromkeys(["thinking", "reasoning", "reasoningcontent"], _reasoning),
+    **dict.fromkeys(["image", "imageurl", "inputimage", "inlinedata"], _image),
     **dict.fromkeys(["tooluse", "toolcall", "functioncall"], _call),
     **dict.fromkeys(
         ["toolresult", "toolresponse", "toolcallresponse", "functionresponse", "functioncalloutput"], _result

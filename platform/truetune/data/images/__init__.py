@@ -1,0 +1,1 @@
+"""Images in conversations: their parts in a manifest, their pixels, and the model's processor."""

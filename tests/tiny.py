@@ -171,3 +171,12 @@ def write_reward(folder):
     source += "    return sum(answer.encode()) % 5 * bool(metadata.get('n', 1) % 3)\n"
     (folder / "reward.py").write_text(source)
     return f"{folder}/reward.py:varied"
+
+
+def feedback_rows(count, prefix="t"):
+    """Every third answer is bad."""
+    return [
+        {"schema_version": "truetune-feedback-v1", "id": each["id"], "prompt": each["prompt"]}
+        | {"answer": each["target"], "good": n % 3 > 0}
+        for n, each in enumerate(rows(count, prefix))
+    ]

@@ -48,7 +48,7 @@ def test_the_snippet_gives_a_template_its_parts_and_its_date(prompted, monkeypat
     run = prompted("dated")
     record, summary = stored(run.folder)
     planned = sessions.plan(run.folder.with_name("job.yaml"))
-    prompting = prompting_of(record.job, planned.data.indexes["train"], planned.info.tokenizer.template)
+    prompting = prompting_of(record.job, planned.data.indexes["train"], planned.info.tokenizer)
     monkeypatch.chdir(run.folder / "model")
     text = card(record.model_copy(update={"prompting": prompting}), summary, is_adapter=False)
     assert run_snippet(text)["inputs"].input_ids[0].tolist() == run.prompt

@@ -224,6 +224,7 @@ class Session(WorkerSession):
             if images and not self.trainer.model.sight:
                 raise InputError(f"prompts[{position}]: has an image, and none of the job's rows has. Leave it out.")
             room = min(max_new_tokens, info.context - len(tokens)) if info.context else max_new_tokens
+            room = min(room, 1) if info.tokenizer.head else room
             if room < 1:
                 raise InputError(
                     f"prompts[{position}]: is {len(tokens):,} tokens, and the model was made for {info.context:,}. "
@@ -240,8 +241,7 @@ class Session(WorkerSession):
         decoding = Decoding(info.all_stops, _number("temperature", temperature), info.tokenizer.vocab_size)
         with self._working():
             answers = dict(self._group.gather(list(self.trainer.sampler(asked, decoding, self._group).items())))
-        written = (answers[position].tokens for position in range(len(asked)))
-        return [info.tokenizer.decode(each[:-1] if each[-1] in info.all_stops else each) for each in written]
+        return [self.config.tasks.task.written(answers[position]) for position in range(len(asked))]
 
     def evaluate(self) -> Metrics:
         """Returns the `val_` metrics of the model as it is now. They stay out of the run's history."""

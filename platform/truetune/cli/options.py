@@ -35,6 +35,10 @@ JudgeUrl = Annotated[
     str | None, option("URL", "The judge's OpenAI-compatible server, such as http://127.0.0.1:8080/v1.")
 ]
 Rubric = Annotated[str | None, option("TEXT", "What the judge is to count as a good answer.")]
+Labels = Annotated[
+    str | None, option("A,B", "Hold each answer to these labels, or to the targets of a .jsonl manifest.")
+]
+JsonSchema = Annotated[str | None, option("FILE", "Hold each answer to this JSON schema.")]
 
 
 def scoring_of(metrics: list[str], timeout: float, model: str | None, url: str | None, rubric: str | None) -> "Scoring":

@@ -34,8 +34,9 @@ def with_image_ids(tokens: Sequence[int] | np.ndarray, images: Sequence[ExampleI
 class Example:
     """What the model reads of one row, and the named inputs of the loss. It is never split over micro-batches.
 
-    `loss_inputs` has the row's `metadata`, and whatever the job's method has asked for, under that module's own name:
-    a prompt's `question`, a cached teacher's `teacher_top_k`, or the `start_logprobs` of the model before step 1.
+    `loss_inputs` has the row's `metadata`, its `place` among the step's rows, whether a feedback row is `good`, and
+    whatever the job's method has asked for, under that module's own name: a prompt's `question`, a cached
+    teacher's `teacher_top_k`, or the `start_logprobs` of the model before step 1.
     """
 
     id: str
@@ -60,6 +61,14 @@ class Example:
     def targets(self) -> np.ndarray:
         """The supervised tokens, in order."""
         return self.tokens[1:][self.supervised[1:]]
+
+
+def read_at_its_end(
+    tokens: Sequence[int], shares_prompt: bool = False, images: tuple[ExampleImage, ...] = ()
+) -> Example:
+    """Returns an example with a placeholder as its only target, so that the head runs on just the last of `tokens`."""
+    supervised = np.arange(len(tokens) + 1) == len(tokens)
+    return Example("", np.array([*tokens, 0]), supervised, shares_prompt=shares_prompt, images=images)
 
 
 @dataclass(frozen=True)

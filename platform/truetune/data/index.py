@@ -79,6 +79,7 @@ class SplitIndex:
     forgotten: np.ndarray
     # Each image of the accepted examples, with the position of the first that has it. It may have several paths.
     images: list[tuple[ExampleImage, int]]
+    thumbs: np.ndarray  # for each position in the token tables: 1 for a good answer, -1 for a bad one, and else 0
 
     @property
     def counts(self) -> list[int]:
@@ -101,6 +102,12 @@ class SplitIndex:
         """Returns how many of these sorted positions in the token tables are in each manifest."""
         firsts = self.line_starts[np.cumsum([0, *(manifest.rows for manifest in self.manifests.each[:-1])])]
         return np.diff(np.searchsorted(positions, firsts), append=len(positions)).tolist()
+
+    @property
+    def balance(self) -> tuple[int, int]:
+        """The numbers of accepted examples that are marked good, and of those that are marked bad."""
+        thumbs = self.thumbs[self.examples.rows]
+        return int((thumbs > 0).sum()), int((thumbs < 0).sum())
 
     def row_at(self, row: int) -> Row:
         """Reads and parses one manifest row. Rows count from 0, across the split's manifests."""
@@ -159,6 +166,7 @@ def build_index(manifests: Manifests, tables: Iterable[pa.Table], data: Data) ->
         table["question"].filter(is_accepted).drop_null(),
         np.flatnonzero((lengths == 0) & (manifests.split == "train")),
         _distinct_images(table["images"]),
+        2 * table["good"].fill_null(False).to_numpy().astype(np.int8) - table["good"].is_valid().to_numpy(),
     )
     _refuse_repeated_ids(index)
     if not lengths.any():

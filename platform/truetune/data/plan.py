@@ -45,6 +45,7 @@ class PlannedStep:
     packs: tuple[ExampleIndex, ...]
     content: str = ""
     source: str = ""  # its manifest's name, in a validation over several
+    order: tuple[int, ...] = ()  # its examples' positions in the token tables, in the order that the epoch has them
 
     def packs_of(self, rank: int, workers: int) -> list[int]:
         """Returns the indices of the packs that worker `rank` runs. A pack's result is the same on any worker."""
@@ -170,7 +171,9 @@ class Plan:
         for batch in self.batches(first, last, order_of):
             examples = self.examples.take(batch.positions)
             packs = split_into_packs(examples, min(self.packs_per_step, len(examples)))
-            yield PlannedStep(batch.number, batch.epoch, batch.ends_epoch, packs, batch.content)
+            yield PlannedStep(
+                batch.number, batch.epoch, batch.ends_epoch, packs, batch.content, order=tuple(examples.rows.tolist())
+            )
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ class Prompting(BaseModel):
     content_as_parts: bool = False  # whether the chat template takes a message's content only as a list of parts
     date: str | None = None  # that the chat template took for today's, if it writes one
     new_tokens: list[str] = []
+    stop_token: str | None = Field(default=None, exclude_if=lambda value: not value)  # that a reward model reads
     images: bool = Field(default=False, exclude_if=lambda value: not value)  # whether training showed it any
 
     @property

@@ -1,4 +1,4 @@
-"""Parses and validates one row of a manifest: a pair, a conversation, plain text, a preference or a prompt.
+"""Parses and validates one row of a manifest: a pair, a conversation, plain text, a preference, feedback or a prompt.
 
 A manifest may also hold placeholders, which `truetune forget` leaves in the place of rows.
 """
@@ -15,14 +15,17 @@ from truetune.job.schema import Split
 from truetune.storage.location import Location
 
 PAIR, CHAT, TEXT = "barun-sft-example-v1", "truetune-chat-v1", "truetune-text-v1"
-PREFERENCE, PROMPT = "truetune-preference-v1", "truetune-prompt-v1"
+PREFERENCE, PROMPT, FEEDBACK = "truetune-preference-v1", "truetune-prompt-v1", "truetune-feedback-v1"
 FIELDS = {PAIR: ("prompt", "target"), CHAT: ("messages", "tools"), TEXT: ("text",)}
 FIELDS |= {PREFERENCE: ("prompt", "chosen", "rejected", "tools"), PROMPT: ("prompt", "tools")}
+FIELDS |= {FEEDBACK: ("prompt", "answer", "good", "tools")}
 NEEDS = {PAIR: '"id", "prompt" and "target"', CHAT: '"id" and "messages"', TEXT: '"id" and "text"'}
 NEEDS |= {PREFERENCE: '"id", "prompt", "chosen" and "rejected"', PROMPT: '"id" and "prompt"'}
+NEEDS |= {FEEDBACK: '"id", "prompt", "answer" and "good"'}
 FORGOTTEN = "truetune-forgotten-v1"
 PLACEHOLDER = {"schema_version": FORGOTTEN}  # the whole of such a row
-_TELLING = {"chosen": PREFERENCE, "messages": CHAT, "text": TEXT}
+_TELLING = {"good": FEEDBACK, "chosen": PREFERENCE, "messages": CHAT, "text": TEXT}
+LONGEST_LABEL = 200
 HELD_OUT = ("eval", "evaluation", "final_eval", "test")
 DERIVED_SPLITS = {"train": ("train",), "val": ("dev", "val", "validation")}
 
@@ -32,7 +35,8 @@ class Row:
     """A validated manifest row. Plain text is a `target` with no `prompt`; a chat row has only its `conversation`.
 
     A preference row is the pair or the conversation of its chosen answer, with that of the `rejected` one beside it.
-    A prompt alone is a pair with an empty `target`, or a conversation that awaits its answer.
+    A prompt alone is a pair with an empty `target`, or a conversation that awaits its answer. A feedback row is a
+    pair or a conversation that says whether its answer is `good`.
     """
 
     id: str
@@ -50,6 +54,10 @@ class Row:
     @property
     def is_prompt(self) -> bool:
         return self.fields.get("schema_version") == PROMPT
+
+    @property
+    def good(self) -> bool | None:
+        return self.fields.get("good")
 
     @property
     def is_forgotten(self) -> bool:
@@ -104,6 +112,8 @@ def _parse(line: bytes, split: Split | None) -> Row:
         return _preference(row)
     if version == PROMPT:
         return _prompt(row)
+    if version == FEEDBACK:
+        return _feedback(row)
     if version == TEXT:
         return Row(row["id"], None, _string(row, "text"), row)
     return Row(row["id"], None, "", row, parse_conversation(_required(row, "messages"), row.get("tools")))
@@ -115,6 +125,30 @@ def _prompt(row: dict[str, Any]) -> Row:
     if row.get("tools"):
         raise RowError("a prompt that is a string has no place for tools. Make it an array of messages.")
     return Row(row["id"], _string(row, "prompt"), "", row)
+
+
+def label_in(row: Row) -> str:
+    """Returns the label that is a pair's target, or a conversation's last answer."""
+    if row.fields["schema_version"] not in (PAIR, CHAT):
+        raise RowError("the row is no pair or conversation, so it has no label", "Give it a prompt and a target.")
+    chat = row.conversation
+    label = (chat.messages[len(chat.last_prompt.messages)]["content"] if chat else row.target).strip()
+    if not (label and label.isprintable() and len(label) <= LONGEST_LABEL):
+        raise RowError(
+            f"the target {quote(label)} is no label", f"Make it one line of up to {LONGEST_LABEL} characters."
+        )
+    return label
+
+
+def _feedback(row: dict[str, Any]) -> Row:
+    if not isinstance(_required(row, "good"), bool):
+        raise RowError(f"good is {quote(row['good'])}. Make it true or false.")
+    parts = [_required(row, name) for name in ("prompt", "answer")]
+    if all(isinstance(part, list) for part in parts):
+        return Row(row["id"], None, "", row, _answered(row, "answer"))
+    if any(isinstance(part, list) for part in parts) or row.get("tools"):
+        raise RowError("prompt and answer must both be strings, with no tools; or both be arrays of messages.")
+    return Row(row["id"], _string(row, "prompt"), _string(row, "answer"), row)
 
 
 def _preference(row: dict[str, Any]) -> Row:
@@ -135,7 +169,7 @@ def _answered(row: dict[str, Any], name: str) -> Conversation:
     """Returns the prompt's messages, of which none is learned, followed by those of one answer."""
     prompt, answer = row["prompt"], row[name]
     if not prompt:
-        raise RowError("prompt is empty. Move the messages that both answers follow into it.")
+        raise RowError("prompt is empty. Move the messages that come before the answer into it.")
     if not answer or (isinstance(answer[0], dict) and answer[0].get("role") != "assistant"):
         raise RowError(f"{name} must begin with the assistant's message. Keep the messages before it in prompt alone.")
     try:

@@ -12,7 +12,7 @@ from truetune.data.plan import PlannedStep
 from truetune.data.tokenize.tables import EXAMPLE_SCHEMA, TokenRow, example_of
 
 KEPT_BYTES = 2**26  # a worker keeps a split's steps in memory if they are no larger than this
-_EXAMPLE = pa.struct([*EXAMPLE_SCHEMA, ("teacher_top_k", pa.large_binary())])
+_EXAMPLE = pa.struct([*EXAMPLE_SCHEMA, ("teacher_top_k", pa.large_binary()), ("place", pa.int32())])
 _PACK = pa.struct([("index", pa.int32()), ("examples", pa.list_(_EXAMPLE))])
 _COUNTS = [(name, pa.int64()) for name in ("number", "epoch", "examples", "tokens", "supervised", "in_alternatives")]
 _TEXTS = [(name, pa.string()) for name in ("source", "content")]
@@ -68,7 +68,8 @@ def gather_share(
     assigned = [(step, step.packs_of(rank, workers)) for step in steps]
     rows = [row for step, own in assigned for index in own for row in step.packs[index].rows.tolist()]
     entries = zip(tables.token_rows(rows), read_teacher(rows) if read_teacher else [b""] * len(rows), strict=True)
-    examples = (token_row | {"teacher_top_k": entry} for token_row, entry in entries)
+    places = (place for step, own in assigned for place in _places(step, own))
+    examples = (row | {"teacher_top_k": entry, "place": at} for (row, entry), at in zip(entries, places, strict=True))
     shares = [
         {
             "number": step.number,
@@ -85,6 +86,15 @@ def gather_share(
         for step, own in assigned
     ]
     return pa.Table.from_pylist(shares, SHARE_SCHEMA)
+
+
+def _places(step: PlannedStep, own: list[int]) -> list[int]:
+    """Returns where each example of the packs `own` is in the step's order. A repeated row has several places."""
+    free: dict[int, list[int]] = {}
+    for place, row in enumerate(step.order):
+        free.setdefault(row, []).append(place)
+    by_pack = [[free[row].pop() for row in pack.rows.tolist()] for pack in step.packs]
+    return [place for index in own for place in by_pack[index]]
 
 
 def read_steps(shares: pa.Table) -> Iterator[Step]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from truetune.errors import counted
 from truetune.evaluation.intervals import Interval, change, describe, interval
+from truetune.evaluation.label_figures import label_changes, label_intervals
 from truetune.evaluation.task import UNSTOPPED, ScoredRow
 from truetune.job.method import Directions
 from truetune.train.selection import better
@@ -22,11 +23,14 @@ class Scores:
     losses: list[float] = field(default_factory=list)  # each summed over its row's tokens
     groups: list[str] = field(default_factory=list)  # each row's prompt, hashed
     metrics: dict[str, list[float | None]] = field(default_factory=dict)  # None where one doesn't apply
+    labelled: list[ScoredRow] = field(default_factory=list)  # a classifier's answers, with their probabilities
 
     def add(self, row: ScoredRow) -> None:
         self.tokens.append(row["tokens"])
         self.losses.append(row["loss"])
         self.groups.append(row["group"])
+        if "probability" in row:
+            self.labelled.append({name: row[name] for name in ("answer", "reference", "probability", "group")})
         for name, score in row["scores"].items():
             self.metrics.setdefault(name, []).append(score)
 
@@ -34,7 +38,7 @@ class Scores:
     def intervals(self) -> dict[str, Interval]:
         """Those of the metrics that apply to some row. Read it only once every row has been added."""
         found = {name: interval(scores, self.groups) for name, scores in self.metrics.items()}
-        return {name: each for name, each in found.items() if each}
+        return {name: each for name, each in found.items() if each} | label_intervals(self.labelled)
 
     @property
     def loss(self) -> float | None:
@@ -52,8 +56,8 @@ def compare(models: list[Scores], directions: Directions, left_out: int = 0, see
         found = {
             name: change(scores, later.metrics[name], first.groups)
             for name, scores in first.metrics.items()
-            if name != UNSTOPPED
-        }
+            if name != UNSTOPPED and name in later.metrics
+        } | label_changes(first.labelled, later.labelled)
         if later.tokens == first.tokens:  # or else their losses are over different things
             losses = (
                 [x if count else None for x, count in zip(each.losses, each.tokens, strict=True)]
@@ -65,15 +69,20 @@ def compare(models: list[Scores], directions: Directions, left_out: int = 0, see
             for name, each in found.items()
             if each
         ]
-    intervals = []
+    intervals, every_metric = [], dict.fromkeys(name for each in models for name in (*each.metrics, *each.intervals))
     for model in models:
         own = model.intervals
         means.append(
             {"name": model.name, "loss": model.loss}
-            | {name: own[name]["mean"] if name in own else None for name in model.metrics}
+            | {name: own[name]["mean"] if name in own else None for name in every_metric}
         )
         intervals += [
-            {"name": model.name, "metric": name, **each, "rows": sum(x is not None for x in model.metrics[name])}
+            {
+                "name": model.name,
+                "metric": name,
+                **each,
+                "rows": sum(x is not None for x in model.metrics.get(name, model.tokens)),
+            }
             for name, each in own.items()
             if name != UNSTOPPED
         ]

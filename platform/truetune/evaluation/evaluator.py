@@ -14,6 +14,7 @@ from truetune.data.tokenize.tables import encode_rows, example_of
 from truetune.errors import TruetuneError, quote
 from truetune.evaluation.task import ScoredRow, Task
 from truetune.job.model_files import ModelFiles
+from truetune.model.sampling.contract import Answer
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Candidate:
 @dataclass(frozen=True)
 class Answered:
     question: Question
-    answer: list[int] | None
+    answer: Answer | None
     loss: float  # summed over so many tokens:
     supervised: int
 
@@ -40,13 +41,19 @@ def encode(row: Row, task: Task) -> tuple[list[Example], Question]:
 
     A prompt alone has no examples.
     """
+    if row.good is False:
+        raise RowError("the row's answer is marked bad, so it is no reference", "Keep only the good rows.")
+    is_scorer = task.tokenizer.head and not task.tokenizer.head.labels
+    if is_scorer and not row.rejected:
+        raise RowError("the row is no preference pair, which is what a reward model is scored on", "Name such rows.")
     most, is_text = (task.context or 2**30) + 1, row.is_text
     tokenizer = task.tokenizer.with_limit(min(task.tokenizer.max_seq_len, most) if is_text else most)
     tokenizer = tokenizer.for_prompts if row.is_prompt else tokenizer
     token_rows = next(encode_rows([row], tokenizer))
     if "rejection" in token_rows[0]:
         raise RowError(f"the row is {token_rows[0]['length']:,} tokens, and the model takes {most:,}. Delete the row.")
-    examples = [replace(example_of(each), alternatives=()) for each in token_rows if not tokenizer.prompts_only]
+    examples = [example_of(each) for each in token_rows if not tokenizer.prompts_only]
+    examples = examples if is_scorer else [replace(each, alternatives=()) for each in examples]
     return examples, replace(Question.of(row, example_of(token_rows[0 if is_text else -1]), tokenizer), id=row.id)
 
 
@@ -73,8 +80,8 @@ class Evaluator:
         self._sampler = ModelSampler(self._model, self._forward, workers_to_fill=1)
         self.is_thread_safe = not (on_gpu or has_own_cache(self._model, self._forward, longest))
 
-    def answer(self, rows: Sequence[Row]) -> list[list[int]]:
-        """Returns the tokens of the answer to each row."""
+    def answer(self, rows: Sequence[Row]) -> list[Answer]:
+        """Returns the answer to each row."""
         answers = self._task.answer(self._sampler, [encode(row, self._task)[1] for row in rows])
         return [answers[index] for index in range(len(rows))]
 
@@ -82,6 +89,8 @@ class Evaluator:
         """Returns each row's loss and, if the task has room for one, its answer."""
         examples, questions = zip(*(encode(row, self._task) for row in rows), strict=True)
         every = [example for some in examples for example in some]
+        if any(example.alternatives for example in every):
+            return self._ranked(every, questions)
         micro_batches = self._forward.micro_batches(every) if every else ()
         logprobs = [self._forward(some).logprobs().cpu().numpy() for some in micro_batches]
         counts = [sum(len(example.targets) for example in some) for some in examples]
@@ -94,12 +103,26 @@ class Evaluator:
             for index, (question, loss, count) in enumerate(zip(questions, losses, counts, strict=True))
         ]
 
+    def _ranked(self, pairs: Sequence[Example], questions: Sequence[Question]) -> list[Answered]:
+        """Returns a reward model's loss on each pair, and both scores as its answer."""
+        batches = ([each for pair in some for each in pair.sequences] for some in self._forward.micro_batches(pairs))
+        scores = [both for some in batches for both in self._forward(some).logits(slice(None)).view(-1, 2).tolist()]
+        return [
+            Answered(
+                replace(question, prompt=[], target=[]),
+                Answer([0], outputs=both),
+                float(np.logaddexp(0, both[1] - both[0])),
+                1,
+            )
+            for question, both in zip(questions, scores, strict=True)
+        ]
+
 
 def scored_rows(task: Task, answered: Sequence[Answered]) -> list[ScoredRow]:
     """Returns the rows with their scores, and each with its `loss` summed over its `tokens`."""
     rows: list[ScoredRow] = [{"group": each.question.group, "scores": {}} for each in answered]
     if task.max_new_tokens:
-        rows = task.scored([each.question for each in answered], [each.answer or [] for each in answered])
+        rows = task.scored([each.question for each in answered], [each.answer or Answer() for each in answered])
     return [row | {"loss": each.loss, "tokens": each.supervised} for row, each in zip(rows, answered, strict=True)]
 
 

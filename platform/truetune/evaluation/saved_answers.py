@@ -8,14 +8,15 @@ from dataclasses import dataclass
 
 from truetune.data.rows import Row
 from truetune.evaluation.task import Task
+from truetune.model.sampling.contract import Answer
 from truetune.storage.location import Location
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
 class SavedAnswers:
-    """Each file holds the SHA-256 of its name and the rest, and then a batch's token ids as JSON."""
+    """Each file holds the SHA-256 of its name and the rest, and then a batch's answers as JSON."""
 
     folder: Location
 
@@ -26,15 +27,17 @@ class SavedAnswers:
         name = hashlib.sha256(json.dumps([teacher_pin, settings]).encode()).hexdigest()[:16]
         return SavedAnswers(root / f"v{FORMAT_VERSION}-{name}")
 
-    def read(self, batch: list[Row]) -> list[list[int]] | None:
+    def read(self, batch: list[Row]) -> list[Answer] | None:
         """Returns a batch's answers, or None if they are missing or damaged."""
         with suppress(FileNotFoundError):
             checksum, _, content = (path := self._path(batch)).read_bytes().partition(b"\n")
-            return json.loads(content) if checksum == _checksum(path.name, content) else None
+            if checksum == _checksum(path.name, content):
+                return [Answer(**each) for each in json.loads(content)]
         return None
 
-    def write(self, batch: list[Row], answers: list[list[int]]) -> None:
-        path, content = self._path(batch), json.dumps(answers).encode()
+    def write(self, batch: list[Row], answers: list[Answer]) -> None:
+        kept = [{"tokens": each.tokens, "outputs": each.outputs} for each in answers]
+        path, content = self._path(batch), json.dumps(kept).encode()
         path.write_atomically(_checksum(path.name, content) + b"\n" + content, shared=True)
 
     def _path(self, batch: list[Row]) -> Location:

@@ -13,17 +13,19 @@ from truetune.data.tokenize.row_tokenizer import RowTokenizer
 from truetune.distributed.group import ALONE, Group
 from truetune.errors import InputError, TruetuneError, quote
 from truetune.evaluation.call_probes import call_syntax
+from truetune.evaluation.label_figures import label_figures
 from truetune.evaluation.scoring.attempt import Attempt, Score
 from truetune.evaluation.scoring.call_syntax import CallSyntax
 from truetune.evaluation.scoring.metrics import METRICS
 from truetune.evaluation.scoring.scorers import Scorers
 from truetune.job.schema import JUDGE
-from truetune.model.sampling.contract import Decoding, Prompt, Sampler
+from truetune.model.sampling.constraints import Constraint
+from truetune.model.sampling.contract import Answer, Decoding, Prompt, Sampler
 from truetune.storage.location import Location
 
 UNSTOPPED = "unstopped"  # the score that is 1 for an answer that was cut off
 ScoredRow = dict[str, Any]  # id, prompt, reference, answer, group, scores and any reasons
-Answers = Sequence[list[int]]  # the tokens of each
+Answers = Sequence[Answer]
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Task:
     scorers: Scorers | None = None
     temperature: float = 0
     seed: int = 0
+    constraint: Constraint | None = None
 
     @property
     def vocabulary(self) -> int:
@@ -44,15 +47,25 @@ class Task:
         return self.tokenizer.vocab_size
 
     def room(self, prompt: Sequence[int]) -> int:
+        if self.tokenizer.head:
+            return 1
         return max(1, min(self.max_new_tokens, (self.context or 2**31) + 1 - len(prompt)))
 
-    def answer(self, sampler: Sampler, questions: Sequence[Question], workers: Group = ALONE) -> dict[int, list[int]]:
-        """Returns the tokens of this worker's answers, by their questions' indexes."""
+    def answer(self, sampler: Sampler, questions: Sequence[Question], workers: Group = ALONE) -> dict[int, Answer]:
+        """Returns this worker's answers, by their questions' indexes."""
         prompts = [
             Prompt(x.prompt, self.room(x.prompt), key("sample", self.seed, x.id), images=x.images) for x in questions
         ]
-        answers = sampler(prompts, Decoding(self.stops, self.temperature), workers)
-        return {index: answer.tokens for index, answer in answers.items()}
+        return sampler(prompts, Decoding(self.stops, self.temperature, constraint=self.constraint), workers)
+
+    def has_stopped(self, answer: Answer) -> bool:
+        return bool(self.tokenizer.head) or answer.tokens[-1] in self.stops
+
+    def written(self, answer: Answer) -> str:
+        """Returns an answer's text without its stop token; or the label or the score that a head has given."""
+        if head := self.tokenizer.head:
+            return head.labels[answer.tokens[0]] if head.labels else f"{answer.outputs[0]:.6g}"
+        return self.tokenizer.decode(answer.tokens[:-1] if self.has_stopped(answer) else answer.tokens)
 
     def run(self, sampler: Sampler, questions: Sequence[Question], workers: Group = ALONE) -> list[ScoredRow]:
         """Returns every question's row. Each worker scores its own answers, and all raise a scorer's first error."""
@@ -84,7 +97,9 @@ class Task:
                     f"{self.scorers.keys[0]}: the row {quote(question.id)} has an image, and a judge reads only text. "
                     "Use another metric."
                 )
-            attempt = self._attempt(question, question.target or [self.stops[0]])
+            attempt = self._attempt(
+                question, Answer(question.target or [0 if self.tokenizer.head else self.stops[0]], outputs=[0])
+            )
             return replace(attempt, answer=question.reference or "")
 
         if self.scorers:
@@ -92,7 +107,7 @@ class Task:
 
     def judged(self, questions: Sequence[Question], answers: Sequence[Answers]) -> list[list[ScoredRow]]:
         """Returns a row for each of each question's answers, with the scorers' scores."""
-        groups = [[self._attempt(x, tokens) for tokens in some] for x, some in zip(questions, answers, strict=True)]
+        groups = [[self._attempt(x, answer) for answer in some] for x, some in zip(questions, answers, strict=True)]
         found = self.scorers.score(groups) if self.scorers else [[{} for _ in group] for group in groups]
         return [
             [_row(question, attempt, scores) for attempt, scores in zip(group, some, strict=True)]
@@ -100,11 +115,16 @@ class Task:
         ]
 
     def scored(self, questions: Sequence[Question], answers: Answers) -> list[ScoredRow]:
-        """As `judged`, for one answer to each question, with a score for whether it was cut off."""
-        return [
-            row | {"scores": row["scores"] | {UNSTOPPED: float(tokens[-1] not in self.stops)}}
-            for [row], tokens in zip(self.judged(questions, [[tokens] for tokens in answers]), answers, strict=True)
-        ]
+        """As `judged`, for one answer to each question, with what else is known of how each has ended."""
+        rows = [row for [row] in self.judged(questions, [[answer] for answer in answers])]
+        for row, answer in zip(rows, answers, strict=True):
+            if not (head := self.tokenizer.head):
+                row["scores"][UNSTOPPED] = float(not self.has_stopped(answer))
+            elif head.labels:
+                row["probability"] = probability_of(answer)
+            elif len(answer.outputs) == 2:  # a pair's two scores
+                row["scores"]["reward_accuracy"] = float(answer.outputs[0] > answer.outputs[1])
+        return rows
 
     def scored_examples(self, prompts: Sequence[Example], answers: Sequence[Answers]) -> list[list[ScoredRow]]:
         """As `judged`, for the prompts of a training step."""
@@ -123,9 +143,8 @@ class Task:
         is_needed = any(METRICS[name].reads_calls for name in names if name in METRICS)
         return call_syntax(self.tokenizer.template) if is_needed and self.tokenizer.template else None
 
-    def _attempt(self, question: Question, tokens: list[int]) -> Attempt:
-        has_stopped = tokens[-1] in self.stops
-        written = self.tokenizer.decode(tokens[:-1] if has_stopped else tokens)
+    def _attempt(self, question: Question, answer: Answer) -> Attempt:
+        has_stopped, written = self.has_stopped(answer), self.written(answer)
         return Attempt(
             id=question.id,
             prompt=question.asked,
@@ -134,13 +153,19 @@ class Task:
             metadata=question.metadata,
             written=written,
             reasoning=question.reasoning_in(written),
-            tokens=tokens,
+            tokens=answer.tokens,
             context=question.context,
             tools=question.tools,
             calls=question.calls,
             call_syntax=self._call_syntax,
             has_stopped=has_stopped,
         )
+
+
+def probability_of(answer: Answer) -> float:
+    """Returns the probability that a classifier gives the label that it has chosen."""
+    chosen = answer.outputs[answer.tokens[0]]
+    return 1 / math.fsum(math.exp(min(each - chosen, 700)) for each in answer.outputs)
 
 
 def _row(question: Question, attempt: Attempt, scores: dict[str, Score]) -> ScoredRow:
@@ -153,4 +178,4 @@ def _row(question: Question, attempt: Attempt, scores: dict[str, Score]) -> Scor
 def mean_scores(rows: Sequence[ScoredRow]) -> dict[str, float]:
     """Returns each metric's mean over the rows that it applies to, if there are any."""
     given = {name: [x["scores"][name] for x in rows if x["scores"][name] is not None] for name in rows[0]["scores"]}
-    return {name: math.fsum(scores) / len(scores) for name, scores in given.items() if scores}
+    return {name: math.fsum(scores) / len(scores) for name, scores in given.items() if scores} | label_figures(rows)

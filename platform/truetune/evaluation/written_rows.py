@@ -13,6 +13,7 @@ from truetune.data.tokenize.question import THINK_END, Question
 from truetune.data.tokenize.thinking import THINK
 from truetune.evaluation.evaluator import encode
 from truetune.evaluation.task import ScoredRow, Task
+from truetune.model.sampling.contract import Answer
 from truetune.storage.location import Location
 
 CUT_OFF, LOW, REPEATED, UNUSABLE = "cut off", "below --min-score", "repeated", "empty or with special tokens"
@@ -32,40 +33,42 @@ class RowWriter:
     kept: int = 0
     left_out: Counter[str] = field(default_factory=Counter)  # answers, by cause
 
-    def lines(self, prompts: list[list[Row]], answers: list[list[list[int]]]) -> Iterator[bytes]:
+    def lines(self, prompts: list[list[Row]], answers: list[list[Answer]]) -> Iterator[bytes]:
         """Yields the manifest's lines for some prompts' answers. Each prompt's rows are `asked_again`'s."""
         questions = [encode(rows[0], self.task)[1] for rows in prompts]
         whole = [self._worth_scoring(rows, some) for rows, some in zip(prompts, answers, strict=True)]
-        judged = self.task.judged(questions, [list(map(list, some)) for some in whole])
+        judged = self.task.judged(questions, [[answer for _, answer in some] for some in whole])
         for question, some, scored in zip(questions, whole, judged, strict=True):
-            for (tokens, row), found in zip(some.items(), scored, strict=True):
-                outcome = self._line(row, question, list(tokens), found)
+            for (row, answer), found in zip(some, scored, strict=True):
+                outcome = self._line(row, question, answer, found)
                 if isinstance(outcome, str):
                     self.left_out[outcome] += 1
                 else:
                     self.kept += 1
                     yield outcome
 
-    def _worth_scoring(self, rows: list[Row], answers: list[list[int]]) -> dict[tuple[int, ...], Row]:
+    def _worth_scoring(self, rows: list[Row], answers: list[Answer]) -> list[tuple[Row, Answer]]:
         """Returns the distinct answers that stopped, each with its row, and counts the others."""
-        distinct: dict[tuple[int, ...], Row] = {}
-        for row, tokens in zip(rows, answers, strict=True):
-            if distinct.setdefault(tuple(tokens), row) is not row:
+        distinct: dict[tuple[int, ...], tuple[Row, Answer]] = {}
+        for row, answer in zip(rows, answers, strict=True):
+            if distinct.setdefault(tuple(answer.tokens), (row, answer))[0] is not row:
                 self.left_out[REPEATED] += 1
-            elif tokens[-1] not in self.task.stops:
+            elif not self.task.has_stopped(answer):
                 self.left_out[CUT_OFF] += 1
-        return {tokens: row for tokens, row in distinct.items() if tokens[-1] in self.task.stops}
+        return [(row, answer) for row, answer in distinct.values() if self.task.has_stopped(answer)]
 
-    def _line(self, row: Row, question: Question, tokens: list[int], scored: ScoredRow) -> bytes | str:
+    def _line(self, row: Row, question: Question, answer: Answer, scored: ScoredRow) -> bytes | str:
         """Returns an answer's line, or why it has none."""
         scores = scored["scores"]
         if scores and sum(filter(None, scores.values())) < self.min_score:
             return LOW
         decode = self.task.tokenizer.decode
         # Decoded alone, an answer may lose the space that it opens with.
-        asked, whole = decode(question.prompt), decode(question.prompt + tokens[:-1])
+        asked, whole = decode(question.prompt), decode(question.prompt + answer.tokens[:-1])
         text = whole[len(asked) :] if whole.startswith(asked) else ""
-        if not text.strip() or self._holds_special(tokens, _message(question, text)["content"]):
+        if self.task.tokenizer.head:
+            text = self.task.written(answer)
+        elif not text.strip() or self._holds_special(answer.tokens, _message(question, text)["content"]):
             return UNUSABLE
         metadata = (
             row.metadata

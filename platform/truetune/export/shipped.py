@@ -54,7 +54,9 @@ def validate_as_shipped(
     is_quantised = model.sizes.is_quantised
     if dtype == torch.float32 and not is_quantised:
         return as_trained(state, is_quantised)
-    if (is_quantised and trainer.objective.sampling) or not merge_and_round(model, dtype, fp32_weights(model, base)):
+    if trainer.objective.validates_with_start or (is_quantised and trainer.objective.sampling):
+        return {}
+    if not merge_and_round(model, dtype, fp32_weights(model, base)):
         return {}
     found = {}
     merges = [DENSE, DEQUANTISED] if is_quantised else [DENSE]

@@ -19,6 +19,7 @@ from truetune.distributed.shards import whole
 from truetune.export import writer
 from truetune.export.assets import CONFIG, ModelAssets, inherited
 from truetune.export.floats import NAMES, SHORT_NAMES
+from truetune.export.head_assets import as_adapters_file, head_changes
 from truetune.export.merge import adapters
 from truetune.export.stored import Stored, tensors_in
 from truetune.export.trained_assets import trained_assets
@@ -28,7 +29,7 @@ from truetune.model.weights.dequantised import dense
 from truetune.model.weights.loading import LoadedModel
 from truetune.model.weights.lora import stored_name, vision_modules, whole_weights
 from truetune.model.weights.shipping import rounded
-from truetune.storage.tensor_files import OutputTensor
+from truetune.storage.tensor_files import TOKEN_HEAD, OutputTensor
 from truetune.train import tensor_rows
 
 DTYPES = tensor_rows.DTYPES | {"I64": torch.int64, "I32": torch.int32, "U8": torch.uint8, "BOOL": torch.bool}
@@ -54,6 +55,9 @@ def _export_adapter(model: LoadedModel, base: ModelFiles, folder: Path | None) -
         config.revision = base.revision
         config.target_modules = sorted(config.target_modules)
         adapter.save_pretrained(str(folder), save_embedding_layers=False, state_dict=weights)
+        if changes := head_changes(model.module, base):
+            config.task_type = "SEQ_CLS"
+            as_adapters_file(changes).write(folder)
         if saved:
             _add_whole_modules(saved, vision_modules(model.module), copy.copy(config), folder)
         shutil.copymode(folder / adapters.CONFIG, folder / adapters.WEIGHTS)  # safetensors lets only the owner read it
@@ -78,7 +82,7 @@ def _add_whole_modules(saved: dict[str, Tensor], seeing: list[str], config: Any,
 def _export_model(model: LoadedModel, base: ModelFiles, folder: Path | None) -> None:
     """Writes the base's tensors, under their names and in their dtypes, with one layer gathered at a time."""
     layers = _by_layer(model)
-    stored = _stored(base)
+    stored = {name: each for name, each in _stored(base).items() if not (base.head and TOKEN_HEAD.fullmatch(name))}
     base = dense(base)
     outputs, sources = _plan(model, layers, stored, base.dtype and SHORT_NAMES[base.dtype])
 
@@ -141,7 +145,7 @@ def _configs(module: Any, base: ModelFiles, folder: Path) -> ModelAssets:
     """Returns the base's configs with what has changed. A new shape, or code from elsewhere, is saved anew instead."""
     changes: dict[str, Any] = {"dtype": NAMES[SHORT_NAMES[base.dtype]]} if base.dtype else {}
     changes |= {"vocab_size": module.config.get_text_config().vocab_size} if base.new_tokens else {}
-    assets = inherited(base, changes)
+    assets = inherited(base, changes | head_changes(module, base))
     if base.has_weights and "--" not in str(assets.read(CONFIG).get("auto_map")):
         return assets
     kind = next(each for each in type(module).__mro__ if not each.__name__.startswith("FSDP"))

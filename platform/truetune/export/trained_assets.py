@@ -17,6 +17,7 @@ from truetune.export.assets import (
     inherited,
     with_pad_token,
 )
+from truetune.export.head_assets import with_own_pad_token
 from truetune.job.model_files import ModelFiles
 
 BACKEND = "tokenizer.json"
@@ -45,7 +46,8 @@ def trained_assets(base: ModelFiles) -> ModelAssets:
     if more := [stop for stop in stop_ids(tokenizer) if stop not in stops]:
         generation["eos_token_id"] = [*stops, *more]
     assets |= ModelAssets.of(base.folder, [GENERATION])
-    return with_pad_token(assets.with_json(GENERATION, generation), base.folder, base)
+    assets = with_pad_token(assets.with_json(GENERATION, generation), base.folder, base)
+    return with_own_pad_token(assets, tokenizer) if base.head else assets
 
 
 def _with_template(assets: ModelAssets, base: ModelFiles, template: Any) -> ModelAssets:

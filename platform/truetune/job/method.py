@@ -7,6 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from truetune.job.model_head import ModelHead
+
 Better = Literal["higher", "lower"]
 Directions = Mapping[str, Better | None]  # which way each metric is better; None if neither way is
 
@@ -47,9 +49,12 @@ class Method:
     title: str = ""  # what the model card calls the loss, such as DPO
 
     # What it needs.
-    rows: Literal["targets", "pairs", "prompts"] = "targets"  # answers to imitate, chosen and rejected ones, or none
+    # Answers to imitate; chosen and rejected ones; ones that are each good or bad; or none.
+    rows: Literal["targets", "pairs", "feedback", "prompts"] = "targets"
+    head: ModelHead | None = None  # in place of the one that gives the next token
     teacher: Any = None  # the `Source` of a model that runs beside the one in training
     needs_start_logprobs: bool = False  # each answer's log-probability under the model before step 1
+    needs_start_model: bool = False  # that model itself, for answers that aren't known beforehand
     rollouts: Rollouts | None = None
     functions: Mapping[str, str] = field(default_factory=dict)  # the user's file.py:function, by its key in the job
     rates: Rates = Rates(lora=2e-4, every_weight=2e-5)
@@ -58,6 +63,7 @@ class Method:
     # What it reports.
     metrics: Directions = field(default_factory=dict)  # what a validation has besides loss, perplexity and accuracy
     headline: Literal["loss", "reward"] = "loss"  # under "reward", the loop's validation loss is minus the reward
+    accuracy_name: str = "token_accuracy"  # what people see the share of `LossOutput.correct` called
     unshown: Collection[str] = ()  # figures that a report leaves out, since they would repeat another or mislead
     highlights: Mapping[str, str] = field(default_factory=dict)  # shares to show early, each with a sentence for {}
     alarm: Alarm | None = None
@@ -74,7 +80,7 @@ class Method:
             if self.headline == "reward" and name.startswith("val_loss"):
                 renamed[name.replace("val_loss", "val_reward", 1)] = 0 - value  # `-value` could give minus zero
             elif name in ("accuracy", "val_accuracy"):
-                renamed[name.replace("accuracy", "token_accuracy")] = value
+                renamed[name.replace("accuracy", self.accuracy_name)] = value
             else:
                 renamed[name] = value
         return renamed

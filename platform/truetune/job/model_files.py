@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from truetune.job.model_head import ModelHead
+
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 WEIGHT_FILES = ["model*.safetensors"]
 LICENCE_FILES = ["LICENSE*", "NOTICE*", "USE_POLICY*"]  # they can't affect training, so no pin or hash needs them
@@ -27,6 +29,7 @@ class ModelFiles:
     quantize: str | None = None  # the format that its frozen linear layers are held in
     quantize_experts: bool = True
     processor_kwargs: dict[str, Any] = field(default_factory=dict, hash=False)  # of its image processor
+    head: ModelHead | None = None  # one for labels or for a score, if the job or the model's own config has one
     train_vision: str = "none"  # which of the parts that see are trained: none, projector or all
     # What messages call the job's keys, or the command's arguments, that gave the name and the revision.
     name_setting: str = field(default="model.name", compare=False)

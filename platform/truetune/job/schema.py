@@ -20,6 +20,7 @@ from pydantic import (
 
 from truetune.errors import InputError
 from truetune.job.method import FINE_TUNING, Alarm, Better, Directions, Method, Rates, Rollouts
+from truetune.job.model_head import ModelHead
 from truetune.job.section import (
     Count,
     LocationName,
@@ -37,6 +38,8 @@ from truetune.storage.location import locate
 Split = Literal["train", "val"]
 TEACHER = "distill.teacher"
 JUDGE = "judge"  # the metric's name
+REWARD_MODEL = "reward_model"  # the name of the metric that is a reward model's score
+MOST_LABELS = 10_000
 NEW_TOKENS = 256  # the default length of an answer that has no reference to go by
 FROM_SCRATCH_RATE = 6e-4
 SIMPO_BETA = 2.0
@@ -59,12 +62,17 @@ SELF_CONFIDENCE = ("perplexity", "accuracy", "ce_loss", "logprob_gap")
 
 
 def _function_names(scorers: list[str]) -> list[str]:
-    return [scorer.rpartition(":")[2] for scorer in scorers]
+    return [REWARD_MODEL if names_a_reward_model(each) else each.rpartition(":")[2] for each in scorers]
+
+
+def names_a_reward_model(scorer: str) -> bool:
+    """Returns whether a scorer is named by a path, a URI or a hub id, and so is neither built in nor a function."""
+    return "/" in scorer and ":" not in scorer.rpartition("/")[2]
 
 
 def own_metrics(scorers: list[str]) -> list[str]:
     """Returns the names of the scorers that are the user's own functions."""
-    return _function_names([scorer for scorer in scorers if ":" in scorer])
+    return _function_names([scorer for scorer in scorers if ":" in scorer and not names_a_reward_model(scorer)])
 
 
 class Source(Section):
@@ -489,9 +497,70 @@ class Preference(ObjectiveSection):
         return definition
 
 
+class Classify(ObjectiveSection):
+    labels: list[Text] | None = Field(default=None, min_length=2, max_length=MOST_LABELS)
+    """In the order of the head's outputs. Left out: the training rows' distinct targets, stripped and sorted."""
+
+    @field_validator("labels")
+    @classmethod
+    def _distinct(cls, value: list[str] | None) -> list[str] | None:
+        if value and len({label.strip() for label in value}) < len(value):
+            raise ValueError("it must name each label once")
+        return value and [label.strip() for label in value]
+
+    @property
+    def method(self) -> Method:
+        return Method(
+            "truetune.losses.classification:Classification",
+            title="classification",
+            head=ModelHead(tuple(self.labels or ("", ""))),
+            rates=Rates(lora=5e-4, every_weight=2e-5),
+            accuracy_name="accuracy",
+            unshown=("perplexity",),
+        )
+
+
+class RewardModel(ObjectiveSection):
+    @property
+    def method(self) -> Method:
+        return Method(
+            "truetune.losses.reward_model:RewardLoss",
+            title="reward model",
+            rows="pairs",
+            head=ModelHead(),
+            rates=Rates(lora=2e-4, every_weight=1e-5),
+            metrics={"reward_accuracy": "higher", "reward_margin": "higher"},
+            highlights={"reward_accuracy": "It scores the chosen answer higher in {} of the pairs."},
+            accuracy_name="accuracy",
+            unshown=("perplexity", "accuracy"),
+        )
+
+
+class Kto(ObjectiveSection):
+    beta: float = Field(default=0.1, ge=0.001, le=100)
+    """Scales the log-ratios. Higher keeps the model nearer its start."""
+    good_weight: float = Field(default=1.0, ge=0, le=10_000)
+    """Of a good answer's loss. With both weights left out, the rarer kind is weighted up to count as much."""
+    bad_weight: float = Field(default=1.0, ge=0, le=10_000)
+    """Of a bad answer's loss."""
+
+    @property
+    def method(self) -> Method:
+        return Method(
+            "truetune.losses.kto:KtoLoss",
+            title="KTO",
+            rows="feedback",
+            needs_start_model=True,
+            rates=Rates(lora=5e-5, every_weight=1e-6),
+            metrics={"kl": None, "reward_margin": "higher"},
+            accuracy_name="accuracy",
+            unshown=("perplexity",),
+        )
+
+
 class Eval(Section):
     metrics: ScorerNames
-    """Built-in metrics such as `exact_match`, `number` and `judge`, or your own `file.py:function`."""
+    """Built-in metrics such as `exact_match`, `number` and `judge`; your own `file.py:function`; or a reward model."""
     answer: Pattern | None = None
     """A regular expression. Its last match, or that match's group 1, stands for an answer and for a reference."""
     rows: Count = 200
@@ -723,6 +792,12 @@ class Job(Section):
     """With it, the model learns from a teacher."""
     preference: Preference | None = None
     """With it, the model learns to prefer each row's chosen answer to its rejected one."""
+    kto: Kto | None = None
+    """With it, the model learns from answers that are each marked good or bad."""
+    classify: Classify | None = None
+    """With it, the model gets a head that chooses among labels."""
+    reward_model: RewardModel | None = None
+    """With it, the model gets a head that scores each row's chosen answer above its rejected one."""
     grpo: Grpo | None = None
     """With it, the model samples answers to each prompt, and learns from those that score above the others."""
     loss: Loss | None = None
@@ -769,6 +844,8 @@ class Job(Section):
             object.__setattr__(self, "lora", self.lora.with_defaults(dropout=0.0))
         if self.preference and self.preference.loss == "simpo":
             object.__setattr__(self, "preference", self.preference.with_defaults(beta=SIMPO_BETA))
+        if self.classify and not self.eval:
+            object.__setattr__(self, "eval", Eval(metrics=["exact_match"], rows=MOST_LABELS))
         keep = "best" if self.train.patience else "last"
         object.__setattr__(self, "train", self.train.with_defaults(learning_rate=self._usual_rate, keep=keep))
         if self.distill and self.distill.top_k and not self.distill.cache:

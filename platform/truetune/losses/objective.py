@@ -6,8 +6,9 @@ A new one is a subclass in a file of its own, and a section in `job/schema.py` w
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +22,8 @@ from truetune.losses.sampling import Sampling
 from truetune.losses.teacher import Teacher
 from truetune.model.forward.contract import Forward, ForwardOutput
 from truetune.model.weights.loading import LoadedModel
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,16 @@ class StopRule(ABC):
         """Returns the warning for a run that the rule has ended, or that was idle in all of its `steps`."""
 
 
+class Passes(Protocol):
+    """Runs the model for an objective's `rollout`, outside the step's own pass. Every worker makes the same calls."""
+
+    def apply(self, step: Step, function: Callable[[Sequence[Example]], T]) -> list[tuple[Sequence[Example], T]]:
+        """Calls `function` on each of this worker's micro-batches of a step, and returns each with its result."""
+
+    def at_start(self) -> AbstractContextManager[None]:
+        """During the block, the model has its weights from before step 1. The `Method` must ask for those."""
+
+
 @dataclass
 class Objective(ABC):
     """What a model is trained to minimise. A subclass has to define only `loss_and_backward`.
@@ -94,11 +107,14 @@ class Objective(ABC):
     # The user's functions that the objective's `Method` names.
     functions: Mapping[str, UserFunction] = field(default_factory=dict)
 
+    passes: Passes | None = None  # the trainer sets it
+
     # A subclass may change these.
     metrics = tuple[str, ...]()  # the names in `LossOutput.metrics`; if `ce_loss` is one, perplexity is taken from it
     validation_metric = "loss"  # the metric that is reported as `val_loss`
     # A dummy micro-batch, which a sharded worker runs while the others still have real ones.
     filler = (Example("", np.array([0, 0]), np.array([False, True])),)
+    validates_with_start = False  # whether a validation needs the model at its start, which merging destroys
     stop_rule: ClassVar[StopRule | None] = None
 
     # These three go into the memory estimate.

@@ -82,7 +82,7 @@ class OnPolicy(Objective):
         try:
             for prompt, answers in zip(prompts, groups, strict=True):
                 _refuse_nan(prompt, answers)
-            scored = task.scored_examples(prompts, [[answer.tokens for answer in answers] for answers in groups])
+            scored = task.scored_examples(prompts, groups)
             for index, prompt, answers, rows in zip(pack_indices, prompts, groups, scored, strict=True):
                 rollouts.setdefault(index, []).append(self._measured(prompt, answers, learn(prompt, answers, rows)))
         except TruetuneError as error:  # not raised yet, or the other workers would wait for this one

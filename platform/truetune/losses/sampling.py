@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from truetune.data.examples import Example
-from truetune.model.sampling.contract import Sampler
+from truetune.model.sampling.contract import Answer, Sampler
 
 
 class RolloutTask(Protocol):
@@ -23,7 +23,7 @@ class RolloutTask(Protocol):
         """Returns the most tokens that an answer to this prompt may have."""
 
     def scored_examples(
-        self, prompts: Sequence[Example], answers: Sequence[Sequence[list[int]]]
+        self, prompts: Sequence[Example], answers: Sequence[Sequence[Answer]]
     ) -> list[list[dict[str, Any]]]:
         """Scores each prompt's answers, and returns a list of rows for each prompt, with a row for each answer.
 

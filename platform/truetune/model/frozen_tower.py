@@ -1,7 +1,6 @@
 """A frozen vision tower, which runs once for each image. Its results are kept in an `ImageCache`."""
 
 import functools
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 import torch
 from safetensors.torch import load, save
 from torch import nn
-from transformers.utils import logging
 
 from truetune.data.images.cache import ImageCache
 from truetune.data.images.processor import Processor
@@ -75,9 +73,7 @@ class FrozenTower:
         def without_text_layers(model: Any) -> None:
             text_body(model).layers = nn.ModuleList()
 
-        with torch.random.fork_rng([]), ExitStack() as quiet:  # a step may be under way, whose dropout mustn't change
-            quiet.callback(logging.set_verbosity, logging.get_verbosity())
-            logging.set_verbosity_error()  # or it would list each weight of the text layers as unexpected
+        with torch.random.fork_rng([]):  # a step may be under way, whose dropout mustn't change
             base = dense(replace(self.base, trained_tokens=(), quantize=None))
             model = load_weights(base, self.device.dtype, without_text_layers).requires_grad_(False).eval()
         nn.Module.to(model, self.device.torch_device)

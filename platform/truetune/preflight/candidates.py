@@ -126,7 +126,7 @@ def check_rows(
     The lengths are those of the longest example and of the longest answer allowed. `rows` are as `rows_of` yields
     them. `answers` says whether the model will write answers, or only have its loss measured.
     """
-    task = candidate.task
+    task, answers = candidate.task, answers or bool(candidate.task.tokenizer.head)
     longest = longest_target = 0
     has_images = False
     place_of_id: dict[str, str] = {}
@@ -143,7 +143,9 @@ def check_rows(
                 raise ManifestError(f"for {candidate.name}, {error.problem}", fix, place) from None
             if not (examples or answers):
                 raise InputError("the row is a prompt alone, which has no loss", "Add a --metric, or --output.", place)
-            longest = max(longest, len(question.prompt) + 1, *(len(example.tokens) for example in examples))
+            longest = max(
+                longest, len(question.prompt) + 1, *(len(x.tokens) for each in examples for x in each.sequences)
+            )
             longest_target = max(longest_target, len(question.target))
             has_images |= bool(row.image_paths)
             yield question

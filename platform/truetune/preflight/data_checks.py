@@ -7,7 +7,7 @@ import pyarrow as pa
 from truetune.data.index import SplitIndex, build_index, refuse_leaks
 from truetune.data.mixture import stages_of
 from truetune.data.plan import Plan, training_plan, validation_plan
-from truetune.data.rows import PREFERENCE
+from truetune.data.rows import FEEDBACK, PREFERENCE
 from truetune.data.teacher_cache import BF16_ON_CPU, TeacherCache, teacher_cache
 from truetune.errors import InputError, ManifestError, counted, quote
 from truetune.job.schema import TEACHER, Job, Split
@@ -56,6 +56,9 @@ def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[
     job = for_data_size(job, sum(part.quota for part in stages_of(train, job.data)[0]))
     for index in indexes.values():
         warnings += _check_lengths(job, index, info)
+    if job.method.rows == "feedback" and not all(train.balance):
+        kind = "good" if train.balance[0] else "bad"
+        warnings.append(f"{train.manifests}: every answer is marked {kind}. KTO learns far more from both kinds.")
     warnings += rate_warnings(job.train.learning_rate)
     warnings += job.objective_settings.warnings() if job.objective_settings else []
     on_policy = OnPolicyJob.of(job, info, inputs.rewards)
@@ -119,7 +122,13 @@ def _teacher_cache(inputs: Inputs, info: ModelInfo, index: SplitIndex, ends: tup
 
 
 def _check_kind_of_rows(job: Job, index: SplitIndex) -> None:
-    """Raises if the method needs preference pairs and some row isn't one, or the other way round."""
+    """Raises if the method needs preference pairs or feedback and some row isn't that, or the other way round."""
+    wants_thumbs = job.method.rows == "feedback"
+    if len(misfits := index.examples.rows[(index.thumbs[index.examples.rows] != 0) != wants_thumbs]):
+        cause = "is feedback, which may hold a bad answer. Add `kto: {}` to the job, and name only such manifests."
+        if wants_thumbs:
+            cause = f"says neither good nor bad, which kto needs. Make {FEEDBACK} rows with `data import --feedback`."
+        raise ManifestError(f"{index.where(misfits[0])}: the row {cause}")
     wants_pairs = job.method.rows == "pairs"
     misfits = index.examples.rows[(index.examples.rejected > 0) != wants_pairs]
     if not len(misfits):
@@ -209,7 +218,7 @@ def _stop_tokens_to_train(inputs: Inputs, info: ModelInfo, train: SplitIndex, no
     For a new run it raises if LoRA adapts the embedding, since PEFT can't also train its rows.
     """
     unseen = unseen_stops(inputs.job, inputs.base, info, train.kinds)
-    if not unseen:
+    if inputs.base.head or not unseen:
         return ()
     fact = (
         f"The chat template ends a turn with {' or '.join(map(quote, unseen))}, which the base model doesn't stop on."

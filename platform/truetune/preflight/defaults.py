@@ -11,6 +11,8 @@ GPU_WEIGHTS = 10**9  # a model of this size is taken to be for GPUs, unless its 
 ENOUGH_STEPS = 100  # with fewer steps in an epoch, the data counts as small
 MOST_EPOCHS = 3  # by default, for small data
 SMALL_DATA_RATE = 1e-3  # LoRA's default learning rate for small data
+FROM_DATA = {"classify": ("labels",), "kto": ("good_weight", "bad_weight")}  # keys that the rows decide together
+MOST_GOOD = 4 / 3  # for each bad answer: up to here, KTO's authors leave both weights at 1
 
 
 def for_data_size(job: Job, examples: int) -> Job:
@@ -56,14 +58,29 @@ def small_pack_warnings(job: Job, info: ModelInfo, plan: Plan) -> list[str]:
 def left_open(job: Job) -> list[str]:
     """Returns the keys that a job leaves out, and whose values then follow from its data or its cluster."""
     unset = [f"train.{name}" for name in ("epochs", "learning_rate") if name not in job.train.model_fields_set]
+    for section in filter(lambda name: getattr(job, name), FROM_DATA):
+        if not getattr(job, section).model_fields_set & set(FROM_DATA[section]):
+            unset += [f"{section}.{name}" for name in FROM_DATA[section]]
     values = flatten(job.model_dump(include={"train", "cluster"}))
     return unset + [
         key for key in ("train.packs_per_step", "cluster.workers", "cluster.gpus_per_worker") if values[key] is None
     ]
 
 
+def balancing_weights(good: int, bad: int) -> dict[str, float]:
+    """Returns KTO's weights for so many good and bad answers: the rarer kind counts as much as the other in all."""
+    if not (good and bad) or 1 <= good / bad <= MOST_GOOD:
+        return {"good_weight": 1.0, "bad_weight": 1.0}
+    return {
+        "good_weight": min(1e4, round(max(1.0, bad / good), 2)),
+        "bad_weight": min(1e4, round(max(1.0, good / bad), 2)),
+    }
+
+
 def settle_defaults(job: Job, data: CheckedData) -> Job:
-    """Returns the job with its epochs, rate and packs filled in."""
+    """Returns the job with its epochs, rate and packs filled in, and any weights of KTO."""
+    if job.kto and not job.kto.model_fields_set & set(FROM_DATA["kto"]):
+        job = job.with_values("kto", **balancing_weights(*data.indexes["train"].balance))
     packs = data.training.packs_per_step
     chosen = {"epochs": data.train.epochs, "learning_rate": data.train.learning_rate, "packs_per_step": packs}
     return job.with_values("train", **chosen)

@@ -14,6 +14,7 @@ from truetune.job.model_files import ModelFiles
 from truetune.job.named_template import BUILT_IN
 from truetune.job.schema import TEACHER, Job, Split
 from truetune.job.user_code import UserFunction
+from truetune.preflight.heads import check_head, train_labels
 from truetune.preflight.judges import find_judge
 from truetune.preflight.memo import Memo
 from truetune.preflight.model_info import ModelInfo, read_model_info
@@ -129,6 +130,13 @@ def _find_inputs(given: Job, job_path: AnyPath, memo: Memo, judge: Scorer | None
     job, models = _find_models(job, record, memo)
     hashes = {section: memo.get("hashes", hash_model, base) for section, base in models.items() if not base.revision}
     adapter = StartAdapter.of(job.model.adapter, models["model"]) if job.model.adapter else None
+    of_adapter = adapter.job if adapter else None
+    if job.classify and not job.classify.labels:
+        inherited = of_adapter and of_adapter.classify and of_adapter.classify.labels
+        labels = inherited or memo.get("labels", train_labels, manifests["train"], key=manifests["train"].sha256)
+        job = job.model_copy(update={"classify": job.classify.with_defaults(labels=labels)})
+    check_head(job, models["model"], of_adapter)
+    models["model"] = replace(models["model"], head=job.method.head)
     if adapter:
         job = adapter.applied_to(job)
         if began:
@@ -177,6 +185,8 @@ def _check_settings(job: Job, resumes: bool) -> None:
         )
     if job.model.quantize and not job.lora:
         raise InputError("model.quantize: weights in 4 bits can't be trained. Add `lora: {}`, or leave it out.")
+    if job.kto and job.train.batch_size < 2:
+        raise InputError("train.batch_size: KTO gives each prompt another row's answer too, so it must be 2 or more.")
     if job.model.train_vision != "none" and job.cluster.shard:
         raise InputError(
             "model.train_vision: sharded workers must all run a layer equally often, and their packs have different "

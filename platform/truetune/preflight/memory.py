@@ -136,6 +136,7 @@ class MemoryEstimate:
     batch_size: int | None = None
     whole_logits: float = 0  # bytes, for a loss that needs all of an example's logits at once
     packed: PackedBytes = PackedBytes()
+    keeps_start: bool = False  # whether it holds a copy of the trained weights from before step 1
     tower: float = 0  # the bytes of a trained vision tower's activations
 
     @staticmethod
@@ -201,6 +202,7 @@ class MemoryEstimate:
             batch_size=plan.batch_size,
             whole_logits=4 * data.whole_logit_copies * int(plan.examples.supervised.max()) * info.sizes.vocabulary,
             packed=PackedBytes() if on_gpu else PackedBytes.of(job, info, data.longest),
+            keeps_start=job.method.needs_start_model,
             tower=_tower_numbers(info, data) * (2 if is_half else 4) if job.model.train_vision == "all" else 0,
         )
 
@@ -239,6 +241,8 @@ class MemoryEstimate:
         }
         if packed := self._packed(parts["activations"]):
             parts["packed weights"] = packed
+        if self.keeps_start:
+            parts["weights at the start"] = student.trainable * 4 / shares
         if self.tower:
             parts["the vision tower"] = self.tower
         if self.whole_logits:

@@ -68,6 +68,7 @@ def read_model_info(
     from truetune.export.random_start import reshape
     from truetune.model.weights.dequantised import method_of
     from truetune.model.weights.loading import load_meta_model
+    from truetune.model.weights.score_head import with_head
 
     key = base.name_setting
     is_from_job = base.section in ("model", TEACHER)  # any other model is a command's argument
@@ -80,7 +81,7 @@ def read_model_info(
     # With no tokenizer files, transformers builds a tokenizer that holds only special tokens.
     if backend is None or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{key}: {base.name} has no tokenizer.json. Save the model's tokenizer beside it.")
-    config = reshape(config, base, changes)
+    config = with_head(reshape(config, base, changes), base)
     text = config.get_text_config()
     if base.section == "model" and (tokenizer.eos_token_id is None or tokenizer.eos_token_id >= text.vocab_size):
         raise InputError(

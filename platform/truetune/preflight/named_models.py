@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -13,6 +14,7 @@ from truetune.export.merge.adapters import CONFIG, Adapter, read_adapter
 from truetune.job.base_model import fetch_adapter, fetch_weights, find_model, hash_model, is_hub_adapter
 from truetune.job.hashes import mismatches
 from truetune.job.model_files import ModelFiles
+from truetune.job.model_head import saved_head
 from truetune.job.schema import Source
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import RunRecord, finished_record, read_record
@@ -61,7 +63,8 @@ def find_named(name: str, trust_remote_code: bool, copies: ExitStack, revision: 
         refuse_another_base(base, [name])
         name = copies.enter_context(TemporaryDirectory(prefix=".truetune-"))
         write_merge(check_merge(base, [adapter], dtype), Path(name))
-    return find_base(name, revision, trust_remote_code, "MODEL")
+    files = find_base(name, revision, trust_remote_code, "MODEL")
+    return replace(files, head=saved_head(files.folder))
 
 
 def refuse_another_base(base: ModelFiles, adapters: Sequence[str]) -> None:

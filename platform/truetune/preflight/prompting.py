@@ -12,20 +12,22 @@ from truetune.data.plan import evenly_spaced
 from truetune.data.prompt_form import FIELD
 from truetune.data.prompting import Prompting
 from truetune.data.rows import CHAT, PAIR, TEXT, Row, parse_row
-from truetune.data.tokenize.chat_template import TODAY, ChatTemplate
+from truetune.data.tokenize.chat_template import TODAY
+from truetune.data.tokenize.row_tokenizer import RowTokenizer
 from truetune.job.schema import Job
 from truetune.storage.location import Location
 
 READ_ROWS = 200  # how many rows of a manifest are looked at
 
 
-def prompting_of(job: Job, train: SplitIndex, template: ChatTemplate | None = None) -> Prompting:
-    """Returns how the job's model is to be asked. `template` is the chat template that it trains under.
+def prompting_of(job: Job, train: SplitIndex, tokenizer: RowTokenizer) -> Prompting:
+    """Returns how the job's model is to be asked. `tokenizer` has the chat template that it trains under.
 
     A system prompt or a list of tools that most of the sampled conversations share becomes the model's default. If
     most have one but they share none, it is listed as `varying`.
     """
-    is_chat = CHAT in train.kinds
+    is_chat, template = CHAT in train.kinds, tokenizer.template
+    stop = template.answer_stop.token if is_chat and template else tokenizer.backend.id_to_token(tokenizer.eos_id)
     positions = evenly_spaced(train.examples, READ_ROWS).rows.tolist() if is_chat or job.data.prompt_template else []
     rows = list(train.rows_at(sorted({train.row_of(position) for position in positions})))
     settings = [settings_of(row.conversation) for row in rows if row.conversation]
@@ -47,6 +49,7 @@ def prompting_of(job: Job, train: SplitIndex, template: ChatTemplate | None = No
             "content_as_parts": bool(is_chat and template and template.dialect.has_parts),
             "date": TODAY.date().isoformat() if is_chat and writes_date else None,
             "new_tokens": job.model.new_tokens,
+            "stop_token": stop if job.reward_model else None,
             "images": bool(train.images),
         }
     )

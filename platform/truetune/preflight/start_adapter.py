@@ -37,7 +37,7 @@ class StartAdapter:
     chat_template: str | None
     pin: PinnedAdapter
     is_qlora: bool  # whether it was trained on a 4-bit base
-    processor_kwargs: dict[str, Any] | None = None  # of the run that made it
+    job: Job | None = None  # of the run that made it
 
     @staticmethod
     def of(name: str, base: ModelFiles) -> "StartAdapter":
@@ -80,7 +80,7 @@ class StartAdapter:
             template,
             PinnedAdapter(**pin),
             is_qlora,
-            parent.job.model.processor_kwargs if parent else None,
+            parent.job if parent else None,
         )
 
     def applied_to(self, job: Job) -> Job:
@@ -136,9 +136,9 @@ class StartAdapter:
                     f"{KEY}: {name} trained the rows of the tokens {ids}, and this job would train those of "
                     f"{list(trained_tokens)}. Give it the same model.new_tokens and chat template; or: {MERGE_IT}"
                 )
-        if self.processor_kwargs and job.model.processor_kwargs is None:
+        if (arguments := self.job and self.job.model.processor_kwargs) and job.model.processor_kwargs is None:
             raise InputError(
-                f"{KEY}: {name} saw its images through model.processor_kwargs {quote(self.processor_kwargs, 300)}. "
+                f"{KEY}: {name} saw its images through model.processor_kwargs {quote(arguments, 300)}. "
                 "Give this job the same, or others if the change is meant."
             )
         if self.is_qlora and not job.model.quantize:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from truetune.data.images.processor import Processor
 from truetune.data.manifest import open_manifest
@@ -17,6 +18,11 @@ from truetune.storage.location import locate
 
 TEXT_MODEL, IMAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
 
+OBJECTIVES = {
+    "preferences": "preference: {loss: dpo}  # start from a model that is already fine-tuned",
+    "feedback": "kto: {}  # start from a model that is already fine-tuned",
+}
+
 
 @dataclass(frozen=True)
 class StarterData:
@@ -25,7 +31,7 @@ class StarterData:
     pins: Mapping[Split, ManifestPin]  # with the manifests' final paths
     drafts: Mapping[Split, Path]  # the temporary files that hold them until the import ends
     prompt_template: str | None
-    has_preferences: bool = False
+    suits: Literal["targets", "labels", "preferences", "feedback"] = "targets"  # what the rows are
     longest_side: int = 0  # of any image, in pixels
 
 
@@ -79,8 +85,10 @@ def starter_job(name: str, model: str, base: ModelFiles, data: StarterData) -> t
     if data.prompt_template:
         lines.append(f"  prompt_template: {_quoted(data.prompt_template)}")
     lines += [f"  max_seq_len: {length}", "lora: {r: 16, alpha: 32}  # leave out to train every weight"]
-    if data.has_preferences:
-        lines.append("preference: {loss: dpo}  # start from a model that is already fine-tuned")
+    if data.suits in OBJECTIVES:
+        lines.append(OBJECTIVES[data.suits])
+    if data.suits == "labels" and not data.longest_side:
+        lines.append("# classify: {}  # a head that always gives one of the labels, with its probability")
     lines += ["train:  # left out, epochs and learning_rate follow from the method and the data", "  batch_size: 8"]
     lines += ["  lr_scheduler: wsd  # so that `train --from` can add epochs or data", ""]
     return "\n".join(lines), notes

@@ -7,6 +7,7 @@ from truetune.data.index import ExampleIndex, SplitIndex
 from truetune.data.mixture import short_names
 from truetune.data.tokenize.question import Question
 from truetune.errors import InputError, nearest, quote
+from truetune.evaluation import label_figures
 from truetune.evaluation.questions import choose_questions, usual_room
 from truetune.evaluation.scoring.metrics import with_companions
 from truetune.evaluation.scoring.scorers import Scorer, Scorers
@@ -53,7 +54,7 @@ def find_scorers(job: Job, resumes: bool = False, judge: Scorer | None = None) -
         raise InputError(f"eval.metrics: this job's loss has a metric {taken[0]} too. Rename the function.")
     names = ["loss", "perplexity", "accuracy", *of_objective]
     if scorers:
-        names += [*scorers.names, UNSTOPPED]
+        names += [*scorers.names, *(label_figures.NAMES if job.method.head else [UNSTOPPED])]
     if len(sources := short_names(job.data, "val")) > 1:
         names += [f"loss_{name}" for name in sources]
     known = list(job.method.shown({f"val_{name}": 0 for name in names}))
@@ -77,11 +78,15 @@ def choose_tasks(
 ) -> RunTasks:
     """Chooses the sample prompts and the `eval` questions among the validation `examples`, and tests the scorers."""
     task = Task(info.tokenizer, info.all_stops, info.context, SAMPLE_TOKENS)
-    samples = choose_questions(index, examples, info.tokenizer, job.train.samples)
-    room_to_stop = FREE_SAMPLE_TOKENS if job.method.rows == "pairs" else SAMPLE_TOKENS
+    examples = examples.take(index.thumbs[examples.rows] >= 0)  # a bad answer is no reference
+    is_scorer = job.method.head and not job.method.head.labels
+    samples = choose_questions(index, examples, info.tokenizer, 0 if is_scorer else job.train.samples)
+    room_to_stop = FREE_SAMPLE_TOKENS if job.method.rows in ("pairs", "feedback") else SAMPLE_TOKENS
     if not (job.eval and scorers):
         return RunTasks(task, samples, (), room_to_stop)
     questions = choose_questions(index, examples, info.tokenizer, job.eval.rows)
+    if not questions:
+        raise InputError("eval: no validation row has a good answer to compare with. Add some, or leave it out.")
     task = replace(task, scorers=scorers)
     task.check(questions)
     rollouts = job.method.rollouts

@@ -46,15 +46,19 @@ def log_samples(tasks: RunTasks, trainer: Trainer, log: EventLog, when: str) -> 
             raise
         log.warn(f"The model gave no sample answers ({first_line(error)}).", "model")
     unstopped = []
-    for index, tokens in sorted(group.gather(list(own.items()))):
+    for index, answer in sorted(group.gather(list(own.items())), key=lambda pair: pair[0]):
         each = tasks.samples[index]
         if each.reference is not None and 3 * len(each.target) <= 2 * task.room(each.prompt):
-            unstopped.append(tokens[-1] not in task.stops)
+            unstopped.append(not task.has_stopped(answer))
         if group.leads:
             target = task.tokenizer.decode(each.target[:SAMPLE_TOKENS] if each.reference is None else each.target)
             prompt = f"…{each.asked[-SHOWN:]}" if len(each.asked) > SHOWN else each.asked
-            output = task.tokenizer.decode(tokens[:SAMPLE_TOKENS])
+            output = task.tokenizer.decode(answer.tokens[:SAMPLE_TOKENS])
+            if task.tokenizer.head:
+                target, output = each.reference or "", task.written(answer)
             log.write("model", "inference", when=when, id=each.id, prompt=prompt, target=target[:SHOWN], output=output)
-    if not unstopped or trainer.objective.sampling:  # on policy, a reference says nothing of an answer's length
+    if (
+        not unstopped or task.tokenizer.head or trainer.objective.sampling
+    ):  # on policy, a reference says nothing of an answer's length
         return {}
     return {"samples_unstopped": sum(unstopped) / len(unstopped)}

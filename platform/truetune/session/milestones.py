@@ -38,7 +38,7 @@ def record_start(inputs: Inputs, job: Job, info: ModelInfo, data: CheckedData) -
     found: dict[str, Any] = {
         "job": job,
         "pins": _pins(inputs, data, earlier),
-        "prompting": prompting_of(job, data.indexes["train"], info.tokenizer.template),
+        "prompting": prompting_of(job, data.indexes["train"], info.tokenizer),
         "kinds": data.indexes["train"].kinds,
         "auto_class": auto_class(info.config).__name__,
         "appends_eos": info.tokenizer.appends_eos,

@@ -77,6 +77,8 @@ class WorkerSession:
             )
             if record.pins.adapter:
                 load_adapter(self.trainer, config.folder.start_adapter.read_bytes())
+            if self._method.needs_start_model:
+                self.trainer.keep_start()
             setup_key = self._setup_key()
             reuse = self._usable_reuse(setup_key, done)
             reached = reuse.steps if reuse else done

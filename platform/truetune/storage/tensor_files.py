@@ -6,6 +6,7 @@ write a few rows at a time, also in an object store.
 """
 
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ File = TypeVar("File", bound=AnyPath)
 Shape = tuple[int, ...]
 
 SINGLE = "model.safetensors"  # the weights of a model that has one file
+TOKEN_HEAD = re.compile(r"(.*\.)?(lm_head|embed_out)\.(weight|bias)")  # the tensors that give the next token
 INDEX = "model.safetensors.index.json"  # names each tensor's file, in a model that has several
 LENGTH_BYTES = 8
 

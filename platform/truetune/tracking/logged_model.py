@@ -10,6 +10,7 @@ from truetune.export.merge.adapters import CONFIG, WEIGHTS
 from truetune.export.merge.quantisation import QUANTISATION
 from truetune.job.base_model import folder_pin
 from truetune.job.model_files import public_name
+from truetune.job.model_head import saved_head
 from truetune.runs.folder import read_json
 from truetune.runs.outputs.files import GGUF_FILE, require_whole
 from truetune.runs.record import read_record, write_record
@@ -70,7 +71,7 @@ def log_run_model(run: MlflowRun, summary: dict[str, Any]) -> None:
     method = record.job.method
     first, last = method.headline_of(summary["initial_val"]), method.headline_of(summary["final_val"] | figures)
     about += f" {split} {method.headline} {first:.4f} → {last:.4f}."
-    shown = {method.headline: last, "perplexity": figures["perplexity"], "token_accuracy": figures["accuracy"]}
+    shown = {method.headline: last, "perplexity": figures["perplexity"], method.accuracy_name: figures["accuracy"]}
     shown |= {each.name: figures[each.name] for each in task_changes(summary) if each.name in figures}
     about += "".join(f" {each.name} {each.figures.replace('->', '→')}." for each in task_changes(summary))
     verdicts, prefix = dict.fromkeys(faults_of(summary), "true"), figure_prefix(summary)
@@ -146,7 +147,7 @@ def _send_files(upload: ModelUpload, model_id: str, location: str) -> None:
         mlflow.transformers.save_model(
             str(model),
             str(packaged),
-            task="text-generation",
+            task="text-classification" if saved_head(model) else "text-generation",
             # MLflow ignores, in silence, any param of a request that the signature doesn't list.
             signature=ModelSignature(None, None, ParamSchema(params)),
             mlflow_model=Model(artifact_path=location, run_id=upload.run_id, model_uuid=model_id, model_id=model_id),

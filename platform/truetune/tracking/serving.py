@@ -43,13 +43,15 @@ class ServedModel:
     def predict(self, data: Any, params: dict[str, Any] | None = None) -> Any:
         request, params = _plain(data), self._defaults | (params or {})
         if isinstance(request, dict) and "messages" in request:
+            if self._settings["head"]:
+                return self._judge_chat(request["messages"], request.get("tools"))
             return self._chat(params | {name: value for name, value in request.items() if value is not None})
         texts = [request] if isinstance(request, str) else request
         if not (isinstance(texts, list) and all(isinstance(text, str) and text for text in texts)):
             raise refusal('Send a text, a list of texts, or {"messages": [...]}, as JSON. A text can\'t be empty.')
         return [self._continue(text, params) for text in texts]
 
-    def _continue(self, text: str, params: dict[str, Any]) -> str:
+    def _continue(self, text: str, params: dict[str, Any]) -> Any:
         messages = [{"role": "user", "content": text}]
         if params.get("raw"):
             written = self._settings["bos"] + text
@@ -57,11 +59,35 @@ class ServedModel:
             written = self._render_chat(messages, None)
         else:
             written = self._render(self._settings["text_template"], messages)
+        if self._settings["head"]:  # a reward model takes a text for a prompt with its answer
+            stop = self._settings["stop_token"]
+            return self._judge(self._settings["bos"] + text + stop if stop else written)
         prompt = self._encode(written)
         answer, _ = self._generate(prompt, params, params["do_sample"])
         # Decoded alone, an answer may lose the space that it opens with.
         continuation = self._decode(prompt + answer)[len(self._decode(prompt)) :]
         return text + continuation if params["return_full_text"] else continuation
+
+    def _judge_chat(self, messages: Any, tools: Any) -> dict[str, Any]:
+        """Returns a classifier's label for a chat, or a reward model's score of its last message."""
+        if not (stop := self._settings["stop_token"]):
+            return self._judge(self._render_chat(messages, tools))
+        last = messages[-1] if messages and isinstance(messages, list) else None
+        if not (isinstance(last, dict) and last.get("role") == "assistant" and isinstance(last.get("content"), str)):
+            raise refusal("messages: end them with the assistant's answer that is to be scored.")
+        if not self._settings["chat"]:
+            return self._judge(self._render_chat(messages[:-1], tools) + last["content"] + stop)
+        return self._judge(self._render_chat(messages, tools, add_generation_prompt=False).rpartition(stop)[0] + stop)
+
+    @torch.no_grad()
+    def _judge(self, text: str) -> dict[str, Any]:
+        outputs = self._model(torch.tensor([self._encode(text)], device=self._model.device)).logits[0].float()
+        if len(outputs) == 1:
+            return {"score": outputs.item()}
+        return {
+            "label": self._model.config.id2label[outputs.argmax().item()],
+            "score": outputs.softmax(-1).max().item(),
+        }
 
     def _chat(self, request: dict[str, Any]) -> dict[str, Any]:
         prompt, seen = self._with_images(
@@ -103,7 +129,7 @@ class ServedModel:
         seen = inputs.to(self._model.device, self._model.dtype)
         return seen.pop("input_ids")[0].tolist(), {name: seen[name] for name in seen if name != "attention_mask"}
 
-    def _render_chat(self, messages: Any, tools: Any) -> str:
+    def _render_chat(self, messages: Any, tools: Any, **options: Any) -> str:
         """Returns a chat's prompt. With `tools` None it has the tools that training shared, and with [] it has none."""
         if not (templates := self._settings["chat_templates"]):
             raise refusal("This model has no chat template. Send it a text.")
@@ -111,12 +137,12 @@ class ServedModel:
             raise refusal("messages: make it a list of objects with a role and a content.")
         source = templates["tool_use" if tools and "tool_use" in templates else "default"]
         messages = [_in_dialect(message, self._settings["dialect"] or {}) for message in messages]
-        return self._render(source, messages, tools=tools or None, no_tools=tools == [])
+        return self._render(source, messages, tools=tools or None, no_tools=tools == [], **options)
 
     def _render(self, source: str, messages: list[dict[str, Any]], **variables: Any) -> str:
         options = {"chat_template": source, "tokenize": False, "add_generation_prompt": True}
         try:
-            return self._tokenizer.apply_chat_template(messages, **options, **variables)
+            return self._tokenizer.apply_chat_template(messages, **options | variables)
         except jinja2.TemplateError as error:
             raise refusal(f"messages: the chat template fails on them ({error}). Change them.") from None
 

@@ -15,6 +15,7 @@ from truetune.data.tokenize.row_tokenizer import added_bos
 from truetune.data.tokenize.served_template import served_templates, text_template
 from truetune.export.assets import GENERATION, ModelAssets, own_stops, with_prompting
 from truetune.job.model_files import ModelFiles
+from truetune.job.model_head import saved_head
 
 SETTINGS = "serving.json"  # serving.py has this name too
 # serving.py, and every module of ours that it imports. A server needn't have Truetune installed.
@@ -59,6 +60,8 @@ def _settings(folder: Path, prompting: Prompting | None) -> dict[str, Any]:
     bos = tokenizer.bos_token if has_bos else ""
     return {
         "chat": bool(prompting and prompting.chat),
+        "head": bool(saved_head(folder)),
+        "stop_token": prompting and prompting.stop_token,
         "images": bool(prompting and prompting.images),
         "bos": bos,
         "text_template": text_template(prompting, bos),

@@ -16,9 +16,9 @@ from truetune.model.device import Device
 from truetune.model.forward.contract import EagerForward, Forward
 from truetune.model.forward.obstacles import Obstacle
 from truetune.model.forward.parity import choose_forward
+from truetune.model.frozen_tower import FrozenTower
 from truetune.model.sampling.graphs import Graphs
 from truetune.model.sampling.sampler import ModelSampler
-from truetune.model.frozen_tower import FrozenTower
 from truetune.model.vision.sight import Sight
 from truetune.model.weights.loading import LoadedModel, load_model
 from truetune.train.config import TrainerConfig
@@ -144,6 +144,7 @@ def _forward(
             files.quantize,
             config.lora,
             config.shard,
+            *([files.head] if files.head else []),
             *([files.train_vision, files.processor_kwargs] if model.sight else []),
         )
         forward, reason = choose_forward(model, device, config.longest, warn, (pin, settings) if pin else None)

@@ -1,6 +1,7 @@
 """One optimizer step, from its packs to the update; and one pass over the validation examples."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, TypeVar
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from truetune.data.examples import Example, Pack, Step
 from truetune.data.randomness import key
 from truetune.distributed.reducer import StepGradient
+from truetune.distributed.shards import local
 from truetune.errors import BadNumbers, TruetuneError, quote
 from truetune.kernels.transfer import read_together
 from truetune.losses.objective import LossOutput, Objective
@@ -99,6 +101,30 @@ class Trainer:
         self.steps_at_scale = 0
         if self.settings.activation_checkpointing is True or self.recomputed:
             self.model.checkpoint_activations(self.recomputed)
+        self.objective.passes = self
+        self._start: list[Tensor] = []
+
+    def keep_start(self) -> None:
+        """Copies the trained weights as they are now, for `at_start`."""
+        self._start = [local(weight).detach().clone() for weight in self.model.trained.values()]
+
+    @contextmanager
+    def at_start(self) -> Iterator[None]:
+        """During the block, the model has the weights that `keep_start` has copied."""
+        self.before_update()
+        self._swap_with_start()
+        try:
+            yield
+        finally:
+            self._swap_with_start()
+
+    @torch.no_grad()
+    def _swap_with_start(self) -> None:
+        self.model.placement.release()
+        for weight, other in zip(map(local, self.model.trained.values()), self._start, strict=True):
+            held = weight.clone()
+            weight.copy_(other)
+            other.copy_(held)
 
     def forward_backward(
         self, step: Step, objective: Objective | None = None, earlier: Backward | None = None

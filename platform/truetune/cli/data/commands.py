@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from truetune.cli.options import JudgeModel, JudgeUrl, Rubric, Timeout, option, scoring_of
+from truetune.cli.options import JsonSchema, JudgeModel, JudgeUrl, Labels, Rubric, Timeout, option, scoring_of
 from truetune.cli.running import CARRY_ON, interruptible
 from truetune.data.importing.source_row import Documents, Format, Nulls, ReadOptions
 from truetune.errors import InputError, quote
@@ -30,6 +30,8 @@ def import_(
     text: Annotated[str | None, option("T", "The same, for rows of plain text.")] = None,
     chosen: Annotated[str | None, option("T", "The same, for the better answer of a preference pair.")] = None,
     rejected: Annotated[str | None, option("T", "And for the worse one.")] = None,
+    feedback: Annotated[str | None, option("COLUMN", "Says whether each answer is good or bad, for KTO.")] = None,
+    pairs: Annotated[bool, typer.Option("--pairs", help="Pair good and bad answers to one prompt, for DPO.")] = False,
     messages: Annotated[str | None, option("COLUMN", "A column of whole conversations.")] = None,
     image: Annotated[
         list[str] | None, option("COLUMN", "Holds each row's images: paths, URIs, data URLs or bytes. Implies --chat.")
@@ -125,7 +127,7 @@ def import_(
     columns, rows = (prompt, target, text, messages), (as_chat, id_prefix, drop_duplicates, limit)
     options = ImportOptions(reading, cells, *columns, *rows, chosen, rejected, tuple(keep or ()), separator=separator)
     images = ImageOptions(tuple(image or ()), image_root, fetch_images, locate(output).resolve().parent)
-    options = replace(options, images=images)
+    options = replace(options, images=images, feedback=feedback, pairs=pairs)
     if options.is_held_out and (job or add_to or val_output):
         raise InputError(
             f"--split: {quote(split)} is held out, so no job can use it. Leave out --job, --add-to and --val-output."
@@ -152,6 +154,8 @@ def generate(
         float | None, option("X", "The least sum of scores; by default, 1 for each metric and 0.5 for a local judge.")
     ] = None,
     max_new_tokens: Annotated[int, option("N", "An answer that doesn't end by then is left out.", min=1)] = 256,
+    labels: Labels = None,
+    json_schema: JsonSchema = None,
     temperature: Annotated[float, option("T", "0 takes the likeliest token.")] = 0,
     samples: Annotated[int, option("N", "Answers to each prompt. Each distinct one is a row.", min=1, max=1024)] = 1,
     seed: Annotated[int, option("N", "Of the random draws.")] = 0,
@@ -167,9 +171,10 @@ def generate(
 
     Run again, it goes on from where it stopped.
     """
+    from truetune.cli.constraining import AnswerForm
     from truetune.cli.data.generating import WritingOptions, generate_data
 
-    sampling = max_new_tokens, temperature, samples, seed, batch_size
+    sampling = max_new_tokens, AnswerForm.of(labels, json_schema), temperature, samples, seed, batch_size
     options = WritingOptions(
         teacher,
         data,

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from truetune.cli.constraining import AnswerForm
 from truetune.cli.progress import PIPE_LINES, RunDisplay
 from truetune.data.manifest import MAX_ROW_BYTES, Manifest
 from truetune.data.rows import Row
@@ -17,7 +18,7 @@ from truetune.evaluation.scoring.scorers import Scorers
 from truetune.evaluation.written_rows import CUT_OFF, RowWriter, asked_again
 from truetune.job.base_model import folder_pin, hash_model
 from truetune.job.hashes import hash_file
-from truetune.job.schema import JUDGE, Cluster, Scoring
+from truetune.job.schema import JUDGE, Cluster, Scoring, names_a_reward_model
 from truetune.launch.cluster.connect import ray_cluster
 from truetune.preflight.candidates import check_rows, find_candidates, open_unpinned, rows_of
 from truetune.runs.results.verdict import MANY_UNSTOPPED
@@ -36,6 +37,7 @@ class WritingOptions:
     scoring: Scoring
     min_score: float | None
     max_new_tokens: int
+    form: AnswerForm
     temperature: float
     samples: int
     seed: int
@@ -95,6 +97,8 @@ def _check_options(options: WritingOptions) -> None:
         raise InputError("--answer and --min-score go with a scorer. Add one, such as --metric number.")
     if not (options.temperature == 0 or 0.01 <= options.temperature <= 100):
         raise InputError("--temperature: it must be 0, for the likeliest answer, or from 0.01 to 100.")
+    if options.min_score is None and any(map(names_a_reward_model, options.metrics)):
+        raise InputError("--metric: a reward model's scores have no full marks. Say with --min-score which pass.")
     if options.samples > 1 and not options.temperature:
         raise InputError("--samples: at temperature 0 they would all be one answer. Add --temperature, such as 0.8.")
 
@@ -117,7 +121,9 @@ def _find_teacher(options: WritingOptions, manifest: Manifest, resumes: bool, co
     )
     [found] = find_candidates([options.teacher], scorers, options.chat_template, options.trust_remote_code, copies)
     task = replace(found.task, tokenizer=found.task.tokenizer.for_prompts, temperature=options.temperature)
-    task = replace(task, seed=options.seed if options.temperature else 0)
+    if found.files.head and not found.files.head.labels:
+        raise InputError(f"MODEL: {options.teacher} is a reward model, which writes nothing. Name it as a --metric.")
+    task = replace(options.form.held(task), seed=options.seed if options.temperature else 0)
     return check_rows(replace(found, task=task), rows_of(manifest.chunks), options.max_new_tokens, answers=True)
 
 

@@ -6,7 +6,7 @@ import sys
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
-from typing import get_args
+from typing import Any, get_args
 
 from truetune.cli.data.import_adding import GrowingJob
 from truetune.cli.data.import_summary import note_limit, print_summary, print_taken
@@ -16,7 +16,7 @@ from truetune.data.importing.named_splits import split_to_read
 from truetune.data.importing.readers.formats import PACKINGS
 from truetune.data.importing.shards import SPLIT_WORDS
 from truetune.data.importing.source_row import Notes, SourceFile
-from truetune.data.importing.writing import Division, write_manifests
+from truetune.data.importing.writing import Division, Written, write_manifests
 from truetune.data.origins import remember_origins
 from truetune.errors import InputError, first_line
 from truetune.job.base_model import find_model
@@ -78,7 +78,7 @@ def import_files(sources: Sources, options: ImportOptions, outputs: Outputs) -> 
                     "or leave out --job, and copy jobs/grpo.yaml or jobs/on-policy.yaml from `truetune init`."
                 )
             if "--job" in names:
-                drafts["--job"].write_bytes(_job(base, outputs, conversion, files, hashes, notes))
+                drafts["--job"].write_bytes(_job(base, outputs, conversion, written, files, hashes, notes))
                 _refuse_another_job(next(each for each in targets if each.flag == "--job"), drafts["--job"])
             if growing:
                 added = {to: files[of] for to, of in joining.items()}
@@ -93,6 +93,8 @@ def import_files(sources: Sources, options: ImportOptions, outputs: Outputs) -> 
     print_taken(written, division)
     for split, counts in written.counts.items():
         print(f"{names[SPLITS[split]]}: {counts.total()} rows, sha256 {hashes[split]}")
+    if "--job" in names and written.labels.are_labels and not conversion.images.count:
+        print("The targets are labels. To train a classifier, uncomment `classify: {}` in the job.")
     if job := names.get("--job") or names.get("--add-to"):
         print(f"Next: truetune check {shlex.quote(job)}")
     for warning in notes.warnings.values():
@@ -110,6 +112,7 @@ def _job(
     base: ModelFiles | None,
     outputs: Outputs,
     conversion: Conversion,
+    written: Written,
     files: dict[str, Path],
     hashes: dict[str, str],
     notes: Notes,
@@ -120,9 +123,13 @@ def _job(
     path, splits = locate(outputs.names["--job"]), [split for split in get_args(Split) if split in files]
     pins = {split: ManifestPin(path=outputs.names[SPLITS[split]], sha256=hashes[split]) for split in splits}
     drafts = {split: files[split] for split in splits}
-    data = StarterData(
-        pins, drafts, conversion.prompt_template, conversion.has_preferences, conversion.images.longest_side
-    )
+    kinds = {
+        "preferences": conversion.has_preferences,
+        "feedback": conversion.has_feedback,
+        "labels": written.labels.are_labels,
+    }
+    suits: Any = next(filter(kinds.get, kinds), "targets")
+    data = StarterData(pins, drafts, conversion.prompt_template, suits, conversion.images.longest_side)
     model = outputs.model or usual_model(data)
     text, warnings = starter_job(PurePath(path.name).stem, model, base or find_model(Source(name=model)), data)
     notes.warnings |= {warning: warning for warning in warnings}

@@ -40,19 +40,21 @@ def audit_of(folder: RunFolder, top: int, display: Display, resources: ExitStack
         )
     refuse_images(folder, "audit")
     rows, model = usable_rows(folder, shown_rows(folder)), RunModel(folder, display, resources)
-    if method.rows == "pairs":  # a pair's loss already compares its two answers, and needs the model at its start
+    if method.rows != "targets":  # such a loss already judges a row's answers, and needs the model at its start
         losses = recorded_losses(folder, rows, kept)
         scores = [fmean(losses.get(each.id, [0])) for each in rows]
         if unseen := len(rows) - len(losses):
             display.warn(
-                f"{unseen:,} of the {len(rows):,} pairs have no loss after the run's first quarter, and come last."
+                f"{unseen:,} of the {len(rows):,} rows have no loss after the run's first quarter, and come last."
             )
     else:
         scores = suspicion(folder, rows, kept, model.losses)
     ranked = sorted(zip(scores, rows, strict=True), key=lambda pair: -pair[0])[: max(top, IN_A_REPORT)]
 
     answers = kept_finding(folder, "own-answers") or {}
-    unanswered = [each for _, each in ranked[:top] if each.prompt and each.id not in answers]
+    unanswered = [
+        each for _, each in ranked[:top] if each.prompt and each.id not in answers and each.row.good is not False
+    ]
     longest = max((len(each.target.encode()) for each in unanswered), default=0)
     answered = model.answers(
         [each.row for each in unanswered], LONGEST_ANSWER if longest > 4 * LONGEST_ANSWER else None
@@ -61,7 +63,7 @@ def audit_of(folder: RunFolder, top: int, display: Display, resources: ExitStack
     keep_finding(folder, "own-answers", answers)
     found = {
         "rows": [{"id": x.id, "score": score} | x.described() | {"answer": answers.get(x.id)} for score, x in ranked],
-        "conflicts": [] if method.rows == "pairs" else conflicts(rows),
+        "conflicts": [] if method.rows != "targets" else conflicts(rows),
         "near_duplicates": near_duplicates(rows),
     }
     keep_finding(folder, "audit", {name: each[:IN_A_REPORT] for name, each in found.items()})

@@ -41,6 +41,11 @@ def blame_answer(run: str, prompt: str, answer: str | None, top: int, proves: bo
     folder = finished_run(run)
     record = read_record(folder)
     refuse_images(folder, "blame")
+    if record.job.method.head or record.job.method.rows == "feedback":
+        raise InputError(
+            f"{folder.path}: blame follows the gradients of written answers, and this run trained with the "
+            f"{record.job.method.title} loss. `truetune audit` ranks its rows."
+        )
     if proves:
         refuse_departed(folder, record, "Leave out --prove.")
     question = asked_row(prompt, None, record.prompting)

@@ -16,6 +16,7 @@ from truetune.job.method import Directions
 from truetune.preflight.named_models import run_folder_of
 from truetune.preflight.seen_rows import ChosenRows
 from truetune.runs.folder import RunFolder
+from truetune.runs.record import read_record
 from truetune.runs.report.answers import labels_among, review_answers
 from truetune.runs.report.findings import keep_finding, kept_finding
 from truetune.runs.report.of_run import MOST_TRAIN_ROWS, run_report
@@ -62,10 +63,16 @@ def _answer_validation_rows(folder: RunFolder, display: Display, resources: Exit
     rows = usable_rows(folder, shown_rows(folder))
     metric = "exact_match" if labels_among([each.target for each in rows]) else "f1"
     asked = [each.row for each in rows if each.split == "val" and each.prompt and each.target]
+    asked = [row for row in asked if row.good is not False]
     if not asked:
         raise InputError(
             "The job has no validation rows with a prompt and a target. `truetune eval --report` takes others."
         )
+    if read_record(folder).job.reward_model:  # which is scored by how it ranks each pair
+        keep_finding(
+            folder, "answers", RunModel(folder, display, resources).answers(asked[: MOST_ANSWERED["exact_match"]])
+        )
+        return
     asked = asked[:: -(-len(asked) // MOST_ANSWERED[metric])]
     display.say(
         f"The job has no eval section. Answering {counted(len(asked), 'validation row')}, to score by {metric}."

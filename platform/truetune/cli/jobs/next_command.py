@@ -22,6 +22,7 @@ def generate_command(output: str, record: RunRecord) -> str:
         flags = {"system": ["--system", "Your system prompt"], "tools": ["--tools", "your-tools.json"]}
         arguments = _like_a_row(record, arguments[0]) or [*arguments, *(x for n in prompting.varying for x in flags[n])]
     arguments += ["--image", "your-image.png"] if prompting.images else []
+    arguments += ["--answer", "An answer to score"] if record.job.reward_model else []
     return " ".join(map(_quoted, ["truetune", "generate", output, *arguments]))
 
 

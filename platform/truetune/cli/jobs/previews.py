@@ -42,7 +42,10 @@ def _marked(example: Example, tokenizer: RowTokenizer) -> str:
 
     if "question" in example.loss_inputs:
         return f"{shown(example.tokens[:-1].tolist())}⟦the model's own answer⟧"
-    stretches = []
+    if head := tokenizer.head:
+        target = _visible(head.labels[example.tokens[-1]]) if head.labels else "a score"
+        return f"{shown(example.tokens[:-1].tolist())}⟦{target}⟧"
+    stretches = ["(a bad answer) "] if example.loss_inputs.get("good") is False else []
     for supervised, pairs in groupby(
         zip(example.tokens.tolist(), example.supervised, strict=True), lambda pair: pair[1]
     ):

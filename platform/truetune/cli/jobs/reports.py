@@ -15,6 +15,7 @@ from truetune.errors import counted, quote
 from truetune.job.model_files import ModelFiles
 from truetune.job.schema import Job
 from truetune.preflight.checked_data import CheckedData
+from truetune.preflight.defaults import settle_defaults
 from truetune.preflight.inputs import Inputs
 from truetune.preflight.model_info import ModelInfo
 from truetune.preflight.precision import describe_precision
@@ -75,6 +76,8 @@ def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: 
             "  length             " + ", ".join(f"{n} {v}" for n, v in zip(PERCENTILES, lengths, strict=True)),
             f"  rejections         {len(index.rejections)}",
         ]
+        if any(index.balance):
+            lines.append("  answers            {} good, {} bad".format(*index.balance))
         if index.images:
             counts = {image.sha256: image.count for image, _ in index.images}.values()
             each = f"{min(counts)} to {max(counts)}" if min(counts) < max(counts) else min(counts)
@@ -92,6 +95,7 @@ def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: 
     lines += [
         "plan:",
         *([f"  loss               {inputs.job.method.title}"] if inputs.job.method.title else []),
+        *_objective_lines(settle_defaults(inputs.job, data)),
         f"  steps              {plan.total_steps}",
         f"  epochs             {plan.epochs:.3g}"
         + (f", over {len(plan.stages)} stages" if len(plan.stages) > 1 else ""),
@@ -133,6 +137,14 @@ def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: 
     return "\n".join([*lines, *previews.memory(estimate)])
 
 
+def _objective_lines(job: Job) -> list[str]:
+    """Returns the settings of the objective that may follow from the rows."""
+    if job.kto:
+        return [f"  weights            {job.kto.good_weight:g} for a good answer, {job.kto.bad_weight:g} for a bad one"]
+    labels = job.method.head.labels if job.method.head else ()
+    return [f"  labels             {len(labels)}: {quote(labels, 200)}"] if labels else []
+
+
 def _mixture(index: SplitIndex, job: Job, plan: Plan) -> list[str]:
     """Returns each manifest's share of its stage's first epoch, unless there is nothing to mix."""
     if len(index.manifests.places) == 1 and not plan.stages:
@@ -162,7 +174,7 @@ def describe_run(output: str, summary: dict[str, Any]) -> str:
         + ("validated on" if has_validation(summary) else "not validated: the figures are of")
         + f" {summary['validated_on']}",
     ]
-    rows = {}
+    rows, accuracy = {}, job.method.accuracy_name.replace("_", " ")
     if summary["reused_steps"]:
         rows["reused"] = f"{counted(summary['reused_steps'], 'step')} of another run, whose time is counted above"
     if summary["seen_val_rows"]:
@@ -181,12 +193,12 @@ def describe_run(output: str, summary: dict[str, Any]) -> str:
         # An objective's metric that training can't change, such as a teacher's loss, is shown once.
         is_fixed = before.get(name) == after[name] and name not in ("loss", "perplexity", "accuracy")
         earlier = "" if is_fixed or name not in before else f"{before[name]:.4f} -> "
-        rows["token accuracy" if name == "accuracy" else name] = f"{earlier}{after[name]:.4f}"
+        rows[accuracy if name == "accuracy" else name] = f"{earlier}{after[name]:.4f}"
     if summary.get("unstopped") is not None:
         rows["never stopped"] = f"{summary['unstopped']:.1%} of the {'answers' if 'unstopped' in after else 'samples'}"
     if (shipped := summary.get("shipped_val")) and shipped["loss"] != after["loss"]:
         rows["as saved"] = f"{job.method.headline} {job.method.headline_of(shipped):.4f}"
-        rows["as saved"] += "" if job.method.rollouts else f", token accuracy {shipped['accuracy']:.4f}"
+        rows["as saved"] += "" if job.method.rollouts else f", {accuracy} {shipped['accuracy']:.4f}"
         rows["as saved"] += "".join(
             f", {each.name} {shipped[each.name]:.4f}" for each in task_changes(summary) if each.name in shipped
         )

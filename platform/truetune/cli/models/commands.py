@@ -5,7 +5,17 @@ from typing import Annotated
 
 import typer
 
-from truetune.cli.options import JudgeModel, JudgeUrl, ManyAdapters, Rubric, Timeout, option, scoring_of
+from truetune.cli.options import (
+    JsonSchema,
+    JudgeModel,
+    JudgeUrl,
+    Labels,
+    ManyAdapters,
+    Rubric,
+    Timeout,
+    option,
+    scoring_of,
+)
 from truetune.cli.running import interruptible
 
 app = typer.Typer()
@@ -51,18 +61,25 @@ def generate(
     like: Annotated[str | None, option("MANIFEST", "Take the system prompt and the tools from its first row.")] = None,
     as_is: Annotated[bool, typer.Option("--as-is", help="Don't put the text into the prompt's template.")] = False,
     chat: Annotated[bool | None, typer.Option(help="Apply the chat template. By default, as it was trained.")] = None,
+    answer: Annotated[str | None, option("TEXT", "For a reward model: the answer to PROMPT that it scores.")] = None,
+    labels: Labels = None,
+    json_schema: JsonSchema = None,
     max_new_tokens: Annotated[int, option("N", "The most that it may write.", min=1)] = 256,
     temperature: Annotated[float, option("T", "Above 0, it samples.", min=0, max=100)] = 0,
     seed: Annotated[int | None, option("N", "Of the sampling; a new one each time if left out.")] = None,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Let the model run its code.")] = False,
 ) -> None:
     """Print a model's answer to a prompt, which it is given as in training."""
+    from truetune.cli.constraining import AnswerForm
     from truetune.cli.models import generating
     from truetune.cli.models.asking import Asking
 
     text = sys.stdin.read() if prompt == "-" else prompt
     asking = Asking(text, as_is, chat, system, tools, no_tools, like, image or ())
-    options = generating.GenerateOptions(model, asking, max_new_tokens, temperature, seed, trust_remote_code)
+    form = AnswerForm.of(labels, json_schema)
+    options = generating.GenerateOptions(
+        model, asking, answer, form, max_new_tokens, temperature, seed, trust_remote_code
+    )
     with interruptible():
         generating.generate(options)
 
@@ -96,7 +113,9 @@ def eval_(
     ] = False,
     metric: Annotated[
         list[str] | None,
-        option("M", "Such as exact_match, number, math, f1, json, tool_call, judge or file.py:function."),
+        option(
+            "M", "Such as exact_match, number, math, f1, json, tool_call, judge, file.py:function or a reward model."
+        ),
     ] = None,
     answer: Annotated[str | None, option("RE", "Its last match stands for an answer, and for a reference.")] = None,
     lower_is_better: Annotated[list[str] | None, option("NAME", "One of your own metrics that is an error.")] = None,
@@ -106,6 +125,8 @@ def eval_(
     judge_url: JudgeUrl = None,
     rubric: Rubric = None,
     max_new_tokens: Annotated[int | None, option("N", "By default, from the longest reference.", min=1)] = None,
+    labels: Labels = None,
+    json_schema: JsonSchema = None,
     output: Annotated[str | None, option("FILE", "Gets a line of JSON for each model and row.")] = None,
     report: Annotated[str | None, option("FILE", "Gets an HTML page on each model's wrong answers.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a file that holds something else.")] = False,
@@ -118,6 +139,7 @@ def eval_(
 
     It runs on the cluster that RAY_ADDRESS names, or else here with no Ray. A run's figures go to that run in MLflow.
     """
+    from truetune.cli.constraining import AnswerForm
     from truetune.cli.models.evaluating import EvalOptions, evaluate
 
     settings, directions = (
@@ -125,7 +147,7 @@ def eval_(
         (lower_is_better or [], higher_is_better or []),
     )
     scoring, results = (
-        (metric or [], answer, settings, *directions, max_new_tokens),
+        (metric or [], answer, settings, *directions, max_new_tokens, AnswerForm.of(labels, json_schema)),
         (output, report, overwrite, as_json),
     )
     with interruptible():

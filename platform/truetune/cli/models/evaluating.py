@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 from truetune.cli.answering import answered_groups
+from truetune.cli.constraining import AnswerForm
 from truetune.cli.diagnosis.reporting import comparison_report, report_file, write_page
 from truetune.cli.models.eval_tracking import track_figures
 from truetune.cli.progress import RunDisplay
@@ -41,6 +42,7 @@ class EvalOptions:
     lower_is_better: list[str]
     higher_is_better: list[str]
     max_new_tokens: int | None
+    form: AnswerForm
     output: str | None
     report: str | None
     overwrite: bool
@@ -65,9 +67,14 @@ def evaluate(options: EvalOptions) -> None:
         rows = choose_rows(open_unpinned(options.data), options.models, options.keep_seen)
         append = _open_output(options, rows, stack)
         found = find_candidates(options.models, scorers, options.chat_template, options.trust_remote_code, stack)
+        if not options.metrics and all(each.files.head and each.files.head.labels for each in found):
+            scorers = Scorers.of(["exact_match"], None, keys, options.scoring)
+            found = [replace(each, task=replace(each.task, scorers=scorers)) for each in found]
         answers = bool(options.metrics or append)
+        if options.form.grammar and not answers:
+            raise InputError(f"{options.form.flag}: with no metric, no answer is written. Add --metric or --output.")
         candidates = [check_rows(candidate, rows, options.max_new_tokens, answers) for candidate in found]
-        candidates = [replace(each, task=each.task.working_for(store)) for each in candidates]
+        candidates = [replace(each, task=options.form.held(each.task).working_for(store)) for each in candidates]
         for warning in rows.warnings:
             display.warn(warning)
         if on_existing_cluster():
@@ -75,7 +82,7 @@ def evaluate(options: EvalOptions) -> None:
         scores = [_score(each, rows, options.workers, append, answered.get(each.name), display) for each in candidates]
         comparison = compare(scores, directions, left_out=len(rows.left_out), seen=rows.seen - len(rows.left_out))
         for model in comparison["models"]:
-            if model.get("unstopped", 0) >= MANY_UNSTOPPED:
+            if (model.get("unstopped") or 0) >= MANY_UNSTOPPED:
                 display.warn(
                     f"{model['unstopped']:.0%} of the answers of {model['name']} didn't stop, and were scored as they "
                     "were cut off. Raise --max-new-tokens, or have --answer pick out the part that counts."
@@ -137,7 +144,7 @@ def _score(
                 kept.append(row)
             if append:
                 texts = {name: row[name] for name in ("id", "prompt", "answer", "reference")}
-                reasons = {"reasons": row["reasons"]} if "reasons" in row else {}
+                reasons = {name: row[name] for name in ("probability", "reasons") if name in row}
                 loss = {"loss": row["loss"] / row["tokens"] if row["tokens"] else None}
                 append(json.dumps({"model": candidate.name} | texts | row["scores"] | reasons | loss).encode() + b"\n")
         if (part := len(scores.tokens) * PROGRESS_LINES // len(rows)) > shown and part < PROGRESS_LINES:

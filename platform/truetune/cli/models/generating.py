@@ -5,62 +5,66 @@ import sys
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
+from truetune.cli.constraining import AnswerForm
 from truetune.cli.models.asking import Asking, prompt_tokens
-from truetune.data.prompting import Prompting
+from truetune.cli.models.opened import OpenedModel
+from truetune.data.examples import ExampleImage
 from truetune.data.randomness import key
-from truetune.data.tokenize.loading import load_tokenizer, stop_ids
-from truetune.data.tokenize.row_tokenizer import RowTokenizer
-from truetune.errors import InputError, refusing_model
-from truetune.export.assets import own_stops
-from truetune.preflight.candidates import saved_prompting
-from truetune.preflight.named_models import find_named
+from truetune.data.strict_json import RowError
+from truetune.data.tokenize.asking import answer_to_score, text_tokens
+from truetune.errors import InputError
+from truetune.evaluation.task import probability_of
+from truetune.job.model_head import ModelHead
+from truetune.model.sampling.contract import Decoding, Prompt
 
 
 @dataclass(frozen=True)
 class GenerateOptions:
     model: str
     asking: Asking
+    answer: str | None  # for a reward model to score
+    form: AnswerForm
     max_new_tokens: int
     temperature: float
     seed: int | None
     trust_remote_code: bool
 
+    def draws(self) -> int:
+        """Returns the key of an answer's random draws."""
+        return key("sample", secrets.randbits(64) if self.seed is None else self.seed)
+
 
 def generate(options: GenerateOptions) -> None:
     with ExitStack() as stack:
-        base = find_named(options.model, options.trust_remote_code, stack)
+        model = OpenedModel.of(options.model, options.trust_remote_code, stack)
+        task = options.form.held(replace(model.task, max_new_tokens=options.max_new_tokens))
+        prompt, images = _tokens(options, model)
+        if task.context and len(prompt) >= task.context:
+            raise InputError(
+                f"PROMPT: is {len(prompt):,} tokens, and the model was made for {task.context:,}. Shorten it."
+            )
+        sampler = model.load(sees=bool(images), is_fast=False)
+    asked = Prompt(prompt, task.room(prompt), options.draws(), images=images)
+    answer = sampler([asked], Decoding(task.stops, options.temperature, constraint=task.constraint))[0]
+    print(task.written(answer), flush=True)
+    if model.files.head and model.files.head.labels:
+        print(f"Probability: {probability_of(answer):.4f}", file=sys.stderr)
+    if not task.has_stopped(answer):
+        print(f"Warning: it was cut off after {asked.room:,} tokens. Raise --max-new-tokens.", file=sys.stderr)
 
-        from transformers import AutoConfig
 
-        from truetune.model.device import NO_KERNELS, inference_device
-        from truetune.model.forward.contract import EagerForward
-        from truetune.model.gpus import uses_gpu
-        from truetune.model.sampling.contract import Decoding, Prompt
-        from truetune.model.sampling.sampler import ModelSampler
-        from truetune.model.vision.sight import Sight
-        from truetune.model.weights.loading import load_model
-
-        with refusing_model(f"MODEL: {options.model}", f"MODEL: {options.model} can't be loaded", "Name another."):
-            tokenizer = load_tokenizer(base)
-            config = AutoConfig.from_pretrained(base.folder, trust_remote_code=base.trust_remote_code)
-            row_tokenizer = RowTokenizer.of(tokenizer, config.get_text_config().vocab_size, sys.maxsize, base)
-        prompting = saved_prompting(options.model, base) or Prompting(chat=bool(row_tokenizer.template))
-        prompt, images = prompt_tokens(options.asking, row_tokenizer, prompting)
-        stops = [*stop_ids(tokenizer), *own_stops(base, config)]
-        device, _ = inference_device(uses_gpu(), NO_KERNELS)
-        model = load_model(base, device, frozen=True)
-        if images:
-            model = replace(model, sight=Sight.of(model.module, base))
-    context = getattr(model.module.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
-    if len(prompt) >= context:
-        raise InputError(f"PROMPT: is {len(prompt):,} tokens, and the model was made for {context:,}. Shorten it.")
-    most = min(options.max_new_tokens, context - len(prompt))
-    asked = Prompt(
-        prompt, most, key("sample", secrets.randbits(64) if options.seed is None else options.seed), images=images
-    )
-    # For one prompt, the packed forward pass wouldn't repay its parity check.
-    sampler = ModelSampler(model, EagerForward(model.module, device))
-    tokens = sampler([asked], Decoding(stops, options.temperature))[0].tokens
-    print(row_tokenizer.decode(tokens[:-1] if tokens[-1] in stops else tokens))
-    if tokens[-1] not in stops:
-        print(f"Warning: it was cut off after {most:,} tokens. Raise --max-new-tokens.", file=sys.stderr)
+def _tokens(options: GenerateOptions, model: OpenedModel) -> tuple[list[int], tuple[ExampleImage, ...]]:
+    tokenizer, text = model.task.tokenizer, options.asking.prompt
+    if model.files.head != ModelHead():
+        if options.answer is not None:
+            raise InputError(f"--answer: {options.model} is no reward model, so it scores none. Leave it out.")
+        return prompt_tokens(options.asking, tokenizer, model.prompting)
+    if options.asking.images:
+        raise InputError("--image: a reward model reads only text. Leave it out.")
+    if options.answer is None:  # then PROMPT has the answer too
+        stop = tokenizer.backend.token_to_id(model.prompting.stop_token or "")
+        return [*text_tokens(text, tokenizer, model.prompting), tokenizer.eos_id if stop is None else stop], ()
+    try:
+        return answer_to_score(text, options.answer, tokenizer, model.prompting), ()
+    except RowError as error:
+        raise InputError(error.problem, error.fix, "PROMPT") from None

@@ -24,6 +24,7 @@ from truetune.data.importing.recognition import Layout, prompt_template, recogni
 from truetune.data.importing.row_marks import RowMarks
 from truetune.data.importing.shards import SPLIT_WORDS, says_split, split_named
 from truetune.data.importing.source_row import Notes, ReadOptions, SourceFile, SourceRow, Unreadable
+from truetune.data.importing.thumbs import as_feedback, known_column, paired
 from truetune.data.manifest import MAX_ROW_BYTES
 from truetune.data.rows import DERIVED_SPLITS, Row, parse_row
 from truetune.data.strict_json import RowError, canonical
@@ -51,6 +52,8 @@ class ImportOptions:
     kept: tuple[str, ...] = ()  # columns that go into the metadata
     separator: str | None = None  # ends each prompt that is text; None adds a line break where one is needed
     images: ImageOptions = field(default_factory=ImageOptions)
+    feedback: str | None = None  # the column of thumbs
+    pairs: bool = False  # whether good and bad answers to one prompt become preference rows
 
     @property
     def is_held_out(self) -> bool:
@@ -92,7 +95,7 @@ class Conversion:
         self._files, self._options, self._notes, self._skipped = files, options, notes, skipped
         self._seen, self._own_ids = Counter[bytes](), set[str]()
         self.duplicates = self.left_out = 0
-        self.has_preferences = self.has_prompts = self._is_full = False
+        self.has_preferences = self.has_prompts = self.has_feedback = self._is_full = False
         self.places: dict[str, str] = {}  # where each row is in its file, by its id
         self.is_cut_short = False  # whether --limit left rows out
         self.layouts: dict[SourceFile, Layout] = {}  # of the files that have been read
@@ -101,7 +104,8 @@ class Conversion:
 
     def __iter__(self) -> Iterator[Row]:
         rows = (row for file in self._files for row in self._rows_of(file))
-        yield from islice(rows, self._options.limit)
+        taken = islice(rows, self._options.limit)
+        yield from paired(taken, self._options.id_prefix, self._notes) if self._options.pairs else taken
         self._is_full = True
         try:
             next(rows, None)  # which only finds whether there is more
@@ -140,6 +144,9 @@ class Conversion:
         if image_columns := self._image_columns(file, sample, layout):
             layout = self._choose_layout(file, sample, replace(self._options, as_chat=True).named_layout(), True)
         self.layouts[file] = layout
+        thumbs = self._options.feedback
+        if not thumbs and isinstance(layout, Chats | Pairs) and (self._options.pairs or not self._skipped):
+            thumbs = known_column([each.values for each in sample])  # with --skipped, only the good rows are wanted
         options, first = self._cell_options(file, sample), [item for each in sample for item in _expand(each, layout)]
         marks = RowMarks(str(file), [each.values for each in first], layout, options.ignored)
         separator = self.separators[file] = separator_for(layout, first, options, self._options.separator)
@@ -148,7 +155,7 @@ class Conversion:
                 self.is_cut_short = True
                 return
             try:
-                row = self._row(source_row, layout, separator, options, marks, image_columns, file)
+                row = self._row(source_row, layout, separator, options, marks, image_columns, thumbs, file)
                 if not self._assign_id(row):
                     continue
             except RowError as error:
@@ -156,7 +163,8 @@ class Conversion:
                 self._refuse(file, source_row, f"{error}{fix}")
                 continue
             self.places[row.fields["id"]] = f"{file} {source_row.where}"
-            self.has_preferences |= bool(row.rejected)
+            self.has_preferences |= bool(row.rejected) or self._options.pairs
+            self.has_feedback |= row.good is not None and not self._options.pairs
             self.has_prompts |= row.is_prompt
             yield row
 
@@ -212,6 +220,7 @@ class Conversion:
         options: CellOptions,
         marks: RowMarks,
         image_columns: list[str],
+        thumbs: str | None,
         file: SourceFile,
     ) -> Row:
         if source_row.fault:
@@ -224,10 +233,13 @@ class Conversion:
             raise
         if not isinstance(layout, AlreadyManifest):
             fields = self._with_images(fields, cells, image_columns, file)
+        fields = joined(fields, separator)
+        if thumbs:
+            fields = as_feedback(fields, thumbs, cells.field(thumbs))
         read = set(cells.routes)
         kept = {name: cells.field(name) for name in self._options.kept}
         marks.check(cells, fields, read)
-        row = _validate(joined(fields, separator), cells, kept, self._options.is_held_out, file)
+        row = _validate(fields, cells, kept, self._options.is_held_out, file)
         self._notes.unused.update(map(str, source_row.values.keys() - cells.read))
         return row
 

@@ -29,6 +29,10 @@ _OTHER_VERDICTS = _words(
     "partial partially_correct helpful useful desirable acceptable chosen keep pass passed positive yes true none "
     "null unknown unrated unsure n/a ✅ ✓ 好 好评 赞 点赞 正确 通过 gut richtig bon bueno correcto"
 )
+_GOOD = _words(
+    "👍 thumbs_up thumb_up thumbsup up upvote upvoted good great excellent like liked accept accepted approve approved "
+    "correct right helpful useful desirable chosen pass passed positive pos yes y true ✅ ✓ 好 好评 赞 点赞 正确"
+)
 _MOSTLY = 0.8  # the share of a field's values that must be verdicts
 _VERDICTS = _ALWAYS_BAD | _BAD | _BAD_AS_FEEDBACK | _OTHER_VERDICTS
 
@@ -125,6 +129,14 @@ class Feedback:
         if head in _WITHDRAWN and before <= _RATERS and value in (1, "yes", "y"):
             return found.value is True or not found.words[-1].casefold().startswith(("score", "rejected_", "label"))
         return value in _ALWAYS_BAD or (head == "status" and before <= _RATERS and value in _WITHDRAWN)
+
+
+def as_thumb(value: Any) -> bool | None:
+    """Returns whether a value is a thumb up or a thumb down, or None if it is neither."""
+    plain = _plain(value)
+    if plain in (0, -1) or plain in _ALWAYS_BAD | _BAD | _words("negative neg no n false 否"):
+        return False
+    return True if plain == 1 or plain in _GOOD else None
 
 
 def _is_graded(found: Unused, used: str) -> bool:

@@ -15,7 +15,7 @@ def label_of(row: Row) -> str | None:
     if row.conversation and not row.is_prompt:
         target = row.conversation.messages[-1].get("content") or ""
     label = target.strip()
-    return label if 0 < len(label) <= MAX_LENGTH and not (row.is_text or row.rejected) else None
+    return label if 0 < len(label) <= MAX_LENGTH and not (row.is_text or row.rejected or row.good is not None) else None
 
 
 class LabelCounts:

@@ -1,6 +1,7 @@
 """Refuses rows whose unused columns or metadata say that they aren't to be learned as they are."""
 
 import re
+import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -17,7 +18,7 @@ from truetune.data.importing.source_row import Unreadable
 from truetune.data.importing.unused import Unused, unused_in
 from truetune.data.rows import CHAT, PAIR, PROMPT, TEXT
 from truetune.data.strict_json import RowError
-from truetune.errors import InputError, quote
+from truetune.errors import InputError, printable, quote
 
 _ROW_MASKS = re.compile(r"(loss|completion|assistant|response|action|train)_masks?|train(ing)?_details?|only_last")
 _ROW_WEIGHTS = re.compile(
@@ -108,6 +109,7 @@ class RowMarks:
 def _rejection(found: Unused, cells: Cells) -> RowError:
     return RowError(
         f"the row has {quote(found.path)}: {quote(found.value)}, which marks its answer as a bad one. "
+        f"To learn from good and bad answers, pass --feedback {printable(shlex.quote(found.path))}. "
         f"{way_on(found.name_to_ignore(cells.values), None)}"
     )
 
@@ -186,7 +188,7 @@ def _against_learning(key: str, value: Any, verdicts: Mapping[str, Collection[ob
     if isinstance(value, Unreadable) and (is_weight or key in verdicts):
         raise RowError(f"{value.cause} {way_on(key, None)}")
     if _verdict(value) in verdicts.get(key, ()):
-        return "which marks its answer as a bad one"
+        return f"which marks its answer as a bad one. To learn from good and bad answers, pass --feedback {key}"
     if key == "loss" and _verdict(value) != "false":  # a number there is a score
         return None
     return "which says not to learn it" if is_weight and number_in(value) == 1 - LEARN_WHEN.get(key, 1) else None

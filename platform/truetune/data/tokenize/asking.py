@@ -2,9 +2,10 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from truetune.data.conversation import Conversation, parse_conversation
+from truetune.data.conversation import Conversation, Message, parse_conversation
 from truetune.data.examples import ExampleImage
 from truetune.data.images.parts import image_part
 from truetune.data.images.pixels import read_image
@@ -35,6 +36,39 @@ def prompt_as_trained(
         return tokenizer.encode_prompt(Conversation(messages, prompting.tools), paths)
     except RowError as error:
         raise InputError(error.problem, error.fix, place) from None
+
+
+def answer_to_score(
+    prompt: str | Sequence[Message], answer: str, tokenizer: RowTokenizer, prompting: Prompting, tools: Any = None
+) -> list[int]:
+    """Returns the tokens that a reward model reads: a prompt, or parsed messages, then an answer and its stop token.
+
+    They are training's, wherever the answer could have been a row's. A model may also write nothing, or special tokens.
+    """
+    if prompting.chat and tokenizer.template:
+        messages = opening(in_form(prompt, prompting), prompting.system) if isinstance(prompt, str) else list(prompt)
+        asked = Conversation(messages, tools or prompting.tools)
+        if asked.images:
+            raise RowError("the prompt has an image, and a reward model reads only text", "Use another scorer.")
+        before = tokenizer.encode_prompt(asked)[0]
+        [stop] = tokenizer.encode([tokenizer.template.answer_stop.token])
+        tokens = [*before, *tokenizer.encode_as_text(answer), *stop]
+        with suppress(RowError):
+            last = tokenizer.encode_conversation(asked.answered({"content": answer}))[-1]
+            tokens = last.tokens[: last.mask.rindex(1) + 1]
+    else:
+        text = in_form(prompt if isinstance(prompt, str) else prompt[-1]["content"], prompting)
+        own = tokenizer.encode_as_text(answer)
+        if prompting.takes_bos and own == tokenizer.encode([answer])[0]:
+            with suppress(RowError):
+                own = tokenizer.continuation(text, answer, "answer")[1]
+        tokens = [*text_tokens(text, tokenizer, prompting), *own, tokenizer.eos_id]
+    if len(tokens) > tokenizer.max_seq_len:
+        raise RowError(
+            f"the prompt and the answer are {len(tokens):,} tokens, and it takes {tokenizer.max_seq_len:,}",
+            "Shorten the prompt, or allow fewer new tokens.",
+        )
+    return tokens
 
 
 def with_pinned_images(messages: Sequence[Any], reads_files: bool) -> tuple[list[Any], dict[str, str]]:

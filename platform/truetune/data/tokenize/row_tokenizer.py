@@ -16,6 +16,7 @@ from truetune.data.tokenize.image_tokens import ImageTokens
 from truetune.data.tokenize.turns import Turn, Turns
 from truetune.errors import quote
 from truetune.job.model_files import ModelFiles
+from truetune.job.model_head import ModelHead
 
 SEPARATOR = "\0"
 
@@ -40,6 +41,7 @@ class RowTokenizer:
     whole_pairs: bool = True  # data.pair_tokens
     prompts_only: bool = False  # for a model that writes its own answers: a row is then its prompt and its `Question`
     processors: tuple[Processor | None, ...] = (None,)  # for images: the model's, and then any teacher's
+    head: ModelHead | None = None  # with one, an example's only target is what the head gives at its end
 
     @staticmethod
     def of(tokenizer: Any, vocab_size: int, max_seq_len: int, base: ModelFiles | None = None) -> "RowTokenizer":
@@ -48,7 +50,9 @@ class RowTokenizer:
         settings = backend.to_str(), backend.encode_special_tokens, tokenizer.eos_token_id
         template = ChatTemplate.of(tokenizer, base.new_tokens if base else ())
         processor = Processor.of(base.folder, base.processor_kwargs) if base else None
-        return RowTokenizer(*settings, vocab_size, max_seq_len, bos, template, processors=(processor,))
+        return RowTokenizer(
+            *settings, vocab_size, max_seq_len, bos, template, processors=(processor,), head=base.head if base else None
+        )
 
     @property
     def backend(self) -> Tokenizer:
@@ -78,6 +82,10 @@ class RowTokenizer:
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         return [each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_as_text(self, text: str) -> list[int]:
+        """Returns a text's tokens, in which the spelling of a special token is ordinary text."""
+        return _tokenizer(self.tokenizer_json, True).encode(text, add_special_tokens=False).ids
 
     def decode(self, tokens: list[int]) -> str:
         return self.backend.decode(tokens, skip_special_tokens=False)
@@ -181,7 +189,7 @@ class RowTokenizer:
         return f"the student's tokenizer gives {one} where the teacher's gives {other}"
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=4)
 def _tokenizer(tokenizer_json: str, split_special_tokens: bool) -> Tokenizer:
     tokenizer = Tokenizer.from_str(tokenizer_json)
     # A saved tokenizer can carry settings that would cut, pad or randomise examples.

@@ -13,10 +13,11 @@ import pyarrow as pa
 from truetune.data.examples import Example, ExampleImage, with_image_ids
 from truetune.data.manifest import Chunk
 from truetune.data.prefixes import DEPTHS, prefix_marks
-from truetune.data.rows import CHAT, PAIR, TEXT, Row, parse_row
+from truetune.data.rows import CHAT, PAIR, TEXT, Row, label_in, parse_row
 from truetune.data.strict_json import RowError, canonical
 from truetune.data.tokenize.question import Question
 from truetune.data.tokenize.row_tokenizer import ChatExample, RowTokenizer
+from truetune.errors import nearest, quote
 
 TokenRow = dict[str, Any]  # one table row
 KINDS = [PAIR, CHAT, TEXT]  # a preference row or a prompt alone counts as a pair or a conversation
@@ -28,6 +29,10 @@ PIECE = 2**14
 NO_TARGET = (
     "the row is a prompt alone, and there is no target to learn. Have a teacher write one with `truetune data "
     "generate`, or train on the model's own answers with distill.on_policy or grpo."
+)
+SEVERAL_TURNS = (
+    "an answer has several turns, and the chat template rewrites a turn once another follows it, so they aren't one "
+    "sequence. Move all but the last into prompt."
 )
 
 # What the driver sees of a row: lengths and hashes.
@@ -46,6 +51,7 @@ INDEX_SCHEMA = pa.schema(
         ("marks", pa.binary(4 * len(DEPTHS))),
         ("rejection", pa.string()),  # an overlength row's line in rejections.jsonl, else null
         ("question", pa.string()),  # a `Question` as JSON if the model writes its own answers; else null
+        ("good", pa.bool_()),  # null except in a feedback row
         ("first_image", pa.uint64()),  # a hash of it; null if there is none
         ("images", pa.string()),  # each `ExampleImage`, as JSON; null if there are none
     ]
@@ -57,6 +63,7 @@ EXAMPLE_SCHEMA = pa.schema(
         ("metadata", pa.string()),  # the row's, as JSON; null if it has none
         ("question", pa.string()),
         ("images", pa.string()),
+        ("good", pa.bool_()),
         ("rejected_images", pa.string()),
         ("rejected_tokens", pa.list_(pa.int32())),  # null except in a preference pair
         ("rejected_mask", pa.binary()),
@@ -130,11 +137,18 @@ def encode_rows(rows: Sequence[Row], tokenizer: RowTokenizer) -> Iterator[list[T
         if id(row) in too_long:
             example_hash = _hash(exact_prompt + _content(row))
             token_rows = [too_long[id(row)]]
+        elif tokenizer.head and row.image_paths:
+            raise RowError(
+                "the row has an image, which a model with a head for labels or scores isn't shown", "Leave it out."
+            )
         elif tokenizer.prompts_only:
             example_hash = _hash(exact_prompt + _content(row))
             token_rows = [_prompt_row(row, sequences, tokenizer)]
         elif row.is_prompt:
             raise RowError(NO_TARGET)
+        elif tokenizer.head and tokenizer.head.labels:
+            example_hash = _hash(exact_prompt + _content(row))
+            token_rows = [_label_row(row, sequences, tokenizer)]
         elif row.is_text:
             example_hash = exact_prompt
             token_rows = list(_windows(row, [*take("text"), tokenizer.eos_id], tokenizer))
@@ -149,6 +163,7 @@ def encode_rows(rows: Sequence[Row], tokenizer: RowTokenizer) -> Iterator[list[T
             "prompt_hash": prompt_hash(row),
             "example_hash": example_hash,
             "metadata": json.dumps(row.metadata) if row.metadata else None,
+            "good": row.good,
             "kind": KINDS.index(_kind(row)),
         }
         for position, token_row in enumerate(token_rows):
@@ -197,6 +212,7 @@ def example_of(token_row: TokenRow) -> Example:
         images = images_of(token_row.get("rejected_images"))
         alternatives.append(Example(token_row["id"], tokens, mask, shares_prompt=True, images=images))
     loss_inputs = {name: token_row[name] for name in ("question", "teacher_top_k") if token_row.get(name)}
+    loss_inputs |= {name: token_row[name] for name in ("good", "place") if token_row.get(name) is not None}
     loss_inputs["metadata"] = json.loads(token_row.get("metadata") or "{}")
     tokens = np.array(token_row["tokens"])
     mask = _mask(token_row["supervised"])
@@ -310,6 +326,8 @@ def _rejection(row: Row, length: int, supervised: int, tokenizer: RowTokenizer) 
 
 def _rows_of(row: Row, examples: list[ChatExample], tokenizer: RowTokenizer) -> list[TokenRow]:
     """Returns a pair's or a conversation's table rows. If one of its examples is overlength, the whole is rejected."""
+    if row.good is not None and len(examples) > 1:
+        raise RowError(SEVERAL_TURNS)
     longest = max(examples, key=lambda example: len(example.tokens))
     if len(longest.tokens) > tokenizer.max_seq_len:
         return [_example_or_rejection(row, longest.tokens, bytes(longest.mask), tokenizer)]
@@ -341,20 +359,44 @@ def _prompt_row(row: Row, sequences: Callable[[Row], list[ChatExample]], tokeniz
     return _example_or_rejection(row, tokens, bytes(len(tokens)), tokenizer) | asked
 
 
+def _label_row(row: Row, sequences: Callable[[Row], list[ChatExample]], tokenizer: RowTokenizer) -> TokenRow:
+    """Returns the table row of a prompt followed by its label's number."""
+    assert tokenizer.head
+    label, labels = label_in(row), tokenizer.head.labels
+    if label not in labels:
+        fix = f"Did you mean {quote(match)}?" if (match := nearest(label, labels)) else "Delete the row."
+        raise RowError(
+            f"the label {quote(label)} is none of the {len(labels)} of training",
+            f"{fix} Or train on some rows with it.",
+        )
+    mask = (last := sequences(row)[-1]).mask
+    prompt = last.tokens[: mask.rindex(0, 0, mask.rindex(1)) + 1]
+    return _example_or_rejection(row, *_with_mask(prompt, [labels.index(label)]), tokenizer)
+
+
+def _scored_at_its_end(answered: ChatExample) -> ChatExample:
+    """Returns the tokens through the answer's stop token, and then a placeholder for the score as the only target."""
+    tokens, mask = _with_mask(answered.tokens[: answered.mask.rindex(1) + 1], [0])
+    return ChatExample(tokens, bytearray(mask))
+
+
 def _preference_row(
     row: Row, chosen: list[ChatExample], rejected: list[ChatExample], tokenizer: RowTokenizer
 ) -> TokenRow:
     """Returns the one table row of a preference pair, or its rejection if either sequence is overlength."""
     if len(chosen) + len(rejected) > 2:
-        raise RowError(
-            "an answer has several turns, and the chat template rewrites a turn once another follows it, so they "
-            "aren't one sequence. Move all but the last into prompt."
-        )
+        raise RowError(SEVERAL_TURNS)
     [first], [second] = chosen, rejected
     if first.tokens == second.tokens:
         raise RowError("chosen and rejected have the same tokens, so the pair teaches nothing. Delete the row.")
+    prompt = first.mask.index(1)
+    if tokenizer.head:
+        first, second = _scored_at_its_end(first), _scored_at_its_end(second)
     shorter, longer = sorted([first, second], key=lambda each: len(each.tokens))
-    counts = {"other_length": len(shorter.tokens) - shorter.mask.index(1), "rejected_count": second.mask.count(1)}
+    counts = {
+        "other_length": len(shorter.tokens) - (prompt if tokenizer.head else shorter.mask.index(1)),
+        "rejected_count": second.mask.count(1),
+    }
     if len(longer.tokens) > tokenizer.max_seq_len:
         return _example_or_rejection(row, longer.tokens, bytes(longer.mask), tokenizer) | counts
     both = {"length": len(longer.tokens), "supervised_count": first.mask.count(1) + second.mask.count(1)}

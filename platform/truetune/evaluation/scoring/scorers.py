@@ -17,11 +17,11 @@ from truetune.evaluation.scoring.functions import ScoringFunction
 from truetune.evaluation.scoring.judge.scorer import JudgeScorer, ReplayedJudge
 from truetune.evaluation.scoring.metrics import METRICS, first_fault, score_with, set_up
 from truetune.evaluation.scoring.place import Place
-from truetune.job.schema import JUDGE, Scoring
+from truetune.job.schema import JUDGE, Scoring, names_a_reward_model
 
 T = TypeVar("T")
 TAKEN = ["loss", "perplexity", "accuracy", "unstopped", "name", "model", "id", "answer", "reference", "prompt"]
-TAKEN += ["token_accuracy", "reasons"]
+TAKEN += ["token_accuracy", "reasons", "probability", "macro_f1", "calibration_error"]
 CHECKED_TOGETHER = 256  # rows
 LONGEST_BARE = 100  # characters of a reference that may stand for itself where the answer's pattern finds nothing
 PATIENCE_S = 2.0  # how long a stop or a failure waits for the scores that are under way
@@ -201,12 +201,17 @@ def _find(metric: str, key: str, settings: Scoring) -> Scorer:
             fix = "Add --judge-model and --rubric" if key.startswith("--") else "Add scoring.judge: {model, rubric}"
             raise InputError(f"{key}: judge needs a model and a rubric. {fix}, and the URL if a server has the model.")
         return JudgeScorer.of(settings.judge)
+    if names_a_reward_model(metric):
+        from truetune.evaluation.scoring.reward_model import RewardModel
+
+        return RewardModel.of(metric, key)
     if not colon:
         known = [*METRICS, JUDGE]
         if metric not in METRICS:
             fix = f"Did you mean {match}?" if (match := nearest(metric, known)) else "Name a known one."
             raise InputError(
-                f"{key}: {quote(metric)} is no metric. {fix} They are {', '.join(known)} and file.py:function."
+                f"{key}: {quote(metric)} is no metric. {fix} They are {', '.join(known)} and file.py:function. "
+                "A reward model is named by a path with a slash."
             )
         if package := METRICS[metric].package:
             require_extra(metric, package, f"{key}: {metric}")

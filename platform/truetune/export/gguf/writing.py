@@ -79,6 +79,8 @@ def check_export(base: ModelFiles, config: Any, type: str, key: str, prompting: 
 
     A model from no run has no `prompting`.
     """
+    if base.head:
+        raise InputError(f"{key}: {base.name} gives labels or scores, and only a model that writes text is exported.")
     if type not in (*OWN_TYPES, *QUANTISER_TYPES):
         raise InputError(
             f"{key}: there is no type {quote(type)}. Choose from {', '.join([*OWN_TYPES, *QUANTISER_TYPES])}."

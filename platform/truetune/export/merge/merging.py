@@ -19,11 +19,12 @@ from truetune.export.merge.quantisation import DEQUANTISED, QUANTISATION, as_tra
 from truetune.export.merge.recipes import Recipes
 from truetune.export.merge.tensors import outputs_of
 from truetune.export.merge.weight_map import weight_map_of
-from truetune.export.stored import tensors_of_model
+from truetune.export.stored import Stored, tensors_of_model
 from truetune.job.hashes import hash_files
 from truetune.job.model_files import SMALL_FILES, ModelFiles
+from truetune.job.model_head import IN_ADAPTER, LAYER
 from truetune.storage.json_objects import read_object
-from truetune.storage.tensor_files import OutputTensor
+from truetune.storage.tensor_files import TOKEN_HEAD, OutputTensor
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,9 @@ class Merge:
         return NAMES.get(dtype, dtype)
 
     def input_hashes(self) -> dict[str, Any]:
-        adapters = [hash_files(adapter.folder, [CONFIG, WEIGHTS, QUANTISATION]) for adapter in self.adapters]
+        adapters = [
+            hash_files(adapter.folder, [CONFIG, WEIGHTS, QUANTISATION, IN_ADAPTER]) for adapter in self.adapters
+        ]
         return {"base_model": hash_files(self.base.folder, [*SMALL_FILES, *self.base_files]), "adapters": adapters}
 
 
@@ -82,14 +85,15 @@ def check_merge(base: ModelFiles, adapters: Sequence[Adapter], dtype: str | None
     note = quantisation_in(adapters[0].folder) if adapters else None
     if note and note.merge_into == DEQUANTISED:
         stored = as_trained_against(stored, note, adapters[0].name)
-    weight_map = weight_map_of(base, config, stored, adapters)
-    recipes = Recipes(weight_map, stored)
+    head, of_head = _head_of(adapters)
+    weight_map = weight_map_of(base, config, stored | of_head, adapters)
+    recipes = Recipes(weight_map, stored | of_head)
     for adapter in adapters:
         recipes.add(adapter)
     changes: dict[str, Any] = {"dtype": NAMES[dtype]} if dtype else {}
     changes |= {"tie_word_embeddings": False} if weight_map.tied and not recipes.tied else {}
     changes |= {"vocab_size": recipes.vocabulary} if recipes.vocabulary else {}
-    assets, owner = merged_assets(base, adapters, changes)
+    assets, owner = merged_assets(base, adapters, changes | head)
     mismatches = [made_for_another(adapter, base) for adapter in adapters]
     warnings = [f"{other.problem}. {other.fix}" for other in mismatches if other] + recipes.warnings
     if recipes.vocabulary and not owner:
@@ -106,8 +110,20 @@ def check_merge(base: ModelFiles, adapters: Sequence[Adapter], dtype: str | None
         )
     as_named = stored if named is base else tensors_of_model(named.folder)
     files = sorted({glob.escape(tensor.file.name) for tensor in as_named.values()})
-    outputs = list(outputs_of(recipes.tensors, dtype))
-    return Merge(named, adapters, recipes.tensors, outputs, assets, owner, changes, warnings, files, started)
+    is_replaced = head and not config.get("tie_word_embeddings", weight_map.tied)
+    tensors = {name: each for name, each in recipes.tensors.items() if not (is_replaced and TOKEN_HEAD.fullmatch(name))}
+    outputs = list(outputs_of(tensors, dtype))
+    return Merge(named, adapters, tensors, outputs, assets, owner, changes, warnings, files, started)
+
+
+def _head_of(adapters: Sequence[Adapter]) -> tuple[dict[str, Any], dict[str, Stored]]:
+    """Returns the config's entries and the tensors of the last adapter's head for labels or scores, if any has one."""
+    for adapter in (each for each in reversed(adapters) if (each.folder / IN_ADAPTER).is_file()):
+        described = read_object(adapter.folder / IN_ADAPTER)
+        if described.get("format_version") != 1 or not isinstance(described.get("config"), dict):
+            raise adapter.error(f"its {IN_ADAPTER} can't be read. Restore it, or upgrade Truetune.")
+        return described["config"], {name: x for name, x in adapter.copies.items() if name.startswith(f"{LAYER}.")}
+    return {}, {}
 
 
 def made_for_another(adapter: Adapter, base: ModelFiles) -> OtherBase | None:

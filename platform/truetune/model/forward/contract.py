@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from truetune.kernels.packed_batch import PackedBatch
 from truetune.model.device import Device
 from truetune.model.forward.head import Head, IdentityHead
 from truetune.model.vision.sight import Sight, own_inputs
+from truetune.model.weights.score_head import has_head
 
 T = TypeVar("T")
 # The head computes about this many logits at a time, so that a micro-batch's logits are never all in memory.
@@ -189,7 +190,7 @@ class EagerForward(Forward):
     name = "plain"
 
     def __init__(self, module: nn.Module, device: Device, sight: Sight | None = None) -> None:
-        self._module = module
+        self._module: Any = module
         self._sight = sight
         self.device = device.for_eager_model()
 
@@ -198,14 +199,20 @@ class EagerForward(Forward):
     ) -> ForwardOutput:
         batches = [PackedBatch.of([example], self.device.torch_device) for example in examples]
         with torch.set_grad_enabled(grad_scale is not None), self.device.autocast():
-            outputs = [
-                self._module(
-                    input_ids=each.inputs, use_cache=False, **own_inputs(self._sight, example.images, each.inputs)
-                )
-                for example, each in zip(examples, batches, strict=True)
-            ]
+            outputs = [self._run(example, each.inputs) for example, each in zip(examples, batches, strict=True)]
             parts = [output.logits[0, each.predicting] for output, each in zip(outputs, batches, strict=True)]
             logits = torch.cat(parts).float()
             targets = torch.cat([each.targets for each in batches])
         routed = [output.router_logits for output in outputs] if routers else []
         return ForwardOutput(logits, IdentityHead(logits.shape[-1]), targets, self.device, grad_scale, routed)
+
+    def _run(self, example: Example, tokens: Tensor) -> Any:
+        """Returns the model's output, with logits for every token."""
+        inputs = {"input_ids": tokens, "use_cache": False} | own_inputs(self._sight, example.images, tokens)
+        if not has_head(self._module):
+            return self._module(**inputs)
+        seen: list[Tensor] = []  # the model itself returns only one token's
+        with self._module.get_output_embeddings().register_forward_hook(lambda _, __, logits: seen.append(logits)):
+            output = self._module(**inputs)
+        output.logits = seen[0] + 0 * output.logits.sum()  # FSDP2 begins its backward pass at the model's own output
+        return output

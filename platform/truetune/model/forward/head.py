@@ -12,6 +12,7 @@ from truetune.kernels import torch_ops
 from truetune.kernels.logits import IDENTITY, LogitTransform
 from truetune.kernels.prepared import PreparedWeight
 from truetune.model.forward.prepared_weights import IS_DECODING, PreparedWeights
+from truetune.model.weights.score_head import has_head
 from truetune.model.weights.token_rows import TokenRows, frozen_layer
 
 
@@ -35,6 +36,8 @@ class Head:
         self.transform = LogitTransform(
             scale=cohere_factor * falcon_factor / granite_divisor, cap=getattr(config, "final_logit_softcapping", None)
         )
+        if has_head(model):  # those are for tokens alone
+            self.transform = IDENTITY
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """Returns the layer's outputs for hidden[S, D], in the device's precision. `transform` makes them logits."""

@@ -20,9 +20,10 @@ from truetune.data.randomness import key
 from truetune.distributed.group import Group
 from truetune.distributed.shards import fill, local, whole
 from truetune.errors import first_line
+from truetune.job.model_head import LAYER
 from truetune.kernels.table import LAYER_KERNELS
 from truetune.model.device import Device, fallback_warning
-from truetune.model.forward.contract import EagerForward, Forward
+from truetune.model.forward.contract import EagerForward, Forward, ForwardOutput
 from truetune.model.forward.fused_linear import dropout_mask
 from truetune.model.forward.head import Head
 from truetune.model.forward.obstacles import FAST, PLAIN, UNPACKED, UNSHARED, known_obstacle
@@ -32,6 +33,7 @@ from truetune.model.forward.prepared_weights import PreparedWeights
 from truetune.model.vision.probes import with_images
 from truetune.model.vision.sight import Sight
 from truetune.model.weights.loading import LoadedModel
+from truetune.model.weights.score_head import has_head
 
 # Two sets of probes. Each pair is a probe's length, and how many tokens it shares with the previous probe.
 SHORT = ((13, 0), (6, 0), (9, 4), (7, 3))
@@ -141,7 +143,9 @@ class _Check:
         """Runs every part of the check, raising at the first that fails. The model is left unpatched."""
         model = self._model
         short = self._probes[0]
-        _check_head(model.module, Head(model.module, PreparedWeights(device)), self._tolerance, model.placement.group)
+        if not has_head(model.module):
+            head = Head(model.module, PreparedWeights(device))
+            _check_head(model.module, head, self._tolerance, model.placement.group)
         packed = PackedForward(model, device, path, least_shared=2)  # it shares even the probes' short prefixes
         try:
             if path != UNPACKED:
@@ -172,7 +176,11 @@ def _probing(model: LoadedModel) -> Iterator[None]:
     Dropout is turned off. LoRA's matrices that are all zeros get random values, since zeros would hide any fault in
     LoRA's matmuls.
     """
-    zeros = [weight for weight in model.trained.values() if model.adapter and not whole(weight).any()]
+
+    def is_added(name: str) -> bool:
+        return bool(model.adapter) or name.startswith(f"{LAYER}.")
+
+    zeros = [weight for name, weight in model.trained.items() if is_added(name) and not whole(weight).any()]
     generator = torch.Generator().manual_seed(0)
     model.module.eval()
     for weight in zeros:
@@ -201,13 +209,26 @@ def _measure(forward: Forward, model: LoadedModel, examples: list[Example]) -> _
     torch.manual_seed(0)
     with model.module.get_input_embeddings().register_forward_hook(add_tap):
         outputs = (forward(some, grad_scale=1.0) for some in forward.micro_batches(examples))
-        losses = torch.cat([output.cross_entropy()[0] for output in outputs])
+        losses = torch.cat([_wave(each) if has_head(model.module) else each.cross_entropy()[0] for each in outputs])
     found = [(ids.flatten(), zeros.grad.flatten(0, -2).float()) for ids, zeros in taps if zeros.grad is not None]
     found = found or [(torch.empty(0, dtype=torch.int64), torch.empty(0, 0))]  # a model that bypasses its embedding
     inputs, gradient = (torch.cat(parts).cpu() for parts in zip(*found, strict=True))
     if model.sight:  # whose embeddings are replaced, so that the passes may look up either id for them
         inputs = inputs.masked_fill(inputs == model.sight.processor.placeholder, 0)
     return _Measurement(losses, inputs, gradient, {name: _project(w.grad) for name, w in model.trained.items()})
+
+
+def _wave(output: ForwardOutput) -> Tensor:
+    """Returns a loss for each token that suits a head of any size, even of one output, and backpropagates it."""
+
+    def loss(logits: Tensor, rows: slice) -> Tensor:
+        # Each output gets a phase of its own. The rows of a new head add up to zero, and so would equal gradients.
+        logits.div_(16).add_(torch.arange(logits.shape[-1], device=logits.device))
+        losses = (1 + logits.sin()).mean(-1)
+        logits.cos_()
+        return losses
+
+    return torch.cat(output.apply_loss(loss))
 
 
 def _project(gradient: Tensor | None) -> Tensor:

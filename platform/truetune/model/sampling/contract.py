@@ -6,6 +6,7 @@ from typing import Protocol
 
 from truetune.data.examples import ExampleImage
 from truetune.distributed.group import ALONE, Group
+from truetune.model.sampling.constraints import Constraint
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,9 @@ class Answer:
     logprobs: list[float] = field(default_factory=list)  # at the sampling temperature
     entropies: list[float] = field(default_factory=list)  # of the distribution that the token was drawn from
     is_likeliest: list[bool] = field(default_factory=list)  # whether no other token was more likely
+    outputs: list[float] = field(
+        default_factory=list
+    )  # of a head for labels or scores. The one token is the largest's.
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class Decoding:
     # An upper bound on a prompt's length plus its room. Default: the largest among the prompts.
     # Workers that each bring their own prompts must all pass the same value.
     longest: int | None = None
+    constraint: Constraint | None = None
 
 
 class Sampler(Protocol):

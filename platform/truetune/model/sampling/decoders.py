@@ -15,12 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truetune.data.examples import Example, ExampleImage
+from truetune.data.examples import Example, ExampleImage, read_at_its_end
 from truetune.data.prefixes import LEAST_SHARED
 from truetune.kernels.key_values import KeyValues
 from truetune.kernels.packed_batch import PackedBatch, Span, shared_prefixes
 from truetune.kernels.transfer import to_device
 from truetune.model.device import Device
+from truetune.model.forward.contract import Forward
 from truetune.model.forward.packed import PackedForward
 from truetune.model.forward.prepared_weights import IS_DECODING
 from truetune.model.sampling.contract import Prompt
@@ -165,17 +166,8 @@ class CachedDecoder(ExitStack):
 
 
 def _as_examples(prompts: Sequence[Prompt]) -> list[Example]:
-    """Returns each prompt with a dummy token as its only target, so the head runs on just the prompt's last token."""
-    return [
-        Example(
-            "",
-            np.array([*each.tokens, 0]),
-            np.arange(len(each.tokens) + 1) == len(each.tokens),
-            shares_prompt=each.tokens == before.tokens,
-            images=each.images,
-        )
-        for before, each in pairwise([Prompt((), 0), *prompts])
-    ]
+    pairs = pairwise([Prompt((), 0), *prompts])
+    return [read_at_its_end(each.tokens, each.tokens == before.tokens, each.images) for before, each in pairs]
 
 
 def _after_cached_prefix(batch: PackedBatch, length: int) -> PackedBatch:
@@ -248,4 +240,24 @@ class OwnCacheDecoder(ExitStack):
         self._cache = {}
 
 
-Decoder = CachedDecoder | OwnCacheDecoder
+class HeadDecoder(ExitStack):
+    """Runs a model whose head gives a label or a score. That is its whole answer, so nothing is cached."""
+
+    def __init__(self, forward: Forward) -> None:
+        super().__init__()
+        self._forward = forward
+
+    def start(self, prompts: Sequence[Prompt], room: int, waiting: Sequence[Prompt] = ()) -> Tensor:
+        return self.admit(prompts)
+
+    def admit(self, prompts: Sequence[Prompt]) -> Tensor:
+        return self._forward(_as_examples(prompts)).logits(slice(None))
+
+    def advance(self, tokens: list[int]) -> Tensor:
+        raise RuntimeError("A head's answer has room for one token")
+
+    def drop(self, row: int) -> None:
+        pass
+
+
+Decoder = CachedDecoder | OwnCacheDecoder | HeadDecoder

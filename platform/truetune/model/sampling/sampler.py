@@ -24,10 +24,11 @@ from truetune.model.forward.contract import Forward
 from truetune.model.forward.obstacles import FAST, known_obstacle
 from truetune.model.forward.packed import PackedForward
 from truetune.model.sampling.contract import Answer, Decoding, Prompt
-from truetune.model.sampling.decoders import CachedDecoder, Decoder, OwnCacheDecoder
+from truetune.model.sampling.decoders import CachedDecoder, Decoder, HeadDecoder, OwnCacheDecoder
 from truetune.model.sampling.graphs import DecodingStep, Graphs
 from truetune.model.weights.architecture import head_width
 from truetune.model.weights.loading import LoadedModel
+from truetune.model.weights.score_head import has_head
 
 GROUP_ROWS = {"cpu": 32, "mps": 32, "cuda": 128}  # the most rows that are decoded side by side
 PROMPTS_PER_ROW = 4  # a group has at most this many prompts for each of its rows
@@ -56,7 +57,9 @@ class ModelSampler:
         device, placement = forward.device, model.placement
         kind = device.torch_device.type
         decoder: Decoder
-        if isinstance(forward, PackedForward) and not has_own_cache(model, forward, longest):
+        if has_head(model.module):
+            decoder, rows = HeadDecoder(forward), GROUP_ROWS[kind] if forward.name == FAST else 1
+        elif isinstance(forward, PackedForward) and not has_own_cache(model, forward, longest):
             fastest = self._fastest if kind == "cuda" else None
             decoder, rows = CachedDecoder(forward, fastest), GROUP_ROWS[kind]
         else:
@@ -158,7 +161,15 @@ def _sample_group(
     def prompts_of(some: list[int]) -> list[Prompt]:
         return [prompts[index] for index in some]
 
+    matchers = [decoding.constraint.begin() for _ in prompts] if decoding.constraint else []
+
     def extend(some: list[int], logits: Tensor) -> None:
+        if isinstance(decoder, HeadDecoder):
+            for index, outputs in zip(some, logits.tolist(), strict=True):
+                answers[index].outputs.extend(outputs)
+        if matchers:
+            allowed = np.stack([matchers[index].allowed(answers[index].tokens) for index in some])
+            logits = logits[:, : allowed.shape[1]].masked_fill(~to_device(allowed, logits.device), -torch.inf)
         _append_tokens(logits, prompts_of(some), [answers[index] for index in some], decoding)
 
     shard_group.any(True)

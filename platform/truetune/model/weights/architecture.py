@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor, nn
 
 from truetune.errors import private_part
+from truetune.job.model_head import CLASS_ENDING
 from truetune.model.weights.token_rows import frozen_layer
 
 # The name of the method that runs a sharded model without its head. FSDP2 is told to treat it as a forward pass.
@@ -21,8 +22,10 @@ def auto_class(config: Any) -> Any:
     """Returns the transformers auto class to load a model of this config with.
 
     That is AutoModelForImageTextToText if the checkpoint has other parts around its text model, such as a vision tower,
-    and otherwise AutoModelForCausalLM.
+    AutoModelForSequenceClassification if it has a head for labels or scores, and otherwise AutoModelForCausalLM.
     """
+    if (config.architectures or [""])[0].endswith(CLASS_ENDING):
+        return transformers.AutoModelForSequenceClassification
     is_text_alone = (config.architectures or [""])[0].endswith("ForCausalLM") or hasattr(config, "auto_map")
     has_more = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
     if has_more and not (is_text_alone and _is_causal(config)):

@@ -1,6 +1,7 @@
 """Loads a model as transformers builds it, with LoRA from PEFT."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -9,12 +10,14 @@ import torch
 from peft import PeftModel
 from safetensors import SafetensorError
 from transformers import AutoConfig, PreTrainedModel
+from transformers.utils import logging
 
 from truetune import compat
 from truetune.distributed.group import ALONE, Group
 from truetune.distributed.placement import Placement
 from truetune.errors import InputError, refusing
 from truetune.job.model_files import ModelFiles
+from truetune.job.model_head import LAYER
 from truetune.model.device import Device
 from truetune.model.weights.architecture import (
     auto_class,
@@ -30,6 +33,7 @@ from truetune.model.weights.experts import copied_stacks, replace_experts
 from truetune.model.weights.lora import add_lora
 from truetune.model.weights.quantised import empty_layers, fill_layers, quantised_layers
 from truetune.model.weights.quantised_experts import empty_stacks, fill_stacks, quantised_stacks, stacks_as_parameters
+from truetune.model.weights.score_head import has_head, is_new, start_head, use_as_output_layer, with_head
 from truetune.model.weights.token_rows import frozen_layer, make_room
 
 if TYPE_CHECKING:
@@ -175,6 +179,7 @@ def load_model(
     adapter = choose_trained(module, lora, base, seed, frozen)  # on the CPU, so LoRA starts alike on any device
     torch.nn.Module.to(module, device.torch_device)
     align(module)
+    start_head(module, base)
     fill_layers(module, device.torch_device)
     fill_stacks(module, device.torch_device)
     reset_magnitudes(module)
@@ -198,6 +203,7 @@ def load_meta_model(base: ModelFiles, config: Any, lora: "Lora | None") -> Loade
     with torch.device("meta"):
         with refusing(problem, fix, ValueError, RuntimeError, TypeError, LookupError, ArithmeticError):
             model = auto_class(config).from_config(config, trust_remote_code=base.trust_remote_code)
+        use_as_output_layer(model, base)
         if base.quantize:
             _empty_quantised(model, lora, base, torch.float32, has_files=False)
         make_room(model, base.trained_tokens)
@@ -211,7 +217,7 @@ def choose_trained(
     """Sets which weights are trained, and returns PEFT's wrapper if it adds LoRA.
 
     With `lora`, the adapter is trained. Otherwise the whole text model is, or with `frozen` nothing.
-    model.train_vision adds to either.
+    model.train_vision adds to either, as does a head for labels or scores.
     """
     carried = carried_weights(model)
     for weight in model.parameters():
@@ -222,7 +228,8 @@ def choose_trained(
     seeing = vision_weights(model, base.train_vision)
     if base.train_vision != "none" and not seeing:
         raise InputError(f"model.train_vision: {base.name} has no such weights. Leave it out, or name another model.")
-    for weight in seeing:
+    head = set(model.get_output_embeddings().parameters()) if has_head(model) and not frozen else set()
+    for weight in seeing | head:
         weight.data = weight.data.float()
         weight.requires_grad_()
     return adapter
@@ -235,6 +242,17 @@ def _empty_quantised(model: Any, lora: "Lora | None", base: ModelFiles, dtype: t
         empty_stacks(model, lora, base, dtype, has_files)
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Hides transformers' report of the weights that it found or lacked. `load_weights` judges those itself."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+
+
 def load_weights(
     base: ModelFiles, dtype: torch.dtype, once_built: Callable[[Any], None] | None = None
 ) -> PreTrainedModel:
@@ -242,7 +260,7 @@ def load_weights(
 
     `once_built(model)` is called after the modules are built and before any weight is read, so it can replace layers.
     """
-    config = AutoConfig.from_pretrained(base.folder, trust_remote_code=base.trust_remote_code)
+    config = with_head(AutoConfig.from_pretrained(base.folder, trust_remote_code=base.trust_remote_code), base)
     loader = auto_class(config)
     if once_built:
         # `from_pretrained` has no hook at that point, so load through a subclass whose constructor makes the call.
@@ -251,13 +269,16 @@ def load_weights(
         def build(model: PreTrainedModel, *arguments: Any, **options: Any) -> None:
             model.__class__ = kind
             kind.__init__(model, *arguments, **options)
+            use_as_output_layer(model, base)
             once_built(model)
+            vars(model).pop("get_output_embeddings", None)  # or loading would tie such a head to the embedding
 
         loader = type(kind.__name__, (kind,), {"__init__": build, "__module__": kind.__module__})
     problem = f"{base.name_setting}: the weights of {base.name} can't be read"
-    with refusing(problem, "Fetch them again.", OSError, SafetensorError):
+    with refusing(problem, "Fetch them again.", OSError, SafetensorError), _quietly():
         model, report = loader.from_pretrained(
             base.folder,
+            **({"config": config} if base.head else {}),
             dtype=dtype,
             attn_implementation="eager",
             # By default, layers are swapped for unpinned code from the hub, and again at each `train()` and `eval()`.
@@ -268,9 +289,11 @@ def load_weights(
             output_loading_info=True,
         )
     # transformers fills these with random numbers and carries on.
-    if unfilled := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
+    unfilled = sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
+    if unfilled := [name for name in unfilled if not (name.startswith(f"{LAYER}.") and is_new(base))]:
         raise InputError(
             f"{base.name_setting}: {base.name} has no weights of the right shape for {len(unfilled)} tensors, such as "
             f"{unfilled[0]}. Name a whole causal language model whose config.json fits its weights."
         )
+    use_as_output_layer(model, base)
     return model

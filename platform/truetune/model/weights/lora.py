@@ -15,6 +15,7 @@ from truetune.errors import InputError, refusing
 from truetune.job.model_files import ModelFiles
 from truetune.model.weights import lora_targets
 from truetune.model.weights.architecture import carried_weights
+from truetune.model.weights.score_head import has_head
 
 if TYPE_CHECKING:
     from truetune.job.schema import Lora
@@ -48,7 +49,7 @@ def add_lora(model: Any, lora: "Lora | None", base: ModelFiles, seed: int = 0) -
         trainable_token_indices=_token_rows(model, base, modules, set(saved)),
         use_rslora=lora.use_rslora,
         use_dora=lora.use_dora,
-        task_type="CAUSAL_LM",
+        task_type=None if has_head(model) else "CAUSAL_LM",  # under SEQ_CLS, PEFT would wrap a copy of the head
     )
     fix = "Name linear or embedding layers in lora.target_modules."
     # PEFT warns of transposed and tied layers, both of which we handle.

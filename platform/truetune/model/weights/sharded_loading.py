@@ -23,6 +23,7 @@ from truetune.model.weights.architecture import BODY, layers_of, text_body
 from truetune.model.weights.dequantised import dense
 from truetune.model.weights.dora import reset_magnitudes
 from truetune.model.weights.loading import LoadedModel, choose_trained, load_weights
+from truetune.model.weights.score_head import start_head
 from truetune.model.weights.token_rows import make_room
 
 if TYPE_CHECKING:
@@ -61,6 +62,7 @@ def load_sharded(
     for layer in layers:
         shard(layer)
     shard(model)  # the embeddings, tied or not, the head and the last norm
+    start_head(model, base)
     reset_magnitudes(model)  # PEFT computed DoRA's magnitudes from the placeholders
     setattr(model, BODY, text_body(model).__call__)
     register_fsdp_forward_method(model, BODY)

@@ -4,6 +4,7 @@ from typing import Any
 
 from truetune.errors import InputError
 from truetune.evaluation.intervals import change, interval
+from truetune.evaluation.label_figures import label_changes, label_intervals
 from truetune.evaluation.task import UNSTOPPED, ScoredRow, Task
 from truetune.job.method import Directions
 from truetune.runs.folder import RunFolder, read_json, write_json
@@ -51,4 +52,13 @@ def task_results(pairs: Pairs, directions: Directions) -> dict[str, Any] | None:
         if difference := change(before, after, prompts):
             figures = {"before": interval(before, prompts), "after": interval(after, prompts), "change": difference}
             metrics[name] = figures | {"better": better(name, directions)}
+    first, last = ([pair[side] for pair in pairs] for side in (0, 1))
+    starts, ends = label_intervals(first), label_intervals(last)
+    for name, moved in label_changes(first, last).items():
+        metrics[name] = {
+            "before": starts[name],
+            "after": ends[name],
+            "change": moved,
+            "better": better(name, directions),
+        }
     return {"rows": len(pairs), "metrics": metrics}

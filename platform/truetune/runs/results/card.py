@@ -9,6 +9,7 @@ from typing import Any
 from truetune.data.prompting import Prompting
 from truetune.errors import counted
 from truetune.job.model_files import public_name
+from truetune.job.model_head import IN_ADAPTER
 from truetune.runs.departures import describe_departures
 from truetune.runs.record import RunRecord
 from truetune.runs.results.verdict import has_validation, method_of, task_changes
@@ -29,13 +30,14 @@ def card(record: RunRecord, summary: dict[str, Any], is_adapter: bool) -> str:
     job, pins = record.job, record.pins
     base = public_name(pins.model.name)
     task = "image-text-to-text" if record.prompting.images else "text-generation"
+    task = "text-classification" if job.method.head else task
     front = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": task}
     front |= {"base_model": base} if job.model.revision and not job.model.from_scratch else {}
     how = "trained from scratch" if job.model.from_scratch else f"fine-tuned with {method_of(job)}"
     what = f"An adapter for {code(base)}" if is_adapter else code(base)
     lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in front.items()), "tags: [truetune]", "---", ""]
     lines += [f"# {code(job.name)}", "", f"{what}, {how} by Truetune.", ""]
-    lines += ["## Use", "", *_use(record, is_adapter), ""]
+    lines += ["## Use", "", *(_use_of_head if job.method.head else _use)(record, is_adapter), ""]
     lines += ["## Results", "", *_results(record, summary), "", "## Training", ""]
     lines += [f"- Base: {code(base)}, pin {code(pins.model.pin)}. Its licence applies."]
     if pins.teacher:
@@ -87,6 +89,35 @@ def _use(record: RunRecord, is_adapter: bool) -> Iterator[str]:
     yield f"tokens = model.generate({given}, max_new_tokens={256 if prompting.chat else 64})"
     yield "answer = tokens[0, inputs.input_ids.shape[1] :]"
     yield "print(tokenizer.decode(answer[~torch.isin(answer, torch.tensor(stops))]))"
+    yield "```"
+
+
+def _use_of_head(record: RunRecord, is_adapter: bool) -> Iterator[str]:
+    prompting, head = record.prompting, record.job.method.head
+    assert head
+    yield "```python"
+    yield from ["import datetime", "import re", ""] if prompting.date else []
+    yield from ["import torch", "import transformers"]
+    yield from ["from peft import PeftConfig, PeftModel"] if is_adapter else []
+    yield from ["", f'folder, prompt = ".", {_literal(prompting.prompt_template or "Your prompt")}']
+    yield "tokenizer = transformers.AutoTokenizer.from_pretrained(folder)"
+    load = f"model = transformers.{record.auto_class}.from_pretrained"
+    if is_adapter:
+        yield "config = PeftConfig.from_pretrained(folder)"
+        yield f'head = transformers.PreTrainedConfig.from_json_file(f"{{folder}}/{IN_ADAPTER}").config'
+        yield 'head["id2label"] = dict(enumerate(head["id2label"].values()))'
+        yield f"{load}(config.base_model_name_or_path, revision=config.revision, dtype=torch.float32, **head)"
+        yield "model = PeftModel.from_pretrained(model, folder)"
+    else:
+        yield f"{load}(folder, dtype=torch.float32)"
+    yield from _chat_inputs(prompting) if prompting.chat else _text_inputs(record)
+    if head.labels:
+        yield "probabilities = model(inputs.input_ids).logits[0].softmax(-1)"
+        yield "print(model.config.id2label[probabilities.argmax().item()], probabilities.max().item())"
+    else:
+        yield f"stop = {_literal(prompting.stop_token)}  # the head reads this token"
+        yield 'answer = tokenizer("Your answer" + stop, return_tensors="pt", add_special_tokens=False)'
+        yield "print(model(torch.cat([inputs.input_ids, answer.input_ids], 1)).logits[0, 0].item())"
     yield "```"
 
 
@@ -149,7 +180,7 @@ def _results(record: RunRecord, summary: dict[str, Any]) -> Iterator[str]:
     chosen_by = record.job.train.best_by.removeprefix("val_")
     if chosen_by in final and chosen_by not in ("loss", "accuracy", *metrics):
         metrics.append(chosen_by)
-    columns = [method.headline, "token accuracy", *map(code, metrics)]
+    columns = [method.headline, method.accuracy_name.replace("_", " "), *map(code, metrics)]
     yield from ["", f"| | {' | '.join(columns)} |", f"| {' | '.join('---' for _ in ['', *columns])} |"]
     for name, key in {"Before": "initial_val", "After": "final_val", "As `model/` is saved": "shipped_val"}.items():
         if figures := summary.get(key):

@@ -1,0 +1,115 @@
+"""A finished reward model as a scorer. It is loaded once, in a scorer's process, and reads each prompt once."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
+
+from truetune.data.examples import read_at_its_end
+from truetune.data.strict_json import RowError
+from truetune.errors import InputError, quote
+from truetune.evaluation.scoring.attempt import Attempt, Score, ScorerError
+from truetune.evaluation.scoring.place import Place
+from truetune.job.base_model import fetch_weights, find_model, folder_pin, hash_model
+from truetune.job.model_files import ModelFiles
+from truetune.job.model_head import ModelHead, saved_head
+from truetune.job.schema import REWARD_MODEL, Source
+from truetune.storage.location import locate
+
+CHECKED_LENGTH = 512  # tokens, at which the fast forward pass is compared with the model's own
+
+
+@dataclass(frozen=True)
+class RewardModel:
+    model: str  # a hub id, a URI, or a folder's absolute path
+    revision: str | None  # the hub's commit
+    pin: str  # that, or the hash of the folder's files
+    name: ClassVar[str] = REWARD_MODEL
+    file: ClassVar[None] = None
+    takes_groups: ClassVar[bool] = True
+
+    @staticmethod
+    def of(named: str, key: str) -> "RewardModel":
+        """Finds the reward model that a scorer's name points to: a finished run, a model's folder or a hub id."""
+        if (locate(named) / "run.json").is_file():
+            if not (locate(named) / "model" / "config.json").is_file():
+                raise InputError(f"{key}: the run {named} has no model/ yet. Run its job to the end.")
+            named = str(locate(named) / "model")
+        files, pin = _find(named, None, key)
+        if saved_head(files.folder) != ModelHead():
+            raise InputError(f"{key}: {named} is no reward model. Name a run whose job has `reward_model: {{}}`.")
+        return RewardModel(files.name, files.revision, pin)
+
+    def __call__(self, attempts: Sequence[Attempt], place: Place) -> list[Score]:
+        what = f"The reward model, on the row {quote(attempts[0].id)},"
+        work = partial(_score, self, place.gpu, attempts, what)
+        return place.with_one_process().call(work, what, _setup_of(self, place.gpu))
+
+
+def _find(name: str, revision: str | None, key: str) -> tuple[ModelFiles, str]:
+    files = find_model(Source(name=name, revision=revision), key, name_setting=key)
+    fetch_weights(files)
+    return files, files.revision or folder_pin(hash_model(files))
+
+
+@functools.cache
+def _setup_of(model: RewardModel, gpu: int) -> partial[None]:
+    return partial(_load, model, gpu)
+
+
+def _load(model: RewardModel, gpu: int) -> None:
+    _loaded(model, gpu)
+
+
+def _score(model: RewardModel, gpu: int, attempts: Sequence[Attempt], what: str) -> list[Score]:
+    try:
+        return list(map(Score, _loaded(model, gpu).scores(attempts)))
+    except RowError as error:
+        raise ScorerError(f"{what} fails: {error}") from None
+
+
+class _Loaded:
+    """Lives in the scorer's process, the only one that imports torch for it."""
+
+    def __init__(self, model: RewardModel, gpu: int) -> None:
+        import torch
+        from transformers.utils import logging
+
+        from truetune.data.prompting import Prompting, prompting_in
+        from truetune.data.tokenize.loading import load_tokenizer
+        from truetune.data.tokenize.row_tokenizer import RowTokenizer
+        from truetune.model.device import configure_torch, inference_device
+        from truetune.model.forward.parity import choose_forward
+        from truetune.model.gpus import count_gpus, has_cuda
+        from truetune.model.weights.loading import load_model
+
+        logging.disable_progress_bar()
+        files, pin = _find(model.model, model.revision, REWARD_MODEL)
+        if pin != model.pin:
+            raise ScorerError(f"{files.folder}: isn't the reward model that the command began with. Put that back.")
+        if has_cuda():
+            torch.cuda.set_device(gpu)
+        device, _ = inference_device(bool(count_gpus()))
+        configure_torch(device, 1, exact=True)
+        loaded = load_model(files, device, frozen=True)
+        config = loaded.module.config.get_text_config()
+        context = getattr(config, "max_position_embeddings", None) or 2**30
+        self._tokenizer = RowTokenizer.of(load_tokenizer(files), config.vocab_size, context)
+        self._prompting = prompting_in(files.folder) or Prompting(chat=bool(self._tokenizer.template))
+        self._forward, _ = choose_forward(loaded, device, min(context, CHECKED_LENGTH))
+        loaded.module.eval()
+
+    def scores(self, attempts: Sequence[Attempt]) -> list[float]:
+        from truetune.data.tokenize.asking import answer_to_score
+
+        examples = []
+        for each in attempts:
+            before = [*(each.context or ()), *each.turns[:-1]] or each.prompt
+            tokens = answer_to_score(before, each.answer, self._tokenizer, self._prompting, each.tools)
+            examples.append(read_at_its_end(tokens, shares_prompt=True))
+        outputs = (self._forward(some) for some in self._forward.micro_batches(examples))
+        return [score for output in outputs for score in output.logits(slice(None))[:, 0].tolist()]
+
+
+_loaded = functools.cache(_Loaded)

@@ -21,7 +21,9 @@ ROWS_OF_A_LABEL = 4
 
 def banking(name):
     with Path(os.environ["TRUETUNE_TEST_DATA"], "banking77", f"{name}.csv").open(newline="") as file:
-        return [tiny.row(f"{name}{n}", x["text"].strip() + "\n", x["category"]) for n, x in enumerate(csv.DictReader(file))]
+        return [
+            tiny.row(f"{name}{n}", x["text"].strip() + "\n", x["category"]) for n, x in enumerate(csv.DictReader(file))
+        ]
 
 
 def main():

@@ -65,7 +65,7 @@ def train_and_report(trainer, options, more=lambda steps: {}):
         steps = [entry for entry in trainer.state.log_history if "loss" in entry]
         result = {
             "losses": [step["loss"] for step in steps],
-            "tokens": [step["num_tokens"] for step in steps],
+            "tokens": [step.get("num_tokens", 0) for step in steps],
             "ends": clock.ends,
             "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
         }

@@ -6,7 +6,7 @@ import torch
 from huggingface_hub.utils import _cache_assets
 from hypothesis import settings
 
-from tests import sessions, tiny
+from tests import agents, sessions, tiny
 from tests.cuda.devices import group_of_one  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -63,3 +63,8 @@ def llama(model_of):
 def gemma(model_of):
     """A teacher: wider than `llama`, and with soft caps."""
     return model_of("gemma2", hidden_size=48)
+
+
+@pytest.fixture(scope="session")
+def agent(tmp_path_factory):
+    return agents.save_model(tmp_path_factory.mktemp("agent"))

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 EOS = "<|end|>"
 VOCABULARY = 320
+LABELS = ["blue", "cat", "red_hill"]
 WORDS = [
     "the",
     "a",
@@ -156,6 +157,10 @@ def preference_rows(count, prefix="t"):
         | {"chosen": " the cat" * (n % 2) + one["target"] + ".", "rejected": " the cat" * (n % 2) + other["target"]}
         for n, (one, other) in enumerate(pairs)
     ]
+
+
+def labelled_rows(count, prefix="t"):
+    return [each | {"target": f" {LABELS[n % 3]}"} for n, each in enumerate(rows(count, prefix))]
 
 
 def prompt_rows(count, prefix="t"):

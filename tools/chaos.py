@@ -8,14 +8,17 @@ import json
 import os
 import random
 import signal
+import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack, chdir
 from pathlib import Path
 
-from tests import finished, tiny
-from tests.commands import truetune
+from tests import agents, finished, pictures, tiny
+from tests.commands import TRUETUNE, truetune
 from tests.processes import Training, kill, ray_actors
+from tests.vllm_server import vllm_server
 
 FAULTS = {
     "kill -9 of the tree": lambda training, family: kill(family),
@@ -27,7 +30,11 @@ FAULTS = {
 }
 MOMENTS = ["starting", "training", "saving", "evaluating", "merging", "publishing"]
 STEPS_PER_EPOCH = 5
-KINDS = ["lora", "full", "distill", "preference", "on-policy", "grpo"]
+KINDS = ["lora", "full", "distill", "preference", "on-policy", "grpo", "classify", "reward_model", "kto", "images"]
+KINDS += ["tools", "impure", "vllm"]
+ROWS = {"preference": tiny.preference_rows, "reward_model": tiny.preference_rows, "kto": tiny.feedback_rows}
+ROWS |= {"classify": tiny.labelled_rows}
+UNREPEATABLE = ("impure", "vllm")  # no two such runs are alike, so each is compared with its own replay
 
 
 def wait_for_moment(training, moment, draw):
@@ -82,17 +89,39 @@ def trial(unbroken, folder, draw):
             return story
 
 
-def write_job(kind, folder, store):
+def write_agents_job(kind, folder, store, servers):
+    model, train = agents.save_model(folder / "base"), {"batch_size": 2, "max_steps": 40, "eval_every": 5}
+    result = agents.IMPURE if kind == "impure" else "2 * x"
+    path = agents.write_job(folder, model, result, train | {"checkpoint_every": 2}, finished.LORA)
+    more = {"output": str(folder / "run"), "mlflow": {"tracking_uri": store}}
+    more |= {"sampler": {"url": servers.enter_context(vllm_server(model)).url}} if kind == "vllm" else {}
+    path.write_text(json.dumps(json.loads(path.read_text()) | more))
+    return path
+
+
+def replays(folder):
+    return subprocess.run([*TRUETUNE, "verify", str(folder), "--replay"], capture_output=True).returncode == 0
+
+
+def write_job(kind, folder, store, servers):
     """Returns a job of 40 steps with that objective."""
+    if kind in ("tools", *UNREPEATABLE):
+        return write_agents_job(kind, folder, store, servers)
     model = tiny.save_model(folder / "base", "llama", attention_dropout=0.2 * (kind == "full"))
     path = finished.write_job(folder, model, store, None if kind in ("full", "on-policy") else finished.LORA)
     job, teacher = json.loads(path.read_text()), {"name": str(tiny.save_model(folder / "teacher", "gemma2"))}
-    if kind == "preference":
-        for split, rows in {"train": tiny.preference_rows(29), "val": tiny.preference_rows(11, "v")}.items():
+    if kind == "images":
+        job["model"] = {"name": str(pictures.save_model(folder / "seeing", "llava"))}
+        with chdir(folder):
+            made = {"train": pictures.rows(29), "val": pictures.rows(11, "v", 100)}
+        del job["data"]["max_seq_len"]
+        job["data"] = {split: tiny.write_manifest(folder / f"{split}.jsonl", rows) for split, rows in made.items()}
+    if kind in ROWS:
+        for split, rows in {"train": ROWS[kind](29), "val": ROWS[kind](11, "v")}.items():
             job["data"][split] = tiny.write_manifest(folder / f"{split}.jsonl", rows)
     sections = {
         "distill": {"distill": {"teacher": teacher, "top_k": 8}},
-        "preference": {"preference": {}},
+        **{name: {name: {}} for name in ROWS},
         "on-policy": {"distill": {"teacher": teacher, "on_policy": True, "max_new_tokens": 8}},
         "grpo": {"grpo": {"rewards": [tiny.write_reward(folder)], "group_size": 4, "max_new_tokens": 8}},
     }
@@ -109,21 +138,22 @@ def main():
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
     os.environ.pop("RAY_ADDRESS", None)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # in the background, commands would inherit "ignore"
-    with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
+    with tempfile.TemporaryDirectory(dir="/tmp") as scratch, ExitStack() as servers:
         os.environ["RAY_TMPDIR"] = scratch  # a killed Ray can't clear up
         runs = {}
         for kind in options.kinds:
             (folder := Path(scratch, kind)).mkdir()
-            job = write_job(kind, folder, f"sqlite:///{scratch}/mlflow.db")
-            runs[kind] = finished.Run(job, folder / "run", truetune("train", job))
+            job = write_job(kind, folder, f"sqlite:///{scratch}/mlflow.db", servers)
+            runs[kind] = finished.Run(job, folder / "run", None if kind in UNREPEATABLE else truetune("train", job))
         same = 0
         for number in range(1, options.trials + 1):
             kind, folder = list(runs)[number % len(runs)], Path(scratch, f"trial-{number}")
             story = trial(runs[kind], folder, random.Random(f"{options.seed}/{number}"))
-            agrees = finished.Run(runs[kind].job, folder).results() == runs[kind].results()
+            broken = finished.Run(runs[kind].job, folder)
+            agrees = replays(folder) if kind in UNREPEATABLE else broken.results() == runs[kind].results()
             same += agrees
             print(f"{number}. {kind}: {', '.join(story)}: {'same' if agrees else 'DIFFERENT'}", flush=True)
-    print(f"{same} of {options.trials} trials gave the unbroken run's weights, summary and MLflow curves.")
+    print(f"{same} of {options.trials} trials gave the unbroken run's weights, summary and curves, or replayed.")
     sys.exit(same != options.trials)
 
 

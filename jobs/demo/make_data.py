@@ -97,6 +97,20 @@ def prompt_manifest(split):
     return "".join(json.dumps(each) + "\n" for each in rows).encode()
 
 
+def short_answer_manifest(split):
+    """The right answer in one word is chosen, over a sentence or over the answer to another question."""
+    draw, asked, rows = random.Random(split), list(questions(split)), []
+    for name, sentence, question, answer in asked:
+        other = draw.choice([each[3] for each in asked if each[2] != question])
+        words = sentence.split()
+        rejected = draw.choice([other, f"It is {answer}.", " ".join(words[: draw.randint(3, len(words))])])
+        pair = {"prompt": ("user", sentence + question), "chosen": ("assistant", answer)}
+        pair |= {"rejected": ("assistant", rejected)}
+        row = {"schema_version": "truetune-preference-v1", "id": name}
+        rows.append(row | {key: [{"role": role, "content": text}] for key, (role, text) in pair.items()})
+    return "".join(json.dumps(each) + "\n" for each in rows).encode()
+
+
 def spreadsheet():
     """The train rows as a table, for the tutorial."""
     rows, text = map(json.loads, manifest("train").splitlines()), io.StringIO()
@@ -112,4 +126,5 @@ if __name__ == "__main__":
         Path(__file__).with_name(f"text-{split}.jsonl").write_bytes(text_manifest(split))
         Path(__file__).with_name(f"preference-{split}.jsonl").write_bytes(preference_manifest(split))
         Path(__file__).with_name(f"questions-{split}.jsonl").write_bytes(question_manifest(split))
+        Path(__file__).with_name(f"short-{split}.jsonl").write_bytes(short_answer_manifest(split))
         Path(__file__).with_name(f"prompts-{split}.jsonl").write_bytes(prompt_manifest(split))

@@ -6,7 +6,7 @@ import torch.multiprocessing
 from peft import PeftModel
 from safetensors import safe_open
 
-from tests import plain, sessions, tiny, workers
+from tests import agents, plain, sessions, tiny, workers
 
 ROWS, VAL = tiny.rows(22), tiny.rows(7, "v")
 TRAIN = {"batch_size": 7, "epochs": 2, "learning_rate": 0.003, "weight_decay": 0.1}  # the last step has one pack
@@ -16,13 +16,13 @@ TAUGHT = [(kind, shard) for kind in ("taught", "cached") for shard in (True, Fal
 # Jobs that also run unsharded, each with its sharded case.
 REPLICATED = {"lora": "lora-3", "dropout": "dropout-3"} | {kind: kind for kind in ("mixtral", "bloom", "tower", "dora")}
 PREFERRING = ["dpo", "dpo-plain", "dpo-unpacked"]
-ON_POLICY = ["grpo", "on-policy"]
+WITH_ANY_WORKERS = ["grpo", "on-policy", "agent", "classify", "reward_model", "kto"]
 MOMENTS = "train.moments=bf16"
 CHECKPOINTING = "train.activation_checkpointing=true"
 
 
 @pytest.fixture(scope="module")
-def jobs(tmp_path_factory, model_of, gemma):
+def jobs(tmp_path_factory, model_of, gemma, agent):
     def job(model, lora=None, rows=ROWS, **distill):
         prefers = "chosen" in rows[0]
         train = TRAIN | {"shuffle": False, "packs_per_step": 4}
@@ -38,6 +38,13 @@ def jobs(tmp_path_factory, model_of, gemma):
         sections |= {"lora": lora, "train": train, "output": str(folder / "run")}
         return tiny.write_job(folder, model, tiny.prompt_rows(9), tiny.prompt_rows(2, "v"), **sections)
 
+    def with_section(name, make_rows, lora):
+        folder, train = tmp_path_factory.mktemp("job"), TRAIN | {"batch_size": 4, "packs_per_step": 3}
+        sections = {name: {}, "lora": lora, "train": train, "output": str(folder / "run")}
+        return tiny.write_job(folder, model_of("llama"), make_rows(9), make_rows(3, "v"), **sections)
+
+    four_steps = {"batch_size": 3, "packs_per_step": 3, "max_steps": 4}
+    acting = {"train": four_steps, "lora": {"r": 2}, "kl": 0.1, "updates": 2}
     grpo = {"rewards": [tiny.write_reward(tmp_path_factory.mktemp("reward"))], "group_size": 3, "max_new_tokens": 3}
     taught = {"teacher": {"name": str(gemma)}, "on_policy": True, "max_new_tokens": 3}
     return {family: job(model_of(family)) for family in FAMILIES} | {
@@ -52,6 +59,10 @@ def jobs(tmp_path_factory, model_of, gemma):
         "dpo-unpacked": job(model_of("mamba"), None, tiny.preference_rows(8)),
         "grpo": on_policy(model_of("llama"), {"r": 2}, grpo=grpo),
         "on-policy": on_policy(model_of("llama"), None, distill=taught),
+        "agent": agents.write_job(tmp_path_factory.mktemp("job"), agent, **acting),
+        "classify": with_section("classify", tiny.labelled_rows, {"r": 2}),
+        "reward_model": with_section("reward_model", tiny.preference_rows, None),
+        "kto": with_section("kto", tiny.feedback_rows, {"r": 2}),
         "taught": job(model_of("llama"), teacher={"name": str(gemma)}),
         "cached": job(model_of("llama"), teacher={"name": str(gemma)}, top_k=8),
         "plainly-taught": job(model_of("llama"), teacher={"name": str(model_of("bloom"))}),
@@ -95,7 +106,7 @@ def outcome_of_method(tmp_path_factory, jobs):
     cases += [(f"nf4-{n}", jobs["lora"], n, nf4) for n in (1, 3)]
     cases += [("nf4-resumed", jobs["lora"], 2, nf4 | {"resume": "nf4-3"})]
     cases += [("dpo-resumed", jobs["dpo"], 2, {"resume": "dpo", "shard": False})]
-    for kind in ON_POLICY:
+    for kind in WITH_ANY_WORKERS:
         cases += [(f"{kind}-1", jobs[kind], 1, {"shard": False}), (f"{kind}-2", jobs[kind], 2, {"shard": False})]
         cases += [(f"{kind}-3", jobs[kind], 3, {}), (f"{kind}-resumed", jobs[kind], 2, {"resume": f"{kind}-3"})]
     return run_cases(tmp_path_factory, cases)
@@ -244,9 +255,9 @@ def test_qlora_has_the_same_bytes_on_any_workers_and_after_a_resume(outcome, out
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ON_POLICY)
+@pytest.mark.parametrize("kind", WITH_ANY_WORKERS)
 @pytest.mark.parametrize("way", ["2", "3", "resumed"])
-def test_training_on_the_models_own_answers_keeps_the_promise_sharded_or_not(outcome_of_method, kind, way):
+def test_each_other_objective_keeps_the_promise_sharded_or_not(outcome_of_method, kind, way):
     assert_same_bytes(outcome_of_method(f"{kind}-{way}"), alone := outcome_of_method(f"{kind}-1"))
     assert any(column(alone, "grad_norm"))
 

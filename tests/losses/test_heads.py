@@ -13,20 +13,16 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from tests import plain, sessions, tiny
 from tests.finished import read_json
+from tests.tiny import LABELS, labelled_rows
 from truetune.errors import InputError
 from truetune.job.hashes import hash_file
 from truetune.model.forward import packed
 
-LABELS = ["blue", "cat", "red_hill"]
 TRAIN = {"batch_size": 4, "epochs": 2, "learning_rate": 1e-3, "lr_scheduler": "constant", "warmup_steps": 0}
 
 
-def labelled(count, prefix="t"):
-    return [row | {"target": f" {LABELS[n % 3]}"} for n, row in enumerate(tiny.rows(count, prefix))]
-
-
 def write_job(model, objective, lora=None, **more):
-    make = labelled if objective == "classify" else tiny.preference_rows
+    make = labelled_rows if objective == "classify" else tiny.preference_rows
     sections = {objective: {}, "lora": lora, "train": TRAIN | {"shuffle": False}} | more
     return tiny.write_job(Path(), model, make(10), make(6, "v"), **sections)
 
@@ -53,7 +49,7 @@ def pair_loss(model, rows):
     return -F.logsigmoid(chosen - rejected).mean(), {"reward_margin": (chosen - rejected).mean().item()}
 
 
-LOSSES = {"classify": (label_loss, labelled), "reward_model": (pair_loss, tiny.preference_rows)}
+LOSSES = {"classify": (label_loss, labelled_rows), "reward_model": (pair_loss, tiny.preference_rows)}
 
 
 def load(folder, **options):
@@ -123,7 +119,7 @@ def run_card(folder, capsys, **texts):
 
 
 def test_a_classifier_gives_the_same_labels_everywhere(cli, model_of, store, capsys):
-    job, val = write_job(model_of("qwen2"), "classify", lora={}), labelled(6, "v")
+    job, val = write_job(model_of("qwen2"), "classify", lora={}), labelled_rows(6, "v")
     assert 'labels             3: ["blue", "cat", "red_hill"]' in cli("check", job).stdout
     run, _ = sessions.finish(job, "train.best_by=val_macro_f1")
     model, summary = load(run / "model"), read_json(run / "summary.json")
@@ -208,7 +204,7 @@ def test_a_resume_and_a_reused_run_give_the_bytes_of_an_unbroken_one_and_4_bits_
 
 
 def test_what_a_head_cannot_take_is_refused(llama):
-    job = tiny.write_job(Path(), llama, labelled(6), [tiny.row("v", "a", " cats")], classify={})
+    job = tiny.write_job(Path(), llama, labelled_rows(6), [tiny.row("v", "a", " cats")], classify={})
     with pytest.raises(InputError, match=r'val.jsonl line 1: the label "cats" is none of the 3 .* Did you mean "cat"'):
         sessions.plan(job)
     for override, message in [("model.new_tokens=[<a>]", "can't go with classify"), ("export.gguf=f16", "GGUF")]:

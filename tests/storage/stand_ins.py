@@ -6,6 +6,7 @@ import json
 import re
 import threading
 import time
+from base64 import b64decode
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -108,6 +109,43 @@ class Hub(StandIn):
         if name not in ids:
             return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}, b""
         return 200, {"X-Repo-Commit": COMMIT, "ETag": f'"{ids[name]}"'}, self.files[name]
+
+
+class WritableHub(StandIn):
+    """Has one repository, org/new, once it is made. Weights come through Git LFS, as on the hub."""
+
+    def __init__(self):
+        super().__init__()
+        self.private, self.files, self._blobs = None, {}, {}
+
+    def answer(self, request, body):
+        if request.command == "PUT":
+            self._blobs[hashlib.sha256(body).hexdigest()] = body
+            return 200, {}, b""
+        if request.headers["Authorization"] != "Bearer writer":
+            return 401, {}, b""
+        route = urlsplit(request.path).path.removesuffix("/main").rpartition("/")[2]
+        sent = list(map(json.loads, body.splitlines()))
+        if route == "create" and self.private is not None:
+            return 409, {}, json.dumps({"url": f"{self.url}/org/new"}).encode()
+        return 200, {}, json.dumps(self._do(route, *sent)).encode()
+
+    def _do(self, route, first=None, *rest):
+        if route == "create":
+            self.private = first.get("private", first.get("visibility") == "private")
+            return {"url": f"{self.url}/org/new"}
+        if route == "preupload":
+            modes = {x["path"]: "lfs" if x["path"].endswith(("tensors", "gguf")) else "regular" for x in first["files"]}
+            return {"files": [{"path": path, "uploadMode": modes[path], "shouldIgnore": False} for path in modes]}
+        if route == "batch":
+            return {"objects": [x | {"actions": {"upload": {"href": f"{self.url}/blob"}}} for x in first["objects"]]}
+        for kind, value in ((line["key"], line["value"]) for line in rest):
+            if kind == "deletedFile":
+                del self.files[value["path"]]
+            else:
+                self.files[value["path"]] = self._blobs[value["oid"]] if "oid" in value else b64decode(value["content"])
+        about = {"id": "org/new", "private": self.private, "siblings": [{"rfilename": name} for name in self.files]}
+        return about | {"sha": COMMIT, "commitOid": COMMIT, "commitUrl": f"{self.url}/org/new/commit/{COMMIT}"}
 
 
 class S3Proxy(StandIn):

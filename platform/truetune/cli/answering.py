@@ -12,7 +12,7 @@ def answered_groups(
     candidate: Candidate, rows: Iterable[Row], count: int, on_cluster: bool, workers: int | None, display: Display
 ) -> Iterator[list[Answered]]:
     """Yields the results for `count` rows in order, a group at a time. With `on_cluster`, Ray must be connected."""
-    if on_cluster:
+    if on_cluster and not candidate.server:
         from truetune.launch.evaluation import has_gpus, map_on_cluster
 
         return map_on_cluster(Evaluator.__call__, candidate, in_groups(rows, count, has_gpus()), workers, display)

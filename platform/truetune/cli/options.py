@@ -38,6 +38,12 @@ Rubric = Annotated[str | None, option("TEXT", "What the judge is to count as a g
 Labels = Annotated[
     str | None, option("A,B", "Hold each answer to these labels, or to the targets of a .jsonl manifest.")
 ]
+Tools = Annotated[list[str] | None, option("FILE:F", "A function that the model may call. By default, a run's own.")]
+Env = Annotated[str | None, option("FILE:F", "A function that replies to each answer. By default, a run's own.")]
+MaxTurns = Annotated[int | None, option("N", "The most answers in an episode; a run's own, or else 8.", min=1, max=400)]
+SamplerUrl = Annotated[
+    str | None, option("URL", "A vLLM server of the model, or of its base, which writes the answers.")
+]
 JsonSchema = Annotated[str | None, option("FILE", "Hold each answer to this JSON schema.")]
 
 

@@ -1,5 +1,7 @@
 """Validates a chat row's messages and tools."""
 
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +53,16 @@ class Conversation:
         """The messages before the last turn that is learned."""
         last = max(turn for turn in self.turns if self.messages[turn].get("weight", 1))
         return Conversation(self.messages[:last], self.tools)
+
+
+def transcript(messages: Sequence[Message]) -> str:
+    """Returns messages for a person to read, with a line for each text and each tool call."""
+    lines = []
+    for message in messages:
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        said = [message["content"], *(f"{x['name']}({json.dumps(x['arguments'], ensure_ascii=False)})" for x in calls)]
+        lines += [f"{message['role']}: {each}" for each in filter(None, said)] or [f"{message['role']}:"]
+    return "\n".join(lines)
 
 
 def as_context(messages: list[Any]) -> list[Any]:

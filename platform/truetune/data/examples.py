@@ -91,6 +91,7 @@ class Step:
     supervised: int
     packs: Sequence[Pack]
     in_alternatives: int = 0  # how many of the supervised tokens are in the examples' `alternatives`
+    counted: int = 0  # of sampled answers: the tokens that the loss is a mean over, even those that needn't be run
     source: str = ""  # its manifest's name, in a validation over several
     content: str = ""  # a hash of its epoch and its examples, if it is a plan's
     # Of the answers that all workers have sampled for it: each metric's total and count, and a few to show.
@@ -98,3 +99,8 @@ class Step:
     shown: Sequence[dict[str, Any]] = ()
     # The loss and the count of each of this worker's prompts, by id, if sampling alone gives them.
     losses: Mapping[str, tuple[float, int]] = field(default_factory=dict)
+
+    def with_examples(self, examples: Sequence[Example]) -> "Step":
+        """Returns the step with these examples, in order, in the places of this worker's."""
+        rest = iter(examples)
+        return replace(self, packs=[Pack(pack.index, [next(rest) for _ in pack.examples]) for pack in self.packs])

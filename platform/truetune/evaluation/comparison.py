@@ -11,6 +11,7 @@ from truetune.evaluation.intervals import Interval, change, describe, interval
 from truetune.evaluation.label_figures import label_changes, label_intervals
 from truetune.evaluation.task import UNSTOPPED, ScoredRow
 from truetune.job.method import Directions
+from truetune.job.schema import EPISODE_METRICS
 from truetune.train.selection import better
 
 
@@ -65,7 +66,7 @@ def compare(models: list[Scores], directions: Directions, left_out: int = 0, see
             )
             found["loss"] = change(next(losses), next(losses), first.groups, first.tokens)
         differences += [
-            {"name": later.name, "metric": name, **each, "better": better(name, directions)}
+            {"name": later.name, "metric": name, **each, "better": better(name, EPISODE_METRICS | dict(directions))}
             for name, each in found.items()
             if each
         ]

@@ -14,7 +14,7 @@ from truetune.data.tokenize.tables import encode_rows, example_of
 from truetune.errors import TruetuneError, quote
 from truetune.evaluation.task import ScoredRow, Task
 from truetune.job.model_files import ModelFiles
-from truetune.model.sampling.contract import Answer
+from truetune.model.sampling.contract import Answer, Sampler
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Candidate:
     task: Task
     longest: int = 0  # the longest example's length
     has_images: bool = False  # whether some row has any
+    server: Sampler | None = None  # answers in its place. Its weights then aren't loaded, and it has no loss.
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ def encode(row: Row, task: Task) -> tuple[list[Example], Question]:
         raise RowError(f"the row is {token_rows[0]['length']:,} tokens, and the model takes {most:,}. Delete the row.")
     examples = [example_of(each) for each in token_rows if not tokenizer.prompts_only]
     examples = examples if is_scorer else [replace(each, alternatives=()) for each in examples]
+    if task.world and task.world.schemas and row.conversation:
+        row = replace(row, conversation=replace(row.conversation, tools=list(task.world.schemas)))
     return examples, replace(Question.of(row, example_of(token_rows[0 if is_text else -1]), tokenizer), id=row.id)
 
 
@@ -67,11 +70,14 @@ class Evaluator:
         from truetune.model.vision.sight import Sight
         from truetune.model.weights.loading import load_model
 
+        self._name, self._task, self._is_served = candidate.name, candidate.task, bool(candidate.server)
+        if candidate.server:
+            self._sampler, self.is_thread_safe = candidate.server, True
+            return
         device, cautions = inference_device(on_gpu)
         configure_torch(device, 1, exact=True)
         for caution in cautions:
             warn(caution)
-        self._name, self._task = candidate.name, candidate.task
         self._model = load_model(candidate.files, device, frozen=True)
         if candidate.has_images:
             self._model = replace(self._model, sight=Sight.of(self._model.module, candidate.files))
@@ -83,11 +89,14 @@ class Evaluator:
     def answer(self, rows: Sequence[Row]) -> list[Answer]:
         """Returns the answer to each row."""
         answers = self._task.answer(self._sampler, [encode(row, self._task)[1] for row in rows])
+        if failure := next(filter(None, (each.episode.failure for each in answers.values())), None):
+            raise failure
         return [answers[index] for index in range(len(rows))]
 
     def __call__(self, rows: Sequence[Row]) -> list[Answered]:
         """Returns each row's loss and, if the task has room for one, its answer."""
         examples, questions = zip(*(encode(row, self._task) for row in rows), strict=True)
+        examples = tuple([] for _ in rows) if self._is_served else examples
         every = [example for some in examples for example in some]
         if any(example.alternatives for example in every):
             return self._ranked(every, questions)

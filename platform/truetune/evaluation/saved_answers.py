@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from truetune.data.rows import Row
 from truetune.evaluation.task import Task
-from truetune.model.sampling.contract import Answer
+from truetune.model.sampling.contract import Answer, Episode
 from truetune.storage.location import Location
 
 FORMAT_VERSION = 2
@@ -23,7 +23,8 @@ class SavedAnswers:
     @staticmethod
     def of(root: Location, teacher_pin: str, task: Task) -> "SavedAnswers":
         """The folder's name is a hash of all that decides an answer, but for its batch. Scorers decide none."""
-        settings = dataclasses.asdict(dataclasses.replace(task, scorers=None))
+        settings = dataclasses.asdict(dataclasses.replace(task, scorers=None, world=None))
+        settings["world"] = task.world and [task.world.pins, task.world.settings.max_turns]
         name = hashlib.sha256(json.dumps([teacher_pin, settings]).encode()).hexdigest()[:16]
         return SavedAnswers(root / f"v{FORMAT_VERSION}-{name}")
 
@@ -32,11 +33,11 @@ class SavedAnswers:
         with suppress(FileNotFoundError):
             checksum, _, content = (path := self._path(batch)).read_bytes().partition(b"\n")
             if checksum == _checksum(path.name, content):
-                return [Answer(**each) for each in json.loads(content)]
+                return [Answer(**each | {"episode": Episode(**each["episode"])}) for each in json.loads(content)]
         return None
 
     def write(self, batch: list[Row], answers: list[Answer]) -> None:
-        kept = [{"tokens": each.tokens, "outputs": each.outputs} for each in answers]
+        kept = [{"tokens": each.tokens, "outputs": each.outputs, "episode": vars(each.episode)} for each in answers]
         path, content = self._path(batch), json.dumps(kept).encode()
         path.write_atomically(_checksum(path.name, content) + b"\n" + content, shared=True)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from truetune.data.examples import Example
@@ -13,6 +13,8 @@ from truetune.data.tokenize.row_tokenizer import RowTokenizer
 from truetune.distributed.group import ALONE, Group
 from truetune.errors import InputError, TruetuneError, quote
 from truetune.evaluation.call_probes import call_syntax
+from truetune.evaluation.episodes.world import World
+from truetune.evaluation.journal import Journal
 from truetune.evaluation.label_figures import label_figures
 from truetune.evaluation.scoring.attempt import Attempt, Score
 from truetune.evaluation.scoring.call_syntax import CallSyntax
@@ -20,7 +22,7 @@ from truetune.evaluation.scoring.metrics import METRICS
 from truetune.evaluation.scoring.scorers import Scorers
 from truetune.job.schema import JUDGE
 from truetune.model.sampling.constraints import Constraint
-from truetune.model.sampling.contract import Answer, Decoding, Prompt, Sampler
+from truetune.model.sampling.contract import Answer, Decoding, Prompt, Reply, Sampler
 from truetune.storage.location import Location
 
 UNSTOPPED = "unstopped"  # the score that is 1 for an answer that was cut off
@@ -40,6 +42,8 @@ class Task:
     temperature: float = 0
     seed: int = 0
     constraint: Constraint | None = None
+    world: World | None = None  # with one, each answer is an episode
+    counts_turns: bool = False  # whether an episode's counts of turns and calls are among its scores
 
     @property
     def vocabulary(self) -> int:
@@ -54,18 +58,41 @@ class Task:
     def answer(self, sampler: Sampler, questions: Sequence[Question], workers: Group = ALONE) -> dict[int, Answer]:
         """Returns this worker's answers, by their questions' indexes."""
         prompts = [
-            Prompt(x.prompt, self.room(x.prompt), key("sample", self.seed, x.id), images=x.images) for x in questions
+            Prompt(x.prompt, self.room(x.prompt), key("sample", self.seed, x.id), images=x.images, about=x)
+            for x in questions
         ]
-        return sampler(prompts, Decoding(self.stops, self.temperature, constraint=self.constraint), workers)
+        decoding = Decoding(self.stops, self.temperature, constraint=self.constraint, reply=self.reply)
+        answers = sampler(prompts, decoding, workers)
+        self._write_journals()
+        return answers
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.world)
+
+    @property
+    def reply(self) -> Reply | None:
+        return partial(self.world.reply, tokenizer=self.tokenizer) if self.world else None
+
+    def with_world(self, world: World | None, setting: str) -> "Task":
+        """Returns the task whose answers are episodes in this world. `setting` is how a user names a chat template."""
+        if not world:
+            return self
+        tokenizer = replace(self.tokenizer, episode_tools=world.schemas)
+        return replace(self, tokenizer=tokenizer, world=world.for_model(tokenizer, setting))
+
+    def question_of(self, prompt: Example) -> Question:
+        return Question.from_json(prompt.loss_inputs["question"], [])
 
     def has_stopped(self, answer: Answer) -> bool:
-        return bool(self.tokenizer.head) or answer.tokens[-1] in self.stops
+        return bool(self.tokenizer.head) or (answer.tokens[-1] in self.stops and not answer.episode.is_cut_off)
 
     def written(self, answer: Answer) -> str:
-        """Returns an answer's text without its stop token; or the label or the score that a head has given."""
+        """Returns an answer's last turn without its stop token; or the label or the score that a head has given."""
         if head := self.tokenizer.head:
             return head.labels[answer.tokens[0]] if head.labels else f"{answer.outputs[0]:.6g}"
-        return self.tokenizer.decode(answer.tokens[:-1] if self.has_stopped(answer) else answer.tokens)
+        turn = answer.tokens[answer.episode.turn_start :]
+        return self.tokenizer.decode(turn[:-1] if turn[-1] in self.stops else turn)
 
     def run(self, sampler: Sampler, questions: Sequence[Question], workers: Group = ALONE) -> list[ScoredRow]:
         """Returns every question's row. Each worker scores its own answers, and all raise a scorer's first error."""
@@ -107,8 +134,12 @@ class Task:
 
     def judged(self, questions: Sequence[Question], answers: Sequence[Answers]) -> list[list[ScoredRow]]:
         """Returns a row for each of each question's answers, with the scorers' scores."""
-        groups = [[self._attempt(x, answer) for answer in some] for x, some in zip(questions, answers, strict=True)]
+        if failure := next(filter(None, (each.episode.failure for some in answers for each in some)), None):
+            raise failure
+        pairs = zip(questions, answers, strict=True)
+        groups = [[self._attempt(x, answer, draw) for draw, answer in enumerate(some)] for x, some in pairs]
         found = self.scorers.score(groups) if self.scorers else [[{} for _ in group] for group in groups]
+        self._write_journals()
         return [
             [_row(question, attempt, scores) for attempt, scores in zip(group, some, strict=True)]
             for question, group, some in zip(questions, groups, found, strict=True)
@@ -120,6 +151,7 @@ class Task:
         for row, answer in zip(rows, answers, strict=True):
             if not (head := self.tokenizer.head):
                 row["scores"][UNSTOPPED] = float(not self.has_stopped(answer))
+                row["scores"] |= answer.episode.figures if self.world and self.counts_turns else {}
             elif head.labels:
                 row["probability"] = probability_of(answer)
             elif len(answer.outputs) == 2:  # a pair's two scores
@@ -128,14 +160,27 @@ class Task:
 
     def scored_examples(self, prompts: Sequence[Example], answers: Sequence[Answers]) -> list[list[ScoredRow]]:
         """As `judged`, for the prompts of a training step."""
-        return self.judged([Question.from_json(prompt.loss_inputs["question"], []) for prompt in prompts], answers)
+        return self.judged(list(map(self.question_of, prompts)), answers)
 
     def working_for(self, store: Location | None, should_stop: Callable[[], bool] = bool) -> "Task":
         """Returns the task with scorers that keep what must be kept in `store`, and that heed a request to stop."""
-        if not self.scorers:
-            return self
-        place = replace(self.scorers.place, store=store, should_stop=should_stop)
-        return replace(self, scorers=replace(self.scorers, place=place))
+        return self.placed(store=store, should_stop=should_stop)
+
+    def placed(self, **changes: Any) -> "Task":
+        """Returns the task with changes to the `Place` where its scorers, tools and environment work."""
+        parts: dict[str, Any] = {"scorers": self.scorers, "world": self.world}
+        return replace(self, **{name: x and replace(x, place=replace(x.place, **changes)) for name, x in parts.items()})
+
+    def for_training(self) -> "Task":
+        return self.placed(journal=replace(self._journals[0], kind="train")) if self._journals else self
+
+    @property
+    def _journals(self) -> list[Journal]:
+        return [each.place.journal for each in (self.scorers, self.world) if each]
+
+    def _write_journals(self) -> None:
+        for journal in self._journals:
+            journal.write()
 
     @cached_property
     def _call_syntax(self) -> CallSyntax | None:
@@ -143,8 +188,11 @@ class Task:
         is_needed = any(METRICS[name].reads_calls for name in names if name in METRICS)
         return call_syntax(self.tokenizer.template) if is_needed and self.tokenizer.template else None
 
-    def _attempt(self, question: Question, answer: Answer) -> Attempt:
+    def _attempt(self, question: Question, answer: Answer, draw: int = 0) -> Attempt:
         has_stopped, written = self.has_stopped(answer), self.written(answer)
+        turns = list(answer.episode.messages)
+        if self.world and not (turns and turns[-1]["role"] == "assistant"):  # its last turn was cut off
+            turns.append({"role": "assistant", "content": written})
         return Attempt(
             id=question.id,
             prompt=question.asked,
@@ -159,6 +207,8 @@ class Task:
             calls=question.calls,
             call_syntax=self._call_syntax,
             has_stopped=has_stopped,
+            draw=draw,
+            turns=turns,
         )
 
 
@@ -169,8 +219,14 @@ def probability_of(answer: Answer) -> float:
 
 
 def _row(question: Question, attempt: Attempt, scores: dict[str, Score]) -> ScoredRow:
-    texts = {"id": question.id, "prompt": question.asked, "reference": question.reference, "answer": attempt.written}
+    texts: ScoredRow = {
+        "id": question.id,
+        "prompt": question.asked,
+        "reference": question.reference,
+        "answer": attempt.written,
+    }
     reasons = {name: score.reason for name, score in scores.items() if score.reason is not None}
+    texts |= {"turns": attempt.turns} if attempt.turns else {}
     values = {name: score.value for name, score in scores.items()}
     return texts | {"group": question.group, "scores": values} | ({"reasons": reasons} if reasons else {})
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from truetune.data.conversation import Message, as_context
 from truetune.data.images.parts import as_written, moved
 from truetune.data.rows import CHAT, PAIR, Row, parse_row
 from truetune.data.strict_json import RowError
@@ -17,6 +18,7 @@ from truetune.model.sampling.contract import Answer
 from truetune.storage.location import Location
 
 CUT_OFF, LOW, REPEATED, UNUSABLE = "cut off", "below --min-score", "repeated", "empty or with special tokens"
+FAILED = "with a call that failed or had no reply"
 
 
 def asked_again(row: Row, samples: int) -> list[Row]:
@@ -66,7 +68,11 @@ class RowWriter:
         # Decoded alone, an answer may lose the space that it opens with.
         asked, whole = decode(question.prompt), decode(question.prompt + answer.tokens[:-1])
         text = whole[len(asked) :] if whole.startswith(asked) else ""
-        if self.task.tokenizer.head:
+        turns = answer.episode.messages
+        if self.task.world:
+            if turns[-1].get("tool_calls") or answer.episode.failed_calls:
+                return FAILED
+        elif self.task.tokenizer.head:
             text = self.task.written(answer)
         elif not text.strip() or self._holds_special(answer.tokens, _message(question, text)["content"]):
             return UNUSABLE
@@ -75,7 +81,7 @@ class RowWriter:
             | {"teacher": self.teacher}
             | {key: scored[key] for key in ("scores", "reasons") if scored.get(key)}
         )
-        fields = moved(_answered(row, question, text), None, self.folder) | {"metadata": metadata}
+        fields = moved(_answered(row, question, text, turns), None, self.folder) | {"metadata": metadata}
         try:
             parse_row(line := json.dumps(fields, ensure_ascii=False).encode(), None)
         except RowError:
@@ -88,12 +94,15 @@ class RowWriter:
         return any(added[each].special and added[each].content in content for each in added.keys() & set(tokens))
 
 
-def _answered(row: Row, question: Question, text: str) -> dict[str, Any]:
+def _answered(row: Row, question: Question, text: str, turns: list[Message]) -> dict[str, Any]:
     if not row.conversation:
         return {"schema_version": PAIR, "id": row.id, "prompt": row.prompt, "target": text}
     prompt = row.conversation if row.is_prompt else row.conversation.last_prompt
-    messages = [as_written(each, row.image_paths) for each in prompt.answered(_message(question, text)).messages]
-    return {"schema_version": CHAT, "id": row.id, "messages": messages}
+    said = turns or [{"role": "assistant"} | _message(question, text)]
+    messages = [as_written(each, row.image_paths) for each in [*as_context(prompt.messages), *said]]
+    return {"schema_version": CHAT, "id": row.id, "messages": messages} | (
+        {"tools": question.tools} if turns and question.tools else {}
+    )
 
 
 def _message(question: Question, text: str) -> dict[str, str]:

@@ -22,6 +22,16 @@ class Rates:
 
 
 @dataclass(frozen=True)
+class Episodes:
+    """What replies to the model's answers, and for how long. Each function is named as file.py:function."""
+
+    tools: tuple[str, ...] = ()
+    env: str | None = None
+    max_turns: int = 8
+    max_reply: int = 10_000  # characters
+
+
+@dataclass(frozen=True)
 class Rollouts:
     """How the model writes the answers that it trains on."""
 
@@ -30,6 +40,8 @@ class Rollouts:
     per_prompt: int = 1
     rewards: Sequence[str] = ()  # scorers, named as in eval.metrics
     answer: str | None = None  # a pattern that picks out the part of an answer that they score
+    episodes: Episodes | None = None
+    takes_server: bool = False  # whether the loss corrects for a sampler that isn't the trainer's own
 
 
 @dataclass(frozen=True)

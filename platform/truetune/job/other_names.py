@@ -81,7 +81,7 @@ _OTHERWISE = {
     "num_processes|nproc_per_node|ray_num_workers": "Set cluster.workers.",
     "resume_from_checkpoint|auto_resume_from_checkpoints": "Run the same command again, and it resumes.",
     "evals_per_epoch|saves_per_epoch": "Set train.eval_every or train.checkpoint_every, in steps.",
-    "hub_model_id|push_to_hub": "Upload the run's model/ yourself, or set mlflow.registered_model.",
+    "hub_model_id|push_to_hub": "Upload the finished run with `truetune push RUN REPO`.",
 }
 # Settings that only tune another trainer's speed or its logging.
 _NEEDLESS = {

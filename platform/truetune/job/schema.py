@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from truetune.errors import InputError
-from truetune.job.method import FINE_TUNING, Alarm, Better, Directions, Method, Rates, Rollouts
+from truetune.job.method import FINE_TUNING, Alarm, Better, Directions, Episodes, Method, Rates, Rollouts
 from truetune.job.model_head import ModelHead
 from truetune.job.section import (
     Count,
@@ -58,6 +58,7 @@ SAMPLED_METRICS: dict[str, Better | None] = {
     "answer_length": None,
     "cut_off": "lower",
 }
+EPISODE_METRICS: dict[str, Better | None] = {"turns": None, "tool_calls": None, "failed_calls": "lower"}
 SELF_CONFIDENCE = ("perplexity", "accuracy", "ce_loss", "logprob_gap")
 
 
@@ -406,21 +407,62 @@ class Grpo(ObjectiveSection):
     temperature: float = Field(default=1.0, ge=0.01, le=100)
     """Of the sampling, and of the log-probabilities that are trained."""
     max_new_tokens: Count = NEW_TOKENS
-    """Where an answer is cut off."""
+    """Where an answer is cut off. In an episode it counts every turn, and the replies between them."""
     answer: Pattern | None = None
     """As `eval.answer`: the part of an answer, and of a reference, that is scored."""
+    reward_weights: list[float] | None = None
+    """One for each of `rewards`, which is multiplied by it. Left out, each is 1."""
+    tools: MetricNames = []
+    """Functions that the model may call, each as `file.py:function`, with type hints and a docstring."""
+    env: Text | None = None
+    """`file.py:function`. It takes `messages` and `metadata`, and returns the user's next message, or None to end."""
+    max_turns: int = Field(default=8, ge=1, le=400)
+    """The most answers of the model in one episode."""
+    max_reply: Count = 10_000
+    """Where a tool's result or an environment's message is cut, in characters."""
+    kl: float = Field(default=0.0, ge=0, le=100)
+    """The weight of the KL from the model at its start. It is TRL's `beta`."""
+    updates: int = Field(default=1, ge=1, le=100)
+    """How often the optimizer steps on each batch of samples. It is TRL's `num_iterations`."""
+    clip: float = Field(default=0.2, gt=0, lt=1)
+    """After a batch's first update, a ratio that has moved this far from 1 gains nothing by moving further."""
+    clip_high: float | None = Field(default=None, gt=0, le=100)
+    """In place of `clip`, for a ratio above 1."""
+    ratio: Literal["token", "sequence"] = "token"
+    """`sequence` is GSPO's: one ratio for an answer, the geometric mean of its tokens'."""
+    advantage: Literal["scaled", "centred"] = "scaled"
+    """`centred` is Dr. GRPO's: it isn't divided by the deviation of the group's rewards."""
+    skip_cut_off: bool = False
+    """Leaves answers that were cut off out of the loss. Their rewards still count in their group's mean."""
+
+    @field_validator("reward_weights")
+    @classmethod
+    def _one_each(cls, value: list[float] | None, info: ValidationInfo) -> list[float] | None:
+        if value is not None and len(value) != len(info.data.get("rewards", value)):
+            raise ValueError("it must have one number for each of grpo.rewards")
+        return value
 
     @property
     def method(self) -> Method:
         parts = [f"rewards/{name}" for name in _function_names(self.rewards)]
         rewards: dict[str, Better | None] = dict.fromkeys(["reward", *parts], "higher")
+        episodes = (
+            Episodes(tuple(self.tools), self.env, self.max_turns, self.max_reply) if self.tools or self.env else None
+        )
+        functions = {f"grpo.tools.{n}": tool for n, tool in enumerate(self.tools)} | (
+            {"grpo.env": self.env} if self.env else {}
+        )
         return Method(
             "truetune.losses.grpo:GrpoLoss",
             title="GRPO",
             rows="prompts",
-            rollouts=Rollouts("grpo", self.max_new_tokens, self.group_size, self.rewards, self.answer),
+            rollouts=Rollouts(
+                "grpo", self.max_new_tokens, self.group_size, self.rewards, self.answer, episodes, takes_server=True
+            ),
+            functions=functions,
+            needs_start_model=bool(self.kl),
             rates=Rates(lora=1e-5, every_weight=1e-6),
-            metrics=rewards | SAMPLED_METRICS,
+            metrics=rewards | SAMPLED_METRICS | (EPISODE_METRICS if episodes else {}),
             headline="reward",
             unshown=(*SELF_CONFIDENCE, "loss", *(parts if len(parts) == 1 else ())),
             stop_reason="once every group's rewards were equal",
@@ -428,12 +470,14 @@ class Grpo(ObjectiveSection):
 
     def definition_of(self, metric: str, identity: dict[str, Any], prefix: str) -> dict[str, Any]:
         definition = super().definition_of(metric, identity, prefix)
-        del definition["grpo.group_size"]  # a validation samples one answer to each prompt
-        return definition
+        # A validation samples one answer to each prompt, and has no loss but its reward.
+        of_the_loss = ("group_size", "kl", "updates", "clip", "clip_high", "ratio", "advantage", "skip_cut_off")
+        return {key: value for key, value in definition.items() if key.removeprefix(prefix) not in of_the_loss}
 
     def identity(self, prefix: str = "") -> dict[str, Any]:
-        """Leaves out the paths of the rewards' files, since their hashes take that place."""
-        return super().identity(prefix) | {f"{prefix}rewards": _function_names(self.rewards)}
+        """Leaves out the paths of the functions' files, since their hashes take that place."""
+        named = {"rewards": self.rewards, "tools": self.tools} | ({"env": [self.env]} if self.env else {})
+        return super().identity(prefix) | {prefix + key: _function_names(each) for key, each in named.items()}
 
 
 COLLAPSE = Alarm(
@@ -623,6 +667,14 @@ class SamplerSection(Section):
 
     Left out: 8 on a GPU, and 1 elsewhere.
     """
+    url: MayChange[Annotated[Text, AfterValidator(web_address)] | None] = None
+    """A vLLM server of the base model, which samples for GRPO's steps. Any key is in `TRUETUNE_SAMPLER_API_KEY`."""
+    folder: MayChange[LocationName | None] = None
+    """Where each step's adapter is written for that server, which must see this path too. Left out: in `output`."""
+
+    def identity(self, prefix: str = "") -> dict[str, Any]:
+        """Says whether a server samples, and not where it is."""
+        return super().identity(prefix) | ({f"{prefix}url": "a server"} if self.url else {})
 
 
 class Train(Section):

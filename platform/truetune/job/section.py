@@ -41,7 +41,10 @@ def _location(name: str) -> str:
 
 def web_address(url: str) -> str:
     if re.search("[@?#]", url) or redacted(url) != url:
-        raise ValueError("it must hold no credentials or query, since a key belongs in TRUETUNE_JUDGE_API_KEY")
+        raise ValueError(
+            "it must hold no credentials or query, since a key belongs in "
+            "TRUETUNE_JUDGE_API_KEY or TRUETUNE_SAMPLER_API_KEY"
+        )
     with suppress(ValueError):
         parts = urlsplit(url)
         if re.fullmatch(r"https?://[^\s\\]+", url) and parts.hostname and parts.port != 0:

@@ -73,7 +73,9 @@ def map_in_actors(load: Load[T], items: Iterable[Any], workers: int | None, disp
         compute=ray.data.ActorPoolStrategy(size=cluster.most_workers, max_tasks_in_flight_per_actor=1),
         num_cpus=1,
         num_gpus=int(on_gpu),
-        max_restarts=cluster.max_restarts,
+        # The tasks' retries are the limit. Any above 0 on restarts has Ray print an error about its own arguments.
+        max_restarts=-1,
+        max_task_retries=cluster.max_restarts,
         runtime_env={"env_vars": WORKER_ENVIRONMENT},
     )
     try:

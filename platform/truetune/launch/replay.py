@@ -2,7 +2,8 @@
 
 from truetune import __version__
 from truetune.errors import InputError
-from truetune.evaluation.scoring.judge.scorer import NotStored, ReplayedJudge
+from truetune.evaluation.journal import NotStored
+from truetune.evaluation.scoring.judge.scorer import ReplayedJudge
 from truetune.job.schema import JUDGE
 from truetune.launch.run import make_model
 from truetune.preflight.inputs import check_inputs
@@ -36,7 +37,9 @@ def replay(folder: RunFolder, after_step: int, workers: int | None, display: Dis
     with folder.lock(), translate_errors(folder):
         scratch.path.remove_tree()
         try:
-            write_record(scratch, record, outputs={})  # so that the workers take the recorded kernels
+            # The workers then take the recorded kernels, and all that came from outside.
+            write_record(scratch, record, outputs={}, replays=folder.rollouts.exists() or None)
+            copy_tree(folder.rollouts, scratch.rollouts)
             # Under train.keep: best, the run may end by going back to an earlier checkpoint, so those are copied too.
             for step in checkpoints.steps():
                 if step == after_step or (step < after_step and job.train.keep == "best"):

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from truetune.data.examples import Example, Pack, Step
+from truetune.data.examples import Example, Step
 from truetune.errors import BadNumbers
 from truetune.kernels.transfer import to_device
 from truetune.losses.objective import LossOutput, Objective
@@ -37,15 +37,15 @@ class KtoLoss(Objective):
         mismatched = [self._with_answer(each, *answers[(each.loss_inputs["place"] - 1) % len(answers)]) for each in own]
         both = [replace(each, alternatives=(other,)) for each, other in zip(own, mismatched, strict=True)]
         with self.passes.at_start():
-            at_start = self._summed(_with_examples(step, both))
-        now = self._summed(_with_examples(step, mismatched))
+            at_start = self._summed(step.with_examples(both))
+        now = self._summed(step.with_examples(mismatched))
         ratios = np.array([after - before for [after], (_, before) in zip(now, at_start, strict=True)])
         if group.any(not np.isfinite(ratios).all()):
             raise BadNumbers(f"Step {step.number}: the KL is NaN. Start again with a lower train.learning_rate.")
         total = sum(group.gather([round(ratio * UNITS) for ratio in ratios]))
         kl = max(0.0, total / UNITS / step.examples)
         known = [each.with_inputs(start_logprob=start, kl=kl) for each, (start, _) in zip(own, at_start, strict=True)]
-        return _with_examples(step, known)
+        return step.with_examples(known)
 
     def loss_and_backward(self, output: ForwardOutput, examples: Sequence[Example]) -> LossOutput:
         logprobs, _, backward = output.sequence_logprobs(self.chunk_scale)
@@ -79,9 +79,3 @@ def _answer(example: Example) -> tuple[np.ndarray, np.ndarray]:
     start = int(example.supervised.argmax())
     end = start + int(np.append(example.supervised[start:], False).argmin())
     return example.tokens[start:end], example.supervised[start:end]
-
-
-def _with_examples(step: Step, examples: Sequence[Example]) -> Step:
-    """Returns the step with these examples, in order, in the places of this worker's."""
-    rest = iter(examples)
-    return replace(step, packs=[Pack(pack.index, [next(rest) for _ in pack.examples]) for pack in step.packs])

@@ -114,6 +114,7 @@ class Objective(ABC):
     validation_metric = "loss"  # the metric that is reported as `val_loss`
     # A dummy micro-batch, which a sharded worker runs while the others still have real ones.
     filler = (Example("", np.array([0, 0]), np.array([False, True])),)
+    updates = 1  # how often the optimizer steps on the examples that one `rollout` has made
     validates_with_start = False  # whether a validation needs the model at its start, which merging destroys
     stop_rule: ClassVar[StopRule | None] = None
 
@@ -121,6 +122,9 @@ class Objective(ABC):
     chunk_scale = 1  # the head computes `chunk_scale * CHUNK_LOGITS` logits at a time
     logit_copies = 1.5  # how many fp32 tensors of a chunk's size the loss holds at once
     is_one_kernel = False  # true if the loss is the cross-entropy kernel alone, which on CUDA needs no fp32 copy
+
+    def __post_init__(self) -> None:  # noqa: B027
+        """Sets whatever follows from `settings`, such as `metrics`."""
 
     @classmethod  # noqa: B027
     def check(cls, functions: Mapping[str, UserFunction], example: Example, vocabulary: int) -> None:
@@ -137,6 +141,9 @@ class Objective(ABC):
 
     def start_step(self, step: Step) -> None:  # noqa: B027
         """Keeps any counts of the step that the loss needs. It runs before each step's packs, in validation too."""
+
+    def check_step(self, metrics: Mapping[str, float]) -> None:  # noqa: B027
+        """Raises if a step with these metrics must not reach the weights. Every worker calls it."""
 
     def micro_batches(self, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
         """Splits a pack's examples into micro-batches."""

@@ -27,13 +27,13 @@ Measured = dict[str, tuple[float, int]]  # each metric's total and count
 
 
 def answered(prompt: Example, answer: Answer, weight: float = 1.0) -> Example:
-    """Returns a training example: the prompt followed by a sampled answer, whose tokens are supervised.
+    """Returns a training example: the prompt followed by an answer, whose sampled tokens are supervised.
 
     Its `loss_inputs` are `sampled_logprobs`, the sampler's log-probability of each of those tokens, and `weight`, by
     which the loss multiplies them.
     """
     tokens = np.append(prompt.tokens[:-1], answer.tokens)  # the prompt's last token is a placeholder for the answer
-    supervised = np.arange(len(tokens)) >= len(prompt.tokens) - 1
+    supervised = np.append(np.zeros(len(prompt.tokens) - 1, bool), answer.is_sampled)
     inputs = {"sampled_logprobs": answer.logprobs, "weight": weight}
     return Example(prompt.id, tokens, supervised, loss_inputs=inputs, images=prompt.images)
 
@@ -71,9 +71,10 @@ class OnPolicy(Objective):
     def sample_step(self, step: Step, is_training: bool, count: int, temperature: float, learn: Learn) -> Step:
         """Samples `count` answers to each prompt, and returns the step with the examples that `learn` makes of them."""
         assert self.sampling
-        task = self.sampling.task
-        decoding = Decoding(task.stops, temperature, task.vocabulary, self.sampling.longest)
-        sampled = self.sampling.sampler(self._requests(step, is_training, count), decoding)
+        task = self.sampling.task.for_training() if is_training else self.sampling.task
+        decoding = Decoding(task.stops, temperature, task.vocabulary, self.sampling.longest, reply=task.reply)
+        sampler = (is_training and self.sampling.server) or self.sampling.sampler
+        sampled = sampler(self._requests(step, is_training, count), decoding)
         prompts = [prompt for pack in step.packs for prompt in pack.examples]
         pack_indices = [pack.index for pack in step.packs for _ in pack.examples]
         groups = [[sampled[number * count + n] for n in range(count)] for number in range(len(prompts))]
@@ -81,7 +82,7 @@ class OnPolicy(Objective):
         failure = None
         try:
             for prompt, answers in zip(prompts, groups, strict=True):
-                _refuse_nan(prompt, answers)
+                _refuse_failed(prompt, answers)
             scored = task.scored_examples(prompts, groups)
             for index, prompt, answers, rows in zip(pack_indices, prompts, groups, scored, strict=True):
                 rollouts.setdefault(index, []).append(self._measured(prompt, answers, learn(prompt, answers, rows)))
@@ -99,12 +100,13 @@ class OnPolicy(Objective):
         for pack in step.packs:
             for prompt in pack.examples:
                 tokens = prompt.tokens[:-1].tolist()
+                about = self.sampling.task.question_of(prompt)
                 first = drawn[pack.index, prompt.id]
                 drawn[pack.index, prompt.id] += count
                 for draw in range(first, first + count):
                     random_key = key("sample", self.sampling.seed, when, pack.index, prompt.id, draw)
                     requests.append(
-                        Prompt(tokens, self.sampling.task.room(tokens), random_key, pack.index, prompt.images)
+                        Prompt(tokens, self.sampling.task.room(tokens), random_key, pack.index, prompt.images, about)
                     )
         return requests
 
@@ -116,15 +118,20 @@ class OnPolicy(Objective):
             "ce_loss": total(-value for each in answers for value in each.logprobs),
             "accuracy": total(value for each in answers for value in each.is_likeliest),
             "entropy": total(value for each in answers for value in each.entropies),
-            "answer_length": total(len(each.tokens) for each in answers),
-            "cut_off": total(each.tokens[-1] not in task.stops for each in answers),
-            "prompt_length": total([len(prompt.tokens) - 1]),
+            "answer_length": total(len(each.logprobs) for each in answers),
+            "cut_off": total(not task.has_stopped(each) for each in answers),
+            "tokens": total([len(prompt.tokens) - 1, *(len(each.tokens) for each in answers)]),
         }
+        if task.has_episodes:
+            figures = [each.episode.figures for each in answers]
+            measured |= {name: total(each[name] for each in figures) for name in figures[0]}
         shown = [{name: _short(value) for name, value in row.items()} for row in rollout.shown[:SHOWN_ANSWERS]]
         return Rollout(rollout.examples, rollout.measured | measured, shown)
 
 
-def _refuse_nan(prompt: Example, answers: list[Answer]) -> None:
+def _refuse_failed(prompt: Example, answers: list[Answer]) -> None:
+    if failure := next(filter(None, (each.episode.failure for each in answers)), None):
+        raise failure
     if not math.isfinite(sum(sum(each.logprobs) for each in answers)):
         raise BadNumbers(
             f"The model's probabilities are NaN in an answer to the row {quote(prompt.id)}. Check the base model, "
@@ -176,8 +183,8 @@ def _with_rollouts(step: Step, rollouts: dict[int, list[Rollout]], summaries: li
     for name in summaries[0].measured:
         totals, counts = zip(*(summary.measured[name] for summary in summaries), strict=True)
         measured[name] = math.fsum(totals), sum(counts)
-    prompt_tokens, _ = measured.pop("prompt_length")
-    answer_tokens, _ = measured["answer_length"]
+    tokens, _ = measured.pop("tokens")
+    counted, _ = measured.pop("counted_tokens", (0, 0))
     packs = [
         Pack(index, [example for rollout in of_pack for example in rollout.examples])
         for index, of_pack in rollouts.items()
@@ -191,7 +198,8 @@ def _with_rollouts(step: Step, rollouts: dict[int, list[Rollout]], summaries: li
     return replace(
         step,
         packs=[pack for pack in packs if pack.examples],
-        tokens=int(prompt_tokens + answer_tokens),
+        tokens=int(tokens),
+        counted=int(counted),
         supervised=sum(summary.trained_tokens for summary in summaries),
         measured=measured,
         shown=summaries[0].shown,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from truetune.data.examples import Example
-from truetune.model.sampling.contract import Answer, Sampler
+from truetune.model.sampling.contract import Answer, Reply, Sampler
 
 
 class RolloutTask(Protocol):
@@ -18,6 +18,23 @@ class RolloutTask(Protocol):
     @property
     def vocabulary(self) -> int:
         """How many token ids the sampler may choose from."""
+
+    @property
+    def has_episodes(self) -> bool:
+        """Whether tools or an environment reply to the model."""
+
+    @property
+    def reply(self) -> Reply | None:
+        """What a sampler calls for those replies."""
+
+    def for_training(self) -> "RolloutTask":
+        """Returns the task that keeps what comes from outside as a training step's."""
+
+    def question_of(self, prompt: Example) -> Any:
+        """Returns what `reply` needs to know of a prompt."""
+
+    def has_stopped(self, answer: Answer) -> bool:
+        """Returns whether an answer came to its end, and wasn't cut off."""
 
     def room(self, prompt: Sequence[int]) -> int:
         """Returns the most tokens that an answer to this prompt may have."""
@@ -39,3 +56,4 @@ class Sampling:
     sampler: Sampler
     seed: int
     longest: int  # an upper bound on the tokens of a prompt plus its answer
+    server: Sampler | None = None  # samples for the training steps in place of `sampler`

@@ -61,7 +61,7 @@ def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[
         warnings.append(f"{train.manifests}: every answer is marked {kind}. KTO learns far more from both kinds.")
     warnings += rate_warnings(job.train.learning_rate)
     warnings += job.objective_settings.warnings() if job.objective_settings else []
-    on_policy = OnPolicyJob.of(job, info, inputs.rewards)
+    on_policy = OnPolicyJob.of(job, info, inputs.rewards, inputs.world)
     if on_policy:
         warnings += on_policy.check(indexes.values())
     training, validation = _plans(job, info, train, val, on_policy)
@@ -72,6 +72,10 @@ def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[
 
     stop_tokens = _stop_tokens_to_train(inputs, info, train, notes)
     trained_tokens = info.new_tokens + stop_tokens
+    if on_policy:
+        on_policy.check_server(
+            int(training.examples.lengths.max()), bool(trained_tokens), bool(images.paths), inputs.resumes
+        )
     if inputs.adapter:
         warnings += inputs.adapter.check(job, inputs.base, info, trained_tokens)
     warnings += quantisation_warnings(job, info)
@@ -79,7 +83,7 @@ def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[
         from truetune.export.gguf.writing import check_export  # it imports gguf
 
         check_export(inputs.base, info.config, job.export.gguf, "export.gguf")
-    tasks = choose_tasks(job, inputs.scorers, info, val or train, validation.examples)
+    tasks = choose_tasks(job, inputs.scorers, info, val or train, validation.examples, inputs.world)
     return CheckedData(
         train=job.train,
         indexes=indexes,

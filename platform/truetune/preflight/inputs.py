@@ -8,6 +8,7 @@ from typing import Any
 
 from truetune.data.manifest import Manifests, open_manifests
 from truetune.errors import InputError, StorageError, require_extra
+from truetune.evaluation.episodes.world import World
 from truetune.evaluation.scoring.scorers import Scorer, Scorers
 from truetune.job.base_model import find_model, folder_pin, hash_model
 from truetune.job.model_files import ModelFiles
@@ -18,7 +19,7 @@ from truetune.preflight.heads import check_head, train_labels
 from truetune.preflight.judges import find_judge
 from truetune.preflight.memo import Memo
 from truetune.preflight.model_info import ModelInfo, read_model_info
-from truetune.preflight.on_policy import find_rewards
+from truetune.preflight.on_policy import check_server_settings, find_rewards
 from truetune.preflight.start_adapter import StartAdapter
 from truetune.preflight.tasks import find_scorers
 from truetune.runs.departures import refuse_departed
@@ -42,6 +43,7 @@ class Inputs:
     folder: RunFolder
     scorers: Scorers | None  # of eval.metrics
     rewards: Scorers | None
+    world: World | None  # the tools and the environment of its episodes
     functions: dict[str, UserFunction]  # the user's functions that the objective calls, by their keys in the job
     adapter: StartAdapter | None
     memo: Memo
@@ -78,7 +80,13 @@ class Inputs:
         info = self.memo.get(
             "info", read_model_info, self.base, job.data.max_seq_len, job.lora, job.model.config, self.teacher
         )
-        return info.for_job(job)
+        info = info.for_job(job)
+        if not self.world:
+            return info
+        self.memo.get(
+            "episodes", self.world.for_model, info.tokenizer, "model.chat_template", key=(self.base, self.world.pins)
+        )
+        return replace(info, tokenizer=replace(info.tokenizer, episode_tools=self.world.schemas))
 
     def earlier(self) -> RunRecord | None:
         """Returns the record of an earlier run of this job in the output folder, or None.
@@ -146,6 +154,10 @@ def _find_inputs(given: Job, job_path: AnyPath, memo: Memo, judge: Scorer | None
     if began:
         models["model"] = replace(models["model"], peft_targets=began.peft_targets)
     rewards = find_rewards(job, resumes, judge)
+    if record and record.replays:
+        scorers, rewards = (each and replace(each, is_replay=True) for each in (scorers, rewards))
+    episodes = job.method.rollouts and job.method.rollouts.episodes
+    world = World.of(episodes, job.scoring, ("grpo.tools", "grpo.env")) if episodes else None
     functions = {key: UserFunction.read(named, key) for key, named in job.method.functions.items()}
 
     pins = {section: base.revision or folder_pin(hashes[section]) for section, base in models.items()}
@@ -168,6 +180,7 @@ def _find_inputs(given: Job, job_path: AnyPath, memo: Memo, judge: Scorer | None
         folder=folder,
         scorers=scorers,
         rewards=rewards,
+        world=world,
         functions=functions,
         adapter=adapter,
         memo=memo,
@@ -185,6 +198,7 @@ def _check_settings(job: Job, resumes: bool) -> None:
         )
     if job.model.quantize and not job.lora:
         raise InputError("model.quantize: weights in 4 bits can't be trained. Add `lora: {}`, or leave it out.")
+    check_server_settings(job)
     if job.kto and job.train.batch_size < 2:
         raise InputError("train.batch_size: KTO gives each prompt another row's answer too, so it must be 2 or more.")
     if job.model.train_vision != "none" and job.cluster.shard:

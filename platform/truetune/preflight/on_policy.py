@@ -7,11 +7,15 @@ from truetune.data.index import ExampleIndex, SplitIndex
 from truetune.data.mixture import Stage
 from truetune.data.plan import Plan, training_plan, validation_plan
 from truetune.data.tokenize.question import Question
+from truetune.errors import InputError
+from truetune.evaluation.episodes.world import World
 from truetune.evaluation.scoring.scorers import Scorer, Scorers
 from truetune.evaluation.task import Task
+from truetune.evaluation.vllm import VllmServer
 from truetune.job.schema import Job
 from truetune.preflight.defaults import is_for_gpus
 from truetune.preflight.model_info import ModelInfo
+from truetune.storage.location import locate
 
 
 def find_rewards(job: Job, resumes: bool = False, judge: Scorer | None = None) -> Scorers | None:
@@ -21,6 +25,27 @@ def find_rewards(job: Job, resumes: bool = False, judge: Scorer | None = None) -
         return None
     keys = f"{rollouts.section}.rewards", f"{rollouts.section}.answer"
     return Scorers.of(rollouts.rewards, rollouts.answer, keys, job.scoring, judge, tries_judge=not resumes)
+
+
+def check_server_settings(job: Job) -> None:
+    """Raises if the job has a sampler.url, and trains in a way that a vLLM server can't follow."""
+    if not job.sampler.url:
+        return
+    lora, rollouts = job.lora, job.method.rollouts
+    has_disk = locate(job.sampler.folder or str(job.output)).is_local
+    for is_so, problem, fix in [
+        (not (rollouts and rollouts.takes_server), "only GRPO's loss corrects for another sampler", "Add grpo"),
+        (not lora, "the job trains every weight, and a server is sent only each step's adapter", "Add `lora: {}`"),
+        (job.model.quantize, "its base in 4 bits isn't the server's", "Leave out model.quantize"),
+        (
+            lora and (lora.use_dora or lora.modules_to_save or lora.experts),
+            "vLLM is sent only plain LoRA",
+            "Leave out lora.use_dora, lora.modules_to_save and lora.experts",
+        ),
+        (not has_disk, "vLLM reads an adapter from a disk", "Set sampler.folder to one that the server mounts too"),
+    ]:
+        if is_so:
+            raise InputError(f"sampler.url: {problem}. {fix}, or leave sampler.url out.")
 
 
 def _questions(index: SplitIndex) -> Iterator[Question]:
@@ -36,12 +61,28 @@ class OnPolicyJob:
     task: Task
 
     @staticmethod
-    def of(job: Job, info: ModelInfo, rewards: Scorers | None) -> "OnPolicyJob | None":
+    def of(job: Job, info: ModelInfo, rewards: Scorers | None, world: World | None) -> "OnPolicyJob | None":
         """Returns the on-policy view of a job, or None if the job's model doesn't write its own answers."""
         if not (rollouts := job.method.rollouts):
             return None
         context = min((each.context for each in (info, info.teacher) if each and each.context), default=None)
-        return OnPolicyJob(job, info, Task(info.tokenizer, info.all_stops, context, rollouts.max_new_tokens, rewards))
+        task = Task(info.tokenizer, info.all_stops, context, rollouts.max_new_tokens, rewards)
+        return OnPolicyJob(job, info, task.with_world(world, "model.chat_template"))
+
+    def check_server(self, longest: int, has_other_weights: bool, has_images: bool, resumes: bool) -> None:
+        """Raises unless any server of sampler.url can sample for the job. A run that has begun waits for it instead."""
+        if not (url := self.job.sampler.url):
+            return
+        if has_other_weights:
+            raise InputError(
+                "sampler.url: the job trains the rows of new tokens or stop tokens, which vLLM can't load from an "
+                "adapter. Fine-tune first and name that run's model/ as model.name, or leave sampler.url out."
+            )
+        if has_images:
+            raise InputError("sampler.url: prompts reach it as token ids alone, and these have images. Leave it out.")
+        if not resumes:
+            temperature = getattr(self.job.objective_settings, "temperature", 1)
+            VllmServer(url, "sampler.url").base_id(self.job.model.name, temperature, longest)
 
     def check(self, indexes: Iterable[SplitIndex]) -> list[str]:
         """Raises if the rewards can't score some row, and returns warnings."""

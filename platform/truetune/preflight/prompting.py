@@ -33,6 +33,7 @@ def prompting_of(job: Job, train: SplitIndex, tokenizer: RowTokenizer) -> Prompt
     settings = [settings_of(row.conversation) for row in rows if row.conversation]
     values_of = {name: [each[name] for each in settings] for name in ("system", "tools")}
     shared = {name: _majority(values) for name, values in values_of.items()}
+    shared |= {"tools": list(tokenizer.episode_tools)} if tokenizer.episode_tools else {}
     varying = [name for name, values in values_of.items() if not shared[name] and 2 * values.count(None) < len(values)]
     writes_date = template and any("strftime_now" in source for source in template.sources.values())
     return Prompting.model_validate(

@@ -8,6 +8,7 @@ from truetune.data.mixture import short_names
 from truetune.data.tokenize.question import Question
 from truetune.errors import InputError, nearest, quote
 from truetune.evaluation import label_figures
+from truetune.evaluation.episodes.world import World
 from truetune.evaluation.questions import choose_questions, usual_room
 from truetune.evaluation.scoring.metrics import with_companions
 from truetune.evaluation.scoring.scorers import Scorer, Scorers
@@ -74,10 +75,12 @@ def find_scorers(job: Job, resumes: bool = False, judge: Scorer | None = None) -
 
 
 def choose_tasks(
-    job: Job, scorers: Scorers | None, info: ModelInfo, index: SplitIndex, examples: ExampleIndex
+    job: Job, scorers: Scorers | None, info: ModelInfo, index: SplitIndex, examples: ExampleIndex, world: World | None
 ) -> RunTasks:
     """Chooses the sample prompts and the `eval` questions among the validation `examples`, and tests the scorers."""
     task = Task(info.tokenizer, info.all_stops, info.context, SAMPLE_TOKENS)
+    if world and job.method.rollouts:
+        task = replace(task.with_world(world, "model.chat_template"), max_new_tokens=job.method.rollouts.max_new_tokens)
     examples = examples.take(index.thumbs[examples.rows] >= 0)  # a bad answer is no reference
     is_scorer = job.method.head and not job.method.head.labels
     samples = choose_questions(index, examples, info.tokenizer, 0 if is_scorer else job.train.samples)

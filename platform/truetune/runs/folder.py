@@ -36,6 +36,8 @@ class RunFolder:
     diagnosis = _entry("diagnosis")  # what `audit`, `blame` and `report` have computed, so that they needn't again
     report = _entry("report.html")
     scores = _entry("scores")  # a judge's, so that none is asked for twice
+    rollouts = _entry("rollouts")  # what tools, environments, rewards and a sampler's server have said
+    served = _entry(".served")  # the adapter that such a server has at the moment
     figures = _entry("figures")  # what `truetune eval` has measured of the finished run
     start = _entry("start")  # the random first weights of a model that is trained from scratch
     start_adapter = _entry("start/adapter_model.safetensors")  # a copy of the weights of model.adapter

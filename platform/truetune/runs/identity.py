@@ -28,6 +28,7 @@ def as_recorded(job: Job, recorded: Job) -> Job:
         values.setdefault("eval", recorded.eval)
     if recorded.answers_make_the_model:
         values["sampler"] = _filled(job.sampler, recorded.sampler)
+        values["sampler"].setdefault("url", recorded.sampler.url)
     values["scoring"] = _with_recorded_judge(job.scoring, recorded.scoring)
     try:
         return Job.model_validate(values)

@@ -127,6 +127,7 @@ class RunRecord(RecordPart):
     gguf: IfAny[str] = None  # the type of the file in gguf/
     experiments: list[str] = []  # every mlflow.experiment that the job has named; its MLflow run is in one of them
     registered: IfAny[str] = None  # the address of its version in MLflow's registry
+    replays: IfAny[bool] = None  # true in the scratch run of `verify --replay`, if the run has stored its rollouts
     sweep: IfAny[SweepNotes] = None
 
     @property
@@ -185,6 +186,7 @@ def earlier_record(folder: RunFolder) -> RunRecord | None:
         folder.losses,
         folder.visits,
         folder.scores,
+        folder.rollouts,
         folder.start_logprobs,
         folder.start,
         folder.adapter,

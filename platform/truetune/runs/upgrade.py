@@ -18,6 +18,8 @@ BEFORE_THE_KEY: dict[str, Stored] = {
     "lora": {"exclude_modules": None, "modules_to_save": None, "experts": False}
     | {"use_rslora": False, "use_dora": False},
     "distill": {"on_policy": False, "max_new_tokens": 256},
+    "grpo": {"reward_weights": None, "tools": [], "env": None, "max_turns": 8, "max_reply": 10_000, "kl": 0.0}
+    | {"updates": 1, "clip": 0.2, "clip_high": None, "ratio": "token", "advantage": "scaled", "skip_cut_off": False},
     "eval": {"lower_is_better": [], "higher_is_better": []},
     "distill.teacher": {"quantize": None},
     "train": {"betas": [0.9, 0.999], "weight_decay_on": "all", "warmup_ratio": None, "moments": "fp32"}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from truetune.errors import InputError
 from truetune.export.merge.adapters import WEIGHTS
@@ -47,7 +48,11 @@ def recorded_job(record: RunRecord, folder: RunFolder | None = None) -> Job:
         job = job.with_values(rollouts.section, rewards=[_current_function(each, files) for each in rollouts.rewards])
     for key, named in job.method.functions.items():
         section, _, name = key.partition(".")
-        job = job.with_values(section, **{name: _current_function(named, {named: record.pins.functions[key].file})})
+        name, _, place = name.partition(".")
+        current: Any = _current_function(named, {named: record.pins.functions[key].file})
+        if place:  # in a list
+            current = [current if n == int(place) else x for n, x in enumerate(getattr(getattr(job, section), name))]
+        job = job.with_values(section, **{name: current})
     for split, pins in job.data.splits.items():
         found = [pin.model_copy(update={"path": _manifest_path(record, key, folder)}) for key, pin in pins.items()]
         job = job.with_values("data", **{split: found[0] if f"data.{split}" in pins else found})

@@ -35,7 +35,7 @@ def log_samples(tasks: RunTasks, trainer: Trainer, log: EventLog, when: str) -> 
     if not tasks.samples:
         return {}
     room = tasks.room_to_stop if when == "after" else SAMPLE_TOKENS
-    task = replace(tasks.task, max_new_tokens=room)
+    task = replace(tasks.task, max_new_tokens=tasks.task.max_new_tokens if tasks.task.world else room)
     group = trainer.group
     own = {}
     try:
@@ -53,7 +53,7 @@ def log_samples(tasks: RunTasks, trainer: Trainer, log: EventLog, when: str) -> 
         if group.leads:
             target = task.tokenizer.decode(each.target[:SAMPLE_TOKENS] if each.reference is None else each.target)
             prompt = f"…{each.asked[-SHOWN:]}" if len(each.asked) > SHOWN else each.asked
-            output = task.tokenizer.decode(answer.tokens[:SAMPLE_TOKENS])
+            output = task.tokenizer.decode(answer.tokens[: None if task.world else SAMPLE_TOKENS])
             if task.tokenizer.head:
                 target, output = each.reference or "", task.written(answer)
             log.write("model", "inference", when=when, id=each.id, prompt=prompt, target=target[:SHOWN], output=output)

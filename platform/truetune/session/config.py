@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from truetune.job.base_model import find_model
-from truetune.job.schema import Cluster, Source
+from truetune.job.schema import Cluster, SamplerSection, Source
 from truetune.preflight.lasting_steps import lasting_steps
 from truetune.preflight.planning import PlannedRun
 from truetune.preflight.reuse import Reuse, find_reuse
@@ -27,10 +27,12 @@ class SessionConfig:
     start_steps: tuple[int, int] | None = None
     memory_advice: str | None = None  # for when a worker runs out of memory
     cache_environments: Sequence[Environment] = ()  # those that the teacher cache was computed in
+    answers_make_the_model: bool = False
     is_mixed: bool = False  # whether the training plan has a mixture or stages
     lasting: frozenset[int] = frozenset()  # the steps whose checkpoints are kept for other runs
     keys: RunKeys = field(default_factory=RunKeys)
     reuse: Reuse | None = None
+    sampler: SamplerSection = field(default_factory=SamplerSection)
 
     def with_keys(self, planned: PlannedRun, last_step: int | None = None) -> "SessionConfig":
         """Adds the run's keys, and what it can reuse up to `last_step`. Any teacher cache must have been filled."""
@@ -81,6 +83,8 @@ class SessionConfig:
             has_val="val" in data.indexes,
             start_steps=start_steps,
             memory_advice=memory.advice(),
+            answers_make_the_model=job.answers_make_the_model,
+            sampler=job.sampler,
             is_mixed=bool(data.training.stages),
             lasting=lasting_steps(job, data.training, planned.info.sizes.trainable),
         )

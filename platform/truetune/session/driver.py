@@ -16,12 +16,14 @@ from truetune.session.display import Display
 from truetune.session.milestones import record_finish, record_start, record_tracking, write_start
 from truetune.storage.location import locate
 from truetune.storage.uris import without_credentials
+from truetune.tracking.databricks import check_model_name
 from truetune.tracking.store import database_of, resolve_uri
 
 
 def with_store(job: Job) -> tuple[Job, str]:
     """Returns the job with its MLflow store as a record may hold it, and the store's URI with any credentials."""
     uri = resolve_uri(job.mlflow.tracking_uri)
+    check_model_name(uri, job.mlflow.registered_model, "mlflow.registered_model")
     refuse_temporary_results(locate(str(job.output)), database_of(uri))
     return job.with_values("mlflow", tracking_uri=without_credentials(uri)), uri
 

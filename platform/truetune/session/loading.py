@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from truetune.distributed.group import Group
+from truetune.evaluation.journal import Journal
 from truetune.evaluation.scoring.pool import Pool
 from truetune.evaluation.task import Task
 from truetune.model.device import Device
@@ -27,17 +28,16 @@ def with_models_here(config: TrainerConfig, record: RunRecord, host: Host, group
     return replace(config, pins=pins, model=model, teacher=teacher)
 
 
-def with_scorers_here(config: SessionConfig, pool: Pool, device: Device, host: Host) -> SessionConfig:
-    """Has the scorers keep their scores in the run's folder, and give up a slow call when the run is asked to stop.
+def with_scorers_here(config: SessionConfig, pool: Pool, device: Device, host: Host, journal: Journal) -> SessionConfig:
+    """Has scorers and tools keep their results in the run's folder, and give up a slow call when it is asked to stop.
 
-    Metrics and rewards share the `pool` of processes, so that a local judge is loaded once, on this worker's GPU.
+    They share the `pool` of processes, so that a local judge is loaded once, on this worker's GPU.
     """
 
     def here(task: Task) -> Task:
-        if not task.scorers:
-            return task
-        place = replace(task.scorers.place, pool=pool, gpu=device.torch_device.index or 0)
-        task = replace(task, scorers=replace(task.scorers, place=place))
+        # Scores that can't change the model are kept in answers/ alone.
+        kept = journal if config.answers_make_the_model else Journal()
+        task = task.placed(pool=pool, gpu=device.torch_device.index or 0, journal=kept)
         return task.working_for(config.folder.scores, host.should_stop)
 
     trainer = config.trainer

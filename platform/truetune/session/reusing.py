@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from truetune.evaluation.journal import folder_name
 from truetune.preflight.reuse import Hop, Reuse
 from truetune.runs.checkpoints.visits import read_visits, write_visits
 from truetune.runs.environment import Environment, changes
@@ -53,6 +54,9 @@ class Reuser:
                 lines = (logged[step].lines for step in range(loop.state.step + 1, hop.step + 1) if step in logged)
                 (self.logs / f"{REUSED_LOG}-{hop.step:06d}.jsonl").write_atomically(b"".join(lines))
                 write_visits(self.folder, read_visits(source, loop.state.step + 1, hop.step))
+                for done in range(loop.state.step, hop.step):
+                    if (stored := source.rollouts / folder_name("train", done)).exists():
+                        copy_tree(stored, self.folder.rollouts / stored.name)
             self._go_to(hop)
             self._catch_up()
             self.save()

@@ -16,7 +16,9 @@ from truetune.data.examples import Step
 from truetune.data.randomness import digest
 from truetune.distributed.group import Group
 from truetune.distributed.link import Link
+from truetune.evaluation.journal import Journal
 from truetune.evaluation.scoring.pool import Pool
+from truetune.evaluation.vllm import ServerSampler, VllmServer
 from truetune.model.device import choose_device
 from truetune.preflight.checked_data import PlanName
 from truetune.preflight.reuse import Reuse, keyed_progress
@@ -37,7 +39,8 @@ from truetune.session.config import SessionConfig
 from truetune.session.host import Host
 from truetune.session.loading import record_environment, with_models_here, with_scorers_here
 from truetune.session.reusing import Reuser, in_this_environment
-from truetune.storage.location import Location
+from truetune.session.served_policy import ServedPolicy
+from truetune.storage.location import Location, locate
 from truetune.train.build import build_trainer
 from truetune.train.loop import Loop, Report, validate
 from truetune.train.state import TrainState, load_adapter, load_state
@@ -71,10 +74,14 @@ class WorkerSession:
                 else self._checkpoints.newest(log.warn, group, needs)
             )
             config = replace(config, trainer=with_models_here(config.trainer, record, host, group))
-            self.config = with_scorers_here(config, resources.enter_context(closing(Pool())), device, host)
+            self.state = TrainState()  # until the checkpoint is loaded
+            journal = Journal.at(config.folder.rollouts, lambda: self.state.step, bool(record.replays))
+            self.config = with_scorers_here(config, resources.enter_context(closing(Pool())), device, host, journal)
             self.trainer, self.environment = build_trainer(
                 self.config.trainer, device, record.device or {}, log.warn, group
             )
+            if config.sampler.url:
+                self._sample_by_server(journal, resources)
             if record.pins.adapter:
                 load_adapter(self.trainer, config.folder.start_adapter.read_bytes())
             if self._method.needs_start_model:
@@ -193,6 +200,16 @@ class WorkerSession:
         folder, advice = self.config.folder, self.config.memory_advice
         with self._borrow_torch(), translate_errors(folder, advice), self._checkpointer.around_scorers():
             yield
+
+    def _sample_by_server(self, journal: Journal, resources: ExitStack) -> None:
+        """Has the job's vLLM server sample for the training steps."""
+        settings, objective = self.config.sampler, self.trainer.objective
+        assert objective.sampling
+        server = VllmServer(str(settings.url), "sampler.url", self._host.should_stop)
+        folder = locate(settings.folder).absolute() if settings.folder else self.config.folder.served
+        policy = resources.enter_context(closing(ServedPolicy(self.trainer.model, server, folder)))
+        sampler = ServerSampler(server, policy, replace(journal, kind="train"))
+        objective.sampling = replace(objective.sampling, server=sampler)
 
     def _kept_step(self, config: SessionConfig, group: Group) -> int:
         """Returns the step that a finished run has kept, or 0 if its checkpoint is gone or damaged."""

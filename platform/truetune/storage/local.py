@@ -1,6 +1,7 @@
 """A file or folder on this machine. What it writes appears whole or not at all, even if the power fails."""
 
 import fcntl
+import glob
 import os
 import shutil
 import uuid
@@ -71,6 +72,18 @@ class LocalPath(PosixPath):
         finally:
             if draft.exists():
                 draft.unlink()
+
+    @contextmanager
+    def new_output(self) -> Iterator[Path]:
+        """As `new_file`, and it deletes what a writer that was killed has left. A live one holds its draft's lock."""
+        for left in self.parent.glob(f".{glob.escape(self.name)}.{'[0-9a-f]' * 32}.partial"):
+            with suppress(OSError), left.open("ab") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                left.unlink()
+        with self.new_file() as draft, draft.open("ab") as file:
+            with suppress(OSError):  # on a disk with no locks, nothing is deleted either
+                fcntl.flock(file, fcntl.LOCK_EX)
+            yield draft
 
     @contextmanager
     def new_folder(self, draft: Self | None = None) -> Iterator[Path]:

@@ -61,8 +61,7 @@ def send_without_delay(uri: str, record: RunRecord, figures: Sequence[Figure]) -
 
 
 def _send_if_known(client: Any, record: RunRecord, figures: Sequence[Figure]) -> bool:
-    experiments = map(client.get_experiment_by_name, {*record.experiments, record.job.mlflow.experiment})
-    ids = [each.experiment_id for each in experiments if each]
+    ids = store.experiments_named(client, {*record.experiments, record.job.mlflow.experiment})
     runs = search_runs(client, ids, record.run_id) if ids else []
     if runs:
         send_figures(client, runs[0], figures)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from truetune.data.prompting import Prompting, prompting_in
+from truetune.errors import TruetuneError, quote
 from truetune.export.merge.adapters import CONFIG, WEIGHTS
 from truetune.export.merge.quantisation import QUANTISATION
 from truetune.job.base_model import folder_pin
@@ -18,6 +19,7 @@ from truetune.runs.results.card import code
 from truetune.runs.results.registration import faults_of
 from truetune.runs.results.verdict import figure_prefix, has_validation, is_dead, task_changes
 from truetune.storage.location import Location, files_in
+from truetune.tracking.databricks import catalog_tags, has_catalog
 from truetune.tracking.mlflow_run import MlflowRun
 from truetune.tracking.review import NOTE
 from truetune.tracking.serving_files import add_serving
@@ -36,6 +38,10 @@ PARAMS: list[tuple[Any, ...]] = [
     ("max_tokens", "long", 0),  # a chat request's name for max_new_tokens
     ("raw", "boolean", False),
 ]
+
+
+class NotRegistered(TruetuneError):
+    """The registry has refused a model, or didn't answer. It may be another server than the run's store."""
 
 
 @dataclass(frozen=True)
@@ -137,7 +143,8 @@ def log_model(upload: ModelUpload, step: int, before_upload: Callable[[], None] 
 def _send_files(upload: ModelUpload, model_id: str, location: str) -> None:
     import mlflow.transformers
     from mlflow.models import Model, ModelSignature
-    from mlflow.types import ParamSchema, ParamSpec
+    from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
+    from mlflow.types.schema import AnyType
 
     with upload.scratch.scratch_folder() as packaged, upload.folder.local_copy() as model:
         prompting = upload.prompting or prompting_in(model)
@@ -149,7 +156,8 @@ def _send_files(upload: ModelUpload, model_id: str, location: str) -> None:
             str(packaged),
             task="text-classification" if saved_head(model) else "text-generation",
             # MLflow ignores, in silence, any param of a request that the signature doesn't list.
-            signature=ModelSignature(None, None, ParamSchema(params)),
+            # With inputs, it would make a table of each request. Without outputs, Unity Catalog refuses the model.
+            signature=ModelSignature(None, Schema([ColSpec(AnyType())]), ParamSchema(params)),
             mlflow_model=Model(artifact_path=location, run_id=upload.run_id, model_uuid=model_id, model_id=model_id),
             # Left to infer these, MLflow imports torchvision.
             pip_requirements=[f"{name}=={upload.versions[name].partition('+')[0]}" for name in LIBRARIES]
@@ -169,21 +177,45 @@ def register(upload: ModelUpload, model: Any, name: str, tags: dict[str, str], d
     """Returns the run's version of the registered model `name`, creating it only if there is none."""
     from mlflow import MlflowException
 
+    try:
+        version = _version_of_run(upload, name) or _new_version(upload, model, name, tags, description)
+    except MlflowException as error:
+        raise NotRegistered(f"the model wasn't registered as {quote(name)}: {error.message}") from error
+    return _link(upload.client, model, version)
+
+
+def _version_of_run(upload: ModelUpload, name: str) -> Any:
+    from mlflow import MlflowException
+
+    by_name, token = has_catalog(upload.client.tracking_uri), None  # Unity Catalog can be searched in no other way
+    query = f"name = '{name}'" if by_name else f"run_id = '{upload.run_id}'"
+    while True:
+        try:
+            page = upload.client.search_model_versions(query, page_token=token)
+        except MlflowException as error:
+            if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND"):
+                raise
+            return None
+        found = next((each for each in page if (each.name, each.run_id) == (name, upload.run_id)), None)
+        if found or not (token := page.token):
+            return found
+
+
+def _new_version(upload: ModelUpload, model: Any, name: str, tags: dict[str, str], description: str | None) -> Any:
+    from mlflow import MlflowException
+
     client = upload.client
-    for version in client.search_model_versions(f"run_id = '{upload.run_id}'"):
-        if version.name == name:
-            return _link(client, model, version)
     try:
         client.create_registered_model(name)
     except MlflowException as error:
-        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+        if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):
             raise
     ours = {f"truetune.{key}": value[:MAX_TAG_LENGTH] for key, value in tags.items()}
+    ours = catalog_tags(ours) if has_catalog(client.tracking_uri) else ours
     # A SQL store would look a models:/ source up under the process's global tracking URI, not its own.
-    version = client.create_model_version(
+    return client.create_model_version(
         name, model.artifact_location, upload.run_id, ours, description=description, model_id=model.model_id
     )
-    return _link(client, model, version)
 
 
 def _link(client: Any, model: Any, version: Any) -> str:

@@ -10,6 +10,7 @@ from truetune.job.schema import Mlflow
 from truetune.runs.folder import read_json
 from truetune.storage.location import Location
 from truetune.storage.uris import without_credentials
+from truetune.tracking.databricks import has_catalog
 from truetune.tracking.logged_model import LIBRARIES, ModelUpload, log_model, register
 from truetune.tracking.store import connect, reporting_outage, request_timeout
 
@@ -33,7 +34,7 @@ def register_merged(folder: Location, settings: Mlflow) -> str:
     with reporting_outage(uri, "Run the same command again to register it.", problem):
         client, experiment_id = connect(uri, settings.experiment)
         with request_timeout(TIMEOUT_S):
-            for found in client.search_model_versions(f"tags.`{TAG}` = '{key}'"):
+            for found in () if has_catalog(uri) else client.search_model_versions(f"tags.`{TAG}` = '{key}'"):
                 if found.name == name:
                     return str(found.version)
             runs = client.search_runs([experiment_id], f"tags.`{TAG}` = '{key}'")

@@ -23,7 +23,7 @@ from truetune.storage.uris import without_credentials
 from truetune.tracking.curves import Curves, points_of
 from truetune.tracking.review import JOB, describe_run, send_review, tables_of
 from truetune.tracking.rows import failure_to_send, gets_rows, problems_to_send, record_to_send
-from truetune.tracking.store import connect, request_timeout
+from truetune.tracking.store import connect, experiments_named, request_timeout
 from truetune.tracking.sweep_run import PARENT_TAG, parent_run
 
 RUN_TAG = "truetune.run_id"
@@ -40,8 +40,8 @@ class MlflowRun:
         self.folder, self.record = folder, _public_record(folder)
         current = self.record.job.mlflow.experiment
         self.client, experiment_id = connect(uri, current)
-        earlier = filter(None, map(self.client.get_experiment_by_name, set(self.record.experiments) - {current}))
-        self._experiment_ids = sorted({experiment_id, *(each.experiment_id for each in earlier)})
+        earlier = experiments_named(self.client, set(self.record.experiments) - {current})
+        self._experiment_ids = sorted({experiment_id, *earlier})
         run = self._find_or_create(experiment_id)
         self.id: str = run.info.run_id
         self.experiment_id: str = run.info.experiment_id

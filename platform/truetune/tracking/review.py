@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from truetune.data.conversation import transcript
 from truetune.errors import counted
 from truetune.runs.departures import describe_departures
 from truetune.runs.folder import RunFolder, read_json
@@ -95,6 +96,7 @@ def answers_of(folder: RunFolder) -> list[Row]:
             "reference": after["reference"],
             "before": before["answer"],
             "after": after["answer"],
+            **({"turns after": transcript(after["turns"])} if "turns" in after else {}),
         }
         | {
             f"{name} {when}": row["scores"][name]

@@ -17,6 +17,8 @@ from transformers import GenerationConfig
 from truetune.data.images.pixels import decode, from_data_url
 from truetune.data.images.processor import load_processor
 from truetune.data.strict_json import RowError
+from truetune.evaluation.scoring.call_syntax import CallSyntax
+from truetune.evaluation.scoring.messages import as_message, in_openai_form
 
 refusal = mlflow.MlflowException.invalid_parameter_value
 DEFAULTS = {"max_new_tokens": 256, "do_sample": False, "temperature": 1.0, "top_p": 1.0, "return_full_text": True}
@@ -100,12 +102,18 @@ class ServedModel:
         content, written = self._decode(answer), len(answer) + has_stopped
         if ends := [content.index(each) for each in stop_texts if each in content]:
             content, has_stopped = content[: min(ends)], True
-        message = {"role": "assistant", "content": content}
+        message, reason = {"role": "assistant", "content": content}, "stop" if has_stopped else "length"
+        tools = self._settings["tools"] if request.get("tools") is None else request["tools"]
+        if tools and self._settings["calls"] and has_stopped:
+            schemas = {each["function"]["name"]: each["function"].get("parameters") for each in tools}
+            read = in_openai_form(as_message(content, CallSyntax.from_json(self._settings["calls"]), schemas), content)
+            if "tool_calls" in read:
+                message, reason = read, "tool_calls"
         return {
             "id": uuid.uuid4().hex,
             "object": "chat.completion",
             "created": int(time.time()),
-            "choices": [{"index": 0, "message": message, "finish_reason": "stop" if has_stopped else "length"}],
+            "choices": [{"index": 0, "message": message, "finish_reason": reason}],
             "usage": {
                 "prompt_tokens": len(prompt),
                 "completion_tokens": written,

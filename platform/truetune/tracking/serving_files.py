@@ -13,6 +13,7 @@ from truetune.data.tokenize.chat_template import ChatTemplate
 from truetune.data.tokenize.loading import load_tokenizer, stop_ids
 from truetune.data.tokenize.row_tokenizer import added_bos
 from truetune.data.tokenize.served_template import served_templates, text_template
+from truetune.evaluation.call_probes import call_syntax
 from truetune.export.assets import GENERATION, ModelAssets, own_stops, with_prompting
 from truetune.job.model_files import ModelFiles
 from truetune.job.model_head import saved_head
@@ -20,6 +21,7 @@ from truetune.job.model_head import saved_head
 SETTINGS = "serving.json"  # serving.py has this name too
 # serving.py, and every module of ours that it imports. A server needn't have Truetune installed.
 MODULES = ["tracking.serving", "errors", "data.strict_json", "data.images.pixels", "data.images.processor"]
+MODULES += ["evaluation.scoring.call_syntax", "evaluation.scoring.literals", "evaluation.scoring.messages"]
 
 
 def add_serving(packaged: Path, prompting: Prompting | None) -> None:
@@ -67,5 +69,7 @@ def _settings(folder: Path, prompting: Prompting | None) -> dict[str, Any]:
         "text_template": text_template(prompting, bos),
         "chat_templates": served_templates(template, prompting, bos),
         "dialect": asdict(template.dialect) if template else None,
+        "calls": syntax.as_json() if template and (syntax := call_syntax(template)) else None,
+        "tools": prompting and prompting.tools,
         "stops": list(dict.fromkeys([*stop_ids(tokenizer), *own_stops(files)])),
     }

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,6 +17,7 @@ from filelock import FileLock
 from truetune.errors import InputError, TruetuneError, first_line, quote, refusing
 from truetune.storage.local import LocalPath
 from truetune.storage.uris import split_uri, with_encoded_login, without_credentials, without_secrets
+from truetune.tracking.databricks import experiment_name
 from truetune.tracking.moved_store import ARTIFACTS, follow_move
 
 if TYPE_CHECKING:
@@ -123,13 +124,13 @@ def open_client(uri: str) -> "MlflowClient":
         _create(database)
     if database:
         follow_move(database)
-    return MlflowClient(uri, registry_uri=uri)
+    return MlflowClient(uri)  # whose registry is at MLFLOW_REGISTRY_URI, if that is set
 
 
 def connect(uri: str, experiment: str) -> tuple["MlflowClient", str]:
     """Returns a client and the experiment's id. Creates the store and the experiment if they don't exist."""
     client = open_client(uri)
-    database = database_of(uri)
+    database, experiment = database_of(uri), experiment_name(uri, experiment)
     from mlflow import MlflowException
 
     found = client.get_experiment_by_name(experiment)
@@ -147,6 +148,12 @@ def connect(uri: str, experiment: str) -> tuple["MlflowClient", str]:
             f"`mlflow experiments restore --experiment-id {found.experiment_id}`, or name another."
         )
     return client, found.experiment_id
+
+
+def experiments_named(client: "MlflowClient", names: Iterable[str]) -> list[str]:
+    """Returns the ids of those of the experiments that are there."""
+    found = (client.get_experiment_by_name(experiment_name(client.tracking_uri, name)) for name in names)
+    return [each.experiment_id for each in found if each]
 
 
 def describe_outage(error: BaseException, uri: str) -> str:

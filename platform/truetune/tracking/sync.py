@@ -19,7 +19,7 @@ from truetune.signals.log_files import LogReader
 from truetune.storage.uris import HIDDEN, without_credentials
 from truetune.tracking import store
 from truetune.tracking.figures import send_figures
-from truetune.tracking.logged_model import log_run_model
+from truetune.tracking.logged_model import NotRegistered, log_run_model
 from truetune.tracking.mlflow_run import MlflowRun
 
 SEND_EVERY_S = 10.0  # a batch costs about the same processor time whatever its size
@@ -165,9 +165,13 @@ def _publish(run: MlflowRun, reader: LogReader, failed: bool = False) -> None:
         status = read_json(folder.failure)["status"]
     else:
         status = "FAILED" if failed or run.status == "FAILED" else "KILLED"
+    refusal = None
     try:
         if summary and not read_record(folder).is_withheld:
-            log_run_model(run, summary)
+            try:
+                log_run_model(run, summary)
+            except NotRegistered as error:  # the run is whole without that
+                refusal = error
         run.send_files()
         run.send_review()
         if figures := read_figures(folder, run.record.run_id):
@@ -177,3 +181,5 @@ def _publish(run: MlflowRun, reader: LogReader, failed: bool = False) -> None:
         raise
     run.delete_duplicates()
     run.set_status(status)
+    if refusal:
+        raise refusal

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 History = Sequence[dict[str, float]]
 # For every other built-in metric, higher is better.
-LOWER = ("loss", "perplexity", "unstopped", "invented_tools", "invalid_arguments", "calibration_error")
+LOWER = ("loss", "perplexity", "unstopped", "invented_tools", "invalid_arguments", "calibration_error", "failed_calls")
 
 
 def better(metric: str, declared: Directions) -> Better | None:

@@ -137,8 +137,11 @@ class Trainer:
         Apart from any sampling, this reads from the device only once, at its end. Until then the CPU just queues work.
         """
         objective = objective or self.objective
+        return self._backward(objective.rollout(step, is_training=True), objective, earlier)
+
+    def _backward(self, step: Step, objective: Objective, earlier: Backward | None = None) -> Backward:
+        """Does what `forward_backward` does, on a step that has been through the objective's `rollout`."""
         parts = earlier.parts if earlier else ()
-        step = objective.rollout(step, is_training=True)
         # An on-policy loss must see the same model that sampled.
         self.model.set_training(dropout=not objective.sampling)
         self.reducer.start_step(self.loss_scale)
@@ -173,7 +176,8 @@ class Trainer:
     def optim_step(self, backward: Backward, lr: float | None = None) -> StepResult:
         """Clips the gradient and updates the weights, by default at the schedule's rate.
 
-        After an fp16 overflow it leaves the weights alone, and halves the loss scale.
+        After an fp16 overflow it leaves the weights alone, and halves the loss scale. If the objective asks for several
+        updates from one batch, it makes the others too, each with a gradient of its own.
         """
         steps = [part.step for part in backward.parts]
         step = replace(
@@ -185,10 +189,14 @@ class Trainer:
         sums = sum((part.sums for part in backward.parts[1:]), backward.parts[0].sums)
         if lr is None:
             lr = self.schedule.rate(step.number)
-        if backward.norm is None:
-            self.loss_scale, self.steps_at_scale = self.loss_scale / 2, 0
-            return StepResult(sums, lr, None, step)
-        return StepResult(sums, lr, self._update(backward.gradient, backward.norm, lr, step.number), step)
+        self.objective.check_step(sums.means)
+        norm = self._update(backward, lr, step.number)
+        for _ in range(1, self.objective.updates):
+            again = self._backward(steps[0], self.objective)
+            self._update(again, lr, step.number)
+            if (clipped := again.parts[0].sums.means.get("clipped")) is not None:  # the first update clips nothing
+                sums = replace(sums, measured={**sums.measured, "clipped": (clipped, 1)})
+        return StepResult(sums, lr, norm, step)
 
     def step(self, step: Step) -> StepResult:
         """Takes a whole step: the backward pass, and then the update."""
@@ -281,9 +289,13 @@ class Trainer:
             raise self._bad_numbers(cause, [example for pack in bad_packs for example in pack.examples])
         return True
 
-    def _update(self, gradient: StepGradient, norm: float, lr: float, number: int) -> float:
-        """Clips the step's gradient and applies it. Returns its norm before clipping."""
-        rounded = torch.tensor(norm)  # to fp32, in which torch's own clipping computes
+    def _update(self, backward: Backward, lr: float, number: int) -> float | None:
+        """Clips a gradient and applies it. Returns its norm before clipping, or None after an fp16 overflow."""
+        if backward.norm is None:
+            self.loss_scale, self.steps_at_scale = self.loss_scale / 2, 0
+            return None
+        gradient = backward.gradient
+        rounded = torch.tensor(backward.norm)  # to fp32, in which torch's own clipping computes
         factor = float(self.settings.max_grad_norm / (rounded + 1e-6))
         if self.settings.max_grad_norm and factor < 1:
             gradient.flat.mul_(factor)

@@ -6,7 +6,20 @@ from typing import Annotated
 
 import typer
 
-from truetune.cli.options import JsonSchema, JudgeModel, JudgeUrl, Labels, Rubric, Timeout, option, scoring_of
+from truetune.cli.options import (
+    Env,
+    JsonSchema,
+    JudgeModel,
+    JudgeUrl,
+    Labels,
+    MaxTurns,
+    Rubric,
+    SamplerUrl,
+    Timeout,
+    Tools,
+    option,
+    scoring_of,
+)
 from truetune.cli.running import CARRY_ON, interruptible
 from truetune.data.importing.source_row import Documents, Format, Nulls, ReadOptions
 from truetune.errors import InputError, quote
@@ -156,6 +169,10 @@ def generate(
     max_new_tokens: Annotated[int, option("N", "An answer that doesn't end by then is left out.", min=1)] = 256,
     labels: Labels = None,
     json_schema: JsonSchema = None,
+    tool: Tools = None,
+    env: Env = None,
+    max_turns: MaxTurns = None,
+    sampler_url: SamplerUrl = None,
     temperature: Annotated[float, option("T", "0 takes the likeliest token.")] = 0,
     samples: Annotated[int, option("N", "Answers to each prompt. Each distinct one is a row.", min=1, max=1024)] = 1,
     seed: Annotated[int, option("N", "Of the random draws.")] = 0,
@@ -173,8 +190,17 @@ def generate(
     """
     from truetune.cli.constraining import AnswerForm
     from truetune.cli.data.generating import WritingOptions, generate_data
+    from truetune.cli.episodes import Acting
 
-    sampling = max_new_tokens, AnswerForm.of(labels, json_schema), temperature, samples, seed, batch_size
+    sampling = (
+        max_new_tokens,
+        AnswerForm.of(labels, json_schema),
+        Acting(tool, env, max_turns, sampler_url),
+        temperature,
+        samples,
+        seed,
+        batch_size,
+    )
     options = WritingOptions(
         teacher,
         data,

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from truetune.cli.constraining import AnswerForm
+from truetune.cli.episodes import Acting
 from truetune.cli.progress import PIPE_LINES, RunDisplay
 from truetune.data.manifest import MAX_ROW_BYTES, Manifest
 from truetune.data.rows import Row
@@ -25,6 +26,7 @@ from truetune.runs.results.verdict import MANY_UNSTOPPED
 from truetune.session.display import Display
 from truetune.storage.location import locate
 from truetune.storage.outputs import Output, check_places, drafting, refusal
+from truetune.threads import in_order
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class WritingOptions:
     min_score: float | None
     max_new_tokens: int
     form: AnswerForm
+    acting: Acting
     temperature: float
     samples: int
     seed: int
@@ -57,7 +60,7 @@ def generate_data(options: WritingOptions) -> None:
         manifest = open_unpinned(options.data)
         teacher = _find_teacher(options, manifest, kept.exists(), stack)
         pin = teacher.files.revision or folder_pin(hash_model(teacher.files))
-        saved = SavedAnswers.of(kept, pin, teacher.task)
+        saved = SavedAnswers.of(kept, f"{pin} served" if teacher.server else pin, teacher.task)
         min_score = _full_marks(options) if options.min_score is None else options.min_score
         named, folder = {"name": options.teacher, "pin": pin}, output.path.resolve().parent
         writer = RowWriter(teacher.task.working_for(kept / "scores"), named, min_score, folder)
@@ -111,20 +114,24 @@ def _names_teacher(output: Output, teacher: dict[str, str]) -> bool:
 
 def _find_teacher(options: WritingOptions, manifest: Manifest, resumes: bool, copies: ExitStack) -> Candidate:
     """Returns the teacher, once every row is known to be one that it can answer."""
-    for where, row in rows_of(manifest.chunks):
-        if row.conversation and row.conversation.tools:
-            raise ManifestError(
-                f"{where}: the row has tools, and a teacher's calls can't be read back from its text. Leave it out."
-            )
     scorers = Scorers.of(
         options.metrics, options.answer, ("--metric", "--answer"), options.scoring, tries_judge=not resumes
     )
     [found] = find_candidates([options.teacher], scorers, options.chat_template, options.trust_remote_code, copies)
-    task = replace(found.task, tokenizer=found.task.tokenizer.for_prompts, temperature=options.temperature)
+    [found], _ = options.acting.applied([found], options.scoring, None, bool(options.form.grammar))
+    for where, row in rows_of(manifest.chunks):
+        if row.conversation and row.conversation.tools and not found.task.world:
+            raise ManifestError(
+                f"{where}: the row has tools, which nothing would run. Name their functions with --tool."
+            )
+    task = replace(
+        found.task, counts_turns=False, tokenizer=found.task.tokenizer.for_prompts, temperature=options.temperature
+    )
     if found.files.head and not found.files.head.labels:
         raise InputError(f"MODEL: {options.teacher} is a reward model, which writes nothing. Name it as a --metric.")
     task = replace(options.form.held(task), seed=options.seed if options.temperature else 0)
-    return check_rows(replace(found, task=task), rows_of(manifest.chunks), options.max_new_tokens, answers=True)
+    checked = check_rows(replace(found, task=task), rows_of(manifest.chunks), options.max_new_tokens, answers=True)
+    return options.acting.served(checked)
 
 
 def _batches(manifest: Manifest, options: WritingOptions) -> Iterator[list[Row]]:
@@ -143,10 +150,14 @@ def _answer(
         display.say(f"{done:,} of {total:,} answers are already written.")
     if not missing:
         return
-    with ray_cluster(Cluster(workers=workers and min(workers, len(missing))), lambda: None):
-        from truetune.launch.evaluation import map_on_cluster  # it imports Ray
+    with ExitStack() as stack:
+        if teacher.server:
+            found = in_order(Evaluator(teacher, False, display.warn).answer, missing, workers or 2)
+        else:
+            stack.enter_context(ray_cluster(Cluster(workers=workers and min(workers, len(missing))), lambda: None))
+            from truetune.launch.evaluation import map_on_cluster  # it imports Ray
 
-        found = map_on_cluster(Evaluator.answer, teacher, missing, workers, display)
+            found = map_on_cluster(Evaluator.answer, teacher, missing, workers, display)
         for batch, answers in zip(missing, found, strict=True):
             saved.write(batch, answers)
             if (done + len(batch)) * PIPE_LINES // total > done * PIPE_LINES // total:

@@ -132,10 +132,11 @@ def check(
 
     from truetune.preflight.inputs import check_inputs
     from truetune.preflight.planning import plan_run, tokenise_here
+    from truetune.tracking.databricks import check_model_name
     from truetune.tracking.store import resolve_uri
 
     inputs = check_inputs(loaded, job)
-    resolve_uri(loaded.mlflow.tracking_uri)
+    check_model_name(resolve_uri(loaded.mlflow.tracking_uri), loaded.mlflow.registered_model, "mlflow.registered_model")
     planned = plan_run(inputs, tokenise_here(inputs))
 
     from truetune.cli.jobs.previews import memory_warnings

@@ -118,6 +118,7 @@ def describe_plan(inputs: Inputs, info: ModelInfo, data: CheckedData, estimate: 
     if task := data.policy_task:
         count = inputs.job.method.answers_per_prompt
         lines.append(f"  sampled answers    {count} to each prompt, of up to {task.max_new_tokens} tokens")
+        lines += [f"  episodes           of up to {task.world.settings.max_turns} turns"] if task.world else []
         lines += [f"  rewards            {' + '.join(task.scorers.names)}"] if task.scorers else []
     for key, function in inputs.functions.items():
         lines.append(f"  {key:<18} {function.file}:{function.name}, SHA-256 {function.pin}")

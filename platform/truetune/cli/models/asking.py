@@ -45,7 +45,7 @@ def prompt_tokens(
             raise InputError("--chat: the model has no chat template. Leave it out.")
         if prompting.images and not asking.images:
             warn(["The model was trained on images, and this prompt has none. Pass --image FILE."])
-        return _chat_tokens(prompt, asking.images, _settings(asking, prompting), tokenizer)
+        return _chat_tokens(prompt, asking.images, chat_settings(asking, prompting), tokenizer)
     flags = {"--system": asking.system, "--tools": asking.tools, "--like": asking.like, "--image": asking.images}
     for flag, value in flags.items():
         if value:
@@ -60,7 +60,7 @@ def _in_form(prompt: str, prompting: Prompting) -> str:
         raise InputError(error.problem, f"{error.fix} Or pass --as-is.", place="PROMPT") from None
 
 
-def _settings(asking: Asking, prompting: Prompting) -> dict[str, Any]:
+def chat_settings(asking: Asking, prompting: Prompting) -> dict[str, Any]:
     """Returns the `system` prompt and the `tools`: as their flags have them, or as --like or training had them."""
     if asking.tools and asking.no_tools:
         raise InputError("--tools and --no-tools contradict each other. Leave one out.")

@@ -6,13 +6,17 @@ from typing import Annotated
 import typer
 
 from truetune.cli.options import (
+    Env,
     JsonSchema,
     JudgeModel,
     JudgeUrl,
     Labels,
     ManyAdapters,
+    MaxTurns,
     Rubric,
+    SamplerUrl,
     Timeout,
+    Tools,
     option,
     scoring_of,
 )
@@ -51,7 +55,9 @@ def merge(
 @app.command()
 def generate(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A run, an adapter or a model: a folder or a hub id.")],
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text, or - for stdin.")],
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="[PROMPT]", help="The text, or - for stdin. Left out, you chat with it.")
+    ] = None,
     image: Annotated[
         list[str] | None, option("FILE", "An image to show before the text. Repeat it for several.")
     ] = None,
@@ -75,13 +81,40 @@ def generate(
     from truetune.cli.models.asking import Asking
 
     text = sys.stdin.read() if prompt == "-" else prompt
-    asking = Asking(text, as_is, chat, system, tools, no_tools, like, image or ())
+    asking = Asking(text or "", as_is, chat, system, tools, no_tools, like, image or ())
     form = AnswerForm.of(labels, json_schema)
     options = generating.GenerateOptions(
         model, asking, answer, form, max_new_tokens, temperature, seed, trust_remote_code
     )
     with interruptible():
-        generating.generate(options)
+        (generating.converse if text is None else generating.generate)(options)
+
+
+@app.command()
+def serve(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A run, an adapter or a model: a folder or a hub id.")],
+    port: Annotated[int, option("N", "Where it listens.", min=0, max=65535)] = 8000,
+    host: Annotated[str, option("ADDRESS", "Any but loopback needs a key in TRUETUNE_SERVE_API_KEY.")] = "127.0.0.1",
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Let the model run its code.")] = False,
+) -> None:
+    """Answer OpenAI's API with a model, for trying it and for light loads."""
+    from truetune.cli.serving.listening import serve_model
+
+    serve_model(model, host, port, trust_remote_code)
+
+
+@app.command()
+def push(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A run, its adapter/ or gguf/, or a merged model.")],
+    repo: Annotated[str, typer.Argument(metavar="REPO", help="Such as owner/name. It is made if it isn't there.")],
+    public: Annotated[bool, typer.Option("--public", help="Let everyone see it.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model that is already there.")] = False,
+) -> None:
+    """Upload a model with its card to the Hugging Face hub, in private."""
+    from truetune.cli.models.pushing import push_model
+
+    with interruptible():
+        push_model(model, repo, public, overwrite)
 
 
 @app.command()
@@ -127,6 +160,10 @@ def eval_(
     max_new_tokens: Annotated[int | None, option("N", "By default, from the longest reference.", min=1)] = None,
     labels: Labels = None,
     json_schema: JsonSchema = None,
+    tool: Tools = None,
+    env: Env = None,
+    max_turns: MaxTurns = None,
+    sampler_url: SamplerUrl = None,
     output: Annotated[str | None, option("FILE", "Gets a line of JSON for each model and row.")] = None,
     report: Annotated[str | None, option("FILE", "Gets an HTML page on each model's wrong answers.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a file that holds something else.")] = False,
@@ -140,6 +177,7 @@ def eval_(
     It runs on the cluster that RAY_ADDRESS names, or else here with no Ray. A run's figures go to that run in MLflow.
     """
     from truetune.cli.constraining import AnswerForm
+    from truetune.cli.episodes import Acting
     from truetune.cli.models.evaluating import EvalOptions, evaluate
 
     settings, directions = (
@@ -147,7 +185,15 @@ def eval_(
         (lower_is_better or [], higher_is_better or []),
     )
     scoring, results = (
-        (metric or [], answer, settings, *directions, max_new_tokens, AnswerForm.of(labels, json_schema)),
+        (
+            metric or [],
+            answer,
+            settings,
+            *directions,
+            max_new_tokens,
+            AnswerForm.of(labels, json_schema),
+            Acting(tool, env, max_turns, sampler_url),
+        ),
         (output, report, overwrite, as_json),
     )
     with interruptible():

@@ -9,6 +9,7 @@ from itertools import zip_longest
 from truetune.cli.answering import answered_groups
 from truetune.cli.constraining import AnswerForm
 from truetune.cli.diagnosis.reporting import comparison_report, report_file, write_page
+from truetune.cli.episodes import Acting
 from truetune.cli.models.eval_tracking import track_figures
 from truetune.cli.progress import RunDisplay
 from truetune.errors import InputError, quote
@@ -43,6 +44,7 @@ class EvalOptions:
     higher_is_better: list[str]
     max_new_tokens: int | None
     form: AnswerForm
+    acting: Acting
     output: str | None
     report: str | None
     overwrite: bool
@@ -73,7 +75,8 @@ def evaluate(options: EvalOptions) -> None:
         answers = bool(options.metrics or append)
         if options.form.grammar and not answers:
             raise InputError(f"{options.form.flag}: with no metric, no answer is written. Add --metric or --output.")
-        candidates = [check_rows(candidate, rows, options.max_new_tokens, answers) for candidate in found]
+        found, room = options.acting.applied(found, options.scoring, options.max_new_tokens, bool(options.form.grammar))
+        candidates = [options.acting.served(check_rows(candidate, rows, room, answers)) for candidate in found]
         candidates = [replace(each, task=options.form.held(each.task).working_for(store)) for each in candidates]
         for warning in rows.warnings:
             display.warn(warning)
@@ -144,7 +147,8 @@ def _score(
                 kept.append(row)
             if append:
                 texts = {name: row[name] for name in ("id", "prompt", "answer", "reference")}
-                reasons = {name: row[name] for name in ("probability", "reasons") if name in row}
+                reasons: dict[str, object] = {name: row[name] for name in ("probability", "reasons") if name in row}
+                reasons |= {"messages": row["turns"]} if "turns" in row else {}
                 loss = {"loss": row["loss"] / row["tokens"] if row["tokens"] else None}
                 append(json.dumps({"model": candidate.name} | texts | row["scores"] | reasons | loss).encode() + b"\n")
         if (part := len(scores.tokens) * PROGRESS_LINES // len(rows)) > shown and part < PROGRESS_LINES:

@@ -6,8 +6,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from truetune.cli.constraining import AnswerForm
-from truetune.cli.models.asking import Asking, prompt_tokens
-from truetune.cli.models.opened import OpenedModel
+from truetune.cli.models.asking import Asking, chat_settings, prompt_tokens
+from truetune.cli.serving.chatting import chat
+from truetune.cli.serving.opened import OpenedModel
+from truetune.cli.serving.responder import Manner, Responder
 from truetune.data.examples import ExampleImage
 from truetune.data.randomness import key
 from truetune.data.strict_json import RowError
@@ -51,6 +53,26 @@ def generate(options: GenerateOptions) -> None:
         print(f"Probability: {probability_of(answer):.4f}", file=sys.stderr)
     if not task.has_stopped(answer):
         print(f"Warning: it was cut off after {asked.room:,} tokens. Raise --max-new-tokens.", file=sys.stderr)
+
+
+def converse(options: GenerateOptions) -> None:
+    asking = options.asking
+    if asking.images or asking.as_is or asking.chat is not None or options.answer is not None:
+        raise InputError(
+            "--image, --as-is, --chat, --no-chat and --answer go with a PROMPT. Add one, or leave them out."
+        )
+    with ExitStack() as stack:
+        model = OpenedModel.of(options.model, options.trust_remote_code, stack)
+        if model.files.head == ModelHead():
+            raise InputError(f"PROMPT: {options.model} is a reward model, and doesn't chat. Give it one, and --answer.")
+        task = options.form.held(replace(model.task, max_new_tokens=options.max_new_tokens))
+        settings = chat_settings(asking, model.prompting)
+        responder = Responder(model, model.load(sees=False, is_fast=False))
+
+    def manner() -> Manner:
+        return Manner(task.max_new_tokens, options.temperature, key=options.draws(), constraint=task.constraint)
+
+    chat(responder, [{"role": "system", "content": settings["system"] or ""}], settings["tools"] or [], manner)
 
 
 def _tokens(options: GenerateOptions, model: OpenedModel) -> tuple[list[int], tuple[ExampleImage, ...]]:

@@ -88,6 +88,7 @@ def _dtype(options: MergeOptions) -> str | None:
 
 def _registry(options: MergeOptions) -> Mlflow | None:
     """Returns the MLflow settings for registering the model, or None if no option asks for that."""
+    from truetune.tracking.databricks import check_model_name
     from truetune.tracking.store import resolve_uri
 
     given = {key: value for key, value in options.mlflow.items() if value is not None}
@@ -96,7 +97,9 @@ def _registry(options: MergeOptions) -> Mlflow | None:
     if "registered_model" not in given:
         raise InputError("--mlflow and --experiment say where to register the model. Add --registered-model NAME.")
     try:
-        return Mlflow.model_validate(given | {"tracking_uri": resolve_uri(given.get("tracking_uri"))})
+        uri = resolve_uri(given.get("tracking_uri"))
+        check_model_name(uri, given.get("registered_model"), "--registered-model")
+        return Mlflow.model_validate(given | {"tracking_uri": uri})
     except ValidationError:
         raise InputError(
             "--registered-model, --experiment: a name is one line of up to 250 characters, and a model's has no / or :."

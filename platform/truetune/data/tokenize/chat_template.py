@@ -177,6 +177,12 @@ class ChatTemplate:
                 "Delete it or spell it otherwise.",
             )
 
+    def defused(self, text: str) -> str:
+        """Returns a tool's or a user's text with a space inside any special token, so that it stays text."""
+        for token in (token for token, special in self.added_tokens.items() if special or token in self.stop_tokens):
+            text = text.replace(token, f"{token[0]} {token[1:]}") if len(token) > 1 else text.replace(token, "")
+        return text
+
     @cached_property
     def _special(self) -> re.Pattern[str]:
         tokens = [

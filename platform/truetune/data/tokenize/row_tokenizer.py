@@ -42,6 +42,7 @@ class RowTokenizer:
     prompts_only: bool = False  # for a model that writes its own answers: a row is then its prompt and its `Question`
     processors: tuple[Processor | None, ...] = (None,)  # for images: the model's, and then any teacher's
     head: ModelHead | None = None  # with one, an example's only target is what the head gives at its end
+    episode_tools: tuple[dict[str, Any], ...] | None = None  # if rows begin episodes: the tools that each prompt lists
 
     @staticmethod
     def of(tokenizer: Any, vocab_size: int, max_seq_len: int, base: ModelFiles | None = None) -> "RowTokenizer":

@@ -96,6 +96,8 @@ def tokenise(chunk: Chunk, tokenizer: RowTokenizer) -> pa.Table:
 
 def encode_rows(rows: Sequence[Row], tokenizer: RowTokenizer) -> Iterator[list[TokenRow]]:
     """Yields the table rows of each manifest row. An invalid row raises RowError only when it is reached."""
+    if tokenizer.episode_tools:
+        rows = [_with_tools(row, list(tokenizer.episode_tools)) for row in rows]
     too_long = {id(row): found for row in rows if (found := _huge_rejection(row, tokenizer))}
     # The texts of all pairs and plain rows are tokenised in one batch, and `take` hands them out in the same order.
     sides = [
@@ -137,6 +139,8 @@ def encode_rows(rows: Sequence[Row], tokenizer: RowTokenizer) -> Iterator[list[T
         if id(row) in too_long:
             example_hash = _hash(exact_prompt + _content(row))
             token_rows = [too_long[id(row)]]
+        elif tokenizer.episode_tools is not None and not row.conversation:
+            raise RowError("an episode is a conversation, and the row's prompt is a string", "Import it with --chat.")
         elif tokenizer.head and row.image_paths:
             raise RowError(
                 "the row has an image, which a model with a head for labels or scores isn't shown", "Leave it out."
@@ -169,6 +173,14 @@ def encode_rows(rows: Sequence[Row], tokenizer: RowTokenizer) -> Iterator[list[T
         for position, token_row in enumerate(token_rows):
             token_row.update(common, starts_line=position == 0)
         yield token_rows
+
+
+def _with_tools(row: Row, tools: list[dict[str, Any]]) -> Row:
+    """Returns the row with the tools that can be run, in place of any that it lists."""
+    if not row.conversation:
+        return row
+    rejected = row.rejected and _with_tools(row.rejected, tools)
+    return replace(row, conversation=replace(row.conversation, tools=tools), rejected=rejected)
 
 
 def _kind(row: Row) -> str:

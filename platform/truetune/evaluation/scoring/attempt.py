@@ -26,6 +26,7 @@ class Attempt:
     calls: list[dict[str, Any]] | None = None  # the reference's tool calls, each with its name and arguments
     call_syntax: CallSyntax | None = None  # how the model's template writes a call, if a metric needs to know
     has_stopped: bool = True  # False if the answer was cut off
+    draw: int = 0  # its place among the answers to its prompt
     turns: Sequence[dict[str, Any]] = ()  # of an episode: its messages after the context. The last is the answer.
 
 

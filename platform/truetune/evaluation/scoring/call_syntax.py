@@ -9,7 +9,7 @@ Every template writes calls in one order, and only the text between the parts di
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from truetune.evaluation.scoring.literals import JSON, after_space, read_literal
@@ -136,6 +136,15 @@ class CallSyntax:
     names_twice: bool = False  # whether a header with the tool's name stands before the opening too
     reasoning_tags: tuple[str, str] = ("<think>", "</think>")
     opens_reasoning: bool = False  # whether the prompt does
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self) | {"kind": type(self.form).__name__}
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "CallSyntax":
+        kind = {each.__name__: each for each in (JsonCall, JsonArguments, KeyValueSyntax)}[fields["kind"]]
+        form: dict[str, Any] = {name: Ends(**x) if isinstance(x, dict) else x for name, x in fields["form"].items()}
+        return CallSyntax(form=kind(**form), **{name: fields[name] for name in fields.keys() - {"kind", "form"}})
 
     def without_reasoning(self, written: str, has_stopped: bool) -> str:
         """Returns what follows the reasoning, where a call that the model only considers doesn't count."""

@@ -57,8 +57,9 @@ class ScoringFunction(UserFunction):
                 fix += f" If {name} is a column, import the rows with --keep {name}." if self.load() else ""
                 raise ScorerError(f"{where} names {name}, which it can't be given. {fix}", self.pin)
         try:
-            result = self.resolve()(**{name: x for name, x in offered.items() if takes_any or name in parameters})
-            return _event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
+            return finished(
+                self.resolve()(**{name: x for name, x in offered.items() if takes_any or name in parameters})
+            )
         except BaseException as error:  # also sys.exit(), and a cancelled task
             raise ScorerError(f"{where} raised {describe_error(error, self.file)}. Correct it.", self.pin) from None
 
@@ -72,10 +73,20 @@ class ScoringFunction(UserFunction):
         return float(value)
 
 
+def finished(result: Any) -> Any:
+    """Returns what a user's function has returned, after waiting for it if the function is async."""
+    return _event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
+
+
+def _said(attempt: Attempt) -> list[dict[str, Any]]:
+    """Returns the messages after the prompt's."""
+    return list(attempt.turns) or [{"role": "assistant", "content": attempt.written}]
+
+
 def _keywords(attempt: Attempt, wants_tags: bool) -> dict[str, Any]:
     answer = attempt.written if wants_tags else attempt.answer
     asked = attempt.context or [{"role": "user", "content": attempt.prompt}]
-    messages = [*asked, {"role": "assistant", "content": attempt.written}]
+    messages = [*asked, *_said(attempt)]
     values = attempt.prompt, answer, attempt.reference, attempt.metadata, attempt.reasoning, messages
     return dict(zip(KEYWORDS, values, strict=True))
 
@@ -83,7 +94,7 @@ def _keywords(attempt: Attempt, wants_tags: bool) -> dict[str, Any]:
 def _batch_keywords(attempts: Sequence[Attempt]) -> dict[str, Any]:
     """Returns what TRL gives a reward function. A row's metadata stands for the data set's other columns."""
     columns = {name: [each.metadata.get(name) for each in attempts] for name in attempts[0].metadata}
-    completions = [[{"role": "assistant", "content": x.written}] if x.context else x.written for x in attempts]
+    completions = [_said(x) if x.context else x.written for x in attempts]
     return {
         "reference": [each.reference for each in attempts],
         **columns,

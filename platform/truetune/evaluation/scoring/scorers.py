@@ -2,17 +2,14 @@
 
 import functools
 import re
-import threading
-import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Protocol, TypeVar
 
-from truetune.errors import InputError, Stopped, nearest, quote, refusing, require_extra
-from truetune.evaluation.scoring.attempt import Attempt, Score, ScorerError, picked_out
+from truetune.errors import InputError, nearest, quote, refusing, require_extra
+from truetune.evaluation.scoring.attempt import Attempt, Score, picked_out
 from truetune.evaluation.scoring.functions import ScoringFunction
 from truetune.evaluation.scoring.judge.scorer import JudgeScorer, ReplayedJudge
 from truetune.evaluation.scoring.metrics import METRICS, first_fault, score_with, set_up
@@ -22,9 +19,9 @@ from truetune.job.schema import JUDGE, Scoring, names_a_reward_model
 T = TypeVar("T")
 TAKEN = ["loss", "perplexity", "accuracy", "unstopped", "name", "model", "id", "answer", "reference", "prompt"]
 TAKEN += ["token_accuracy", "reasons", "probability", "macro_f1", "calibration_error"]
+TAKEN += ["turns", "tool_calls", "failed_calls"]
 CHECKED_TOGETHER = 256  # rows
 LONGEST_BARE = 100  # characters of a reference that may stand for itself where the answer's pattern finds nothing
-PATIENCE_S = 2.0  # how long a stop or a failure waits for the scores that are under way
 
 
 class Scorer(Protocol):
@@ -78,6 +75,7 @@ class Scorers:
     keys: tuple[str, str]  # what messages call the two: job keys or flags
     place: Place
     tries_judge: bool = False  # whether `check` may ask the judge. A command that resumes has done so before.
+    is_replay: bool = False  # then it asks no scorer at all
 
     @staticmethod
     def of(
@@ -105,7 +103,7 @@ class Scorers:
     def score(self, groups: Sequence[Sequence[Attempt]]) -> list[list[dict[str, Score]]]:
         """Returns each answer's scores by their names. A group is the answers to one prompt."""
         if self.pattern and self.each:
-            groups = self._side_by_side([partial(self._picked_out, group) for group in groups])
+            groups = self.place.side_by_side([partial(self._picked_out, group) for group in groups])
         calls = [
             (scorer, number, batch)
             for number, group in enumerate(groups)
@@ -113,8 +111,8 @@ class Scorers:
             for scorer in self.each
             for batch in ([range(len(group))] if scorer.takes_groups else [[index] for index in range(len(group))])
         ]
-        found = self._side_by_side(
-            [partial(scorer, [groups[number][index] for index in batch]) for scorer, number, batch in calls]
+        found = self.place.side_by_side(
+            [partial(_scores_of, scorer, [groups[number][index] for index in batch]) for scorer, number, batch in calls]
         )
         scores: list[list[dict[str, Score]]] = [[{} for _ in group] for group in groups]
         for (scorer, number, batch), some in zip(calls, found, strict=True):
@@ -140,11 +138,8 @@ class Scorers:
                         raise InputError(f"{self.keys[0]}: {fault}")
                 if is_first:
                     is_first = False
-                    tried = [
-                        each
-                        for each in self.each
-                        if self.tries_judge or not isinstance(each, JudgeScorer | ReplayedJudge)
-                    ]
+                    untried = () if self.tries_judge else JudgeScorer | ReplayedJudge
+                    tried = [each for each in self.each if not (self.is_replay or isinstance(each, untried))]
                     replace(self, each=tuple(tried)).score([rows[:1]])
         finally:
             self.place.pool.close()
@@ -163,30 +158,13 @@ class Scorers:
         what = f"{self.keys[1]}: {quote(self.pattern)}, on the row {quote(attempts[0].id)} or one just after it,"
         return place.call(partial(picked_out, str(self.pattern), attempts), what)
 
-    def _side_by_side(self, calls: Sequence[Callable[[Place], T]]) -> list[T]:
-        """Returns the calls' results, or raises the error of the first that fails, whichever ends sooner."""
-        threads, given_up = ThreadPoolExecutor(self.place.settings.concurrency, "scorer"), threading.Event()
-        place, listen_at = replace(self.place, is_given_up=given_up.is_set), time.monotonic() + PATIENCE_S
-        futures = []
-        try:
-            futures = [threads.submit(call, place) for call in calls]
-            for future in futures:
-                while wait([future], max(0, listen_at - time.monotonic())).not_done:
-                    if self.place.should_stop():
-                        raise Stopped("Stopped while a scorer was at work.")
-                    listen_at = time.monotonic() + PATIENCE_S
-                future.result()
-        except (ScorerError, Stopped):
-            threads.shutdown(wait=False, cancel_futures=True)
-            if place.store:  # what a judge has been asked is still stored, if it comes soon
-                wait([future for future in futures if future.running()], PATIENCE_S)
-            raise
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
-            given_up.set()
-            if sum(future.done() for future in futures) < len(calls):
-                self.place.pool.close()
-        return [future.result() for future in futures]
+
+def _scores_of(scorer: Scorer, attempts: Sequence[Attempt], place: Place) -> list[Score]:
+    """Scores the answers. What a user's function or a reward model says is kept; a judge has a store of its own."""
+    if isinstance(scorer, BuiltIn | JudgeScorer | ReplayedJudge):
+        return scorer(attempts, place)
+    about = ["score", scorer.name, scorer.pin, [(each.id, each.draw, each.tokens, each.answer) for each in attempts]]
+    return list(map(Score, place.journal.get_or_make(about, lambda: [each.value for each in scorer(attempts, place)])))
 
 
 @functools.cache

@@ -121,6 +121,11 @@ def _add_tensor(adapter: Adapter, key: str, tensor: Stored) -> None:
 def _read_settings(path: Path) -> Settings:
     config = read_object(path)
     kind, init = config.get("peft_type"), config.get("init_lora_weights")
+    if kind is None and config.keys() & {"lora_parameters", "fine_tune_type"}:
+        raise InputError(
+            f"{path}: is an MLX adapter, whose tensors PEFT can't read. Make a model of it with `mlx_lm.fuse`, adding "
+            "--dequantize for a quantised base, and name that model."
+        )
     if kind != "LORA":
         raise InputError(f"{path}: peft_type is {quote(kind)}, and only LoRA adapters are merged. Use PEFT for it.")
     if init not in PLAIN_INITS:

@@ -43,6 +43,8 @@ LOOK_ALIKE = {
 }
 ONLY_Q_AND_V = r"llama|mistral|qwen[23]|gemma2?|gemma3_text"  # model types for which PEFT adapts q_proj and v_proj
 NAMED_SO = r"llama-?[23]|mistral-7b|qwen[23](\.5)?-[\d.]+b(?!-a\d)|gemma-2|smollm2"
+GRPO_KEYS = {"kl": "beta", "clip": "epsilon", "clip_high": "epsilon_high", "reward_weights": "reward_weights"}
+GRPO_KEYS |= {"ratio": "importance_sampling_level", "skip_cut_off": "mask_truncated_completions"}
 
 
 def convert(draft: Draft, columns_of: ColumnsOf) -> set[str]:
@@ -102,13 +104,16 @@ def grpo(draft: Draft) -> None:
     draft.note("A reward gets only the columns that the import keeps. Add --keep to the script for each that it reads.")
     draft.ours["grpo.max_new_tokens"] = 512
     draft.carry("grpo.temperature", draft.take("temperature", "1"), "temperature")
-    draft.require("beta", "0", "0", "GRPO has no KL term here.")
+    for ours, theirs in GRPO_KEYS.items():
+        if (value := draft.take(theirs)) is not None:
+            draft.carry(f"grpo.{ours}", value, theirs)
+    if (scaling := draft.take("scale_rewards")) is not None:
+        kinds = {"group": "scaled", "true": "scaled", "none": "centred", "false": "centred"}
+        if str(scaling).lower() in kinds:
+            draft.ours["grpo.advantage"] = kinds[str(scaling).lower()]
+        else:
+            draft.refuse("scale_rewards", scaling, "Rewards are scaled within a group, or not at all.")
     draft.require("loss_type", "dapo", "dapo", "The loss is divided by the step's sampled tokens.")
-    weights = draft.take("reward_weights", [])
-    if not (isinstance(weights, list) and all(is_neutral(each, "1") for each in weights)):
-        draft.refuse("reward_weights", weights, "Rewards are added up. Delete it, and scale them in their functions.")
-    # With one update for each batch of samples, the clipping never acts.
-    draft.needless += [name for name in ("epsilon", "epsilon_high") if draft.take(name)]
     if "lora.r" in draft.ours or "lora_r" in draft.theirs:
         draft.require("lora_dropout", str(draft.ours.pop("lora.dropout", 0)), "0", "GRPO has no dropout here.")
 

@@ -1,5 +1,6 @@
 """The interface of a forward pass (`Forward` and `ForwardOutput`), and the eager one. `packed.py` has the fast one."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from truetune.data.examples import Example
+from truetune.kernels.logits import LogitTransform
 from truetune.kernels.packed_batch import PackedBatch
 from truetune.model.device import Device
 from truetune.model.forward.head import Head, IdentityHead
@@ -42,6 +44,15 @@ class ForwardOutput:
     def logits(self, rows: slice) -> Tensor:
         """Returns the fp32 logits of the supervised tokens in `rows`, outside autograd."""
         return self.head.transform.apply(self.head(self.hidden[rows]))
+
+    def at_temperature(self, temperature: float) -> "ForwardOutput":
+        """Returns the output with its logits divided by a temperature."""
+        head, transform = copy.copy(self.head), self.head.transform
+        tempered = LogitTransform(
+            scale=transform.scale / temperature, cap=transform.cap and transform.cap / temperature
+        )
+        vars(head)["transform"] = tempered
+        return replace(self, head=head)
 
     def chunks(self, scale: int = 1) -> list[slice]:
         """Splits the tokens evenly into chunks of about `scale` times CHUNK_LOGITS logits, or fewer."""

@@ -1,8 +1,10 @@
 """The interface of a sampler: it takes prompts, and returns answers as tokens with their log-probabilities."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
+
+import numpy as np
 
 from truetune.data.examples import ExampleImage
 from truetune.distributed.group import ALONE, Group
@@ -18,13 +20,37 @@ class Prompt:
     key: int = 0  # seeds the answer's random draws: `key("sample", seed, step, example)`
     pack: int = 0  # prompts of different packs are never sampled in the same batch
     images: tuple[ExampleImage, ...] = ()
+    about: Any = field(default=None, compare=False)  # for `Decoding.reply`
+
+
+@dataclass
+class Episode:
+    """What has happened in an answer of several turns."""
+
+    messages: list[dict[str, Any]] = field(default_factory=list)  # the turns that have ended, with their replies
+    read: list[tuple[int, int]] = field(default_factory=list)  # where each reply starts and ends among the tokens
+    turns: int = 0
+    failed_calls: int = 0
+    is_cut_off: bool = False  # whether a reply found no room
+    failure: Exception | None = None  # what kept the answer from going on, for whoever asked for it to raise
+
+    @property
+    def turn_start(self) -> int:
+        """Where the latest turn starts among the answer's tokens."""
+        return self.read[-1][1] if self.read else 0
+
+    @property
+    def figures(self) -> dict[str, int]:
+        calls = sum(len(message.get("tool_calls", ())) for message in self.messages)
+        return {"turns": len(self.read) + 1, "tool_calls": calls, "failed_calls": self.failed_calls}
 
 
 @dataclass(frozen=True)
 class Answer:
     """The tokens that a sampler generated for one prompt, including the stop token if the answer ended with one.
 
-    The other lists have an entry for each token. With greedy decoding they are empty.
+    In an episode the tokens also have the replies between its turns. The next three lists have an entry for each
+    token that was sampled. With greedy decoding they are empty.
     """
 
     tokens: list[int] = field(default_factory=list)
@@ -34,6 +60,23 @@ class Answer:
     outputs: list[float] = field(
         default_factory=list
     )  # of a head for labels or scores. The one token is the largest's.
+    episode: Episode = field(default_factory=Episode)
+
+    def read(self, reply: Sequence[int]) -> None:
+        """Appends tokens that the model is given, and didn't sample."""
+        self.episode.read.append((len(self.tokens), len(self.tokens) + len(reply)))
+        self.tokens.extend(reply)
+
+    @property
+    def is_sampled(self) -> np.ndarray:
+        flags = np.ones(len(self.tokens), bool)
+        for start, end in self.episode.read:
+            flags[start:end] = False
+        return flags
+
+
+# Takes answers that have just ended a turn. Returns, for each, the tokens that it goes on after, or None if it is over.
+Reply = Callable[[Sequence[tuple[Prompt, Answer]]], list[list[int] | None]]
 
 
 @dataclass(frozen=True)
@@ -47,6 +90,9 @@ class Decoding:
     # Workers that each bring their own prompts must all pass the same value.
     longest: int | None = None
     constraint: Constraint | None = None
+    reply: Reply | None = None  # with it, an answer is an episode, and a prompt's `room` counts the replies too
+    top_p: float = 1  # draws are among the likeliest tokens that have this much probability together
+    watch: Callable[[Answer], bool] | None = None  # sees an answer after each token, and ends it by returning True
 
 
 class Sampler(Protocol):

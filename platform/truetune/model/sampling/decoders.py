@@ -1,6 +1,7 @@
 """Decoders, which run a model one token at a time: one with our key-value cache, and one with the model's own.
 
-Both are context managers with the methods `start`, `admit`, `advance` and `drop`. A row is one answer in progress.
+Both are context managers with the methods `start`, `admit`, `advance` and `drop`, and for episodes `past_of` and
+`resume`. A row is one answer in progress.
 """
 
 import inspect
@@ -9,7 +10,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +29,14 @@ from truetune.model.sampling.contract import Prompt
 from truetune.model.sampling.graphs import DecodingStep
 from truetune.model.vision.sight import Sight, own_inputs
 from truetune.model.weights.architecture import use_attention
+
+
+class Past(NamedTuple):
+    """What a CachedDecoder keeps of an episode between two turns."""
+
+    layers: list[tuple[Tensor, Tensor]]  # the keys and values of its tokens after the common prefix
+    length: int
+    offset: int | None
 
 
 class CachedDecoder(ExitStack):
@@ -90,6 +99,45 @@ class CachedDecoder(ExitStack):
             store(cache, key, value)
             key = torch.cat([key, cache.shared_keys[None]], dim=2)
             value = torch.cat([value, cache.shared_values[None]], dim=2)
+            return self._kernels.attention(query, key, value, *more, **options)
+
+        return self._forward.run(batch, attend).logits(slice(None))
+
+    def past_of(self, row: int) -> Past:
+        """Returns a copy of all that is cached of a row, for `resume`."""
+        own = self._lengths[row] - self._layers[0].shared
+        layers = [(each.keys[row, :, :own].clone(), each.values[row, :, :own].clone()) for each in self._layers]
+        return Past(layers, self._lengths[row], self._offsets[row] if self._offsets else None)
+
+    def resume(self, pasts: Sequence[Past], unread: Sequence[Sequence[int]]) -> Tensor:
+        """Adds a row for each of N pasts, feeds it its `unread` tokens, and returns the logits[N, V] that follow."""
+        shared, first_row = self._layers[0].shared, len(self._lengths)
+        batch = PackedBatch.of([read_at_its_end(tokens) for tokens in unread], self._device)
+        # Attention finds the common prefix after the batch's own tokens, and then each row's past.
+        prefix = batch.inputs.shape[1] + torch.arange(shared)
+        ends = batch.inputs.shape[1] + shared + np.cumsum([past.length - shared for past in pasts])
+        spans = [
+            Span(torch.cat([prefix, torch.arange(end - (past.length - shared), end), span.indices]), past.length)
+            for past, end, span in zip(pasts, ends.tolist(), batch.spans, strict=True)
+        ]
+        counts = list(map(len, unread))
+        rows, before, offsets = (
+            to_device(np.repeat(each, counts), self._device)
+            for each in (first_row + np.arange(len(pasts)), [x.length for x in pasts], [x.offset or 0 for x in pasts])
+        )
+        positions = batch.positions[0] + before
+        batch = replace(batch, spans=spans, positions=(positions + offsets)[None])
+        self._lengths += [past.length + count for past, count in zip(pasts, counts, strict=True)]
+        self._offsets += [past.offset for past in pasts if past.offset is not None]
+        layers = iter(zip(self._layers, zip(*(past.layers for past in pasts), strict=True), strict=True))
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, *more: Any, **options: Any) -> Tensor:
+            cache, own = next(layers)
+            for row, (keys, values) in enumerate(own, first_row):
+                cache.keys[row, :, : keys.shape[1]], cache.values[row, :, : keys.shape[1]] = keys, values
+            self._kernels.store(cache, key, value, rows, positions)
+            key = torch.cat([key[0], cache.shared_keys, *(keys for keys, _ in own)], dim=1)[None]
+            value = torch.cat([value[0], cache.shared_values, *(values for _, values in own)], dim=1)[None]
             return self._kernels.attention(query, key, value, *more, **options)
 
         return self._forward.run(batch, attend).logits(slice(None))
@@ -235,6 +283,13 @@ class OwnCacheDecoder(ExitStack):
                 self._cache["cache" if "cache" in self._parameters else name] = output[name]
         return output.logits[:, -1].float()
 
+    def past_of(self, row: int) -> Any:
+        return self._cache, self._tokens, self._images
+
+    def resume(self, pasts: Sequence[Any], unread: Sequence[Sequence[int]]) -> Tensor:
+        [(self._cache, self._tokens, self._images)], [tokens] = pasts, unread
+        return self.advance(list(tokens))
+
     def drop(self, row: int) -> None:
         """Ends the row, and frees its cache."""
         self._cache = {}
@@ -255,6 +310,12 @@ class HeadDecoder(ExitStack):
 
     def advance(self, tokens: list[int]) -> Tensor:
         raise RuntimeError("A head's answer has room for one token")
+
+    def past_of(self, row: int) -> Any:
+        raise RuntimeError("A head's answer has one turn")
+
+    def resume(self, pasts: Sequence[Any], unread: Sequence[Sequence[int]]) -> Tensor:
+        raise RuntimeError("A head's answer has one turn")
 
     def drop(self, row: int) -> None:
         pass

@@ -23,7 +23,7 @@ from truetune.kernels.transfer import to_device
 from truetune.model.forward.contract import Forward
 from truetune.model.forward.obstacles import FAST, known_obstacle
 from truetune.model.forward.packed import PackedForward
-from truetune.model.sampling.contract import Answer, Decoding, Prompt
+from truetune.model.sampling.contract import Answer, Decoding, Prompt, Reply
 from truetune.model.sampling.decoders import CachedDecoder, Decoder, HeadDecoder, OwnCacheDecoder
 from truetune.model.sampling.graphs import DecodingStep, Graphs
 from truetune.model.weights.architecture import head_width
@@ -150,12 +150,15 @@ def _sample_group(
     """Generates an answer to each prompt of one group, a token at a time, until each stops or runs out of room.
 
     The first `most_rows` prompts start together, and the others are admitted in order as rows finish. Before each
-    forward pass it tells the workers of `shard_group`, which have to gather the weights with it.
+    forward pass it tells the workers of `shard_group`, which have to gather the weights with it. Episodes get their
+    replies together, once each has ended its turn, so no tool's speed can change which rows share a batch.
     """
     answers = [Answer() for _ in prompts]
     indexes = list(range(len(prompts)))
     rows = indexes[:most_rows]  # the prompts in progress, in the decoder's order
     waiting = indexes[most_rows:]
+    paused: dict[int, Any] = {}  # the cached past of each episode whose turn has ended, until all have
+    resuming: dict[int, Any] = {}  # and of each that has had its reply, and waits for a row
     least_admitted = math.ceil(most_rows * ADMISSION_SHARE)
 
     def prompts_of(some: list[int]) -> list[Prompt]:
@@ -177,10 +180,16 @@ def _sample_group(
     while True:
         for slot in reversed(range(len(rows))):
             tokens = answers[rows[slot]].tokens
-            if tokens[-1] in decoding.stops or len(tokens) >= prompts[rows[slot]].room:
+            is_enough = decoding.watch and decoding.watch(answers[rows[slot]])
+            if tokens[-1] in decoding.stops or len(tokens) >= prompts[rows[slot]].room or is_enough:
+                if decoding.reply and tokens[-1] in decoding.stops:
+                    paused[rows[slot]] = decoder.past_of(slot)
                 decoder.drop(slot)
                 rows[slot] = rows[-1]
                 rows.pop()
+        if not rows and not waiting and decoding.reply:
+            waiting = _with_replies(sorted(paused), prompts, answers, decoding.reply)
+            resuming, paused = {index: paused[index] for index in waiting}, {}
         if not rows and not waiting:
             return answers
         shard_group.any(True)
@@ -189,9 +198,23 @@ def _sample_group(
             admitted = waiting[:free]
             waiting = waiting[free:]
             rows += admitted
-            extend(admitted, decoder.admit(prompts_of(admitted)))
+            if admitted[0] in resuming:  # each is fed its last turn's stop token, and then the reply
+                unread = [answers[x].tokens[answers[x].episode.read[-1][0] - 1 :] for x in admitted]
+                extend(admitted, decoder.resume([resuming.pop(index) for index in admitted], unread))
+            else:
+                extend(admitted, decoder.admit(prompts_of(admitted)))
         else:
             extend(rows, decoder.advance([answers[row].tokens[-1] for row in rows]))
+
+
+def _with_replies(ended: list[int], prompts: list[Prompt], answers: list[Answer], reply: Reply) -> list[int]:
+    """Appends its reply to each of the answers that have `ended` a turn. Returns those that go on."""
+    going_on = []
+    for index, tokens in zip(ended, reply([(prompts[x], answers[x]) for x in ended]), strict=True):
+        if tokens is not None:
+            answers[index].read(tokens)
+            going_on.append(index)
+    return going_on
 
 
 def _append_tokens(logits: Tensor, prompts: list[Prompt], answers: list[Answer], decoding: Decoding) -> None:
@@ -203,7 +226,12 @@ def _append_tokens(logits: Tensor, prompts: list[Prompt], answers: list[Answer],
     if decoding.temperature:
         positions = np.array([[len(answer.tokens)] for answer in answers], np.uint64)
         bits = np.concatenate([mix(position, prompt.key) for position, prompt in zip(positions, prompts, strict=True)])
-        _draw(logits.div_(decoding.temperature), bits, answers)
+        logits.div_(decoding.temperature)
+        if decoding.top_p < 1:
+            ordered = logits.sort(-1, descending=True).values
+            last = (ordered.softmax(-1).cumsum(-1) < decoding.top_p).sum(-1, keepdim=True)
+            logits.masked_fill_(logits < ordered.gather(1, last.clamp_(max=logits.shape[-1] - 1)), -torch.inf)
+        _draw(logits, bits, answers)
     else:
         # On a CPU, NumPy's argmax is vectorised and so faster than torch's.
         likeliest = (logits.numpy() if logits.is_cpu else logits).argmax(-1).tolist()

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from truetune.data.conversation import transcript
 from truetune.evaluation.intervals import Interval, interval
 from truetune.evaluation.task import UNSTOPPED, ScoredRow
 from truetune.job.method import Directions
@@ -46,6 +47,12 @@ class WrongAnswer:
     place: str
     nearest: list[ShownRow]  # of the training rows
     images: Sequence[str] = ()  # as data URLs
+
+    @property
+    def turns(self) -> list[dict[str, str]]:
+        """An episode's messages, each with its role and all that it says as text."""
+        said = [(each["role"], transcript([each])) for each in self.row.get("turns", ())]
+        return [{"role": role, "text": text.replace(f"\n{role}: ", "\n").partition(": ")[2]} for role, text in said]
 
 
 @dataclass(frozen=True)

@@ -45,8 +45,10 @@ def card(record: RunRecord, summary: dict[str, Any], is_adapter: bool) -> str:
     lines += [f"- The adapter is merged into the {summary['merged_into']} base"] if summary.get("merged_into") else []
     lines += [f"- Went on from the adapter {code(public_name(pins.adapter.name))}"] if pins.adapter else []
     lines += [f"- {describe_departures(record)}"] if record.departures else []
-    for split, pin in ((key.partition(".")[0], pin) for key, pin in pins.manifests.items()):
+    for key, pin in pins.manifests.items():
+        split = key.partition(".")[0]
         size = counted(pin.examples, "example")
+        size += f", each {repeat:g} times an epoch" if (repeat := job.data.pins[key].repeat) != 1 else ""
         lines += [f"- {split.capitalize()}: {code(public_name(pin.file))}, {size}, SHA-256 {code(pin.sha256)}"]
     train = job.train
     lines += [

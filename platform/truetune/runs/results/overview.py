@@ -38,7 +38,7 @@ def overviews(folder: Location) -> list[Overview]:
             found.append(_overview(RunFolder(path)))
         except InputError as error:
             found.append(Overview(str(path), "damaged", cause=str(error)))
-        except (LookupError, TypeError, AttributeError, OSError) as error:
+        except Exception as error:  # whatever is wrong with one run, the others are listed
             found.append(Overview(str(path), "damaged", cause=f"{path}: can't be read as a run ({error!r})."))
     return sorted(found, key=lambda each: each.started or time.time())
 
@@ -70,6 +70,7 @@ def _overview(folder: RunFolder) -> Overview:
     if job.eval:
         names += [f"val_{metric.rpartition(':')[2]}" for metric in job.eval.metrics]
     best = {name: validations[step][name] for name in names if step and name in validations[step]}
+    time.localtime(record.started)  # raises if it is no date
     total = int(record.used.get("total_steps", 0)) or None
     return Overview(
         str(folder.path), state, job.name, record.started, steps, total, step, best, cause, _size_of(folder)

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
-from truetune.errors import InputError, quote, refusing
+from truetune.errors import quote, refusing
+from truetune.evaluation.journal import NotStored
 from truetune.evaluation.scoring.attempt import Attempt, Score
 from truetune.evaluation.scoring.judge.messages import Case, case_of
 from truetune.evaluation.scoring.judge.store import ScoreStore
@@ -27,10 +28,6 @@ class VerdictSource(Protocol):
 
     def ask(self, case: Case, what: str, place: Place) -> Score:
         """Returns the verdict, or raises a ScorerError whose message opens with `what`."""
-
-
-class NotStored(InputError):
-    """A replay came to an answer that its run has no score for."""
 
 
 class JudgeScorer:

@@ -1,0 +1,1 @@
+"""A model that stays loaded: OpenAI's API for `truetune serve`, and the chat of `truetune generate`."""

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -87,6 +88,17 @@ def closed(schema):
     )
 
 
+def test_the_rayjob_with_vllm_fits_kubernetes_schema_and_serves_its_jobs_base():
+    rayjob, *others = yaml.safe_load_all((ROOT / "cluster/rayjob-vllm.yaml").read_text())
+    head = rayjob["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]
+    for each in (*others, {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}} | head):
+        kubernetes_validate.validate(each, "1.36", strict=True)
+    path, *overrides = shlex.split(rayjob["spec"]["entrypoint"].removeprefix("python -m truetune train"))
+    job, [server] = load_job(ROOT / path, overrides), others[1]["spec"]["template"]["spec"]["containers"]
+    assert {job.model.name, f"--revision={job.model.revision}", f"--max-lora-rank={job.lora.r}"} <= {*server["args"]}
+    assert head["spec"]["containers"][0]["image"] == IMAGE
+
+
 @pytest.mark.skipif("TRUETUNE_RAYJOB_CRD" not in os.environ, reason="needs KubeRay's ray.io_rayjobs.yaml")
 def test_the_rayjob_fits_kuberays_schema():
     versions = yaml.safe_load(Path(os.environ["TRUETUNE_RAYJOB_CRD"]).read_text())["spec"]["versions"]
@@ -138,6 +150,9 @@ def test_no_file_opens_a_port_or_uploads_a_password_unasked():
 
 @pytest.mark.parametrize("path", sorted((ROOT / "jobs").glob("*.yaml")), ids=lambda path: path.name)
 def test_every_job_loads_and_its_pins_hold(path, monkeypatch):
-    monkeypatch.chdir(ROOT)
+    if path.name == "images.yaml":
+        runpy.run_path(str(ROOT / "examples/draw_pictures.py"), run_name="__main__")
+    else:
+        monkeypatch.chdir(ROOT)
     data = load_job(path).data
     assert open_manifests(data, path)["train"].sha256 == data.train.sha256

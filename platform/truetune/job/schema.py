@@ -687,9 +687,10 @@ class Train(Section):
     packs_per_step: Count | None = None
     """The pieces that a step is cut into, and so the most workers that it can keep busy.
 
-    Left out, a power of two. In a job for GPUs, the least at which a pack fits a micro-batch. Otherwise from 2:
-    up to 8 while each keeps 256 tokens, and more once each would pass 4,096. Tokens are counted after sharing, and
-    the number stops doubling before repeated prefixes would add a tenth to them.
+    Left out, it is a power of two that follows from a step's tokens, with a shared prefix counted once. On GPUs it is
+    the smallest at which a pack fits one micro-batch. On CPUs it starts at 2, and doubles up to 8 while each pack would
+    keep 256 tokens; past 8, it doubles only while a pack has over 4,096. Each pack computes a shared prefix for itself,
+    so the doubling also stops before that would add a tenth more tokens.
     """
     learning_rate: float = Field(default=2e-4, ge=0)
     """For AdamW, with epsilon 1e-8. The default follows from the method, and from the size of the data."""

@@ -82,13 +82,13 @@ class Source(Section):
     name: Pinned[LocationName]
     """A hub id, a folder or a folder's URI."""
     revision: Pinned[Text | None] = None
-    """The commit. Left out: the hub's latest, or offline the cache's. A run records it and keeps to it."""
+    """The hub commit. Default: the latest, or the cached one when offline. A run records it and resumes with it."""
     trust_remote_code: bool = False
     """Lets the model run its own code."""
     quantize: Literal["nf4"] | None = None
-    """Holds the frozen linear layers in 4 bits, as QLoRA does. The model that is trained needs `lora`."""
+    """`nf4` holds the frozen linear layers in 4 bits, as QLoRA does. Training such a model needs `lora`."""
     quantize_experts: bool = True
-    """Whether `quantize` takes a mixture's experts too."""
+    """Whether `quantize` also applies to the experts of a mixture-of-experts model."""
 
     def identity(self, prefix: str = "") -> dict[str, Any]:
         settings = super().identity(prefix)
@@ -99,19 +99,25 @@ class Source(Section):
 
 class Model(Source):
     adapter: Pinned[LocationName | None] = None
-    """A LoRA run, its checkpoint or a PEFT adapter, to go on from. `lora` takes its rank, scale, kind and targets."""
+    """A LoRA run, its checkpoint or a PEFT adapter to continue from.
+
+    It sets `lora`'s rank, scale, variant and targets.
+    """
     chat_template: Pinned[LocationName | None] = None
     """`chatml`, `plain`, a `.jinja` file or another model's name, in place of the tokenizer's own template."""
     chat_template_kwargs: dict[str, Any] | None = None
     """The template's arguments, such as `{enable_thinking: false}`. They are saved with the model."""
     new_tokens: list[Text] = []
-    """Special tokens to add. Their rows are trained, under LoRA too."""
+    """Special tokens to add. Their embedding rows are trained, even under LoRA."""
     processor_kwargs: dict[str, Any] | None = None
     """The image processor's arguments, such as `{do_image_splitting: false}`. They are saved with the model."""
     train_vision: Literal["none", "projector", "all"] = "none"
-    """What is trained of the parts that see: nothing, the layers after the vision tower, or the tower too."""
+    """Which vision layers are trained: none, the layers after the vision tower, or the tower too."""
     dtype: Literal["bf16", "fp16", "fp32"] | None = None
-    """Of the saved model. Left out: the base's, or fp32 if the base's would lose over 5% of the gain."""
+    """The saved model's dtype.
+
+    Default: the base's, or fp32 if rounding would lose over 5% of training's improvement.
+    """
     from_scratch: bool = False
     """Takes only the config and the tokenizer, and starts from random weights."""
     config: dict[str, Any] | None = None
@@ -179,11 +185,11 @@ class ManifestPin(Section):
     """A manifest's path or URI."""
     # Any text passes here, so that `truetune pin` can open a job whose pin is a placeholder.
     sha256: Annotated[str, AfterValidator(str.lower)] | None = None
-    """Its pin, which `truetune pin` writes."""
+    """The manifest's hash, called its pin. `truetune pin` writes it."""
     repeat: float = Field(default=1, ge=0, le=1000)
-    """For `train`. 3: each example three times in an epoch. 0.25: a quarter of them, another in each epoch."""
+    """Training only. 3 uses each example three times an epoch; 0.25 uses a different quarter of them in each epoch."""
     stage: Count = 1
-    """For `train`. Stages run in order, each for `train.epochs`. A file may be in several."""
+    """Training only. Stages run in order, each for `train.epochs`. A file may be in several stages."""
 
     @model_validator(mode="before")
     @classmethod
@@ -209,24 +215,27 @@ class Data(Section):
     train: Pinned[Pins]
     """A manifest, or a list of them."""
     val: Pinned[Pins | None] = None
-    """As `train`. Each of several also gets a `val_loss_NAME`. Left out, nothing is validated."""
-    max_seq_len: int = Field(default=1024, ge=3, lt=2**31)
-    """The most tokens in an example, EOS included. Nothing is ever truncated, and a text is cut into windows.
+    """Like `data.train`.
 
-    Where the model writes its own answers, it limits the prompt.
+    With several manifests, each also gets a `val_loss_NAME`. With none, up to 64 training rows are measured instead.
+    """
+    max_seq_len: int = Field(default=1024, ge=3, lt=2**31)
+    """The most tokens in an example, EOS included. Nothing is truncated: a long plain text is split into windows.
+
+    When the model trains on its own answers, this limits only the prompt.
     """
     overlength: Literal["error", "exclude"] = "error"
-    """The second leaves longer pairs and conversations out, and records them."""
+    """`exclude` leaves out pairs and conversations over `max_seq_len`, and records them."""
     pair_tokens: Literal["whole", "apart"] = "whole"
     """`whole` tokenises a pair as the model will be used: with any BOS, and the target as the prompt's continuation."""
     seen_prompts: Literal["exclude", "keep"] = "exclude"
-    """Validation rows whose prompt is in the training data. `keep` suits data whose rows all have one prompt."""
+    """What to do with validation rows whose prompt is in the training data. Use `keep` if all rows share one prompt."""
     prompt_template: MayChange[Annotated[str, Field(max_length=4096)] | None] = None
     """How the rows' prompts were made, for the model card. `truetune data import` writes it."""
     cache: MayChange[LocationName | None] = None
     """A folder or a URI for cached tokens and image features.
 
-    Left out, each machine keeps its own tokens, and the features go to `image-cache`, beside `output`.
+    By default each machine caches its own tokens, and the features go to `image-cache`, beside `output`.
     """
 
     @field_validator("val")
@@ -273,19 +282,19 @@ class Lora(Section):
     alpha: float = Field(default=32, gt=0)
     """The update is scaled by `alpha` / `r`."""
     dropout: float = Field(default=0.05, ge=0, le=0.99)
-    """The share of an adapter's inputs that is dropped in training. On the model's own answers, none is."""
+    """The share of an adapter's inputs that is dropped in training. Under GRPO and on-policy distillation, none is."""
     target_modules: str | list[str] = "all-linear"
     """Or a list, such as `[q_proj, v_proj]`, or a regular expression for whole names. Each must match a module."""
     exclude_modules: str | list[str] | None = None
     """Modules that are left out of the targets, with all inside them: a list or a regular expression."""
     modules_to_save: list[Text] | None = None
-    """Modules that are trained whole, such as `[embed_tokens, lm_head]`. Tied ones stay tied."""
+    """Modules that are trained in full, such as `[embed_tokens, lm_head]`. Tied weights stay tied."""
     experts: bool = False
-    """Also adapts each expert of a mixture, with no dropout. The router is left alone either way."""
+    """Also adapts each expert of a mixture-of-experts model, with no dropout. The router is never adapted."""
     use_rslora: bool = False
     """Scales the update by `alpha` / √`r`, which suits high ranks."""
     use_dora: bool = False
-    """Also trains the length of each output's weights. With `dropout`, the base's matmuls run twice."""
+    """DoRA: also trains the norm of each output's weights. With `dropout`, the base's matmuls run twice."""
 
     @field_validator("target_modules", "exclude_modules", "modules_to_save", mode="before")
     @classmethod
@@ -319,9 +328,9 @@ class Blend(Section):
     """Distillation's loss."""
 
     temperature: float = Field(default=2.0, ge=0.01, le=100)
-    """Of both distributions in the KL term, from 0.01 to 100."""
+    """The temperature of the teacher and the student in the KL term, from 0.01 to 100."""
     alpha: float = Field(default=0.7, ge=0, le=1)
-    """The KL term's weight, from 0 to 1. Cross-entropy has the rest."""
+    """The KL term's weight, from 0 to 1. Cross-entropy's weight is 1 - `alpha`."""
 
 
 class Distill(Blend, ObjectiveSection):
@@ -330,11 +339,11 @@ class Distill(Blend, ObjectiveSection):
     top_k: Count | None = None
     """Runs the teacher once, and caches this many logits for each token."""
     cache: MayChange[LocationName | None] = None
-    """A folder or a URI for them. Left out: `teacher-cache`, beside `output`."""
+    """A folder or a URI for the cached logits. Default: `teacher-cache`, beside `output`."""
     on_policy: bool = False
     """The student writes the answers, and the loss is KL(student ‖ teacher) alone, at temperature 1."""
     max_new_tokens: Count = NEW_TOKENS
-    """With `on_policy`, where an answer is cut off."""
+    """With `on_policy`, the most tokens in an answer."""
 
     @field_validator("on_policy")
     @classmethod
@@ -405,33 +414,39 @@ class Grpo(ObjectiveSection):
     group_size: int = Field(default=8, ge=2, le=1024)
     """Answers that are sampled for each prompt. `train.batch_size` counts prompts."""
     temperature: float = Field(default=1.0, ge=0.01, le=100)
-    """Of the sampling, and of the log-probabilities that are trained."""
+    """The temperature for sampling, and for the log-probabilities in the loss."""
     max_new_tokens: Count = NEW_TOKENS
-    """Where an answer is cut off. In an episode it counts every turn, and the replies between them."""
+    """The most tokens in an answer.
+
+    In an episode (several turns) it counts every turn, and the replies between them.
+    """
     answer: Pattern | None = None
     """As `eval.answer`: the part of an answer, and of a reference, that is scored."""
     reward_weights: list[float] | None = None
-    """One for each of `rewards`, which is multiplied by it. Left out, each is 1."""
+    """A multiplier for each of `rewards`. Default: 1 for each."""
     tools: MetricNames = []
     """Functions that the model may call, each as `file.py:function`, with type hints and a docstring."""
     env: Text | None = None
     """`file.py:function`. It takes `messages` and `metadata`, and returns the user's next message, or None to end."""
     max_turns: int = Field(default=8, ge=1, le=400)
-    """The most answers of the model in one episode."""
+    """The most turns that the model takes in one episode."""
     max_reply: Count = 10_000
-    """Where a tool's result or an environment's message is cut, in characters."""
+    """The most characters kept of a tool's result or an environment's message."""
     kl: float = Field(default=0.0, ge=0, le=100)
-    """The weight of the KL from the model at its start. It is TRL's `beta`."""
+    """The weight of the KL penalty against the starting model. It is TRL's `beta`."""
     updates: int = Field(default=1, ge=1, le=100)
-    """How often the optimizer steps on each batch of samples. It is TRL's `num_iterations`."""
+    """Optimizer updates on each batch of samples. It is TRL's `num_iterations`."""
     clip: float = Field(default=0.2, gt=0, lt=1)
-    """After a batch's first update, a ratio that has moved this far from 1 gains nothing by moving further."""
+    """How far the probability ratio may move from 1 before it is clipped. It is TRL's `epsilon`.
+
+    It has no effect on a batch's first update.
+    """
     clip_high: float | None = Field(default=None, gt=0, le=100)
     """In place of `clip`, for a ratio above 1."""
     ratio: Literal["token", "sequence"] = "token"
-    """`sequence` is GSPO's: one ratio for an answer, the geometric mean of its tokens'."""
+    """`sequence` is GSPO: one ratio for each answer, the geometric mean of its tokens' ratios."""
     advantage: Literal["scaled", "centred"] = "scaled"
-    """`centred` is Dr. GRPO's: it isn't divided by the deviation of the group's rewards."""
+    """`centred` is Dr. GRPO: the advantage isn't divided by the standard deviation of the group's rewards."""
     skip_cut_off: bool = False
     """Leaves answers that were cut off out of the loss. Their rewards still count in their group's mean."""
 
@@ -491,13 +506,13 @@ COLLAPSE = Alarm(
 
 class Preference(ObjectiveSection):
     loss: Literal["dpo", "ipo", "simpo"] = "dpo"
-    """`simpo` doesn't compare the model with its start."""
+    """`simpo` uses no reference model."""
     beta: float = Field(default=0.1, ge=0.001, le=100)
-    """Scales the rewards. Higher keeps the model nearer its start. For `simpo` the default is 2."""
+    """Scales the rewards. A higher value keeps the model nearer the starting model. For `simpo` the default is 2."""
     gamma: float = Field(default=0.5, ge=0, le=100)
-    """The margin that `simpo` asks for."""
+    """The target reward margin of `simpo`."""
     sft_weight: float = Field(default=0.0, ge=0, le=100)
-    """Adds so much of the cross-entropy of the chosen answers."""
+    """The weight of an added cross-entropy loss on the chosen answers."""
 
     @field_validator("beta")
     @classmethod
@@ -543,7 +558,7 @@ class Preference(ObjectiveSection):
 
 class Classify(ObjectiveSection):
     labels: list[Text] | None = Field(default=None, min_length=2, max_length=MOST_LABELS)
-    """In the order of the head's outputs. Left out: the training rows' distinct targets, stripped and sorted."""
+    """The labels, in the order of the head's outputs. Default: the distinct training targets, stripped and sorted."""
 
     @field_validator("labels")
     @classmethod
@@ -582,11 +597,11 @@ class RewardModel(ObjectiveSection):
 
 class Kto(ObjectiveSection):
     beta: float = Field(default=0.1, ge=0.001, le=100)
-    """Scales the log-ratios. Higher keeps the model nearer its start."""
+    """Scales the log-ratios. A higher value keeps the model nearer the starting model."""
     good_weight: float = Field(default=1.0, ge=0, le=10_000)
-    """Of a good answer's loss. With both weights left out, the rarer kind is weighted up to count as much."""
+    """The weight of a good answer's loss. If neither weight is set, the rarer kind is weighted up to count as much."""
     bad_weight: float = Field(default=1.0, ge=0, le=10_000)
-    """Of a bad answer's loss."""
+    """The weight of a bad answer's loss."""
 
     @property
     def method(self) -> Method:
@@ -606,18 +621,21 @@ class Eval(Section):
     metrics: ScorerNames
     """Built-in metrics such as `exact_match`, `number` and `judge`; your own `file.py:function`; or a reward model."""
     answer: Pattern | None = None
-    """A regular expression. Its last match, or that match's group 1, stands for an answer and for a reference."""
+    """A regular expression that picks the part of an answer, and of a reference, that is scored.
+
+    It takes the last match, or that match's group 1.
+    """
     rows: Count = 200
     """How many evenly spaced validation rows are answered."""
     max_new_tokens: Count | None = None
-    """Where an answer is cut off. Left out: 1.5 times the longest reference's tokens, plus 8.
+    """The most tokens in an answer. Default: 1.5 times the longest reference's tokens, plus 8.
 
-    Where the model trains on its own answers, it is their limit.
+    Under GRPO and on-policy distillation, the default is that section's `max_new_tokens`.
     """
     lower_is_better: MetricNames = []
-    """Those of your own metrics that are errors. One that is in neither list can't choose a step or a trial."""
+    """Your own metrics for which lower is better. A metric in neither list can't choose the best step or trial."""
     higher_is_better: MetricNames = []
-    """Those that are scores."""
+    """Your own metrics for which higher is better."""
 
     @field_validator("lower_is_better", "higher_is_better")
     @classmethod
@@ -643,13 +661,13 @@ class Eval(Section):
 
 class Judge(Section):
     model: LocationName
-    """The name that the server knows it by; or with no `url`, a hub id, a folder or a run."""
+    """The model's name on the server. Without `url`: a hub id, a folder or a run."""
     rubric: str = Field(min_length=1, max_length=20_000)
     """What makes an answer good, in your own words."""
     url: Annotated[Text, AfterValidator(web_address)] | None = None
     """An OpenAI-compatible server, such as `http://127.0.0.1:8080/v1`. Its key is in `TRUETUNE_JUDGE_API_KEY`."""
     revision: Text | None = None
-    """The commit of a judge from the hub. Left out: the latest. A run records it and keeps to it."""
+    """The commit of a judge from the hub. Default: the latest. A run records it and resumes with it."""
 
 
 class Scoring(Section):
@@ -663,14 +681,14 @@ class Scoring(Section):
 
 class SamplerSection(Section):
     cache_gib: float | None = Field(default=None, gt=0, le=100_000)
-    """The most that a worker's key-value cache may take. More lets more long answers be sampled side by side.
+    """The most memory for a worker's key-value cache. A larger cache samples more long answers at once.
 
-    Left out: 8 on a GPU, and 1 elsewhere.
+    Default: 8 on a GPU, and 1 elsewhere.
     """
     url: MayChange[Annotated[Text, AfterValidator(web_address)] | None] = None
     """A vLLM server of the base model, which samples for GRPO's steps. Any key is in `TRUETUNE_SAMPLER_API_KEY`."""
     folder: MayChange[LocationName | None] = None
-    """Where each step's adapter is written for that server, which must see this path too. Left out: in `output`."""
+    """Where each step's adapter is written for that server, which must see this path too. Default: in `output`."""
 
     def identity(self, prefix: str = "") -> dict[str, Any]:
         """Says whether a server samples, and not where it is."""
@@ -679,25 +697,28 @@ class SamplerSection(Section):
 
 class Train(Section):
     epochs: Count = 1
-    """Passes over each stage. Where the first is under 100 steps, the default is as many as make 100, up to 3."""
+    """Passes over each stage's data. If an epoch has under 100 steps, the default is enough to reach 100, at most 3."""
     max_steps: Count | None = None
-    """When set, the run's length, over as many epochs of the last stage as it takes."""
+    """The run's length in steps. The last stage repeats for as many epochs as that takes."""
     batch_size: Count = 8
     """Examples in an optimizer step, over all workers. An epoch's last step may be short."""
     packs_per_step: Count | None = None
-    """The pieces that a step is cut into, and so the most workers that it can keep busy.
+    """How many packs (groups of examples) a step is split into, and so the most workers that it can keep busy.
 
-    Left out, it is a power of two that follows from a step's tokens, with a shared prefix counted once. On GPUs it is
-    the smallest at which a pack fits one micro-batch. On CPUs it starts at 2, and doubles up to 8 while each pack would
+    The default is a power of two that depends on a step's tokens, with a shared prefix counted once. On GPUs it is the
+    smallest at which a pack fits one micro-batch. On CPUs it starts at 2, and doubles up to 8 while each pack would
     keep 256 tokens; past 8, it doubles only while a pack has over 4,096. Each pack computes a shared prefix for itself,
     so the doubling also stops before that would add a tenth more tokens.
     """
     learning_rate: float = Field(default=2e-4, ge=0)
-    """For AdamW, with epsilon 1e-8. The default follows from the method, and from the size of the data."""
+    """The peak rate of AdamW, whose epsilon is 1e-8. The default depends on the method and on the size of the data."""
     betas: list[Annotated[float, Field(ge=0, lt=1)]] = Field(default=[0.9, 0.999], min_length=2, max_length=2)
-    """AdamW's decay of the gradient's mean, and of its square's."""
+    """AdamW's decay rates for its first and second moments."""
     moments: Literal["fp32", "bf16"] = "fp32"
-    """Of AdamW. `bf16` saves 4 bytes for each trained weight, and rounds by draws that follow from the step."""
+    """The dtype of AdamW's moments.
+
+    `bf16` saves 4 bytes a trained weight. Its rounding is stochastic, but repeatable.
+    """
     weight_decay: float = Field(default=0.0, ge=0)
     """Applies to the trained weights that get a gradient in the step."""
     weight_decay_on: Literal["matrices", "all"] = "matrices"
@@ -705,9 +726,9 @@ class Train(Section):
     lr_scheduler: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
     """How the rate falls after the warm-up. `wsd` holds it until `decay_steps` are left, so the run can be extended."""
     decay_steps: Count | None = None
-    """Of `wsd`: the last steps, over which the rate falls in a line. Left out: a fifth of the last epoch."""
+    """Under `wsd`, the number of final steps over which the rate falls linearly. Default: a fifth of the last epoch."""
     warmup_steps: int = Field(default=100, ge=0)
-    """Cut to a fifth of the run, or under `wsd` to a fifth of the first epoch."""
+    """Capped at a fifth of the run, or under `wsd` at a fifth of the first epoch."""
     warmup_ratio: float | None = Field(default=None, ge=0, le=1)
     """In place of `warmup_steps`: the warm-up's share of the run, or under `wsd` of the first epoch, rounded up."""
     lr_min_factor: float = Field(default=0.1, ge=0, le=1)
@@ -717,26 +738,29 @@ class Train(Section):
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """`auto` is bf16 where the device has it. Otherwise it is fp16 on a GPU, and fp32 on a processor."""
     seed: int = Field(default=0, ge=0, lt=2**63)
-    """Fixes the order, the random start and dropout."""
+    """Seeds the order of the data, the initial weights and dropout."""
     shuffle: bool = True
     """`false` keeps file order."""
     exact: bool = True
-    """`false` gives up the same bytes for a float sum of gradients and, on CUDA, any kernel."""
+    """`false` sums gradients as floats and allows any CUDA kernel, so a rerun may not give the same bytes."""
     activation_checkpointing: MayChange[bool | Literal["auto"]] = "auto"
-    """Saves memory by computing each layer twice. It changes no byte.
+    """Saves memory by computing each layer twice. It doesn't change the result.
 
-    On a GPU, `auto` does so for as few layers as its memory allows.
+    On a GPU, `auto` recomputes as few layers as the memory allows.
     """
     require_fast_path: MayChange[bool] = False
     """Refuses a model or a teacher that takes the plain path, which on a GPU costs several times more."""
     samples: MayChange[int] = Field(default=4, ge=0, le=100)
-    """Validation prompts that the model answers before and after. It changes no byte."""
+    """How many validation prompts the model answers before and after training. It doesn't change the weights."""
     eval_every: MayChange[Count | None] = None
     """Steps between validations. There is always one before the first step and after each epoch."""
     keep: Literal["last", "best"] = "last"
-    """`best` makes the outputs those of the best validated step after 0, the earliest of equals."""
+    """`best` saves the model of the best validated step after step 0. A tie goes to the earliest."""
     best_by: Text = "val_loss"
-    """Any `val_` metric that has a direction. Under GRPO, the default stands for `val_reward`."""
+    """The `val_` metric that chooses the best step. It must be known whether higher or lower is better.
+
+    Under GRPO, the default means `val_reward`.
+    """
     patience: Count | None = None
     """Stops after this many validations in a row without a new best. With it, `keep` defaults to `best`."""
     checkpoint_every: MayChange[Count | None] = None
@@ -744,7 +768,7 @@ class Train(Section):
     checkpoint_minutes: MayChange[float] = Field(default=10, gt=0)
     """The longest time between checkpoints."""
     checkpoint_budget_gib: MayChange[float] = Field(default=2, ge=0)
-    """The disk for a LoRA run's evenly spaced checkpoints, which `--from` and `forget` start from. 0 keeps none."""
+    """Disk space for a LoRA run's evenly spaced checkpoints, which `--from` and `forget` start from. 0 keeps none."""
 
     @field_validator("precision", mode="before")
     @classmethod
@@ -769,20 +793,21 @@ class Train(Section):
 
 class Cluster(Section):
     workers: Count | tuple[Count, Count] | None = None
-    """A number, or a range such as `[2, 8]`. A private Ray accepts more workers than cores.
+    """A number, or a range such as `[2, 8]`. It may exceed the cores if the command starts its own Ray.
 
-    Left out: as many as the packs and the GPUs allow, or with none the cores. Sharded, one for each GPU.
+    Default: one for each GPU, or for each core if there is no GPU, but no more than `train.packs_per_step`. With
+    `shard`, one for each GPU.
     """
     cpus_per_worker: Count = 1
-    """Also the number of threads. Several workers with one thread each are faster, and take more memory."""
+    """Also the number of threads. Several one-thread workers are faster than one with several, but take more memory."""
     gpus_per_worker: int | None = Field(default=None, ge=0, le=1)
-    """0 or 1. Left out: 1 if there are GPUs."""
+    """0 or 1. Default: 1 if there are GPUs."""
     shard: bool = False
     """Shards the weights and the optimizer over the workers."""
     wait_for_nodes: bool = False
-    """Waits for a cluster that is too small, where it would be refused."""
+    """If the cluster is too small for the job, waits for more nodes instead of refusing."""
     max_restarts: int = Field(default=3, ge=0, lt=2**31)
-    """How often one command recovers from a lost worker."""
+    """How many times one command recovers from a lost worker."""
     timeout_minutes: float = Field(default=30, ge=0.1, le=100_000)
     """How long a worker waits for the others before the attempt fails. The base model's download doesn't count."""
 
@@ -810,18 +835,21 @@ class Cluster(Section):
 
 class Export(Section):
     gguf: Literal["f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0"] = "q8_0"
-    """Also writes the model in this type for llama.cpp and Ollama. Those after `q8_0` need `llama-quantize`."""
+    """The type of the GGUF file, for llama.cpp and Ollama. `q6_k` and the smaller types need `llama-quantize`."""
 
 
 class Mlflow(Section):
     tracking_uri: Text | None = None
-    """Left out: `MLFLOW_TRACKING_URI`, else `sqlite:///runs/mlflow.db`."""
+    """Default: `MLFLOW_TRACKING_URI`, else `sqlite:///runs/mlflow.db`."""
     experiment: Text = Field(default="truetune", max_length=250)
-    """It is made if it isn't there."""
+    """The experiment's name. It is created if it doesn't exist."""
     registered_model: Text | None = Field(default=None, max_length=250, pattern=r"^(\.?[^./:][^/:]*)$")
-    """Registers the finished model under this name, unless it is worse than its start or never stops."""
+    """Registers the finished model under this name.
+
+    It is not registered if it is worse than before training, or if over half of its answers never stop.
+    """
     rows: bool | None = None
-    """Whether rows' text, and answers to them, are sent. Left out, only to a store on this machine."""
+    """Whether the text of rows and answers is sent to MLflow. Default: only if the store is on this machine."""
 
 
 def _may_be_empty(section: type[Section]) -> BeforeValidator:
@@ -834,11 +862,11 @@ class Job(Section):
     name: MayChange[Annotated[Text, AfterValidator(short_names)]] = Field(max_length=200)
     """The run's name, in MLflow too."""
     output: MayChange[LocationName | None] = None
-    """The run folder: a path or a URI. Left out: `runs/` and the name."""
+    """The run folder: a path or a URI. Default: `runs/` and the name."""
     model: Model
     """The model to train."""
     data: Data
-    """What it trains and is validated on."""
+    """The training and validation data."""
     lora: Lora | None = None
     """Without it every weight is trained. `lora: {}` takes the defaults."""
     distill: Distill | None = None

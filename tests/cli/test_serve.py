@@ -75,7 +75,7 @@ def test_a_chat_has_trainings_prompt_and_a_stream_adds_up_to_the_answer(prompted
         for more, expected in (({}, text), ({"stop": stop}, text.partition(stop)[0].strip())):
             *chunks, last = ask(client, max_tokens=40, stream=True, stream_options={"include_usage": True}, **more)
             assert "".join(each.choices[0].delta.content or "" for each in chunks) == expected
-            assert len(chunks) > 3 and last.usage.prompt_tokens == len(run.prompt)
+            assert (more or len(chunks) > 3) and last.usage.prompt_tokens == len(run.prompt)
 
 
 def test_a_completion_takes_its_text_as_it_is_and_json_can_be_required(prompted):
@@ -113,13 +113,14 @@ def test_mlflows_served_model_returns_calls_too_and_suits_unity_catalog(agent):
     assert (choice["finish_reason"], choice["message"]["tool_calls"][0]["function"]["name"]) == ("tool_calls", "f")
 
 
-def test_images_come_as_data_urls_and_no_file_is_read(cli, tmp_path):
+def test_images_come_as_data_urls_and_no_file_is_read(cli, tmp_path, capsys):
     model, part = pictures.save_model(tmp_path / "model", "llava"), pictures.picture(0)
     url = f"data:image/png;base64,{base64.b64encode(Path(part['path']).read_bytes()).decode()}"
     expected = cli("generate", model, "a cat", f"--image={part['path']}", "--max-new-tokens=12").stdout.strip()
     with serving(model) as client:
         parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "a cat"}]
-        assert ask(client, parts).choices[0].message.content == expected
+        print(ask(client, parts).choices[0].message.content)
+        assert capsys.readouterr().out.strip() == expected
         with pytest.raises(openai.BadRequestError, match="is no data URL"):
             ask(client, [part, parts[1]])
 

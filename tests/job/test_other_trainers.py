@@ -58,7 +58,7 @@ special_tokens: {{pad_token: x}}
         ("train.gradient_accumulation_steps", "2 * 4 * 8 = 64"),
         ("train.bf16", "Set train.precision"),
         ("sample_packing", "Delete it. Examples are always packed"),
-        ("grpo.beta", "GRPO has no KL term"),
+        ("grpo.beta", "grpo.kl"),
         ("distill.teacher.model_name_or_path", "Did you mean distill.teacher.name?"),
         ("train.temperature", "Did you mean distill.temperature or grpo.temperature?"),
     ],
@@ -163,7 +163,7 @@ def test_a_llama_factory_config_takes_its_data_sets_from_their_list_and_keeps_it
     ("text", "message"),
     [
         ("name: ours", "isn't a config of Axolotl"),
-        ("base_model: a\nrl: kto", "its method, \"kto\", isn't one of Truetune's"),
+        ("base_model: a\nrl: kto", 'its method, "kto", isn\'t one that is converted'),
         ("base_model: a", "it names no data set"),
         ("base_model: a\ndatasets: [b]", "datasets.0 is"),
         ("base_model: a\ndatasets: [{path: b}]\nmicro_batch_size: auto", 'micro_batch_size is "auto"'),

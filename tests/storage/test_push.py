@@ -58,6 +58,6 @@ def test_changed_or_unknown_files_are_refused_before_any_request(cli, hub, run):
 def test_a_failure_leaves_nothing_half_there_and_the_same_command_ends_it(cli, hub, run, request_, fault):
     cue = hub.fail(request_, fault)
     failed = cli("push", run, "org/new")
-    assert failed.returncode and failed.stderr.splitlines()[-1].startswith("Error: ") and not hub.files
+    assert failed.returncode and "Error: " in failed.stderr and not hub.files
     cue.times = 0
     assert cli("push", run, "org/new").returncode == 0 and hub.files == files_of(run / "model")

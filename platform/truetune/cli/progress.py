@@ -24,7 +24,7 @@ class RunDisplay:
         self._task = self._bar.add_task("")
         self._total_steps = 1
         self._metrics: list[str] = []
-        self._headline, self._is_sampled = "loss", False
+        self._headline, self._accuracy, self._is_sampled = "loss", "token_accuracy", False
         self._times = deque[float](maxlen=RECENT_STEPS)
         self._is_warm = False
         self._shown: dict[str, int] = {}
@@ -46,6 +46,7 @@ class RunDisplay:
                 self._total_steps = data["total_steps"]
                 self._metrics = data["task_metrics"]
                 self._headline, self._is_sampled = data["headline"], data["on_policy"]
+                self._accuracy = data.get("accuracy", self._accuracy)
                 self._print_once(
                     f"{parameters(data['total_parameters'], data['trainable_parameters'])}; "
                     f"{counted(data['examples'], 'example')} in {counted(data['total_steps'], 'step')}, "
@@ -90,8 +91,8 @@ class RunDisplay:
 
     def _measured(self, data: dict[str, Any], prefix: str) -> None:
         figures = {name.removeprefix(f"{prefix}_"): value for name, value in data.items()}
-        name = self._headline
-        shown = [f"{prefix}_{name} {figures[name]:.4f}", f"token accuracy {figures['token_accuracy']:.1%}"]
+        name, accuracy = self._headline, figures.get(self._accuracy, figures.get("token_accuracy"))
+        shown = [f"{prefix}_{name} {figures[name]:.4f}", f"{self._accuracy.replace('_', ' ')} {accuracy:.1%}"]
         if self._is_sampled:
             shown[1] = f"answers of {figures['answer_length']:.1f} tokens"
         shown += [f"{name} {figures[name]:.4f}" for name in self._metrics if name in figures]

@@ -71,9 +71,9 @@ _OTHERWISE = {
         "Only targets and the assistant's turns are learned. To learn every token, import the rows with --text."
     ),
     "template": "The tokenizer's own chat template is used, unless model.chat_template names another.",
-    "stage|rl|loss_type|pref_loss": "A section chooses the method: preference (with its loss), grpo or distill.",
-    "reward_funcs|reward_weights": "List them in grpo.rewards, as file.py:function. An answer's reward is their sum.",
-    r"grpo\.(beta|epsilon|num_iterations)": "Delete it. GRPO has no KL term, and makes one update from each sample.",
+    "stage|rl|loss_type|pref_loss": "A section chooses the method, such as preference (with its loss), kto or grpo.",
+    "reward_funcs": "List them in grpo.rewards, as file.py:function. An answer's reward is their sum.",
+    r"grpo\.(beta|epsilon|num_iterations)": "Here they are grpo.kl, grpo.clip and grpo.updates.",
     r"distill\.beta": "The loss is the forward KL, or with distill.on_policy the reverse one.",
     "lmbda": "distill.on_policy: true is an lmbda of 1, and false is 0.",
     "load_best_model_at_end|metric_for_best_model": "Set train.keep to best, and train.best_by to such as val_loss.",

@@ -68,6 +68,7 @@ def begin_run(planned: PlannedRun, display: Display, on_record: Callable[[], Non
         total_steps=plan.total_steps,
         tokens_per_step=plan.tokens_per_step,
         on_policy=bool(method.rollouts),
+        accuracy=method.accuracy_name,
     )
     record_start(inputs, planned.job, planned.info, planned.data)
     on_record()

@@ -5,7 +5,7 @@ import re
 from truetune.errors import InputError
 from truetune.job.converting import chat_templates, training, trl
 from truetune.job.converting.axolotl_data import import_arguments
-from truetune.job.converting.draft import Draft, Import, as_section, is_on
+from truetune.job.converting.draft import UNCONVERTED, Draft, Import, as_section, is_on
 from truetune.job.converting.secrets import described
 
 METHODS = {None: None, "dpo": "preference", "ipo": "preference", "simpo": "preference", "grpo": "grpo"}
@@ -21,8 +21,8 @@ def convert(draft: Draft) -> set[str]:
     if method not in list(METHODS) or adapter not in (None, "lora", "qlora"):
         key, value = ("rl", method) if method not in list(METHODS) else ("adapter", adapter)
         raise InputError(
-            f"{key}: its method, {described(value)}, isn't one of Truetune's. "
-            "Those are fine-tuning with lora, qlora or every weight, and dpo, ipo, simpo and grpo."
+            f"{key}: its method, {described(value)}, isn't one that is converted. "
+            f"Those are fine-tuning with lora, qlora or every weight, and dpo, ipo, simpo and grpo. {UNCONVERTED}"
         )
     if method:
         draft.theirs |= as_section("trl", draft.take("trl", {}))

@@ -22,6 +22,7 @@ from truetune.storage.uris import HIDDEN
 _OPTIONAL = re.compile(r"name|mlflow\..*|train\.(activation_checkpointing|checkpoint_every|eval_every)")
 # `data import` takes these columns into a prompt by their names, and the other trainers only when they are told to.
 WITHOUT_CONTEXT = ["--ignore=system", "--ignore=history"]
+UNCONVERTED = "For KTO or a reward model, start from `truetune data import --job` on its data."
 UNKNOWN = "Truetune has nothing like it. Delete it to train without it."
 
 

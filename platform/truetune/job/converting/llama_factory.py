@@ -6,7 +6,16 @@ from typing import Any
 
 from truetune.errors import InputError, quote, refusing
 from truetune.job.converting import chat_templates, training
-from truetune.job.converting.draft import Draft, Import, as_section, as_text, is_on, refuse_the_rest, source_flags
+from truetune.job.converting.draft import (
+    UNCONVERTED,
+    Draft,
+    Import,
+    as_section,
+    as_text,
+    is_on,
+    refuse_the_rest,
+    source_flags,
+)
 from truetune.job.converting.secrets import described
 from truetune.job.document import read_text
 
@@ -31,7 +40,7 @@ def convert(draft: Draft) -> set[str]:
     ):
         if value not in known:
             raise InputError(
-                f"{key}: {described(value)} isn't one of Truetune's methods. In its place it has {', '.join(known)}."
+                f"{key}: {described(value)} isn't one that is converted. Those are {', '.join(known)}. {UNCONVERTED}"
             )
     draft.require("do_train", "true", "true", "A job always trains.")
     draft.val_size = "val_size", draft.number("val_size", 0)

@@ -7,6 +7,7 @@ from typing import Any
 from truetune.errors import InputError, quote
 from truetune.job.converting import training
 from truetune.job.converting.draft import (
+    UNCONVERTED,
     WITHOUT_CONTEXT,
     Draft,
     Import,
@@ -133,8 +134,8 @@ def _method(draft: Draft, columns: set[str]) -> str:
         raise InputError("nothing in it says which of TRL's trainers it is for. Put that in its name, as in dpo.yaml.")
     if method is not None and method not in RATES:
         raise InputError(
-            f"its trainer, {quote(method)} by its keys or its name, isn't one of Truetune's methods. Of TRL's it has "
-            f"{', '.join(RATES)}."
+            f"its trainer, {quote(method)} by its keys or its name, isn't one that is converted. Those are "
+            f"{', '.join(RATES)}. {UNCONVERTED}"
         )
     return method or "sft"
 

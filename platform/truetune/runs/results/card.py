@@ -48,7 +48,7 @@ def card(record: RunRecord, summary: dict[str, Any], is_adapter: bool) -> str:
     for key, pin in pins.manifests.items():
         split = key.partition(".")[0]
         size = counted(pin.examples, "example")
-        size += f", each {repeat:g} times an epoch" if (repeat := job.data.pins[key].repeat) != 1 else ""
+        size += f", each {repeat:g} times an epoch" if (repeat := job.data.pins[f"data.{key}"].repeat) != 1 else ""
         lines += [f"- {split.capitalize()}: {code(public_name(pin.file))}, {size}, SHA-256 {code(pin.sha256)}"]
     train = job.train
     lines += [

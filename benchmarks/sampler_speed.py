@@ -57,7 +57,7 @@ def ours(rows, precision):
     questions = [encode(Row(row["id"], row["prompt"], row["target"]), task)[1] for row in rows]
     started = time.perf_counter()
     groups = list(in_order(lambda some: task.answer(sampler, some), in_groups(questions, len(rows), False), CORES))
-    return time.perf_counter() - started, [group[index] for group in groups for index in sorted(group)]
+    return time.perf_counter() - started, [group[index].tokens for group in groups for index in sorted(group)]
 
 
 def generate(rows, precision, threads, batch_size):

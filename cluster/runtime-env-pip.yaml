@@ -16,12 +16,15 @@ pip:
   - jinja2==3.1.6
   - jsonschema==4.26.0
   - liger-kernel==0.8.7
+  - llguidance==1.9.1
   - math-verify==0.9.0
   - ml-dtypes==0.7.0
   - mlflow==3.18.2
+  - num2words==0.5.14
   - numpy==2.4.6
   - openpyxl==3.1.5
   - peft==0.22.0
+  - pillow==13.0.0
   - psutil==7.2.2
   - pyarrow==26.0.1
   - pydantic==2.14.4
@@ -34,9 +37,11 @@ pip:
   - sacrebleu==2.6.0
   - safetensors==0.8.0
   - scikit-learn==1.9.1
+  - starlette==1.11.2
   - tenacity==9.2.1
   - threadpoolctl==3.8.0
   - tokenizers==0.23.3
   - torch==2.13.0
   - transformers==5.27.1
   - typer==0.29.5
+  - uvicorn==0.58.0

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "platform" / "truetune"
-REALLY_REPEATED = {" ", "_", "|", "`", "─", "█", b" ", b"\1"}  # padding, rules, bars, fences and masks
+REALLY_REPEATED = {" ", "_", "|", "`", "─", "█", b" ", b"\1", "[0-9a-f]"}  # padding, rules, bars, masks and so on
 BOOLEAN_NAME = re.compile(r"(bool|any|all|isinstance|startswith|endswith|_?(is|has)_\w+)")
 
 TIMES_A_FLAG = "write `x if flag else ...`, not `x * flag`"

@@ -93,6 +93,7 @@ def test_tool_calls_come_as_such_and_their_results_go_back(agent):
         [call] = choice.message.tool_calls
         assert (choice.finish_reason, call.function.name) == ("tool_calls", "f")
         assert json.loads(call.function.arguments)["x"] in (1, 2, 3, 4)
+        assert ask(client, "t1 cat", tools=TOOLS, max_tokens=20).choices[0].message.content.startswith("<tool_call>")
         deltas = [each.choices[0].delta for each in ask(client, "t1 cat", tools=TOOLS, max_tokens=99, stream=True)]
         assert not any(each.content for each in deltas)
         assert deltas[-1].tool_calls[0].function.arguments == call.function.arguments
@@ -151,7 +152,7 @@ def test_its_limits_and_its_key(cli, llama, monkeypatch):
         with pytest.raises(openai.RateLimitError):
             ask(client)
     with serving(llama, "secret") as client:
-        assert client.models.list().data
+        assert client.models.retrieve("it").id == "it"
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key="other").models.list()
 

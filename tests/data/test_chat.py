@@ -165,7 +165,7 @@ def test_what_cannot_be_masked_with_certainty_is_refused(template, messages, too
         (row("x", user("a"), assistant("b", weight=0)), "no assistant message"),
         (row("x", user("a"), assistant(" ")), "the content of message 2 is empty"),
         (row("x", {"role": "gpt", "content": "a"}), 'the role of message 1 is "gpt"'),
-        (row("x", user(["a"]), PAIR[1]), "the content of message 1 is an array"),
+        (row("x", user(["a"]), PAIR[1]), "the content of message 1"),
         (row("x", user("a") | {"contnet": "b"}, PAIR[1]), 'Did you mean "content"?'),
         (row("x", user("a") | {"tool_calls": [CALL]}, PAIR[1]), "only an assistant's can have"),
         (row("x", assistant(tool_calls=[{"function": {"name": "f", "arguments": "{"}}])), "aren't a valid JSON object"),

@@ -70,7 +70,7 @@ def test_two_ray_workers_write_the_teachers_greedy_answers_and_go_on_from_what_i
     assert f"{sum(each[-1] != 0 for each in answers.values())} cut off" in printed
     assert sessions.train(sessions.fresh(tiny.write_job(Path(), llama, whole)))
 
-    lost, damaged, _ = sorted(Path("out.jsonl.answers").glob("v1-*/*"))
+    lost, damaged, _ = sorted(Path("out.jsonl.answers").glob("v2-*/*"))
     lost.unlink()
     damaged.write_bytes(damaged.read_bytes().replace(b"[[", b"[[1"))
     Path("out.jsonl").unlink()

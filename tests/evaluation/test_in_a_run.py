@@ -12,6 +12,7 @@ from tests.commands import truetune
 from tests.finished import read_json
 from truetune.job.file import load_job
 from truetune.job.method import FINE_TUNING
+from truetune.model.sampling.contract import Answer
 from truetune.preflight.inputs import check_inputs
 from truetune.runs.checkpoints.best import go_back_to_kept, needed_checkpoint
 from truetune.runs.checkpoints.store import Checkpoints
@@ -81,9 +82,12 @@ def test_reasoning_is_no_part_of_the_answer(tmp_path, said):
     chat_shapes.tokenizer(template).save_pretrained(base := tiny.save_model(tmp_path / "base", vocab_size=340))
     row = tiny.chat_row("c", chat_shapes.user("a"), {"role": "assistant"} | said)
     tasks = sessions.plan(tiny.write_job(tmp_path, base, [row], eval={"metrics": ["exact_match"]})).data.tasks
-    [scored] = tasks.task.scored(tasks.questions, [tasks.questions[0].target])
+    [scored] = tasks.task.scored(tasks.questions, [Answer(tasks.questions[0].target)])
     assert "a cat?" in scored["answer"] and scored["scores"] == {"exact_match": 1, "unstopped": 0}
-    assert tasks.task.scored(tasks.questions, tasks.task.tokenizer.encode(["cat"]))[0]["scores"]["exact_match"] == 0
+    assert (
+        tasks.task.scored(tasks.questions, [Answer(*tasks.task.tokenizer.encode(["cat"]))])[0]["scores"]["exact_match"]
+        == 0
+    )
 
 
 def test_a_resumed_run_stops_at_the_same_step_and_goes_back_to_the_best(tmp_path, llama, monkeypatch):

@@ -20,7 +20,7 @@ from tests.commands import free_port
 from tests.export.test_gguf import export
 from tests.judge_server import Status, judge_server, verdict
 from truetune.errors import InputError, Stopped
-from truetune.evaluation.scoring import scorers as scorers_module
+from truetune.evaluation.scoring import place
 from truetune.evaluation.scoring.attempt import Attempt, Score, ScorerError
 from truetune.evaluation.scoring.judge import local, store
 from truetune.evaluation.scoring.judge import server as client
@@ -200,7 +200,7 @@ def test_who_gets_which_key(server, monkeypatch):
 
 
 def test_a_stop_does_not_wait_for_a_hanging_request(server, monkeypatch):
-    monkeypatch.setattr(scorers_module, "PATIENCE_S", 0.05)
+    monkeypatch.setattr(place, "PATIENCE_S", 0.05)
     server.reply, before = server.hang, set(threading.enumerate())
     with pytest.raises(Stopped):
         scores(judge(server.url, should_stop=lambda: bool(server.requests), timeout_seconds=80_000), "a", "a", "b")

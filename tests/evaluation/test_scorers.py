@@ -15,6 +15,7 @@ from truetune.errors import InputError, Stopped
 from truetune.evaluation.scoring.attempt import Attempt
 from truetune.evaluation.scoring.scorers import Scorers
 from truetune.job.schema import Scoring
+from truetune.model.sampling.contract import Answer
 
 
 def scorers_of(metrics, pattern=None, **settings):
@@ -202,5 +203,6 @@ def test_a_format_reward_sees_the_reasoning(tmp_path):
     row = chat_shapes.row("a", chat_shapes.user("a"), chat_shapes.assistant("cat"))
     tasks = sessions.plan(tiny.write_job(tmp_path, base, [row], eval={"metrics": names})).data.tasks
     answers = tasks.task.tokenizer.encode(["<think>\na dog\n</think>\n\ncat<|im_end|>", "<think>\na dog, or"])
-    closed, unclosed = (list(each["scores"].values()) for each in tasks.task.judged(tasks.questions, [answers])[0])
+    [rows] = tasks.task.judged(tasks.questions, [list(map(Answer, answers))])
+    closed, unclosed = (list(each["scores"].values()) for each in rows)
     assert (closed, unclosed) == ([1] * 5, [0] * 5), json.dumps(answers)

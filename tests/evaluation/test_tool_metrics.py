@@ -26,6 +26,7 @@ from truetune.errors import InputError
 from truetune.evaluation.scoring.metrics import first_fault, score_with
 from truetune.evaluation.scoring.scorers import Scorers
 from truetune.evaluation.task import Task
+from truetune.model.sampling.contract import Answer
 
 NAMES = ["tool_name", "tool_call", "invented_tools", "invalid_arguments"]
 OURS = {path.stem: path.read_text() for path in Path(truetune.__file__).parent.glob("job/templates/*.jinja")}
@@ -72,8 +73,8 @@ def attempt_of(task, answer, reference, tools=TOOLS):
     """The answer is a text, or a message, which is then written as the template writes it."""
     question = question_of(task, reference, tools)
     if isinstance(answer, str):
-        return replace(task._attempt(question, question.target), written=answer)
-    return task._attempt(question, question_of(task, answer, tools).target)
+        return replace(task._attempt(question, Answer(question.target)), written=answer)
+    return task._attempt(question, Answer(question_of(task, answer, tools).target))
 
 
 def scores(*arguments):
@@ -256,7 +257,7 @@ def test_drone_calls_agree_with_a_comparison_of_the_rows_themselves(name):
     questions = [question_of(task, calling(call), rows[0]["tools"]) for call in calls]
     for index, (right, question) in enumerate(zip(calls, questions, strict=True)):
         for other in (index, index - 1, index - 7):
-            given, attempt = calls[other], task._attempt(question, questions[other].target)
+            given, attempt = calls[other], task._attempt(question, Answer(questions[other].target))
             is_valid = jsonschema.Draft202012Validator(schemas.get(given[0], {})).is_valid(given[1])
             expected = [given[0] == right[0], given == right, given[0] not in schemas, not is_valid]
             assert [score_with(metric, attempt) for metric in NAMES] == expected

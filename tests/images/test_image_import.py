@@ -120,6 +120,15 @@ def test_several_images_keep_their_places_in_preference_and_prompt_rows_too(cli)
     assert row.is_prompt and row.conversation.messages[0]["images"] == places
 
 
+def test_a_folder_of_captions_takes_one_prompt_for_every_row(cli):
+    jsonl(*({"file_name": f"{n}.png", "text": "red"} for n in range(2)), name="in/pics/metadata.jsonl")
+    flags = ["data", "import", "in/pics", "--target=text", "--output=out.jsonl"]
+    assert "put {} after it" in cli(*flags, "--prompt=Describe it.").refusal()
+    assert "not read" not in cli(*flags, "--prompt=Describe it.{}").stderr
+    rows = map(json.loads, Path("out.jsonl").read_text().splitlines())
+    assert [row["messages"][0]["content"][1]["text"] for row in rows] == ["Describe it."] * 2
+
+
 def test_rows_that_images_link_stay_in_one_split(cli):
     for number in range(40):
         Path(f"in/pics/{number}.png").write_bytes(pictures.png(number))

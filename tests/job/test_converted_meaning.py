@@ -78,7 +78,7 @@ def test_settings_and_their_trainers_defaults_are_carried_over(cli, text, expect
         (FACTORY + "stage: dpo\nadapter_name_or_path: b", ["create_new_adapter"], None),
         (TRL + "use_peft: true", ["lora_target_modules"], TRL + "use_peft: true\nlora_target_modules: all-linear"),
         (TRL + "beta: 0.1\nloss_type: hinge\nlabel_smoothing: 0.1", ["loss_type", "label_smoothing"], None),
-        (GRPO + "beta: 0.04\ntop_p: 0.9", ["beta", "top_p"], GRPO + "beta: 0.0\ntop_p: 1.0"),
+        (GRPO + "beta: 0.04\ntop_p: 0.9", ["top_p"], GRPO + "beta: 0.04\ntop_p: 1.0"),
         (GKD + "lmbda: 1", ['beta: "0.5", the default', "temperature"], GKD + "lmbda: 1\nbeta: 1\ntemperature: 1"),
         (
             "model_name_or_path: a\ndataset_name: data/rows.jsonl",

@@ -167,7 +167,7 @@ def test_a_llama_factory_config_takes_its_data_sets_from_their_list_and_keeps_it
         ("base_model: a", "it names no data set"),
         ("base_model: a\ndatasets: [b]", "datasets.0 is"),
         ("base_model: a\ndatasets: [{path: b}]\nmicro_batch_size: auto", 'micro_batch_size is "auto"'),
-        ("model_name_or_path: a\nstage: ppo", '"ppo" isn\'t one of'),
+        ("model_name_or_path: a\nstage: ppo", '"ppo" isn\'t one that'),
         ("model_name_or_path: a\ndataset: b", "dataset_info.json, which lists its data sets, isn't there"),
     ],
 )

@@ -181,6 +181,7 @@ def test_a_resume_calls_nothing_again_and_goes_the_way_that_was_stored(agent):
     ("source", "settings", "message"),
     [
         ("def f(x):\n    return x", {}, "can't be described as a tool"),
+        ("class f:\n    pass", {"tools": [], "env": "agent.py:f"}, "can't be called as an environment"),
         ("def f(messages, metadata):\n    return 5", {"tools": [], "env": "agent.py:f"}, "returned .5.. Make it"),
     ],
 )

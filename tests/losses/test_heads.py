@@ -204,6 +204,8 @@ def test_a_resume_and_a_reused_run_give_the_bytes_of_an_unbroken_one_and_4_bits_
 
 
 def test_what_a_head_cannot_take_is_refused(llama):
+    with pytest.raises(InputError, match="differ only in case"):
+        sessions.plan(tiny.write_job(Path(), llama, [*labelled_rows(6), tiny.row("a", "a", "Cat")], classify={}))
     job = tiny.write_job(Path(), llama, labelled_rows(6), [tiny.row("v", "a", " cats")], classify={})
     with pytest.raises(InputError, match=r'val.jsonl line 1: the label "cats" is none of the 3 .* Did you mean "cat"'):
         sessions.plan(job)

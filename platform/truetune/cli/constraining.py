@@ -49,7 +49,7 @@ def _labels(given: str) -> list[str]:
     names = {name.strip() for name in given.split(",")} - {""}
     if given.endswith(".jsonl"):
         names = set()
-        for place, row in rows_of(open_unpinned(given).chunks):
+        for place, row in rows_of(open_unpinned(given, "--labels").chunks):
             try:
                 names.add(label_in(row))
             except RowError as error:

@@ -25,12 +25,12 @@ from truetune.preflight.model_info import read_model_info
 from truetune.preflight.named_models import find_named, run_of
 
 
-def open_unpinned(path: str) -> Manifest:
-    """Opens the manifest that `--data` names. It has no pin, so it is hashed as it is now."""
+def open_unpinned(path: str, flag: str = "--data") -> Manifest:
+    """Opens the manifest that a `flag` names. It has no pin, so it is hashed as it is now."""
     try:
         return open_manifest("val", ManifestPin(path=path, sha256=hash_file(manifest_at(path))), None)
     except OSError as error:
-        raise unreadable("--data", path, error) from None
+        raise unreadable(flag, path, error) from None
 
 
 def rows_of(chunks: Sequence[Chunk]) -> Iterator[tuple[str, Row]]:

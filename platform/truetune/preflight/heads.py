@@ -26,6 +26,12 @@ def train_labels(manifests: Manifests) -> list[str]:
             )
     if len(labels) < 2:
         raise ManifestError(f"{manifests}: every target is {quote(min(labels, default=''))}. Add another label's rows.")
+    by_letters = {label.casefold(): label for label in sorted(labels)}
+    if twin := min(labels - set(by_letters.values()), default=None):
+        raise ManifestError(
+            f"{manifests}: the labels {quote(twin)} and {quote(by_letters[twin.casefold()])} differ only in case. "
+            "Spell them alike; or, if both are meant, list every label in classify.labels."
+        )
     return sorted(labels)
 
 

@@ -15,6 +15,8 @@ from filelock import FileLock, Timeout
 from truetune.errors import InputError
 from truetune.storage.lease import LOCK, Held
 
+WRITER = "[0-9a-f]" * 32  # matches the part of a shared draft's name that is its writer's own
+
 
 class LocalPath(PosixPath):
     """A `Path` with the operations that a run needs of its storage. `RemotePath` has the same ones."""
@@ -76,7 +78,7 @@ class LocalPath(PosixPath):
     @contextmanager
     def new_output(self) -> Iterator[Path]:
         """As `new_file`, and it deletes what a writer that was killed has left. A live one holds its draft's lock."""
-        for left in self.parent.glob(f".{glob.escape(self.name)}.{'[0-9a-f]' * 32}.partial"):
+        for left in self.parent.glob(f".{glob.escape(self.name)}.{WRITER}.partial"):
             with suppress(OSError), left.open("ab") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 left.unlink()

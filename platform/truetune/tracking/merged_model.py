@@ -34,9 +34,10 @@ def register_merged(folder: Location, settings: Mlflow) -> str:
     with reporting_outage(uri, "Run the same command again to register it.", problem):
         client, experiment_id = connect(uri, settings.experiment)
         with request_timeout(TIMEOUT_S):
-            for found in () if has_catalog(uri) else client.search_model_versions(f"tags.`{TAG}` = '{key}'"):
-                if found.name == name:
-                    return str(found.version)
+            if not has_catalog(uri):  # which can't be searched by a tag; `register` finds the run's own version
+                for found in client.search_model_versions(f"tags.`{TAG}` = '{key}'"):
+                    if found.name == name:
+                        return str(found.version)
             runs = client.search_runs([experiment_id], f"tags.`{TAG}` = '{key}'")
             run_tags = {TAG: key, "mlflow.source.name": "truetune merge"}
             run = runs[0] if runs else client.create_run(experiment_id, None, run_tags, folder.name)

@@ -7,6 +7,7 @@ from typing import Any
 
 from truetune.data.conversation import transcript
 from truetune.errors import counted
+from truetune.evaluation import label_figures
 from truetune.runs.departures import describe_departures
 from truetune.runs.folder import RunFolder, read_json
 from truetune.runs.record import RunRecord
@@ -84,6 +85,7 @@ def answers_of(folder: RunFolder) -> list[Row]:
     if not summary.get("eval"):
         return []
     signs = {name: -1 if each["better"] == "lower" else 1 for name, each in summary["eval"]["metrics"].items()}
+    signs = {name: signs[name] for name in signs if name not in label_figures.NAMES}  # no single row has those
 
     def gains(pair: tuple[Row, Row]) -> list[float]:
         before, after = ({name: score or 0 for name, score in row["scores"].items()} for row in pair)

@@ -163,8 +163,7 @@ def answering(content="b", **keys):
         (answering(meta={"train": False}), "meta"),
         (answering([{"text": "b"}, {"type": "image"}]), "image"),
         ({"messages": [user("a") | {"images": ["a.png"]}, CHAT[1]]}, "images"),
-        (answering() | {"images": ["a.png"]}, "images"),
-        (answering() | {"label": False}, "label"),
+        (answering() | {"videos": ["a.mp4"]}, "videos"),
         (answering() | {"label": 0}, "label"),
         (answering() | {"weight": 0}, "weight"),
         (answering() | {"weight": -1.5}, "weight"),
@@ -214,7 +213,6 @@ def test_arrows_nulls_are_dropped_and_real_ones_kept(imported):
     ("name", "result"),
     [
         ("part-flags.jsonl", "--ignore train"),
-        ("kto-messages.jsonl", "--skipped"),
         ("excel-tab.txt", "--format"),
         ("quotes.tsv", "--no-quoting"),
         ("json-cell.csv", ["Eight."]),

@@ -231,7 +231,7 @@ def test_what_is_not_used_or_not_known_is_listed(run):
     said = run("a.jsonl", [{"messages": [user("a") | {"mood": "x"}, assistant("b")], "score": 1}]).stdout
     assert 'Not used: "messages.mood", "score".' in said
     assert (
-        '--ignore "image_url"' in run("a.jsonl", [{"messages": [user([{"image_url": "x"}]), assistant("b")]}]).refusal()
+        '--ignore "audio_url"' in run("a.jsonl", [{"messages": [user([{"audio_url": "x"}]), assistant("b")]}]).refusal()
     )
 
 

@@ -34,14 +34,18 @@ def push_model(model: str, repo: str, is_public: bool, overwrite: bool) -> None:
     parcel = parcel_of(model)
     try:
         address = _upload(HfApi(), parcel, repo, is_public, overwrite)
-    except errors.HFValidationError as error:
-        raise InputError(f"REPO: {first_line(error)} Write it as owner/name.") from None
+    except errors.HFValidationError:
+        raise InputError(f"REPO: {quote(repo)} is no repository's name. Write it as owner/name.") from None
+    except errors.OfflineModeIsEnabled:
+        raise InputError("HF_HUB_OFFLINE is set, so nothing can be uploaded. Unset it.") from None
     except (errors.HfHubHTTPError, httpx.HTTPError, OSError, RuntimeError) as error:
         if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
             raise InputError(
                 f"REPO: the hub lets you write no {quote(repo)}. Set HF_TOKEN to a token that may."
             ) from None
-        raise TruetuneError(f"The upload to {repo} failed ({first_line(error)}). Run the command again.") from None
+        raise TruetuneError(
+            f"The upload to {repo} failed ({first_line(error)}). Check the network, and try again."
+        ) from None
     print(f"{len(parcel.files)} files are at {address}, in {'public' if is_public else 'private'}.")
 
 

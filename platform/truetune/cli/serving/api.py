@@ -20,7 +20,7 @@ from starlette.routing import Route
 
 from truetune.cli.constraining import AnswerForm
 from truetune.cli.serving.requests import MAX_BYTES, USUAL_TOKENS, Chat, Completion
-from truetune.cli.serving.responder import Manner, Responder, Response
+from truetune.cli.serving.responder import Answered, Manner, Responder
 from truetune.data.randomness import key
 from truetune.data.strict_json import RowError
 from truetune.errors import InputError, first_line, quote
@@ -28,7 +28,7 @@ from truetune.model.sampling.constraints import grammar_of_schema
 
 MOST_WAITING = 64  # requests, with the one that is being answered
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
-Piece = dict[str, Any] | Response | Exception
+Piece = dict[str, Any] | Answered | Exception
 
 
 @dataclass
@@ -44,10 +44,12 @@ class _Job:
 
 class Api:
     def __init__(self, responder: Responder, name: str, api_key: str | None) -> None:
+        self.is_closing: Callable[[], bool] = bool  # once it is true, every answer ends at its next token
         self._responder, self._name, self._key = responder, name, api_key
         self._thread, self._waiting = ThreadPoolExecutor(1, "answering"), 0
         routes = [
             Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._models),
             Route("/v1/completions", partial(self._answer, Completion), methods=["POST"]),
             Route("/v1/chat/completions", partial(self._answer, Chat), methods=["POST"]),
         ]
@@ -64,7 +66,7 @@ class Api:
     async def _models(self, request: Request) -> JSONResponse:
         self._admit(request)
         card = {"id": self._name, "object": "model", "created": 0, "owned_by": "truetune"}
-        return JSONResponse({"object": "list", "data": [card]})
+        return JSONResponse(card if request.path_params else {"object": "list", "data": [card]})
 
     async def _answer(self, kind: type[Chat] | type[Completion], request: Request) -> JSONResponse | StreamingResponse:
         self._admit(request)
@@ -88,7 +90,7 @@ class Api:
             raise HTTPException(400 if isinstance(first, InputError | RowError) else 500, first_line(first))
         if job.body.stream:
             return StreamingResponse(self._events(job, first), media_type="text/event-stream")
-        assert isinstance(first, Response)
+        assert isinstance(first, Answered)
         said = {"message": first.message} if kind is Chat else {"text": first.message["content"]}
         return JSONResponse(self._envelope(job, said | _ending(first)) | {"usage": _usage(job, first)})
 
@@ -104,20 +106,22 @@ class Api:
                 asked = self._responder.text(body.prompt if isinstance(body.prompt, str) else body.prompt[0])
             job.prompt_tokens = len(asked.tokens)
             tell = put if body.stream else None
-            put(self._responder.respond(asked, self._manner(body), tell, lambda: job.is_unwanted))
+            put(self._responder.respond(asked, self._manner(body), tell, lambda: job.is_unwanted or self.is_closing()))
         except Exception as error:  # it is this request's, and the next may be fine
             put(error)
 
     def _manner(self, body: Chat | Completion) -> Manner:
-        most, constraint = body.max_tokens, None
+        most, constraint, is_one_call = body.max_tokens, None, False
         if isinstance(body, Chat):
-            most = body.max_completion_tokens or most
+            most, is_one_call = body.max_completion_tokens or most, body.parallel_tool_calls is False
             if (form := body.response_format) and form.type != "text":
                 grammar = grammar_of_schema(form.json_schema.get("schema", {"type": "object"}))
                 constraint = AnswerForm("response_format", grammar).held(self._responder.model.task).constraint
         draws = key("sample", secrets.randbits(64) if body.seed is None else body.seed)
         stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
-        return Manner(most or USUAL_TOKENS, body.temperature or 0, body.top_p or 1, draws, stops, constraint)
+        return Manner(
+            most or USUAL_TOKENS, body.temperature or 0, body.top_p or 1, draws, stops, constraint, is_one_call
+        )
 
     async def _events(self, job: _Job, piece: Piece) -> AsyncIterator[str]:
         def event(content: object) -> str:
@@ -163,12 +167,12 @@ async def _body_of(kind: type[Chat] | type[Completion], request: Request) -> Cha
         raise HTTPException(400, f"{quote(first['loc'][0]) if first['loc'] else 'The request'}: {problem}.") from None
 
 
-def _ending(response: Response) -> dict[str, Any]:
+def _ending(response: Answered) -> dict[str, Any]:
     label = {} if response.probability is None else {"probability": response.probability}
     return {"finish_reason": response.finish_reason} | label
 
 
-def _usage(job: _Job, response: Response) -> dict[str, int]:
+def _usage(job: _Job, response: Answered) -> dict[str, int]:
     counts = {"prompt_tokens": job.prompt_tokens, "completion_tokens": response.tokens}
     return counts | {"total_tokens": sum(counts.values())}
 

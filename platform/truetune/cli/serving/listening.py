@@ -10,7 +10,7 @@ import uvicorn
 from truetune.cli.running import warn
 from truetune.cli.serving.api import LOOPBACK, Api
 from truetune.cli.serving.opened import OpenedModel
-from truetune.cli.serving.responder import Responder
+from truetune.cli.serving.responder import Manner, Responder
 from truetune.errors import InputError, refusing
 
 API_KEY = "TRUETUNE_SERVE_API_KEY"
@@ -26,8 +26,12 @@ def serve_model(name: str, host: str, port: int, trust_remote_code: bool) -> Non
             listener = stack.enter_context(socket.create_server((host, port), family=family))
         model = OpenedModel.of(name, trust_remote_code, stack)
         sampler = model.load(sees=bool(model.task.tokenizer.processors[0]), is_fast=True, warn=lambda x: warn([x]))
-        app = Api(Responder(model, sampler), name, api_key).app
+        responder = Responder(model, sampler)
+        responder.respond(responder.text("Hello"), Manner(2))  # the first answer prepares the weights, which takes long
+        api = Api(responder, name, api_key)
+        server = uvicorn.Server(uvicorn.Config(api.app, log_level="warning"))
+        api.is_closing = lambda: server.should_exit
         address = f"[{host}]" if ":" in host else host
         print(f"{name} answers at http://{address}:{listener.getsockname()[1]}/v1 (Ctrl-C ends it).", file=sys.stderr)
         with suppress(KeyboardInterrupt):
-            uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)).run([listener])
+            server.run([listener])

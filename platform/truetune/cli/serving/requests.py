@@ -50,7 +50,7 @@ class Chat(Request):
     max_completion_tokens: Tokens = None
     tools: list[dict[str, Any]] | None = None
     tool_choice: Literal["auto", "none"] | None = None
-    parallel_tool_calls: Literal[True] | None = None
+    parallel_tool_calls: bool | None = None
     response_format: ResponseFormat | None = None
     store: Literal[False] | None = None
     metadata: dict[str, Any] | None = None

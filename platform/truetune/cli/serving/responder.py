@@ -42,10 +42,11 @@ class Manner:
     key: int = 0
     stop_texts: Sequence[str] = ()
     constraint: Constraint | None = None
+    is_one_call: bool = False  # if so, any tool calls after the first are dropped
 
 
 @dataclass(frozen=True)
-class Response:
+class Answered:
     message: dict[str, Any]  # in OpenAI's form
     finish_reason: str
     tokens: int
@@ -110,7 +111,7 @@ class Responder:
         manner: Manner,
         tell: Callable[[dict[str, Any]], None] | None = None,
         is_unwanted: Callable[[], bool] = bool,
-    ) -> Response:
+    ) -> Answered:
         """Returns the answer. `tell` gets each piece of its texts, and `is_unwanted` may end it after any token."""
         task, telling = self.model.task, _Telling(tell or (lambda _: None))
 
@@ -126,11 +127,13 @@ class Responder:
         answer = self.sampler([prompt], Decoding(task.stops, manner.temperature, watch=watch, **drawing))[0]
         written, has_stop_text = _before_any(manner.stop_texts, task.written(answer))
         has_stopped = has_stop_text or task.has_stopped(answer)
-        telling(message := self._message(asked, written, has_stopped))
+        telling(message := self._message(asked, written, is_whole=True))
+        if "tool_calls" in message and manner.is_one_call:
+            del message["tool_calls"][1:]
         reason = "tool_calls" if "tool_calls" in message else "stop"
         head = task.tokenizer.head
         probability = probability_of(answer) if head and head.labels else None
-        return Response(message, reason if has_stopped else "length", len(answer.tokens), probability)
+        return Answered(message, reason if has_stopped else "length", len(answer.tokens), probability)
 
     @cached_property
     def _syntax(self) -> CallSyntax | None:

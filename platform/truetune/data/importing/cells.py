@@ -111,8 +111,7 @@ class Cells:
 
     def said(self, template: Template) -> Said:
         """Returns the messages that a field holds, or else the template's text."""
-        name = template.fields[0]
-        if template.is_one_field and (messages := self._messages_in(name, self.field(name))):
+        if template.is_one_field and (messages := self._messages_in(name := template.fields[0], self.field(name))):
             return self._converted(name, messages)
         return self.render(template)
 
@@ -160,7 +159,7 @@ class Cells:
         if template.otherwise and not all(map(self._is_filled, template.fields)):
             return self.render(template.otherwise, objects)
         texts = [self._text(name, self.field(name), objects) for name in template.fields]
-        if not any(text.strip() for text in texts):
+        if texts and not any(text.strip() for text in texts):
             raise RowError(f"{' and '.join(map(quote, template.fields))} is empty. Fill it in or delete the row.")
         return template.pattern.format(*texts)
 

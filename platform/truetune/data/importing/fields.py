@@ -45,6 +45,10 @@ class Template:
             return Template(first.pattern, first.fields, Template.parse(flag, source[bar.end() :]))
         if "{" not in source and "}" not in source:
             return Template.of(source)
+        if (
+            flag == "--prompt" and source.endswith("{}") and not _PART.search(source[:-2])
+        ):  # the same text for every row
+            return Template(source[:-2], ())
         parts = list(_PART.finditer(source))
         if any(part[0] in ("{", "}") for part in parts):
             raise InputError(f"{flag}: {quote(source)} has a lone brace. Write {{{{ or }}}} for one that is text.")
@@ -162,6 +166,8 @@ def look_up(values: Mapping[str, Any], name: str) -> tuple[Route, Any]:
             known = {str(each).casefold(): each for each in names_in(values)}
             match = nearest(name, known)
             hint = f" Did you mean {quote(known[match])}?" if match else ""
+            if not match and " " in name:
+                hint = " If that is the prompt for every row, and no column, put {} after it."
             raise MissingField(f"there is no {quote(name)}.{hint}")
         route, value = (*route, at), value[at]
     return route, value

@@ -72,7 +72,8 @@ def prompt_template(layout: object) -> str | None:
     """Returns the text that a layout puts around each prompt, with the columns' names in braces, if it puts any."""
     if isinstance(layout, NamedColumns | Preferences | Prompts) and layout.prompt:
         last = layout.prompt.last
-        return None if last.is_one_field else last.pattern.format(*(f"{{{name}}}" for name in last.fields))
+        is_form = last.fields and not last.is_one_field
+        return last.pattern.format(*(f"{{{name}}}" for name in last.fields)) if is_form else None
     return ALPACA if isinstance(layout, Pairs) and layout.prompt == "instruction" and not layout.as_chat else None
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 from itertools import count
+from mimetypes import guess_type
 from pathlib import PurePosixPath
 
 from truetune.data.importing.readers.formats import SUFFIXES, suffix_of
@@ -70,7 +71,9 @@ def choose_shards(
     if len(folders) > 1 and not subset:
         raise InputError(f"{where}: has several subsets. Pass --subset with one of {quote(folders, 300)}.")
     refuse_missing_shards(where, chosen, reading)
-    if left := sorted(set(present) - set(chosen)):
+    is_for_images = any(PurePosixPath(name).stem == "metadata" for name in chosen)  # whose rows name the pictures
+    unread = (name for name in present if not (is_for_images and str(guess_type(name)[0]).startswith("image/")))
+    if left := sorted(set(unread) - set(chosen)):
         notes.warn(f"left in {where}", f"{where}: {len(left)} other files were not read: {quote(left, 200)}.")
     return chosen
 

@@ -67,4 +67,5 @@ def paired(rows: Iterable[Row], id_prefix: str, notes: Notes) -> Iterator[Row]:
     if unpaired == len(by_prompt):
         raise InputError("--pairs: no prompt has both a good and a bad answer. Leave it out, and train with kto.")
     if unpaired:
-        notes.warn("unpaired", f"Left out: {counted(unpaired, 'prompt')} that lack a good answer or a bad one.")
+        both = "both a good answer and a different bad one"
+        notes.warn("unpaired", f"No pair was made for {counted(unpaired, 'prompt')} without {both}.")

@@ -17,6 +17,15 @@ def load(function: UserFunction) -> None:
     function.resolve()
 
 
+def check_env(env: UserFunction) -> None:
+    try:
+        inspect.signature(env.resolve()).bind([], {})
+    except (TypeError, ValueError):
+        raise InputError(
+            f"{env.file}:{env.name}: can't be called as an environment. Make it a function of (messages, metadata)."
+        ) from None
+
+
 def schema_of(tool: UserFunction) -> dict[str, Any]:
     """Returns a tool's description in OpenAI's form, as TRL makes it. An argument may go without a line in `Args:`."""
     from transformers.utils import get_json_schema

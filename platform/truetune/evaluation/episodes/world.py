@@ -159,7 +159,7 @@ def _described(tools: tuple[UserFunction, ...], env: UserFunction | None, second
     place = Place(Scoring(timeout_seconds=max(seconds, 60)))
     try:
         if env:
-            place.call(int, f"{env.file}: loading it", _setup_of(env))
+            place.call(partial(functions.check_env, env), f"{env.file}: loading it", _setup_of(env))
         return tuple(place.call(partial(functions.schema_of, x), f"{x.file}: loading it", _setup_of(x)) for x in tools)
     finally:
         place.pool.close()

@@ -21,7 +21,7 @@ CHECKED_LENGTH = 512  # tokens, at which the fast forward pass is compared with 
 
 
 @dataclass(frozen=True)
-class RewardModel:
+class RewardScorer:
     model: str  # a hub id, a URI, or a folder's absolute path
     revision: str | None  # the hub's commit
     pin: str  # that, or the hash of the folder's files
@@ -30,7 +30,7 @@ class RewardModel:
     takes_groups: ClassVar[bool] = True
 
     @staticmethod
-    def of(named: str, key: str) -> "RewardModel":
+    def of(named: str, key: str) -> "RewardScorer":
         """Finds the reward model that a scorer's name points to: a finished run, a model's folder or a hub id."""
         if (locate(named) / "run.json").is_file():
             if not (locate(named) / "model" / "config.json").is_file():
@@ -39,7 +39,7 @@ class RewardModel:
         files, pin = _find(named, None, key)
         if saved_head(files.folder) != ModelHead():
             raise InputError(f"{key}: {named} is no reward model. Name a run whose job has `reward_model: {{}}`.")
-        return RewardModel(files.name, files.revision, pin)
+        return RewardScorer(files.name, files.revision, pin)
 
     def __call__(self, attempts: Sequence[Attempt], place: Place) -> list[Score]:
         what = f"The reward model, on the row {quote(attempts[0].id)},"
@@ -54,15 +54,15 @@ def _find(name: str, revision: str | None, key: str) -> tuple[ModelFiles, str]:
 
 
 @functools.cache
-def _setup_of(model: RewardModel, gpu: int) -> partial[None]:
+def _setup_of(model: RewardScorer, gpu: int) -> partial[None]:
     return partial(_load, model, gpu)
 
 
-def _load(model: RewardModel, gpu: int) -> None:
+def _load(model: RewardScorer, gpu: int) -> None:
     _loaded(model, gpu)
 
 
-def _score(model: RewardModel, gpu: int, attempts: Sequence[Attempt], what: str) -> list[Score]:
+def _score(model: RewardScorer, gpu: int, attempts: Sequence[Attempt], what: str) -> list[Score]:
     try:
         return list(map(Score, _loaded(model, gpu).scores(attempts)))
     except RowError as error:
@@ -72,7 +72,7 @@ def _score(model: RewardModel, gpu: int, attempts: Sequence[Attempt], what: str)
 class _Loaded:
     """Lives in the scorer's process, the only one that imports torch for it."""
 
-    def __init__(self, model: RewardModel, gpu: int) -> None:
+    def __init__(self, model: RewardScorer, gpu: int) -> None:
         import torch
         from transformers.utils import logging
 

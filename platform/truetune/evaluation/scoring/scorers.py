@@ -180,9 +180,9 @@ def _find(metric: str, key: str, settings: Scoring) -> Scorer:
             raise InputError(f"{key}: judge needs a model and a rubric. {fix}, and the URL if a server has the model.")
         return JudgeScorer.of(settings.judge)
     if names_a_reward_model(metric):
-        from truetune.evaluation.scoring.reward_model import RewardModel
+        from truetune.evaluation.scoring.reward_model import RewardScorer
 
-        return RewardModel.of(metric, key)
+        return RewardScorer.of(metric, key)
     if not colon:
         known = [*METRICS, JUDGE]
         if metric not in METRICS:

@@ -118,7 +118,7 @@ def check_merge(base: ModelFiles, adapters: Sequence[Adapter], dtype: str | None
 
 def _head_of(adapters: Sequence[Adapter]) -> tuple[dict[str, Any], dict[str, Stored]]:
     """Returns the config's entries and the tensors of the last adapter's head for labels or scores, if any has one."""
-    for adapter in (each for each in reversed(adapters) if (each.folder / IN_ADAPTER).is_file()):
+    if adapter := next((each for each in reversed(adapters) if (each.folder / IN_ADAPTER).is_file()), None):
         described = read_object(adapter.folder / IN_ADAPTER)
         if described.get("format_version") != 1 or not isinstance(described.get("config"), dict):
             raise adapter.error(f"its {IN_ADAPTER} can't be read. Restore it, or upgrade Truetune.")

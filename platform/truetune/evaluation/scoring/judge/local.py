@@ -18,6 +18,7 @@ from truetune.evaluation.scoring.place import Place
 from truetune.job.base_model import fetch_weights, find_model, folder_pin, hash_model
 from truetune.job.model_files import ModelFiles
 from truetune.job.schema import Source
+from truetune.model.sampling.contract import Prompt
 
 KEY = "scoring.judge.model"
 REPLY = "Does the answer meet the rubric? Reply Yes or No, and then say why in one sentence."
@@ -119,7 +120,7 @@ class _LoadedJudge:
                 self._judge.pin,
             )
         with torch.no_grad(), self._decoder(len(prompt) + room) as decoder:
-            logits = decoder.start([prompt], room)[0]
+            logits = decoder.start([Prompt(prompt, room)], room)[0]
             value = float(logits[[yes[0], no[0]]].double().softmax(0)[0])
             verdict = yes if value >= 0.5 else no
             said = verdict[:1]

@@ -69,7 +69,7 @@ def write_job(folder):
     train = {"batch_size": PROMPTS, "learning_rate": 1e-5, "samples": 0, "shuffle": False, "precision": "fp32"}
     sections = {"lora": LORA | {"dropout": 0}, "cluster": {"workers": CORES, "gpus_per_worker": 0}}
     model = start / "run/model"
-    return tiny.write_job(folder, model, prompts[: PROMPTS * STEPS], prompts[-1:], grpo=grpo, train=train, **sections)
+    return tiny.write_job(folder, model, prompts[-PROMPTS * STEPS :], prompts[:1], grpo=grpo, train=train, **sections)
 
 
 def with_slow_tool(job, scratch):

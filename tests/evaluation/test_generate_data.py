@@ -72,7 +72,7 @@ def test_two_ray_workers_write_the_teachers_greedy_answers_and_go_on_from_what_i
 
     lost, damaged, _ = sorted(Path("out.jsonl.answers").glob("v2-*/*"))
     lost.unlink()
-    damaged.write_bytes(damaged.read_bytes().replace(b"[[", b"[[1"))
+    damaged.write_bytes(damaged.read_bytes().replace(b": [", b": [1"))
     Path("out.jsonl").unlink()
     assert "4 of 12 answers are already written" in cli("data", "generate", teacher, *FLAGS).stderr
     assert (len(here), Path("out.jsonl").read_bytes()) == (2, whole)

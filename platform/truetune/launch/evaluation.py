@@ -63,30 +63,33 @@ def map_in_actors(load: Load[T], items: Iterable[Any], workers: int | None, disp
     asked_for = Cluster(workers=min(workers, len(pickled)) if workers else workers)
     cluster = size_workers(asked_for, packs_per_step=len(pickled), warn=lambda _: None)
     wait_for_room(cluster, display)
-    # Passed by reference, since Ray warns about a restartable actor with large arguments, such as a tokenizer.
-    stored = ray.put(load)
+    stored, done = ray.put(load), 0  # once for all actors, since it may hold a tokenizer
     warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # max_restarts has no other way in
-    dataset = ray.data.from_items(pickled, override_num_blocks=len(pickled)).map_batches(
-        _Actor,
-        batch_size=1,
-        fn_constructor_args=(stored, on_gpu),
-        compute=ray.data.ActorPoolStrategy(size=cluster.most_workers, max_tasks_in_flight_per_actor=1),
-        num_cpus=1,
-        num_gpus=int(on_gpu),
-        # The tasks' retries are the limit. Any above 0 on restarts has Ray print an error about its own arguments.
-        max_restarts=-1,
-        max_task_retries=cluster.max_restarts,
-        runtime_env={"env_vars": WORKER_ENVIRONMENT},
-    )
-    try:
-        for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
-            for outcome in map(pickle.loads, table["outcome"].to_pylist()):
-                if isinstance(outcome, TruetuneError):
-                    raise outcome
-                yield outcome
-    except ray.exceptions.RayError as error:
-        cause = first_line(getattr(error, "cause", error))
-        raise TruetuneError(f"A worker failed ({cause}). Check the nodes' memory, or pass fewer --workers.") from None
+    for restarts in range(cluster.max_restarts + 1):
+        dataset = ray.data.from_items(pickled[done:], override_num_blocks=len(pickled) - done).map_batches(
+            _Actor,
+            batch_size=1,
+            fn_constructor_args=(stored, on_gpu),
+            compute=ray.data.ActorPoolStrategy(size=cluster.most_workers, max_tasks_in_flight_per_actor=1),
+            num_cpus=1,
+            num_gpus=int(on_gpu),
+            max_restarts=0,  # with any, Ray prints an error about Ray Data's own arguments. This loop restarts them.
+            runtime_env={"env_vars": WORKER_ENVIRONMENT},
+        )
+        try:
+            for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
+                for outcome in map(pickle.loads, table["outcome"].to_pylist()):
+                    if isinstance(outcome, TruetuneError):
+                        raise outcome
+                    done += 1
+                    yield outcome
+        except ray.exceptions.RayError as error:
+            if restarts == cluster.max_restarts or isinstance(error, ray.exceptions.RayTaskError):
+                cause = first_line(getattr(error, "cause", error))
+                fix = "Check the nodes' memory, or pass fewer --workers."
+                raise TruetuneError(f"A worker failed ({cause}). {fix}") from None
+        if done == len(pickled):
+            return
 
 
 class _Actor:

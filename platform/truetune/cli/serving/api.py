@@ -20,7 +20,7 @@ from starlette.routing import Route
 
 from truetune.cli.constraining import AnswerForm
 from truetune.cli.serving.requests import MAX_BYTES, USUAL_TOKENS, Chat, Completion
-from truetune.cli.serving.responder import Answered, Manner, Responder
+from truetune.cli.serving.responder import Manner, Responder, Utterance
 from truetune.data.randomness import key
 from truetune.data.strict_json import RowError
 from truetune.errors import InputError, first_line, quote
@@ -28,7 +28,7 @@ from truetune.model.sampling.constraints import grammar_of_schema
 
 MOST_WAITING = 64  # requests, with the one that is being answered
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
-Piece = dict[str, Any] | Answered | Exception
+Piece = dict[str, Any] | Utterance | Exception
 
 
 @dataclass
@@ -90,7 +90,7 @@ class Api:
             raise HTTPException(400 if isinstance(first, InputError | RowError) else 500, first_line(first))
         if job.body.stream:
             return StreamingResponse(self._events(job, first), media_type="text/event-stream")
-        assert isinstance(first, Answered)
+        assert isinstance(first, Utterance)
         said = {"message": first.message} if kind is Chat else {"text": first.message["content"]}
         return JSONResponse(self._envelope(job, said | _ending(first)) | {"usage": _usage(job, first)})
 
@@ -167,12 +167,12 @@ async def _body_of(kind: type[Chat] | type[Completion], request: Request) -> Cha
         raise HTTPException(400, f"{quote(first['loc'][0]) if first['loc'] else 'The request'}: {problem}.") from None
 
 
-def _ending(response: Answered) -> dict[str, Any]:
+def _ending(response: Utterance) -> dict[str, Any]:
     label = {} if response.probability is None else {"probability": response.probability}
     return {"finish_reason": response.finish_reason} | label
 
 
-def _usage(job: _Job, response: Answered) -> dict[str, int]:
+def _usage(job: _Job, response: Utterance) -> dict[str, int]:
     counts = {"prompt_tokens": job.prompt_tokens, "completion_tokens": response.tokens}
     return counts | {"total_tokens": sum(counts.values())}
 

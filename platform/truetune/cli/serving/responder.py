@@ -46,7 +46,7 @@ class Manner:
 
 
 @dataclass(frozen=True)
-class Answered:
+class Utterance:
     message: dict[str, Any]  # in OpenAI's form
     finish_reason: str
     tokens: int
@@ -111,7 +111,7 @@ class Responder:
         manner: Manner,
         tell: Callable[[dict[str, Any]], None] | None = None,
         is_unwanted: Callable[[], bool] = bool,
-    ) -> Answered:
+    ) -> Utterance:
         """Returns the answer. `tell` gets each piece of its texts, and `is_unwanted` may end it after any token."""
         task, telling = self.model.task, _Telling(tell or (lambda _: None))
 
@@ -133,7 +133,7 @@ class Responder:
         reason = "tool_calls" if "tool_calls" in message else "stop"
         head = task.tokenizer.head
         probability = probability_of(answer) if head and head.labels else None
-        return Answered(message, reason if has_stopped else "length", len(answer.tokens), probability)
+        return Utterance(message, reason if has_stopped else "length", len(answer.tokens), probability)
 
     @cached_property
     def _syntax(self) -> CallSyntax | None:

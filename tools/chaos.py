@@ -121,7 +121,8 @@ def write_job(kind, folder, store, servers):
             job["data"][split] = tiny.write_manifest(folder / f"{split}.jsonl", rows)
     sections = {
         "distill": {"distill": {"teacher": teacher, "top_k": 8}},
-        **{name: {name: {}} for name in ROWS},
+        **{name: {name: {}} for name in ("preference", "kto", "classify")},
+        "reward_model": {"reward_model": {}, "eval": None},  # it writes no answers
         "on-policy": {"distill": {"teacher": teacher, "on_policy": True, "max_new_tokens": 8}},
         "grpo": {"grpo": {"rewards": [tiny.write_reward(folder)], "group_size": 4, "max_new_tokens": 8}},
     }

@@ -105,3 +105,10 @@ def _require_weights(base: ModelFiles, folder: AnyPath) -> None:
             f"{base.name_setting}: {base.name} has no model.safetensors, and pickled weights aren't loaded. "
             f"Save it again with transformers' save_pretrained and name that folder.{anew}"
         )
+
+
+def fetch_pinned(name: str, revision: str | None, section: str, name_setting: str) -> tuple[ModelFiles, str]:
+    """Returns a model's files on this machine, with its weights, and their pin: the hub's commit, or their hash."""
+    files = find_model(Source(name=name, revision=revision), section, name_setting=name_setting)
+    fetch_weights(files)
+    return files, files.revision or folder_pin(hash_model(files))

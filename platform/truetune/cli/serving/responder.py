@@ -119,12 +119,15 @@ class Responder:
             if not (tell or manner.stop_texts):
                 return is_unwanted()
             written, has_stop_text = _before_any(manner.stop_texts, task.written(answer))
-            telling(self._message(asked, self._settled(asked, written, manner), is_whole=False))
+            if tell:
+                telling(self._message(asked, self._settled(asked, written, manner), is_whole=False))
             return has_stop_text or is_unwanted()
 
         prompt = Prompt(asked.tokens, min(manner.max_tokens, task.room(asked.tokens)), manner.key, images=asked.images)
-        drawing: dict[str, Any] = {"top_p": manner.top_p, "constraint": manner.constraint}
-        answer = self.sampler([prompt], Decoding(task.stops, manner.temperature, watch=watch, **drawing))[0]
+        decoding = Decoding(
+            task.stops, manner.temperature, constraint=manner.constraint, top_p=manner.top_p, watch=watch
+        )
+        answer = self.sampler([prompt], decoding)[0]
         written, has_stop_text = _before_any(manner.stop_texts, task.written(answer))
         has_stopped = has_stop_text or task.has_stopped(answer)
         telling(message := self._message(asked, written, is_whole=True))
@@ -171,11 +174,7 @@ class Responder:
         if closing not in written and (written.lstrip().startswith(opening) or ending.endswith(opening)):
             written += closing  # it is still reasoning
         message = as_message(written, self._syntax if asked.tools else None, schemas, tags=(opening, closing))
-        return in_openai_form(message, written.rpartition(closing)[2]) if is_whole else _texts_of(message)
-
-
-def _texts_of(message: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in message.items() if name != "tool_calls"}
+        return in_openai_form(message, written.rpartition(closing)[2]) if is_whole else message
 
 
 def _before_any(stop_texts: Sequence[str], written: str) -> tuple[str, bool]:

@@ -11,10 +11,9 @@ from truetune.data.strict_json import RowError
 from truetune.errors import InputError, quote
 from truetune.evaluation.scoring.attempt import Attempt, Score, ScorerError
 from truetune.evaluation.scoring.place import Place
-from truetune.job.base_model import fetch_weights, find_model, folder_pin, hash_model
-from truetune.job.model_files import ModelFiles
+from truetune.job.base_model import fetch_pinned
 from truetune.job.model_head import ModelHead, saved_head
-from truetune.job.schema import REWARD_MODEL, Source
+from truetune.job.schema import REWARD_MODEL
 from truetune.storage.location import locate
 
 CHECKED_LENGTH = 512  # tokens, at which the fast forward pass is compared with the model's own
@@ -36,7 +35,7 @@ class RewardScorer:
             if not (locate(named) / "model" / "config.json").is_file():
                 raise InputError(f"{key}: the run {named} has no model/ yet. Run its job to the end.")
             named = str(locate(named) / "model")
-        files, pin = _find(named, None, key)
+        files, pin = fetch_pinned(named, None, key, key)
         if saved_head(files.folder) != ModelHead():
             raise InputError(f"{key}: {named} is no reward model. Name a run whose job has `reward_model: {{}}`.")
         return RewardScorer(files.name, files.revision, pin)
@@ -45,12 +44,6 @@ class RewardScorer:
         what = f"The reward model, on the row {quote(attempts[0].id)},"
         work = partial(_score, self, place.gpu, attempts, what)
         return place.with_one_process().call(work, what, _setup_of(self, place.gpu))
-
-
-def _find(name: str, revision: str | None, key: str) -> tuple[ModelFiles, str]:
-    files = find_model(Source(name=name, revision=revision), key, name_setting=key)
-    fetch_weights(files)
-    return files, files.revision or folder_pin(hash_model(files))
 
 
 @functools.cache
@@ -85,7 +78,7 @@ class _Loaded:
         from truetune.model.weights.loading import load_model
 
         logging.disable_progress_bar()
-        files, pin = _find(model.model, model.revision, REWARD_MODEL)
+        files, pin = fetch_pinned(model.model, model.revision, REWARD_MODEL, REWARD_MODEL)
         if pin != model.pin:
             raise ScorerError(f"{files.folder}: isn't the reward model that the command began with. Put that back.")
         if has_cuda():

@@ -15,9 +15,8 @@ from truetune.errors import InputError, StorageError
 from truetune.evaluation.scoring.attempt import Score, ScorerError
 from truetune.evaluation.scoring.judge.messages import Case, messages_for
 from truetune.evaluation.scoring.place import Place
-from truetune.job.base_model import fetch_weights, find_model, folder_pin, hash_model
+from truetune.job.base_model import fetch_pinned
 from truetune.job.model_files import ModelFiles
-from truetune.job.schema import Source
 from truetune.model.sampling.contract import Prompt
 
 KEY = "scoring.judge.model"
@@ -52,11 +51,9 @@ class LocalJudge:
 def _find(name: str, revision: str | None) -> tuple[ModelFiles, str]:
     """Returns the model's files on this machine, and their pin."""
     try:
-        files = find_model(Source(name=name, revision=revision), "scoring.judge", name_setting=KEY)
-        fetch_weights(files)
+        return fetch_pinned(name, revision, "scoring.judge", KEY)
     except (InputError, StorageError) as error:
         raise type(error)(f"{error} If a server has the judge, add scoring.judge.url or --judge-url.") from None
-    return files, files.revision or folder_pin(hash_model(files))
 
 
 @functools.cache

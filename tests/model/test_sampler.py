@@ -1,6 +1,5 @@
 """The sampler. `test_families.py` compares every family's greedy answers with transformers'."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -145,9 +144,8 @@ def test_draws_are_the_same_on_any_number_of_workers_and_wherever_a_prompt_is_ad
     alone = cached(prompts, decoding)
     assert tokens_of(alone) == tokens_of(side_by_side)
     for size in (2, 3):
-        with ThreadPoolExecutor(size) as pool:
-            shares = [pool.submit(cached, prompts, decoding, Group(rank, size)) for rank in range(size)]
-        assert {index: answer for share in shares for index, answer in share.result().items()} == alone
+        shares = [cached(prompts, decoding, Group(rank, size)) for rank in range(size)]
+        assert {index: answer for share in shares for index, answer in share.items()} == alone
 
 
 def test_long_prompts_wait_for_room_in_the_cache(cached, monkeypatch):

@@ -71,7 +71,7 @@ class PreparedWeights:
         self._for_decoding = {}
         for layer in list(self._kept):
             if layer.weight.requires_grad:
-                del self._kept[layer]
+                self.forget(layer)
 
 
 def matrix_of(layer: Any, weight: Tensor) -> Tensor:

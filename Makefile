@@ -54,7 +54,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Fails if a target is missed. For a quick look: make bench BENCHMARKS="speed sampler_speed" BENCH_FLAGS="--rounds 1 --no-peer"
+# Runs them all, and fails if any did. For a quick look: make bench BENCHMARKS="speed sampler_speed" BENCH_FLAGS="--rounds 1 --no-peer"
 BENCHMARKS ?= speed distill_speed sampler_speed bf16_quality dpo_speed grpo_speed sweep_speed qlora_speed hybrid_speed \
 	image_speed head_speed episode_speed
 bench: setup

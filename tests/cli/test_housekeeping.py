@@ -6,6 +6,7 @@ import shutil
 import time
 from pathlib import Path
 
+import pytest
 from huggingface_hub.utils import _cache_assets
 
 from tests import sessions, tiny
@@ -31,6 +32,18 @@ def test_runs_lists_each_state(cli, llama):
     assert any("2/2" in line and f"val_loss {loss:.4f} at step 2" in line for line in shown.stdout.splitlines())
     assert "\x1b" not in shown.stdout + shown.stderr
     assert "is not a folder" in cli("runs", "nowhere").refusal()
+
+
+@pytest.mark.parametrize(
+    "damage", ["[]", "null", "{}", {"job": None}, {"job": {"train": 3}}, {"pins": []}, {"format_version": "a"}]
+)
+def test_one_damaged_record_hides_no_other_run(cli, lora_run, damage):
+    for name in ("good", "bad"):
+        shutil.copytree(lora_run.folder, f"runs/{name}")
+    record = Path("runs/bad/run.json")
+    record.write_text(damage if isinstance(damage, str) else json.dumps(read_json(record) | damage))
+    listed = {Path(each["output"]).name: each["state"] for each in json.loads(cli("runs", "--json").stdout)}
+    assert listed == {"good": "finished", "bad": "damaged"}
 
 
 def test_runs_finds_the_best_step_in_the_logs(cli, lora_run):

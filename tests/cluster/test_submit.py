@@ -8,7 +8,7 @@ import mlflow
 import psutil
 import pytest
 
-from tests import plain, tiny
+from tests import plain, sessions, tiny
 from tests.commands import wait_for
 from tests.finished import VAL
 from tests.ray_head import ray_head
@@ -86,6 +86,37 @@ def test_a_sharded_job_on_s3_is_stopped_and_resumed_and_follows_the_plain_loop(
     assert tmp_path / "other.db" in stored
     everything = logs.encode() + b"".join(path.read_bytes() for path in stored)
     assert not any(secret.encode() in everything for secret in CREDENTIALS.values())
+
+
+@pytest.mark.slow
+def test_a_sweep_on_s3_is_stopped_and_resumed_and_its_winner_has_a_local_runs_bytes(
+    cli, head, server, remote, tmp_path, llama
+):
+    job = tiny.write_job(tmp_path, llama, ROWS, VAL, train=TRAIN | {"checkpoint_every": 1}, lora={"r": 2})
+    copy_tree(locate(tmp_path), remote)
+    copy_tree(locate(llama), remote / "base")
+    swept = remote / "swept"
+    command = ["sweep", job, "--try=train.learning_rate=1e-5,1e30,0.01", "--halving", f"model.name={remote}/base"]
+    command += [f"data.{split}.path={remote}/{split}.jsonl" for split in ("train", "val")]
+    command += [f"output={swept}", f"mlflow.tracking_uri={server.uri}", "mlflow.registered_model=submitted"]
+
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(head.submit, *command, name="sweep")
+        wait_for(lambda: first.done() or any(swept.glob("trials/*/checkpoints/*/checkpoint.json")), "a save", pause=0.5)
+        assert not first.done(), first.result().stdout
+        assert "was stopped" in head.job("stop", "sweep").stdout
+    second = head.submit(*command)
+    assert second.returncode == 0, second.stdout
+    assert "Traceback" not in first.result().stdout + second.stdout
+
+    sweep = json.loads((swept / "sweep.json").read_bytes())
+    assert [trial["state"] for trial in sweep["trials"]] == ["finished", "diverged", "finished"]
+    assert sweep["best"] == sweep["trials"][2]["output"]
+    local, _ = sessions.finish(job, "train.learning_rate=0.01")
+    for file in ("adapter/adapter_model.safetensors", "model/model.safetensors"):
+        assert (locate(sweep["best"]) / file).read_bytes() == (local / file).read_bytes()
+    assert cli("generate", swept, "the").stdout == cli("generate", local, "the").stdout != ""
+    assert len(mlflow.MlflowClient(server.uri).search_model_versions("name='submitted'")) == 1
 
 
 @pytest.mark.slow

@@ -8,9 +8,12 @@ import torch
 from peft import PeftModel
 
 from tests import families, pictures, plain, sessions, tiny
+from truetune.data.manifest import open_manifest
 from truetune.errors import InputError
+from truetune.job.file import load_job
 from truetune.model.forward import parity
 from truetune.model.vision import packed_images, tower
+from truetune.preflight.seen_rows import choose_rows
 
 TRAIN = {"batch_size": 4, "learning_rate": 1e-3, "lr_scheduler": "constant", "warmup_steps": 0, "shuffle": False}
 PROJECTORS = ("projector", "connector", "merger")
@@ -178,6 +181,23 @@ def test_an_image_that_has_changed_since_its_tokens_were_cached_is_refused(seein
     change(Path("pictures/1.png"))
     with pytest.raises(InputError, match=message):
         sessions.plan(job)
+
+
+def test_a_new_question_about_a_trained_image_neither_validates_nor_tests(seeing):
+    def row(name, question, picture):
+        return tiny.chat_row(name, pictures.asked(question, picture), {"role": "assistant", "content": name})
+
+    train, val = [row("a", "the dog", 1), row("b", "the cat", 2)], [row("c", "a cat", 1), row("d", "the dog", 3)]
+    job = write_job(seeing("llava"), train, val)
+    assert [sessions.plan(job, f"data.seen_prompts={each}").data.seen_val_rows for each in ("exclude", "keep")] == [
+        1,
+        0,
+    ]
+    run, _ = sessions.finish(job)
+    manifest = open_manifest("val", load_job(job).data.val, None)
+    assert [each.id for _, each in choose_rows(manifest, [str(run)], keep_seen=False)] == ["d"]
+    with pytest.raises(InputError, match=r"every row's image is in .*train\.jsonl too"):
+        sessions.plan(write_job(seeing("llava"), train, val[:1]), "output=other")
 
 
 def test_what_cannot_work_is_refused_before_any_weights_load(seeing, llama):

@@ -74,6 +74,11 @@ def test_the_card_names_no_folder_and_says_what_its_figures_are_of(llama, gemma,
     assert "% | 0.1234 |" in text and "fp32, since rounding would lose much." in text
 
 
+def test_the_card_says_how_often_a_manifest_is_repeated(llama, tmp_path):
+    run = sessions.finish(tiny.write_job(tmp_path, llama, tiny.rows(2)), "data.train.repeat=1.5")[0]
+    assert "2 examples, each 1.5 times an epoch" in (run / "model/README.md").read_text()
+
+
 @pytest.mark.parametrize("lora", [None, {"r": 2}])
 def test_the_generation_config_keeps_no_way_of_decoding(tmp_path, lora):
     run = train(tmp_path, save_base(tmp_path / "base"), chats([TEXT]), lora=lora)

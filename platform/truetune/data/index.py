@@ -72,7 +72,7 @@ class SplitIndex:
     rejections: list[str]  # a line of rejections.jsonl for each overlength row
     line_starts: np.ndarray  # the position of each line's first example in the token tables
     id_hashes: np.ndarray  # the three arrays of hashes have an entry for each manifest row
-    prompt_hashes: np.ndarray
+    prompt_hashes: np.ndarray  # by `subject_hash`, so a row's images stand for its prompt
     example_hashes: np.ndarray
     questions: pa.ChunkedArray  # each prompt's `Question` as JSON, where the model writes its own answers
     # The positions of the training placeholders in the token tables. A plan gives each a slot, as it does an example.

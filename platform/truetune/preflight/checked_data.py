@@ -20,7 +20,6 @@ PlanName = Literal["train", "start", "val"]
 class RunImages:
     paths: dict[str, str] = field(default_factory=dict)  # of every image that the run reads, by its hash
     caches: dict[str, ImageCache] = field(default_factory=dict)  # for each model whose tower is frozen, by its section
-    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,8 @@ def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[
         warnings += [f"{indexes['val'].manifests}: {each}" for each in unknown]
     if seen:
         whose = "this run's training data, or an earlier one's" if inherited else "the training data"
-        notes.append(f"Validation leaves out {counted(seen, 'row')} whose prompt is in {whose}.")
+        what = "prompt or image" if train.images else "prompt"
+        notes.append(f"Validation leaves out {counted(seen, 'row')} whose {what} is in {whose}.")
     val = indexes.get("val")
 
     job = for_data_size(job, sum(part.quota for part in stages_of(train, job.data)[0]))
@@ -67,7 +68,6 @@ def check_data(inputs: Inputs, info: ModelInfo, tables: Mapping[Split, Iterable[
     training, validation = _plans(job, info, train, val, on_policy)
     warnings += _check_plans(job, training, validation)
     images = check_images(inputs, info, indexes, int(training.examples.lengths.max()))
-    warnings += images.warnings
     warnings += Schedule(job.train, training.total_steps, training.epoch_steps).warnings()
 
     stop_tokens = _stop_tokens_to_train(inputs, info, train, notes)

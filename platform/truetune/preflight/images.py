@@ -7,7 +7,7 @@ from truetune.data.images.pixels import read_image
 from truetune.data.index import SplitIndex
 from truetune.data.randomness import digest
 from truetune.data.strict_json import RowError
-from truetune.errors import InputError, counted
+from truetune.errors import InputError
 from truetune.job.schema import TEACHER, Split
 from truetune.preflight.checked_data import RunImages
 from truetune.preflight.inputs import Inputs
@@ -44,7 +44,7 @@ def check_images(inputs: Inputs, info: ModelInfo, indexes: Mapping[Split, SplitI
         for section, files in inputs.models.items()
         if files.train_vision != "all" and not (section == TEACHER and job.cached_teacher)
     }
-    return RunImages(paths, caches, _seen_images(indexes))
+    return RunImages(paths, caches)
 
 
 def _check_pins(index: SplitIndex) -> None:
@@ -59,15 +59,3 @@ def _check_pins(index: SplitIndex) -> None:
 
     for _ in in_order(check, range(len(index.images))):
         pass
-
-
-def _seen_images(indexes: Mapping[Split, SplitIndex]) -> list[str]:
-    if "val" not in indexes:
-        return []
-    train, val = ({image.sha256 for image, _ in indexes[split].images} for split in ("train", "val"))
-    if not (seen := train & val):
-        return []
-    return [
-        f"{indexes['val'].manifests}: {counted(len(seen), 'image')} of its {len(val):,} are in the training data too, "
-        "so its figures may flatter the model. `truetune data import --val-output` keeps an image's rows together."
-    ]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from truetune.data.manifest import open_manifest
-from truetune.data.tokenize.tables import prompt_hash
+from truetune.data.tokenize.tables import subject_hash
 from truetune.errors import ManifestError
 from truetune.job.schema import Job, Split
 from truetune.preflight.candidates import rows_of
@@ -18,7 +18,7 @@ from truetune.storage.location import locate
 class TrainedPrompts:
     """The prompts that some models were trained on."""
 
-    hashes: set[bytes]  # the `prompt_hash` of each
+    hashes: set[bytes]  # the `subject_hash` of each
     warnings: list[str]  # one for each run whose data can't be read any more
 
 
@@ -30,7 +30,7 @@ def starts_of(job: Job) -> list[str]:
 def prompts_in(job: Job, split: Split) -> Iterator[bytes]:
     """Yields the hash of each prompt in a split of a job's data. Raises if a manifest is gone or has changed."""
     for pin in job.data.splits.get(split, {}).values():
-        yield from (prompt_hash(row) for _, row in rows_of(open_manifest(split, pin, None).chunks))
+        yield from (subject_hash(row) for _, row in rows_of(open_manifest(split, pin, None).chunks))
 
 
 def trained_prompts(models: Sequence[str]) -> TrainedPrompts:

@@ -1,6 +1,6 @@
 """Tells whether the rows of `truetune eval` were in a run's data, so that only new rows are called test rows."""
 
-from truetune.data.tokenize.tables import prompt_hash
+from truetune.data.tokenize.tables import subject_hash
 from truetune.errors import ManifestError
 from truetune.job.schema import Split
 from truetune.preflight.lineage import prompts_in
@@ -19,7 +19,7 @@ def origin_of(rows: ChosenRows, record: RunRecord) -> str:
     for name, pin in record.pins.manifests.items():
         if pin.sha256 == rows.manifest.sha256:  # the training manifests are listed first, so they win
             return name.partition(".")[0]
-    prompts = [prompt_hash(row) for _, row in rows]
+    prompts = [subject_hash(row) for _, row in rows]
     try:
         may_be_trained_on = rows.seen > len(rows.left_out) or rows.warnings
         train_share = _share_in(record, "train", prompts) if may_be_trained_on else 0

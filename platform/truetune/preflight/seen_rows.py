@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from truetune.data.manifest import Manifest
 from truetune.data.rows import Row
-from truetune.data.tokenize.tables import prompt_hash
+from truetune.data.tokenize.tables import subject_hash
 from truetune.preflight.candidates import rows_of
 from truetune.preflight.lineage import trained_prompts
 
@@ -34,7 +34,7 @@ def choose_rows(manifest: Manifest, models: Sequence[str], keep_seen: bool) -> C
     Every row is kept with `keep_seen`, or if every row was trained on: then the user means to score training data.
     """
     trained = trained_prompts(models)
-    is_seen = [bool(trained.hashes) and prompt_hash(row) in trained.hashes for _, row in rows_of(manifest.chunks)]
+    is_seen = [bool(trained.hashes) and subject_hash(row) in trained.hashes for _, row in rows_of(manifest.chunks)]
     seen = frozenset(position for position, each in enumerate(is_seen) if each)
     left_out = frozenset() if keep_seen or all(is_seen) else seen
     return ChosenRows(manifest, len(is_seen), len(seen), left_out, trained.warnings)

@@ -35,8 +35,9 @@ def unseen_rows(job: Job, val: SplitIndex, train: SplitIndex, inherited: list[st
     unseen, seen = without_seen_prompts(val, np.concatenate([train.prompt_hashes, earlier]))
     if not unseen.examples:
         where = f"{train.manifests}{' or the data of the run that it goes on from' if inherited else ''}"
+        what = "image" if val.images else "prompt"
         raise ManifestError(
-            f"{val.manifests}: every row's prompt is in {where} too, so none can validate. Split the data "
-            "by prompt; or, if the rows are meant to share their prompts, set data.seen_prompts to keep."
+            f"{val.manifests}: every row's {what} is in {where} too, so none can validate. Split the data "
+            f"by {what}; or, if the rows are meant to share their {what}s, set data.seen_prompts to keep."
         )
     return unseen, seen

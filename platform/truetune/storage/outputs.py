@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from truetune.errors import InputError, refusing
-from truetune.storage.local import LocalPath
 from truetune.storage.location import Location
 
 BLOCK_BYTES = 2**20
@@ -73,10 +72,7 @@ def drafting(outputs: Sequence[Output]) -> Iterator[list[Path]]:
         drafts = []
         for output in outputs:
             with _refusing_unwritable(output):
-                path = output.path.resolve()
-                drafts.append(
-                    stack.enter_context(path.new_output() if isinstance(path, LocalPath) else path.new_file())
-                )
+                drafts.append(stack.enter_context(output.path.resolve().new_output()))
                 drafts[-1].touch()
         yield drafts
         if lost := [output for output, draft in zip(outputs, drafts, strict=True) if output.would_lose_content(draft)]:

@@ -56,7 +56,7 @@ class RemotePath(ArrowPath):
             yield Path(folder)
 
     @contextmanager
-    def new_file(self) -> Iterator[Path]:
+    def new_output(self) -> Iterator[Path]:
         with self.scratch_folder() as scratch:
             yield scratch / "draft"
             self.upload(scratch / "draft")

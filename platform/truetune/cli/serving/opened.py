@@ -19,8 +19,6 @@ from truetune.preflight.named_models import find_named
 if TYPE_CHECKING:
     from truetune.model.sampling.contract import Sampler
 
-CHECKED_LENGTH = 512  # tokens, at which the fast forward pass is compared with the model's own
-
 
 @dataclass(frozen=True)
 class OpenedModel:
@@ -47,8 +45,8 @@ class OpenedModel:
         """Loads the weights. The fast path repays its parity check only over several prompts."""
         from truetune.model.device import NO_KERNELS, configure_torch, inference_device
         from truetune.model.forward.contract import EagerForward
-        from truetune.model.forward.parity import choose_forward
         from truetune.model.gpus import uses_gpu
+        from truetune.model.inference import checked_forward
         from truetune.model.sampling.sampler import ModelSampler
         from truetune.model.vision.sight import Sight
         from truetune.model.weights.loading import load_model
@@ -62,5 +60,4 @@ class OpenedModel:
             model = replace(model, sight=Sight.of(model.module, self.files))
         if not is_fast:
             return ModelSampler(model, EagerForward(model.module, device, model.sight))
-        forward, _ = choose_forward(model, device, min(self.task.context or CHECKED_LENGTH, CHECKED_LENGTH), warn)
-        return ModelSampler(model, forward)
+        return ModelSampler(model, checked_forward(model, device, warn))

@@ -164,7 +164,7 @@ def encode_rows(rows: Sequence[Row], tokenizer: RowTokenizer) -> Iterator[list[T
             token_rows = _rows_of(row, sequences(row), tokenizer)
         common = {
             "id_hash": id_hash(row.id),
-            "prompt_hash": prompt_hash(row),
+            "prompt_hash": subject_hash(row),
             "example_hash": example_hash,
             "metadata": json.dumps(row.metadata) if row.metadata else None,
             "good": row.good,
@@ -203,6 +203,14 @@ def prompt_hash(row: Row) -> bytes:
         opening = [message | {"content": plain(message["content"])} for message in chat.opening]
         return _hash(b"\xfe" + canonical({"messages": opening, "tools": chat.tools}))
     return _hash(b"\xff" + plain(row.target).encode() if row.prompt is None else plain(row.prompt).encode())
+
+
+def subject_hash(row: Row) -> bytes:
+    """Returns the hash of what a row asks about: its images if it has any, and else its prompt.
+
+    Rows with the same subject aren't independent, so a figure leaves out those whose subject was trained on.
+    """
+    return _hash(b"\xfd" + "".join(sorted(row.image_paths)).encode()) if row.image_paths else prompt_hash(row)
 
 
 def _exact_prompt_hash(row: Row) -> bytes:

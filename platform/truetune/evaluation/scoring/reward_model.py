@@ -16,8 +16,6 @@ from truetune.job.model_head import ModelHead, saved_head
 from truetune.job.schema import REWARD_MODEL
 from truetune.storage.location import locate
 
-CHECKED_LENGTH = 512  # tokens, at which the fast forward pass is compared with the model's own
-
 
 @dataclass(frozen=True)
 class RewardScorer:
@@ -66,32 +64,18 @@ class _Loaded:
     """Lives in the scorer's process, the only one that imports torch for it."""
 
     def __init__(self, model: RewardScorer, gpu: int) -> None:
-        import torch
-        from transformers.utils import logging
-
         from truetune.data.prompting import Prompting, prompting_in
         from truetune.data.tokenize.loading import load_tokenizer
         from truetune.data.tokenize.row_tokenizer import RowTokenizer
-        from truetune.model.device import configure_torch, inference_device
-        from truetune.model.forward.parity import choose_forward
-        from truetune.model.gpus import count_gpus, has_cuda
-        from truetune.model.weights.loading import load_model
+        from truetune.model.inference import context_of, load_scorer
 
-        logging.disable_progress_bar()
         files, pin = fetch_pinned(model.model, model.revision, REWARD_MODEL, REWARD_MODEL)
         if pin != model.pin:
             raise ScorerError(f"{files.folder}: isn't the reward model that the command began with. Put that back.")
-        if has_cuda():
-            torch.cuda.set_device(gpu)
-        device, _ = inference_device(bool(count_gpus()))
-        configure_torch(device, 1, exact=True)
-        loaded = load_model(files, device, frozen=True)
-        config = loaded.module.config.get_text_config()
-        context = getattr(config, "max_position_embeddings", None) or 2**30
-        self._tokenizer = RowTokenizer.of(load_tokenizer(files), config.vocab_size, context)
+        loaded, self._forward = load_scorer(files, gpu)
+        vocabulary = loaded.module.config.get_text_config().vocab_size
+        self._tokenizer = RowTokenizer.of(load_tokenizer(files), vocabulary, context_of(loaded.module))
         self._prompting = prompting_in(files.folder) or Prompting(chat=bool(self._tokenizer.template))
-        self._forward, _ = choose_forward(loaded, device, min(context, CHECKED_LENGTH))
-        loaded.module.eval()
 
     def scores(self, attempts: Sequence[Attempt]) -> list[float]:
         from truetune.data.tokenize.asking import answer_to_score

@@ -23,7 +23,6 @@ KEY = "scoring.judge.model"
 REPLY = "Does the answer meet the rubric? Reply Yes or No, and then say why in one sentence."
 VERDICTS = "Yes", "No"
 REASON_TOKENS = 48
-CHECKED_LENGTH = 512  # tokens, at which the fast forward pass is compared with the model's own
 
 
 @dataclass(frozen=True)
@@ -73,38 +72,25 @@ class _LoadedJudge:
     """Lives in the scorer's process, the only one that imports torch for it."""
 
     def __init__(self, judge: LocalJudge, gpu: int) -> None:
-        import torch
-        from transformers.utils import logging
-
         from truetune.data.tokenize.chat_template import ChatTemplate
         from truetune.data.tokenize.loading import load_tokenizer
         from truetune.data.tokenize.row_tokenizer import added_bos
         from truetune.errors import refusing_model
-        from truetune.model.device import configure_torch, inference_device
-        from truetune.model.forward.parity import choose_forward
-        from truetune.model.gpus import count_gpus, has_cuda
-        from truetune.model.weights.loading import load_model
+        from truetune.model.inference import context_of, load_scorer
 
-        logging.disable_progress_bar()
         files, model_pin = _find(judge.name, judge.revision)
         if model_pin != judge.model_pin:
             raise ScorerError(
                 f"{KEY}: on {os.uname().nodename}, {files.folder} isn't the judge that the command began with. "
                 "Put that model back."
             )
-        if has_cuda():
-            torch.cuda.set_device(gpu)
-        device, _ = inference_device(bool(count_gpus()))
-        configure_torch(device, 1, exact=True)
         where, allow = f"{KEY}: {judge.name}", "serve it, and give its URL"
         with refusing_model(where, f"{where} can't be loaded", "Name a causal language model.", allow):
             self._tokenizer = load_tokenizer(files)
-            self._model = load_model(files, device, frozen=True)
+            self._model, self._forward = load_scorer(files, gpu)
         self._judge, self._template, self._bos = judge, ChatTemplate.of(self._tokenizer), added_bos(self._tokenizer)
         self._added = self._tokenizer.get_added_vocab()
-        self._context = getattr(self._model.module.config.get_text_config(), "max_position_embeddings", None) or 2**31
-        self._forward, _ = choose_forward(self._model, device, min(self._context, CHECKED_LENGTH))
-        self._model.module.eval()
+        self._context = context_of(self._model.module)
 
     def judge(self, case: Case, what: str) -> Score:
         import torch

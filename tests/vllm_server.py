@@ -82,9 +82,10 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Real:
-    def __init__(self, model, port):
+    def __init__(self, model, port, *flags):
         command = [PROGRAM, "serve", str(model), "--host=127.0.0.1", f"--port={port}", f"--max-model-len={LONGEST}"]
         command += ["--enable-lora", "--enforce-eager", "--logprobs-mode=processed_logprobs", "--dtype=bfloat16"]
+        command += flags
         env = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_KVCACHE_SPACE": "1"}
         env |= {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True"}
         self.process = subprocess.Popen(command, env=os.environ | env)
@@ -103,13 +104,14 @@ class Real:
 
 
 class Vllm:
-    def __init__(self, model):
+    def __init__(self, model, flags=()):
+        self.flags = flags
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.model, self.port = model, probe.getsockname()[1]
         self.url, self.running = f"http://127.0.0.1:{self.port}", None
 
     def start(self):
-        self.running = self.running or (Real if PROGRAM else StandIn)(self.model, self.port)
+        self.running = self.running or (Real if PROGRAM else StandIn)(self.model, self.port, *self.flags)
 
     def stop(self):
         if self.running:
@@ -123,8 +125,9 @@ class Vllm:
 
 
 @contextmanager
-def vllm_server(model):
-    (server := Vllm(model)).start()
+def vllm_server(model, flags=()):
+    """Only the real one takes `flags`."""
+    (server := Vllm(model, flags)).start()
     try:
         yield server
     finally:

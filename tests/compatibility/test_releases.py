@@ -1,6 +1,9 @@
 """What each release stored opens and resumes. The folders in releases/ are never changed."""
 
+import os
+import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -8,11 +11,10 @@ import torch
 from safetensors.torch import load_file
 
 from tests import sessions, tiny
-from tests.commands import logged, truetune
+from tests.commands import TRUETUNE, logged, truetune
 from tests.finished import read_json
 from tools.make_fixture import SWEEP
 from truetune.job.schema import Job, flatten
-from truetune.model.device import choose_device
 from truetune.runs.upgrade import upgrade
 from truetune.storage.location import files_in
 
@@ -109,11 +111,14 @@ def test_a_stopped_sweep_ends_with_the_winner_that_its_release_chose(cluster):
 
 
 @pytest.mark.slow
-def test_a_finished_run_replays(cluster):
+def test_a_finished_run_replays_to_its_loss_and_the_release_is_named_if_the_bytes_differ(cluster):
     unpack("finished")
-    if read_json(Path("runs/chat/run.json"))["device"]["name"] != choose_device(False, "fp32")[0].environment["name"]:
-        pytest.skip("the bytes are promised on one model of processor")
-    truetune("verify", "runs/chat", "--replay", env=cluster)
+    done = subprocess.run(
+        [*TRUETUNE, "verify", "runs/chat", "--replay"], env=os.environ | cluster, capture_output=True, text=True
+    )
+    assert done.returncode == 0 or 'truetune was "0.3.0"' in done.stderr.partition("The replay gave other bytes.")[2]
+    loss = float(re.findall(r"step 30: val_loss ([\d.]+)", done.stderr)[0])
+    assert loss == pytest.approx(read_json(Path("runs/chat/summary.json"))["final_val"]["loss"], abs=2e-4)
 
 
 def test_a_mixture_of_0_2_keeps_the_targets_that_peft_chose(model_of):

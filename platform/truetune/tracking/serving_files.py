@@ -11,8 +11,7 @@ from ruamel.yaml import YAML
 from truetune.data.prompting import Prompting
 from truetune.data.tokenize.chat_template import ChatTemplate
 from truetune.data.tokenize.loading import load_tokenizer, stop_ids
-from truetune.data.tokenize.row_tokenizer import added_bos
-from truetune.data.tokenize.served_template import served_templates, text_template
+from truetune.data.tokenize.served_template import served_templates, text_bos, text_template
 from truetune.evaluation.call_probes import call_syntax
 from truetune.export.assets import GENERATION, ModelAssets, own_stops, with_prompting
 from truetune.job.model_files import ModelFiles
@@ -58,8 +57,7 @@ def _settings(folder: Path, prompting: Prompting | None) -> dict[str, Any]:
     files = ModelFiles(folder.name, None, folder)
     tokenizer = load_tokenizer(files)
     template = ChatTemplate.of(tokenizer)
-    has_bos = added_bos(tokenizer) is not None and (prompting is None or prompting.takes_bos)
-    bos = tokenizer.bos_token if has_bos else ""
+    bos = text_bos(tokenizer, prompting)
     return {
         "chat": bool(prompting and prompting.chat),
         "head": bool(saved_head(folder)),

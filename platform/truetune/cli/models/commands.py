@@ -21,6 +21,7 @@ from truetune.cli.options import (
     scoring_of,
 )
 from truetune.cli.running import interruptible
+from truetune.errors import InputError
 
 app = typer.Typer()
 
@@ -120,7 +121,10 @@ def push(
 @app.command()
 def export(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A run, an adapter or a model: a folder or a hub id.")],
-    gguf: Annotated[str, option("FILE", "The file to write, or its URI. A Modelfile goes beside it.")],
+    gguf: Annotated[str | None, option("FILE", "Write the model here, with a Modelfile beside it.")] = None,
+    chat_template: Annotated[
+        str | None, option("FILE", "Write the template here that makes vLLM ask the model as it was trained.")
+    ] = None,
     type: Annotated[
         str, option("T", "f32, f16, bf16 or q8_0; with llama.cpp installed, q6_k, q5_k_m, q4_k_m or q4_0.")
     ] = "q8_0",
@@ -130,11 +134,17 @@ def export(
     force: Annotated[bool, typer.Option("--force", help="As --overwrite, but never replace a Modelfile.")] = False,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Let the model run its code.")] = False,
 ) -> None:
-    """Write a model for llama.cpp and Ollama."""
+    """Write a model for llama.cpp and Ollama, or its chat template for vLLM."""
     from truetune.cli.models.exporting import export_model
+    from truetune.cli.models.exporting_template import export_template
 
+    if not (gguf or chat_template):
+        raise InputError("There is no file to write. Pass --gguf FILE or --chat-template FILE.")
     with interruptible():
-        export_model(model, gguf, type.lower(), overwrite, force, trust_remote_code)
+        if chat_template:
+            export_template(model, chat_template, overwrite, trust_remote_code)
+        if gguf:
+            export_model(model, gguf, type.lower(), overwrite, force, trust_remote_code)
 
 
 @app.command("eval")

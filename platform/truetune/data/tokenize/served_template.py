@@ -13,6 +13,7 @@ from typing import Any
 from truetune.data.prompting import Prompting
 from truetune.data.strict_json import RowError
 from truetune.data.tokenize.chat_template import QUESTION, TODAY, ChatTemplate
+from truetune.data.tokenize.row_tokenizer import added_bos
 
 ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"})
 DATE = re.compile(r"""strftime_now\((["'])([^"'\\]*)\1\)""")
@@ -66,6 +67,20 @@ def served_templates(template: ChatTemplate | None, prompting: Prompting | None,
         name: opening + DATE.sub(lambda call: _literal(TODAY.strftime(call[2])), source)
         for name, source in sources.items()
     }
+
+
+def as_one_template(templates: dict[str, str]) -> str:
+    """Returns one template that chooses among the named ones as transformers would, for a server that takes one."""
+    if "tool_use" not in templates:
+        return templates["default"]
+    with_tools, without = (templates[name].removesuffix("\n") for name in ("tool_use", "default"))  # as Jinja does
+    return f"{{% if tools %}}\n{with_tools}{{%+ else %}}\n{without}{{%+ endif %}}"
+
+
+def text_bos(tokenizer: Any, prompting: Prompting | None) -> str:
+    """Returns the BOS that a text prompt starts with, or "" if it has none."""
+    has_bos = added_bos(tokenizer) is not None and (prompting is None or prompting.takes_bos)
+    return tokenizer.bos_token if has_bos else ""
 
 
 def text_template(prompting: Prompting | None, bos: str) -> str:

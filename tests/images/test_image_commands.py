@@ -59,6 +59,12 @@ def test_a_finished_run_answers_with_its_images_everywhere(cli, seeing, store, c
     answer = served.predict({"messages": [{"role": "user", "content": parts}], "max_tokens": 5})
     assert answer["choices"][0]["message"]["content"] == expected
 
+    assert cli("verify", run).returncode == 0
+    Path(path).write_bytes(pictures.png(9))
+    Path("pictures/2.png").unlink()
+    changed = cli("verify", run)
+    assert changed.returncode == 1 and '1.png" has changed' in changed.stderr and "1 other image" in changed.stderr
+
 
 def test_forgetting_keeps_the_other_rows_images(seeing):
     run, _ = sessions.finish(write_job(seeing("llava"), lora={}))

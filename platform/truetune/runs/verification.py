@@ -4,17 +4,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from truetune.errors import InputError
+from truetune.data.images.pixels import read_image
+from truetune.data.manifest import open_manifest
+from truetune.data.rows import parse_row
+from truetune.data.strict_json import RowError
+from truetune.errors import InputError, counted
 from truetune.export.merge.adapters import WEIGHTS
 from truetune.job.base_model import fetch_weights, find_model
 from truetune.job.hashes import mismatches
 from truetune.job.model_files import ModelFiles
-from truetune.job.schema import Job, Model, Source
+from truetune.job.schema import Job, ManifestPin, Model, Source
 from truetune.runs.checkpoints.store import Checkpoints
 from truetune.runs.folder import RunFolder
 from truetune.runs.record import RunRecord, finished_record, pin_name
 from truetune.runs.sweeps import run_named
 from truetune.storage.location import files_in, locate
+from truetune.threads import in_order
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,10 @@ def verify(folder: RunFolder) -> Iterator[Finding]:
     job = recorded_job(record, folder)
     for key, pin in job.data.pins.items():
         path = locate(pin.path)
-        yield Finding(f"{key.split('.')[1]} data", pin.path, mismatches(path.parent, {path.name: str(pin.sha256)}))
+        split, faults = key.split(".")[1], mismatches(path.parent, {path.name: str(pin.sha256)})
+        yield Finding(f"{split} data", pin.path, faults)
+        if record.prompting.images and not faults:
+            yield Finding(f"{split} images", pin.path, _image_faults(pin))
     for section, source in job.sources.items():
         faults = _model_faults(source, section, record.pins.models[section].files)
         yield Finding("base model" if section == "model" else "teacher", source.name, faults)
@@ -114,6 +122,26 @@ def verify(folder: RunFolder) -> Iterator[Finding]:
     for step in checkpoints.steps():
         damage = checkpoints.damage(step)
         yield Finding("checkpoint", str(checkpoints.path(step)), [damage] if damage else [])
+
+
+def _image_faults(pin: ManifestPin) -> list[str]:
+    """Reads each image of a manifest once. Returns the first fault, and how many more there are."""
+    rows = (
+        parse_row(line, None, chunk.folder)
+        for chunk in open_manifest("train", pin, None).chunks
+        for line in chunk.lines()
+    )
+    images = {path: sha256 for row in rows for sha256, path in row.image_paths.items()}
+
+    def fault_of(path: str) -> str | None:
+        try:
+            read_image(path, images[path])
+        except RowError as error:
+            return error.problem
+        return None
+
+    faults = list(filter(None, in_order(fault_of, images)))
+    return faults if len(faults) < 2 else [faults[0], f"{counted(len(faults) - 1, 'other image')} can't be used either"]
 
 
 def _model_faults(source: Source, section: str, files: dict[str, str]) -> list[str]:

@@ -140,15 +140,15 @@ def test_a_collapse_is_warned_of(llama):
 
 
 KILLS_ONCE = """
-import os, pathlib, sys
+import os, pathlib, signal
 def size(answer, **_):
     folder = pathlib.Path({folder!r})
-    if "ray.train" in sys.modules and list(folder.glob("runs/tiny/checkpoints/step-*")):
+    if "WORLD_SIZE" in os.environ and list(folder.glob("runs/tiny/checkpoints/step-*")):
         try:
             (folder / "killed").mkdir()
         except FileExistsError:
             return len(answer)
-        os._exit(1)
+        os.kill(os.getppid(), signal.SIGKILL)  # the worker whose scorer this is
     return len(answer)
 """
 

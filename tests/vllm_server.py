@@ -104,14 +104,14 @@ class Real:
 
 
 class Vllm:
-    def __init__(self, model, flags=()):
-        self.flags = flags
+    def __init__(self, model, flags, is_real):
+        self.flags, self.kind = flags, Real if is_real else StandIn
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.model, self.port = model, probe.getsockname()[1]
         self.url, self.running = f"http://127.0.0.1:{self.port}", None
 
     def start(self):
-        self.running = self.running or (Real if PROGRAM else StandIn)(self.model, self.port, *self.flags)
+        self.running = self.running or self.kind(self.model, self.port, *self.flags)
 
     def stop(self):
         if self.running:
@@ -125,9 +125,9 @@ class Vllm:
 
 
 @contextmanager
-def vllm_server(model, flags=()):
+def vllm_server(model, flags=(), is_real=PROGRAM):
     """Only the real one takes `flags`."""
-    (server := Vllm(model, flags)).start()
+    (server := Vllm(model, flags, is_real)).start()
     try:
         yield server
     finally:

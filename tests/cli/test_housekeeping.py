@@ -46,6 +46,13 @@ def test_one_damaged_record_hides_no_other_run(cli, lora_run, damage):
     assert listed == {"good": "finished", "bad": "damaged"}
 
 
+def test_runs_says_when_the_best_step_is_not_the_saved_one(cli, llama):
+    val = [tiny.row("v", "a", " zzz qqq xxx")]  # which training makes less likely
+    train = {"epochs": 20, "batch_size": 4, "learning_rate": 0.01, "keep": "last"}
+    sessions.finish(tiny.write_job(Path(), llama, tiny.rows(4), val, train=train))
+    assert "(its model is from step 20)" in cli("runs").stdout
+
+
 def test_runs_finds_the_best_step_in_the_logs(cli, lora_run):
     [listed] = json.loads(cli("runs", lora_run.folder, "--json").stdout)
     epochs = read_json(lora_run.folder / "summary.json")["epochs"]

@@ -2,7 +2,9 @@
 
 import base64
 import io
+import itertools
 import json
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -19,7 +21,7 @@ from tests.commands import TRUETUNE, free_port, wait_for
 from tests.daemons import daemon
 from tests.finished import read_json
 from tests.prompted import TEXT
-from truetune.cli.serving import api
+from truetune.cli.serving import api, chatting
 from truetune.cli.serving.opened import OpenedModel
 from truetune.cli.serving.responder import Responder
 
@@ -32,12 +34,13 @@ def user(text):
 
 
 @contextmanager
-def serving(model, key=None):
+def serving(model, key=None, is_closing=bool):
     """Yields a client of the routes, served by this process."""
     with ExitStack() as stack:
         opened, port = OpenedModel.of(str(model), False, stack), free_port()
         responder = Responder(opened, opened.load(sees=bool(opened.task.tokenizer.processors[0]), is_fast=False))
-        server = uvicorn.Server(uvicorn.Config(api.Api(responder, "it", key).app, port=port, log_level="error"))
+        (routes := api.Api(responder, "it", key)).is_closing = is_closing
+        server = uvicorn.Server(uvicorn.Config(routes.app, port=port, log_level="error"))
         threading.Thread(target=server.run, daemon=True).start()
         stack.callback(setattr, server, "should_exit", True)
         wait_for(lambda: server.started, "the server")
@@ -143,11 +146,14 @@ def test_its_limits_and_its_key(cli, llama, monkeypatch):
         assert requests.post(url, data=b" " * (api.MAX_BYTES + 1), timeout=60).status_code == 413
         for more, message in (
             ({"n": 2}, "n"),
-            ({"extra_body": {"top_k": 5}}, "top_k.*heed"),
+            ({"extra_body": {"top_k": 5}}, "top_k.*support"),
+            ({"frequency_penalty": 0.5}, "frequency_penalty.*support"),
             ({"text": "é" * 9999}, "Short"),
         ):
             with pytest.raises(openai.BadRequestError, match=message):
                 ask(client, **more)
+        with pytest.raises(openai.NotFoundError, match="Use /v1/chat/completions"):
+            client.responses.create(model="it", input="a")
         monkeypatch.setattr(api, "MOST_WAITING", 0)
         with pytest.raises(openai.RateLimitError):
             ask(client)
@@ -155,6 +161,27 @@ def test_its_limits_and_its_key(cli, llama, monkeypatch):
         assert client.models.retrieve("it").id == "it"
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key="other").models.list()
+
+
+def test_a_server_that_is_stopping_passes_off_no_half_answer_as_whole(prompted):
+    tokens = itertools.count()
+    with serving(prompted("pairs").folder, is_closing=lambda: next(tokens) > 20) as client:
+        stream = ask(client, max_tokens=40, stream=True)
+        with pytest.raises(openai.APIError, match="is stopping"):
+            list(stream)
+        with pytest.raises(openai.InternalServerError, match=r"503.*is stopping"):
+            ask(client)
+
+
+def test_ctrl_c_in_the_terminals_chat_stops_one_answer_and_forgets_its_question(cli, prompted, monkeypatch):
+    run, show, interrupts = prompted("dated"), chatting._show, [signal.SIGINT]
+    alone = cli("generate", run.folder, TEXT, "--max-new-tokens=6").stdout.strip()
+    monkeypatch.setattr(chatting, "_show", lambda x: signal.raise_signal(interrupts.pop()) if interrupts else show(x))
+    for ending in (0, 1):
+        monkeypatch.setattr("sys.stdin", io.StringIO(f"a dog\n/help\n{TEXT}\n"))
+        done = cli("generate", run.folder, "--max-new-tokens=6")
+        assert (done.returncode, done.stdout.strip()) == (ending, "" if ending else alone)
+        interrupts.append(signal.SIGTERM)
 
 
 def test_the_terminals_chat_remembers_until_it_is_told_not_to(cli, prompted, monkeypatch):

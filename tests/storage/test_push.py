@@ -45,6 +45,12 @@ def test_a_public_repository_gets_nothing_unless_that_is_said(cli, hub, run):
     assert cli("push", run, "org/new", "--public").returncode == 0 and hub.files
 
 
+def test_with_no_token_it_says_how_to_get_one(cli, hub, run, monkeypatch):
+    monkeypatch.delenv("HF_TOKEN")
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", "nowhere")
+    assert "hf auth login" in cli("push", run, "org/new").refusal() and not hub.files
+
+
 def test_changed_or_unknown_files_are_refused_before_any_request(cli, hub, run):
     assert "no recorded hashes" in cli("push", ".", "org/new").refusal()
     assert "made no gguf/" in cli("push", run / "gguf", "org/new").refusal()

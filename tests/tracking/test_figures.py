@@ -12,6 +12,7 @@ import pytest
 from tests import sessions, tiny
 from tests.commands import free_port
 from tests.finished import mlflow_runs, read_json
+from tests.vllm_server import vllm_server
 from truetune.runs.folder import RunFolder
 from truetune.storage.location import locate
 from truetune.tracking import figures
@@ -73,6 +74,15 @@ def test_figures_are_sent_once_and_never_mix(cli, llama, run_in, store, pin):
     kinds = [name.partition("/")[0] for name in later if name.count("/") == 1]
     assert (kinds.count("test_size"), kinds.count("test_loss")) == (3, 2)
     assert cli("verify", run).returncode == 0
+
+
+def test_answers_from_a_server_or_held_to_labels_have_figures_of_their_own(cli, run_in, store):
+    run = run_in(store)
+    with vllm_server(run.resolve() / "model", is_real=False) as server:  # the merged model, and not its base
+        for more in ([], [f"--sampler-url={server.url}"], ["--labels=a,b"], ["--labels=a,c"]):
+            done = cli("eval", run, "--data=news.jsonl", "--metric=f1", "--max-new-tokens=3", *more)
+            assert done.returncode == 0, done.stderr
+    assert len([name for name in points(run) if name.startswith("test_f1/") and name.count("/") == 1]) == 4
 
 
 def test_only_new_rows_are_test_rows(cli, run_in):

@@ -66,7 +66,7 @@ class Acting:
             raise InputError(f"{URL}: it only writes answers to text, for a --metric or an --output. Leave it out.")
         longest, path = candidate.longest + candidate.task.max_new_tokens - 1, locate(candidate.name)
         if (run := run_folder_of(candidate.name)) and path.name not in ("model", "adapter"):
-            path = run.adapter if run.adapter.exists() else run.model
+            path = run.adapter if run.adapter.exists() and not server.has(str(run.model.resolve())) else run.model
         model: str | ServedAdapter
         if path.is_local and (path / CONFIG).is_file():
             with path.local_copy() as folder:

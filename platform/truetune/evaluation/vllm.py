@@ -44,7 +44,7 @@ class VllmServer:
 
     def base_id(self, name: str, temperature: float, longest: int) -> str:
         """Returns the server's id of the base model `name`. Raises unless it can sample as it will be asked to."""
-        cards = [each for each in self._request("models", None, patience=0).get("data", ()) if not each.get("parent")]
+        cards = self._base_cards()
         if not (card := next((each for each in cards if _is_model(name, each)), None)):
             served = quote([each.get("root") or each.get("id") for each in cards], 300)
             raise InputError(f"{self.setting}: the server has {served}, and not {name}. Serve that model there.")
@@ -56,6 +56,13 @@ class VllmServer:
                 "Start it with --logprobs-mode processed_logprobs."
             )
         return str(card["id"])
+
+    def has(self, name: str) -> bool:
+        """Returns whether it was started with the model of this name or path."""
+        return any(_is_model(name, card) for card in self._base_cards())
+
+    def _base_cards(self) -> list[dict[str, Any]]:
+        return [each for each in self._request("models", None, patience=0).get("data", ()) if not each.get("parent")]
 
     def complete(
         self, model: str | ServedAdapter, tokens: Sequence[int], room: int, seed: int, decoding: Decoding

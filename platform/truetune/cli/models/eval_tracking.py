@@ -63,7 +63,7 @@ def _measured(candidate: Candidate, scores: Scores, rows: ChosenRows, max_new_to
     if scores.loss is not None:
         measures.append(("loss", {"mean": scores.loss}, of_all))
     scorers = candidate.task.scorers
-    of_answers = of_all | {"max_new_tokens": max_new_tokens}
+    of_answers = of_all | {"max_new_tokens": max_new_tokens} | _how_answered(candidate)
     of_scorer = {each.name: {"answer": scorers.pattern, "scorer": each.pin} for each in scorers.each} if scorers else {}
     measures += [(name, found, of_answers | of_scorer.get(name, {})) for name, found in scores.intervals.items()]
     shared: dict[str, Any] = {
@@ -79,6 +79,16 @@ def _measured(candidate: Candidate, scores: Scores, rows: ChosenRows, max_new_to
         for name, found, conditions in measures
     ]
     return _Measured(candidate.name, folder, record, figures)
+
+
+def _how_answered(candidate: Candidate) -> dict[str, Any]:
+    """Returns what decides a model's answers, beside its weights and the rows."""
+    constraint, world = candidate.task.constraint, candidate.task.world
+    found = {"sampler": candidate.server and "vllm", "constraint": constraint and short_hash(constraint.grammar)}
+    if world:
+        functions = [(each.name, each.pin) for each in (*world.tools, world.env) if each]
+        found["episodes"] = short_hash([functions, world.settings.max_turns, world.settings.max_reply])
+    return found
 
 
 def _keep(run: _Measured) -> tuple[list[Figure], bool]:

@@ -28,10 +28,12 @@ class Parcel:
 
 
 def push_model(model: str, repo: str, is_public: bool, overwrite: bool) -> None:
-    from huggingface_hub import HfApi, errors
+    from huggingface_hub import HfApi, errors, get_token
     from huggingface_hub.utils import httpx
 
     parcel = parcel_of(model)
+    if not get_token():
+        raise InputError("There is no token for the hub. Run `hf auth login`, or set HF_TOKEN.")
     try:
         address = _upload(HfApi(), parcel, repo, is_public, overwrite)
     except errors.HFValidationError:

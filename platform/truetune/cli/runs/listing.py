@@ -56,12 +56,17 @@ def list_runs(folder: Location, as_json: bool, prunes: bool = False) -> None:
         rows: list[Sequence[object]] = [("run", "state", "steps", "started", "size", "best")]
         for run in found:
             started = f"{datetime.fromtimestamp(run.started):%Y-%m-%d %H:%M}" if run.started else ""
-            best = ", ".join(f"{name} {value:.4f}" for name, value in run.best.items())
             steps = f"{run.steps}/{run.total_steps}" if run.total_steps else run.steps
-            rows.append(
-                (run.output, run.state, steps, started, decimal(run.size), best and f"{best} at step {run.best_step}")
-            )
+            rows.append((run.output, run.state, steps, started, decimal(run.size), _best_of(run)))
         print(table(rows))
+
+
+def _best_of(run: Overview) -> str:
+    if not run.best:
+        return ""
+    figures = ", ".join(f"{name} {value:.4f}" for name, value in run.best.items())
+    kept = "" if run.kept_step in (None, run.best_step) else f" (its model is from step {run.kept_step})"
+    return f"{figures} at step {run.best_step}{kept}"
 
 
 def _pruned(folder: Location, found: list[Overview]) -> list[Overview]:

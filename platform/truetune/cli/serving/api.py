@@ -19,7 +19,7 @@ from starlette.responses import JSONResponse, StreamingResponse
 from starlette.routing import Route
 
 from truetune.cli.constraining import AnswerForm
-from truetune.cli.serving.requests import MAX_BYTES, USUAL_TOKENS, Chat, Completion
+from truetune.cli.serving.requests import MAX_BYTES, UNHEEDED, USUAL_TOKENS, Chat, Completion
 from truetune.cli.serving.responder import Manner, Responder, Utterance
 from truetune.data.randomness import key
 from truetune.data.strict_json import RowError
@@ -27,6 +27,7 @@ from truetune.errors import InputError, first_line, quote
 from truetune.model.sampling.constraints import grammar_of_schema
 
 MOST_WAITING = 64  # requests, with the one that is being answered
+ROUTES = "/v1/chat/completions, /v1/completions or /v1/models"
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
 Piece = dict[str, Any] | Utterance | Exception
 
@@ -44,7 +45,7 @@ class _Job:
 
 class Api:
     def __init__(self, responder: Responder, name: str, api_key: str | None) -> None:
-        self.is_closing: Callable[[], bool] = bool  # once it is true, every answer ends at its next token
+        self.is_closing: Callable[[], bool] = bool  # once it is true, every unfinished request fails
         self._responder, self._name, self._key = responder, name, api_key
         self._thread, self._waiting = ThreadPoolExecutor(1, "answering"), 0
         routes = [
@@ -87,7 +88,7 @@ class Api:
             except TimeoutError:
                 job.is_unwanted = await request.is_disconnected()
         if isinstance(first, Exception):
-            raise HTTPException(400 if isinstance(first, InputError | RowError) else 500, first_line(first))
+            raise _as_refusal(first)
         if job.body.stream:
             return StreamingResponse(self._events(job, first), media_type="text/event-stream")
         assert isinstance(first, Utterance)
@@ -99,6 +100,12 @@ class Api:
 
     def _work(self, job: _Job, put: Callable[[Piece], None]) -> None:
         body = job.body
+
+        def is_unwanted() -> bool:
+            if self.is_closing():  # half an answer would look like one that ran out of tokens
+                raise HTTPException(503, "The server is stopping. Send the request again when it is back.")
+            return job.is_unwanted
+
         try:
             if isinstance(body, Chat):
                 asked = self._responder.chat(body.messages, [] if body.tool_choice == "none" else body.tools)
@@ -106,7 +113,7 @@ class Api:
                 asked = self._responder.text(body.prompt if isinstance(body.prompt, str) else body.prompt[0])
             job.prompt_tokens = len(asked.tokens)
             tell = put if body.stream else None
-            put(self._responder.respond(asked, self._manner(body), tell, lambda: job.is_unwanted or self.is_closing()))
+            put(self._responder.respond(asked, self._manner(body), tell, is_unwanted))
         except Exception as error:  # it is this request's, and the next may be fine
             put(error)
 
@@ -137,7 +144,7 @@ class Api:
                 yield chunk(piece)
                 piece = await job.pieces.get()
             if isinstance(piece, Exception):
-                yield event(_error(first_line(piece), 500))
+                yield event(_error(_as_refusal(piece)))
                 return
             calls = [call | {"index": n} for n, call in enumerate(piece.message.get("tool_calls", ()))]
             yield chunk({"tool_calls": calls} if calls else {}, **_ending(piece))
@@ -163,7 +170,8 @@ async def _body_of(kind: type[Chat] | type[Completion], request: Request) -> Cha
         return kind.model_validate_json(content)
     except ValidationError as errors:
         first = errors.errors()[0]
-        problem = "This server doesn't heed it. Leave it out" if first["type"] == "extra_forbidden" else first["msg"]
+        is_unheeded = first["type"] == "extra_forbidden" or UNHEEDED.intersection(first["loc"][:1])
+        problem = "This server doesn't support it. Leave it out" if is_unheeded else first["msg"]
         raise HTTPException(400, f"{quote(first['loc'][0]) if first['loc'] else 'The request'}: {problem}.") from None
 
 
@@ -177,10 +185,18 @@ def _usage(job: _Job, response: Utterance) -> dict[str, int]:
     return counts | {"total_tokens": sum(counts.values())}
 
 
-def _error(message: str, status: int) -> dict[str, Any]:
-    return {"error": {"message": message, "type": "server_error" if status == 500 else "invalid_request_error"}}
+def _as_refusal(error: Exception) -> HTTPException:
+    if isinstance(error, HTTPException):
+        return error
+    return HTTPException(400 if isinstance(error, InputError | RowError) else 500, first_line(error))
+
+
+def _error(refusal: HTTPException) -> dict[str, Any]:
+    message = f"There is no such route. Use {ROUTES}." if refusal.status_code == 404 else refusal.detail
+    kind = "server_error" if refusal.status_code >= 500 else "invalid_request_error"
+    return {"error": {"message": message, "type": kind}}
 
 
 async def _refusal(_: Request, error: Exception) -> JSONResponse:
     assert isinstance(error, HTTPException)
-    return JSONResponse(_error(error.detail, error.status_code), error.status_code, error.headers)
+    return JSONResponse(_error(error), error.status_code, error.headers)

@@ -24,6 +24,7 @@ def serve_model(name: str, host: str, port: int, trust_remote_code: bool) -> Non
         with refusing(f"Can't listen on {host}, port {port}", "Pass another --port or --host.", OSError):
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             listener = stack.enter_context(socket.create_server((host, port), family=family))
+        print(f"Loading {name}. Requests wait until it is ready.", file=sys.stderr)
         model = OpenedModel.of(name, trust_remote_code, stack)
         sampler = model.load(sees=bool(model.task.tokenizer.processors[0]), is_fast=True, warn=lambda x: warn([x]))
         responder = Responder(model, sampler)

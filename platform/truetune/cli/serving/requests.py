@@ -6,6 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 MAX_BYTES = 16 * 2**20  # of a request
 MAX_TOKENS, USUAL_TOKENS = 16_384, 1024  # of an answer
+# These are taken only with the value that changes nothing, which some clients always send.
+UNHEEDED = {"n", "frequency_penalty", "presence_penalty", "logprobs", "logit_bias", "echo", "store"}
 Tokens = Annotated[int | None, Field(ge=1, le=MAX_TOKENS)]
 StopText = Annotated[str, Field(min_length=1, max_length=200)]
 

@@ -153,7 +153,9 @@ class Responder:
 
     def _fitting(self, asked: Asked) -> Asked:
         if (context := self.model.task.context) and len(asked.tokens) >= context:
-            raise RowError(f"it is {len(asked.tokens):,} tokens, and the model takes {context:,}", "Shorten it.")
+            raise RowError(
+                f"the prompt is {len(asked.tokens):,} tokens, and the model takes {context:,}", "Shorten it."
+            )
         return asked
 
     def _settled(self, asked: Asked, written: str, manner: Manner) -> str:

@@ -28,6 +28,7 @@ class Overview:
     best: dict[str, float] = field(default_factory=dict)  # the loss and the task metrics at that step
     cause: str | None = None  # of an early end
     size: int = 0  # in bytes, without any sweep's trials
+    kept_step: int | None = None  # the one whose weights a finished run saved
 
 
 def overviews(folder: Location) -> list[Overview]:
@@ -51,12 +52,12 @@ def _overview(folder: RunFolder) -> Overview:
             steps = event.data["step"]
         elif event.event_type == "validation":
             validations[event.data["step"]] = event.data
-    cause = None
+    cause = kept_step = None
     if folder.summary.exists():
         summary = read_summary(folder)
         state, steps = "diverged" if summary["diverged"] else "finished", summary["total_steps"]
         kept = {f"val_{name}": value for name, value in summary["final_val"].items()}
-        validations.setdefault(step := summary["kept_step"], kept | {"step": step})  # if its logs are gone
+        validations.setdefault(kept_step := summary["kept_step"], kept | {"step": kept_step})  # if its logs are gone
     elif folder.failure.exists():
         failure = read_json(folder.failure)
         state, cause = "failed" if failure["status"] == "FAILED" else "stopped", failure["cause"]
@@ -73,7 +74,7 @@ def _overview(folder: RunFolder) -> Overview:
     time.localtime(record.started)  # raises if it is no date
     total = int(record.used.get("total_steps", 0)) or None
     return Overview(
-        str(folder.path), state, job.name, record.started, steps, total, step, best, cause, _size_of(folder)
+        str(folder.path), state, job.name, record.started, steps, total, step, best, cause, _size_of(folder), kept_step
     )
 
 

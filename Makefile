@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 OLDEST := .venv-oldest
 OLDEST_TORCH ?= 2.11
-ON_OLDEST ?= cuda kernels distributed model losses train export job data cli tracking launch
+ON_OLDEST ?= cuda kernels distributed model losses train export job data cli tracking launch images
 SIDE_BY_SIDE := --numprocesses 2 --dist loadgroup
 export PATH := $(PATH):$(CURDIR)/.venv/programs/bin
 

@@ -1,6 +1,6 @@
 """Hides the differences between supported releases of torch and transformers, and controls bitsandbytes' import.
 
-The releases are torch 2.11 to 2.13 and transformers 5.17 to 5.27. `make test-oldest` runs the branches for the oldest.
+The releases are torch 2.11 to 2.13 and transformers 5.18 to 5.27. `make test-oldest` runs the branches for the oldest.
 """
 
 import functools

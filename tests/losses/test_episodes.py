@@ -57,6 +57,7 @@ def steps_of(session, episodes):
 
 def trl_follower(model, folder, settings, corrects=False):
     """Returns a function that takes a step on some episodes with TRL's loss, and returns each update's figures."""
+    pytest.importorskip("trl")
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 

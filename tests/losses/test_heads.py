@@ -81,6 +81,7 @@ def test_a_labels_first_weights_are_those_that_would_write_its_words(model_of):
 
 
 def test_a_reward_model_agrees_with_trl(llama):
+    pytest.importorskip("trl")
     from datasets import Dataset
     from trl import RewardConfig, RewardTrainer
 

@@ -58,6 +58,7 @@ def test_the_loss_follows_a_plain_loop(model_of, monkeypatch, family, lora):
 
 
 def test_it_agrees_with_trl(llama):
+    pytest.importorskip("trl")
     from datasets import Dataset
     from transformers import AutoTokenizer
     from trl import KTOConfig, KTOTrainer

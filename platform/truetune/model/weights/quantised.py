@@ -112,7 +112,7 @@ class QuantisedLinear(nn.Linear):
         if backward:
             products = (linear(x[..., rows].contiguous(), part.dense(self.dtype).T) for rows, part in self.held.parts())
             return functools.reduce(Tensor.add_, products)
-        if x.is_cuda and self.in_features % BLOCK == 0 and hasattr(torch.ops.bitsandbytes, "gemm_4bit"):
+        if x.is_cuda and self.in_features % BLOCK == 0:
             # For the sampler's few rows, bitsandbytes' kernel reads the 4 bits as they are.
             return torch.ops.bitsandbytes.gemm_4bit(
                 x, self.held.packed, self.held.shape, self.held.scales, BLOCK, "nf4"

@@ -35,10 +35,12 @@ from truetune.storage.location import copy_tree, files_in, locate
 OURS, HEAD, WORKERS, LATE = "10.77.0.1", "10.77.0.10", ["10.77.0.11", "10.77.0.12"], "10.77.0.13"
 KILL_AFTER_STEP = 14
 # A metric that holds the two workers that are left until Ray Train, which looks once a minute, finds the new node.
-WAITS = """
-import os, time
+WAITS = f"""
+import time
+from truetune.storage.location import locate
 def waits():
-    time.sleep(6 * (os.environ.get("WORLD_SIZE") == "2"))
+    if len(list(locate("s3://{BUCKET}/run").glob("logs/attempt-*"))) == 2:
+        time.sleep(6)
     return 0
 """
 BOOT = """

@@ -140,15 +140,15 @@ def test_a_collapse_is_warned_of(llama):
 
 
 KILLS_ONCE = """
-import os, pathlib, signal
+import pathlib, psutil
 def size(answer, **_):
-    folder = pathlib.Path({folder!r})
-    if "WORLD_SIZE" in os.environ and list(folder.glob("runs/tiny/checkpoints/step-*")):
+    folder, parent = pathlib.Path({folder!r}), psutil.Process().parent()
+    if "RayTrainWorker" in parent.cmdline()[0] and list(folder.glob("runs/tiny/checkpoints/step-*")):
         try:
             (folder / "killed").mkdir()
         except FileExistsError:
             return len(answer)
-        os.kill(os.getppid(), signal.SIGKILL)  # the worker whose scorer this is
+        parent.kill()
     return len(answer)
 """
 

@@ -8,6 +8,7 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import mlflow
@@ -174,14 +175,15 @@ def test_a_server_that_is_stopping_passes_off_no_half_answer_as_whole(prompted):
 
 
 def test_ctrl_c_in_the_terminals_chat_stops_one_answer_and_forgets_its_question(cli, prompted, monkeypatch):
-    run, show, interrupts = prompted("dated"), chatting._show, [signal.SIGINT]
+    ctrl_c = partial(signal.default_int_handler, signal.SIGINT, None)  # a job in the background ignores the signal
+    run, show, interrupts = prompted("dated"), chatting._show, [ctrl_c]
     alone = cli("generate", run.folder, TEXT, "--max-new-tokens=6").stdout.strip()
-    monkeypatch.setattr(chatting, "_show", lambda x: signal.raise_signal(interrupts.pop()) if interrupts else show(x))
+    monkeypatch.setattr(chatting, "_show", lambda x: interrupts.pop()() if interrupts else show(x))
     for ending in (0, 1):
         monkeypatch.setattr("sys.stdin", io.StringIO(f"a dog\n/help\n{TEXT}\n"))
         done = cli("generate", run.folder, "--max-new-tokens=6")
         assert (done.returncode, done.stdout.strip()) == (ending, "" if ending else alone)
-        interrupts.append(signal.SIGTERM)
+        interrupts.append(partial(signal.raise_signal, signal.SIGTERM))
 
 
 def test_the_terminals_chat_remembers_until_it_is_told_not_to(cli, prompted, monkeypatch):
